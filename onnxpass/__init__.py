@@ -1,0 +1,50 @@
+"""Composable onnx-ir passes that rewrite ONNX models after export.
+
+The names in ``__all__``, here and in ``passes`` and ``testing``, are the public API. They are imported on
+first use, so that the command starts at once and torch is needed only by those who export.
+"""
+
+from typing import TYPE_CHECKING
+
+from onnxpass.errors import ExportError, InputError, OnnxPassError, PassError, VerificationError
+from onnxpass.lazy import lazy_names
+
+if TYPE_CHECKING:
+    from onnxpass import passes
+    from onnxpass.analysis.modules import Module, module_tree
+    from onnxpass.pipeline.runner import Pipeline
+    from onnxpass.storage import load, save
+    from onnxpass.verifier import verify
+
+__all__ = [
+    "ExportError",
+    "InputError",
+    "Module",
+    "OnnxPassError",
+    "PassError",
+    "Pipeline",
+    "VerificationError",
+    "load",
+    "module_tree",
+    "passes",
+    "save",
+    "verify",
+]
+
+if not TYPE_CHECKING:
+    __getattr__, __dir__ = lazy_names(
+        __name__,
+        {
+            "Module": "analysis.modules",
+            "Pipeline": "pipeline.runner",
+            "axes_to_shapes": "exporter",
+            "custom_op": "exporter",
+            "export": "exporter",
+            "load": "storage",
+            "module_tree": "analysis.modules",
+            "passes": None,
+            "save": "storage",
+            "shapes_to_axes": "exporter",
+            "verify": "verifier",
+        },
+    )

@@ -1,0 +1,5 @@
+import sys
+
+from onnxpass.cli import main
+
+sys.exit(main())

@@ -1,0 +1,49 @@
+"""Which values are constant, and what they hold."""
+
+from collections.abc import Hashable
+
+import numpy as np
+import onnx_ir as ir
+
+# A tensor of more elements than this is a weight: questions about structure never read it.
+SMALL_ELEMENTS = 1024
+
+_SHORTHANDS = {
+    "value_float": np.float32,
+    "value_floats": np.float32,
+    "value_int": np.int64,
+    "value_ints": np.int64,
+}
+
+
+def is_constant_node(node: ir.Node) -> bool:
+    return node.op_type == "Constant" and node.domain == ""
+
+
+def constant_value(value: ir.Value) -> ir.TensorProtocol | None:
+    """The tensor that `value` holds on every run, or None. Its data is not read.
+
+    An initializer that is also a graph input is not constant, since a caller can override it; nor is a
+    Constant that refers to an attribute of its function.
+    """
+    node = value.producer()
+    if node is None:
+        return value.const_value if value.is_initializer() and not value.is_graph_input() else None
+    if not is_constant_node(node) or len(node.attributes) != 1:
+        return None
+    (attribute,) = node.attributes.data.values()
+    if attribute.is_ref():
+        return None
+    if attribute.name == "value":
+        return attribute.as_tensor()
+    if attribute.name in _SHORTHANDS:
+        return ir.Tensor(np.array(attribute.value, _SHORTHANDS[attribute.name]))
+    return None
+
+
+def tensor_key(tensor: ir.TensorProtocol) -> Hashable:
+    """Equal only for equal tensors: a small one's type and bytes, or a large one's identity."""
+    if tensor.size > SMALL_ELEMENTS:
+        return id(tensor)
+    is_text = tensor.dtype == ir.DataType.STRING
+    return tensor.dtype, tensor.shape.dims, tuple(tensor.numpy().flat) if is_text else tensor.tobytes()

@@ -1,0 +1,151 @@
+"""Walking a model: subgraphs, captures, calls, and the order of nodes and functions."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TypeVar
+
+import onnx_ir as ir
+
+from onnxpass.errors import InputError
+
+T = TypeVar("T")
+
+# Set far above real models, and low enough that walks which recurse through nesting cannot overflow.
+MAX_NESTING = 64
+MAX_INLINED_NODES = 2_000_000
+
+PINNED = "onnxpass.pinned"
+
+_GRAPH, _GRAPHS = ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS
+
+
+def is_pinned(function: ir.Function) -> bool:
+    """Whether something outside the model, such as a plugin, depends on this function's signature."""
+    return PINNED in function.metadata_props
+
+
+def graphs_in(attribute: ir.Attr) -> Sequence[ir.Graph]:
+    kind = attribute.type
+    if (kind is not _GRAPH and kind is not _GRAPHS) or attribute.is_ref():
+        return ()
+    return (attribute.as_graph(),) if kind is _GRAPH else attribute.as_graphs()
+
+
+def subgraphs(node: ir.Node) -> Sequence[ir.Graph]:
+    attributes = node.attributes.data  # The plain dict: this runs for every node in every pass.
+    return [graph for a in attributes.values() for graph in graphs_in(a)] if attributes else ()
+
+
+def nested_graphs(graph: ir.Graph) -> Iterator[ir.Graph]:
+    """The graph and every graph inside it, outer ones first."""
+    pending = [graph]
+    for current in pending:
+        yield current
+        pending.extend(inner for node in current for inner in subgraphs(node))
+
+
+def all_graphs(model: ir.Model) -> Iterator[ir.Graph]:
+    """The main graph, the bodies of functions, and their subgraphs."""
+    for root in (model.graph, *(function.graph for function in model.functions.values())):
+        yield from nested_graphs(root)
+
+
+def all_nodes(model: ir.Model) -> Iterator[ir.Node]:
+    for graph in all_graphs(model):
+        yield from graph
+
+
+def captures(node: ir.Node) -> list[ir.Value]:
+    """The values of enclosing graphs that the node's subgraphs read, in order of first use."""
+    inside = dict.fromkeys(graph for top in subgraphs(node) for graph in nested_graphs(top))
+    reads = (value for graph in inside for inner in graph for value in inner.inputs)
+    return list(dict.fromkeys(value for value in reads if value is not None and value.graph not in inside))
+
+
+def operands(node: ir.Node) -> Sequence[ir.Value | None]:
+    """Everything that the node reads: its inputs, then its captures."""
+    return (*node.inputs, *captures(node)) if subgraphs(node) else node.inputs
+
+
+def producers(node: ir.Node) -> list[ir.Node]:
+    """The nodes, in any graph, whose outputs this node reads."""
+    return [p for value in operands(node) if value is not None and (p := value.producer()) is not None]
+
+
+def describe(node: ir.Node) -> str:
+    """A node, as a message names it."""
+    return f"{node.op_type} {node.name or next((v.name for v in node.outputs), '')!r}"
+
+
+def dependency_order(
+    items: Iterable[T], needs: Callable[[T], Iterable[T]], on_cycle: Callable[[T], Exception]
+) -> list[T]:
+    """The items and all that they need, each after its needs, and otherwise in the order given."""
+    order: list[T] = []
+    finished: dict[T, bool] = {}
+    for root in items:
+        if root in finished:
+            continue
+        finished[root] = False
+        stack = [(root, iter(needs(root)))]
+        while stack:
+            item, remaining = stack[-1]
+            for need in remaining:
+                if need not in finished:
+                    finished[need] = False
+                    stack.append((need, iter(needs(need))))
+                    break
+                if not finished[need]:
+                    raise on_cycle(need)
+            else:
+                finished[item] = True
+                order.append(item)
+                stack.pop()
+    return order
+
+
+def sorted_nodes(graph: ir.Graph, nodes: Iterable[ir.Node] | None = None) -> list[ir.Node]:
+    """The graph's nodes, or `nodes` and their ancestors in it, in an order in which they can run."""
+    return dependency_order(
+        graph if nodes is None else nodes,
+        lambda node: [producer for producer in producers(node) if producer.graph is graph],
+        lambda node: InputError(f"the graph has a cycle through {describe(node)}; export the model again"),
+    )
+
+
+def callees_first(model: ir.Model) -> list[ir.Function]:
+    """The model's functions, each after those that it calls."""
+
+    def callees(function: ir.Function) -> list[ir.Function]:
+        called = (node.op_identifier() for graph in nested_graphs(function.graph) for node in graph)
+        return [model.functions[identifier] for identifier in called if identifier in model.functions]
+
+    return dependency_order(
+        model.functions.values(),
+        callees,
+        lambda f: InputError(f"function {f.name!r} calls itself, which ONNX forbids; export the model again"),
+    )
+
+
+def check_limits(model: ir.Model) -> None:
+    """Refuse a model that nests too deeply or inlines to too many nodes, without expanding it."""
+    measured: dict[ir.OperatorIdentifier, tuple[int, int]] = {}
+
+    def measure(root: ir.Graph) -> tuple[int, int]:
+        size, deepest, pending = 0, 0, [(root, 0)]
+        for graph, depth in pending:
+            for node in graph:
+                body_size, body_depth = measured.get(node.op_identifier(), (0, -1))
+                size += 1 + body_size
+                deepest = max(deepest, depth + 1 + body_depth)
+                pending.extend((inner, depth + 1) for inner in subgraphs(node))
+        if deepest > MAX_NESTING:
+            raise InputError(f"subgraphs and functions nest more than {MAX_NESTING} deep; flatten the model")
+        if size > MAX_INLINED_NODES:
+            raise InputError(
+                f"with its functions inlined the model has over {MAX_INLINED_NODES:,} nodes; split the model"
+            )
+        return size, deepest
+
+    for function in callees_first(model):
+        measured[function.identifier()] = measure(function.graph)
+    measure(model.graph)

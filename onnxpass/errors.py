@@ -1,0 +1,41 @@
+"""The errors that onnxpass raises. Each message is one line that names the cause and the way out."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class OnnxPassError(Exception):
+    """The base of every error that onnxpass raises on purpose."""
+
+
+class InputError(OnnxPassError, ValueError):
+    """A file, an option or the environment cannot be used as given. The command exits with 2."""
+
+
+class PassError(OnnxPassError, RuntimeError):
+    """A pass failed or could not prove its result. The command exits with 1."""
+
+
+class ExportError(OnnxPassError, RuntimeError):
+    """PyTorch could not capture or convert the model. The command exits with 1."""
+
+
+class VerificationError(OnnxPassError, RuntimeError):
+    """The results differ from the reference. The command exits with 1."""
+
+
+def nearest(word: str, known: Iterable[str], most: int = 1) -> list[str]:
+    """The known names that look most like `word`, whatever their case."""
+    by_lower = {name.lower(): name for name in known}
+    return [by_lower[name] for name in difflib.get_close_matches(word.lower(), by_lower, most, 0.5)]
+
+
+def did_you_mean(word: str, known: Iterable[str]) -> str:
+    """The end of a message: "; did you mean 'x'?", or nothing if no name is near."""
+    return "".join(f"; did you mean {name!r}?" for name in nearest(word, known))
+
+
+def one_line(error: BaseException, most: int = 400) -> str:
+    """Another library's error, as text that fits in one of our messages."""
+    text = " ".join(str(error).split()) or type(error).__name__
+    return text if len(text) <= most else text[: most - 3] + "..."

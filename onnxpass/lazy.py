@@ -1,0 +1,32 @@
+"""Imports that wait until they are needed: a package's public names, and the optional extras."""
+
+import importlib
+import sys
+from collections.abc import Callable, Mapping
+
+from onnxpass.errors import InputError
+
+
+def lazy_names(
+    package: str, homes: Mapping[str, str | None]
+) -> tuple[Callable[[str], object], Callable[[], list[str]]]:
+    """Return a package's `__getattr__` and `__dir__`. A home of None means that the name is a submodule."""
+
+    def get(name: str) -> object:
+        if name not in homes:
+            raise AttributeError(f"module {package!r} has no attribute {name!r}")
+        module = importlib.import_module(f"{package}.{homes[name] or name}")
+        return getattr(module, name) if homes[name] else module
+
+    return get, lambda: sorted({*vars(sys.modules[package]), *homes})
+
+
+def require(module: str, *, extra: str, purpose: str) -> None:
+    """Import an optional package, or say what to install."""
+    try:
+        importlib.import_module(module)
+    except ImportError as error:
+        raise InputError(
+            f"{purpose} needs {module} ({error}); run `pip install {module}`, "
+            f"or install onnxpass with its [{extra}] extra"
+        ) from error

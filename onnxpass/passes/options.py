@@ -1,0 +1,123 @@
+"""A pass's options, read from its typed fields. Each may be given as a Python value or as text."""
+
+import dataclasses
+import functools
+import types
+import typing
+from collections.abc import Callable, Iterable, Mapping
+from typing import Annotated, Any, Literal, NamedTuple
+
+from onnxpass.errors import InputError
+from onnxpass.units import parse_size
+
+
+class Reader(NamedTuple):
+    """How a type of option is read, and what `onnxpass passes` calls it."""
+
+    label: str
+    read: Callable[[Any], object]
+
+
+class Option(NamedTuple):
+    name: str
+    reader: Reader
+    default: object
+    help: str
+
+    @property
+    def required(self) -> bool:
+        return self.default is dataclasses.MISSING
+
+
+def read_list(value: str | Iterable[Any]) -> list[Any]:
+    if isinstance(value, str):
+        return [item.strip() for item in value.split(",") if item.strip()]
+    return list(value)
+
+
+def read_selectors(value: object) -> tuple[str, ...]:
+    """Selectors as text. A class stands for its qualified name, and a dict's values name the functions."""
+    if isinstance(value, type):
+        return (f"{value.__module__}.{value.__qualname__}",)
+    if isinstance(value, str):
+        return tuple(read_list(value))
+    if isinstance(value, Mapping):
+        return tuple(f"{selector}={name}" for key, name in value.items() for selector in read_selectors(key))
+    if not isinstance(value, Iterable):
+        raise TypeError(value)
+    selectors = [selector for item in value for selector in read_selectors(item)]
+    return tuple(sorted(selectors) if isinstance(value, set | frozenset) else selectors)
+
+
+Size = Annotated[int, Reader("size", parse_size)]
+Selectors = Annotated[str | type | Iterable[str | type], Reader("selectors", read_selectors)]
+
+
+@functools.cache
+def options_of(pass_class: type) -> dict[str, Option]:
+    """The options of a dataclass. A string in a field's `Annotated` type is its help."""
+    hints, options = typing.get_type_hints(pass_class, include_extras=True), {}
+    for field in dataclasses.fields(pass_class):
+        if field.init:
+            hint = hints[field.name]
+            texts = [extra for extra in getattr(hint, "__metadata__", ()) if isinstance(extra, str)]
+            factory = field.default_factory
+            default = field.default if factory is dataclasses.MISSING else factory()
+            options[field.name] = Option(field.name, reader_for(hint), default, " ".join(texts))
+    return options
+
+
+def read_option(option: Option, value: object) -> object:
+    try:
+        return option.reader.read(value)
+    except InputError as error:
+        raise InputError(f"option {option.name}: {error}") from None
+    except (ValueError, TypeError, KeyError):
+        raise InputError(f"option {option.name} takes {option.reader.label}, not {value!r}") from None
+
+
+def reader_for(hint: Any) -> Reader:
+    origin, arguments = typing.get_origin(hint), typing.get_args(hint)
+    if origin is Annotated:
+        return next((a for a in arguments if isinstance(a, Reader)), None) or reader_for(arguments[0])
+    if origin is Literal:
+        choices = {str(choice): choice for choice in arguments}
+        return Reader(" or ".join(choices), lambda value: choices[str(value)])
+    if origin in (typing.Union, types.UnionType) and len(arguments) == 2 and type(None) in arguments:
+        inner = reader_for(arguments[arguments[0] is type(None)])
+        return Reader(inner.label, lambda value: None if value is None else inner.read(value))
+    if isinstance(origin, type) and issubclass(origin, Mapping):
+        return _pairs_reader(reader_for(arguments[1]))
+    if isinstance(origin, type) and issubclass(origin, Iterable) and arguments:
+        item = reader_for(arguments[0])
+        return Reader(f"list of {item.label}", lambda value: tuple(map(item.read, read_list(value))))
+    return _SCALARS.get(hint) or Reader("value", lambda value: value)
+
+
+def _pairs_reader(item: Reader) -> Reader:
+    def read(value: str | Mapping[str, object] | Iterable[str]) -> dict[str, object]:
+        if isinstance(value, Mapping):
+            return {key: item.read(entry) for key, entry in value.items()}
+        pairs: dict[str, object] = {}
+        for pair in read_list(value):
+            key, entry = (part.strip() for part in pair.rsplit("=", 1))
+            if pairs.setdefault(key, item.read(entry)) != item.read(entry):
+                raise InputError(f"{key!r} is given two values; keep one")
+        return pairs
+
+    return Reader(f"name={item.label} pairs", read)
+
+
+def _read_text(value: object) -> str:
+    if isinstance(value, bool) or not isinstance(value, str | int):
+        raise TypeError(value)
+    return str(value)
+
+
+_TRUTH = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
+_SCALARS: dict[object, Reader] = {
+    bool: Reader("true or false", lambda value: _TRUTH[str(value).lower()]),
+    int: Reader("integer", lambda value: int(str(value))),
+    float: Reader("number", float),
+    str: Reader("text", _read_text),
+}

@@ -1,0 +1,1 @@
+"""Passes by name, pipeline text, and the runner with its hooks."""

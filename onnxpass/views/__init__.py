@@ -1,0 +1,1 @@
+"""What people look at: rich trees, tables and progress, and the JSON forms."""
