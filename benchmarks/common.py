@@ -1,0 +1,36 @@
+"""What the benchmarks share: a row of the results table, and a stopwatch."""
+
+import gc
+import time
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+
+class Row(NamedTuple):
+    """One measurement: the task, who did it, and what it cost."""
+
+    task: str
+    tool: str
+    seconds: float
+    peak_mib: float | None = None
+    remark: str = ""
+
+
+def best_seconds(work: Callable[[Any], object], prepare: Callable[[], Any], repeats: int = 3) -> float:
+    """The shortest of several runs of `work(prepare())`. Preparing is not timed."""
+    times = []
+    for _ in range(repeats):
+        prepared = prepare()
+        gc.collect()
+        start = time.perf_counter()
+        work(prepared)
+        times.append(time.perf_counter() - start)
+    return min(times)
+
+
+def table(rows: Iterable[Row]) -> str:
+    lines = ["| Task | Tool | Seconds | Peak MiB | Remark |", "|---|---|--:|--:|---|"]
+    for row in rows:
+        peak = "" if row.peak_mib is None else f"{row.peak_mib:.0f}"
+        lines.append(f"| {row.task} | {row.tool} | {row.seconds:.2f} | {peak} | {row.remark} |")
+    return "\n".join(lines)
