@@ -1,0 +1,19 @@
+"""Files in, files out: the only code that knows paths.
+
+The names are imported on first use, so that the command can check its flags without importing onnx.
+"""
+
+from typing import TYPE_CHECKING
+
+from onnxpass.lazy import lazy_names
+
+if TYPE_CHECKING:
+    from onnxpass.storage.loading import load, missing_data
+    from onnxpass.storage.saving import Saved, save
+
+__all__ = ["Saved", "load", "missing_data", "save"]
+
+if not TYPE_CHECKING:
+    __getattr__, __dir__ = lazy_names(
+        __name__, {"Saved": "saving", "load": "loading", "missing_data": "loading", "save": "saving"}
+    )

@@ -1,0 +1,53 @@
+"""The options of a save, checked once for the command and for Python. Nothing here imports onnx."""
+
+import dataclasses
+
+from onnxpass.errors import InputError, did_you_mean
+from onnxpass.units import parse_size
+
+DATA_FORMATS = ("plain", "safetensors")
+DEFAULT_SIZE_THRESHOLD = 1024
+
+_CONTRADICTIONS = {
+    "embed_data": ("external_data", "share_data", "size_threshold", "max_shard_size", "data_format"),
+    "share_data": ("external_data", "max_shard_size", "data_format", "dedupe_weights"),
+}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Options:
+    """What was asked for. False and None leave the choice to the model's own layout."""
+
+    external_data: bool = False
+    embed_data: bool = False
+    share_data: bool = False
+    size_threshold: int | None = None
+    max_shard_size: int | None = None
+    data_format: str | None = None
+    dedupe_weights: bool = False
+
+    def __post_init__(self) -> None:
+        for name, others in _CONTRADICTIONS.items():
+            for other in filter(self._given, others if self._given(name) else ()):
+                raise InputError(f"{_flag(name)} and {_flag(other)} contradict each other; give one of them")
+        if self.data_format is not None and self.data_format not in DATA_FORMATS:
+            hint = did_you_mean(str(self.data_format), DATA_FORMATS)
+            raise InputError(f"--data-format is {' or '.join(DATA_FORMATS)}, not {self.data_format!r}{hint}")
+        if self.max_shard_size == 0:
+            raise InputError("--max-shard-size must be more than 0; write it like 2GB")
+
+    @property
+    def asks_for_data_files(self) -> bool:
+        return any(map(self._given, ("external_data", "size_threshold", "max_shard_size", "data_format")))
+
+    def _given(self, name: str) -> bool:
+        value = getattr(self, name)
+        return value is not None and value is not False
+
+
+def optional_size(size: int | str | None) -> int | None:
+    return None if size is None else parse_size(size)
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
