@@ -41,3 +41,7 @@ class Purity:
         if pure is None:
             pure = is_standard_op(node.domain, node.op_type) and not is_random(node)
         return pure and all(self.is_pure(inner) for graph in subgraphs(node) for inner in graph)
+
+    def is_droppable(self, node: ir.Node) -> bool:
+        """Whether a pass that only moves nodes may drop this one if it is dead. It keeps every call."""
+        return node.domain == "" and node.op_identifier() not in self._functions and self.is_pure(node)

@@ -1,0 +1,253 @@
+"""Value numbering: the proof that a pass only moved nodes.
+
+Every value gets a number from its op, its attributes and its operands' numbers, through calls and into
+subgraphs, so equal numbers mean equal computations. The only equalities are an Identity with its input, a
+Constant with an equal initializer, and a reference attribute with what it resolves to. Each random or unknown
+op gets a number of its own; two models agree if those can be paired one to one.
+
+This file imports nothing else of onnxpass, so that a fault in what the passes use cannot hide itself here.
+It reads no large tensor: those are equal only if they are the same object.
+"""
+
+import collections
+import dataclasses
+import functools
+import struct
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+_ABSENT = -1
+_MOST_ELEMENTS_READ = 1024
+_CONSTANT_TYPES = {
+    "value_int": "int64",
+    "value_ints": "int64",
+    "value_float": "float32",
+    "value_floats": "float32",
+}
+
+
+class UnsortedGraph(Exception):
+    """A node reads a value before the node that makes it has run."""
+
+
+class _Term(NamedTuple):
+    label: Hashable
+    operands: tuple[int, ...] = ()
+    occurrence: int = 0
+
+
+@dataclasses.dataclass
+class Meaning:
+    """What a model computes, in the numbers of one `Numbering`."""
+
+    interface: list[Hashable]
+    outputs: list[int] = dataclasses.field(default_factory=list)
+    impure_ops: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
+    nodes: int = 0
+    name_clash: str | None = None
+
+
+@dataclasses.dataclass
+class _Frame:
+    """One run of the main graph or of a function's body."""
+
+    opsets: Mapping[str, int]
+    attributes: Mapping[str, int]
+    numbers: dict[ir.Value, int]
+
+
+class Numbering:
+    """Numbers several models from one table, so that their numbers can be compared."""
+
+    def __init__(self) -> None:
+        self._terms: list[_Term] = []
+        self._numbers: dict[_Term, int] = {}
+        self._large: dict[int, ir.TensorProtocol] = {}  # Kept alive, so that no id is used twice.
+        self._functions: Mapping[ir.OperatorIdentifier, ir.Function] = {}
+        self._meaning = Meaning([])
+        self._false = self._tensor(ir.Tensor(np.array(False)))
+
+    def meaning(self, model: ir.Model) -> Meaning:
+        graph = model.graph
+        interface: list[Hashable] = [
+            (v.name, str(v.type), str(v.shape)) for v in (*graph.inputs, *graph.outputs)
+        ]
+        self._functions, self._meaning = model.functions, Meaning(interface)
+        frame = _Frame(graph.opset_imports, {}, {})
+        for value in graph.inputs:
+            default = () if value.const_value is None else (self._tensor(value.const_value),)
+            frame.numbers[value] = self._number(("input", value.name), default)
+        self._meaning.outputs = self._run(graph, frame, 0)
+        roots = (graph, *(function.graph for function in model.functions.values()))
+        self._meaning.name_clash = next((name for root in roots for name in _clashes(root, set())), None)
+        return self._meaning
+
+    def difference(self, before: Meaning, after: Meaning) -> str | None:
+        """Why the two cannot be shown equal, or None if they are."""
+        if before.interface != after.interface:
+            return "the model's inputs or outputs changed"
+        if after.name_clash is not None and before.name_clash is None:
+            return f"two values are named {after.name_clash!r}"
+        if changed := (before.impure_ops - after.impure_ops) + (after.impure_ops - before.impure_ops):
+            return f"the number of {min(changed)} nodes, which are random or unknown, changed"
+        partners: dict[int, int] = {}
+        taken: set[int] = set()
+        for position, pair in enumerate(zip(before.outputs, after.outputs, strict=True)):
+            pending = [pair]
+            while pending:
+                old, new = pending.pop()
+                if old == new or partners.get(old) == new:
+                    continue
+                if old in partners or new in taken or not self._alike(old, new):
+                    return f"output {position} is computed differently"
+                partners[old] = new
+                taken.add(new)
+                pending.extend(zip(self._terms[old].operands, self._terms[new].operands, strict=True))
+        return None
+
+    def _alike(self, old: int, new: int) -> bool:
+        if _ABSENT in (old, new):
+            return False
+        first, second = self._terms[old], self._terms[new]
+        return first.label == second.label and len(first.operands) == len(second.operands)
+
+    def _number(self, label: Hashable, operands: tuple[int, ...] = (), *, unique: bool = False) -> int:
+        term = _Term(label, operands, len(self._terms) if unique else 0)
+        number = self._numbers.setdefault(term, len(self._terms))
+        if number == len(self._terms):
+            self._terms.append(term)
+        return number
+
+    def _run(self, graph: ir.Graph, frame: _Frame, depth: int) -> list[int]:
+        numbers = frame.numbers
+        for value in graph.initializers.values():
+            if value.const_value is not None and not value.is_graph_input():
+                numbers[value] = self._tensor(value.const_value)
+        for node in graph:
+            operands = [numbers[v] if v in numbers else self._undefined(v) for v in node.inputs]
+            numbers.update(zip(node.outputs, self._apply(node, operands, frame, depth), strict=False))
+        return [numbers[v] if v in numbers else self._undefined(v) for v in graph.outputs]
+
+    def _undefined(self, value: ir.Value | None) -> int:
+        if value is None:
+            return _ABSENT
+        if value.producer() is not None:
+            raise UnsortedGraph(f"{value.name!r} is read before it is computed")
+        return self._number(("undefined", value.name))
+
+    def _apply(self, node: ir.Node, operands: list[int], frame: _Frame, depth: int) -> Sequence[int]:
+        identifier = domain, op_type, _ = node.op_identifier()
+        attributes = self._attributes(node.attributes.data, frame, depth) if node.attributes.data else {}
+        if (function := self._functions.get(identifier)) is not None:
+            defaults = {name: a for name, a in function.attributes.items() if a.value is not None}
+            attributes = self._attributes(defaults, frame, depth) | attributes
+            operands += [_ABSENT] * (len(function.inputs) - len(operands))
+            arguments = dict(zip(function.inputs, operands, strict=False))
+            return self._run(function.graph, _Frame(function.opset_imports, attributes, arguments), depth)
+
+        self._meaning.nodes += 1
+        if domain == "" and op_type == "Identity" and len(operands) == 1:
+            return operands
+        if domain == "" and op_type == "Constant" and (constant := self._constant(attributes)) is not None:
+            return (constant,)
+        while operands and operands[-1] == _ABSENT:
+            operands.pop()
+        version = _schema_version(domain, op_type, frame.opsets.get(domain))
+        impure = (
+            version is None
+            or _is_random(op_type)
+            or (op_type == "Dropout" and operands[2:] not in ([], [self._false]))
+        )
+        names = sorted(attributes)
+        present = tuple(bool(value.name) for value in node.outputs)
+        label: Hashable = identifier, version, tuple(names), present
+        if impure:
+            self._meaning.impure_ops[op_type] += 1
+            label = label, depth, frame.opsets.get(domain) if version is None else None
+        first = self._number(label, (*operands, *(attributes[name] for name in names)), unique=impure)
+        return first, *(self._number(("output", index), (first,)) for index in range(1, len(present)))
+
+    def _attributes(self, given: Mapping[str, ir.Attr], frame: _Frame, depth: int) -> dict[str, int]:
+        numbers = {}
+        for name, attribute in given.items():
+            if attribute.ref_attr_name is None:
+                value = attribute.value
+                if isinstance(value, list | tuple):
+                    items = tuple(self._item(item, frame, depth) for item in value)
+                    numbers[name] = self._number(("list", attribute.type), items)
+                else:
+                    numbers[name] = self._item(value, frame, depth)
+            elif attribute.ref_attr_name in frame.attributes:
+                numbers[name] = frame.attributes[attribute.ref_attr_name]
+        return numbers
+
+    def _item(self, item: object, frame: _Frame, depth: int) -> int:
+        if isinstance(item, int | str | bytes):
+            return self._number(("item", item))
+        if isinstance(item, float):  # By its bits, since 0.0 == -0.0 and NaN != NaN.
+            return self._number(("float", struct.pack("d", item)))
+        if isinstance(item, ir.Graph):
+            for position, value in enumerate(item.inputs):
+                frame.numbers[value] = self._number(("argument", depth, position))
+            return self._number(("graph", len(item.inputs)), tuple(self._run(item, frame, depth + 1)))
+        if hasattr(item, "tobytes") and hasattr(item, "name"):
+            return self._tensor(item)  # type: ignore[arg-type]
+        return self._number(("other", repr(item)))
+
+    def _constant(self, attributes: Mapping[str, int]) -> int | None:
+        if len(attributes) != 1:
+            return None
+        ((name, number),) = attributes.items()
+        if name not in _CONSTANT_TYPES:
+            return number if name == "value" else None
+        is_list = name.endswith("s")
+        labels = [self._terms[n].label for n in (self._terms[number].operands if is_list else (number,))]
+        items = [struct.unpack("d", item)[0] if kind == "float" else item for kind, item in labels]  # type: ignore[misc,has-type]
+        array = np.array(items if is_list else items[0], _CONSTANT_TYPES[name])
+        return self._tensor(ir.Tensor(array)) if array.size <= _MOST_ELEMENTS_READ else None
+
+    def _tensor(self, tensor: ir.TensorProtocol) -> int:
+        if tensor.size > _MOST_ELEMENTS_READ:
+            self._large[id(tensor)] = tensor
+            return self._number(("large", id(tensor)))
+        content = tuple(tensor.numpy().flat) if tensor.dtype == ir.DataType.STRING else tensor.tobytes()
+        if isinstance(tensor, ir.ExternalTensor):
+            tensor.release()
+        return self._number(("tensor", tensor.dtype, tensor.shape.dims, content))
+
+
+def _is_random(op_type: str) -> bool:
+    return op_type.startswith("Random") or op_type in ("Bernoulli", "Multinomial")
+
+
+@functools.cache
+def _schema_version(domain: str, op_type: str, opset: int | None) -> int | None:
+    """Which definition of the op the opset selects, or None if ONNX knows none."""
+    if opset is None or not onnx.defs.has(op_type, opset, domain):
+        return None
+    return int(onnx.defs.get_schema(op_type, opset, domain).since_version)
+
+
+def _clashes(graph: ir.Graph, visible: set[str]) -> Iterator[str]:
+    """Names defined twice. A file links values by name, so it would not mean what was numbered."""
+    defined = []
+
+    def define(values: Sequence[ir.Value]) -> Iterator[str]:
+        for value in values:
+            if value.name in visible:
+                yield value.name
+            elif value.name:
+                visible.add(value.name)
+                defined.append(value.name)
+
+    yield from define(list(dict.fromkeys((*graph.inputs, *graph.initializers.values()))))
+    for node in graph:
+        for attribute in node.attributes.data.values():
+            if isinstance(attribute.value, ir.Graph):
+                yield from _clashes(attribute.value, visible)
+        yield from define(node.outputs)
+    visible.difference_update(defined)

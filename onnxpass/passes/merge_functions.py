@@ -1,0 +1,62 @@
+"""Merging functions whose bodies are equal, whatever their names and the order of their nodes."""
+
+import dataclasses
+from collections.abc import Hashable, Iterable, Mapping
+
+import onnx_ir as ir
+
+from onnxpass.analysis.fingerprints import attribute_key, graph_key, matching_values
+from onnxpass.analysis.graphs import callees_first, is_pinned, nested_graphs
+from onnxpass.passes.base import Pass, Result
+from onnxpass.passes.editing import generalize
+from onnxpass.passes.proof import ProvedReport, proved
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class MergeReport(ProvedReport):
+    """`merged` maps each function that was removed to the one that its calls now use."""
+
+    merged: Mapping[str, str]
+
+
+class MergeFunctions(Pass):
+    """Merge functions whose bodies are equal. Pinned functions keep their own names."""
+
+    def call(self, model: ir.Model) -> Result[MergeReport]:
+        kept: dict[Hashable, ir.Function] = {}
+        survivors: dict[ir.OperatorIdentifier, ir.Function] = {}
+        with proved(model) as proof:
+            for function in callees_first(model):
+                _redirect(function.graph, survivors, model.opset_imports)
+                survivor = function if is_pinned(function) else kept.setdefault(_key(function), function)
+                if survivor is not function:
+                    pairs = zip(matching_values(survivor.graph), matching_values(function.graph), strict=True)
+                    for ours, theirs in pairs:
+                        generalize(ours, (ours, theirs))
+                    survivors[function.identifier()] = survivor
+                    del model.functions[function.identifier()]
+            _redirect(model.graph, survivors, model.opset_imports)
+        merged = {_title(old): _title(new.identifier()) for old, new in survivors.items()}
+        return Result(model, bool(merged), MergeReport(merged=merged, proof=proof))
+
+
+def _key(function: ir.Function) -> Hashable:
+    used = {node.domain for graph in nested_graphs(function.graph) for node in graph}
+    opsets = sorted(item for item in function.opset_imports.items() if item[0] in used)
+    defaults = sorted((name, a) for name, a in function.attributes.items())
+    attributes = tuple((name, None if a.value is None else attribute_key(a)) for name, a in defaults)
+    return graph_key(function.graph), attributes, tuple(opsets)
+
+
+def _redirect(
+    root: ir.Graph, survivors: Mapping[ir.OperatorIdentifier, ir.Function], versions: dict[str, int]
+) -> None:
+    for node in (node for graph in nested_graphs(root) for node in graph):
+        if (survivor := survivors.get(node.op_identifier())) is not None:
+            node.domain, node.op_type, node.overload = survivor.identifier()
+            root.opset_imports.setdefault(node.domain, versions.setdefault(node.domain, 1))
+
+
+def _title(identifier: Iterable[str]) -> str:
+    domain, name, overload = identifier
+    return f"{domain}.{name}" + (f":{overload}" if overload else "")

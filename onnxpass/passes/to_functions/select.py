@@ -1,0 +1,99 @@
+"""Finding the modules that selectors name."""
+
+import collections
+import fnmatch
+import re
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from onnxpass.analysis.modules import Module, kind_of
+from onnxpass.errors import InputError, nearest
+
+AUTO = "auto"
+# For functions made from a file that records no classes.
+_DEFAULT_DOMAIN = "modules"
+
+
+class Selector(NamedTuple):
+    pattern: str
+    new_name: str | None
+
+    @classmethod
+    def parse(cls, text: str) -> "Selector":
+        pattern, equals, name = (part.strip() for part in text.partition("="))
+        if not pattern or (equals and not name.isidentifier()):
+            raise InputError(
+                f"{text!r} is not a selector; write a class, a path or a glob, or SELECTOR=NewName "
+                "with a name of letters, digits and _"
+            )
+        return cls(pattern, name or None)
+
+
+def find(root: Module, pattern: str) -> set[Module]:
+    """The modules that match by the most exact rule that any does. The root matches only as a last resort."""
+    inner = list(root.walk())[1:]
+    rules = list(_rules(pattern))
+    for modules, rule in [([root, *inner], rules[0]), *((inner, r) for r in rules[1:]), ([root], rules[1])]:
+        if matches := set(filter(rule, modules)):
+            return matches
+    raise InputError(_no_match(root, pattern))
+
+
+def outermost(root: Module, matches: set[Module]) -> list[Module]:
+    found, pending = [], [root]
+    while pending:
+        module = pending.pop()
+        if module in matches:
+            found.append(module)
+        else:
+            pending.extend(reversed(module.children))
+    return found
+
+
+def function_name(module: Module) -> str:
+    """The class's name or, without one, the last word of the path."""
+    words = [word for word in module.path.split(".") if word and not word.isdigit()]
+    return re.sub(r"\W", "_", module.class_name or (words or ["Module"])[-1])
+
+
+def function_domain(module: Module) -> str:
+    """The Python module of the class, also for a class that was defined inside a function."""
+    return module.qualified_name.partition(".<locals>")[0].rpartition(".")[0] or _DEFAULT_DOMAIN
+
+
+def _rules(pattern: str) -> Iterator[Callable[[Module], object]]:
+    yield lambda m: pattern in (m.class_name, m.qualified_name, m.path)
+    yield (
+        lambda m: (
+            m.class_name.endswith(pattern)
+            or any(n.endswith("." + pattern) for n in (m.qualified_name, m.path))
+        )
+    )
+    words = pattern.split(".")
+    yield lambda m: _ends_with(m.path, words) or _ends_with(m.qualified_name, words)
+    yield lambda m: any(name and fnmatch.fnmatchcase(name, pattern) for name in (m.path, m.qualified_name))
+
+
+def _ends_with(dotted: str, patterns: list[str]) -> bool:
+    """Match a glob word by word, so that `layers.*` means the layers and not all that is in them."""
+    words = dotted.split(".")[-len(patterns) :]
+    return bool(dotted) and len(words) == len(patterns) and all(map(fnmatch.fnmatchcase, words, patterns))
+
+
+def _no_match(root: Module, pattern: str) -> str:
+    modules = list(root.walk())
+    names = [module.class_name or kind_of(module) for module in modules]
+    words = (module.path.rpartition(".")[2] for module in modules)
+    near = nearest(pattern, sorted({*names, *words} - {""}), most=3)
+    repeats = collections.Counter(
+        name for name, module in zip(names, modules, strict=True) if module.children
+    )
+    repeated = [f"{name} x{count}" for name, count in repeats.items() if count > 1][:6]
+    parts = [f"no module matches {pattern!r}"]
+    if not any(module.qualified_name for module in modules):
+        parts.append("this file records paths but no classes")
+    if near:
+        parts.append(f"the nearest names are {', '.join(near)}")
+    if repeated:
+        parts.append(f"the blocks that repeat are {', '.join(repeated)}")
+    return "; ".join([*parts, "`onnxpass inspect` shows all"])
