@@ -8,6 +8,8 @@ import onnx_ir as ir
 # A tensor of more elements than this is a weight: questions about structure never read it.
 SMALL_ELEMENTS = 1024
 
+_MOST_LITERAL_ELEMENTS = 16
+_INPUT_KIND = "pkg.torch.export.graph_signature.InputSpec.kind"
 _SHORTHANDS = {
     "value_float": np.float32,
     "value_floats": np.float32,
@@ -47,3 +49,14 @@ def tensor_key(tensor: ir.TensorProtocol) -> Hashable:
         return id(tensor)
     is_text = tensor.dtype == ir.DataType.STRING
     return tensor.dtype, tensor.shape.dims, tuple(tensor.numpy().flat) if is_text else tensor.tobytes()
+
+
+def is_literal(value: ir.Value, tensor: ir.TensorProtocol) -> bool:
+    """Scalars, and the short vectors that hold axes, bounds, shapes and scales. The rest are weights."""
+    if tensor.size > _MOST_LITERAL_ELEMENTS or tensor.dtype == ir.DataType.STRING:
+        return False
+    if tensor.dtype in (ir.DataType.INT64, ir.DataType.INT32):
+        return True
+    if tensor.size <= 1:
+        return value.metadata_props.get(_INPUT_KIND) != "PARAMETER"
+    return any(use.idx > 0 and use.node.op_type in ("Resize", "Upsample") for use in value.uses())

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import inspect
 import types
 import typing
 from collections.abc import Callable, Iterable, Mapping
@@ -16,6 +17,7 @@ class Reader(NamedTuple):
 
     label: str
     read: Callable[[Any], object]
+    takes_objects: bool = False  # Pipeline text may then name an object from a loaded file.
 
 
 class Option(NamedTuple):
@@ -23,6 +25,11 @@ class Option(NamedTuple):
     reader: Reader
     default: object
     help: str
+
+    @property
+    def key(self) -> str:
+        """The name in pipeline text, where `with` is no keyword."""
+        return self.name.rstrip("_")
 
     @property
     def required(self) -> bool:
@@ -55,7 +62,9 @@ Selectors = Annotated[str | type | Iterable[str | type], Reader("selectors", rea
 
 @functools.cache
 def options_of(pass_class: type) -> dict[str, Option]:
-    """The options of a dataclass. A string in a field's `Annotated` type is its help."""
+    """A dataclass's fields, with a string in an `Annotated` type as help; else the constructor's."""
+    if not dataclasses.is_dataclass(pass_class):
+        return _constructor_options(pass_class)
     hints, options = typing.get_type_hints(pass_class, include_extras=True), {}
     for field in dataclasses.fields(pass_class):
         if field.init:
@@ -67,13 +76,25 @@ def options_of(pass_class: type) -> dict[str, Option]:
     return options
 
 
+def _constructor_options(pass_class: type) -> dict[str, Option]:
+    options = {}
+    for parameter in inspect.signature(pass_class).parameters.values():
+        required = parameter.default is parameter.empty
+        hint = _SCALAR_NAMES.get(getattr(parameter.annotation, "__name__", parameter.annotation))
+        if reader := _SCALARS.get(hint or (str if required else type(parameter.default))):
+            if parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
+                default = dataclasses.MISSING if required else parameter.default
+                options[parameter.name] = Option(parameter.name, reader, default, "")
+    return options
+
+
 def read_option(option: Option, value: object) -> object:
     try:
         return option.reader.read(value)
     except InputError as error:
-        raise InputError(f"option {option.name}: {error}") from None
+        raise InputError(f"option {option.key}: {error}") from None
     except (ValueError, TypeError, KeyError):
-        raise InputError(f"option {option.name} takes {option.reader.label}, not {value!r}") from None
+        raise InputError(f"option {option.key} takes {option.reader.label}, not {value!r}") from None
 
 
 def reader_for(hint: Any) -> Reader:
@@ -121,3 +142,4 @@ _SCALARS: dict[object, Reader] = {
     float: Reader("number", float),
     str: Reader("text", _read_text),
 }
+_SCALAR_NAMES = {kind.__name__: kind for kind in (bool, int, float, str)}

@@ -5,14 +5,12 @@ from collections.abc import Iterable
 
 import onnx_ir as ir
 
-from onnxpass.analysis.constants import constant_value, is_constant_node
+from onnxpass.analysis.constants import constant_value, is_constant_node, is_literal
 from onnxpass.analysis.effects import Purity
 from onnxpass.analysis.graphs import callees_first, nested_graphs, operands, subgraphs
 
-_MOST_LITERAL_ELEMENTS = 16
 # A longer chain of size arithmetic is cut here, so that what is cloned into each body stays small.
 _DEEPEST_ARITHMETIC = 24
-_INPUT_KIND = "pkg.torch.export.graph_signature.InputSpec.kind"
 
 _SIZE_READS = frozenset({"Shape", "Size"})
 _SIZE_ARITHMETIC = frozenset(
@@ -86,7 +84,7 @@ class Roles:
 
     def _add_constant(self, value: ir.Value) -> None:
         tensor = constant_value(value)
-        if tensor is not None and _is_literal(value, tensor):
+        if tensor is not None and is_literal(value, tensor):
             self._roles[value], self.literals[value] = Role.LITERAL, tensor
         else:
             self._roles[value] = Role.WEIGHT
@@ -121,14 +119,3 @@ class Roles:
             if reads_a_shape and all(self.of(value) is Role.LITERAL for value in node.inputs[1:]):
                 return 0
         return 1 + max((self._depths[v] for v in node.inputs if self.is_arithmetic(v)), default=0)
-
-
-def _is_literal(value: ir.Value, tensor: ir.TensorProtocol) -> bool:
-    """Scalars, and the short vectors that hold axes, bounds, shapes and scales."""
-    if tensor.size > _MOST_LITERAL_ELEMENTS or tensor.dtype == ir.DataType.STRING:
-        return False
-    if tensor.dtype in (ir.DataType.INT64, ir.DataType.INT32):
-        return True
-    if tensor.size <= 1:
-        return value.metadata_props.get(_INPUT_KIND) != "PARAMETER"
-    return any(use.idx > 0 and use.node.op_type in ("Resize", "Upsample") for use in value.uses())

@@ -1,0 +1,94 @@
+"""Arguments in, exit status out. Commands import what they need when they run, so `--help` is instant."""
+
+import argparse
+import importlib
+import logging
+import os
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+from onnxpass.errors import InputError, OnnxPassError, did_you_mean, one_line
+
+_COMMANDS = {
+    "run": "rewrite a model with passes, or only repack its weights",
+    "inspect": "show a model's modules, inputs, outputs and functions",
+    "passes": "list the passes and their options",
+}
+_STATUSES = "exit status: 0 done; 1 a pass failed or results differ; 2 bad usage or input"
+_INTERRUPTED = 130
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message}; see `{self.prog} --help`")
+
+
+class _Version(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:
+        from importlib.metadata import version
+
+        print("onnxpass", version("onnxpass"))
+        parser.exit()
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    verbose = False
+    try:
+        args = _parse(sys.argv[1:] if argv is None else argv)
+        verbose = args.verbose
+        logging.getLogger("onnx_ir").setLevel(logging.WARNING if verbose else logging.CRITICAL)
+        status: int = args.execute(args)
+        sys.stdout.flush()
+    except KeyboardInterrupt:
+        _complain("interrupted")
+        return _INTERRUPTED
+    except BrokenPipeError:  # The reader, such as `head`, has seen enough.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0
+    except Exception as error:
+        if verbose:
+            logging.exception("the traceback follows")
+        if isinstance(error, OnnxPassError):
+            _complain(str(error))
+        else:
+            _complain(f"unexpected {type(error).__name__}: {one_line(error)}; -v shows where")
+        return 2 if isinstance(error, InputError) else 1
+    return status
+
+
+def build_parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
+    """The top parser, and each command's."""
+    parser = _Parser(prog="onnxpass", description="Rewrite ONNX models after export.", epilog=_STATUSES)
+    parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
+    subparsers = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+    commands: dict[str, argparse.ArgumentParser] = {}
+    for name, summary in _COMMANDS.items():
+        module = importlib.import_module(f"{__name__}.{name}")
+        commands[name] = command = subparsers.add_parser(
+            name, help=summary, description=summary.capitalize() + ".", epilog=_STATUSES, allow_abbrev=False
+        )
+        module.add_arguments(command)
+        command.add_argument(
+            "-v", "--verbose", action="store_true", help="show libraries' logs and tracebacks"
+        )
+        command.set_defaults(execute=module.execute)
+    return parser, commands
+
+
+def _parse(argv: Sequence[str]) -> argparse.Namespace:
+    parser, commands = build_parser()
+    args, unknown = parser.parse_known_args(argv)
+    if unknown:
+        flags = [flag for action in commands[args.command]._actions for flag in action.option_strings]
+        hint = did_you_mean(unknown[0], flags) if unknown[0].startswith("-") else ""
+        raise InputError(
+            f"unrecognized argument {unknown[0]!r}{hint or f'; see `onnxpass {args.command} --help`'}"
+        )
+    return args
+
+
+def _complain(message: str) -> None:
+    from onnxpass.views.output import show_line, stderr
+
+    show_line(stderr(), "error", "bold red", message)

@@ -1,0 +1,80 @@
+"""The flags that say which passes run. Each is short for a piece of pipeline text."""
+
+import argparse
+import itertools
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from onnxpass.errors import InputError
+from onnxpass.passes.catalog import CATALOG
+
+if TYPE_CHECKING:
+    from onnxpass.pipeline.runner import Pipeline
+
+_TEXT = "-p"
+
+
+class _AddPass(argparse.Action):
+    def __call__(
+        self, _: argparse.ArgumentParser, args: argparse.Namespace, value: Any, __: Any = None
+    ) -> None:
+        args.passes = [*args.passes, (self.const, value if self.nargs is None else None)]
+
+
+def add_pass_flags(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group(
+        "passes", "They run in the order given; `onnxpass passes` lists them all."
+    )
+    common: dict[str, Any] = {"action": _AddPass, "dest": "passes", "default": []}
+    for name, entry in CATALOG.items():
+        if entry.flag:
+            nargs = None if entry.argument else 0
+            group.add_argument(
+                f"--{name}", const=name, nargs=nargs, metavar=entry.argument, help=entry.flag, **common
+            )
+    text_help = "passes as text, such as 'to-functions{select=auto,share=exact}', or @FILE"
+    group.add_argument(_TEXT, "--pipeline", const=_TEXT, metavar="TEXT", help=text_help, **common)
+    add_load_flag(group)
+
+
+def add_load_flag(parser: argparse._ActionsContainer) -> None:
+    parser.add_argument(
+        "--load",
+        type=Path,
+        action="append",
+        default=[],
+        metavar="FILE.py",
+        help="run a file that defines passes",
+    )
+
+
+def load_files(args: argparse.Namespace) -> None:
+    from onnxpass.pipeline.loading import load_passes
+
+    for path in args.load:
+        load_passes(path)
+
+
+def build_pipeline(args: argparse.Namespace) -> "Pipeline":
+    from onnxpass.pipeline import registry
+    from onnxpass.pipeline.loading import read_pipeline_file
+    from onnxpass.pipeline.runner import Pipeline
+    from onnxpass.pipeline.text import Source
+
+    load_files(args)
+    steps: list[object] = []
+    # What a consumer needs must hold of the final model, wherever its flag stands.
+    flags = sorted(args.passes, key=lambda flag: flag[0] == "target")
+    for name, adjacent in itertools.groupby(flags, key=lambda flag: flag[0]):
+        values = [value for _, value in adjacent]
+        if name == _TEXT:
+            steps += (
+                Source(read_pipeline_file(Path(v[1:])), v[1:]) if v.startswith("@") else v for v in values
+            )
+            continue
+        make: Any = registry.find(name)
+        try:
+            steps += [make(",".join(values))] if CATALOG[name].argument else [make() for _ in values]
+        except InputError as error:
+            raise InputError(f"--{name}: {error}") from error
+    return Pipeline(steps)

@@ -1,0 +1,84 @@
+"""`onnxpass run`."""
+
+import argparse
+import shlex
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from onnxpass.cli.pass_flags import add_pass_flags, build_pipeline
+from onnxpass.cli.storage_flags import add_storage_flags, storage_options
+from onnxpass.errors import InputError, PassError
+
+if TYPE_CHECKING:
+    from onnxpass.pipeline.hooks import Trail
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", type=Path, metavar="MODEL", help="the ONNX file to read")
+    where = parser.add_mutually_exclusive_group()
+    where.add_argument("-o", "--output", type=Path, metavar="OUT", help="default: MODEL with .out.onnx")
+    where.add_argument("--in-place", action="store_true", help="replace MODEL, all at once or not at all")
+    parser.add_argument(
+        "--dry-run", action="store_true", help="run the passes and report, but write no model"
+    )
+    parser.add_argument("--dump-after", type=Path, metavar="DIR", help="also save the model after each pass")
+    parser.add_argument("--json", action="store_true", help="print the summary as JSON")
+    add_pass_flags(parser)
+    add_storage_flags(parser)
+
+
+def execute(args: argparse.Namespace) -> int:
+    start = time.perf_counter()
+    output, layout = _output_path(args), storage_options(args)
+
+    from onnxpass.collector import collection_paused
+    from onnxpass.pipeline.hooks import Dump, Trail
+    from onnxpass.pipeline.runner import Hook, count_nodes, run
+    from onnxpass.storage import load, save
+    from onnxpass.views.output import print_json, stderr, stdout
+    from onnxpass.views.run import RunSummary, show_run
+    from onnxpass.views.steps import Spinner
+    from onnxpass.views.transfer import transfer_bar
+
+    pipeline = build_pipeline(args)
+    spinner, trail = Spinner(stderr()), Trail()
+    hooks: list[Hook] = [spinner, trail, *([Dump(args.dump_after)] if args.dump_after else [])]
+    with collection_paused(), spinner.showing(f"reading {args.model}"):
+        model = load(args.model)
+        nodes_before = count_nodes(model)
+        try:
+            report = run(pipeline, model, hooks).report
+        except PassError as error:
+            raise PassError(
+                f"{error}; nothing was written; to reproduce: {_reproducer(args, trail)}"
+            ) from error
+
+    saved = None
+    if not args.dry_run:
+        with collection_paused(), transfer_bar(stderr()) as progress:
+            saved = save(model, output, progress=progress, **layout)
+
+    summary = RunSummary.of(args.model, model, nodes_before, report, saved, None, time.perf_counter() - start)
+    if args.json:
+        print_json(summary)
+    else:
+        show_run(stdout(), summary)
+    return 0
+
+
+def _output_path(args: argparse.Namespace) -> Path:
+    model: Path = args.model
+    if args.in_place:
+        return model
+    output: Path = args.output or model.parent / f"{model.stem}.out.onnx"
+    if output.exists() and model.exists() and output.samefile(model):
+        raise InputError(f"{output} is the input; pass --in-place to replace it, or choose another -o")
+    return output
+
+
+def _reproducer(args: argparse.Namespace, trail: "Trail") -> str:
+    loads = [word for path in args.load for word in ("--load", str(path))]
+    return shlex.join(
+        ["onnxpass", "run", str(args.model), *loads, "-p", ",".join(trail.texts), "--dry-run", "-v"]
+    )

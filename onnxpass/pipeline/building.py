@@ -1,0 +1,85 @@
+"""From an invocation in pipeline text to a pass, and back."""
+
+from collections.abc import Iterable, Mapping
+
+import onnx_ir as ir
+
+from onnxpass.errors import InputError, did_you_mean, one_line
+from onnxpass.passes.options import Option, options_of, read_option
+from onnxpass.pipeline import registry
+from onnxpass.pipeline.text import Invocation, Source, format_invocation
+
+
+def build_pass(invocation: Invocation, source: Source) -> ir.passes.PassBase:
+    try:
+        pass_class = registry.find(invocation.name)
+    except InputError as error:
+        raise source.error(invocation.position, str(error)) from error
+    settings = read_arguments(invocation, options_of(pass_class), source)
+    try:
+        return pass_class(**settings)
+    except Exception as error:
+        raise source.error(invocation.position, f"{invocation.name}: {one_line(error)}") from error
+
+
+def read_arguments(
+    invocation: Invocation, options: Mapping[str, Option], source: Source
+) -> dict[str, object]:
+    """The options' values. One without a key is the first option's, or continues the list before it."""
+    by_key = {registry.canonical(name): option for name, option in options.items()}
+    given: dict[str, tuple[int, list[str], bool]] = {}
+    option = next(iter(options.values()), None)
+    takes_any_key = len(options) == 1 and option is not None and option.reader.label.endswith("pairs")
+    for argument in invocation.arguments:
+        words = argument.value if isinstance(argument.value, list) else [argument.value]
+        if argument.key is not None and registry.canonical(argument.key) in by_key:
+            option = by_key[registry.canonical(argument.key)]
+            if option.name in given:
+                raise source.error(argument.position, f"option {argument.key} is given twice; keep one")
+        elif argument.key is not None and takes_any_key:
+            words = [f"{argument.key}={word}" for word in words]
+        elif argument.key is not None or option is None:
+            raise source.error(
+                argument.position, _no_such_option(invocation, argument.key or "", options.values())
+            )
+        assert option is not None
+        position, earlier, _ = given.get(option.name, (argument.position, [], False))
+        given[option.name] = position, earlier + words, bool(earlier) or isinstance(argument.value, list)
+
+    settings = {}
+    for option in options.values():
+        if option.name in given:
+            position, words, is_list = given[option.name]
+            value: object = words if is_list else words[0]
+            if option.reader.takes_objects and not is_list:
+                value = registry.named_objects.get(words[0], value)
+            try:
+                settings[option.name] = read_option(option, value)
+            except InputError as error:
+                raise source.error(position, f"{invocation.name}: {error}") from None
+        elif option.required:
+            example = f"{invocation.name}{{{option.key}=...}}"
+            raise source.error(
+                invocation.position, f"{invocation.name} needs its option {option.key}: {example}"
+            )
+    return settings
+
+
+def text_of(step: ir.passes.PassBase) -> str:
+    """The pass as pipeline text, with only the options that are not at their defaults."""
+    changed = {}
+    for option in options_of(type(step)).values():
+        value = getattr(step, option.name, option.default)
+        if value != option.default and value is not None:
+            changed[option.key] = value
+            if option.reader.takes_objects and hasattr(value, "name"):
+                registry.named_objects[value.name] = value
+    return format_invocation(registry.name_of(type(step)), changed)
+
+
+def _no_such_option(invocation: Invocation, key: str, options: Iterable[Option]) -> str:
+    keys = [option.key for option in options]
+    if not keys:
+        return f"{invocation.name} takes no options; remove the braces"
+    hint = did_you_mean(key, keys) or f"; it has {', '.join(keys)}, and a list goes in [brackets]"
+    return f"{invocation.name} has no option {key!r}{hint}"

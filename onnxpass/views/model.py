@@ -1,0 +1,116 @@
+"""A model as `onnxpass inspect` shows it."""
+
+import itertools
+import re
+from collections.abc import Callable, Hashable, Iterator, Sequence
+
+from rich.console import Console
+from rich.text import Text
+
+from onnxpass.analysis.summary import ModelSummary, ModuleSummary, Port
+from onnxpass.units import format_size
+from onnxpass.views.output import count, plain, show_line, table
+
+_INDEX = re.compile(r"(?<![^.])\d+(?![^.])")
+
+
+def show_model(console: Console, name: str, model: ModelSummary) -> None:
+    opsets = ", ".join(f"{domain or 'ai.onnx'} {version}" for domain, version in model.opsets.items())
+    show_line(
+        console, name, "bold", f"{count(model.nodes, 'node')}, {format_size(model.weight_bytes)} of weights"
+    )
+    origin = f"; made by {model.producer}" if model.producer else ""
+    show_line(console, "opsets", "bold", f"{opsets}; IR version {model.ir_version}{origin}")
+    console.print()
+
+    ports = table("", "Name", "Type", "Shape")
+    for side, values in (("input", model.inputs), ("output", model.outputs)):
+        for label, port in _fold_ports(values):
+            shape = (
+                "?"
+                if port.shape is None
+                else f"[{', '.join('?' if d is None else str(d) for d in port.shape)}]"
+            )
+            ports.add_row(plain(side, "dim"), plain(label), plain(port.type), plain(shape))
+    console.print(ports, "")
+
+    if model.functions:
+        numbers = ("Calls", "Nodes", "Inputs", "Outputs")
+        functions = table("Function", "Domain", *numbers, numbers=numbers)
+        for f in model.functions:
+            title = plain(f.name, "bold magenta") + plain(" (pinned)" if f.pinned else "")
+            functions.add_row(
+                title, plain(f.domain), *(f"{n:,}" for n in (f.calls, f.nodes, f.inputs, f.outputs))
+            )
+        console.print(functions, "")
+
+    if model.modules.children or model.modules.class_name:
+        modules = table("Module", "Class", "Nodes", "Weights", numbers=("Nodes", "Weights"))
+        for row in _module_rows([model.modules], "", "", ""):
+            modules.add_row(*row)
+        console.print(modules)
+    else:
+        show_line(
+            console,
+            "note",
+            "cyan",
+            "no module scopes; export with torch.onnx.export(dynamo=True) to keep them",
+        )
+    for problem in model.missing_data:
+        show_line(console, "warning", "yellow", problem)
+
+
+def _module_rows(run: Sequence[ModuleSummary], parent: str, branch: str, indent: str) -> Iterator[list[Text]]:
+    """One row for a run of like modules, with the numbers of one instance, and then its children's rows."""
+    first = run[0]
+    names = [module.path.removeprefix(f"{parent}.") or "(root)" for module in run]
+    yield [
+        plain(branch, "dim") + plain(_span(names)),
+        plain(first.class_name, "magenta") + plain(f" x{len(run)}" if len(run) > 1 else "", "bold"),
+        plain(_between([module.nodes for module in run], "{:,}".format)),
+        plain(_between([module.weight_bytes for module in run], format_size) if first.weight_bytes else ""),
+    ]
+    runs = [list(group) for _, group in itertools.groupby(first.children, _likeness)]
+    for children in runs:
+        last = children is runs[-1]
+        yield from _module_rows(
+            children, first.path, indent + ("└─ " if last else "├─ "), indent + ("   " if last else "│  ")
+        )
+
+
+def _likeness(module: ModuleSummary) -> Hashable:
+    inner = (module.path.rpartition(".")[0], _INDEX.sub("*", module.path), module.qualified_name)
+    return inner, _structure(module)
+
+
+def _structure(module: ModuleSummary) -> Hashable:
+    return frozenset(
+        (c.path.removeprefix(module.path), c.qualified_name, _structure(c)) for c in module.children
+    )
+
+
+def _fold_ports(ports: Sequence[Port]) -> Iterator[tuple[str, Port]]:
+    alike: dict[Hashable, list[Port]] = {}
+    for port in ports:
+        alike.setdefault((_INDEX.sub("*", port.name), port.type, port.shape), []).append(port)
+    return ((_span([port.name for port in group]), group[0]) for group in alike.values())
+
+
+def _span(names: Sequence[str]) -> str:
+    """`layers.0-31` for `layers.0` to `layers.31`."""
+    columns = zip(*(name.split(".") for name in names), strict=False)
+    return ".".join(_indices(list(dict.fromkeys(column))) for column in columns)
+
+
+def _indices(words: list[str]) -> str:
+    if (
+        len(words) > 1
+        and all(w.isdecimal() for w in words)
+        and int(words[-1]) - int(words[0]) == len(words) - 1
+    ):
+        return f"{words[0]}-{words[-1]}"
+    return ",".join(words)
+
+
+def _between(numbers: Sequence[int], show: Callable[[int], str]) -> str:
+    return " to ".join(dict.fromkeys((show(min(numbers)), show(max(numbers)))))

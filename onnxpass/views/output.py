@@ -1,0 +1,77 @@
+"""The terminal and JSON. A model's names reach them as text, never as markup or control codes."""
+
+import dataclasses
+import enum
+import json
+import math
+import os
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+_CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def plain(text: object, style: str = "") -> Text:
+    return Text(_CONTROL.sub(lambda match: ascii(match[0])[1:-1], str(text)), style)
+
+
+class _PlainConsole(Console):
+    def render_str(self, text: str, *, style: Any = "", **_: Any) -> Text:  # type: ignore[override]
+        return Text("\n", style).join(plain(line) for line in text.split("\n"))
+
+
+def stdout() -> Console:
+    return _console(stderr=False)
+
+
+def stderr() -> Console:
+    return _console(stderr=True)
+
+
+def _console(*, stderr: bool) -> Console:
+    console = _PlainConsole(stderr=stderr)
+    if not console.is_terminal and "COLUMNS" not in os.environ:
+        console.width = 200  # In a log, a wrapped line is harder to search.
+    return console
+
+
+def show_line(console: Console, label: str, style: str, message: object) -> None:
+    """One line, however long: `label: message`."""
+    console.print(Text.assemble((f"{label}: ", style), plain(message)), soft_wrap=True)
+
+
+def table(*columns: str, numbers: Sequence[str] = ()) -> Table:
+    made = Table(
+        box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, header_style="bold", border_style="dim"
+    )
+    for column in columns:
+        made.add_column(column, justify="right" if column in numbers else "left", overflow="fold")
+    return made
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def print_json(data: object) -> None:
+    print(json.dumps(as_json(data), indent=2))
+
+
+def as_json(data: object) -> Any:
+    if dataclasses.is_dataclass(data):
+        return {field.name: as_json(getattr(data, field.name)) for field in dataclasses.fields(data)}
+    if isinstance(data, Mapping):
+        return {str(key): as_json(value) for key, value in data.items()}
+    if isinstance(data, list | tuple):
+        return [as_json(item) for item in data]
+    if isinstance(data, enum.Enum):
+        return as_json(data.value)
+    if isinstance(data, float) and not math.isfinite(data):
+        return str(data)
+    return data if data is None or isinstance(data, str | int | float) else str(data)

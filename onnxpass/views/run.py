@@ -1,0 +1,83 @@
+"""The summary of `onnxpass run`. Its fields are the keys of the JSON."""
+
+import dataclasses
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import onnx_ir as ir
+from rich.console import Console
+
+from onnxpass.analysis.summary import FunctionSummary, summarize_functions
+from onnxpass.pipeline.runner import PipelineReport, Step, count_nodes
+from onnxpass.storage import Saved
+from onnxpass.units import format_size
+from onnxpass.views.output import count, show_line
+from onnxpass.views.steps import show_steps
+
+if TYPE_CHECKING:
+    from onnxpass.verifier import Verification
+
+
+@dataclasses.dataclass(frozen=True)
+class RunSummary:
+    input: Path
+    output: Path | None
+    files: tuple[Path, ...]
+    bytes_written: int
+    seconds: float
+    nodes_before: int
+    nodes_after: int
+    functions: tuple[FunctionSummary, ...]
+    passes: tuple[Step, ...]
+    verification: "Verification | None"
+    notes: tuple[str, ...]
+    warnings: tuple[str, ...]
+
+    @classmethod
+    def of(
+        cls,
+        source: Path,
+        model: ir.Model,
+        nodes_before: int,
+        report: PipelineReport,
+        saved: Saved | None,
+        verification: "Verification | None",
+        seconds: float,
+    ) -> "RunSummary":
+        saved = saved or Saved((), 0)
+        return cls(
+            input=source,
+            output=saved.files[0] if saved.files else None,
+            files=saved.files,
+            bytes_written=saved.bytes_written,
+            seconds=seconds,
+            nodes_before=nodes_before,
+            nodes_after=count_nodes(model),
+            functions=summarize_functions(model),
+            passes=report.steps,
+            verification=verification,
+            notes=saved.notes,
+            warnings=report.warnings,
+        )
+
+
+def show_run(console: Console, run: RunSummary) -> None:
+    show_steps(console, run.passes)
+    for warning in run.warnings:
+        show_line(console, "warning", "yellow", warning)
+    if run.verification is not None:
+        from onnxpass.views.verification import show_verification
+
+        show_verification(console, run.verification)
+    for note in run.notes:
+        show_line(console, "note", "cyan", note)
+    facts = [
+        count(run.nodes_after, "node"),
+        *([count(len(run.functions), "function")] if run.functions else []),
+    ]
+    if run.output is None:
+        show_line(console, "not written", "bold", f"{', '.join(facts)}, {run.seconds:.1f} s")
+        return
+    data = f" and {count(len(run.files) - 1, 'data file')}" if len(run.files) > 1 else ""
+    details = ", ".join([*facts, format_size(run.bytes_written), f"{run.seconds:.1f} s"])
+    show_line(console, "wrote", "bold green", f"{run.output}{data} ({details})")
