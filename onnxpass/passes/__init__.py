@@ -6,17 +6,45 @@ from onnxpass.lazy import lazy_names
 from onnxpass.passes.catalog import CATALOG
 
 if TYPE_CHECKING:
+    from onnxpass.passes.as_plugin import AsPlugin
     from onnxpass.passes.base import Pass, Report, Result
+    from onnxpass.passes.fold_constants import FoldConstants
+    from onnxpass.passes.fuse_chains import FuseChains
+    from onnxpass.passes.fuse_convolutions import FuseConvolutions
+    from onnxpass.passes.infer_shapes import InferShapes
     from onnxpass.passes.inline_functions import InlineFunctions
+    from onnxpass.passes.merge_duplicates import MergeDuplicates
     from onnxpass.passes.merge_functions import MergeFunctions
+    from onnxpass.passes.optimize import Optimize
+    from onnxpass.passes.remove_dead_code import RemoveDeadCode
+    from onnxpass.passes.remove_no_ops import RemoveNoOps
+    from onnxpass.passes.rename import Rename
+    from onnxpass.passes.replace_function import ReplaceFunction
+    from onnxpass.passes.restore_names import RestoreNames
+    from onnxpass.passes.set_dims import SetDims
+    from onnxpass.passes.strip_metadata import StripMetadata
     from onnxpass.passes.to_functions import ToFunctions
 
 __all__ = [
+    "AsPlugin",
+    "FoldConstants",
+    "FuseChains",
+    "FuseConvolutions",
+    "InferShapes",
     "InlineFunctions",
+    "MergeDuplicates",
     "MergeFunctions",
+    "Optimize",
     "Pass",
+    "RemoveDeadCode",
+    "RemoveNoOps",
+    "Rename",
+    "ReplaceFunction",
     "Report",
+    "RestoreNames",
     "Result",
+    "SetDims",
+    "StripMetadata",
     "ToFunctions",
 ]
 

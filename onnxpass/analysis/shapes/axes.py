@@ -1,0 +1,36 @@
+"""The names of a model's dynamic axes, and how far they can be believed."""
+
+import json
+import re
+from collections.abc import Iterable
+
+import onnx_ir as ir
+
+RANGE_CONSTRAINTS = "pkg.torch.export.ExportedProgram.range_constraints"
+# On a model, as JSON: the axes that set-dims fixed, whose names are gone from the shapes.
+FIXED_DIMS = "onnxpass.fixed_dims"
+
+
+def axis_names(values: Iterable[ir.Value]) -> list[str]:
+    """The name of each named axis, repeats included."""
+    dims = (dim for value in values for dim in value.shape or ())
+    return [dim.value for dim in dims if not isinstance(dim, int) and dim.value]
+
+
+def fixed_dims(model: ir.Model) -> dict[str, object]:
+    try:
+        recorded = json.loads(model.metadata_props.get(FIXED_DIMS, "{}"))
+    except (ValueError, RecursionError):
+        return {}
+    return recorded if isinstance(recorded, dict) else {}
+
+
+def names_tie_axes(model: ir.Model) -> bool:
+    """Whether input axes that share a name are surely equal.
+
+    No runtime enforces that, and many files call unrelated axes `seq` or `?`. It is believed only if
+    torch.export recorded its symbols, and naming them did not give two of them one name.
+    """
+    recorded = set(re.findall(r"\bs\d+\b", model.graph.metadata_props.get(RANGE_CONSTRAINTS, "")))
+    names = {name for name in (*axis_names(model.graph.inputs), *fixed_dims(model)) if name.isidentifier()}
+    return len(names) == len(recorded) > 0

@@ -1,0 +1,130 @@
+"""What is known of a value, and a node as a shape rule or a kernel sees it."""
+
+import math
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import onnx_ir as ir
+
+from onnxpass.analysis.constants import tensor_key
+from onnxpass.analysis.shapes.dims import Dims, Symbols, as_ints
+
+T = TypeVar("T")
+
+# The elements of a vector are followed up to this length.
+MAX_ITEMS = 32
+INDEX_TYPES = (ir.DataType.INT64, ir.DataType.INT32)
+
+
+class UnknownError(Exception):
+    """A rule needs something that is not known before the model runs."""
+
+
+class Fact(NamedTuple):
+    """What holds for a tensor on every run. None stands for unknown.
+
+    `items` are the elements of a short vector or a scalar of integers or booleans.
+    """
+
+    dtype: ir.DataType | None = None
+    shape: Dims | None = None
+    items: Dims | None = None
+    tensor: ir.TensorProtocol | None = None
+
+    @classmethod
+    def of_tensor(cls, tensor: ir.TensorProtocol) -> "Fact":
+        dtype, shape = tensor.dtype, tuple(tensor.shape.numpy())
+        is_listed = (dtype in INDEX_TYPES or dtype == ir.DataType.BOOL) and is_short(shape)
+        return cls(dtype, shape, tuple(map(int, tensor.numpy().flat)) if is_listed else None, tensor)
+
+    @property
+    def nbytes(self) -> int | None:
+        shape = as_ints(self.shape)
+        if shape is None or self.dtype is None:
+            return None
+        if self.dtype == ir.DataType.STRING:
+            return 16 * math.prod(shape)
+        return (self.dtype.bitwidth * math.prod(shape) + 7) // 8
+
+
+UNKNOWN = Fact()
+
+
+def is_short(shape: Dims | None) -> bool:
+    if shape is None or len(shape) > 1:
+        return False
+    return not shape or (isinstance(shape[0], int) and shape[0] <= MAX_ITEMS)
+
+
+def known(something: T | None) -> T:
+    if something is None:
+        raise UnknownError
+    return something
+
+
+def attributes_key(attributes: Mapping[str, ir.Attr]) -> Hashable:
+    """Equal only for equal attributes. Floats go by their text, which tells 0.0 from -0.0."""
+
+    def content(attribute: ir.Attr) -> Hashable:
+        if attribute.is_ref():
+            return ("@", attribute.ref_attr_name)
+        if attribute.type == ir.AttributeType.TENSOR:
+            return tensor_key(attribute.value)
+        return repr(attribute.value) if attribute.type in _PLAIN_ATTRIBUTES else id(attribute)
+
+    return tuple((name, content(attributes[name])) for name in sorted(attributes)) if attributes else ()
+
+
+_PLAIN_ATTRIBUTES = {ir.AttributeType[kind + s] for kind in ("INT", "FLOAT", "STRING") for s in ("", "S")}
+
+
+class Operation(NamedTuple):
+    """A standard op with the facts of its operands. An omitted operand is None."""
+
+    op_type: str
+    opset: int
+    attributes: Mapping[str, ir.Attr]
+    operands: Sequence[Fact | None]
+    output_count: int
+    symbols: Symbols
+
+    def attribute(self, name: str, default: Any = None) -> Any:
+        attribute = self.attributes.get(name)
+        if attribute is not None and attribute.is_ref():
+            raise UnknownError
+        return default if attribute is None else attribute.value
+
+    def has(self, index: int) -> bool:
+        return index < len(self.operands) and self.operands[index] is not None
+
+    def dtype(self, index: int = 0) -> ir.DataType | None:
+        return known(self.operands[index]).dtype
+
+    def shape(self, index: int = 0) -> Dims:
+        return known(known(self.operands[index]).shape)
+
+    def argument(self, index: int, name: str) -> Dims | None:
+        """Integers that older opsets take as an attribute and newer ones as an operand; None if omitted."""
+        if name in self.attributes:
+            return tuple(self.attribute(name))
+        if not self.has(index):
+            return None
+        fact = known(self.operands[index])
+        if fact.items is None and fact.tensor is not None and fact.dtype in INDEX_TYPES:
+            return tuple(fact.tensor.numpy().ravel().tolist())
+        return known(fact.items)
+
+    def ints(self, index: int, name: str) -> tuple[int, ...] | None:
+        argument = self.argument(index, name)
+        return None if argument is None else known(as_ints(argument))
+
+    def axis(self, default: int | None = None) -> int:
+        return normal_axes([self.attribute("axis", default)], len(self.shape()))[0]
+
+
+def normal_axes(axes: Sequence[int], rank: int) -> list[int]:
+    """The axes counted from the front."""
+    normal = [axis + rank if axis < 0 else axis for axis in axes]
+    if not all(0 <= axis < rank for axis in normal) or len(set(normal)) < len(normal):
+        raise UnknownError
+    return normal

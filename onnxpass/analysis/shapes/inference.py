@@ -1,0 +1,188 @@
+"""Facts for every value, found node by node, through calls and subgraphs."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+import onnx_ir as ir
+
+from onnxpass.analysis.constants import constant_value
+from onnxpass.analysis.graphs import subgraphs
+from onnxpass.analysis.shapes import arithmetic, layout
+from onnxpass.analysis.shapes.axes import axis_names, names_tie_axes
+from onnxpass.analysis.shapes.dims import Dim, Dims, Symbols, as_ints, at_least, symbols_in
+from onnxpass.analysis.shapes.facts import INDEX_TYPES, UNKNOWN, Fact, Operation, UnknownError, is_short
+from onnxpass.analysis.shapes.schemas import infer_by_schema
+
+_RULES = arithmetic.RULES | layout.RULES
+# What a rule raises on a node that is malformed, or about which too little is known.
+_RULE_ERRORS = (UnknownError, IndexError, ValueError, TypeError, OverflowError)
+
+
+def opset_of(root: ir.Graph) -> int:
+    """The version of the standard ops in a main graph or a function's body."""
+    return root.opset_imports.get("") or root.opset_imports.get("ai.onnx", 0)
+
+
+def infer_operation(op: Operation) -> list[Fact]:
+    if rule := _RULES.get(op.op_type):
+        try:
+            found = rule(op)
+        except _RULE_ERRORS:
+            pass
+        else:
+            return found if isinstance(found, list) else [found]
+    if any(attribute.is_ref() for attribute in op.attributes.values()):
+        return []
+    found = infer_by_schema(op)
+    if op.op_type in ("Concat", "Reshape", "Slice", "Squeeze"):
+        # Their rules decline where ONNX would guess, so no more than the rank is taken from it.
+        shape = found[0].shape if op.op_type != "Squeeze" or _has_axes(op) else None
+        return [Fact(found[0].dtype, shape and tuple(op.symbols.fresh() for _ in shape))]
+    return found
+
+
+def _has_axes(op: Operation) -> bool:
+    return bool(op.attribute("axes") or (op.has(1) and (op.operands[1] or UNKNOWN).items))
+
+
+class Inference:
+    """Holds the facts of the values visited so far. Nodes must be visited in an order in which they run."""
+
+    def __init__(self, model: ir.Model) -> None:
+        self.symbols = Symbols()
+        self._functions = model.functions
+        self._facts: dict[ir.Value, Fact] = {}
+        self._arguments: dict[ir.Function, dict[tuple[Fact, ...], list[Fact] | None]] = {}
+        self._enter_main(model.graph, is_tied=names_tie_axes(model))
+
+    def fact(self, value: ir.Value) -> Fact:
+        if (fact := self._facts.get(value)) is None:
+            tensor = constant_value(value)
+            fact = Fact(_declared_type(value)) if tensor is None else Fact.of_tensor(tensor)
+            self._facts[value] = fact
+        return fact
+
+    def forget(self, value: ir.Value) -> None:
+        self._facts.pop(value, None)
+
+    def operation(self, node: ir.Node, opset: int) -> Operation:
+        operands = [None if value is None else self.fact(value) for value in node.inputs]
+        return Operation(node.op_type, opset, node.attributes.data, operands, len(node.outputs), self.symbols)
+
+    def enter(self, function: ir.Function) -> None:
+        """Give a body's inputs the facts that hold in every call visited so far."""
+        calls = self._arguments.get(function, {})
+        shared: dict[Dims, Dim] = {}
+        for index, value in enumerate(function.inputs):
+            joined = self._join([call[index] for call in calls], shared) if calls else UNKNOWN
+            self._facts[value] = joined if calls else Fact(_declared_type(value))
+
+    def visit(self, node: ir.Node, opset: int) -> None:
+        """Find the facts of the node's outputs. Its subgraphs must have been visited."""
+        is_opaque = False
+        if (function := self._functions.get(node.op_identifier())) is not None:
+            found = self._call(function, node)
+        elif node.domain:
+            found, is_opaque = [], True
+        elif node.op_type == "Constant":
+            tensor = constant_value(node.outputs[0])
+            found, is_opaque = ([], True) if tensor is None else ([Fact.of_tensor(tensor)], False)
+        elif node.op_type == "If":
+            branches = ([self.fact(value) for value in graph.outputs] for graph in subgraphs(node))
+            found = [self._join(facts, {}) for facts in zip(*branches, strict=False)]
+        else:
+            found = [] if subgraphs(node) else infer_operation(self.operation(node, opset))
+            is_opaque = not found and not subgraphs(node)
+        for index, value in enumerate(node.outputs):
+            fact = found[index] if index < len(found) else UNKNOWN
+            self._facts[value] = self._complete(self._declared(value) if is_opaque else fact, value)
+
+    def walk(self, graph: ir.Graph, opset: int) -> None:
+        for node in graph:
+            for inner in subgraphs(node):
+                self.walk(inner, opset)
+            self.visit(node, opset)
+
+    def _enter_main(self, graph: ir.Graph, *, is_tied: bool) -> None:
+        counts = Counter(axis_names(graph.inputs))
+        named: dict[str, Dim] = {}
+
+        def symbol(name: str | None) -> Dim:
+            if name and (is_tied or counts[name] == 1):
+                return named.setdefault(name, self.symbols.fresh(name))
+            return self.symbols.fresh()
+
+        for value in graph.inputs:
+            fact = self._declared(value)
+            if fact.shape is not None and value.shape is not None:
+                pairs = zip(fact.shape, value.shape, strict=True)
+                fact = fact._replace(
+                    shape=tuple(a if isinstance(b, int) else symbol(b.value) for a, b in pairs)
+                )
+            self._facts[value] = self._complete(fact, value)
+
+    def _declared(self, value: ir.Value) -> Fact:
+        """The declared type, rank and fixed sizes. Some converters write -1 for a size that is not fixed."""
+        dtype = _declared_type(value)
+        if dtype is None or value.shape is None:
+            return Fact(dtype)
+        return Fact(
+            dtype, tuple(d if isinstance(d, int) and d >= 0 else self.symbols.fresh() for d in value.shape)
+        )
+
+    def _complete(self, fact: Fact, value: ir.Value) -> Fact:
+        if fact.dtype is None:
+            return Fact(_declared_type(value), fact.shape)
+        if fact.tensor is not None or (fact.items is None and fact.dtype not in INDEX_TYPES):
+            return fact
+        if not is_short(fact.shape):
+            return Fact(fact.dtype, fact.shape)
+        if fact.items is not None and (fact.dtype != ir.DataType.INT32 or all(map(_fits_int32, fact.items))):
+            return fact
+        (length,) = as_ints(fact.shape) or (1,)
+        return fact._replace(items=tuple(self.symbols.fresh(signed=True) for _ in range(length)))
+
+    def _call(self, function: ir.Function, node: ir.Node) -> list[Fact]:
+        given = [
+            UNKNOWN if value is None else self.fact(value)._replace(tensor=None) for value in node.inputs
+        ]
+        arguments = (*given, *[UNKNOWN] * (len(function.inputs) - len(given)))
+        seen = self._arguments.setdefault(function, {})
+        if (results := seen.get(arguments)) is not None:
+            return results
+        older = self.symbols.count
+        self._facts.update(zip(function.inputs, arguments, strict=False))
+        self.walk(function.graph, opset_of(function.graph))
+        results = [self.fact(value)._replace(tensor=None) for value in function.outputs]
+        # A symbol that is new may depend on the data, which differs in the next call.
+        dims = (dim for fact in results for dim in (*(fact.shape or ()), *(fact.items or ())))
+        is_general = all(symbol.serial <= older for dim in dims for symbol in symbols_in(dim))
+        seen[arguments] = results if is_general else None
+        return results
+
+    def _join(self, facts: Sequence[Fact], shared: dict[Dims, Dim]) -> Fact:
+        """What holds in all the cases. Sizes that agree with each other in each case get one symbol."""
+
+        def common(rows: list[Dims | None]) -> Dims | None:
+            if any(row is None for row in rows) or len({len(row or ()) for row in rows}) > 1:
+                return None
+            return tuple(map(one, zip(*(row or () for row in rows), strict=True)))
+
+        def one(cases: Dims) -> Dim:
+            if cases not in shared:
+                is_signed = not all(at_least(case, 0) for case in cases)
+                shared[cases] = cases[0] if len(set(cases)) == 1 else self.symbols.fresh(signed=is_signed)
+            return shared[cases]
+
+        dtype = facts[0].dtype if len({fact.dtype for fact in facts}) == 1 else None
+        shape = common([fact.shape for fact in facts])
+        is_listed = dtype is not None and shape is not None
+        return Fact(dtype, shape, common([fact.items for fact in facts]) if is_listed else None)
+
+
+def _declared_type(value: ir.Value) -> ir.DataType | None:
+    return (value.type.dtype or None) if isinstance(value.type, ir.TensorType) else None
+
+
+def _fits_int32(dim: Dim) -> bool:
+    return not isinstance(dim, int) or -(2**31) <= dim < 2**31

@@ -1,0 +1,46 @@
+"""Constant folding that keeps functions, streams weights, and does not bloat the file."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Annotated
+
+import onnx_ir as ir
+
+from onnxpass.passes.base import Pass, Result
+from onnxpass.passes.fold_constants.folder import Folder
+from onnxpass.passes.fold_constants.growth import Budget
+from onnxpass.passes.options import Size
+from onnxpass.passes.rewriting.driver import RewriteReport, run_steps
+from onnxpass.passes.rewriting.steps import Step
+
+MaxGrowth = Annotated[Size, "how much folding may add to the model, in total"]
+DEFAULT_MAX_GROWTH = 2**20
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class FoldReport(RewriteReport):
+    """`skipped` counts, by op and reason, the nodes that were left though their operands are constant."""
+
+    grown_bytes: int
+    skipped: dict[str, int]
+
+
+class FoldConstants(Pass):
+    """Replace what can be computed before the model runs by its result."""
+
+    max_growth: MaxGrowth = DEFAULT_MAX_GROWTH
+
+    def call(self, model: ir.Model) -> Result[FoldReport]:
+        return run_with_folding(model, self.max_growth, lambda folder: [folder])
+
+
+def run_with_folding(
+    model: ir.Model, max_growth: int, arrange: Callable[[Step], Sequence[Step]]
+) -> Result[FoldReport]:
+    """Run the steps that `arrange` puts around the folding step."""
+    budget = Budget(model, max_growth)
+    folder = Folder(budget)
+    result = run_steps(model, arrange(folder))
+    budget.record(model)
+    report = FoldReport(**vars(result.report), grown_bytes=budget.spent, skipped=folder.skipped)
+    return Result(model, result.modified, report)

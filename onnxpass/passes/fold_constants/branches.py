@@ -1,0 +1,40 @@
+"""Replacing an If whose condition is known by the branch that runs."""
+
+import onnx_ir as ir
+
+from onnxpass.analysis.graphs import graphs_in
+from onnxpass.analysis.scopes import PATHS, inherit_origin
+from onnxpass.analysis.shapes.facts import known
+from onnxpass.passes.rewriting.rewriter import Rewriter
+
+
+def resolve_branch(rewriter: Rewriter, node: ir.Node) -> bool:
+    condition = rewriter.fact(known(node.inputs[0]))
+    if condition.tensor is None or condition.tensor.size != 1:
+        return False
+    taken = graphs_in(node.attributes["then_branch" if condition.tensor.numpy().item() else "else_branch"])
+    if not taken or len(taken[0].outputs) != len(node.outputs):
+        return False
+    (branch,) = taken
+    results = list(branch.outputs)
+    is_unique = {value: rewriter.is_name_unique(value) for inner in branch for value in inner.outputs}
+    branch.outputs.clear()
+    moved = [inner for inner in branch if inner not in rewriter.removed]
+    for inner in moved:
+        inner.name = rewriter.fresh_node_name(inner.name or inner.op_type)
+    branch.remove(moved)
+    for weight in list(branch.initializers.values()):
+        stored = rewriter.constant(node, known(weight.const_value), weight.name or "constant")
+        weight.replace_all_uses_with(stored)
+        results = [stored if result is weight else result for result in results]
+    for inner in moved:
+        for value in inner.outputs:
+            if value.name and not is_unique[value]:
+                value.name = rewriter.fresh_name(value.name)
+        if PATHS not in inner.metadata_props and not str(inner.name).startswith("/"):
+            inherit_origin(inner, node)
+    node.prepend(moved)
+    rewriter.added.extend(moved)
+    rewriter.replace(node, results)
+    rewriter.release(results)
+    return True

@@ -1,0 +1,159 @@
+"""The step that folds: which nodes, at what price, under what names."""
+
+from collections import Counter
+from collections.abc import Hashable, Sequence
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxpass.analysis.constants import constant_value, is_constant_node
+from onnxpass.analysis.effects import is_random, is_standard_op
+from onnxpass.analysis.graphs import subgraphs
+from onnxpass.analysis.shapes.dims import as_ints
+from onnxpass.analysis.shapes.facts import Fact, Operation, known
+from onnxpass.passes.fold_constants.boundary import Boundaries
+from onnxpass.passes.fold_constants.branches import resolve_branch
+from onnxpass.passes.fold_constants.evaluation import SkippedError, check_effort, evaluate
+from onnxpass.passes.fold_constants.growth import Budget, growth_of, readers_that_replace
+from onnxpass.passes.rewriting.rewriter import Rewriter
+from onnxpass.passes.rewriting.steps import Step
+from onnxpass.passes.rewriting.values import has_one_reader, is_literal, is_needed
+
+_QUANTIZATION = ("DequantizeLinear", "DynamicQuantizeLinear", "QuantizeLinear")
+
+
+class Folder(Step):
+    name = "fold-constants"
+
+    def __init__(self, budget: Budget) -> None:
+        self._budget = budget
+        self._reasons: dict[ir.Node, str] = {}
+        self._failures: set[ir.Node] = set()
+        # For the name of a folded weight, the name of the weight that it started from.
+        self._stems: dict[str, str] = {}
+
+    @property
+    def skipped(self) -> dict[str, int]:
+        """The nodes left in the model though their operands are constant, by op and reason."""
+        left = Counter(f"{n.op_type}: {why}" for n, why in self._reasons.items() if n.graph is not None)
+        return dict(sorted(left.items()))
+
+    def start_round(self, rewriter: Rewriter) -> int:
+        self._reasons.clear()
+        self._budget.is_exhausted = False
+        self._replacing: dict[ir.Value, dict[ir.Node, Hashable]] = {}
+        self._first_of_twins: dict[Hashable, Sequence[ir.Value]] = {}
+        return 0
+
+    def end_round(self, rewriter: Rewriter) -> int:
+        if not rewriter.model.functions:
+            return 0
+        return Boundaries(rewriter, self._budget, self._name_after, self._reasons.__setitem__).fold()
+
+    def rewrite(self, rewriter: Rewriter, node: ir.Node) -> bool:
+        if is_constant_node(node) or node.op_identifier() in rewriter.model.functions:
+            return False
+        if node.op_type == "If" and not node.domain:
+            return resolve_branch(rewriter, node)
+        results = [rewriter.fact(value) for value in node.outputs]
+        if self._fold_sizes(rewriter, node, results):
+            return True
+        if node.op_type != "CastLike" or node.domain or rewriter.fact(known(node.inputs[1])).dtype is None:
+            operands = [value for value in node.inputs if value is not None]
+        else:
+            operands = [known(node.inputs[0])]
+        if not all(value.is_initializer() or rewriter.fact(value).tensor is not None for value in operands):
+            return False
+        try:
+            _check_allowed(node, operands)
+            return self._fold(rewriter, node, results)
+        except SkippedError as reason:
+            self._reasons[node] = str(reason)
+            return False
+
+    def _fold_sizes(self, rewriter: Rewriter, node: ir.Node, results: Sequence[Fact]) -> bool:
+        """Inference has already computed short integer results, also from a partly dynamic shape."""
+        if len(results) != 1 or (items := as_ints(results[0].items)) is None or subgraphs(node):
+            return False
+        (dtype, shape, *_), name = results[0], f"{node.outputs[0].name}_folded"
+        array = np.array(items, known(dtype).numpy()).reshape(known(as_ints(shape)))
+        return rewriter.replace_by_constants(node, [ir.Tensor(array)], [name])
+
+    def _fold(self, rewriter: Rewriter, node: ir.Node, results: Sequence[Fact]) -> bool:
+        if node.op_type == "Identity" and not node.outputs[0].is_graph_output():
+            return rewriter.replace(node, [known(node.inputs[0])])
+        op = rewriter.operation(node)
+        if node.op_type == "CastLike":
+            op = op._replace(operands=[op.operands[0], Fact(op.dtype(1), ())])
+        check_effort(op, results)
+        if node in self._failures:
+            raise SkippedError("evaluation failed")
+        source = _weight_among(rewriter, node.inputs[: 1 if node.op_type == "CastLike" else None])
+        twins = self._twins_key(rewriter, node, source)
+        if twins in self._first_of_twins and all(map(rewriter.is_alive, self._first_of_twins[twins])):
+            return rewriter.replace(node, self._first_of_twins[twins])
+        tensors = self._evaluate(node, op, results, is_paid_for=twins is not None)
+        names = [self._name_after(source, node) if source else f"{v.name}_folded" for v in node.outputs]
+        if twins is None or rewriter.root is not rewriter.model.graph:
+            return rewriter.replace_by_constants(node, tensors, names)
+        stored = [rewriter.constant(node, *pair) for pair in zip(tensors, names, strict=True)]
+        self._first_of_twins[twins] = stored
+        rewriter.replace(node, stored)
+        rewriter.release(stored)
+        return True
+
+    def _evaluate(
+        self, node: ir.Node, op: Operation, results: Sequence[Fact], *, is_paid_for: bool
+    ) -> list[ir.TensorProtocol]:
+        def growth(facts: Sequence[Fact]) -> int:
+            kept = [fact for fact, value in zip(facts, node.outputs, strict=True) if is_needed(value)]
+            return 0 if is_paid_for else growth_of(node, op.operands, kept)
+
+        self._budget.check(growth(results))
+        try:
+            tensors = evaluate(op, results)
+        except SkippedError:
+            self._failures.add(node)
+            raise
+        grown = growth([Fact(tensor.dtype, tensor.shape.numpy()) for tensor in tensors])
+        self._budget.check(grown)
+        self._budget.spend(grown)
+        return tensors
+
+    def _twins_key(self, rewriter: Rewriter, node: ir.Node, weight: ir.Value | None) -> Hashable | None:
+        """If the node is one of several readers that together replace a weight, what its equals share."""
+        if weight is None or not weight.is_initializer():
+            return None
+        if weight not in self._replacing and not has_one_reader(weight):
+            self._replacing[weight] = readers_that_replace(rewriter, weight)
+        signature = self._replacing.get(weight, {}).get(node)
+        return None if signature is None else (weight, signature)
+
+    def _name_after(self, source: ir.Value, node: ir.Node) -> str:
+        """`fc.weight_transpose`. However long a chain is, only its last op is named."""
+        stem = self._stems.get((source.name or "").rstrip("_0123456789"), source.name or "constant")
+        name = f"{stem}_{node.op_type.lower()}"
+        self._stems[name] = stem
+        return name
+
+
+def _check_allowed(node: ir.Node, operands: Sequence[ir.Value]) -> None:
+    if node.domain or not is_standard_op(node.domain, node.op_type):
+        raise SkippedError("unknown op")
+    if is_random(node):
+        raise SkippedError("random")
+    if node.op_type in _QUANTIZATION:
+        raise SkippedError("keeps a weight quantized")
+    if any(constant_value(value) is None for value in operands):
+        raise SkippedError("a caller can override its operand")
+    if any(attribute.is_ref() for attribute in node.attributes.values()):
+        raise SkippedError("each call sets its attribute")
+    if subgraphs(node):
+        raise SkippedError("has a subgraph")
+
+
+def _weight_among(rewriter: Rewriter, values: Sequence[ir.Value | None]) -> ir.Value | None:
+    """The largest operand that is not a literal."""
+    tensors = {value: known(rewriter.fact(value).tensor) for value in values if value is not None}
+    sizes = {value: tensor.size for value, tensor in tensors.items() if not is_literal(tensor)}
+    return max(sizes, key=sizes.__getitem__, default=None)

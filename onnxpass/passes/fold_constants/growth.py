@@ -1,0 +1,87 @@
+"""How much a fold grows the model, and how much growth is left."""
+
+from collections.abc import Hashable, Sequence
+
+import onnx_ir as ir
+
+from onnxpass.analysis.constants import constant_value, tensor_key
+from onnxpass.analysis.shapes.facts import Fact, attributes_key
+from onnxpass.analysis.shapes.inference import infer_operation
+from onnxpass.analysis.shapes.layout import VIEWS
+from onnxpass.passes.fold_constants.evaluation import SkippedError
+from onnxpass.passes.rewriting.rewriter import Rewriter
+from onnxpass.passes.rewriting.values import is_literal, uses_of
+
+# Once the limit has stopped a fold, the model records what was spent. A second run would spend it again.
+SPENT = "onnxpass.folded_growth"
+
+# About what a node takes in the file, so that folding a scalar or a shape is free.
+_NODE_BYTES = 64
+_REARRANGING = (*VIEWS, "Gather", "Slice", "Split", "Transpose")
+
+
+class Budget:
+    def __init__(self, model: ir.Model, limit: int) -> None:
+        recorded = model.metadata_props.get(SPENT, "")
+        self._earlier = int(recorded) if recorded.isdecimal() and len(recorded) < 20 else 0
+        self._limit = limit
+        self.spent = 0
+        self.is_exhausted = False
+
+    def check(self, growth: int) -> None:
+        if growth > 0 and self._earlier + self.spent + growth > self._limit:
+            self.is_exhausted |= growth <= self._limit
+            raise SkippedError("would exceed max_growth")
+
+    def spend(self, growth: int) -> None:
+        """A fold that shrinks the model gives back what others took, and no more."""
+        self.spent = max(self.spent + growth, 0)
+
+    def record(self, model: ir.Model) -> None:
+        if self.is_exhausted and self.spent:
+            model.metadata_props[SPENT] = str(self._earlier + self.spent)
+
+
+def growth_of(node: ir.Node, operands: Sequence[Fact | None], results: Sequence[Fact]) -> int:
+    """The results' bytes, less those of the constants that only this node reads."""
+    freed = {
+        value: fact.nbytes or 0
+        for value, fact in zip(node.inputs, operands, strict=True)
+        if value is not None and fact is not None and fact.tensor is not None and _is_only_reader(node, value)
+    }
+    return sum(result.nbytes or 0 for result in results) - sum(freed.values()) - _NODE_BYTES
+
+
+def _is_only_reader(node: ir.Node, value: ir.Value) -> bool:
+    return not value.is_graph_output() and all(reader is node for reader, _ in uses_of(value))
+
+
+def signature_of(node: ir.Node) -> Hashable | None:
+    """Equal for nodes that rearrange their first operand alike. None if the node does anything else."""
+    if node.domain or node.op_type not in _REARRANGING or any(a.is_ref() for a in node.attributes.values()):
+        return None
+    arguments = [None if value is None else constant_value(value) for value in node.inputs[1:]]
+    if any(tensor is None or not is_literal(tensor) for tensor in arguments):
+        return None
+    keys = tuple(tensor_key(tensor) for tensor in arguments if tensor is not None)
+    return node.op_type, attributes_key(node.attributes.data), keys, len(node.outputs)
+
+
+def readers_that_replace(rewriter: Rewriter, weight: ir.Value) -> dict[ir.Node, Hashable]:
+    """The weight's readers, if folding them all takes no more room than the weight, which then goes.
+
+    That is so when a fused weight is sliced into its parts, or each use of a shared layer transposes it.
+    """
+    readers: dict[ir.Node, Hashable] = {}
+    sizes: dict[Hashable, int] = {}
+    for node, index in uses_of(weight):
+        readers[node] = signature_of(node)
+        if index or readers[node] is None or any(value.is_graph_output() for value in node.outputs):
+            return {}
+        if readers[node] not in sizes:
+            results = [fact.nbytes for fact in infer_operation(rewriter.operation(node))]
+            if not results or None in results:
+                return {}
+            sizes[readers[node]] = sum(size or 0 for size in results)
+    fits = not weight.is_graph_output() and sum(sizes.values()) <= (rewriter.fact(weight).nbytes or 0)
+    return readers if fits else {}

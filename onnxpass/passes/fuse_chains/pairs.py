@@ -1,0 +1,98 @@
+"""Two ops in a row that one can do."""
+
+import onnx_ir as ir
+
+from onnxpass.analysis.shapes.dims import as_ints
+from onnxpass.analysis.shapes.facts import known
+from onnxpass.analysis.shapes.layout import cuts_of, permutation_of
+from onnxpass.passes.rewriting.layers import fusable_producer
+from onnxpass.passes.rewriting.rewriter import Rewriter
+from onnxpass.passes.rewriting.steps import Rule
+from onnxpass.passes.rewriting.values import has_one_reader, made_by
+
+_T = ir.DataType
+# The types that hold every value of a type exactly.
+_WIDER = {
+    _T.BOOL: (_T.UINT8, _T.INT8, _T.INT32, _T.INT64, _T.FLOAT16, _T.BFLOAT16, _T.FLOAT, _T.DOUBLE),
+    _T.INT32: (_T.INT64,),
+    _T.FLOAT16: (_T.FLOAT, _T.DOUBLE),
+    _T.BFLOAT16: (_T.FLOAT, _T.DOUBLE),
+    _T.FLOAT: (_T.DOUBLE,),
+}
+_FIRST_OPSET_WITH_SLICE_OPERANDS = 10
+
+
+def _transposes(rewriter: Rewriter, node: ir.Node) -> bool:
+    first = fusable_producer(node, "Transpose")
+    inner, outer = (permutation_of(rewriter.operation(each)) for each in (first, node))
+    if len(inner) != len(outer):
+        return False
+    permutation = [inner[axis] for axis in outer]
+    if permutation == sorted(permutation):
+        return rewriter.replace(node, [known(first.inputs[0])])
+    return rewriter.change(node, "Transpose", first.inputs, {"perm": permutation})
+
+
+def _casts(rewriter: Rewriter, node: ir.Node) -> bool:
+    """A Cast that loses nothing is not needed before another."""
+    first = fusable_producer(node, "Cast")
+    source = known(rewriter.operation(first).dtype())
+    middle, target = (rewriter.operation(each).attribute("to") for each in (first, node))
+    if middle not in _WIDER.get(source, ()):
+        return False
+    if target == source:
+        return rewriter.replace(node, [known(first.inputs[0])])
+    return (target in _WIDER or target == _T.INT64) and rewriter.change(node, "Cast", first.inputs)
+
+
+def _involution(rewriter: Rewriter, node: ir.Node) -> bool:
+    return rewriter.replace(node, [known(fusable_producer(node, node.op_type).inputs[0])])
+
+
+def _idempotent(rewriter: Rewriter, node: ir.Node) -> bool:
+    return rewriter.replace(node, fusable_producer(node, node.op_type).outputs)
+
+
+def _slices(rewriter: Rewriter, node: ir.Node) -> bool:
+    """Cuts along different axes."""
+    first = fusable_producer(node, "Slice")
+    if not has_one_reader(first.outputs[0]) or rewriter.opset < _FIRST_OPSET_WITH_SLICE_OPERANDS:
+        return False
+    inner, outer = (cuts_of(rewriter.operation(each)) for each in (first, node))
+    if inner.keys() & outer.keys():
+        return False
+    axes, cuts = zip(*sorted((inner | outer).items()), strict=True)
+    starts, ends, steps = zip(*(known(as_ints(cut)) for cut in cuts), strict=True)
+    operands = {"starts": starts, "ends": ends, "axes": axes, "steps": steps}
+    bounds = [rewriter.integers(node, numbers, role) for role, numbers in operands.items()]
+    return rewriter.change(node, "Slice", [first.inputs[0], *bounds])
+
+
+def _expands(rewriter: Rewriter, node: ir.Node) -> bool:
+    """The first is not needed if the second's target alone gives the result."""
+    first = fusable_producer(node, "Expand")
+    is_enough = known(rewriter.operation(node).argument(1, "")) == rewriter.fact(node.outputs[0]).shape
+    return is_enough and rewriter.change(node, "Expand", [first.inputs[0], node.inputs[1]])
+
+
+def _broadcast_anyway(rewriter: Rewriter, node: ir.Node) -> bool:
+    """An Expand is not needed if the other operand already has the result's shape."""
+    for index, value in enumerate(node.inputs):
+        expand = made_by(value, "Expand")
+        if expand is None or "broadcast" in node.attributes:
+            continue
+        if rewriter.operation(node).shape(1 - index) == rewriter.fact(node.outputs[0]).shape:
+            inputs = [expand.inputs[0] if at == index else other for at, other in enumerate(node.inputs)]
+            return rewriter.change(node, node.op_type, inputs)
+    return False
+
+
+RULES: dict[str, tuple[Rule, ...]] = {
+    **dict.fromkeys(("Neg", "Not"), (_involution,)),
+    **dict.fromkeys(("Abs", "Relu"), (_idempotent,)),
+    **dict.fromkeys(("Add", "And", "Div", "Mul", "Or", "Sub"), (_broadcast_anyway,)),
+    "Cast": (_casts,),
+    "Expand": (_expands,),
+    "Slice": (_slices,),
+    "Transpose": (_transposes,),
+}

@@ -1,0 +1,98 @@
+"""Chains of Reshape, Flatten, Squeeze and Unsqueeze, and the shape arithmetic that feeds them."""
+
+import onnx_ir as ir
+
+from onnxpass.analysis.shapes.dims import at_least
+from onnxpass.analysis.shapes.facts import UnknownError, known, normal_axes
+from onnxpass.analysis.shapes.layout import VIEWS, permutation_of
+from onnxpass.passes.rewriting.layers import fusable_producer
+from onnxpass.passes.rewriting.rewriter import Rewriter
+from onnxpass.passes.rewriting.steps import Rule
+
+_FIRST_OPSET_WITH_TARGET_OPERAND = 5
+_FIRST_OPSET_WITH_AXES_OPERAND = 13
+
+
+def _fixed_target(rewriter: Rewriter, source: ir.Value, node: ir.Node) -> list[int]:
+    """A constant target that reshapes `source` into the node's output at every size, empty ones too."""
+    given, wanted = rewriter.fact(source).shape or (), known(rewriter.fact(node.outputs[0]).shape)
+    target = [
+        dim if isinstance(dim, int) and dim > 0 else 0 if given[axis : axis + 1] == (dim,) else -1
+        for axis, dim in enumerate(wanted)
+    ]
+    # Beside a size that may be zero, -1 is undefined, which is no loss only if the node had it too.
+    is_safe = -1 not in target or 0 not in target or _has_minus_one_at(rewriter, node, target.index(-1))
+    if target.count(-1) > 1 or not is_safe or rewriter.opset < _FIRST_OPSET_WITH_TARGET_OPERAND:
+        raise UnknownError
+    return target
+
+
+def _has_minus_one_at(rewriter: Rewriter, node: ir.Node, axis: int) -> bool:
+    return node.op_type == "Reshape" and known(rewriter.operation(node).argument(1, "shape"))[axis] == -1
+
+
+def _reshape_to(rewriter: Rewriter, node: ir.Node, source: ir.Value) -> bool:
+    target = rewriter.integers(node, _fixed_target(rewriter, source, node), "shape")
+    return rewriter.change(node, "Reshape", [source, target], {})
+
+
+def _constant_target(rewriter: Rewriter, node: ir.Node) -> bool:
+    """`Reshape(x, [batch, seq, 12, 64])` needs no arithmetic if it can say `[0, 0, 12, 64]`."""
+    is_computed = len(node.inputs) > 1 and rewriter.fact(known(node.inputs[1])).tensor is None
+    return is_computed and _reshape_to(rewriter, node, known(node.inputs[0]))
+
+
+def _undone(rewriter: Rewriter, node: ir.Node) -> bool:
+    source = known(fusable_producer(node, *VIEWS).inputs[0])
+    is_back = known(rewriter.fact(source).shape) == rewriter.fact(node.outputs[0]).shape
+    return is_back and rewriter.replace(node, [source])
+
+
+def _skip_view(rewriter: Rewriter, node: ir.Node) -> bool:
+    """A Reshape whose target copies nothing does not care what shape its operand has."""
+    source, op = fusable_producer(node, *VIEWS).inputs[0], rewriter.operation(node)
+    is_absolute = op.attribute("allowzero") or all(
+        entry == -1 or at_least(entry, 1) for entry in known(op.argument(1, "shape"))
+    )
+    return is_absolute and rewriter.change(node, "Reshape", [source, *node.inputs[1:]])
+
+
+def _one_reshape(rewriter: Rewriter, node: ir.Node) -> bool:
+    return _reshape_to(rewriter, node, known(fusable_producer(node, *VIEWS).inputs[0]))
+
+
+def _one_unsqueeze(rewriter: Rewriter, node: ir.Node) -> bool:
+    first, rank = fusable_producer(node, "Unsqueeze"), len(known(rewriter.fact(node.outputs[0]).shape))
+    outer = normal_axes(known(rewriter.operation(node).ints(1, "axes")), rank)
+    others = [axis for axis in range(rank) if axis not in outer]
+    inner = normal_axes(known(rewriter.operation(first).ints(1, "axes")), len(others))
+    axes = sorted([*outer, *(others[axis] for axis in inner)])
+    if rewriter.opset < _FIRST_OPSET_WITH_AXES_OPERAND:
+        return rewriter.change(node, "Unsqueeze", first.inputs[:1], {"axes": axes})
+    return rewriter.change(node, "Unsqueeze", [first.inputs[0], rewriter.integers(node, axes, "axes")])
+
+
+def _batched_transpose(rewriter: Rewriter, node: ir.Node) -> bool:
+    """Merging the leading axes, swapping the last two and parting the leading axes again is one Transpose."""
+    swap = fusable_producer(node, "Transpose")
+    merge = fusable_producer(swap, "Reshape")
+    shape, target = rewriter.operation(merge).shape(), known(rewriter.operation(node).argument(1, "shape"))
+    rank = len(shape)
+    matches = (
+        rank >= 4
+        and permutation_of(rewriter.operation(swap)) == (0, 2, 1)
+        and rewriter.operation(merge).argument(1, "shape") == (-1, *shape[-2:])
+        and target == (*shape[:-2], shape[-1], shape[-2])
+        # A zero on the first axis copies a zero, and one past the third is an error. Others would copy.
+        and all(at_least(entry, 1) for entry in target[1:3])
+    )
+    permutation = [*range(rank - 2), rank - 1, rank - 2]
+    return matches and rewriter.change(node, "Transpose", merge.inputs[:1], {"perm": permutation})
+
+
+RULES: dict[str, tuple[Rule, ...]] = {
+    "Flatten": (_undone, _one_reshape),
+    "Reshape": (_undone, _batched_transpose, _one_reshape, _skip_view, _constant_target),
+    "Squeeze": (_undone, _one_reshape),
+    "Unsqueeze": (_undone, _one_unsqueeze, _one_reshape),
+}

@@ -1,0 +1,65 @@
+"""Sequences of a known length, which exporters use for `split`, `unbind` and `stack`."""
+
+import onnx_ir as ir
+
+from onnxpass.analysis.shapes.dims import as_ints
+from onnxpass.analysis.shapes.facts import known
+from onnxpass.passes.rewriting.rewriter import Rewriter
+from onnxpass.passes.rewriting.steps import Rule
+from onnxpass.passes.rewriting.values import made_by, uses_of
+
+_FIRST_OPSET_WITH_SPLIT_OPERAND = 13
+_MAX_PARTS = 1024
+
+
+def _part_sizes(rewriter: Rewriter, node: ir.Node) -> list[int]:
+    op = rewriter.operation(node)
+    if op.has(1) and op.shape(1):
+        return list(known(op.ints(1, "split")))
+    (total,), (size,) = known(as_ints([op.shape()[op.axis(0)]])), op.ints(1, "split") or (1,)
+    if size < 1 or total > size * _MAX_PARTS:
+        return []
+    return [min(size, total - start) for start in range(0, total, size)]
+
+
+def _split(rewriter: Rewriter, node: ir.Node) -> bool:
+    """Turn SplitToSequence into Split and SequenceConstruct, which its readers then look through."""
+    (sequence,), op = node.outputs, rewriter.operation(node)
+    is_taken_apart = all(reader.op_type == "SequenceAt" for reader, _ in uses_of(sequence))
+    if rewriter.opset < _FIRST_OPSET_WITH_SPLIT_OPERAND or sequence.is_graph_output() or not is_taken_apart:
+        return False
+    axis, keeps_axis = op.axis(0), op.has(1) or op.attribute("keepdims", 1)
+    if not (sizes := _part_sizes(rewriter, node)) or (op.has(1) and not op.attribute("keepdims", 1)):
+        return False
+    names = [rewriter.fresh_name(f"{sequence.name}_{index}") for index in range(len(sizes))]
+    operands = [node.inputs[0], rewriter.integers(node, sizes, "sizes")]
+    parts = rewriter.insert(node, "Split", operands, [ir.AttrInt64("axis", axis)], names=names)
+    if not keeps_axis:
+        axes = rewriter.integers(node, [axis], "axes")
+        parts = [
+            rewriter.insert(node, "Squeeze", [part, axes], names=[rewriter.fresh_name(f"{part.name}_item")])[
+                0
+            ]
+            for part in parts
+        ]
+    return rewriter.change(node, "SequenceConstruct", parts, {})
+
+
+def _element(rewriter: Rewriter, node: ir.Node) -> bool:
+    parts = known(made_by(node.inputs[0], "SequenceConstruct")).inputs
+    (position,) = known(rewriter.operation(node).ints(1, "position"))
+    return -len(parts) <= position < len(parts) and rewriter.replace(node, [known(parts[position])])
+
+
+def _join(rewriter: Rewriter, node: ir.Node) -> bool:
+    parts, op = known(made_by(node.inputs[0], "SequenceConstruct")).inputs, rewriter.operation(node)
+    return not op.attribute("new_axis") and rewriter.change(
+        node, "Concat", parts, {"axis": op.attribute("axis")}
+    )
+
+
+RULES: dict[str, tuple[Rule, ...]] = {
+    "ConcatFromSequence": (_join,),
+    "SequenceAt": (_element,),
+    "SplitToSequence": (_split,),
+}

@@ -1,0 +1,114 @@
+"""Let a convolution do the work of its neighbours: the Pad before it and the BatchNormalization after it."""
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxpass.analysis.shapes.facts import Fact, known
+from onnxpass.passes.base import Pass, Result
+from onnxpass.passes.fold_constants.evaluation import deferred
+from onnxpass.passes.rewriting.driver import RewriteReport, run_steps
+from onnxpass.passes.rewriting.layers import fusable_producer
+from onnxpass.passes.rewriting.rewriter import Rewriter
+from onnxpass.passes.rewriting.steps import RuleStep
+from onnxpass.passes.rewriting.values import has_one_reader, made_by
+
+_FLOATS = (ir.DataType.FLOAT, ir.DataType.DOUBLE, ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
+_FIRST_OPSET_WITHOUT_IS_TEST = 7
+
+
+class FuseConvolutions(Pass):
+    """Fuse a Pad into the Conv after it, and a BatchNormalization into the Conv or Gemm before it.
+
+    The results change by rounding.
+    """
+
+    def call(self, model: ir.Model) -> Result[RewriteReport]:
+        return run_steps(model, [Convolutions()])
+
+
+class Convolutions(RuleStep):
+    name = "fuse-convolutions"
+
+    def __init__(self) -> None:
+        self.rules = {"BatchNormalization": (_batch_norm,), "Conv": (_padding,)}
+
+
+def _padding(rewriter: Rewriter, node: ir.Node) -> bool:
+    pad = fusable_producer(node, "Pad")
+    padding, conv = rewriter.operation(pad), rewriter.operation(node)
+    pads = known(padding.ints(1, "pads"))
+    fill = (
+        known(known(padding.operands[2]).tensor).numpy() if padding.has(2) else padding.attribute("value", 0)
+    )
+    is_plain = padding.attribute("mode", "constant") == "constant" and not np.any(fill) and not padding.has(3)
+    rank = len(pads) // 2
+    if not is_plain or conv.attribute("auto_pad", "NOTSET") != "NOTSET" or rank < 3 or min(pads) < 0:
+        return False
+    spatial = (*pads[2:rank], *pads[rank + 2 :])
+    own = conv.attribute("pads", [0] * len(spatial))
+    if sum(spatial) != sum(pads) or len(own) != len(spatial):
+        return False
+    attributes = {**node.attributes, "pads": [a + b for a, b in zip(own, spatial, strict=True)]}
+    return rewriter.change(node, "Conv", [pad.inputs[0], *node.inputs[1:]], attributes)
+
+
+def _batch_norm(rewriter: Rewriter, node: ir.Node) -> bool:
+    first = known(made_by(node.inputs[0], "Conv", "ConvTranspose", "Gemm"))
+    norm, op = rewriter.operation(node), rewriter.operation(first)
+    is_inference = (
+        len(node.outputs) == 1 and not norm.attribute("training_mode") and norm.attribute("spatial", 1)
+    )
+    # A weight that another node reads would be stored twice.
+    is_private = has_one_reader(first.outputs[0]) and has_one_reader(known(first.inputs[1]))
+    if not is_inference or not is_private or first.graph is not node.graph:
+        return False
+    weight = known(known(op.operands[1]).tensor)
+    if weight.dtype not in _FLOATS or rewriter.opset < _FIRST_OPSET_WITHOUT_IS_TEST:
+        return False
+    scale, shift, mean, variance = (_doubles(fact) for fact in norm.operands[1:])
+    bias = _doubles(op.operands[2]) * op.attribute("beta", 1.0) if op.has(2) else np.zeros(1)
+    with np.errstate(all="ignore"):
+        factor = scale / np.sqrt(variance + norm.attribute("epsilon", 1e-5))
+    grouped, spread = _channel_layout(rewriter, first, weight.shape.numpy())
+    if factor.shape != (np.prod(spread),) or bias.shape[-1:] not in ((), (1,), factor.shape):
+        return False
+
+    def scaled() -> np.ndarray:
+        wide = np.float64 if weight.dtype == ir.DataType.DOUBLE else np.float32
+        product = weight.numpy().reshape(grouped) * factor.astype(wide).reshape(spread)
+        return np.asarray(product.reshape(weight.shape.numpy()), weight.dtype.numpy())
+
+    with np.errstate(all="ignore"):
+        new_bias = ((bias - mean) * factor + shift).astype(weight.dtype.numpy())
+        # In float16 the product can overflow where the two steps did not.
+        if not np.isfinite(new_bias).all() or (weight.dtype.itemsize < 4 and not np.isfinite(scaled()).all()):
+            return False
+    stem = str(known(first.inputs[1]).name)
+    new_weight = deferred(scaled, Fact(weight.dtype, weight.shape.numpy()), [weight])
+    inputs = [
+        first.inputs[0],
+        rewriter.constant(node, new_weight, f"{stem}_fused"),
+        rewriter.constant(
+            node, ir.Tensor(new_bias, weight.dtype), f"{stem.removesuffix('weight')}bias_fused"
+        ),
+    ]
+    attributes = [attribute for attribute in first.attributes.values() if attribute.name != "beta"]
+    names = [rewriter.fresh_name(f"{node.outputs[0].name}_fused")]
+    return rewriter.replace(
+        node, rewriter.insert(node, first.op_type, inputs, attributes, names=names, origin=first)
+    )
+
+
+def _doubles(fact: Fact | None) -> np.ndarray:
+    return known(known(fact).tensor).numpy().astype(np.float64)
+
+
+def _channel_layout(rewriter: Rewriter, node: ir.Node, shape: tuple[int, ...]) -> tuple[list[int], list[int]]:
+    """A shape for the weight, and one in which a factor for each output channel broadcasts against it."""
+    op = rewriter.operation(node)
+    if node.op_type == "ConvTranspose":
+        groups = op.attribute("group", 1)
+        return [groups, shape[0] // groups, shape[1], -1], [groups, 1, shape[1], 1]
+    if node.op_type == "Gemm" and not op.attribute("transB"):
+        return list(shape), [1, shape[1]]
+    return [shape[0], -1], [shape[0], 1]

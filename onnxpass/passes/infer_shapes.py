@@ -1,0 +1,50 @@
+"""Write down the types and shapes that inference finds."""
+
+import onnx_ir as ir
+
+from onnxpass.analysis.graphs import all_nodes
+from onnxpass.analysis.shapes.dims import Dim, dim_text
+from onnxpass.analysis.shapes.facts import Fact
+from onnxpass.passes.base import Pass, Result
+from onnxpass.passes.rewriting.driver import RewriteReport, run_steps
+from onnxpass.passes.rewriting.rewriter import Rewriter
+from onnxpass.passes.rewriting.steps import Step
+
+
+class InferShapes(Pass):
+    """Annotate values with types and shapes, carrying symbolic sizes through shape arithmetic."""
+
+    def call(self, model: ir.Model) -> Result[RewriteReport]:
+        return run_steps(model, [Annotate()])
+
+
+class Annotate(Step):
+    name = "infer-shapes"
+
+    def conclude(self, rewriter: Rewriter) -> int:
+        nodes = all_nodes(rewriter.model)
+        return sum(_annotate(value, rewriter.fact(value)) for node in nodes for value in node.outputs)
+
+
+def _annotate(value: ir.Value, fact: Fact) -> bool:
+    if fact.dtype is None or not value.name:
+        return False
+    was_typed, declared = value.type is not None, value.shape
+    value.type = value.type or ir.TensorType(fact.dtype)
+    if fact.shape is None:
+        return not was_typed
+    if declared is None or len(declared) != len(fact.shape):
+        value.shape = ir.Shape([_merged(None, dim) for dim in fact.shape])
+        return True
+    old = [dim if isinstance(dim, int) else dim.value for dim in declared]
+    new = [_merged(*pair) for pair in zip(old, fact.shape, strict=True)]
+    if new != old:
+        value.shape = ir.Shape(new, [declared.get_denotation(axis) for axis in range(len(new))])
+    return new != old or not was_typed
+
+
+def _merged(declared: int | str | None, found: Dim) -> int | str | None:
+    """A number that was found wins. Otherwise the file's own word for the size stays."""
+    if isinstance(found, int):
+        return found
+    return dim_text(found) if declared is None else declared

@@ -1,0 +1,83 @@
+"""Compute each thing once."""
+
+from collections.abc import Hashable
+
+import onnx_ir as ir
+
+from onnxpass.analysis.constants import is_constant_node, tensor_key
+from onnxpass.analysis.graphs import subgraphs
+from onnxpass.analysis.shapes.facts import attributes_key
+from onnxpass.passes.base import Pass, Result
+from onnxpass.passes.rewriting.driver import RewriteReport, run_steps
+from onnxpass.passes.rewriting.rewriter import Rewriter
+from onnxpass.passes.rewriting.steps import Step
+from onnxpass.passes.rewriting.values import is_literal
+
+# A quantized graph repeats these on purpose, so that a runtime can fuse each with its own reader.
+_KEPT_APART = ("DequantizeLinear", "QuantizeLinear", "Identity")
+
+
+class MergeDuplicates(Pass):
+    """Merge common subexpressions, equal literals, and sizes that are computed in different ways."""
+
+    def call(self, model: ir.Model) -> Result[RewriteReport]:
+        return run_steps(model, [Duplicates()])
+
+
+class Duplicates(Step):
+    name = "merge-duplicates"
+
+    def start_round(self, rewriter: Rewriter) -> int:
+        self._nodes: dict[Hashable, ir.Node] = {}
+        self._sizes: dict[Hashable, ir.Value] = {}
+        self._from_inputs: set[ir.Value] = set()
+        for value in rewriter.model.graph.initializers.values():
+            if _literal_in(rewriter, value) is not None:
+                rewriter.share_literal(value)
+        return 0
+
+    def rewrite(self, rewriter: Rewriter, node: ir.Node) -> bool:
+        if is_constant_node(node) and (tensor := rewriter.fact(node.outputs[0]).tensor) is not None:
+            return self._merge_constant(rewriter, node, tensor)
+        if node.op_type in _KEPT_APART or subgraphs(node) or not rewriter.purity.is_pure(node):
+            return False
+        return self._merge_size(rewriter, node) or self._merge_node(rewriter, node)
+
+    def _merge_constant(self, rewriter: Rewriter, node: ir.Node, tensor: ir.TensorProtocol) -> bool:
+        (value,) = node.outputs
+        if value.is_graph_output():
+            return False
+        if node.graph is rewriter.model.graph:
+            return rewriter.replace_by_constants(node, [tensor], [value.name or "constant"])
+        first = rewriter.share_literal(value) if is_literal(tensor) else value
+        return first is not value and rewriter.replace(node, [first])
+
+    def _merge_node(self, rewriter: Rewriter, node: ir.Node) -> bool:
+        operands = tuple(
+            value if value is None or (tensor := _literal_in(rewriter, value)) is None else tensor_key(tensor)
+            for value in node.inputs
+        )
+        present = tuple(bool(value.name) for value in node.outputs)
+        key = (node.graph, node.op_identifier(), operands, attributes_key(node.attributes.data), present)
+        first = self._nodes.setdefault(key, node)
+        if first in rewriter.removed:
+            first = self._nodes[key] = node
+        return first is not node and rewriter.replace(node, first.outputs)
+
+    def _merge_size(self, rewriter: Rewriter, node: ir.Node) -> bool:
+        """Reuse only sizes read from the graph's inputs: any other would tie one layer to another."""
+        if len(node.outputs) != 1 or (fact := rewriter.fact(node.outputs[0])).items is None or node.domain:
+            return False
+        key = (node.graph, fact)
+        if (first := self._sizes.get(key)) is not None and rewriter.is_alive(first):
+            return first is not node.outputs[0] and rewriter.replace(node, [first])
+        operands = [value for value in node.inputs if value is not None]
+        if all(v in self._from_inputs or v.is_graph_input() or rewriter.fact(v).tensor for v in operands):
+            self._from_inputs.add(node.outputs[0])
+            self._sizes[key] = node.outputs[0]
+        return False
+
+
+def _literal_in(rewriter: Rewriter, value: ir.Value) -> ir.TensorProtocol | None:
+    tensor = rewriter.fact(value).tensor
+    return tensor if tensor is not None and is_literal(tensor) else None

@@ -1,0 +1,55 @@
+"""Rename the model's inputs and outputs."""
+
+import dataclasses
+from collections import Counter
+from collections.abc import Mapping
+from typing import Annotated
+
+import onnx_ir as ir
+
+from onnxpass.analysis.graphs import nested_graphs
+from onnxpass.errors import InputError, did_you_mean
+from onnxpass.passes.base import Pass, Report, Result
+from onnxpass.passes.editing import Names, values_of
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class RenameReport(Report):
+    renamed: int
+
+
+class Rename(Pass):
+    """Rename inputs and outputs, all at once, so that two can swap their names."""
+
+    names: Annotated[Mapping[str, str], "the new name for each old one"]
+
+    def call(self, model: ir.Model) -> Result[RenameReport]:
+        graph = model.graph
+        public = {value.name or "": value for value in (*graph.inputs, *graph.outputs)}
+        self._check(public)
+        wanted = {public[old]: new for old, new in self.names.items() if old in public and old != new}
+        values = dict.fromkeys(value for inner in nested_graphs(graph) for value in values_of(inner))
+        claimed = set(wanted.values())
+        free = Names([*claimed, *(value.name for value in values)])
+        # Whatever holds a wanted name steps aside first: a value inside for good, a public one for a moment.
+        for value in values:
+            if value.name in claimed:
+                value.name = free.fresh(value.name or "")
+        for value, name in wanted.items():
+            value.name = name
+        return Result(model, bool(wanted), RenameReport(renamed=len(wanted)))
+
+    def _check(self, public: Mapping[str, ir.Value]) -> None:
+        if not self.names:
+            raise InputError("rename needs pairs such as old=new")
+        for old, new in self.names.items():
+            if not new:
+                raise InputError(f"{old!r} cannot have an empty name; write {old}=NAME")
+            if old not in public and new not in public:  # Otherwise it has been renamed already.
+                hint = (
+                    did_you_mean(old, public) or f"; the first are {', '.join(map(repr, list(public)[:5]))}"
+                )
+                raise InputError(f"no input or output is called {old!r}{hint}")
+        for name, count in Counter(self.names.get(old, old) for old in public).items():
+            if count > 1:
+                raise InputError(f"two inputs or outputs would be called {name!r}; choose another name")
