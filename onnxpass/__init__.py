@@ -10,8 +10,10 @@ from onnxpass.errors import ExportError, InputError, OnnxPassError, PassError, V
 from onnxpass.lazy import lazy_names
 
 if TYPE_CHECKING:
-    from onnxpass import passes
+    from onnxpass import passes, testing
+    from onnxpass.analysis.constants import constant_value
     from onnxpass.analysis.modules import Module, module_tree
+    from onnxpass.exporter import axes_to_shapes, custom_op, export, shapes_to_axes
     from onnxpass.pipeline.runner import Pipeline
     from onnxpass.storage import load, save
     from onnxpass.verifier import verify
@@ -24,10 +26,16 @@ __all__ = [
     "PassError",
     "Pipeline",
     "VerificationError",
+    "axes_to_shapes",
+    "constant_value",
+    "custom_op",
+    "export",
     "load",
     "module_tree",
     "passes",
     "save",
+    "shapes_to_axes",
+    "testing",
     "verify",
 ]
 
@@ -38,6 +46,7 @@ if not TYPE_CHECKING:
             "Module": "analysis.modules",
             "Pipeline": "pipeline.runner",
             "axes_to_shapes": "exporter",
+            "constant_value": "analysis.constants",
             "custom_op": "exporter",
             "export": "exporter",
             "load": "storage",
@@ -45,6 +54,7 @@ if not TYPE_CHECKING:
             "passes": None,
             "save": "storage",
             "shapes_to_axes": "exporter",
+            "testing": None,
             "verify": "verifier",
         },
     )

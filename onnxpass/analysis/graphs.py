@@ -43,9 +43,13 @@ def nested_graphs(graph: ir.Graph) -> Iterator[ir.Graph]:
         pending.extend(inner for node in current for inner in subgraphs(node))
 
 
+def root_graphs(model: ir.Model) -> list[ir.Graph]:
+    """The main graph and the bodies of functions."""
+    return [model.graph, *(function.graph for function in model.functions.values())]
+
+
 def all_graphs(model: ir.Model) -> Iterator[ir.Graph]:
-    """The main graph, the bodies of functions, and their subgraphs."""
-    for root in (model.graph, *(function.graph for function in model.functions.values())):
+    for root in root_graphs(model):
         yield from nested_graphs(root)
 
 

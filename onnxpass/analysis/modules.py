@@ -46,9 +46,14 @@ class Module:
             pending.extend(reversed(module.children))
 
 
+def without_indices(path: str) -> str:
+    """`layers.*.mlp` for `layers.7.mlp`."""
+    return _INDEX.sub("*", path)
+
+
 def kind_of(module: Module) -> str:
     """What repeated modules have in common: their class or, without one, their path less its indices."""
-    return module.qualified_name or _INDEX.sub("*", module.path)
+    return module.qualified_name or without_indices(module.path)
 
 
 # Where a module's nodes are stored: the main graph or a function's body, and their scope there.

@@ -8,7 +8,7 @@ from typing import Annotated
 
 import onnx_ir as ir
 
-from onnxpass.analysis.graphs import all_nodes, callees_first, graphs_in, nested_graphs
+from onnxpass.analysis.graphs import all_nodes, graphs_in, nested_graphs, root_graphs
 from onnxpass.analysis.scopes import CLASSES, PATHS, absolute_scope, scope_of, set_scope
 from onnxpass.errors import InputError, did_you_mean
 from onnxpass.passes.base import Pass, Result
@@ -34,16 +34,22 @@ class InlineFunctions(Pass):
         with proved(model) as proof:
             patterns = read_selectors(self.select)
             chosen = find_functions(model, patterns) if patterns else list(model.functions.values())
-            inliner = _Inliner(model, chosen)
-            for function in chosen:
-                del model.functions[function.identifier()]
-            for root in (model.graph, *(function.graph for function in callees_first(model))):
-                inliner.inline_into(root)
-            used = {node.domain for node in all_nodes(model)} | {f.domain for f in model.functions.values()}
-            for domain in {function.domain for function in chosen} - used - {""}:
-                for imports in (model.opset_imports, *(f.opset_imports for f in model.functions.values())):
-                    imports.pop(domain, None)
-        return Result(model, bool(chosen), InlineReport(inlined=dict(inliner.counts), proof=proof))
+            inlined = inline(model, chosen)
+        return Result(model, bool(chosen), InlineReport(inlined=inlined, proof=proof))
+
+
+def inline(model: ir.Model, chosen: Sequence[ir.Function]) -> dict[str, int]:
+    """Inline and remove these functions of a sorted model, and count their calls."""
+    inliner = _Inliner(model, chosen)
+    for function in chosen:
+        del model.functions[function.identifier()]
+    for root in root_graphs(model):
+        inliner.inline_into(root)
+    used = {node.domain for node in all_nodes(model)} | {f.domain for f in model.functions.values()}
+    for domain in {function.domain for function in chosen} - used - {""}:
+        for imports in (model.opset_imports, *(f.opset_imports for f in model.functions.values())):
+            imports.pop(domain, None)
+    return dict(inliner.counts)
 
 
 def find_functions(model: ir.Model, patterns: Sequence[str]) -> list[ir.Function]:

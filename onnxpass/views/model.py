@@ -1,17 +1,15 @@
 """A model as `onnxpass inspect` shows it."""
 
 import itertools
-import re
 from collections.abc import Callable, Hashable, Iterator, Sequence
 
 from rich.console import Console
 from rich.text import Text
 
+from onnxpass.analysis.modules import without_indices
 from onnxpass.analysis.summary import ModelSummary, ModuleSummary, Port
 from onnxpass.units import format_size
 from onnxpass.views.output import count, plain, show_line, table
-
-_INDEX = re.compile(r"(?<![^.])\d+(?![^.])")
 
 
 def show_model(console: Console, name: str, model: ModelSummary) -> None:
@@ -79,7 +77,7 @@ def _module_rows(run: Sequence[ModuleSummary], parent: str, branch: str, indent:
 
 
 def _likeness(module: ModuleSummary) -> Hashable:
-    inner = (module.path.rpartition(".")[0], _INDEX.sub("*", module.path), module.qualified_name)
+    inner = (module.path.rpartition(".")[0], without_indices(module.path), module.qualified_name)
     return inner, _structure(module)
 
 
@@ -92,7 +90,7 @@ def _structure(module: ModuleSummary) -> Hashable:
 def _fold_ports(ports: Sequence[Port]) -> Iterator[tuple[str, Port]]:
     alike: dict[Hashable, list[Port]] = {}
     for port in ports:
-        alike.setdefault((_INDEX.sub("*", port.name), port.type, port.shape), []).append(port)
+        alike.setdefault((without_indices(port.name), port.type, port.shape), []).append(port)
     return ((_span([port.name for port in group]), group[0]) for group in alike.values())
 
 

@@ -65,7 +65,8 @@ def _add_stand_ins(
         twins.update({value: value for value in node.inputs if value in wiring.roles.literals})
         if not _is_safe(node, twins, wiring):
             return []
-        twins.update({value: successor_of(value) for value in node.outputs})
+        alike = all(_looks_alike(value, twins[value]) for value in node.inputs if value is not None)
+        twins.update({v: successor_of(v) if alike else ir.Value(name=v.name) for v in node.outputs})
 
     added = []
     for node in missing:
@@ -89,10 +90,18 @@ def _is_safe(node: ir.Node, twins: dict[ir.Value | None, ir.Value | None], wirin
         if value is None or value in wiring.roles.literals:
             continue
         twin = twins.get(value)
-        if twin is None or (twin.type, twin.shape) != (value.type, value.shape):
+        if twin is None or (None not in (twin.dtype, value.dtype) and twin.type != value.type):
             return False
         if node.op_type not in _ANY_SHAPE:
             known = value.shape is not None and not value.shape.has_unknown_dim()
-            if not known or (index > 0 and node.op_type not in _ONLY_DATA_OPERANDS):
+            if (
+                not known
+                or not _looks_alike(value, twin)
+                or (index > 0 and node.op_type not in _ONLY_DATA_OPERANDS)
+            ):
                 return False
     return True
+
+
+def _looks_alike(value: ir.Value, twin: ir.Value | None) -> bool:
+    return twin is not None and (twin.type, twin.shape) == (value.type, value.shape)

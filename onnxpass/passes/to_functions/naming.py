@@ -57,7 +57,11 @@ def _weight_name(
     for name in (parameter_read_by(reader, value), value.name):
         if name and "." in name and not (relative := relative_path(name, region.path)).startswith("/"):
             return relative
-    return _dotted(sub_path, "bias" if reader.op_type == "Add" else "weight")
+    # A quantizer derives `onnx::MatMul_86_scale` from a name that says nothing; its suffix does.
+    suffix = re.search(r"(?<=\d)(_[a-z]+)+$", value.name or "")
+    return _dotted(
+        sub_path, ("bias" if reader.op_type == "Add" else "weight") + (suffix[0] if suffix else "")
+    )
 
 
 def _dotted(path: str, name: str) -> str:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 import onnx_ir as ir
 
 from onnxpass.analysis.effects import is_standard_op
-from onnxpass.analysis.graphs import PINNED, all_nodes, nested_graphs, sorted_nodes, subgraphs
+from onnxpass.analysis.graphs import PINNED, all_nodes, nested_graphs, root_graphs, sorted_nodes, subgraphs
 from onnxpass.analysis.scopes import MODULE_CALL, set_scope
 from onnxpass.analysis.targets import tensorrt_hazards
 from onnxpass.errors import PassError
@@ -59,8 +59,8 @@ class Outliner:
         sharing = share(regions, roles, exact=self.exact)
         instances = [instance for group in sharing.groups for instance in group.instances]
         _refuse_sharded(instances)
-        needed = _values_needed_outside(self._roots(), sharing.groups, roles)
-        owners = {graph: root for root in self._roots() for graph in nested_graphs(root)}
+        needed = _values_needed_outside(root_graphs(self.model), sharing.groups, roles)
+        owners = {graph: root for root in root_graphs(self.model) for graph in nested_graphs(root)}
         read_before = [v for graph in owners for v in graph.initializers.values() if v.uses()]
 
         calls: dict[Instance, ir.Node] = {}
@@ -83,9 +83,6 @@ class Outliner:
         if calls:
             self.model.ir_version = max(self.model.ir_version, _IR_VERSION)
         return {instance.region: call for instance, call in calls.items()}
-
-    def _roots(self) -> list[ir.Graph]:
-        return [self.model.graph, *(function.graph for function in self.model.functions.values())]
 
     def _add_function(
         self, group: Group, outputs: Sequence[Column], roles: Roles, owner: ir.Graph

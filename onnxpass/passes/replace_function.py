@@ -1,0 +1,213 @@
+"""Swapping a shared body for another, so that one edit changes every layer."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any
+
+import onnx
+import onnx_ir as ir
+
+from onnxpass.analysis.graphs import all_nodes, callees_first, nested_graphs, root_graphs
+from onnxpass.analysis.scopes import scope_of, set_scope
+from onnxpass.errors import InputError, did_you_mean
+from onnxpass.passes.base import Pass, Report, Result
+from onnxpass.passes.custom import is_script_function
+from onnxpass.passes.editing import detach, successor_of
+from onnxpass.passes.inline_functions import find_functions, inline
+from onnxpass.passes.opsets import raise_opset
+from onnxpass.passes.options import Reader
+from onnxpass.passes.rollback import restored_on_error
+
+_UNPROVED = "nothing proves that the new body computes the same; check it with --verify"
+
+
+def _read_body(value: object) -> object:
+    if not isinstance(value, str) and not is_script_function(value):
+        raise TypeError(value)
+    return value
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ReplaceReport(Report):
+    replaced: tuple[str, ...]
+
+
+class ReplaceFunction(Pass):
+    """Swap a function's body for an onnxscript function or a single op."""
+
+    name: Annotated[str, "the function: a name, a suffix or a glob"]
+    with_: Annotated[
+        Any,
+        Reader("op or function", _read_body, takes_objects=True),
+        "an op, as Name or domain.Name, or an onnxscript function",
+    ]
+    _: dataclasses.KW_ONLY
+    inputs: Annotated[
+        Sequence[str], "the function's inputs to pass on, by name or position; all if empty"
+    ] = ()
+    attributes: Annotated[Mapping[str, str], "attributes to set; @name passes on one of the call's"] = (
+        dataclasses.field(default_factory=dict)
+    )
+
+    def call(self, model: ir.Model) -> Result[ReplaceReport]:
+        functions = find_functions(model, [self.name])
+        with restored_on_error(model):
+            called_before = _called(model)
+            helpers = [] if isinstance(self.with_, str) else _add_script_functions(model, self.with_)
+            identifier = helpers[-1].identifier() if helpers else _import_op(model, self.with_)
+            for function in functions:
+                self._replace_body(function, identifier, model)
+            inline(model, helpers)
+            while orphans := (called_before - _called(model)) & model.functions.keys():
+                for orphan in orphans:
+                    del model.functions[orphan]
+            callees_first(model)
+        report = ReplaceReport(replaced=tuple(f.name for f in functions), notes=(_UNPROVED,))
+        return Result(model, True, report)
+
+    def _replace_body(
+        self, function: ir.Function, identifier: ir.OperatorIdentifier, model: ir.Model
+    ) -> None:
+        inputs = [_find_input(function, word) for word in self.inputs] or list(function.inputs)
+        expected = _Expected.of(identifier, model)
+        expected.check(function, len(inputs))
+        # What the calls already pass under a name that the new body takes goes through by itself.
+        settings = {name: f"@{name}" for name in function.attributes if name in (expected.attributes or ())}
+        attributes = [
+            _attribute(n, text, function, expected) for n, text in {**settings, **self.attributes}.items()
+        ]
+        if missing := expected.required - {attribute.name for attribute in attributes}:
+            raise InputError(
+                f"{expected.name} needs the attribute {min(missing)}; add attributes=[{min(missing)}=...]"
+            )
+
+        domain, op_type, _ = identifier
+        outputs = [successor_of(value) for value in function.outputs]
+        node = ir.Node(domain, op_type, inputs, attributes, outputs=outputs, name=op_type)
+        set_scope(node, next((scope_of(old)[:1] for old in function), ()))
+        function.outputs[:] = outputs
+        detach(function)
+        function.remove(list(function))
+        function.append(node)
+        function.opset_imports.clear()
+        function.opset_imports[domain] = model.opset_imports[domain]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Expected:
+    """What the new op or function takes. Of a custom op nothing is known."""
+
+    name: str
+    inputs: range = range(1 << 31)
+    outputs: range = range(1 << 31)
+    attributes: Mapping[str, ir.AttributeType] | None = None
+    required: frozenset[str] = frozenset()
+
+    @classmethod
+    def of(cls, identifier: ir.OperatorIdentifier, model: ir.Model) -> "_Expected":
+        domain, name, _ = identifier
+        if (f := model.functions.get(identifier)) is not None:
+            inputs, outputs = (range(len(values), len(values) + 1) for values in (f.inputs, f.outputs))
+            required = frozenset(key for key, a in f.attributes.items() if a.value is None)
+            return cls(name, inputs, outputs, _attribute_types(f), required)
+        if not onnx.defs.has(name, domain):
+            return cls(name)
+        schema = onnx.defs.get_schema(name, model.opset_imports[domain], domain)
+        return cls(
+            name,
+            range(schema.min_input, schema.max_input + 1),
+            range(schema.min_output, schema.max_output + 1),
+            {key: ir.AttributeType(int(a.type)) for key, a in schema.attributes.items()},
+            frozenset(key for key, a in schema.attributes.items() if a.required),
+        )
+
+    def check(self, function: ir.Function, inputs: int) -> None:
+        if inputs not in self.inputs:
+            names = ", ".join(value.name or "" for value in function.inputs)
+            raise InputError(
+                f"{self.name} does not take {inputs} inputs; choose from those of {function.name} ({names}) with inputs=[...]"
+            )
+        if len(function.outputs) not in self.outputs:
+            raise InputError(
+                f"{function.name} has {len(function.outputs)} outputs, which {self.name} cannot give; "
+                "write an onnxscript function that returns them all"
+            )
+
+
+def _called(model: ir.Model) -> set[ir.OperatorIdentifier]:
+    return {node.op_identifier() for node in all_nodes(model)}
+
+
+def _import_op(model: ir.Model, text: str) -> ir.OperatorIdentifier:
+    domain, _, name = text.replace("::", ".").rpartition(".")
+    if domain in ("", "ai.onnx"):
+        schemas = [schema for schema in onnx.defs.get_all_schemas_with_history() if schema.domain == ""]
+        versions = [schema.since_version for schema in schemas if schema.name == name]
+        if not versions:
+            hint = did_you_mean(name, (s.name for s in schemas)) or "; write domain.Name, or --load its file"
+            raise InputError(f"{text!r} is neither a standard op nor a loaded onnxscript function{hint}")
+        domain = ""
+        raise_opset(root_graphs(model), min(versions))
+    model.opset_imports.setdefault(domain, 1)
+    return domain, name, ""
+
+
+def _add_script_functions(model: ir.Model, script: Any) -> list[ir.Function]:
+    """Add the function, after those that it calls, at one opset with the model."""
+    scripts = [*script.function_ir.get_called_functions().values(), script]
+    functions = [ir.serde.deserialize_function(each.to_function_proto()) for each in scripts]
+    for function in functions:
+        if function.identifier() in model.functions:
+            raise InputError(f"the model already has a function {function.name!r}; rename the onnxscript one")
+        model.functions[function.identifier()] = function
+        for domain, version in {function.domain: 1, **function.opset_imports}.items():
+            model.opset_imports.setdefault(domain, version)
+    raise_opset(root_graphs(model), max(root.opset_imports.get("", 1) for root in root_graphs(model)))
+    return functions
+
+
+def _attribute_types(function: ir.Function) -> dict[str, ir.AttributeType]:
+    """A file gives an attribute without a default no type, but the nodes that refer to it do."""
+    used = (a for graph in nested_graphs(function.graph) for node in graph for a in node.attributes.values())
+    declared = {name: attribute.type for name, attribute in function.attributes.items()}
+    return declared | {a.ref_attr_name: a.type for a in used if a.ref_attr_name is not None}
+
+
+def _find_input(function: ir.Function, word: str) -> ir.Value:
+    by_word = {str(i): v for i, v in enumerate(function.inputs)} | {v.name or "": v for v in function.inputs}
+    if word not in by_word:
+        names = ", ".join(value.name or "" for value in function.inputs)
+        raise InputError(f"{function.name} has no input {word!r}; its inputs are {names}")
+    return by_word[word]
+
+
+def _attribute(name: str, text: str, function: ir.Function, expected: _Expected) -> ir.Attr:
+    if expected.attributes is not None and name not in expected.attributes:
+        raise InputError(
+            f"{expected.name} has no attribute {name!r}{did_you_mean(name, expected.attributes)}"
+        )
+    kind = (expected.attributes or {}).get(name)
+    if text.startswith("@"):
+        offered = _attribute_types(function)
+        if text[1:] not in offered or kind not in (None, offered[text[1:]]):
+            listed = ", ".join(f"{key}: {value.name.lower()}" for key, value in offered.items()) or "none"
+            raise InputError(
+                f"{function.name} has no attribute {text[1:]!r} that fits {name}; it has {listed}"
+            )
+        return ir.RefAttr(name, text[1:], offered[text[1:]])
+    for candidate in (kind,) if kind else _TEXT_READERS:
+        try:
+            return ir.Attr(name, candidate, _TEXT_READERS[candidate](text))
+        except (ValueError, KeyError):
+            continue
+    raise InputError(f"attribute {name} takes {kind.name.lower() if kind else 'a value'}, not {text!r}")
+
+
+# In the order in which they are tried where no schema gives the type. A list is written with spaces.
+_TEXT_READERS: Mapping[ir.AttributeType, Any] = {
+    ir.AttributeType.INT: int,
+    ir.AttributeType.FLOAT: float,
+    ir.AttributeType.INTS: lambda text: [int(word) for word in text.split()],
+    ir.AttributeType.FLOATS: lambda text: [float(word) for word in text.split()],
+    ir.AttributeType.STRING: str,
+}

@@ -1,0 +1,101 @@
+"""Before-and-after tests of passes, written in ONNX's text format."""
+
+import difflib
+import re
+from collections.abc import Mapping
+
+import onnx
+import onnx_ir as ir
+
+from onnxpass.analysis.graphs import all_nodes
+from onnxpass.analysis.modules import without_indices
+from onnxpass.analysis.numbering import Numbering
+from onnxpass.analysis.scopes import Frame, set_scope
+from onnxpass.errors import InputError, one_line
+from onnxpass.pipeline.runner import Pipeline
+
+__all__ = ["assert_rewrites", "assert_unchanged", "parse_model"]
+
+_OPSET = 21
+_CUSTOM_CALL = re.compile(r"=\s*([\w.]+)\.\w+\s*[<(]")
+_DOMAIN = re.compile(r'domain\s*:\s*"([^"]+)"')
+
+
+def parse_model(text: str, classes: Mapping[str, str] | None = None) -> ir.Model:
+    """Parse a model. Without a header it gets opset 21, and version 1 of each other domain that it uses.
+
+    A node labelled `["layers.0.mlp"]` gets that module path, as if the exporter had recorded it. `classes`
+    gives paths their classes, with `*` for an index: `{"layers.*": "Block", "layers.*.mlp": "MLP"}`.
+    """
+    if not text.lstrip().startswith("<"):
+        domains = sorted({*_CUSTOM_CALL.findall(text), *_DOMAIN.findall(text)})
+        imports = ", ".join([f'"" : {_OPSET}', *(f'"{domain}" : 1' for domain in domains)])
+        text = f"<ir_version: 10, opset_import: [{imports}]>\n{text}"
+    try:
+        model = ir.from_onnx_text(text)
+    except onnx.parser.ParseError as error:
+        raise InputError(f"the text is not an ONNX model: {one_line(error)}") from None
+    if classes is not None:
+        for index, node in enumerate(all_nodes(model)):
+            label = "" if (node.name or "").startswith("node_") else node.name or ""
+            words = label.split(".") if label else []
+            paths = (".".join(words[:end]) for end in range(len(words) + 1))
+            frames = [Frame(path, _class_of(path, classes)) for path in paths]
+            set_scope(node, tuple(f for f in frames if f.class_name or f.path in ("", label)))
+            node.name = f"node_{index}"
+    return model
+
+
+def assert_rewrites(
+    passes: object,
+    before: str | ir.Model,
+    after: str | ir.Model,
+    *,
+    classes: Mapping[str, str] | None = None,
+    verify: bool = True,
+) -> None:
+    """Assert that the passes turn `before` into a valid model with the ops and the wiring of `after`.
+
+    Names of inner values and the order of nodes do not matter, and a Constant equals an initializer. With
+    `verify`, onnxruntime must also give the same results before and after.
+    """
+    __tracebackhide__ = True
+    original, expected = (parse_model(m, classes) if isinstance(m, str) else m for m in (before, after))
+    result = Pipeline(passes)(original.clone()).model
+    onnx.checker.check_model(ir.to_proto(result), full_check=True)
+    numbering = Numbering()
+    fault = numbering.difference(numbering.meaning(expected), numbering.meaning(result))
+    if fault is None and _ops(result) != _ops(expected):
+        fault = "it has other nodes"
+    if fault is not None:
+        lines = difflib.unified_diff(_lines(expected), _lines(result), "expected", "got", lineterm="", n=1000)
+        raise AssertionError("\n".join([f"the result is not the expected model: {fault}", *lines]))
+    if verify:
+        from onnxpass import verifier
+
+        verification = verifier.verify(original, result)
+        if verification.verdict != "equal":
+            raise AssertionError(f"{verification.verdict}: {verification.reason}")
+
+
+def assert_unchanged(
+    passes: object, model: str | ir.Model, *, classes: Mapping[str, str] | None = None
+) -> None:
+    """Assert that the passes leave the model alone."""
+    __tracebackhide__ = True
+    assert_rewrites(passes, model, model, classes=classes, verify=False)
+
+
+def _class_of(path: str, classes: Mapping[str, str]) -> str:
+    return classes.get(path) or classes.get(without_indices(path), "")
+
+
+def _ops(model: ir.Model) -> list[ir.OperatorIdentifier]:
+    return sorted(node.op_identifier() for node in all_nodes(model) if node.op_type != "Constant")
+
+
+def _lines(model: ir.Model) -> list[str]:
+    bare = model.clone()
+    for node in all_nodes(bare):
+        node.name = ""
+    return ir.to_onnx_text(bare).splitlines()
