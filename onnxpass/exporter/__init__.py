@@ -1,0 +1,15 @@
+"""PyTorch modules in, ONNX models out. The only package that imports torch."""
+
+from onnxpass.lazy import require
+
+require("torch", extra="torch", purpose="exporting")
+
+from onnxpass.exporter.versions import check_torch  # noqa: E402
+
+check_torch()
+
+from onnxpass.exporter.api import export  # noqa: E402
+from onnxpass.exporter.custom_ops import custom_op  # noqa: E402
+from onnxpass.exporter.dynamic import axes_to_shapes, shapes_to_axes  # noqa: E402
+
+__all__ = ["axes_to_shapes", "custom_op", "export", "shapes_to_axes"]

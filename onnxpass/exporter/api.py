@@ -1,0 +1,217 @@
+"""`onnxpass.export`: capture, convert, form functions, optimize, run the passes, save, verify."""
+
+import os
+from collections.abc import Callable, Collection, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import onnx
+import torch
+
+from onnxpass.collector import collection_paused
+from onnxpass.errors import InputError
+from onnxpass.exporter import dynamic, finishing, internals, selection
+from onnxpass.exporter.custom_ops import declared_translations
+from onnxpass.exporter.diagnostics import diagnosed
+from onnxpass.exporter.example import Example
+from onnxpass.exporter.program import Destination, ONNXProgram
+from onnxpass.exporter.request import Request
+from onnxpass.exporter.tracing import trace
+from onnxpass.exporter.warning import warn
+from onnxpass.passes.as_plugin import AsPlugin
+from onnxpass.passes.to_functions import ToFunctions
+from onnxpass.pipeline.runner import Pipeline
+
+_MODES = {"EVAL": False, "TRAINING": True, "PRESERVE": None}
+_OLDEST_OPSET = 7
+
+
+def export(
+    model: torch.nn.Module | torch.export.ExportedProgram,
+    args: Any = (),
+    f: Destination | None = None,
+    *,
+    kwargs: Mapping[str, Any] | None = None,
+    input_names: Sequence[str] | None = None,
+    output_names: Sequence[str] | None = None,
+    dynamic_shapes: Any = None,
+    dynamic_axes: dynamic.DynamicAxes | None = None,
+    export_modules_as_functions: bool | str | Collection[type | str] = False,
+    passes: Any = None,
+    optimize: bool = True,
+    verify: bool = False,
+    fallback: bool = False,
+    dynamo: bool = True,
+    opset_version: int | None = None,
+    custom_opsets: Mapping[str, int] | None = None,
+    custom_translation_table: Mapping[Any, Callable[..., Any]] | None = None,
+    do_constant_folding: bool = True,
+    export_params: bool = True,
+    keep_initializers_as_inputs: bool | None = False,
+    external_data: bool | None = None,
+    training: torch.onnx.TrainingMode = torch.onnx.TrainingMode.EVAL,
+    operator_export_type: torch.onnx.OperatorExportTypes = torch.onnx.OperatorExportTypes.ONNX,
+    autograd_inlining: bool = True,
+    verbose: bool | None = None,
+    report: bool = False,
+    profile: bool = False,
+    dump_exported_program: bool = False,
+    artifacts_dir: str | os.PathLike[str] = ".",
+) -> ONNXProgram:
+    """Export a module as `torch.onnx.export` does, with every one of its arguments in force.
+
+    docs/migration.md says what each does. These are new, or do more:
+
+    Args:
+        export_modules_as_functions: True, or classes and selectors. Each call of such a module becomes a call
+            of a pinned function that takes `forward`'s tensors in their order.
+        passes: Pipeline text, a pass or a list of either, to run after the optimizer.
+        verify: Compare the saved model with the module, on the example, at a larger size and at size 1.
+        fallback: If torch.export fails, trace with TorchScript.
+
+    Raises:
+        InputError: An argument cannot be used. It is a ValueError.
+        ExportError: The module could not be captured or converted.
+        VerificationError: `verify` found a difference.
+    """
+    is_program = isinstance(model, torch.export.ExportedProgram)
+    if not is_program and not isinstance(model, torch.nn.Module | torch.jit.ScriptFunction):
+        raise InputError(
+            f"export takes a torch.nn.Module or an ExportedProgram, not a {type(model).__name__}"
+        )
+    if hasattr(model, "example_arguments") and isinstance(args, tuple) and not args and not kwargs:
+        args, kwargs = model.example_arguments()
+        input_names, output_names = input_names or model.input_names(), output_names or model.output_names()
+        dynamic_shapes = dynamic_shapes or model.dynamic_shapes()
+    example = _example(model, args, kwargs, input_names, output_names)
+    output_axes = dynamic.read_axes(example, dynamic_axes) if dynamic_axes is not None else {}
+    if dynamic_shapes is not None:
+        dynamic.read_shapes(example, dynamic_shapes, model)
+    dynamic.separate_unequal_axes(example)
+
+    pipeline = Pipeline(passes or ())
+    request = Request(
+        model=model,
+        example=example,
+        output_axes=output_axes,
+        selected={}
+        if is_program
+        else selection.select(model, export_modules_as_functions, _plugins(pipeline)),
+        opset=_opset(opset_version),
+        custom_opsets=custom_opsets or {},
+        translations=declared_translations() | _translations(custom_translation_table or {}),
+        training=_mode(training),
+        dynamo=_uses_dynamo(model, dynamo, fallback),
+        fallback=fallback,
+        script_options={"operator_export_type": operator_export_type, "autograd_inlining": autograd_inlining},
+    )
+    steps = finishing.Finish(
+        from_metadata=_from_metadata(model, export_modules_as_functions) if is_program else None,
+        weights_are_inputs=bool(keep_initializers_as_inputs) or not export_params,
+        optimizer=_optimizer(do_constant_folding) if optimize else None,
+        pipeline=pipeline,
+    )
+
+    folder = Path(artifacts_dir)
+    with diagnosed(folder, verbose=bool(verbose), report=report, profile=profile):
+        with collection_paused():
+            traced = trace(request, {path: selected.module for path, selected in request.selected.items()})
+            finishing.name(traced, request)
+            finishing.finish(traced.model, request, steps)
+        program, by_script = ONNXProgram(traced, example), traced.capture == "torchscript"
+        _warn_without_effect(
+            traced.capture,
+            operator_export_type=operator_export_type != torch.onnx.OperatorExportTypes.ONNX
+            and not by_script,
+            autograd_inlining=not autograd_inlining and not by_script,
+            custom_translation_table=bool(custom_translation_table) and by_script,
+            dump_exported_program=dump_exported_program and by_script,
+            training=is_program and request.training is True,
+        )
+        if dump_exported_program and not by_script:
+            folder.mkdir(parents=True, exist_ok=True)
+            torch.export.save(traced.exported_program, folder / "onnx_export.pt2")
+        if f is not None:
+            program.save(f, include_initializers=export_params, external_data=external_data)
+        elif not export_params or external_data is not None:
+            warn("export_params and external_data need `f`; or pass them to `save`")
+        if verify:
+            from onnxpass.exporter.verification import verify_export  # It needs onnxruntime.
+
+            is_saved = isinstance(f, str | os.PathLike) and export_params
+            verify_export(f if is_saved else traced.model, traced, request, steps)
+    return program
+
+
+def _example(model: Any, args: Any, kwargs: Any, input_names: Any, output_names: Any) -> Example:
+    if isinstance(model, torch.export.ExportedProgram):
+        if (args is None or (isinstance(args, tuple) and not args)) and not kwargs:
+            if model.example_inputs is None:
+                raise InputError("this ExportedProgram holds no example inputs; pass some as `args`")
+            args, kwargs = model.example_inputs
+        model = model.module()
+    return Example(model, args, kwargs, input_names, output_names)
+
+
+def _plugins(pipeline: Pipeline) -> list[AsPlugin]:
+    nested = [plugin for step in pipeline.passes if isinstance(step, Pipeline) for plugin in _plugins(step)]
+    return [step for step in pipeline.passes if isinstance(step, AsPlugin)] + nested
+
+
+def _optimizer(folds: bool) -> Pipeline:
+    return Pipeline(
+        "optimize" if folds else "remove-no-ops,fuse-chains,merge-duplicates,remove-dead-code,infer-shapes"
+    )
+
+
+def _from_metadata(program: Any, wanted: Any) -> Any:
+    if not wanted:
+        return None
+    warn(
+        "an ExportedProgram does not record its modules' signatures, so the functions' inputs are in the order "
+        "of their use; pass the module itself for exact ones"
+    )
+    if wanted is True:
+        stacks = (node.meta.get("nn_module_stack", {}) for node in program.graph.nodes)
+        wanted = {kind for stack in stacks for _, kind in stack.values() if "." in kind}
+    return ToFunctions(wanted)
+
+
+def _opset(version: int | None) -> int:
+    newest = onnx.defs.onnx_opset_version()
+    if version is not None and (not isinstance(version, int) or not _OLDEST_OPSET <= version <= newest):
+        raise InputError(f"opset_version takes a number from {_OLDEST_OPSET} to {newest}, not {version!r}")
+    return version or internals.DEFAULT_OPSET
+
+
+def _mode(training: Any) -> bool | None:
+    if isinstance(training, bool):
+        return training
+    if not isinstance(training, torch.onnx.TrainingMode):
+        raise InputError(f"training takes a torch.onnx.TrainingMode, not {training!r}")
+    return _MODES[training.name]
+
+
+def _uses_dynamo(model: Any, dynamo: bool, fallback: bool) -> bool:
+    if isinstance(model, torch.export.ExportedProgram):
+        if not dynamo:
+            raise InputError("TorchScript cannot export an ExportedProgram; leave out dynamo=False")
+        return True
+    if not isinstance(model, torch.jit.ScriptModule | torch.jit.ScriptFunction):
+        return dynamo
+    if dynamo and not fallback:
+        raise InputError("only TorchScript can export a scripted module; pass fallback=True or dynamo=False")
+    return False
+
+
+def _translations(table: Mapping[Any, Any]) -> dict[Any, Callable[..., Any]]:
+    if wrong := [op for op, translation in table.items() if not callable(translation)]:
+        raise InputError(
+            f"custom_translation_table needs one function for {wrong[0]}, not {table[wrong[0]]!r}"
+        )
+    return {internals.overload_of(op): translation for op, translation in table.items()}
+
+
+def _warn_without_effect(capture: str, **is_idle: bool) -> None:
+    for argument in (name for name, idle in is_idle.items() if idle):
+        warn(f"{argument} has no effect on an export by {capture} capture")

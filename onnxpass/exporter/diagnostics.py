@@ -1,0 +1,53 @@
+"""`verbose`, `report`, `profile` and `dump_exported_program`."""
+
+import contextlib
+import cProfile
+import io
+import logging
+import traceback
+from collections.abc import Iterator
+from pathlib import Path
+
+_LOGGER = logging.getLogger("onnxpass.exporter")
+
+
+@contextlib.contextmanager
+def diagnosed(folder: Path, *, verbose: bool, report: bool, profile: bool) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        if report or profile:
+            folder.mkdir(parents=True, exist_ok=True)
+        if verbose:
+            stack.enter_context(_logged_to(logging.StreamHandler()))
+        if report:
+            stack.enter_context(_reported(folder / "onnx_export_report.md"))
+        if profile:
+            profiler = cProfile.Profile()
+            stack.callback(profiler.dump_stats, folder / "onnx_export.prof")
+            stack.enter_context(profiler)
+        yield
+
+
+@contextlib.contextmanager
+def _logged_to(handler: logging.Handler) -> Iterator[None]:
+    level = _LOGGER.level
+    _LOGGER.addHandler(handler)
+    _LOGGER.setLevel(logging.INFO)
+    try:
+        yield
+    finally:
+        _LOGGER.removeHandler(handler)
+        _LOGGER.setLevel(level)
+
+
+@contextlib.contextmanager
+def _reported(path: Path) -> Iterator[None]:
+    steps, outcome = io.StringIO(), "The export succeeded.\n"
+    try:
+        with _logged_to(logging.StreamHandler(steps)):
+            yield
+    except BaseException:
+        outcome = traceback.format_exc()
+        raise
+    finally:
+        sections = f"## Steps\n\n```\n{steps.getvalue()}```\n\n## Outcome\n\n```\n{outcome}```\n"
+        path.write_text(f"# Export report\n\n{sections}", encoding="utf-8")

@@ -1,0 +1,65 @@
+"""The user's module behind a flat signature: a list of inputs in, a tuple of tensors out."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from onnxpass.exporter import internals, trees
+from onnxpass.exporter.example import Example, Input
+from onnxpass.exporter.resizing import Resizer
+
+# The user's module is this child. It is taken out of every name and scope again.
+ROOT = "onnxpass_root"
+
+
+class Flat(torch.nn.Module):  # type: ignore[misc]
+    """Rebuilds the arguments from the given leaves, and tells capture which sizes are equal."""
+
+    def __init__(
+        self, model: Any, example: Example, inputs: Sequence[Input], *, ties_axes: bool = True
+    ) -> None:
+        super().__init__()
+        setattr(self, ROOT, model)
+        self.training = getattr(model, "training", False)
+        paths = [leaf.path for leaf in inputs]
+        axes = [[(index, axis.name) for index, axis in leaf.axes.items()] for leaf in inputs]
+        sums = Resizer(example).declared
+
+        # A closure, since torch.export would take the example's tensors for constants of this module.
+        def arguments(values: Sequence[Any]) -> tuple[list[Any], dict[str, Any]]:
+            if ties_axes:
+                sizes: dict[str, Any] = {}
+                for value, named in zip(values, axes, strict=True):
+                    for index, name in named:
+                        internals.assume(value.shape[index] == sizes.setdefault(name, value.shape[index]))
+                for name, total in sums.items():
+                    internals.assume(sizes[name] == total.of(sizes))
+            return example.call(dict(zip(paths, values, strict=True)))
+
+        self.arguments = arguments
+
+    def forward(self, *inputs: Any) -> tuple[Any, ...]:
+        args, kwargs = self.arguments(inputs)
+        return flat_outputs(getattr(self, ROOT)(*args, **kwargs))
+
+
+def flat_outputs(result: Any) -> tuple[Any, ...]:
+    """The tensors and numbers of a result. None is left out, as both of torch's exporters do."""
+    values = [leaf.value for leaf in trees.leaves(result)]
+    return tuple([as_tensor(v) for v in values if isinstance(v, torch.Tensor) or trees.is_scalar(v)])
+
+
+def as_tensor(value: Any) -> torch.Tensor:
+    """A number as the TorchScript exporter typed it."""
+    if isinstance(value, torch.Tensor):
+        return value
+    if isinstance(value, bool | torch.SymBool):
+        return torch.scalar_tensor(value, dtype=torch.bool)
+    return torch.scalar_tensor(
+        value, dtype=torch.int64 if isinstance(value, int | torch.SymInt) else torch.float64
+    )
+
+
+def without_root(path: str) -> str:
+    return path.removeprefix(ROOT).removeprefix(".")

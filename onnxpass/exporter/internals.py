@@ -1,0 +1,194 @@
+"""Everything that leans on PyTorch's private API. A new release of torch should break only this file."""
+
+import contextlib
+import copy
+import functools
+import logging
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import onnx_ir as ir
+import torch
+from torch.fx.experimental import proxy_tensor, recording, sym_node, symbolic_shapes
+from torch.onnx._internal.exporter import _capture_strategies, _constants, _core, _flags, _registration
+from torch.onnx._internal.torchscript_exporter import registration as _script_registration
+
+DEFAULT_OPSET: int = torch.onnx._constants.ONNX_DEFAULT_OPSET
+LOWEST_NATIVE_OPSET: int = _constants.TORCHLIB_OPSET
+
+_SYMBOLIC_FILES = {module.__file__ for module in (torch, recording, sym_node, symbolic_shapes)}
+
+assume: Callable[[Any], None] = torch._check
+onnx_dtype: Callable[[torch.dtype], ir.DataType] = _core.torch_dtype_to_onnx_dtype
+onnx_tensor: Callable[[torch.Tensor], ir.TensorProtocol] = _core.TorchTensor
+
+
+def capture(module: torch.nn.Module, args: tuple[Any, ...], shapes: Any, *, strict: bool) -> Any:
+    """`torch.export.export`, with the settings and patches of torch's own ONNX exporter."""
+    strategies = _capture_strategies
+    strategy = strategies.TorchExportStrictStrategy if strict else strategies.TorchExportNonStrictStrategy
+    return _flags.set_onnx_exporting_flag(strategy()._capture)(module, args, {}, shapes)
+
+
+def user_inputs(program: Any) -> list[Any]:
+    """The fake tensor, symbolic size or constant for each leaf of the program's arguments."""
+    pairs = zip(program.graph_signature.input_specs, program.graph.find_nodes(op="placeholder"), strict=True)
+    return [node.meta.get("val") for spec, node in pairs if spec.kind.name == "USER_INPUT"]
+
+
+def registry_for(opset: int, translations: Mapping[Any, Callable[..., Any]]) -> Any:
+    registry = copy.copy(_standard_registry(max(opset, LOWEST_NATIVE_OPSET)))
+    registry.functions = {op: list(options) for op, options in registry.functions.items()}
+    with _quiet(_registration.__name__):
+        for op, translation in translations.items():
+            registry.register_op(op, translation)
+    return registry
+
+
+def decompose(program: Any, registry: Any) -> Any:
+    """A new program of functional ops that the registry can translate."""
+    prepare = _flags.set_onnx_exporting_flag(_core._prepare_exported_program_for_export)
+    with warnings.catch_warnings():
+        warnings.filterwarnings(
+            "ignore", r".*isinstance\(treespec, LeafSpec\)"
+        )  # torch's, about its own code.
+        return prepare(program, registry=registry)
+
+
+def translate(program: Any, registry: Any) -> ir.Model:
+    convert = _flags.set_onnx_exporting_flag(_core._exported_program_to_onnx_program)
+    model: ir.Model = convert(program, registry=registry).model
+    return model
+
+
+def emit(node: ir.Node) -> Sequence[ir.Value]:
+    """From a translation: add a node to the graph being built."""
+    _core.current_tracer.nodes.append(node)
+    return node.outputs
+
+
+def overload_of(op: Any) -> Any:
+    """The OpOverload of a `torch.library.custom_op`, of a packet, or of an overload."""
+    op = getattr(op, "_opoverload", op)
+    return op.default if isinstance(op, torch._ops.OpOverloadPacket) else op
+
+
+def schema_of(op: Any) -> Any:
+    return op._schema if isinstance(op, torch._ops.OpOverload) else None
+
+
+def has_fake_kernel(op: Any) -> bool:
+    if (definition := torch._library.custom_ops._maybe_get_opdef(op)) is not None:
+        return definition._abstract_fn is not None
+    return bool(torch._library.utils.has_fake_kernel(op))
+
+
+def expression(size: Any) -> Any:
+    """A symbolic size as a sympy expression."""
+    return size.node.expr
+
+
+def size_with(size: Any, example_size: Callable[[int, int], int]) -> Any:
+    """A size as a number, where each symbol has `example_size(its size in the example, its rank)`."""
+    if not isinstance(size, torch.SymInt | torch.SymFloat | torch.SymBool):
+        return size
+    hints = size.node.shape_env.backed_var_to_val
+    values = {symbol: example_size(int(hint), rank) for rank, (symbol, hint) in enumerate(hints.items())}
+    unknown = {symbol: example_size(2, len(values)) for symbol in size.node.expr.free_symbols}
+    return size.node.pytype(size.node.expr.subs(unknown | values))
+
+
+def fresh_size() -> Any:
+    """During capture: a size that depends on data."""
+    size = torch._guards.detect_fake_mode().shape_env.create_unbacked_symint()
+    symbolic_shapes._constrain_range_for_size(size)
+    return size
+
+
+def bounds(size: Any) -> tuple[int, int | None]:
+    """The least and the most that capture left a symbolic size."""
+    known = size.node.shape_env.bound_sympy(size.node.expr)
+    return int(max(known.lower, 0)), int(known.upper) if known.upper.is_Integer else None
+
+
+def assumptions(size: Any) -> list[tuple[Any, str, int]]:
+    """What capture assumed about the sizes: each as a sympy condition, with the file and line that did."""
+    environment = size.node.shape_env
+    found = [(guard.expr, guard.sloc.framework_loc) for guard in environment.guards]
+    for symbol, known in environment.var_to_range.items():
+        places = environment.var_to_range_sloc.get(symbol)
+        if places is not None and symbol in environment.backed_var_to_val:
+            found += [(symbol >= known.lower, places.lower.framework_loc)] if known.lower.is_Integer else []
+            found += [(symbol <= known.upper, places.upper.framework_loc)] if known.upper.is_Integer else []
+    for check in (check for checks in environment.deferred_runtime_asserts.values() for check in checks):
+        callers = (
+            frame for frame in reversed(check.stack.summary()) if frame.filename not in _SYMBOLIC_FILES
+        )
+        found.append((check.expr, next(callers, None)))
+    return [
+        (environment.replace(c), getattr(at, "filename", ""), getattr(at, "lineno", 0)) for c, at in found
+    ]
+
+
+@contextlib.contextmanager
+def untraced() -> Iterator[None]:
+    """During capture: compute on fake tensors without recording nodes or assumptions."""
+    environment = torch._guards.detect_fake_mode().shape_env
+    with (
+        proxy_tensor.disable_proxy_modes_tracing(),
+        environment.suppress_guards(),
+        environment.ignore_fresh_unbacked_symbols(),
+    ):
+        yield
+
+
+def is_capturing() -> bool:
+    """Whether this thread is being traced."""
+    return proxy_tensor.get_proxy_mode() is not None
+
+
+def weight_stores(module: torch.nn.Module) -> list[dict[str, Any]]:
+    """The dicts in which capture swaps the module's own weights for fake ones."""
+    return [module._parameters, module._buffers]
+
+
+@contextlib.contextmanager
+def script_symbolics(symbolics: Mapping[str, Callable[..., Any]]) -> Iterator[None]:
+    """Teach the TorchScript exporter some ops, for the length of the block."""
+    for name, symbolic in symbolics.items():
+        _script_registration.registry.register(name, 9, symbolic, custom=True)
+    try:
+        yield
+    finally:
+        for name in symbolics:
+            _script_registration.registry.unregister(name, 9)
+
+
+def script_constant(value: Any) -> Any:
+    """The Python value of a TorchScript constant, and a list's items as TorchScript values."""
+    helper = torch.onnx.symbolic_helper
+    if helper._is_none(value):
+        return None
+    if helper._is_packed_list(value):
+        return helper._unpack_list(value)
+    constant = helper._maybe_get_const(value, "t") if value.node().kind() == "onnx::Constant" else value
+    if isinstance(constant, torch.Tensor):
+        return constant.tolist()
+    return value.toIValue() if value.node().kind() == "prim::Constant" else constant
+
+
+@functools.cache
+def _standard_registry(opset: int) -> Any:
+    with _quiet(_registration.__name__):  # It warns of every torchvision op that it skips.
+        return _registration.ONNXRegistry.from_torchlib(opset_version=opset)
+
+
+@contextlib.contextmanager
+def _quiet(name: str) -> Iterator[None]:
+    logger = logging.getLogger(name)
+    was_disabled, logger.disabled = logger.disabled, True
+    try:
+        yield
+    finally:
+        logger.disabled = was_disabled

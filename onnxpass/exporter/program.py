@@ -1,0 +1,102 @@
+"""What `export` returns."""
+
+import contextlib
+import os
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import IO, Any
+
+import onnx_ir as ir
+import torch
+
+from onnxpass import passes, storage
+from onnxpass.errors import InputError
+from onnxpass.exporter import trees
+from onnxpass.exporter.example import Example, name_arguments
+from onnxpass.exporter.flat import as_tensor
+from onnxpass.exporter.request import Traced
+
+Destination = str | os.PathLike[str] | IO[bytes]
+
+
+class ONNXProgram(torch.onnx.ONNXProgram):  # type: ignore[misc]
+    """torch's ONNXProgram, with an `optimize` and a `save` that keep functions.
+
+    Attributes:
+        model: The `onnx_ir.Model`.
+        capture: How the module was captured: "non-strict", "strict", "torchscript" or "exported-program".
+    """
+
+    model: ir.Model
+
+    def __init__(self, traced: Traced, example: Example) -> None:
+        super().__init__(traced.model, traced.exported_program)
+        self.capture = traced.capture
+        self._signature, self._paths = example.signature, [leaf.path for leaf in traced.inputs]
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Sequence[torch.Tensor]:
+        """Run the model in onnxruntime, on arguments like the module's."""
+        results: Sequence[torch.Tensor] = super().__call__(*self._flatten(args, kwargs))
+        return results
+
+    def call_reference(self, *args: Any, **kwargs: Any) -> Sequence[torch.Tensor]:
+        results: Sequence[torch.Tensor] = super().call_reference(*self._flatten(args, kwargs))
+        return results
+
+    def optimize(self) -> None:
+        """Run onnxpass's optimizer."""
+        passes.Optimize()(self.model)
+        self._inference_session = None
+
+    def save(
+        self,
+        destination: Destination,
+        *,
+        include_initializers: bool = True,
+        keep_initializers_as_inputs: bool = False,
+        external_data: bool | None = None,
+        **options: Any,
+    ) -> None:
+        """Write the model with `onnxpass.save`, which takes the further `options`.
+
+        Weights that are left out become inputs. They go to a file of their own if `external_data` is true, or
+        if it is None and one file cannot hold them.
+        """
+        if external_data is not None:
+            options["external_data" if external_data else "embed_data"] = True
+        with _weights(self.model.graph, included=include_initializers, as_inputs=keep_initializers_as_inputs):
+            if isinstance(destination, str | os.PathLike):
+                storage.save(self.model, destination, **options)
+            elif external_data:
+                raise InputError("external_data=True needs a path to save to, and not a file object")
+            else:
+                with tempfile.TemporaryDirectory() as folder:
+                    storage.save(self.model, Path(folder, "model.onnx"), **options | {"embed_data": True})
+                    destination.write(Path(folder, "model.onnx").read_bytes())
+
+    def _flatten(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[torch.Tensor]:
+        values = {
+            leaf.path: leaf.value for leaf in trees.leaves(name_arguments(self._signature, args, kwargs)[0])
+        }
+        if missing := [path for path in self._paths if values.get(path) is None]:
+            raise InputError(f"the model needs {trees.path_name(missing[0])!r}; pass what the example passed")
+        return [as_tensor(values[path]) for path in self._paths]
+
+
+@contextlib.contextmanager
+def _weights(graph: ir.Graph, *, included: bool, as_inputs: bool) -> Iterator[None]:
+    inputs, weights = list(graph.inputs), list(graph.initializers.values())
+    if included and not as_inputs:
+        yield
+        return
+    try:
+        graph.inputs.extend([value for value in weights if not value.is_graph_input()])
+        if not included:
+            graph.initializers.clear()
+        yield
+    finally:
+        graph.inputs.clear()
+        graph.inputs.extend(inputs)
+        for value in weights:
+            graph.initializers.add(value)

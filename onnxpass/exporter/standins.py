@@ -1,0 +1,170 @@
+"""Code that is exported as a node of its own, and not as what it does.
+
+During capture, such code is replaced by one placeholder op with results of the right shapes. After
+translation each placeholder is replaced by the nodes that it stands for.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import onnx_ir as ir
+import torch
+
+from onnxpass.analysis.graphs import nested_graphs
+from onnxpass.analysis.scopes import inherit_origin
+from onnxpass.errors import ExportError
+from onnxpass.exporter import internals, trees
+from onnxpass.exporter.blame import export_error
+from onnxpass.exporter.probing import probe
+from onnxpass.exporter.recording import DOMAIN, Arguments
+from onnxpass.exporter.symbolic import Builder
+from onnxpass.passes.editing import Names, replace_values
+
+_PLACEHOLDER = "StandIn"
+# The whole body of a plugin's function, where the module's own cannot be exported.
+OPAQUE = ("onnxpass.opaque", "Opaque")
+
+Expansion = Callable[[Builder, Sequence[ir.Value], int], Sequence[ir.Value]]
+
+
+class StandIns:
+    def __init__(self) -> None:
+        self._expansions: list[Expansion] = []
+
+    @contextlib.contextmanager
+    def for_symbolic_functions(self) -> Iterator[None]:
+        """Patches `forward`, since users often bind `apply` to a name of their own when they import."""
+        classes = [kind for kind in _subclasses(torch.autograd.Function) if _has_users_symbolic(kind)]
+        originals = [(kind, vars(kind).get("forward"), kind.forward) for kind in classes]
+        try:
+            for kind, _, forward in originals:
+                kind.forward = staticmethod(self._symbolic_forward(kind, forward))
+            yield
+        finally:
+            for kind, own, _ in originals:
+                delattr(kind, "forward") if own is None else setattr(kind, "forward", own)
+
+    def make_opaque(self, module: torch.nn.Module) -> None:
+        """Inside `preserved`: replace the module's `forward`."""
+        original, arguments = module.forward, Arguments(module)
+        stores = [
+            (store, dict(store)) for inner in module.modules() for store in internals.weight_stores(inner)
+        ]
+
+        def on_real_weights(*args: Any, **kwargs: Any) -> Any:
+            fakes = [(store, dict(store)) for store, _ in stores]
+            try:
+                for store, real in stores:
+                    store.update(real)
+                return original(*args, **kwargs)
+            finally:
+                for store, fake in fakes:
+                    store.update(fake)
+
+        @functools.wraps(original)
+        def forward(*args: Any, **kwargs: Any) -> Any:
+            passed = arguments.tensors(args, kwargs)
+            if any(leaf.is_state for leaf in passed):
+                raise ExportError("a plugin without an exportable body takes tensors, and no cache object")
+            inputs = [*(leaf.value for leaf in passed), *module.parameters(), *module.buffers()]
+            like = probe(type(module).__name__, on_real_weights, args, kwargs)
+            return self._placeholder(
+                inputs, like, lambda g, values, count: g.node(*OPAQUE, values, [], count)
+            )
+
+        module.forward = forward
+
+    def expand(self, model: ir.Model, opset: int) -> None:
+        names = Names.of_values(model) if self._expansions else Names()
+        for graph in list(nested_graphs(model.graph)) if self._expansions else ():
+            replacements: dict[ir.Value, ir.Value] = {}
+            placeholders = [node for node in graph if (node.domain, node.op_type) == (DOMAIN, _PLACEHOLDER)]
+            for node in placeholders:
+                builder = Builder(model, opset, names)
+                inputs = [replacements.get(value, value) for value in node.inputs if value is not None]
+                results = self._expansions[node.attributes["key"].as_int()](
+                    builder, inputs, len(node.outputs)
+                )
+                for old, new in zip(node.outputs, results, strict=True):
+                    if new.producer() not in builder.nodes or new in replacements.values():
+                        (new,) = builder.node("", "Identity", [new], [], 1)
+                    new.name, new.type, new.shape = old.name, old.type, old.shape
+                    replacements[old] = new
+                for new_node in builder.nodes:
+                    inherit_origin(new_node, node)
+                graph.insert_before(node, builder.nodes)
+            replace_values(graph, replacements)
+            graph.remove(placeholders, safe=True)
+
+    def _symbolic_forward(self, kind: Any, forward: Callable[..., Any]) -> Callable[..., Any]:
+        skipped = 1 if kind.setup_context is torch.autograd.Function.setup_context else 0  # The context.
+
+        @functools.wraps(forward)
+        def stand_in(*all_args: Any) -> Any:
+            args, run = all_args[skipped:], functools.partial(forward, *all_args[:skipped])
+            passed = [
+                leaf for leaf in trees.leaves(args) if isinstance(leaf.value, torch.Tensor | torch.SymInt)
+            ]
+            if not internals.is_capturing():
+                return run(*args)
+            try:
+                with internals.untraced():
+                    like = run(*trees.rebuild(args, {t.path: t.value.clone() for t in trees.tensors(args)}))
+            except Exception:
+                like = None
+            if like is None or _symbols(like) - _symbols(args):  # The tracer cannot compute such a size.
+                like = probe(kind.__name__, run, args, {})
+
+            def expansion(builder: Builder, values: Sequence[ir.Value], count: int) -> Sequence[ir.Value]:
+                given = trees.rebuild(
+                    args, {leaf.path: builder.wrap(v) for leaf, v in zip(passed, values, strict=True)}
+                )
+                try:
+                    return builder.run(kind.symbolic, given, count)
+                except Exception as error:
+                    raise export_error(
+                        error, kind.__name__, "built by its symbolic", "fix that method"
+                    ) from error
+
+            inputs = [leaf.value for leaf in passed]
+            inputs = [
+                v if isinstance(v, torch.Tensor) else torch.scalar_tensor(v, dtype=torch.int64)
+                for v in inputs
+            ]
+            return self._placeholder(inputs, like, expansion)
+
+        return stand_in
+
+    def _placeholder(self, inputs: Sequence[torch.Tensor], like: Any, expansion: Expansion) -> Any:
+        results = trees.tensors(like)
+        self._expansions.append(expansion)
+        outputs = torch.onnx.ops.symbolic_multi_out(
+            f"{DOMAIN}::{_PLACEHOLDER}",
+            inputs,
+            {"key": len(self._expansions) - 1},
+            dtypes=[leaf.value.dtype for leaf in results],
+            shapes=[leaf.value.shape for leaf in results],
+        )
+        pairs = zip(results, outputs, strict=True)
+        return trees.rebuild(like, {leaf.path: _on(output, leaf.value.device) for leaf, output in pairs})
+
+
+def _on(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    return tensor if tensor.device == device else tensor.to(device)
+
+
+def _symbols(tree: Any) -> set[Any]:
+    sizes = [size for leaf in trees.leaves(tree) for size in getattr(leaf.value, "shape", [leaf.value])]
+    return {
+        s for size in sizes if isinstance(size, torch.SymInt) for s in internals.expression(size).free_symbols
+    }
+
+
+def _subclasses(kind: type) -> list[Any]:
+    return list(dict.fromkeys(c for child in kind.__subclasses__() for c in (child, *_subclasses(child))))
+
+
+def _has_users_symbolic(kind: type) -> bool:
+    return callable(getattr(kind, "symbolic", None)) and not kind.__module__.startswith("torch.")

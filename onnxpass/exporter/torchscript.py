@@ -1,0 +1,98 @@
+"""The TorchScript exporter, for `fallback=True` and `dynamo=False`."""
+
+import tempfile
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import onnx_ir as ir
+import torch
+
+from onnxpass.analysis.graphs import all_nodes
+from onnxpass.analysis.scopes import Frame, scope_of, set_scope
+from onnxpass.exporter import conversion, internals, naming, recording
+from onnxpass.exporter.blame import export_error
+from onnxpass.exporter.capture import model_inputs
+from onnxpass.exporter.custom_ops import declared_symbolics
+from onnxpass.exporter.flat import ROOT, Flat, as_tensor, without_root
+from onnxpass.exporter.request import Request, Traced
+from onnxpass.exporter.resizing import Resizer
+from onnxpass.exporter.state import copy_buffers, preserved
+
+
+class _WithMarks(Flat):
+    """Returns the marks too, since the exporter drops whatever no output needs."""
+
+    marks: list[torch.Tensor]
+
+    def forward(self, *inputs: Any) -> tuple[Any, ...]:
+        self.marks.clear()
+        return (*super().forward(*inputs), *self.marks)
+
+
+def trace(request: Request, recorded: Mapping[str, torch.nn.Module]) -> Traced:
+    example, inputs = request.example, model_inputs(request.example)
+    tensors = Resizer(example).values({})
+    values = tuple(as_tensor(tensors.get(leaf.path, leaf.value)) for leaf in inputs)
+    names = [f"{ROOT}:{index}" for index in range(len(inputs))]
+    axes = {
+        name: {i: axis.name for i, axis in leaf.axes.items()}
+        for name, leaf in zip(names, inputs, strict=True)
+    }
+    flat = _WithMarks(request.model, example, inputs, ties_axes=False)
+    flat.marks = []
+    with (
+        preserved(flat, training=request.training),
+        internals.script_symbolics({"onnxpass::mark": _mark, **declared_symbolics()}),
+        tempfile.TemporaryDirectory() as folder,
+        warnings.catch_warnings(),
+    ):
+        warnings.simplefilter("ignore", DeprecationWarning)
+        copy_buffers(flat)
+        recording.record_calls(recorded, [p for p, s in request.selected.items() if s.is_plugin], flat.marks)
+        is_scripted = isinstance(request.model, torch.jit.ScriptModule)
+        try:
+            torch.onnx.export(
+                torch.jit.trace(flat, values, check_trace=False) if is_scripted else flat,
+                values,
+                str(Path(folder, "model.onnx")),
+                dynamo=False,
+                input_names=names,
+                dynamic_axes=axes,
+                opset_version=request.opset,
+                training=torch.onnx.TrainingMode.PRESERVE,
+                do_constant_folding=False,
+                **request.script_options,
+            )
+        except Exception as error:
+            raise export_error(error, request.model, "traced by TorchScript", "change that line") from error
+        model = ir.external_data.load_to_model(ir.load(Path(folder, "model.onnx")))
+
+    conversion.drop_mark_outputs(model)
+    conversion.adopt_functions(model)
+    naming.drop_root(model)
+    _write_scopes(model, request.model)
+    kept = {value.name for value in model.graph.inputs}
+    return Traced(
+        model, [leaf for name, leaf in zip(names, inputs, strict=True) if name in kept], "torchscript"
+    )
+
+
+def _mark(g: Any, tensors: Any, path: Any, labels: Any, closes: Any) -> Any:
+    tensors, path, labels, closes = map(internals.script_constant, (tensors, path, labels, closes))
+    node = g.op(
+        f"{recording.DOMAIN}::{recording.MARK}", *tensors, path_s=path, labels_s=labels, closes_i=closes
+    )
+    return node.setType(torch.TensorType.create_from_tensor(torch.empty(0)))
+
+
+def _write_scopes(model: ir.Model, root: Any) -> None:
+    """This exporter records paths in node names and no classes. Record both as the other one does."""
+    modules = dict(root.named_modules()) if isinstance(root, torch.nn.Module) else {}
+    classes = {path: f"{type(m).__module__}.{type(m).__qualname__}" for path, m in modules.items()}
+    for node in all_nodes(model):
+        paths = [without_root(frame.path) for frame in scope_of(node)[1:]]
+        set_scope(node, tuple(Frame(path, classes.get(path, "")) for path in paths))
+        node.name = (node.name or "").removeprefix(f"/{ROOT}")
+    model.ir_version = max(model.ir_version, 10)  # The first in which a node can hold metadata.
