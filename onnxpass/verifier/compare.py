@@ -11,7 +11,14 @@ from onnxpass.verifier.report import Comparison
 
 Array = npt.NDArray[Any]
 
-_RTOL = {"float64": 1e-9, "complex128": 1e-9, "float32": 1e-4, "complex64": 1e-4, "float16": 1e-2, "bfloat16": 5e-2}
+_RTOL = {
+    "float64": 1e-9,
+    "complex128": 1e-9,
+    "float32": 1e-4,
+    "complex64": 1e-4,
+    "float16": 1e-2,
+    "bfloat16": 5e-2,
+}
 _NARROW_FLOAT_RTOL = 0.25
 # Masks are filled with numbers from here up, which say nothing about the size of the others.
 FILL_MAGNITUDE = 9e3

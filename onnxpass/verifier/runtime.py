@@ -27,7 +27,9 @@ _FATAL_ONLY = 4
 # The types that onnxruntime does not convert to and from numpy.
 _FOREIGN_TYPE = re.compile(r"tensor\((bfloat16|float[48]\w+|u?int[24])\)", re.IGNORECASE)
 # Error codes and places in onnxruntime's own source.
-_NOISE = re.compile(r"\[ONNXRuntimeError\] : \d+ : \w+ : |Load model from .*? failed:|/\S+\.(?:cc|h):\d+ .*?\)(?: const)? ")
+_NOISE = re.compile(
+    r"\[ONNXRuntimeError\] : \d+ : \w+ : |Load model from .*? failed:|/\S+\.(?:cc|h):\d+ .*?\)(?: const)? "
+)
 
 
 class RuntimeFailure(InputError):
@@ -80,7 +82,9 @@ class Runtime:
                         raise
                     model = storage.load(model)
             if isinstance(model, ir.Model):
-                staged = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="onnxpass-")), "model.onnx")
+                staged = Path(
+                    stack.enter_context(tempfile.TemporaryDirectory(prefix="onnxpass-")), "model.onnx"
+                )
                 storage.save(model, staged, external_data=True)
                 session = self._load(staged)
             del model
@@ -117,7 +121,9 @@ class Runtime:
                 options.register_custom_ops_library(str(library))
             except Exception as error:
                 why = _message(error) if library.is_file() else "there is no such file"
-                raise InputError(f"--custom-ops takes a library of onnxruntime ops, not {library}: {why}") from None
+                raise InputError(
+                    f"--custom-ops takes a library of onnxruntime ops, not {library}: {why}"
+                ) from None
         return options
 
 
@@ -144,6 +150,14 @@ def run_model(
             if not values[name].is_graph_output():
                 model.graph.outputs.append(values[name])
     return runtime.run(model, feeds_list)
+
+
+def known_ops() -> set[tuple[str, str]]:
+    """The domain and type of each op that onnxruntime defines."""
+    from onnxruntime.capi import onnxruntime_pybind11_state as bindings
+
+    schemas = (*onnx.defs.get_all_schemas(), *getattr(bindings, "get_all_operator_schema", list)())
+    return {(schema.domain, schema.name) for schema in schemas}
 
 
 def _find_provider(name: str) -> str:

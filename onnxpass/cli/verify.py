@@ -1,0 +1,60 @@
+"""`onnxpass verify`, and the flags that it shares with `--verify`."""
+
+import argparse
+from typing import Any
+
+from onnxpass.errors import InputError
+
+
+def add_verify_flags(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("verification", "Without --inputs, inputs are made at two sizes.")
+    group.add_argument("--inputs", metavar="FILE.npz", help="arrays named like the model's inputs")
+    group.add_argument(
+        "--dim", action="append", default=[], metavar="NAME=N", help="make inputs with this size (repeatable)"
+    )
+    group.add_argument("--seed", type=int, default=0, metavar="N", help="of the made inputs (default: 0)")
+    group.add_argument("--rtol", type=float, metavar="X", help="relative tolerance (default: by type)")
+    group.add_argument(
+        "--atol", type=float, metavar="X", help="absolute tolerance (default: rtol times a typical element)"
+    )
+    group.add_argument("--provider", metavar="NAME", help="onnxruntime's execution provider (default: cpu)")
+    group.add_argument(
+        "--custom-ops", action="append", default=[], metavar="LIB", help="a library of ops for onnxruntime"
+    )
+
+
+def verify_options(args: argparse.Namespace) -> dict[str, Any]:
+    """The keywords for `verify` and `Baseline`."""
+    dims = dict(_read_dim(item) for text in args.dim for item in text.split(","))
+    names = ("inputs", "seed", "atol", "rtol", "provider", "custom_ops")
+    return {"dims": dims} | {name: getattr(args, name) for name in names}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = (
+        "Exit status: 0 if the models are equal, 1 if they differ, 2 if that could not be verified."
+    )
+    parser.add_argument("first", metavar="A.onnx", help="the reference")
+    parser.add_argument("second", metavar="B.onnx", help="the model to compare with it")
+    parser.add_argument("--json", action="store_true", help="print the result as JSON")
+    add_verify_flags(parser)
+
+
+def execute(args: argparse.Namespace) -> int:
+    from onnxpass.verifier import verify
+    from onnxpass.views.output import print_json, stdout
+    from onnxpass.views.verification import show_verification
+
+    verification = verify(args.first, args.second, **verify_options(args))
+    if args.json:
+        print_json(verification)
+    else:
+        show_verification(stdout(), verification)
+    return verification.exit_status
+
+
+def _read_dim(text: str) -> tuple[str, int]:
+    name, _, size = (part.strip() for part in text.rpartition("="))
+    if not (name and size.isdecimal() and len(size) < 19):
+        raise InputError(f"--dim takes a name and a size, such as batch=2, not {text!r}")
+    return name, int(size)

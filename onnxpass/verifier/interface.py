@@ -1,0 +1,110 @@
+"""What a model takes and gives, and whether another can stand in for it."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import onnx_ir as ir
+
+
+class Axis(NamedTuple):
+    input: str
+    position: int
+
+    def __str__(self) -> str:
+        return f"{self.input}:{self.position}"
+
+
+class Port(NamedTuple):
+    """An input or an output. In its shape, a dynamic axis is its name, which may be empty."""
+
+    name: str
+    type: ir.TypeProtocol | None
+    shape: tuple[int | str, ...] | None
+
+    @classmethod
+    def of(cls, value: ir.Value) -> "Port":
+        shape = None if value.shape is None else tuple(map(_size_or_name, value.shape))
+        return cls(value.name or "", value.type, shape)
+
+    def accepts(self, shape: tuple[int, ...]) -> bool:
+        if self.shape is None:
+            return True
+        pairs = zip(self.shape, shape, strict=False)
+        return len(shape) == len(self.shape) and all(isinstance(a, str) or a == b for a, b in pairs)
+
+    @property
+    def shape_text(self) -> str:
+        return f"[{', '.join(str(size) or '?' for size in self.shape or ())}]"
+
+
+@dataclasses.dataclass(frozen=True)
+class Interface:
+    """`inputs` are those that a caller must give, and `defaulted` those that have an initializer."""
+
+    inputs: tuple[Port, ...]
+    defaulted: tuple[Port, ...]
+    outputs: tuple[Port, ...]
+
+    @classmethod
+    def of(cls, model: ir.Model) -> "Interface":
+        graph = model.graph
+        return cls(
+            tuple(Port.of(value) for value in graph.inputs if not value.is_initializer()),
+            tuple(Port.of(value) for value in graph.inputs if value.is_initializer()),
+            tuple(map(Port.of, graph.outputs)),
+        )
+
+    def dynamic_axes(self) -> dict[Axis, str]:
+        """Each dynamic axis of the inputs, with its name."""
+        sizes = {Axis(port.name, i): size for port in self.inputs for i, size in enumerate(port.shape or ())}
+        return {axis: size for axis, size in sizes.items() if isinstance(size, str)}
+
+    def mismatch(self, other: "Interface", *, same_names: bool) -> str | None:
+        """Why the two cannot be run side by side, with inputs and outputs paired by position."""
+        return next(self._mismatches(other, same_names), None)
+
+    def fixed_by(self, other: "Interface") -> dict[Axis, int]:
+        """The dynamic axes whose size is fixed in a matching interface."""
+        return {
+            Axis(port.name, position): size
+            for port, partner in zip(self.inputs, other.inputs, strict=True)
+            for position, (own, size) in enumerate(zip(port.shape or (), partner.shape or (), strict=False))
+            if isinstance(own, str) and isinstance(size, int)
+        }
+
+    def _mismatches(self, other: "Interface", same_names: bool) -> Iterator[str]:
+        for kind, old, new in (("input", self.inputs, other.inputs), ("output", self.outputs, other.outputs)):
+            old_names, new_names = ([port.name for port in ports] for ports in (old, new))
+            if len(old) != len(new) or (same_names and old_names != new_names):
+                yield _name_change(kind, old_names, new_names)
+            for a, b in zip(old, new, strict=False):
+                if a.type is not None and b.type is not None and a.type != b.type:
+                    yield f"{kind} {a.name!r} is {a.type} in the first model and {b.type} in the second"
+                if kind == "input" and _shapes_conflict(a, b):
+                    yield f"input {a.name!r} is {a.shape_text} in the first model and {b.shape_text} in the second"
+
+
+def _size_or_name(dim: int | ir.SymbolicDim) -> int | str:
+    if isinstance(dim, int):
+        return dim if dim >= 0 else ""  # Some converters write -1 for a dynamic axis.
+    return dim.value or ""
+
+
+def _name_change(kind: str, old: list[str], new: list[str]) -> str:
+    changes = [
+        f"only the {which} model has the {kind} {', '.join(map(repr, sorted(names)[:3]))}"
+        + (f" and {len(names) - 3} more" if len(names) > 3 else "")
+        for which, names in (("first", {*old} - {*new}), ("second", {*new} - {*old}))
+        if names
+    ]
+    return "; ".join(changes) or f"the {kind}s are listed differently"
+
+
+def _shapes_conflict(a: Port, b: Port) -> bool:
+    if a.shape is None or b.shape is None:
+        return False
+    pairs = zip(a.shape, b.shape, strict=False)
+    return len(a.shape) != len(b.shape) or any(
+        isinstance(m, int) and isinstance(n, int) and m != n for m, n in pairs
+    )

@@ -1,0 +1,224 @@
+"""Finding the node at which two models part.
+
+Both are run with every value exposed. Passes rename, fuse and drop values, so values are paired by their
+numbers first: a value has a *twin* if the other model computes the same numbers anywhere, up to rounding.
+
+1. Walk back from the outputs through the values without a twin. These are the *suspects*. A harmless rewrite
+   is not among them, since the values after it have twins again.
+2. Take the first suspect that depends on the inputs' data and has a counterpart: a value of the other model
+   with the same origin. That is where the fault first shows.
+3. While the two nodes are of one kind and a pair of their operands differs enough to explain their
+   difference, step back to that pair. This reaches a fault in a mask or a table that many layers share.
+"""
+
+import collections
+import re
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Literal, NamedTuple
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxpass.analysis.fingerprints import node_key
+from onnxpass.analysis.graphs import all_nodes, operands, subgraphs
+from onnxpass.analysis.scopes import Scope, scope_of, source_line
+from onnxpass.verifier.compare import compare
+from onnxpass.verifier.report import Difference
+from onnxpass.verifier.runtime import Feeds, Runtime, RuntimeFailure
+from onnxpass.verifier.subject import FUNCTION, NAME_IN_FUNCTION, Subject
+from onnxpass.verifier.traces import Trace, distance, rounding
+
+Side = Literal["first", "second"]
+
+# A difference explains one that is up to this many times larger.
+_GAIN = 10
+_NODE_IN_MESSAGE = re.compile(r"Name:'([^']+)'|[Nn]ode \(([^)]+)\)|node with name '([^']+)'")
+
+
+class _Pair(NamedTuple):
+    old: ir.Value
+    new: ir.Value
+
+
+def first_difference(
+    runtime: Runtime, subjects: Sequence[Subject], feeds: Sequence[Feeds]
+) -> Difference | None:
+    """Where the second model leaves the first on these inputs, or None if that cannot be found."""
+    try:
+        old, new = (
+            Trace(runtime, subject.flattened(), given) for subject, given in zip(subjects, feeds, strict=True)
+        )
+    except RuntimeFailure:
+        return None
+    return _Search(old, new, max(subject.rtol for subject in subjects)).run()
+
+
+def failing_node(model: ir.Model, message: str) -> Difference | None:
+    """The node of the second model that the runtime's message names."""
+    names = {name for groups in _NODE_IN_MESSAGE.findall(message) for name in groups if name}
+    nodes = [node for node in all_nodes(model) if node.name in names]
+    return _difference("second", nodes[0], scope_of(nodes[0]), "onnxruntime fails here") if nodes else None
+
+
+class _Search:
+    def __init__(self, old: Trace, new: Trace, working_rtol: float) -> None:
+        self._old, self._new, self._working_rtol = old, new, working_rtol
+        outputs = [_Pair(*pair) for pair in zip(old.outputs, new.outputs, strict=True)]
+        # With tolerances below rounding, rounding is the difference that the user asks about.
+        self._ceiling = max(map(self._distance, outputs), default=0.0) / _GAIN
+        self._wrong = [pair for pair in outputs if self._distance(pair) > self._noise(pair.old, old)]
+
+    def run(self) -> Difference | None:
+        if not self._wrong:
+            return None
+        old_suspects = self._suspects(self._old, self._new, [pair.old for pair in self._wrong])
+        new_suspects = self._suspects(self._new, self._old, [pair.new for pair in self._wrong])
+        pairs = [*self._counterparts(old_suspects, new_suspects), *self._wrong]
+        pair = min(pairs, key=lambda p: (not self._old.carries_data(p.old), self._old.position(p.old)))
+        while earlier := self._explanation(pair):
+            pair = earlier
+        return self._blame(pair, old_suspects, new_suspects)
+
+    def _distance(self, pair: _Pair) -> float:
+        return distance(self._old.result(pair.old), self._new.result(pair.new))
+
+    def _noise(self, value: ir.Value, trace: Trace) -> float:
+        return min(rounding(trace.result(value), self._working_rtol), self._ceiling)
+
+    def _has_twin(self, value: ir.Value, trace: Trace, other: Trace) -> bool:
+        return other.find(trace.result(value), self._noise(value, trace)) is not None
+
+    def _suspects(self, trace: Trace, other: Trace, outputs: list[ir.Value]) -> dict[ir.Value, None]:
+        pending, seen = list(outputs), set(outputs)
+        for value in pending:
+            for operand in trace.computed_operands(value):
+                if operand not in seen:
+                    seen.add(operand)
+                    if not self._has_twin(operand, trace, other):
+                        pending.append(operand)
+        return dict.fromkeys(sorted(pending, key=trace.position))
+
+    def _counterparts(self, old: dict[ir.Value, None], new: dict[ir.Value, None]) -> Iterator[_Pair]:
+        """Pairs of values of one origin that differ, and of which at least one is a suspect."""
+        old_keys, new_keys = self._keys(self._old), self._keys(self._new)
+        for key, value in old_keys.items():
+            if key in new_keys and (value in old or new_keys[key] in new):
+                pair = _Pair(value, new_keys[key])
+                if self._distance(pair) > self._noise(value, self._old) and self._is_plausible(
+                    pair, old, new
+                ):
+                    yield pair
+        # Without names or scopes: suspects that are computed from the same numbers.
+        frontier = {self._sources(value, self._old): value for value in reversed(old)}
+        for value in new:
+            if (sources := self._sources(value, self._new)) and sources in frontier:
+                yield _Pair(frontier[sources], value)
+
+    def _is_plausible(self, pair: _Pair, old: dict[ir.Value, None], new: dict[ir.Value, None]) -> bool:
+        """A value with a twin elsewhere has another counterpart, unless its node now does nothing."""
+        sides = ((pair.old, self._old, old), (pair.new, self._new, new))
+        return all(value in suspects or trace.repeats_operand(value) for value, trace, suspects in sides)
+
+    def _keys(self, trace: Trace) -> dict[Hashable, ir.Value]:
+        """What says where a value came from: its name, or its place among the like nodes of its module."""
+        keys: dict[Hashable, ir.Value] = {}
+        alike: dict[Hashable, list[ir.Value]] = collections.defaultdict(list)
+        for value in trace.computed:
+            node = trace.node(value)
+            scope = scope_of(node)
+            path, size = scope[-1].path if scope else None, np.size(trace.result(value))
+            keys["name", value.name, path, size if path is None else None] = value
+            if path is not None:
+                alike[path, node.op_type, value.index()].append(value)
+        for key, values in alike.items():
+            keys |= {("place", key, len(values), place): value for place, value in enumerate(values)}
+        return keys
+
+    def _sources(self, value: ir.Value, trace: Trace) -> Hashable:
+        """The first model's values that the node reads, or None if one of its operands has no twin there."""
+        reads = [operand for operand in trace.operands(value) if trace.carries_data(operand)]
+        twins = [self._old.find(trace.result(operand), self._noise(operand, trace)) for operand in reads]
+        return (frozenset(twins), np.size(trace.result(value))) if twins and None not in twins else None
+
+    def _explanation(self, pair: _Pair) -> _Pair | None:
+        """The operands of two like nodes whose difference accounts for that of their results."""
+        old, new = pair.old.producer(), pair.new.producer()
+        if (
+            old is None
+            or new is None
+            or old.op_type != new.op_type
+            or len(operands(old)) != len(operands(new))
+        ):
+            return None
+        pairs = [_Pair(a, b) for a, b in zip(operands(old), operands(new), strict=True) if a and b]
+        pairs = [p for p in pairs if self._old.knows(p.old) and self._new.knows(p.new)]
+        least = self._distance(pair) / _GAIN
+        for earlier in sorted(pairs, key=lambda p: not self._old.carries_data(p.old)):
+            if self._distance(earlier) <= min(least, self._noise(earlier.old, self._old)):
+                continue
+            is_lost = not self._has_twin(earlier.old, self._old, self._new)
+            is_new = not self._has_twin(earlier.new, self._new, self._old)
+            same_node = self._old.origin(earlier.old) == self._new.origin(earlier.new)
+            # Otherwise both values are right, and this node reads the wrong one.
+            if is_lost or is_new or same_node:
+                return earlier
+        return None
+
+    def _blame(self, pair: _Pair, old: dict[ir.Value, None], new: dict[ir.Value, None]) -> Difference | None:
+        before, after = pair.old.producer(), pair.new.producer()
+        error = compare(self._old.result(pair.old), self._new.result(pair.new))
+        was_dropped = pair.new not in new and self._old.origin(pair.old)[0] != self._new.origin(pair.new)[0]
+        if after is None or was_dropped or self._new.feeds(pair.new, self._old, pair.old):
+            if before is None:
+                return None
+            cause = "the second model lacks this step"
+            return _difference("first", before, self._old.scope(before), cause, error.max_abs_error)
+        # In a rewritten stretch nothing pairs up, so the fault is somewhere from its first node on.
+        start = pair.new
+        while (
+            before is not None
+            and before.op_type != after.op_type
+            and (
+                earlier := [
+                    v for v in self._new.computed_operands(start) if v in new and self._new.carries_data(v)
+                ]
+            )
+        ):
+            start = earlier[0]
+        node = self._new.node(start)
+        scope = scope_of(node) or (scope_of(before) if before else ()) or self._new.scope(node)
+        cause = (
+            self._cause(before, after)
+            if start is pair.new
+            else "no result from here on matches the first model"
+        )
+        return _difference("second", node, scope, error.mismatch or cause, error.max_abs_error)
+
+    def _cause(self, before: ir.Node | None, after: ir.Node) -> str:
+        if before is None or before.op_type != after.op_type:
+            return f"the first model has {before.op_type if before else 'no node'} here"
+        if subgraphs(after):
+            return "its subgraph gives another result"
+        for a, b in zip(before.inputs, after.inputs, strict=False):
+            if a is not None and b is not None and not self._old.same_operand(a, self._new, b):
+                return f"it reads other numbers from {b.name!r}" + (
+                    f" than from {a.name!r}" if a.name != b.name else ""
+                )
+        return "its attributes differ" if node_key(before) != node_key(after) else "its operands differ"
+
+
+def _difference(
+    side: Side, node: ir.Node, scope: Scope, cause: str, error: float | None = None
+) -> Difference:
+    name = node.metadata_props.get(NAME_IN_FUNCTION, node.name)
+    return Difference(
+        model=side,
+        node=name or next((value.name or "" for value in node.outputs), ""),
+        op_type=node.op_type,
+        module=scope[-1].path if scope else None,
+        module_class=(scope[-1].class_name or None) if scope else None,
+        function=node.metadata_props.get(FUNCTION),
+        source=source_line(node),
+        cause=cause,
+        max_abs_error=error,
+    )

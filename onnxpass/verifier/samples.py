@@ -1,0 +1,145 @@
+"""Finding inputs on which the first model runs, by trying them."""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxpass.verifier.compare import arrays_in, is_float, widened
+from onnxpass.verifier.inputs import Style, is_flag, make_array, padded
+from onnxpass.verifier.interface import Axis
+from onnxpass.verifier.runtime import Feeds, RuntimeFailure, Session
+from onnxpass.verifier.sizes import Plan, Planner, Role
+from onnxpass.verifier.usage import Kind, usages
+
+_MOST_PLANS = 60
+_MOST_ELEMENTS = 2**30
+
+
+class Sample(NamedTuple):
+    feeds: dict[str, Any]
+    outputs: dict[str, Any]
+
+    @property
+    def finite_share(self) -> float:
+        """The least share of finite elements in any output."""
+        arrays = [array for result in self.outputs.values() for array in arrays_in(result)]
+        shares = (np.isfinite(widened(array)).mean() for array in arrays if is_float(array) and array.size)
+        return float(min(shares, default=1))
+
+
+@dataclasses.dataclass(frozen=True)
+class _Trial:
+    plan: Plan
+    style: Style
+    sample: Sample
+
+
+class Sampler:
+    """Makes the inputs that `given` leaves out. It keeps nothing of the model but facts about its inputs."""
+
+    def __init__(self, model: ir.Model, given: Feeds, pins: Mapping[Axis, int], seed: int) -> None:
+        self._given, self._seed = given, seed
+        every = usages(model)
+        self._usages = [usage for usage in every if usage.port.name not in given]
+        self._has_past = any(usage.kind is Kind.CACHE for usage in every)
+        sizes = {
+            Axis(name, i): size for name, a in given.items() for i, size in enumerate(getattr(a, "shape", ()))
+        }
+        self._planner = Planner(model, every, {**pins, **sizes})
+        self._failure: RuntimeFailure | None = None
+
+    def samples(self, session: Session) -> list[Sample]:
+        """Inputs at two sizes, then some with a mask padded and with flags cleared, and the outputs of each.
+
+        Raises:
+            RuntimeFailure: The model runs on none. It is the failure of the likeliest inputs.
+        """
+        if not self._usages:
+            return [Sample(dict(self._given), session.run(self._given))]
+        first = self._first(session)
+        extras = (self._extra(session, first, candidates) for candidates in self._edge_cases(first))
+        return [first.sample, *filter(None, (self._second(session, first), *extras))]
+
+    def _first(self, session: Session) -> _Trial:
+        plans = list(itertools.islice(self._distinct(self._planner.plans()), _MOST_PLANS))
+        for style in self._styles():
+            for plan in plans:
+                if best := self._try(session, plan, style):
+                    for tamer in self._styles()[self._styles().index(style) + 1 :]:
+                        other = best.sample.finite_share < 1 and self._try(session, plan, tamer)
+                        best = (
+                            other if other and other.sample.finite_share > best.sample.finite_share else best
+                        )
+                    return best
+        raise self._failure or RuntimeFailure(f"its inputs would have more than {_MOST_ELEMENTS:,} elements")
+
+    def _second(self, session: Session, first: _Trial) -> Sample | None:
+        """Other values, with another size for as many axes as the model allows."""
+
+        def attempt(plan: Plan) -> _Trial | None:
+            trial = self._try(session, self._planner.within_ranges(plan), first.style, round_=1)
+            return trial if trial and (trial.sample.finite_share or not first.sample.finite_share) else None
+
+        changes = self._planner.changes(first.plan)
+        at_once = {role: size for choices in changes for role, size in choices[0].items()}
+        if best := attempt(first.plan.changed(at_once)):
+            if self._planner.shapes(best.plan) != self._planner.shapes(first.plan) or not at_once:
+                return best.sample
+        for choices in changes:
+            current = (best or first).plan
+            plans = (self._planner.within_ranges(current.changed(choice)) for choice in choices)
+            others = (plan for plan in plans if self._planner.shapes(plan) != self._planner.shapes(current))
+            best = next(filter(None, map(attempt, others)), best)
+        best = best or attempt(first.plan)
+        return best and best.sample
+
+    def _edge_cases(self, first: _Trial) -> Iterator[list[Feeds]]:
+        """Masks of ones and flags that are set leave a part of a model unused. Each case has its fallbacks."""
+        feeds = first.sample.feeds
+        if masks := [usage.port.name for usage in self._usages if usage.kind is Kind.MASK]:
+            yield [feeds | {name: padded(feeds[name]) for name in masks}]
+        if flags := {usage.port.name: ~feeds[usage.port.name] for usage in self._usages if is_flag(usage)}:
+            cleared = {name: np.asarray(flag) for name, flag in flags.items()}
+            yield [self._feeds(first.plan.changed({Role.PAST: 0}), first.style, 0) | cleared, feeds | cleared]
+
+    def _extra(self, session: Session, first: _Trial, candidates: Sequence[Feeds]) -> Sample | None:
+        samples = (self._run(session, feeds) for feeds in candidates)
+        return next((s for s in samples if s and s.finite_share >= first.sample.finite_share), None)
+
+    def _styles(self) -> list[Style]:
+        has_integers = any(not usage.dtype.is_floating_point() for usage in self._usages)
+        return [style for style in Style if has_integers or style is not Style.ZERO_INTEGERS]
+
+    def _distinct(self, plans: Iterator[Plan]) -> Iterator[Plan]:
+        seen = set()
+        for plan in plans:
+            if (shapes := tuple(self._planner.shapes(plan).values())) not in seen:
+                seen.add(shapes)
+                yield plan
+
+    def _try(self, session: Session, plan: Plan, style: Style, round_: int = 0) -> _Trial | None:
+        if sum(map(math.prod, self._planner.shapes(plan).values())) > _MOST_ELEMENTS:
+            return None
+        sample = self._run(session, self._feeds(plan, style, round_))
+        return sample and _Trial(plan, style, sample)
+
+    def _feeds(self, plan: Plan, style: Style, round_: int) -> dict[str, Any]:
+        shapes, rng = self._planner.shapes(plan), np.random.default_rng([self._seed, round_])
+        plan = plan if self._has_past else plan.changed({Role.PAST: 0})
+        feeds: dict[str, Any] = dict(self._given)
+        for usage in self._usages:
+            array = make_array(usage, shapes[usage.port.name], plan, style, rng)
+            feeds[usage.port.name] = [array] if isinstance(usage.port.type, ir.SequenceType) else array
+        return feeds
+
+    def _run(self, session: Session, feeds: Feeds) -> Sample | None:
+        try:
+            return Sample(dict(feeds), session.run(feeds))
+        except RuntimeFailure as failure:
+            self._failure = self._failure or failure
+            return None

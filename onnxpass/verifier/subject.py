@@ -1,0 +1,123 @@
+"""A model under verification. It is never changed, and a file is held in memory only while it is needed."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+
+import onnx
+import onnx_ir as ir
+
+from onnxpass import storage
+from onnxpass.analysis.constants import SMALL_ELEMENTS
+from onnxpass.analysis.effects import is_random
+from onnxpass.analysis.graphs import all_graphs, all_nodes, nested_graphs, producers, subgraphs
+from onnxpass.errors import InputError, one_line
+from onnxpass.passes.inline_functions import InlineFunctions
+from onnxpass.verifier.compare import default_rtol
+from onnxpass.verifier.interface import Interface
+from onnxpass.verifier.runtime import ModelOrPath
+
+# On a node of a flattened model: the function that held it, and its name there.
+FUNCTION = "onnxpass.verifier.function"
+NAME_IN_FUNCTION = "onnxpass.verifier.node"
+
+_HEAVY_OPS = frozenset({"Conv", "ConvTranspose", "Gemm", "MatMul"})
+# The checker does not look for the data of a tensor whose location starts with this.
+_IN_MEMORY = "#"
+
+
+class Subject:
+    """One of the two models.
+
+    Attributes:
+        objection: Why the ONNX checker rejects it, or None.
+        random_ops: The kinds of random op in it.
+        rtol: The tolerance of the narrowest type in which it multiplies matrices.
+    """
+
+    def __init__(self, source: ModelOrPath, seed: int) -> None:
+        if not isinstance(source, ir.Model | str | os.PathLike):
+            raise InputError(f"verify takes a path or an onnx_ir.Model, not a {type(source).__name__}")
+        self._source, self._seed = source, seed
+        model = source if isinstance(source, ir.Model) else storage.load(source)
+        self.interface = Interface.of(model)
+        self.random_ops = {node.op_type for node in all_nodes(model) if is_random(node)}
+        self.rtol = max(map(_working_rtol, all_nodes(model)), default=0.0)
+        self.objection = _objection(model)
+
+    def runnable(self) -> ModelOrPath:
+        """What the runtime gets: the model as it is, unless its random ops need seeds."""
+        return self.flattened() if self.random_ops else self._source
+
+    def flattened(self) -> ir.Model:
+        """A copy with its functions inlined and its random ops seeded."""
+        model = _copy(self._source) if isinstance(self._source, ir.Model) else storage.load(self._source)
+        if self.objection:
+            with contextlib.suppress(ValueError):  # A cycle, which the runtime reports.
+                model.graph.sort()
+        for function in model.functions.values():
+            for node in (node for graph in nested_graphs(function.graph) for node in graph):
+                node.metadata_props[FUNCTION] = function.name
+                node.metadata_props[NAME_IN_FUNCTION] = node.name or ""
+        if model.functions:
+            with contextlib.suppress(InputError, ir.passes.PassError):  # A call then counts as one node.
+                InlineFunctions()(model)
+        if self.random_ops:
+            for number, node in enumerate(_live_random_nodes(model.graph)):
+                seed = (self._seed + number) % 2**24  # What a float32 holds exactly.
+                given = (
+                    ir.AttrInt64("seed", seed) if node.op_type == "Dropout" else ir.AttrFloat32("seed", seed)
+                )
+                node.attributes.setdefault("seed", given)
+        return model
+
+
+def _copy(model: ir.Model) -> ir.Model:
+    try:
+        return model.clone()
+    except RuntimeError:
+        raise InputError("a node of the model reads a value before it is computed; sort the graph") from None
+
+
+def _live_random_nodes(graph: ir.Graph) -> Iterator[ir.Node]:
+    """In order, so that two models number theirs alike even if one has lost its dead nodes."""
+    live = {value.producer() for value in graph.outputs}
+    for node in reversed(graph):
+        if node in live:
+            live.update(producers(node))
+    for node in filter(live.__contains__, graph):
+        if is_random(node):
+            yield node
+        for inner in subgraphs(node):
+            yield from _live_random_nodes(inner)
+
+
+def _working_rtol(node: ir.Node) -> float:
+    if node.op_type not in _HEAVY_OPS:
+        return 0.0
+    types = (value.dtype for value in node.inputs if value is not None and value.dtype)
+    return max((default_rtol(dtype.numpy()) for dtype in types), default=0.0)
+
+
+def _objection(model: ir.Model) -> str | None:
+    """Check a copy without the weights, which so need not be read and may exceed 2 GiB."""
+    try:
+        light = _copy(model)
+        for graph in all_graphs(light):
+            for value in graph.initializers.values():
+                value.const_value = value.const_value and _without_data(value.const_value)
+            for node in graph:
+                for name, attribute in list(node.attributes.items()):
+                    if attribute.type == ir.AttributeType.TENSOR and not attribute.is_ref():
+                        node.attributes[name] = ir.AttrTensor(name, _without_data(attribute.as_tensor()))
+        onnx.checker.check_model(ir.to_proto(light))
+    except (InputError, onnx.checker.ValidationError, ir.serde.SerdeError) as error:
+        return one_line(error, 300)
+    return None
+
+
+def _without_data(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+    if tensor.size <= SMALL_ELEMENTS and not isinstance(tensor, ir.ExternalTensor):
+        return tensor
+    shape = ir.Shape(tensor.shape.dims)
+    return ir.ExternalTensor(_IN_MEMORY, None, None, tensor.dtype, shape=shape, name=tensor.name or "")
