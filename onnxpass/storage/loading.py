@@ -1,17 +1,129 @@
-"""Reading a model."""
+"""Reading a model. Its external data is checked, and stays on disk."""
 
 import os
+import stat
+from pathlib import Path
 
+import onnx
 import onnx_ir as ir
+from google.protobuf.message import DecodeError
 
 from onnxpass.analysis.graphs import check_limits
+from onnxpass.errors import InputError, one_line
+from onnxpass.storage.collector import collector_paused
+from onnxpass.storage.decoding import decode
+from onnxpass.storage.layout import LAYOUT_KEY, MAX_GRAPH_BYTES, Layout
+from onnxpass.storage.ranges import Stamp
+from onnxpass.storage.references import LFS_ADVICE, LFS_HEADER, References
+from onnxpass.storage.slots import tensor_slots
+from onnxpass.storage.tensors import FileTensor, SparseTensor
+from onnxpass.units import format_size
+
+_NOT_ONNX = "the file is not an ONNX model; give the .onnx file that the exporter wrote"
+_TRUNCATED = "the file is truncated or damaged; copy or download it again"
 
 
 def load(path: str | os.PathLike[str], *, check_data: bool = True) -> ir.Model:
-    model = ir.load(os.path.abspath(path), format="protobuf")
-    check_limits(model)
-    return model
+    """Read an ONNX file, with its nodes in an order in which they can run.
+
+    Raises `InputError` if the file or a reference to its data is bad. With `check_data=False` bad references
+    are left for `missing_data` to list, and raise only when the tensor is read.
+    """
+    try:
+        with collector_paused():
+            return _load(Path(path), check_data)
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from error.__cause__
+    except FileNotFoundError as error:
+        raise InputError(f"{path}: no such file; check the path") from error
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}; check the path and its permissions") from error
+    except (ir.serde.SerdeError, ValueError, TypeError, KeyError) as error:
+        raise InputError(f"{path}: the model is malformed ({root_cause(error)}); export it again") from error
 
 
 def missing_data(model: ir.Model) -> list[str]:
-    return []
+    """One line for each data file that cannot give the model's tensors."""
+    tensors = [slot.tensor for slot in tensor_slots(model)]
+    tensors += [part for t in tensors if isinstance(t, SparseTensor) for part in (t.values, t.indices)]
+    return _problems([tensor for tensor in tensors if isinstance(tensor, FileTensor)])
+
+
+def root_cause(error: BaseException) -> str:
+    """onnx-ir wraps an error once for each level of the model, with a dump of that level."""
+    while error.__cause__ is not None:
+        error = error.__cause__
+    return one_line(error, 200)
+
+
+def _load(path: Path, check_data: bool) -> ir.Model:
+    stamp = Stamp.of(path)
+    model, in_files = decode(_parse(path), References(path.parent, path))
+    # A save replaces the graph before its data, so an unchanged graph means that the data seen was its own.
+    if Stamp.of(path) != stamp:
+        raise InputError("the file was replaced while it was read; try again")
+    if check_data and (problems := _problems(in_files)):
+        others = f" ({len(problems) - 1:,} more data files have problems)" if problems[1:] else ""
+        raise InputError(problems[0] + others)
+    check_limits(model)
+    model.meta[LAYOUT_KEY] = Layout.of(in_files)
+    return model
+
+
+def _problems(tensors: list[FileTensor]) -> list[str]:
+    by_file: dict[str, list[str]] = {}
+    for tensor in tensors:
+        if tensor.problem:
+            by_file.setdefault(tensor.location, []).append(tensor.problem)
+    return [
+        first + (f" ({1 + len(rest):,} tensors need it)" if rest else "") for first, *rest in by_file.values()
+    ]
+
+
+def _parse(path: Path) -> onnx.ModelProto:
+    content = _read(path)
+    starts_as_onnx, size = content.startswith(b"\x08"), len(content)
+    try:
+        proto = onnx.ModelProto.FromString(content)
+    except DecodeError as error:
+        if "depth" in str(error).lower():
+            raise InputError("subgraphs nest deeper than protobuf can read; flatten the model") from error
+        raise InputError(_TRUNCATED if starts_as_onnx else _NOT_ONNX) from error
+    del content
+    if not proto.HasField("graph") or proto.ir_version <= 0:
+        raise InputError(_TRUNCATED if starts_as_onnx and not _has_unknown_fields(proto) else _NOT_ONNX)
+    if not proto.opset_import:
+        raise InputError("the model imports no opset, so it is truncated or too old; export it again")
+    proto.DiscardUnknownFields()
+    # The sizes also differ for an unusual encoding, so a difference only calls for the exact test.
+    if proto.ByteSize() != size and _has_unknown_fields(onnx.ModelProto.FromString(_read(path))):
+        raise InputError(
+            f"the model (IR version {proto.ir_version}) has fields that onnx {onnx.__version__} does not know, "
+            "which would be lost; upgrade onnx and onnx-ir"
+        )
+    return proto
+
+
+def _has_unknown_fields(proto: onnx.ModelProto) -> bool:
+    size = proto.ByteSize()
+    proto.DiscardUnknownFields()
+    return bool(proto.ByteSize() != size)
+
+
+def _read(path: Path) -> bytes:
+    status = path.stat()
+    if stat.S_ISDIR(status.st_mode):
+        raise InputError("this is a directory; give the .onnx file in it")
+    if not stat.S_ISREG(status.st_mode):
+        raise InputError("this is not a regular file; save the model to a file first")
+    if status.st_size > MAX_GRAPH_BYTES:
+        raise InputError(
+            f"the file has {format_size(status.st_size)}, and an ONNX file holds at most 2 GiB; "
+            "if this is a model's data, give the .onnx file beside it"
+        )
+    content = path.read_bytes()
+    if not content:
+        raise InputError("the file is empty; export or download the model again")
+    if content.startswith(LFS_HEADER):
+        raise InputError(f"this {LFS_ADVICE}")
+    return content

@@ -1,15 +1,32 @@
-"""Writing a model."""
+"""Writing a model: plan the layout, claim the names, stream the data, commit."""
 
 import dataclasses
+import errno
 import os
-from collections.abc import Callable
+import shutil
 from pathlib import Path
 
 import onnx_ir as ir
 
+from onnxpass.errors import InputError, one_line
+from onnxpass.storage.checksums import file_checksum
+from onnxpass.storage.collector import collector_paused
+from onnxpass.storage.options import Options, optional_size
+from onnxpass.storage.ownership import Ownership
+from onnxpass.storage.plan import Plan
+from onnxpass.storage.references import real
+from onnxpass.storage.streaming import Progress, ShardWriter
+from onnxpass.storage.survivors import Survivors
+from onnxpass.storage.transaction import Transaction, locked_folder, remove
+from onnxpass.units import format_size
+
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
 
 @dataclasses.dataclass(frozen=True)
 class Saved:
+    """What a save wrote: the graph file and then its data files, their total size, and what to tell the user."""
+
     files: tuple[Path, ...]
     bytes_written: int
     notes: tuple[str, ...] = ()
@@ -26,13 +43,108 @@ def save(
     max_shard_size: int | str | None = None,
     data_format: str | None = None,
     dedupe_weights: bool = False,
-    progress: Callable[[int, int], None] | None = None,
+    progress: Progress | None = None,
 ) -> Saved:
-    out = Path(path)
-    out.parent.mkdir(parents=True, exist_ok=True)
-    external = external_data or any(
-        isinstance(v.const_value, ir.ExternalTensor) for v in model.graph.initializers.values()
+    """Write the model so that, whatever goes wrong, `path` holds the old model or the new one, whole.
+
+    With no option the model keeps the kind of layout that it was loaded with, and moves to external data if
+    it would pass 2 GiB. Sizes are bytes, or text such as "2GB".
+
+    Args:
+        external_data: Write the weights to `path.data`.
+        embed_data: Write one file.
+        share_data: Refer to the data files that the model was loaded from, and write only new tensors.
+        size_threshold: Tensors smaller than this stay in the graph.
+        max_shard_size: Split the data into files of at most this size.
+        data_format: "plain" or "safetensors".
+        dedupe_weights: Store equal weights once.
+        progress: Called with the bytes of data written so far, and their total.
+    """
+    if not isinstance(model, ir.Model):
+        raise InputError(
+            f"save takes an onnx_ir.Model, not a {type(model).__name__}; "
+            "use `onnx_ir.from_proto(proto)`, or an ONNXProgram's `.model`"
+        )
+    if not isinstance(external_data, bool):
+        raise InputError("external_data is True or False; the data file is named after the model")
+    options = Options(
+        external_data=external_data,
+        embed_data=embed_data,
+        share_data=share_data,
+        size_threshold=optional_size(size_threshold),
+        max_shard_size=optional_size(max_shard_size),
+        data_format=data_format,
+        dedupe_weights=dedupe_weights,
     )
-    ir.save(model, out, format="protobuf", external_data=out.name + ".data" if external else None)
-    files = (out, out.with_name(out.name + ".data")) if external else (out,)
-    return Saved(files, sum(file.stat().st_size for file in files))
+    try:
+        out = _output_path(path)
+        with collector_paused():
+            plan = Plan(model, out.parent, options)
+        with locked_folder(out.parent) as folder:
+            saved = _write(plan, out, folder, progress)
+    except OSError as error:
+        way_out = "free some space" if error.errno in _NO_ROOM else "check the folder"
+        cause = error.strerror or one_line(error)
+        raise InputError(f"cannot write {path}: {cause}; {way_out}, or choose another output") from error
+    return dataclasses.replace(saved, files=tuple(Path(path).with_name(file.name) for file in saved.files))
+
+
+def _output_path(path: str | os.PathLike[str]) -> Path:
+    """The path with its folder resolved. A link at the path itself is replaced, never followed."""
+    given = Path(path)
+    if os.fspath(path).endswith(("/", os.sep)) or given.name in ("", "..") or given.is_dir():
+        raise InputError(f"{path} is a directory; give a file name such as {given / 'model.onnx'}")
+    if given.exists() and not given.is_file():
+        raise InputError(f"{path} is not a regular file; choose another output")
+    for folder in given.parents:
+        if folder.is_file():
+            raise InputError(f"{folder} is a file, so it cannot hold {given.name}; choose another output")
+    return real(given.parent) / given.name
+
+
+def _write(plan: Plan, out: Path, folder: int | None, progress: Progress | None) -> Saved:
+    owned = Ownership(
+        out, len(plan.shards), plan.suffix, (source.file.path for source in plan.shared.values())
+    )
+    notes = [*plan.notes, *owned.notes]
+    if out.is_symlink():
+        notes.append(f"{out.name} was a link; it is a file now, and what it led to is unchanged")
+    remove(owned.debris)
+    _check_space(plan, out, graphs=2 if owned.takes_over_names else 1)
+    plan.fill_graph()
+    transaction = Transaction(out, owned.names, folder)
+    survivors = failure = None
+    try:
+        writer = ShardWriter(plan.shards, progress)
+        for shard in plan.shards:
+            with transaction.new_data_file() as stream:
+                writer.write(shard, stream)
+        checksums = [file_checksum(file) for file in transaction.staged if plan.wants_checksums]
+        survivors = Survivors(plan, owned.doomed, out.parent)
+        transaction.commit(lambda names: plan.graph(names, checksums), detour=owned.takes_over_names)
+    except OSError as error:
+        failure = error
+    finally:
+        data = transaction.published()
+        if survivors and data is not None:
+            survivors.move(data)
+        leftovers = transaction.finish(data, owned.stale)
+    if data is None:
+        assert failure is not None
+        raise failure
+    if failure:
+        notes.append(
+            f"the model is saved and whole, but tidying up failed ({one_line(failure)}); save it again"
+        )
+    notes += [f"could not remove {path}, which the model does not need" for path in leftovers]
+    return Saved((out, *data), transaction.graph_size + sum(s.size for s in plan.shards), tuple(notes))
+
+
+def _check_space(plan: Plan, out: Path, graphs: int) -> None:
+    needed = graphs * plan.graph_size + sum(shard.size for shard in plan.shards)
+    disk = shutil.disk_usage(out.parent)
+    if disk.total and needed > disk.free:  # Some mounts report no size at all.
+        raise InputError(
+            f"the model needs {format_size(needed)} in {out.parent}, where {format_size(disk.free)} is free; "
+            "free some space, choose another output, or use --share-data"
+        )

@@ -1,0 +1,49 @@
+"""The optional SHA-1 checksums of external data: checked when the data is copied, and made anew."""
+
+import hashlib
+from collections.abc import Iterable
+from pathlib import Path
+
+from onnxpass.errors import InputError
+from onnxpass.storage.ranges import Range, Stamp
+from onnxpass.storage.skeleton import Hole
+from onnxpass.storage.tensors import FileTensor
+
+
+def has_checksum(hole: Hole) -> bool:
+    return isinstance(hole.tensor, FileTensor) and "checksum" in hole.tensor.extras
+
+
+def file_checksum(path: Path) -> str:
+    with path.open("rb") as stream:
+        return hashlib.file_digest(stream, lambda: hashlib.sha1(usedforsecurity=False)).hexdigest()
+
+
+def check_extras(holes: Iterable[Hole]) -> None:
+    """Refuse to copy data that fails its checksum, or whose reference has entries that may not survive a move."""
+    of_files: dict[Stamp, str] = {}
+    for hole in holes:
+        if not isinstance(tensor := hole.tensor, FileTensor) or not tensor.extras:
+            continue
+        for key in sorted(tensor.extras.keys() - {"checksum"}):
+            raise InputError(
+                f"tensor {hole.name!r} has the external data entry {key!r}, which cannot be moved; "
+                "use --share-data, or remove the entry"
+            )
+        file = tensor.source.file
+        if file.stamp not in of_files:
+            of_files[file.stamp] = _checksum(Range(file, 0, file.stamp.size))
+        # ONNX defines it as the file's checksum, but some writers store the tensor's.
+        stated = tensor.extras["checksum"].lower()
+        if stated != of_files[file.stamp] and stated != _checksum(tensor.source):
+            raise InputError(
+                f"tensor {hole.name!r}: data file {file.location!r} does not match its checksum; "
+                "copy or download it again"
+            )
+
+
+def _checksum(source: Range) -> str:
+    digest = hashlib.sha1(usedforsecurity=False)
+    for chunk in source.chunks():
+        digest.update(chunk)
+    return digest.hexdigest()

@@ -1,0 +1,89 @@
+"""Finding equal weights, and merging those that stay in the graph."""
+
+import hashlib
+from collections.abc import Callable, Hashable, Iterable
+
+import onnx_ir as ir
+
+from onnxpass.storage.skeleton import Hole, Skeleton, reading, remove_named
+from onnxpass.storage.slots import InitializerSlot
+from onnxpass.storage.tensors import FileTensor
+
+_SAMPLE = 1024
+
+
+def same_storage(holes: Iterable[Hole]) -> dict[Hole, Hole]:
+    """For each hole, the first that has the same tensor object or the same range of a file."""
+    first: dict[Hashable, Hole] = {}
+    return {
+        hole: first.setdefault(t.source.key if isinstance(t := hole.tensor, FileTensor) else id(t), hole)
+        for hole in holes
+    }
+
+
+def same_content(holes: Iterable[Hole]) -> dict[Hole, Hole]:
+    """For each hole, the first with equal bytes. A tensor is hashed only if cheaper tests leave it a rival."""
+    stored = same_storage(holes)
+    rivals = [list(dict.fromkeys(stored.values()))]
+    for key in (_kind, _sample, _digest):
+        rivals = [alike for group in rivals for alike in _split(group, key) if len(alike) > 1]
+    first = {hole: group[0] for group in rivals for hole in group}
+    return {hole: first.get(same, same) for hole, same in stored.items()}
+
+
+def _split(holes: list[Hole], key: Callable[[ir.TensorProtocol], Hashable]) -> Iterable[list[Hole]]:
+    groups: dict[Hashable, list[Hole]] = {}
+    for hole in holes:
+        with reading(hole.name):
+            groups.setdefault(key(hole.tensor), []).append(hole)
+    return groups.values()
+
+
+def _kind(tensor: ir.TensorProtocol) -> Hashable:
+    return tensor.dtype, tensor.shape.numpy()
+
+
+def _sample(tensor: ir.TensorProtocol) -> Hashable:
+    length = min(_SAMPLE, tensor.nbytes)
+    starts = (0, (tensor.nbytes - length) // 2, tensor.nbytes - length)
+    if isinstance(tensor, FileTensor):
+        whole = tensor.source
+        return tuple(whole._replace(offset=whole.offset + start, length=length).read() for start in starts)
+    data = tensor.tobytes()
+    return tuple(data[start : start + length] for start in starts)
+
+
+def _digest(tensor: ir.TensorProtocol) -> Hashable:
+    digest = hashlib.sha256()
+    for chunk in tensor.source.chunks() if isinstance(tensor, FileTensor) else [tensor.tobytes()]:
+        digest.update(chunk)
+    return digest.digest()
+
+
+def merge_initializers(skeleton: Skeleton, holes: Iterable[Hole]) -> dict[Hole, Hole]:
+    """Drop the main graph's initializers that equal an earlier one, and say which took each one's place.
+
+    Inside a graph two tensors cannot share their bytes, so their readers have to share a name.
+    """
+    model, (graph, *subgraphs) = skeleton.proto, skeleton.parts.graphs
+    if model.configuration or graph.quantization_annotation:  # These refer to tensors by name as well.
+        return {}
+    names = {tensor.name for tensor in graph.initializer} - {v.name for v in (*graph.input, *graph.output)}
+    for inner in subgraphs:
+        names -= {v.name for v in (*inner.input, *inner.initializer)}
+        names -= {sparse.values.name for sparse in inner.sparse_initializer}
+        names -= {name for node in inner.node for name in node.output}
+    for function in model.functions:  # Their subgraphs are in the list too, and read the function's names.
+        names -= {*function.input, *(name for node in function.node for name in node.output)}
+    free = [hole for hole in holes if isinstance(hole.slot, InitializerSlot) and hole.name in names]
+    merged = {
+        hole: first
+        for hole, first in same_content(free).items()
+        if hole is not first and _kind(hole.tensor) == _kind(first.tensor)
+    }
+    renamed = {hole.name: first.name for hole, first in merged.items()}
+    for node in (node for each in skeleton.parts.graphs for node in each.node):
+        node.input[:] = [renamed.get(name, name) for name in node.input]
+    remove_named(graph.initializer, set(renamed))
+    remove_named(graph.value_info, set(renamed))
+    return merged

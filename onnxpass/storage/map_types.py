@@ -1,0 +1,32 @@
+"""Map types, as in the outputs of scikit-learn classifiers. onnx-ir has none, so they travel as opaque types."""
+
+from collections.abc import Iterator
+
+import onnx
+
+from onnxpass.storage.slots import Parts
+
+MARK = "onnxpass.map:"
+
+
+def hide_maps(model: onnx.ModelProto, parts: Parts) -> None:
+    for leaf in _leaf_types(model, parts):
+        if leaf.HasField("map_type"):
+            hidden = MARK + leaf.map_type.SerializeToString().hex()
+            leaf.opaque_type.domain, leaf.opaque_type.name = hidden, "map"
+
+
+def restore_maps(model: onnx.ModelProto, parts: Parts) -> None:
+    for leaf in _leaf_types(model, parts):
+        if (hidden := leaf.opaque_type.domain).startswith(MARK):
+            leaf.map_type.ParseFromString(bytes.fromhex(hidden.removeprefix(MARK)))
+
+
+def _leaf_types(model: onnx.ModelProto, parts: Parts) -> Iterator[onnx.TypeProto]:
+    types = [info.type for g in parts.graphs for info in (*g.input, *g.output, *g.value_info)]
+    types += [info.type for function in model.functions for info in function.value_info]
+    types += [held for _, attribute in parts.attributes for held in (attribute.tp, *attribute.type_protos)]
+    for leaf in types:
+        while (kind := leaf.WhichOneof("value")) in ("sequence_type", "optional_type"):
+            leaf = getattr(leaf, kind).elem_type
+        yield leaf

@@ -1,0 +1,121 @@
+"""Which files of the output's folder may a save replace or remove, and what are its data files called?
+
+A file belongs to the output if it has one of the output's names, or if the model being replaced fills it.
+It is untouchable all the same while another model refers to it.
+"""
+
+import collections
+import contextlib
+import functools
+import itertools
+import os
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from onnxpass.errors import InputError
+from onnxpass.storage.neighbours import Reference, is_model, references_of
+from onnxpass.storage.references import real
+from onnxpass.storage.transaction import TEMPORARY
+
+_OWN_ENDING = r"(\.alt\d+)?(-\d{5,}-of-\d{5,})?\.(data|safetensors)"
+_MOST_PADDING = 1 << 16
+
+
+class Ownership:
+    """`names` are for the new data files, `stale` go after the commit, and `debris` can go at once."""
+
+    def __init__(self, out: Path, shard_count: int, suffix: str, shared: Iterable[Path]) -> None:
+        self._out, self._shared = out, set(shared)
+        self.notes: list[str] = []
+        with os.scandir(out.parent) as entries:
+            self._files = sorted(out.parent / entry.name for entry in entries if not _is_folder(entry))
+        earlier = references_of(out) if out.is_file() else []
+        in_use = {reference.path for reference in earlier}
+        own_name = re.compile(f"{re.escape(out.name)}({_OWN_ENDING}|{TEMPORARY})")
+        own = {path for path in self._files if own_name.fullmatch(path.name)}
+        overwrites_data = out.is_file() and not is_model(out)
+        self._at_stake = bool(own or in_use or overwrites_data)
+        if out in self._shared or (overwrites_data and out in self._users):
+            raise InputError(f"{out} holds the data of {self._users[out]}; choose another output")
+        self.names = self._choose_names(shard_count, suffix)
+        finals = {out.parent / name for name in self.names}
+        self.takes_over_names = not finals.isdisjoint({*self._files, *in_use, *map(real, in_use)})
+        free = {path for path in (own | self._filled_by(earlier)) - finals - {out} if path not in self._users}
+        self.debris = sorted(path for path in free - in_use if re.search(f"{TEMPORARY}$", path.name))
+        self.stale = sorted(free.difference(self.debris))
+        self.doomed = {out, *self.stale, *finals.intersection(self._files)}
+        if left := sorted(p for p in in_use - self.doomed if p not in self._users and os.path.lexists(p)):
+            others = f" and {len(left) - 1:,} more files" if left[1:] else ""
+            self.notes.append(f"the model no longer uses {left[0]}{others}; remove it if nothing else does")
+
+    def _choose_names(self, count: int, suffix: str) -> list[str]:
+        """The usual names or, if one is spoken for, the first free set of `.alt1`, `.alt2` and so on."""
+        shards = [f"-{index + 1:05}-of-{count:05}" for index in range(count)] if count != 1 else [""]
+        reason = ""
+        for attempt in itertools.count():
+            names = [f"{self._out.name}{f'.alt{attempt}' if attempt else ''}{s}{suffix}" for s in shards]
+            obstacle = next(filter(None, map(self._obstacle, names)), "")
+            if not obstacle:
+                break
+            reason = reason or obstacle
+        if reason:
+            self.notes.append(f"the data is in {names[0]}, since {reason}")
+        return names
+
+    def _obstacle(self, name: str) -> str:
+        path = self._out.parent / name
+        if path in self._users:
+            return f"{self._users[path]} still uses {name}"
+        return f"{name} is a folder" if path.is_dir() else ""
+
+    def _filled_by(self, references: list[Reference]) -> set[Path]:
+        """The folder's files that hold these tensors and nothing else. A checkpoint has other readers."""
+        covered: collections.Counter[Path] = collections.Counter()
+        for path, _, length in set(references):
+            covered[path] += length + min(length, _MOST_PADDING)
+        candidates = (path for path in self._files if path in covered and path.suffix != ".safetensors")
+        return {path for path in candidates if path.lstat().st_size <= covered[path]}
+
+    @functools.cached_property
+    def _users(self) -> dict[Path, str]:
+        """For each file that is spoken for, who uses it."""
+        users = dict.fromkeys(self._shared, "the new model")
+        for model, references in self._other_models():
+            for path in {reference.path for reference in references}:
+                users.update(dict.fromkeys(_link_chain(path), model.name))
+        return users
+
+    def _other_models(self) -> Iterator[tuple[Path, list[Reference]]]:
+        for path in self._files:
+            if self._out in _link_chain(path) or re.search(f"{TEMPORARY}$", path.name):
+                continue
+            try:
+                if path.is_file():
+                    yield path, references_of(path)
+            except FileNotFoundError:
+                continue
+            except PermissionError as error:
+                if path.suffix == ".onnx" and self._at_stake:
+                    raise InputError(
+                        f"cannot read {path} to see which data it needs; write the output into another folder"
+                    ) from error
+        # A model may keep its data in a folder below its own.
+        for folder in self._out.parent.parents if self._at_stake else ():
+            for path in sorted(folder.glob("*.onnx")):
+                with contextlib.suppress(FileNotFoundError, PermissionError):
+                    if path.is_file():
+                        yield path, references_of(path)
+
+
+def _is_folder(entry: os.DirEntry[str]) -> bool:
+    return entry.is_dir(follow_symlinks=False)
+
+
+def _link_chain(path: Path) -> list[Path]:
+    """The path, and each name that it leads to."""
+    chain = [path]
+    while os.path.islink(path) and chain.count(path) == 1:  # noqa: PTH114  Path's raises on a long name.
+        target = path.parent / path.readlink()
+        chain.append(path := real(target.parent) / target.name)
+    return chain

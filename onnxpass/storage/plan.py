@@ -1,0 +1,159 @@
+"""Deciding each tensor's fate: embedded in the graph, left in the input's data, or written to a shard."""
+
+import dataclasses
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+import onnx_ir as ir
+
+from onnxpass.errors import InputError
+from onnxpass.storage.checksums import check_extras, has_checksum
+from onnxpass.storage.duplicates import merge_initializers, same_content, same_storage
+from onnxpass.storage.layout import LAYOUT_KEY, MAX_GRAPH_BYTES, Blob, Layout, must_stay_in_graph, pack
+from onnxpass.storage.options import DEFAULT_SIZE_THRESHOLD, Options
+from onnxpass.storage.ranges import HeldFile, Range
+from onnxpass.storage.references import References
+from onnxpass.storage.skeleton import Hole, Skeleton
+from onnxpass.storage.tensors import FileTensor
+from onnxpass.units import format_size
+
+
+class Plan:
+    """Every hole of the skeleton is in one of `embedded`, `merged`, `shared` and `written`."""
+
+    def __init__(self, model: ir.Model, folder: Path, options: Options) -> None:
+        self._folder, self._options = folder, options
+        self._skeleton = Skeleton(model)
+        self.holes = self._skeleton.holes
+        self.notes: list[str] = []
+        self.embedded: list[Hole] = []
+        self.merged: dict[Hole, Hole] = {}
+        self.shared: dict[Hole, Range] = {}
+        self.written: dict[Hole, Blob] = {}
+        in_files = _adopt_external_tensors(self.holes)
+        self.layout = self._choose_layout(model.meta.get(LAYOUT_KEY) or Layout.of(in_files))
+        self._assign()
+        if self.graph_size > MAX_GRAPH_BYTES and not self.layout.external and not options.embed_data:
+            self.notes.append(f"the weights moved to external data: {self._too_large()}")
+            self.layout = Layout(external=True)
+            self._assign()
+        if self.graph_size > MAX_GRAPH_BYTES:
+            way_out = "leave out --embed-data" if options.embed_data else "lower --size-threshold"
+            raise InputError(f"{self._too_large()}; {way_out}")
+        check_extras([*self.embedded, *self.written])
+        self.shards = pack(list(dict.fromkeys(self.written.values())), self.layout, options.max_shard_size)
+        self.wants_checksums = any(map(has_checksum, self.written))
+        self._explain()
+
+    @property
+    def suffix(self) -> str:
+        return ".safetensors" if self.layout.safetensors else ".data"
+
+    def fill_graph(self) -> None:
+        for hole in self.embedded:
+            hole.embed()
+        for hole, source in self.shared.items():
+            assert isinstance(hole.tensor, FileTensor)
+            hole.refer(
+                source.file.path.relative_to(self._folder).as_posix(), source.offset, hole.tensor.extras
+            )
+
+    def graph(self, shard_names: Sequence[str], checksums: Sequence[str]) -> bytes:
+        """The filled graph, pointing at shards of these names."""
+        for hole, blob in self.written.items():
+            extras = {"checksum": checksums[blob.shard]} if has_checksum(hole) else {}
+            hole.refer(shard_names[blob.shard], blob.offset, extras)
+        content: bytes = self._skeleton.proto.SerializeToString()
+        if len(content) > MAX_GRAPH_BYTES:
+            raise InputError(f"the graph takes {format_size(len(content))}, over 2 GiB; use --external-data")
+        return content
+
+    def _choose_layout(self, own: Layout) -> Layout:
+        options = self._options
+        if options.embed_data:
+            return Layout()
+        if options.share_data:
+            return Layout(external=own.external)
+        if options.external_data:
+            own = Layout()
+        if options.data_format:
+            own = dataclasses.replace(own, safetensors=options.data_format == "safetensors")
+        return dataclasses.replace(own, external=own.external or options.asks_for_data_files)
+
+    def _assign(self) -> None:
+        options = self._options
+        threshold = DEFAULT_SIZE_THRESHOLD if options.size_threshold is None else options.size_threshold
+        holes = [hole for hole in self.holes if hole not in self.merged]
+        weights = []
+        if self.layout.external or options.dedupe_weights or options.share_data:
+            weights = [hole for hole in holes if hole.can_leave and not must_stay_in_graph(hole.tensor)]
+        if options.share_data:
+            self.shared = {hole: source for hole in weights if (source := self._shareable(hole))}
+            self._check_shared_files()
+            weights = [hole for hole in weights if not isinstance(hole.tensor, ir.serde.TensorProtoTensor)]
+        weights = [hole for hole in weights if hole not in self.shared and hole.tensor.nbytes >= threshold]
+        if self.layout.external:
+            firsts = same_content(weights) if options.dedupe_weights else same_storage(weights)
+            blobs = {first: Blob(first.tensor, first.name, first.tensor.nbytes) for first in firsts.values()}
+            self.written = {hole: blobs[first] for hole, first in firsts.items()}
+        elif options.dedupe_weights:
+            self.merged = merge_initializers(self._skeleton, weights)
+        elsewhere = {*self.merged, *self.shared, *self.written}
+        self.embedded = [hole for hole in holes if hole not in elsewhere]
+        self.graph_size = self._skeleton.size + sum(hole.graph_bytes() for hole in self.embedded)
+
+    def _shareable(self, hole: Hole) -> Range | None:
+        tensor = hole.tensor
+        if isinstance(tensor, FileTensor) and not isinstance(tensor.source.file, HeldFile):
+            return tensor.source
+        return None
+
+    def _check_shared_files(self) -> None:
+        for file in dict.fromkeys(source.file for source in self.shared.values()):
+            if not file.path.is_relative_to(self._folder):
+                is_linked = not file.path.is_relative_to(file.folder)
+                way_out = "" if is_linked else f"write the output into {file.folder}, or "
+                raise InputError(
+                    f"--share-data: a model in {self._folder} cannot reach {file.path}, since data must be "
+                    f"inside the model's folder; {way_out}leave out --share-data"
+                )
+            file.check_unchanged()
+
+    def _too_large(self) -> str:
+        return f"the graph file would take {format_size(self.graph_size)}, and protobuf holds at most 2 GiB"
+
+    def _explain(self) -> None:
+        options = self._options
+        if options.share_data and not self.shared:
+            self.notes.append("--share-data: the model has no external data to share")
+        if over := [s for s in self.shards if s.size > (options.max_shard_size or s.size)]:
+            self.notes.append(
+                f"{len(over)} of the shards are over --max-shard-size, since a tensor is never split; "
+                f"the first holds {over[0].blobs[0].name!r} ({format_size(over[0].size)})"
+            )
+        if options.dedupe_weights:
+            repeats = [*self.merged, *(h for h, blob in self.written.items() if h.tensor is not blob.tensor)]
+            saved = format_size(sum(hole.tensor.nbytes for hole in repeats))
+            self.notes.append(f"repeated weights stored once: {len(repeats)}, which saves {saved}")
+        if any(map(has_checksum, self.embedded)):
+            self.notes.append("tensors that moved into the graph passed their checksum, and have none there")
+
+
+def _adopt_external_tensors(holes: list[Hole]) -> list[FileTensor]:
+    """Check the references of a model from `onnx_ir.load` too, and return all tensors that are in files."""
+    external = [(hole, hole.tensor) for hole in holes if isinstance(hole.tensor, ir.ExternalTensor)]
+    # onnx-ir forgets to tell the tensors in functions where their model is.
+    usual_folder = next((tensor.base_dir for _, tensor in external if tensor.base_dir), "")
+    references: dict[str, References] = {}
+    adopted = []
+    for hole, tensor in external:
+        if not isinstance(tensor, FileTensor):
+            folder = os.fspath(tensor.base_dir or usual_folder)
+            if folder not in references:
+                references[folder] = References(Path(folder))
+            hole.tensor = tensor = references[folder].adopt(tensor, hole.name)
+        if tensor.problem:
+            raise InputError(tensor.problem)
+        adopted.append(tensor)
+    return adopted

@@ -1,0 +1,117 @@
+"""Checking what a model says about its data files, before anything is read."""
+
+import os
+import stat
+from collections.abc import Mapping
+from pathlib import Path, PureWindowsPath
+
+import onnx
+import onnx_ir as ir
+
+from onnxpass.errors import InputError
+from onnxpass.storage.ranges import DataFile, Range, Stamp
+from onnxpass.storage.tensors import FileTensor
+
+LFS_HEADER = b"version https://git-lfs"
+LFS_ADVICE = "is a Git LFS pointer, not the file itself; run `git lfs pull`"
+
+_MOVE_IT = "put the data in the model's folder and refer to it by its bare name"
+_NO_FILE = Stamp(0, 0, 0, 0)
+
+
+def real(path: Path) -> Path:
+    """Like `resolve`, which raises on a loop of links before Python 3.13."""
+    return Path(os.path.realpath(path))
+
+
+class References:
+    """Turns the references of one model into tensors. Each file is looked at once."""
+
+    def __init__(self, folder: Path, model_path: Path | None = None) -> None:
+        self._folder = real(folder)
+        self._model_home = real(model_path).parent if model_path else None
+        self._files: dict[str, tuple[DataFile, str]] = {}
+
+    def from_proto(self, proto: onnx.TensorProto, name: str) -> FileTensor:
+        entries = {entry.key: entry.value for entry in proto.external_data}
+        entries.pop("basepath", None)  # Where onnx once found the file; no part of the reference.
+        location, offset, length = (entries.pop(key, None) for key in ("location", "offset", "length"))
+        like = ir.ExternalTensor(
+            os.fsdecode(location or ""),
+            _number(offset, "offset", name),
+            _number(length, "length", name),
+            ir.DataType(proto.data_type),
+            shape=ir.Shape(proto.dims),
+            name=proto.name,
+            doc_string=proto.doc_string or None,
+            metadata_props={entry.key: entry.value for entry in proto.metadata_props},
+        )
+        return self.adopt(like, name, entries)
+
+    def adopt(
+        self, tensor: ir.ExternalTensor, name: str, extras: Mapping[str, str] | None = None
+    ) -> FileTensor:
+        location = os.fspath(tensor.location)
+        if location not in self._files:
+            self._files[location] = self._look_at(location)
+        file, problem = self._files[location]
+        if tensor.dtype in (ir.DataType.STRING, ir.DataType.UNDEFINED):
+            raise InputError(
+                f"tensor {name!r} of type {tensor.dtype} cannot be stored in {location!r}; export the model again"
+            )
+        source = Range(file, tensor.offset or 0, (tensor.size * tensor.dtype.bitwidth + 7) // 8)
+        problem = problem or _range_problem(tensor, source)
+        return FileTensor(
+            tensor, source, problem and f"tensor {name!r}: data file {location!r} {problem}", extras
+        )
+
+    def _look_at(self, location: str) -> tuple[DataFile, str]:
+        file = DataFile(self._folder, location, self._folder, _NO_FILE)
+        if not location or "\0" in location:
+            return file, "is not a file name; export the model again"
+        if PureWindowsPath(location).anchor or Path(os.path.normpath(location)).parts[:1] == ("..",):
+            return file, f"is outside the model's folder; {_MOVE_IT}"
+        path = real(self._folder / location)
+        if not path.is_relative_to(self._folder) and not self._is_cached_blob(path):
+            return file, f"is a link that leaves the model's folder; {_MOVE_IT}"
+        file.path = path
+        try:
+            if not stat.S_ISREG(path.stat().st_mode):
+                return file, "is not a regular file; put the model's data there"
+            with path.open("rb", buffering=0) as stream:
+                file.stamp = Stamp.of(stream.fileno())
+                is_pointer = file.stamp.size < 1024 and stream.read(len(LFS_HEADER)) == LFS_HEADER
+        except FileNotFoundError:
+            return file, f"is missing; copy or download it into {self._folder}"
+        except OSError as error:
+            return file, f"cannot be read: {error.strerror}; check the file and its permissions"
+        return file, LFS_ADVICE if is_pointer else ""
+
+    def _is_cached_blob(self, path: Path) -> bool:
+        """In a Hugging Face cache, a snapshot's files are links into its repository's `blobs` folder."""
+        blobs = path.parent
+        return blobs.name == "blobs" and (
+            blobs == self._model_home or self._folder.is_relative_to(blobs.with_name("snapshots"))
+        )
+
+
+def _number(text: str | None, key: str, name: str) -> int | None:
+    if text is not None and not (text.isascii() and text.isdigit() and len(text) <= 20):
+        raise InputError(f"tensor {name!r} has the {key} {text!r} in its data file; export the model again")
+    return None if text is None else int(text)
+
+
+def _range_problem(tensor: ir.ExternalTensor, source: Range) -> str:
+    if not tensor.valid():
+        return "was overwritten after the model was loaded; load the model again"
+    if tensor.length not in (None, source.length):
+        return (
+            f"is said to hold {tensor.length:,} bytes of it, but {tensor.dtype}{tensor.shape} "
+            f"takes {source.length:,}; export the model again"
+        )
+    if (end := source.offset + source.length) > source.file.stamp.size:
+        return (
+            f"is too short: it has {source.file.stamp.size:,} bytes and the tensor ends at {end:,}; "
+            "copy or download it again"
+        )
+    return ""

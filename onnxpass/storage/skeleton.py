@@ -1,0 +1,187 @@
+"""From onnx-ir to protobuf in two steps: the model with a hole for each tensor, and filling the holes.
+
+So the layout is chosen before any weight is read, and tensors are never renamed or changed.
+"""
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import onnx
+import onnx_ir as ir
+from onnx import AttributeProto, TensorProto
+
+from onnxpass.errors import InputError, OnnxPassError
+from onnxpass.storage import map_types
+from onnxpass.storage.loading import root_cause
+from onnxpass.storage.slots import InitializerSlot, Parts, Slot, is_constant_proto, tensor_slots
+from onnxpass.storage.tensors import SparseTensor
+
+
+@dataclasses.dataclass(eq=False, slots=True)
+class Hole:
+    """An empty TensorProto and the tensor that belongs there.
+
+    `name` is for messages and headers, and `stored_name` for the proto. A part of a sparse tensor has no slot.
+    """
+
+    proto: TensorProto
+    tensor: ir.TensorProtocol
+    name: str
+    stored_name: str | None
+    can_leave: bool
+    slot: Slot | None = None
+
+    def graph_bytes(self) -> int:
+        """At least the bytes that `embed` adds to the model."""
+        tensor = self.tensor
+        if isinstance(tensor, ir.serde.TensorProtoTensor) and not tensor.raw.HasField("raw_data"):
+            data = int(tensor.raw.ByteSize())
+        else:
+            data = tensor.nbytes + (6 * tensor.size if tensor.dtype == ir.DataType.STRING else 0)
+        return data + len(self.name) + 128
+
+    def embed(self) -> None:
+        tensor = self.tensor
+        if isinstance(tensor, ir.serde.TensorProtoTensor):
+            self.proto.CopyFrom(tensor.raw)
+            self._label()
+            return
+        self._describe()
+        with reading(self.name):
+            if tensor.dtype == ir.DataType.STRING:
+                texts = tensor.numpy().flat
+                self.proto.string_data.extend(t.encode() if isinstance(t, str) else bytes(t) for t in texts)
+                return
+            data = tensor.tobytes()
+        check_length(self.name, len(data), tensor.nbytes)
+        self.proto.raw_data = data
+
+    def refer(self, location: str, offset: int, extras: Mapping[str, str]) -> None:
+        self._describe()
+        self.proto.data_location = TensorProto.EXTERNAL
+        entries = {"location": location, "offset": str(offset), "length": str(self.tensor.nbytes), **extras}
+        for key, value in entries.items():
+            self.proto.external_data.add(key=key, value=value)
+
+    def _describe(self) -> None:
+        tensor = self.tensor
+        self.proto.CopyFrom(TensorProto(data_type=tensor.dtype, dims=tensor.shape.numpy()))
+        if tensor.doc_string:
+            self.proto.doc_string = tensor.doc_string
+        self._label()
+
+    def _label(self) -> None:
+        self.proto.ClearField("name")
+        if self.stored_name:
+            self.proto.name = self.stored_name
+        self.proto.ClearField("metadata_props")
+        for key, value in sorted((self.tensor.metadata_props or {}).items()):
+            self.proto.metadata_props.add(key=key, value=value)
+
+
+@contextlib.contextmanager
+def reading(name: str) -> Iterator[None]:
+    """A tensor may be a recipe or a view of PyTorch's memory, and fail in any way."""
+    try:
+        yield
+    except (OnnxPassError, OSError):
+        raise
+    except Exception as error:
+        raise InputError(f"tensor {name!r} cannot give its data: {root_cause(error)}") from error
+
+
+def check_length(name: str, length: int, expected: int) -> None:
+    if length != expected:
+        raise InputError(f"tensor {name!r} gave {length:,} bytes, but its shape and type take {expected:,}")
+
+
+class Skeleton:
+    def __init__(self, model: ir.Model) -> None:
+        slots = tensor_slots(model)
+        self.proto = _with_numbered_tensors(model, slots)
+        self.parts = parts = Parts.of(self.proto)
+        self.holes = [_hole(proto, slots[proto.dims[0]]) for proto, _ in parts.tensors()]
+        content = self.proto.SerializeToString()
+        self.size = len(content)
+        if map_types.MARK.encode() in content:
+            map_types.restore_maps(self.proto, parts)
+        if any(type(slot.tensor) is SparseTensor for slot in slots):
+            self._make_sparse(slots)
+
+    def _make_sparse(self, slots: list[Slot]) -> None:
+        """Give sparse tensors their own fields again. One that a pass made an op's attribute stays dense."""
+        moved: set[int] = set()
+
+        def move(dense: TensorProto, target: onnx.SparseTensorProto) -> None:
+            moved.add(dense.dims[0])
+            hole = _hole(dense, slots[dense.dims[0]])
+            sparse = hole.tensor
+            assert isinstance(sparse, SparseTensor)
+            target.dims.extend(sparse.shape.numpy())
+            self.holes.append(Hole(target.values, sparse.values, hole.name, hole.stored_name, hole.can_leave))
+            # The ONNX checker reads the indices, and only from the graph.
+            self.holes.append(Hole(target.indices, sparse.indices, hole.name, sparse.indices.name, False))
+
+        def sparse_in(dense: TensorProto) -> SparseTensor | None:
+            tensor = slots[dense.dims[0]].tensor
+            return tensor if isinstance(tensor, SparseTensor) else None
+
+        for graph in self.parts.graphs:
+            names = {dense.name for dense in graph.initializer if sparse_in(dense) is not None}
+            for dense in graph.initializer:
+                if dense.name in names:
+                    move(dense, graph.sparse_initializer.add())
+            remove_named(graph.initializer, names)
+            remove_named(graph.value_info, names & {v.name for v in graph.value_info if _is_dense(v)})
+        for node, attribute in self.parts.attributes:
+            sparse = sparse_in(attribute.t) if attribute.HasField("t") else None
+            if sparse is not None and (sparse.is_attribute or is_constant_proto(node)):
+                move(attribute.t, attribute.sparse_tensor)
+                attribute.ClearField("t")
+                attribute.type = AttributeProto.SPARSE_TENSOR
+                attribute.name = "sparse_value" if is_constant_proto(node) else attribute.name
+        self.holes = [hole for hole in self.holes if hole.slot is None or hole.proto.dims[0] not in moved]
+
+
+def remove_named(field: Any, names: set[str]) -> None:
+    """Remove entries of a repeated field, leaving the others the same objects."""
+    for index in reversed(range(len(field) if names else 0)):
+        if field[index].name in names:
+            del field[index]
+
+
+def _is_dense(info: onnx.ValueInfoProto) -> bool:
+    return bool(info.type.HasField("tensor_type"))
+
+
+def _hole(proto: TensorProto, slot: Slot) -> Hole:
+    stored_name = slot.name if isinstance(slot, InitializerSlot) else slot.tensor.name
+    return Hole(proto, slot.tensor, slot.name, stored_name, slot.is_constant, slot)
+
+
+def _with_numbered_tensors(model: ir.Model, slots: list[Slot]) -> onnx.ModelProto:
+    """Serialize the model with an empty tensor in each slot, whose only dimension is the slot's number."""
+    _refuse_lost_initializers(model)
+    try:
+        for number, slot in enumerate(slots):
+            slot.put(ir.serde.TensorProtoTensor(TensorProto(dims=(number,))))
+        return ir.serde.serialize_model(model)
+    except ir.serde.SerdeError as error:
+        raise InputError(f"the model cannot be written as ONNX: {root_cause(error)}") from error
+    finally:
+        for slot in slots:
+            slot.restore()
+
+
+def _refuse_lost_initializers(model: ir.Model) -> None:
+    for function in model.functions.values():
+        for name in function.graph.initializers:
+            raise InputError(
+                f"function {function.name!r} has the initializer {name!r}, which ONNX cannot store; "
+                "make it a Constant or an input"
+            )
+    for name, value in model.graph.initializers.items():
+        if value.const_value is None and not value.is_graph_input():
+            raise InputError(f"initializer {name!r} has no data; set its const_value")

@@ -1,0 +1,116 @@
+"""Keeping tensors in memory valid when a save replaces or removes the files that they read.
+
+A tensor whose bytes were just written reads them from the new file. Another, such as the operand of a recipe
+or a weight that only a clone still has, keeps its old file open; or, when it is a small part of the file or
+there are too many files, gets a copy in one nameless file.
+"""
+
+import collections
+import contextlib
+import gc
+import itertools
+import os
+import tempfile
+from collections.abc import Iterable
+from pathlib import Path
+
+import onnx_ir as ir
+
+from onnxpass.storage.plan import Plan
+from onnxpass.storage.ranges import DataFile, HeldFile, Range, Stamp
+from onnxpass.storage.references import real
+from onnxpass.storage.skeleton import Hole
+from onnxpass.storage.tensors import FileTensor, is_in_memory
+
+_MOST_HELD_FILES = 24 if os.name == "posix" else 0  # Windows cannot remove a file that is open.
+_WORTH_HOLDING = 16 << 20
+
+
+class Survivors:
+    """Made before the commit, where it may fail and changes nothing; `move` comes after it."""
+
+    def __init__(self, plan: Plan, doomed: set[Path], folder: Path) -> None:
+        self._plan, self._folder = plan, folder
+        stamps = {str(path): Stamp.of(path) for path in doomed if path.is_file() and not path.is_symlink()}
+        self._readers = [
+            tensor
+            for tensor in list(FileTensor.alive)
+            if tensor.path in stamps and not tensor.problem and tensor.valid()
+            if tensor.source.file.stamp == stamps[tensor.path]
+        ]
+        self._copies = {
+            hole.tensor.source.key: blob
+            for hole, blob in plan.written.items()
+            if isinstance(hole.tensor, FileTensor)
+        }
+        self._kept = self._keep(t.source for t in self._readers if t.source.key not in self._copies)
+        self._strangers = _foreign_readers(plan.holes, set(stamps))
+
+    def move(self, data: list[Path]) -> None:
+        for stranger in self._strangers:
+            stranger.invalidate()  # It would read the new file at its old offset.
+        files = [DataFile(self._folder, path.name, path, Stamp.of(path)) for path in data]
+        for tensor in self._readers:
+            key = tensor.source.key
+            blob = self._copies.get(key)
+            tensor.move_to(Range(files[blob.shard], blob.offset, blob.length) if blob else self._kept[key])
+        moved, successors = set(self._readers), {}
+        for hole in self._plan.holes:
+            if hole.slot is not None and self._needs_successor(hole, hole.slot.tensor, moved):
+                old = id(hole.slot.tensor)
+                if old not in successors:
+                    successors[old] = self._as_saved(hole, files)
+                hole.slot.put(successors[old])
+
+    def _needs_successor(self, hole: Hole, tensor: ir.TensorProtocol, moved: set[FileTensor]) -> bool:
+        if isinstance(hole.tensor, FileTensor):  # Once it is in the graph, the old file can be let go.
+            return hole.tensor in moved and (tensor is not hole.tensor or hole not in self._plan.written)
+        return bool(self._strangers) and not is_in_memory(tensor)  # A recipe, which may read one of them.
+
+    def _as_saved(self, hole: Hole, files: list[DataFile]) -> ir.TensorProtocol:
+        hole = self._plan.merged.get(hole, hole)
+        if blob := self._plan.written.get(hole):
+            return FileTensor(hole.tensor, Range(files[blob.shard], blob.offset, blob.length))
+        return ir.serde.TensorProtoTensor(hole.proto)
+
+    def _keep(self, sources: Iterable[Range]) -> dict[tuple[Stamp, int, int], Range]:
+        by_file: dict[Stamp, list[Range]] = collections.defaultdict(list)
+        for source in {source.key: source for source in sources}.values():
+            by_file[source.file.stamp].append(source)
+        kept, to_copy = {}, []
+        for rank, ranges in enumerate(sorted(by_file.values(), key=_total, reverse=True)):
+            if rank < _MOST_HELD_FILES and _total(ranges) >= _WORTH_HOLDING:
+                held = HeldFile(self._folder, ranges[0].file.path.open("rb"))
+                if held.stamp != ranges[0].file.stamp:
+                    raise ranges[0].file.changed()
+                kept.update({source.key: source._replace(file=held) for source in ranges})
+            else:
+                to_copy += ranges
+        return kept | (self._copy(to_copy) if to_copy else {})
+
+    def _copy(self, sources: list[Range]) -> dict[tuple[Stamp, int, int], Range]:
+        with contextlib.ExitStack() as on_failure:
+            stream = on_failure.enter_context(tempfile.TemporaryFile(dir=self._folder))
+            offsets = [0, *itertools.accumulate(sum(source.copy_to(stream)) for source in sources)]
+            stream.flush()
+            held = HeldFile(self._folder, stream)
+            on_failure.pop_all()
+        return {s.key: Range(held, offset, s.length) for s, offset in zip(sources, offsets, strict=False)}
+
+
+def _total(ranges: list[Range]) -> int:
+    return sum(source.length for source in ranges)
+
+
+def _foreign_readers(holes: list[Hole], paths: set[str]) -> list[ir.ExternalTensor]:
+    """onnx-ir's own tensors that read these files. Only the collector knows those inside a recipe."""
+    found = [
+        hole.slot.tensor
+        for hole in holes
+        if hole.slot and isinstance(hole.tensor, FileTensor) and hole.tensor is not hole.slot.tensor
+        if hole.tensor.path in paths and isinstance(hole.slot.tensor, ir.ExternalTensor)
+    ]
+    if paths and not all(isinstance(hole.tensor, FileTensor) or is_in_memory(hole.tensor) for hole in holes):
+        everywhere = (item for item in gc.get_objects() if type(item) is ir.ExternalTensor)
+        found += [tensor for tensor in everywhere if tensor.valid() and str(real(Path(tensor.path))) in paths]
+    return found

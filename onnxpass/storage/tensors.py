@@ -1,0 +1,125 @@
+"""The two tensors that onnx-ir lacks: one that reads its file safely, and a sparse one."""
+
+import weakref
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+import onnx
+import onnx_ir as ir
+
+from onnxpass.errors import InputError
+from onnxpass.storage.ranges import Range
+
+
+class FileTensor(ir.ExternalTensor):
+    """A tensor in a data file. Each read opens the file, checks that it is unchanged, and keeps nothing.
+
+    `problem` says why the data cannot be read, in a model that was loaded without checking it. `extras` are
+    the reference's other entries, such as `checksum`.
+    """
+
+    # A save that replaces a file finds here every tensor that reads it, even one inside a recipe.
+    alive: "weakref.WeakSet[FileTensor]" = weakref.WeakSet()
+
+    def __init__(
+        self,
+        like: ir.TensorProtocol,
+        source: Range,
+        problem: str = "",
+        extras: Mapping[str, str] | None = None,
+    ) -> None:
+        super().__init__(
+            source.file.location,
+            source.offset,
+            source.length,
+            like.dtype,
+            shape=ir.Shape(like.shape.numpy()),
+            name=like.name or "",
+            doc_string=like.doc_string,
+            metadata_props=dict(like.metadata_props or {}),
+            base_dir=source.file.folder,
+        )
+        self._source, self.problem, self.extras = source, problem, dict(extras or {})
+        self.alive.add(self)
+
+    @property
+    def source(self) -> Range:
+        if self.problem:
+            raise InputError(self.problem)
+        if not self.valid():
+            raise self._source.file.changed()
+        return self._source
+
+    @property
+    def location(self) -> str:
+        return self._source.file.location
+
+    @property
+    def offset(self) -> int:
+        return self._source.offset
+
+    @property
+    def path(self) -> str:
+        return str(self._source.file.path)
+
+    def move_to(self, source: Range) -> None:
+        """Read the same bytes from another place from now on."""
+        self._source, self.base_dir = source, source.file.folder
+        self.extras.pop("checksum", None)  # It described the old file.
+
+    def numpy(self) -> npt.NDArray[Any]:
+        dims = self.shape.numpy()
+        if self.dtype.bitwidth < 8:
+            packed = onnx.TensorProto(data_type=self.dtype, dims=dims, raw_data=self.tobytes())
+            return ir.serde.TensorProtoTensor(packed).numpy()
+        source = self.source
+        data = np.empty(source.length, np.uint8)
+        source.read_into(data.data)
+        return data.view(self.dtype.numpy().newbyteorder("<")).reshape(dims)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> npt.NDArray[Any]:
+        return np.asarray(self.numpy(), dtype)
+
+    def tobytes(self) -> bytes:
+        return self.source.read()
+
+    def tofile(self, file: Any) -> None:
+        for chunk in self.source.chunks():
+            file.write(chunk)
+
+
+class SparseTensor(ir.LazyTensor):
+    """To a pass, an ordinary dense tensor, which it can rename, move or drop. It is saved sparse again.
+
+    `is_attribute` marks the attribute of an op other than Constant, where a dense tensor would not do.
+    """
+
+    def __init__(
+        self, values: ir.TensorProtocol, indices: ir.TensorProtocol, shape: ir.Shape, *, is_attribute: bool
+    ) -> None:
+        super().__init__(lambda: _dense(values, indices, shape), values.dtype, shape, name=values.name)
+        self.values, self.indices, self.is_attribute = values, indices, is_attribute
+
+
+def _dense(values: ir.TensorProtocol, indices: ir.TensorProtocol, shape: ir.Shape) -> ir.TensorProtocol:
+    is_text = values.dtype == ir.DataType.STRING
+    dims = shape.numpy()
+    dense = np.full(dims, b"", object) if is_text else np.zeros(dims, values.dtype.numpy())
+    if values.size:
+        where = indices.numpy()
+        try:
+            dense.reshape(-1)[where if where.ndim == 1 else np.ravel_multi_index(where.T, dims)] = (
+                values.numpy()
+            )
+        except (IndexError, TypeError, ValueError) as error:
+            raise InputError(
+                f"the indices of sparse tensor {values.name!r} do not fit its shape; export the model again"
+            ) from error
+    return ir.StringTensor(dense) if is_text else ir.Tensor(dense, values.dtype)
+
+
+def is_in_memory(tensor: ir.TensorProtocol) -> bool:
+    """Whether the tensor holds its own bytes, so that no file matters to it."""
+    return isinstance(tensor, ir.Tensor | ir.serde.TensorProtoTensor | ir.StringTensor | ir.PackedTensor)

@@ -1,0 +1,161 @@
+"""Replacing a graph and its data files so that, at every moment, the path holds one whole model.
+
+Everything is first written under fresh names and flushed. If the data's names are free, the data is renamed,
+and renaming the graph is the commit. If the old model still holds them, the save takes a detour:
+
+1. Rename a graph that refers to the fresh names. This is the commit; the old data has no reader now.
+2. Give each data file its final name as a second link (or a copy, where there are no links).
+3. Rename a graph that refers to the final names, and drop the fresh ones.
+"""
+
+import contextlib
+import errno
+import itertools
+import os
+import secrets
+import shutil
+import stat
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import BinaryIO
+
+TEMPORARY = r"\.new-[0-9a-f]{8}-\d+\.(data|safetensors|tmp)"
+
+
+class Transaction:
+    """Write the data with `new_data_file`, call `commit`, and whatever happened call `finish`."""
+
+    def __init__(self, out: Path, names: Sequence[str], folder: int | None) -> None:
+        self._out, self._folder = out, folder
+        self._finals = [out.with_name(name) for name in names]
+        self._token = secrets.token_hex(4)
+        self._temporaries: list[Path] = []
+        self._placed: list[Path] = []
+        # Each graph whose rename was attempted, with the data that it refers to.
+        self._attempts: list[tuple[Path, list[Path]]] = []
+        self.staged: list[Path] = []
+        self.graph_size = 0
+
+    @contextlib.contextmanager
+    def new_data_file(self) -> Iterator[BinaryIO]:
+        final = self._finals[len(self.staged)]
+        self.staged.append(self._fresh(final.suffix))
+        with self._create(self.staged[-1], like=final) as stream:
+            yield stream
+
+    def commit(self, graph: Callable[[list[str]], bytes], *, detour: bool) -> None:
+        """`graph` gives the graph file's content for data files of the given names."""
+        interim_graph = self._stage_graph(graph, self.staged) if detour else None
+        final_graph = self._stage_graph(graph, self._finals)
+        if interim_graph:
+            self._publish(interim_graph, self.staged)
+        for staged, final in zip(self.staged, self._finals, strict=True):
+            self._placed.append(final)
+            if detour:
+                self._link(staged, final)
+            else:
+                staged.replace(final)
+        self._publish(final_graph, self._finals)
+
+    def published(self) -> list[Path] | None:
+        """The data files of the new model, or None if the path still holds the old one.
+
+        This asks the disk, since an interrupt can come between a rename and any record of it.
+        """
+        for graph, data in reversed(self._attempts):
+            try:
+                graph.lstat()
+            except FileNotFoundError:
+                return data
+        return None
+
+    def finish(self, data: list[Path] | None, stale: Iterable[Path]) -> list[Path]:
+        """Remove what the published model does not need. Return the files that would not go."""
+        needed = set(data or ())
+        unneeded = [*self._temporaries, *self._placed, *(() if data is None else stale)]
+        return remove(path for path in unneeded if path not in needed)
+
+    def _fresh(self, suffix: str) -> Path:
+        name = f"{self._out.name}.new-{self._token}-{len(self._temporaries)}{suffix}"
+        self._temporaries.append(self._out.with_name(name))
+        return self._temporaries[-1]
+
+    @contextlib.contextmanager
+    def _create(self, path: Path, like: Path) -> Iterator[BinaryIO]:
+        """A new file, on disk when the block ends. A private model stays private."""
+        modes = (stat.S_IMODE(old.stat().st_mode) for old in (like, self._out) if old.is_file())
+        mode = next(modes, None)
+        with open(path, "xb", opener=lambda name, flags: os.open(name, flags, mode or 0o666)) as stream:
+            if mode is not None:
+                with contextlib.suppress(PermissionError):  # Some file systems have no modes.
+                    path.chmod(mode)
+            yield stream
+            stream.flush()
+            os.fsync(stream.fileno())
+
+    def _stage_graph(self, graph: Callable[[list[str]], bytes], data: list[Path]) -> Path:
+        path = self._fresh(".tmp")
+        with self._create(path, like=self._out) as stream:
+            self.graph_size = stream.write(graph([file.name for file in data]))
+        return path
+
+    def _publish(self, graph: Path, data: list[Path]) -> None:
+        if data:
+            self._sync_folder()
+        self._attempts.append((graph, data))
+        graph.replace(self._out)
+        self._sync_folder()
+
+    def _link(self, staged: Path, final: Path) -> None:
+        final.unlink(missing_ok=True)
+        try:
+            os.link(staged, final)
+        except OSError:
+            with staged.open("rb") as source, self._create(final, like=staged) as copy:
+                shutil.copyfileobj(source, copy, 1 << 20)
+
+    def _sync_folder(self) -> None:
+        """Make the renames so far outlast a power cut, on the file systems that can."""
+        if self._folder is not None:
+            try:
+                os.fsync(self._folder)
+            except OSError as error:
+                if error.errno not in (errno.EINVAL, errno.ENOTSUP):
+                    raise
+
+
+def remove(paths: Iterable[Path]) -> list[Path]:
+    """Remove the files, and return those that would not go."""
+    kept = []
+    for path in paths:
+        try:
+            path.unlink(missing_ok=True)
+        except OSError:
+            kept.append(path)
+    return kept
+
+
+@contextlib.contextmanager
+def locked_folder(folder: Path) -> Iterator[int | None]:
+    """Make the folder and keep other saves out of it. On failure, the folders that were made go again."""
+    made = list(itertools.takewhile(lambda path: not path.exists(), (folder, *folder.parents)))
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        if sys.platform == "win32":
+            yield None
+            return
+        import fcntl
+
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            with contextlib.suppress(OSError):  # Some network file systems have no locks.
+                fcntl.flock(descriptor, fcntl.LOCK_EX)
+            yield descriptor
+        finally:
+            os.close(descriptor)
+    except BaseException:
+        for path in made:
+            with contextlib.suppress(OSError):
+                path.rmdir()
+        raise
