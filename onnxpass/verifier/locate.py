@@ -29,9 +29,11 @@ from onnxpass.verifier.subject import FUNCTION, NAME_IN_FUNCTION, Subject
 from onnxpass.verifier.traces import Trace, distance, rounding
 
 Side = Literal["first", "second"]
+Suspects = dict[ir.Value, None]
 
 # A difference explains one that is up to this many times larger.
 _GAIN = 10
+_LAYOUT_OPS = frozenset({"Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze"})
 _NODE_IN_MESSAGE = re.compile(r"Name:'([^']+)'|[Nn]ode \(([^)]+)\)|node with name '([^']+)'")
 
 
@@ -88,7 +90,7 @@ class _Search:
     def _has_twin(self, value: ir.Value, trace: Trace, other: Trace) -> bool:
         return other.find(trace.result(value), self._noise(value, trace)) is not None
 
-    def _suspects(self, trace: Trace, other: Trace, outputs: list[ir.Value]) -> dict[ir.Value, None]:
+    def _suspects(self, trace: Trace, other: Trace, outputs: list[ir.Value]) -> Suspects:
         pending, seen = list(outputs), set(outputs)
         for value in pending:
             for operand in trace.computed_operands(value):
@@ -98,7 +100,7 @@ class _Search:
                         pending.append(operand)
         return dict.fromkeys(sorted(pending, key=trace.position))
 
-    def _counterparts(self, old: dict[ir.Value, None], new: dict[ir.Value, None]) -> Iterator[_Pair]:
+    def _counterparts(self, old: Suspects, new: Suspects) -> Iterator[_Pair]:
         """Pairs of values of one origin that differ, and of which at least one is a suspect."""
         old_keys, new_keys = self._keys(self._old), self._keys(self._new)
         for key, value in old_keys.items():
@@ -112,9 +114,11 @@ class _Search:
         frontier = {self._sources(value, self._old): value for value in reversed(old)}
         for value in new:
             if (sources := self._sources(value, self._new)) and sources in frontier:
-                yield _Pair(frontier[sources], value)
+                modules = {self._old.origin(frontier[sources])[0], self._new.origin(value)[0]}
+                if len(modules - {None}) < 2:
+                    yield _Pair(frontier[sources], value)
 
-    def _is_plausible(self, pair: _Pair, old: dict[ir.Value, None], new: dict[ir.Value, None]) -> bool:
+    def _is_plausible(self, pair: _Pair, old: Suspects, new: Suspects) -> bool:
         """A value with a twin elsewhere has another counterpart, unless its node now does nothing."""
         sides = ((pair.old, self._old, old), (pair.new, self._new, new))
         return all(value in suspects or trace.repeats_operand(value) for value, trace, suspects in sides)
@@ -164,35 +168,30 @@ class _Search:
                 return earlier
         return None
 
-    def _blame(self, pair: _Pair, old: dict[ir.Value, None], new: dict[ir.Value, None]) -> Difference | None:
+    def _blame(self, pair: _Pair, old: Suspects, new: Suspects) -> Difference | None:
         before, after = pair.old.producer(), pair.new.producer()
         error = compare(self._old.result(pair.old), self._new.result(pair.new))
-        was_dropped = pair.new not in new and self._old.origin(pair.old)[0] != self._new.origin(pair.new)[0]
-        if after is None or was_dropped or self._new.feeds(pair.new, self._old, pair.old):
-            if before is None:
-                return None
-            cause = "the second model lacks this step"
-            return _difference("first", before, self._old.scope(before), cause, error.max_abs_error)
-        # In a rewritten stretch nothing pairs up, so the fault is somewhere from its first node on.
-        start = pair.new
-        while (
-            before is not None
-            and before.op_type != after.op_type
-            and (
-                earlier := [
-                    v for v in self._new.computed_operands(start) if v in new and self._new.carries_data(v)
-                ]
-            )
-        ):
-            start = earlier[0]
-        node = self._new.node(start)
+        start = pair
+        if before is None or after is None or before.op_type != after.op_type:
+            # In a rewritten stretch nothing pairs up, so the fault is somewhere from its first step on.
+            start = _Pair(_first_step(pair.old, self._old, old), _first_step(pair.new, self._new, new))
+            if after is None or self._is_dropped(start):
+                lost = start.old.producer()
+                cause = "the second model lacks this step"
+                return lost and _difference("first", lost, self._old.scope(lost), cause, error.max_abs_error)
+        node = self._new.node(start.new)
         scope = scope_of(node) or (scope_of(before) if before else ()) or self._new.scope(node)
-        cause = (
-            self._cause(before, after)
-            if start is pair.new
-            else "no result from here on matches the first model"
-        )
+        cause = self._cause(start.old.producer(), node)
         return _difference("second", node, scope, error.mismatch or cause, error.max_abs_error)
+
+    def _is_dropped(self, start: _Pair) -> bool:
+        """Whether the second model's node is right, or is another module's, and no stand-in for the first's."""
+        if self._has_twin(start.old, self._old, self._new):
+            return False
+        if self._has_twin(start.new, self._new, self._old):
+            return not self._new.repeats_operand(start.new)
+        (old_module, old_op), (new_module, new_op) = self._old.origin(start.old), self._new.origin(start.new)
+        return old_op != new_op and new_module is not None and old_module not in (None, new_module)
 
     def _cause(self, before: ir.Node | None, after: ir.Node) -> str:
         if before is None or before.op_type != after.op_type:
@@ -205,6 +204,15 @@ class _Search:
                     f" than from {a.name!r}" if a.name != b.name else ""
                 )
         return "its attributes differ" if node_key(before) != node_key(after) else "its operands differ"
+
+
+def _first_step(value: ir.Value, trace: Trace, suspects: Suspects) -> ir.Value:
+    """The earliest suspect on the way to `value` that does more than move elements about."""
+    first = value
+    while earlier := [v for v in trace.computed_operands(value) if v in suspects and trace.carries_data(v)]:
+        value = earlier[0]
+        first = first if trace.node(value).op_type in _LAYOUT_OPS else value
+    return first
 
 
 def _difference(

@@ -100,9 +100,9 @@ class Planner:
             *(variant | square for variant in variants for square in squares),
             *(batch | squares[0] | sizes for batch in ({}, {Role.BATCH: 1}) for sizes in longer),
         ]
-        for settled, trusts_names in ((self._settled, True), (self._settled, False), ({}, True)):
-            for change in changes:
-                yield self._completed(Plan(_FIRST | change | settled, trusts_names))
+        for some in (changes[:1], changes[1:]):
+            for settled, trusts_names in ((self._settled, True), (self._settled, False), ({}, True)):
+                yield from (self._completed(Plan(_FIRST | change | settled, trusts_names)) for change in some)
 
     def changes(self, plan: Plan) -> list[list[dict[Role, int]]]:
         """For each role that is free, other sizes for it, the likeliest first."""

@@ -129,14 +129,6 @@ class Trace:
             distance(self.result(operand), self.result(value)) == 0 for operand in self.operands(value)
         )
 
-    def feeds(self, value: ir.Value, other: "Trace", reader: ir.Value) -> bool:
-        """Whether `value` is what the node of `reader`, in the other model, starts from."""
-        return not self.repeats_operand(value) and any(
-            distance(other.result(operand), self.result(value)) <= rounding(self.result(value), 0)
-            and other.origin(operand)[1] == self.origin(value)[1]
-            for operand in other.operands(reader)
-        )
-
     def same_operand(self, value: ir.Value, other: "Trace", partner: ir.Value) -> bool:
         """False only if the two are known to hold other numbers."""
         a, b = self._numbers(value), other._numbers(partner)

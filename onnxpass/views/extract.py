@@ -1,0 +1,26 @@
+"""What `onnxpass extract` wrote."""
+
+from rich.console import Console
+
+from onnxpass.passes.extract import Extract
+from onnxpass.storage import Saved
+from onnxpass.units import format_size
+from onnxpass.views.output import count, plain, show_line, table
+
+
+def show_extract(console: Console, extracted: Extract, saved: Saved) -> None:
+    graph, module = extracted.model.graph, extracted.module
+    ports = table("", "name", "type", "shape")
+    for side, values in (("input", graph.inputs), ("output", graph.outputs)):
+        for value in values:
+            ports.add_row(side, plain(value.name), plain(value.type), plain(value.shape or "[]"))
+    console.print(ports)
+    if extracted.calls > 1:
+        show_line(
+            console, "note", "dim", f"the model calls it {extracted.calls} times; this is the first call"
+        )
+    for note in saved.notes:
+        show_line(console, "note", "dim", note)
+    what = (module.path or "the root") + (f" ({module.class_name})" if module.class_name else "")
+    size = f"{count(len(graph), 'node')}, {format_size(saved.bytes_written)}"
+    show_line(console, "wrote", "bold green", f"{saved.files[0]}: {what}, {size}")
