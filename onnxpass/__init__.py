@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from onnxpass.analysis.constants import constant_value
     from onnxpass.analysis.modules import Module, module_tree
     from onnxpass.exporter import axes_to_shapes, custom_op, export, shapes_to_axes
+    from onnxpass.exporter.hf import export_pretrained
     from onnxpass.pipeline.runner import Pipeline
     from onnxpass.storage import load, save
     from onnxpass.verifier import verify
@@ -30,6 +31,7 @@ __all__ = [
     "constant_value",
     "custom_op",
     "export",
+    "export_pretrained",
     "load",
     "module_tree",
     "passes",
@@ -49,6 +51,7 @@ if not TYPE_CHECKING:
             "constant_value": "analysis.constants",
             "custom_op": "exporter",
             "export": "exporter",
+            "export_pretrained": "exporter.hf",
             "load": "storage",
             "module_tree": "analysis.modules",
             "passes": None,

@@ -103,7 +103,8 @@ def _module(
     module: Module, model: ir.Model, passed: Mapping[ir.Value | None, ir.Value | None]
 ) -> tuple[ModuleSummary, dict[ir.Value, int]]:
     """The summary, and the weights that the module reads. `passed` says what a body's inputs stand for."""
-    weights, own = {}, 0
+    weights: dict[ir.Value, int] = {}
+    own = 0
     for node in module.own_nodes:
         read = [passed.get(value, value) for value in node.inputs]
         if (function := model.functions.get(node.op_identifier())) is not None:

@@ -1,7 +1,7 @@
 """Arguments in, exit status out. Commands import what they need when they run, so `--help` is instant."""
 
 import argparse
-import importlib
+import importlib.util
 import logging
 import os
 import sys
@@ -13,6 +13,9 @@ from onnxpass.errors import InputError, OnnxPassError, did_you_mean, one_line
 _COMMANDS = {
     "run": "rewrite a model with passes, or only repack its weights",
     "inspect": "show a model's modules, inputs, outputs and functions",
+    "verify": "compare two models in onnxruntime, and find where they first differ",
+    "extract": "write one module as a model of its own",
+    "export": "export a Hugging Face model",
     "passes": "list the passes and their options",
 }
 _STATUSES = "exit status: 0 done; 1 a pass failed or results differ; 2 bad usage or input"
@@ -64,9 +67,15 @@ def build_parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argument
     subparsers = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
     commands: dict[str, argparse.ArgumentParser] = {}
     for name, summary in _COMMANDS.items():
+        if importlib.util.find_spec(f"{__name__}.{name}") is None:
+            continue
         module = importlib.import_module(f"{__name__}.{name}")
         commands[name] = command = subparsers.add_parser(
-            name, help=summary, description=summary.capitalize() + ".", epilog=_STATUSES, allow_abbrev=False
+            name,
+            help=summary,
+            description=f"{summary[0].upper()}{summary[1:]}.",
+            epilog=_STATUSES,
+            allow_abbrev=False,
         )
         module.add_arguments(command)
         command.add_argument(

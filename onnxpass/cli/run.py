@@ -1,13 +1,16 @@
 """`onnxpass run`."""
 
 import argparse
+import contextlib
 import shlex
+import sys
 import time
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from onnxpass.cli.pass_flags import add_pass_flags, build_pipeline
 from onnxpass.cli.storage_flags import add_storage_flags, storage_options
+from onnxpass.cli.verify import add_verify_flags, verify_options
 from onnxpass.errors import InputError, PassError
 
 if TYPE_CHECKING:
@@ -26,14 +29,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print the summary as JSON")
     add_pass_flags(parser)
     add_storage_flags(parser)
+    parser.add_argument("--verify", action="store_true", help="write only if onnxruntime gives equal results")
+    parser.add_argument(
+        "--verify-each", action="store_true", help="verify after every pass, and name the culprit"
+    )
+    add_verify_flags(parser)
 
 
 def execute(args: argparse.Namespace) -> int:
     start = time.perf_counter()
-    output, layout = _output_path(args), storage_options(args)
+    output, layout, verifying = _output_path(args), storage_options(args), _verify_options(args)
 
     from onnxpass.collector import collection_paused
-    from onnxpass.pipeline.hooks import Dump, Trail
+    from onnxpass.pipeline.hooks import Dump, Trail, Unverified, Verifier
     from onnxpass.pipeline.runner import Hook, count_nodes, run
     from onnxpass.storage import load, save
     from onnxpass.views.output import print_json, stderr, stdout
@@ -41,30 +49,49 @@ def execute(args: argparse.Namespace) -> int:
     from onnxpass.views.steps import Spinner
     from onnxpass.views.transfer import transfer_bar
 
-    pipeline = build_pipeline(args)
-    spinner, trail = Spinner(stderr()), Trail()
-    hooks: list[Hook] = [spinner, trail, *([Dump(args.dump_after)] if args.dump_after else [])]
-    with collection_paused(), spinner.showing(f"reading {args.model}"):
-        model = load(args.model)
+    spinner, trail, saved = Spinner(stderr()), Trail(), None
+    # What a user's pass prints must not land in the JSON.
+    with collection_paused(), contextlib.redirect_stdout(sys.stderr if args.json else sys.stdout):
+        pipeline = build_pipeline(args)
+        with spinner.showing(f"reading {args.model}"):
+            model = load(args.model)
+            verifier = Verifier(args.model, verifying, after_each=args.verify_each) if verifying else None
         nodes_before = count_nodes(model)
+        warnings: tuple[str, ...] = ()
+        hooks: list[Hook | None] = [trail, args.dump_after and Dump(args.dump_after), verifier, spinner]
         try:
-            report = run(pipeline, model, hooks).report
+            with spinner.showing("starting"):
+                warnings = run(pipeline, model, [hook for hook in hooks if hook]).report.warnings
+            if verifier:
+                with spinner.showing("verifying"):
+                    verifier.finish(model)
         except PassError as error:
             raise PassError(
                 f"{error}; nothing was written; to reproduce: {_reproducer(args, trail)}"
             ) from error
+        except Unverified:
+            pass  # The summary tells, and nothing is saved.
+        else:
+            if not args.dry_run:
+                with transfer_bar(stderr()) as progress:
+                    saved = save(model, output, progress=progress, **layout)
 
-    saved = None
-    if not args.dry_run:
-        with collection_paused(), transfer_bar(stderr()) as progress:
-            saved = save(model, output, progress=progress, **layout)
-
-    summary = RunSummary.of(args.model, model, nodes_before, report, saved, None, time.perf_counter() - start)
+    seconds = time.perf_counter() - start
+    summary = RunSummary.of(args.model, model, nodes_before, trail.steps, warnings, verifier, saved, seconds)
     if args.json:
         print_json(summary)
     else:
         show_run(stdout(), summary)
-    return 0
+    return 0 if summary.verification is None else summary.verification.exit_status
+
+
+def _verify_options(args: argparse.Namespace) -> dict[str, Any] | None:
+    options = verify_options(args)
+    if args.verify or args.verify_each:
+        return options
+    if any(value not in (None, 0, [], {}) for value in options.values()):
+        raise InputError("the verification flags do nothing without --verify; add it")
+    return None
 
 
 def _output_path(args: argparse.Namespace) -> Path:

@@ -74,8 +74,8 @@ def is_script_function(item: object) -> bool:
 def _rule_pass(rule: Any, name: str | None) -> type[Pass]:
     from onnxscript import rewriter
 
-    summary = rule.__doc__ if isinstance(rule, type) else None
-    rule = rule.rule() if isinstance(rule, type) else rule
+    is_class = isinstance(rule, type)
+    summary, rule = (rule.__doc__, rule.rule()) if is_class else (None, rule)
     rules = rule if isinstance(rule, rewriter.RewriteRuleSet) else rewriter.RewriteRuleSet([rule])
 
     def call(self: Pass, model: ir.Model) -> Result[RewriteReport]:

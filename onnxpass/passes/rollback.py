@@ -52,13 +52,10 @@ class _Snapshot:
 
     def restore(self) -> None:
         self._take_apart()
-        for value, name, value.type, value.shape, value.const_value in self.values:
-            value.name = name
-        for node, (
-            node.domain,
-            node.op_type,
-            node.overload,
-        ), node.name, inputs, attributes, metadata in self.nodes:
+        for value, name, kind, shape, tensor in self.values:
+            value.type, value.shape, value.const_value, value.name = kind, shape, tensor, name
+        for node, identifier, name, inputs, attributes, metadata in self.nodes:
+            (node.domain, node.op_type, node.overload), node.name = identifier, name
             node.resize_inputs(len(inputs))
             for index, operand in enumerate(inputs):
                 node.replace_input_with(index, operand)
@@ -71,7 +68,8 @@ class _Snapshot:
             graph.outputs.extend(outputs)
         for table, content in self.tables:
             _refill(table, content)
-        for function, (function.domain, function.name, function.overload), attributes in self.signatures:
+        for function, identifier, attributes in self.signatures:
+            function.domain, function.name, function.overload = identifier
             _refill(function.attributes, attributes)
         _refill(self.model.functions, self.functions)
         self.model.graph, self.model.ir_version = self.main, self.ir_version

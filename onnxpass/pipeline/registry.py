@@ -4,6 +4,7 @@ import functools
 import importlib.metadata
 import inspect
 import re
+import sys
 from collections.abc import Iterator
 
 import onnx_ir as ir
@@ -84,6 +85,11 @@ def _ir_passes() -> dict[str, PassClass]:
 
 
 def _installed() -> dict[str, importlib.metadata.EntryPoint]:
+    return _installed_on(tuple(sys.path))
+
+
+@functools.lru_cache(maxsize=1)
+def _installed_on(search_path: tuple[str, ...]) -> dict[str, importlib.metadata.EntryPoint]:
     entries = importlib.metadata.entry_points(group=ENTRY_POINTS)
     return {canonical(entry.name): entry for entry in sorted(entries, key=lambda entry: entry.name)}
 
@@ -98,7 +104,7 @@ def _load_installed(entry: importlib.metadata.EntryPoint) -> PassClass:
         ) from error
 
 
-def _subclasses(cls: type[Pass]) -> Iterator[type[Pass]]:
+def _subclasses(cls: type) -> Iterator[PassClass]:
     for subclass in cls.__subclasses__():
         yield subclass
         yield from _subclasses(subclass)

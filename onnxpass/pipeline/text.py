@@ -50,7 +50,8 @@ class Source:
 
     def _items(self, read: Callable[[], T], closer: str) -> list[T]:
         """Items up to `closer`, or the end. Commas between them are optional."""
-        opened, items = self._at - 1, []
+        opened = self._at - 1
+        items: list[T] = []
         while True:
             while self._take(",") or self._take(";"):
                 pass

@@ -22,7 +22,7 @@ def plain(text: object, style: str = "") -> Text:
 
 
 class _PlainConsole(Console):
-    def render_str(self, text: str, *, style: Any = "", **_: Any) -> Text:  # type: ignore[override]
+    def render_str(self, text: str, *, style: Any = "", **_: Any) -> Text:
         return Text("\n", style).join(plain(line) for line in text.split("\n"))
 
 

@@ -1,6 +1,7 @@
 """The summary of `onnxpass run`. Its fields are the keys of the JSON."""
 
 import dataclasses
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -8,7 +9,8 @@ import onnx_ir as ir
 from rich.console import Console
 
 from onnxpass.analysis.summary import FunctionSummary, summarize_functions
-from onnxpass.pipeline.runner import PipelineReport, Step, count_nodes
+from onnxpass.pipeline.hooks import Verifier
+from onnxpass.pipeline.runner import Step, count_nodes
 from onnxpass.storage import Saved
 from onnxpass.units import format_size
 from onnxpass.views.output import count, show_line
@@ -30,6 +32,7 @@ class RunSummary:
     functions: tuple[FunctionSummary, ...]
     passes: tuple[Step, ...]
     verification: "Verification | None"
+    first_wrong_pass: str | None
     notes: tuple[str, ...]
     warnings: tuple[str, ...]
 
@@ -39,9 +42,10 @@ class RunSummary:
         source: Path,
         model: ir.Model,
         nodes_before: int,
-        report: PipelineReport,
+        steps: Sequence[Step],
+        warnings: tuple[str, ...],
+        verifier: Verifier | None,
         saved: Saved | None,
-        verification: "Verification | None",
         seconds: float,
     ) -> "RunSummary":
         saved = saved or Saved((), 0)
@@ -54,10 +58,11 @@ class RunSummary:
             nodes_before=nodes_before,
             nodes_after=count_nodes(model),
             functions=summarize_functions(model),
-            passes=report.steps,
-            verification=verification,
+            passes=tuple(steps),
+            verification=verifier.verification if verifier else None,
+            first_wrong_pass=verifier.culprit if verifier else None,
             notes=saved.notes,
-            warnings=report.warnings,
+            warnings=warnings,
         )
 
 
@@ -69,6 +74,8 @@ def show_run(console: Console, run: RunSummary) -> None:
         from onnxpass.views.verification import show_verification
 
         show_verification(console, run.verification)
+    if run.first_wrong_pass:
+        show_line(console, "first pass that changed the results", "bold red", run.first_wrong_pass)
     for note in run.notes:
         show_line(console, "note", "cyan", note)
     facts = [

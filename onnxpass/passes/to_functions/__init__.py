@@ -11,6 +11,7 @@ The first three steps only look, and may guess: a poor guess costs a second body
 
 import collections
 import dataclasses
+import itertools
 from collections.abc import Iterator, Mapping
 from typing import Annotated, Literal
 
@@ -31,6 +32,7 @@ from onnxpass.passes.to_functions.select import (
     find,
     function_domain,
     function_name,
+    is_outlined,
     outermost,
 )
 
@@ -79,7 +81,7 @@ class ToFunctions(Pass):
                 splits |= {scope[-1].path: count for (_, scope), count in calls.items() if count > 1}
                 outliner.outline(regions, roles)
         if targets and not outliner.made:
-            notes.append("the selected modules are functions already, or have no nodes of their own")
+            notes.append("the selected modules compute only constants and sizes, which make no function")
         report = ToFunctionsReport(
             functions=tuple(outliner.made),
             splits=splits,
@@ -99,7 +101,9 @@ class ToFunctions(Pass):
         # Where two selectors find one module, one that names the function wins.
         for selector in sorted(self._selectors(), key=lambda selector: selector.new_name is None):
             modules = self._modules_for(selector.pattern, index, roles, notes)
-            for module in modules:
+            if any(map(is_outlined, modules)):
+                notes.append(f"modules that {selector.pattern!r} selects are functions already")
+            for module in itertools.filterfalse(is_outlined, modules):
                 domain = self.domain or function_domain(modules[0] if selector.new_name else module)
                 for site in index.sites[module]:
                     targets.setdefault(site, Target(selector.new_name or function_name(module), domain))

@@ -1,12 +1,12 @@
 """The `auto` selector: the outermost modules that have submodules and two calls that share a body."""
 
 from onnxpass.analysis.modules import Module, ModuleIndex, kind_of
-from onnxpass.analysis.scopes import MODULE_CALL
 from onnxpass.passes.editing import detach
 from onnxpass.passes.to_functions.cut import Target, cut
 from onnxpass.passes.to_functions.region import Region
 from onnxpass.passes.to_functions.repeats import split_repeats
 from onnxpass.passes.to_functions.roles import Roles
+from onnxpass.passes.to_functions.select import is_outlined
 from onnxpass.passes.to_functions.share import share
 
 
@@ -18,7 +18,7 @@ def repeated_blocks(index: ModuleIndex, roles: Roles, *, exact: bool) -> list[Mo
         kinds: dict[str, list[Module]] = {}
         for module in frontier:
             kinds.setdefault(kind_of(module), []).append(module)
-        done = {kind for kind, modules in kinds.items() if any(map(_is_a_call, modules))}
+        done = {kind for kind, modules in kinds.items() if any(map(is_outlined, modules))}
         for module in frontier:
             if kind_of(module) not in done:
                 _add_deeper_instances(module, kinds)
@@ -52,10 +52,6 @@ def _add_deeper_instances(top: Module, kinds: dict[str, list[Module]]) -> None:
             kinds[kind_of(module)].append(module)
         else:
             pending += module.children
-
-
-def _is_a_call(module: Module) -> bool:
-    return any(MODULE_CALL in node.metadata_props for node in module.own_nodes)
 
 
 def _is_called_again(module: Module, index: ModuleIndex, roles: Roles) -> bool:

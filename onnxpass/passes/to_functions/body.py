@@ -138,7 +138,7 @@ class Body(Copier):
                 attribute = self._refer(settings[0].name, settings, wanted)
             self._constants[key] = self._add_node("Constant", [], [attribute], wanted)
             shapes = [
-                ir.Value(type=ir.TensorType(tensor.dtype), shape=ir.Shape(tensor.shape.dims))
+                ir.Value(type=ir.TensorType(tensor.dtype), shape=ir.Shape(tensor.shape.numpy()))
                 for tensor in tensors
             ]
             generalize(self._constants[key], shapes)

@@ -25,10 +25,10 @@ def complete(groups: Sequence[Sequence[Instance]], wiring: Wiring) -> list[ir.No
     """Add stand-ins to the instances that are the start of a larger one, and return those nodes."""
     largest_first = sorted((group[0] for group in groups), key=lambda instance: -len(instance.core))
     outputs: dict[int, dict[Instance, ir.Node]] = {}
-    for template in largest_first:
-        for node, tree in wiring.trees(template).items():
-            if _is_read_outside(node, template):
-                outputs.setdefault(tree, {}).setdefault(template, node)
+    for candidate in largest_first:
+        for node, tree in wiring.trees(candidate).items():
+            if _is_read_outside(node, candidate):
+                outputs.setdefault(tree, {}).setdefault(candidate, node)
 
     stand_ins: list[ir.Node] = []
     for instance in (instance for group in groups for instance in group):

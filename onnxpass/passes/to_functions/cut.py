@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from onnxpass.analysis.graphs import operands, producers, subgraphs
 from onnxpass.analysis.modules import Site
-from onnxpass.analysis.scopes import MODULE_CALL, Scope, scope_of
+from onnxpass.analysis.scopes import Scope, scope_of
 from onnxpass.passes.editing import live_nodes
 from onnxpass.passes.to_functions.cycles import split_cycles
 from onnxpass.passes.to_functions.hoisting import shared_work
@@ -55,7 +55,7 @@ def _label(
     """Sort the nodes into those of each selected module, those that one may adopt, and the rest."""
     modules: dict[Scope, Region] = {}
     selected: dict[Scope, Scope | None] = {}
-    already_calls, strays, others = set(), set(), []
+    strays, others = set(), []
     for node in nodes:
         scope = scope_of(node)
         if scope not in selected:
@@ -69,11 +69,8 @@ def _label(
         if module not in modules:
             modules[module] = Region(graph, module, [], *targets[module])
         modules[module].nodes.append(node)
-        if MODULE_CALL in node.metadata_props and scope == module:
-            already_calls.add(module)
     # A subgraph that may move into a body as a whole is not also cut.
-    others = [node for node in others if node not in strays or not modules]
-    return [region for scope, region in modules.items() if scope not in already_calls], strays, others
+    return list(modules.values()), strays, [node for node in others if node not in strays or not modules]
 
 
 def _adopt(nodes: Sequence[ir.Node], strays: set[ir.Node], regions: Sequence[Region], roles: Roles) -> None:

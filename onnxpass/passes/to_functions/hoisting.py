@@ -30,7 +30,7 @@ def shared_work(regions: Sequence[Region], roles: Roles) -> set[ir.Node]:
 
     hoisted: set[ir.Node] = set()
     served: dict[_Place, set[Region]] = collections.defaultdict(set)
-    for region in dict.fromkeys(owners[maker] for value in borrowed if (maker := value.producer())):
+    for region in dict.fromkeys(owners[node] for value in borrowed if (node := value.producer()) is not None):
         light = _light_nodes(region, roles)
         for reader, index, value, maker in _reads(region, roles):
             if value in borrowed and maker in light:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from onnxpass.analysis.modules import Module, kind_of
+from onnxpass.analysis.scopes import MODULE_CALL
 from onnxpass.errors import InputError, nearest
 
 AUTO = "auto"
@@ -48,6 +49,11 @@ def outermost(root: Module, matches: set[Module]) -> list[Module]:
         else:
             pending.extend(reversed(module.children))
     return found
+
+
+def is_outlined(module: Module) -> bool:
+    """Whether the module is a call already. What it still owns besides is work that was hoisted out."""
+    return any(MODULE_CALL in node.metadata_props for node in module.own_nodes)
 
 
 def function_name(module: Module) -> str:

@@ -1,0 +1,30 @@
+from typing import NamedTuple
+
+import pytest
+
+from onnxpass.cli import main
+from onnxpass.pipeline import registry
+
+
+class Outcome(NamedTuple):
+    status: int
+    out: str
+    err: str
+
+
+@pytest.fixture
+def command(capsys, tmp_path, monkeypatch):
+    """Runs `onnxpass ARGUMENTS` in an empty folder."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments):
+        status = main([str(argument) for argument in arguments])
+        return Outcome(status, *capsys.readouterr())
+
+    return run
+
+
+@pytest.fixture(autouse=True)
+def fresh_registry(monkeypatch):
+    monkeypatch.setattr(registry, "_added", {})
+    monkeypatch.setattr(registry, "named_objects", {})

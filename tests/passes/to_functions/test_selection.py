@@ -1,0 +1,129 @@
+import onnx_ir as ir
+import pytest
+
+import onnxpass
+from onnxpass import InputError
+from onnxpass.analysis.graphs import all_nodes
+from onnxpass.analysis.scopes import CLASSES, PATHS, scope_of
+from onnxpass.passes import ToFunctions
+from onnxpass.testing import parse_model
+from tests.support import LLAMA, LLAMA_FEEDS, RAW_LLAMA, apply_exactly, serialized
+
+LLAMA_MODULE = "transformers.models.llama.modeling_llama"
+
+
+def made(report):
+    return {function.name: len(function.calls) for function in report.functions}
+
+
+@pytest.mark.parametrize(
+    ("select", "expected"),
+    [
+        ("LlamaAttention", {"LlamaAttention": 4}),
+        ("Attention", {"LlamaAttention": 4}),
+        (f"{LLAMA_MODULE}.LlamaMLP", {"LlamaMLP": 4}),
+        ("Llama*Layer", {"LlamaDecoderLayer": 4}),
+        ("model.layers.*.mlp", {"LlamaMLP": 4}),
+        ("layers.*", {"LlamaDecoderLayer": 4}),
+        ("layers.[12]", {"LlamaDecoderLayer": 2}),
+        ("model.layers.3", {"LlamaDecoderLayer": 1}),
+        ("MLP=Feed, RMSNorm", {"Feed": 4, "LlamaRMSNorm": 9}),
+        ("MLP,mlp=Feed", {"Feed": 4}),
+        ("auto", {"LlamaDecoderLayer": 4}),
+        ("auto,Attention", {"LlamaDecoderLayer": 4, "LlamaAttention": 4}),
+    ],
+)
+@pytest.mark.parametrize("path", [LLAMA, RAW_LLAMA], ids=["optimized", "raw"])
+def test_selectors_on_a_real_export(path, select, expected):
+    model = onnxpass.load(path)
+    assert made(apply_exactly(ToFunctions(select), model, LLAMA_FEEDS)) == expected
+    once = serialized(model)
+    assert not ToFunctions(select)(model).modified
+    assert serialized(model) == once
+
+
+def test_a_class_selects_and_gives_the_domain():
+    mlp = type("LlamaMLP", (), {"__module__": LLAMA_MODULE})
+    (function,) = ToFunctions(mlp)(onnxpass.load(LLAMA)).report.functions
+    assert (function.name, function.domain) == ("LlamaMLP", LLAMA_MODULE)
+    (function,) = ToFunctions({mlp: "Feed"}, domain="com.example")(onnxpass.load(LLAMA)).report.functions
+    assert (function.name, function.domain) == ("Feed", "com.example")
+
+
+def test_a_later_run_selects_inside_a_body():
+    model = ToFunctions("DecoderLayer")(onnxpass.load(LLAMA)).model
+    report = apply_exactly(ToFunctions("model.layers.*.mlp"), model, LLAMA_FEEDS)
+    assert report.functions[0].inputs[1:] == ("gate_proj.weight", "up_proj.weight", "down_proj.weight")
+
+
+def test_a_later_run_wraps_earlier_calls():
+    model = ToFunctions("Attention")(onnxpass.load(LLAMA)).model
+    assert made(apply_exactly(ToFunctions("auto"), model, LLAMA_FEEDS)) == {"LlamaDecoderLayer": 4}
+
+
+def test_runs_in_the_pass_manager_of_onnx_ir():
+    result = ir.passes.PassManager([ToFunctions("MLP")], steps=3)(ir.load(LLAMA))
+    assert [function.name for function in result.model.functions.values()] == ["LlamaMLP"]
+
+
+def test_takes_the_outermost_and_says_so():
+    model = parse_model(
+        'g (float[2] x) => (float[2] y) { ["a.self"] t = Sin(x) ["a"] y = Cos(t) }',
+        {"a": "m.BertAttention", "a.self": "m.BertSelfAttention"},
+    )
+    report = apply_exactly(ToFunctions("Attention"), model)
+    assert made(report) == {"BertAttention": 1}
+    assert "BertSelfAttention inside BertAttention" in report.notes[0]
+
+
+def test_auto_may_find_nothing():
+    model = parse_model(
+        'g (float[2] x) => (float[2] y) { ["a"] t = Sin(x) ["b"] y = Sin(t) }', {"a": "m.A", "b": "m.A"}
+    )
+    result = ToFunctions("auto")(model)
+    assert not result.modified
+    assert "auto found no module" in result.report.notes[0]
+
+
+def test_no_match_lists_near_names_and_repeated_blocks():
+    with pytest.raises(InputError, match=r"nearest names are LlamaAttention.*LlamaDecoderLayer x4"):
+        ToFunctions("Atention")(onnxpass.load(LLAMA))
+
+
+def test_torchscript_paths_come_from_node_names():
+    model = onnxpass.load(RAW_LLAMA)
+    for index, node in enumerate(list(all_nodes(model))):
+        paths = [frame.path for frame in scope_of(node)] or [""]
+        steps = (
+            inner.removeprefix(outer).lstrip(".") for outer, inner in zip(paths, paths[1:], strict=False)
+        )
+        node.metadata_props.clear()
+        node.name = "/".join(["", *steps, f"{node.op_type}_{index}"])
+    assert made(apply_exactly(ToFunctions("auto,*.mlp"), model, LLAMA_FEEDS)) == {"mlp": 4, "layers": 4}
+
+
+def test_a_sequential_does_not_repeat_its_name_in_the_path():
+    node = ir.node("Conv", [], name="/layer1/layer1.0/conv1/Conv")
+    assert [frame.path for frame in scope_of(node)] == ["", "layer1", "layer1.0", "layer1.0.conv1"]
+
+
+def test_no_scopes_says_how_to_export():
+    with pytest.raises(InputError, match="dynamo=True"):
+        ToFunctions("auto")(parse_model("g (float[2] x) => (float[2] y) { y = Sin(x) }"))
+
+
+@pytest.mark.parametrize("text", ["", "[", "[1, 2]", "__import__('os')", "['a']", "{'a': 1}", "[" * 5000])
+def test_malformed_metadata_is_refused(text):
+    model = onnxpass.load(LLAMA)
+    next(node for node in model.graph if node.metadata_props[CLASSES].count(",") > 2).metadata_props[
+        PATHS
+    ] = text
+    with pytest.raises(InputError, match="malformed"):
+        ToFunctions("auto")(model)
+
+
+@pytest.mark.parametrize("options", [{"select": ""}, {"select": "A="}, {"select": "A=b c"}, {"select": 3},
+                                     {"select": "A", "share": "all"}, {"select": "A", "domain": ""}])  # fmt: skip
+def test_bad_options_are_refused_at_once(options):
+    with pytest.raises(InputError):
+        ToFunctions(**options)

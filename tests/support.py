@@ -1,0 +1,50 @@
+"""Shared by the tests: the fixtures, and the judges (onnxruntime and the ONNX checker)."""
+
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+import onnxruntime
+
+ROOT = Path(__file__).parent.parent
+LLAMA = ROOT / "fixtures" / "llama.onnx"
+RAW_LLAMA = ROOT / "fixtures" / "llama.raw.onnx"
+LLAMA_FEEDS = {"input_ids": np.arange(14).reshape(2, 7), "attention_mask": np.ones((2, 7), np.int64)}
+
+
+def serialized(model):
+    return ir.to_proto(model).SerializeToString()
+
+
+def results(model, feeds=None):
+    """The outputs in onnxruntime, of a model that passes the checker. Without feeds, seeded floats."""
+    source = serialized(model) if isinstance(model, ir.Model) else str(model)
+    onnx.checker.check_model(source, full_check=True)
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.intra_op_num_threads, options.log_severity_level = 1, 4
+    session = onnxruntime.InferenceSession(source, options)
+    if feeds is None:
+        random = np.random.default_rng(0)
+        shapes = {v.name: [d if isinstance(d, int) else 3 for d in v.shape] for v in session.get_inputs()}
+        feeds = {name: random.normal(size=shape).astype(np.float32) for name, shape in shapes.items()}
+    return session.run(None, feeds)
+
+
+def apply_exactly(step, model, feeds=None):
+    """Run a pass that must not change a bit of the results, and return its report."""
+    before = results(model, feeds)
+    report = step(model).report
+    for old, new in zip(before, results(model, feeds), strict=True):
+        np.testing.assert_array_equal(new, old, strict=True)
+    return report
+
+
+def op_types(graph):
+    return [node.op_type for node in graph if node.op_type != "Constant"]
+
+
+def function_named(model, name):
+    (function,) = (function for function in model.functions.values() if function.name == name)
+    return function
