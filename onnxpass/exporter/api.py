@@ -63,8 +63,8 @@ def export(
     docs/migration.md says what each does. These are new, or do more:
 
     Args:
-        export_modules_as_functions: True, or classes and selectors. Each call of such a module becomes a call
-            of a pinned function that takes `forward`'s tensors in their order.
+        export_modules_as_functions: True, or classes and selectors. Each call of such a module becomes a
+            call of a pinned function that takes `forward`'s tensors in their order.
         passes: Pipeline text, a pass or a list of either, to run after the optimizer.
         verify: Compare the saved model with the module, on the example, at a larger size and at size 1.
         fallback: If torch.export fails, trace with TorchScript.

@@ -42,7 +42,7 @@ class Captured:
 
 
 def capture(model: torch.nn.Module, example: Example) -> Captured:
-    """Try each way in turn. If all fail, raise the error of the non-strict capture of the example as given."""
+    """Try each way in turn. If all fail, raise the error of non-strict capture on the example as given."""
     resizer, errors = Resizer(example), []
     for strict in (False, True):
         for inputs in _choices_of_inputs(example):

@@ -13,7 +13,7 @@ from onnx_ir.passes.common import InlinePass, RemoveUnusedFunctionsPass
 
 from onnxpass.analysis.graphs import PINNED, all_nodes, nested_graphs
 from onnxpass.errors import ExportError
-from onnxpass.exporter import internals, recording
+from onnxpass.exporter import internals, lowering, recording
 from onnxpass.exporter.flat import ROOT, without_root
 from onnxpass.exporter.sizes import localize_sizes
 from onnxpass.exporter.warning import warn
@@ -41,13 +41,26 @@ def convert(program: Any, opset: int, translations: Translations) -> tuple[ir.Mo
 
 def set_opset(model: ir.Model, opset: int) -> None:
     """Convert the model and keep its functions, which onnxscript's converter would inline."""
-    functions = dict(model.functions)
-    model.functions.clear()
-    with _marks_kept(model):
-        onnxscript.version_converter.convert_version(model, opset, fallback=True)
-    model.functions.update(functions)
-    if (reached := model.opset_imports.setdefault("", opset)) != opset:
-        warn(f"the model could not be converted to opset_version={opset}, and has opset {reached}")
+    native = model.opset_imports.setdefault("", opset)
+    if opset < native:
+        try:
+            lowering.lower(model, opset)
+        except lowering.NotExpressible as error:
+            warn(
+                f"the model has opset {native} and not opset_version={opset}: {error}; "
+                "ask for a later opset, or pass dynamo=False"
+            )
+    elif opset > native:
+        functions, imports = dict(model.functions), dict(model.opset_imports)
+        model.functions.clear()
+        with _marks_kept(model):
+            onnxscript.version_converter.convert_version(model, opset, fallback=True)
+        model.functions.update(functions)
+        model.opset_imports.update(imports | model.opset_imports)
+        if (reached := model.opset_imports[""]) != opset:
+            warn(f"the model has opset {reached}: onnxscript could not convert it to opset_version={opset}")
+    for node in all_nodes(model):
+        node.version = None
 
 
 def adopt_functions(model: ir.Model) -> None:
@@ -77,7 +90,7 @@ def _require_unchanged_ops(function: ir.Function, opset: int) -> None:
 
 
 def _interface(op_type: str, opset: int) -> object:
-    """What changes when an op does more than take new types or options: its inputs and its default axis."""
+    """What changes when an op does more than gain types or options: its inputs and its default axis."""
     if not onnx.defs.has(op_type, opset):
         return None
     schema = onnx.defs.get_schema(op_type, opset)

@@ -20,7 +20,6 @@ from onnxpass.exporter.recording import (
     shown_by,
 )
 from onnxpass.exporter.selection import Selected, annotated_members
-from onnxpass.exporter.warning import warn
 from onnxpass.passes.editing import Names, remove_dead
 from onnxpass.passes.proof import proved
 from onnxpass.passes.to_functions.outline import Outliner
@@ -109,8 +108,6 @@ def form_functions(model: ir.Model, selected: Mapping[str, Selected]) -> set[str
         for held, region in zip(level, regions, strict=True):
             held.call.own_nodes += [made[region]] if region in made else []
     remove_dead([model.graph], Purity(model), list(model.graph.initializers.values()))
-    for text in outliner.warnings:
-        warn(text)
     return {held.call.path for level in levels.values() for held in level}
 
 

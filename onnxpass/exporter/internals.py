@@ -37,6 +37,14 @@ def user_inputs(program: Any) -> list[Any]:
     return [node.meta.get("val") for spec, node in pairs if spec.kind.name == "USER_INPUT"]
 
 
+def run(program: Any, inputs: Sequence[Any]) -> list[Any]:
+    """The user's outputs of a decomposed program, without its checks of the inputs' sizes."""
+    signature, weights, given = program.graph_signature, program.state_dict | program.constants, iter(inputs)
+    values = [next(given) if spec.target is None else weights[spec.target] for spec in signature.input_specs]
+    results = zip(signature.output_specs, program.graph_module(*values), strict=True)
+    return [result for spec, result in results if spec.kind.name == "USER_OUTPUT"]
+
+
 def registry_for(opset: int, translations: Mapping[Any, Callable[..., Any]]) -> Any:
     registry = copy.copy(_standard_registry(max(opset, LOWEST_NATIVE_OPSET)))
     registry.functions = {op: list(options) for op, options in registry.functions.items()}

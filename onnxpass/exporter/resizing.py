@@ -55,7 +55,7 @@ class Resizer:
         if 1 < len(small) <= _MAX_SEARCHED_AXES:
             groups += [[name for name in small if name != kept] for kept in small]
         grown = [
-            self._with(dict.fromkeys(group, 2), guess=guess) for group in groups for guess in (True, False)
+            self.changed(dict.fromkeys(group, 2), guess=guess) for group in groups for guess in (True, False)
         ]
         return _distinct([*grown, self.sizes])
 
@@ -63,20 +63,20 @@ class Resizer:
         """What to try, in order. Doubling keeps sums and multiples, so most models accept it."""
         sizes = self.sizes.items()
         tries = [
-            self._with({name: 2 * size + 1 + rank for rank, (name, size) in enumerate(sizes)}),
-            self._with({name: max(2 * size, 2) for name, size in sizes}),
-            self._with({name: size + self.axes[name].step for name, size in sizes}),
+            self.changed({name: 2 * size + 1 + rank for rank, (name, size) in enumerate(sizes)}),
+            self.changed({name: max(2 * size, 2) for name, size in sizes}),
+            self.changed({name: size + self.axes[name].step for name, size in sizes}),
         ]
-        tries += [self._with({name: max(2 * size, 2)}) for name, size in self._searched()]
+        tries += [self.changed({name: max(2 * size, 2)}) for name, size in self._searched()]
         return [sizes for sizes in _distinct(tries) if sizes != self.sizes]
 
     def ones(self) -> list[Sizes]:
         """All axes at size 1, then each alone."""
-        alone = [self._with({name: 1}) for name, _ in self._searched()]
-        return [s for s in _distinct([self._with(dict.fromkeys(self.sizes, 1)), *alone]) if s != self.sizes]
+        alone = [self.changed({name: 1}) for name, _ in self._searched()]
+        return [s for s in _distinct([self.changed(dict.fromkeys(self.sizes, 1)), *alone]) if s != self.sizes]
 
     def values(self, sizes: Sizes) -> dict[trees.Path, Any]:
-        """Copies of the example's tensors, cut or repeated to these sizes, so that ids and masks stay valid."""
+        """Copies of the example's tensors, cut or repeated to size, so that ids and masks stay valid."""
         values = {}
         for leaf in self._example.inputs:
             if leaf.is_tensor:
@@ -89,7 +89,8 @@ class Resizer:
     def _searched(self) -> Iterator[tuple[str, int]]:
         return itertools.islice(self.sizes.items(), _MAX_SEARCHED_AXES)
 
-    def _with(self, changes: Sizes, *, guess: bool = True) -> Sizes:
+    def changed(self, changes: Sizes, *, guess: bool = True) -> Sizes:
+        """The example's sizes with these changes, as near as the axes' ranges allow."""
         sizes = dict(self.sizes)
         for name, size in changes.items():
             axis = self.axes[name]

@@ -13,14 +13,13 @@ import onnx_ir as ir
 import torch
 
 from onnxpass.analysis.graphs import nested_graphs
-from onnxpass.analysis.scopes import inherit_origin
 from onnxpass.errors import ExportError
 from onnxpass.exporter import internals, trees
 from onnxpass.exporter.blame import export_error
 from onnxpass.exporter.probing import probe
 from onnxpass.exporter.recording import DOMAIN, Arguments
-from onnxpass.exporter.symbolic import Builder
-from onnxpass.passes.editing import Names, replace_values
+from onnxpass.exporter.symbolic import Builder, replace_nodes
+from onnxpass.passes.editing import Names
 
 _PLACEHOLDER = "StandIn"
 # The whole body of a plugin's function, where the module's own cannot be exported.
@@ -76,27 +75,17 @@ class StandIns:
 
         module.forward = forward
 
-    def expand(self, model: ir.Model, opset: int) -> None:
-        names = Names.of_values(model) if self._expansions else Names()
-        for graph in list(nested_graphs(model.graph)) if self._expansions else ():
-            replacements: dict[ir.Value, ir.Value] = {}
-            placeholders = [node for node in graph if (node.domain, node.op_type) == (DOMAIN, _PLACEHOLDER)]
-            for node in placeholders:
-                builder = Builder(model, opset, names)
-                inputs = [replacements.get(value, value) for value in node.inputs if value is not None]
-                results = self._expansions[node.attributes["key"].as_int()](
-                    builder, inputs, len(node.outputs)
-                )
-                for old, new in zip(node.outputs, results, strict=True):
-                    if new.producer() not in builder.nodes or new in replacements.values():
-                        (new,) = builder.node("", "Identity", [new], [], 1)
-                    new.name, new.type, new.shape = old.name, old.type, old.shape
-                    replacements[old] = new
-                for new_node in builder.nodes:
-                    inherit_origin(new_node, node)
-                graph.insert_before(node, builder.nodes)
-            replace_values(graph, replacements)
-            graph.remove(placeholders, safe=True)
+    def expand(self, model: ir.Model) -> None:
+        def build(builder: Builder, node: ir.Node) -> Sequence[ir.Value] | None:
+            if (node.domain, node.op_type) != (DOMAIN, _PLACEHOLDER):
+                return None
+            inputs = [value for value in node.inputs if value is not None]
+            return self._expansions[node.attributes["key"].as_int()](builder, inputs, len(node.outputs))
+
+        if self._expansions:
+            names = Names.of_values(model)
+            for graph in list(nested_graphs(model.graph)):
+                replace_nodes(graph, lambda: Builder(model, model.opset_imports[""], names), build)
 
     def _symbolic_forward(self, kind: Any, forward: Callable[..., Any]) -> Callable[..., Any]:
         skipped = 1 if kind.setup_context is torch.autograd.Function.setup_context else 0  # The context.

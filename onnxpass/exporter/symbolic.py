@@ -9,10 +9,11 @@ import onnx
 import onnx_ir as ir
 import torch
 
+from onnxpass.analysis.scopes import inherit_origin
 from onnxpass.errors import ExportError
 from onnxpass.exporter import internals, trees
 from onnxpass.exporter.selection import as_attribute
-from onnxpass.passes.editing import Names
+from onnxpass.passes.editing import Names, replace_values
 
 _TYPED_ATTRIBUTE = re.compile(r"(.+)_([ifstgz]|ty)")
 _CONVERSIONS: dict[str, Callable[[Any], Any]] = {"i": int, "f": float}
@@ -110,7 +111,7 @@ class Builder:
     def op(self, opname: str, *args: Any, outputs: int = 1, **attributes: Any) -> Any:
         domain, _, op_type = opname.rpartition("::")
         typed = [_attribute(key, value) for key, value in attributes.items() if value is not None]
-        inputs = [self._input(item) for arg in args for item in _spread(arg)]
+        inputs = [self.input(item) for arg in args for item in _spread(arg)]
         values = self.node("" if domain == "onnx" else domain, op_type, inputs, typed, outputs)
         return ScriptValue(values[0]) if outputs == 1 else tuple(map(ScriptValue, values))
 
@@ -132,10 +133,37 @@ class Builder:
         self._model.opset_imports.setdefault(domain, 1 if domain else self.opset)
         return outputs
 
-    def _input(self, arg: Any) -> ir.Value | None:
+    def input(self, arg: Any) -> ir.Value | None:
         if arg is None or isinstance(arg, ScriptValue):
             return arg and arg.value
         return self.node("", "Constant", [], [_attribute("value_t", arg)], 1)[0]
+
+
+def replace_nodes(
+    graph: ir.Graph,
+    new_builder: Callable[[], Builder],
+    build: Callable[[Builder, ir.Node], Sequence[ir.Value] | None],
+) -> None:
+    """Put in each node's place what `build` makes of it, unless that is None."""
+    replaced, replacements = [], dict[ir.Value, ir.Value]()
+    for node in list(graph):
+        builder = new_builder()
+        results = build(builder, node)
+        if results is None:
+            continue
+        taken = set()
+        for old, new in zip(node.outputs, results, strict=True):
+            if new.producer() not in builder.nodes or new in taken:
+                (new,) = builder.node("", "Identity", [new], [], 1)
+            new.name, new.type, new.shape = old.name, old.type, old.shape
+            replacements[old] = new
+            taken.add(new)
+        for new_node in builder.nodes:
+            inherit_origin(new_node, node)
+        graph.insert_before(node, builder.nodes)
+        replaced.append(node)
+    replace_values(graph, replacements)
+    graph.remove(replaced, safe=True)
 
 
 def add_function(model: ir.Model, function: Any) -> None:

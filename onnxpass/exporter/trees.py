@@ -50,7 +50,7 @@ def children(tree: Any) -> list[tuple[Any, Any]] | None:
         return list(enumerate(tree))
     if is_object(tree):
         return [(key, value) for key, value in tree.__dict__.items() if key not in _SETTINGS]
-    if isinstance(tree, _ATOMS) or isinstance(tree, type) or not dataclasses.is_dataclass(tree):
+    if isinstance(tree, (*_ATOMS, type)) or not dataclasses.is_dataclass(tree):
         return None
     return [(field.name, getattr(tree, field.name)) for field in dataclasses.fields(tree)]
 

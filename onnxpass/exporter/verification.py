@@ -1,27 +1,27 @@
 """Comparing the exported model with the eager module, and finding the first module that differs."""
 
 import collections
-import contextlib
 import dataclasses
 import functools
 import itertools
 import logging
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import onnx_ir as ir
 import torch
 
 from onnxpass.errors import OnnxPassError, VerificationError, one_line
-from onnxpass.exporter import finishing, internals, selection, trees
+from onnxpass.exporter import finishing, selection, trees
 from onnxpass.exporter.blame import module_label
-from onnxpass.exporter.flat import as_tensor, flat_outputs
+from onnxpass.exporter.eager import as_array, run_eagerly
+from onnxpass.exporter.flat import as_tensor
 from onnxpass.exporter.functions import recorded_calls, shown_at
 from onnxpass.exporter.recording import RESULT
 from onnxpass.exporter.request import Request, Traced
 from onnxpass.exporter.resizing import Resizer, Sizes
-from onnxpass.exporter.state import copy_buffers, preserved
+from onnxpass.exporter.state import preserved
 from onnxpass.exporter.tracing import trace
 from onnxpass.exporter.warning import warn
 from onnxpass.verifier.compare import Array, compare
@@ -73,7 +73,7 @@ def verify_export(saved: ModelOrPath, traced: Traced, request: Request, steps: f
 def _trials(module: Any, request: Request, resizer: Resizer, training: bool | None) -> list[_Trial]:
     def run(sizes: Sizes) -> _Trial:
         values, where = resizer.values(sizes), ", ".join(f"{name}={size}" for name, size in sizes.items())
-        expected = _run_eagerly(module, request, resizer.values(sizes), training)
+        expected = run_eagerly(module, request.example, resizer.values(sizes), training)
         return _Trial("on the example" if sizes == resizer.sizes else f"at {where}", values, expected)
 
     def accepted(tries: list[Sizes]) -> Iterator[_Trial]:
@@ -98,29 +98,13 @@ def _trials(module: Any, request: Request, resizer: Resizer, training: bool | No
     return [*trials, *at_larger, *at_one]
 
 
-def _run_eagerly(
-    module: Any, request: Request, values: Mapping[trees.Path, Any], training: bool | None
-) -> list[Array]:
-    args, kwargs = request.example.call(values)
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(torch.no_grad())
-        if isinstance(module, torch.nn.Module):
-            stack.enter_context(preserved(module, training=training))
-            copy_buffers(module)
-        return [_array(tensor) for tensor in flat_outputs(module(*args, **kwargs))]
-
-
 def _feeds(traced: Traced, trial: _Trial) -> dict[str, Array]:
     """By position, since a pass may have renamed the inputs."""
     pairs = zip(traced.model.graph.inputs, traced.inputs, strict=False)
     return {
-        value.name or "": _array(as_tensor(trial.values.get(leaf.path, leaf.value))) for value, leaf in pairs
+        value.name or "": as_array(as_tensor(trial.values.get(leaf.path, leaf.value)))
+        for value, leaf in pairs
     }
-
-
-def _array(tensor: torch.Tensor) -> Array:
-    real = torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
-    return internals.onnx_tensor(real.detach().cpu().clone()).numpy()
 
 
 def _difference(names: Sequence[str], expected: Sequence[Array], actual: Sequence[Array]) -> str | None:
@@ -144,14 +128,14 @@ def _first_module_that_differs(request: Request, steps: finishing.Finish, trial:
     eager: list[tuple[str, list[Array]]] = []
 
     def note(path: str, module: torch.nn.Module, args: Any, result: Any) -> None:
-        eager.append((path, [_array(leaf.value) for leaf in trees.tensors(result) if not leaf.is_state]))
+        eager.append((path, [as_array(leaf.value) for leaf in trees.tensors(result) if not leaf.is_state]))
 
     if not modules:
         return None
     with preserved(request.model, training=None):
         for path, module in modules.items():
             module.register_forward_hook(functools.partial(note, path), prepend=True)
-        _run_eagerly(request.model, request, trial.values, request.training)
+        run_eagerly(request.model, request.example, trial.values, request.training)
     try:
         with warnings.catch_warnings(action="ignore"):
             traced = trace(request, modules)

@@ -1,0 +1,32 @@
+"""Running the user's module on real tensors, as the judge of what was exported."""
+
+import contextlib
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from onnxpass.exporter import internals, trees
+from onnxpass.exporter.example import Example
+from onnxpass.exporter.flat import flat_outputs
+from onnxpass.exporter.state import copy_buffers, preserved
+from onnxpass.verifier.compare import Array
+
+
+def run_eagerly(
+    module: Any, example: Example, values: Mapping[trees.Path, Any], training: bool | None
+) -> list[Array]:
+    """The module's outputs for the example with these leaves. The module is left as it was."""
+    args, kwargs = example.call(values)
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(torch.no_grad())
+        if isinstance(module, torch.nn.Module):
+            stack.enter_context(preserved(module, training=training))
+            copy_buffers(module)
+        return [as_array(tensor) for tensor in flat_outputs(module(*args, **kwargs))]
+
+
+def as_array(tensor: torch.Tensor) -> Array:
+    """A copy, in the form that the model has: a complex number is a pair of reals."""
+    real = torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+    return internals.onnx_tensor(real.detach().cpu().clone()).numpy()

@@ -1,0 +1,158 @@
+"""Marking calls as TensorRT plugins.
+
+TensorRT looks a plugin up by the node's op type and its `plugin_namespace` and `plugin_version` attributes,
+and hands it the other attributes as fields. One plugin serves every call, so all must have one signature.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Annotated
+
+import onnx
+import onnx_ir as ir
+
+from onnxpass.analysis.graphs import PINNED, all_nodes, callees_first, is_pinned
+from onnxpass.errors import InputError, PassError
+from onnxpass.passes.as_plugin.contract import NAMESPACE, VERSION, deep_references, require_one_signature
+from onnxpass.passes.as_plugin.finding import calls_for
+from onnxpass.passes.base import Pass, Report, Result
+from onnxpass.passes.options import Selectors, read_selectors
+from onnxpass.passes.rollback import restored_on_error
+from onnxpass.passes.to_functions.select import Selector
+
+
+@dataclasses.dataclass(frozen=True)
+class Plugin:
+    """What the plugin's author has to implement."""
+
+    name: str
+    calls: int
+    inputs: tuple[str, ...]
+    outputs: int
+    attributes: tuple[str, ...]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class AsPluginReport(Report):
+    plugins: tuple[Plugin, ...]
+
+
+class AsPlugin(Pass):
+    """Mark the calls of modules or functions as TensorRT plugins."""
+
+    select: Annotated[Selectors, "functions, classes, paths or globs, each with an optional =PluginName"]
+    _: dataclasses.KW_ONLY
+    namespace: Annotated[str, "the plugin's namespace"] = ""
+    version: Annotated[str, "the plugin's version"] = "1"
+    keep_body: Annotated[bool, "keep the function, for runtimes that lack the plugin"] = True
+    domain: Annotated[str | None, "the calls' domain, in place of their function's"] = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not self._selectors():
+            raise InputError("as-plugin needs a selector, such as select=AttentionCore")
+        if self.domain in ("", "ai.onnx", "ai.onnx.ml"):
+            raise InputError(f"the domain {self.domain!r} belongs to ONNX; choose one such as trt.plugins")
+
+    def call(self, model: ir.Model) -> Result[AsPluginReport]:
+        warnings: list[str] = []
+        before = _state(model)
+        with restored_on_error(model):
+            plugins: dict[str, dict[ir.Node, None]] = {}
+            for selector in self._selectors():
+                for call, name in calls_for(model, selector, warnings):
+                    plugins.setdefault(selector.new_name or name, {})[call] = None
+            made = tuple(self._mark(model, name, list(calls), warnings) for name, calls in plugins.items())
+        report = AsPluginReport(plugins=made, warnings=tuple(dict.fromkeys(warnings)))
+        return Result(model, _state(model) != before, report)
+
+    def _selectors(self) -> list[Selector]:
+        return [Selector.parse(text) for text in read_selectors(self.select)]
+
+    def _mark(self, model: ir.Model, name: str, calls: list[ir.Node], warnings: list[str]) -> Plugin:
+        require_one_signature(name, calls)
+        bodies = list(
+            dict.fromkeys(f for call in calls if (f := model.functions.get(call.op_identifier())) is not None)
+        )
+        if len(bodies) > 1:
+            differ = f"the calls of {name} have {len(bodies)} bodies ({', '.join(f.name for f in bodies)})"
+            if self.keep_body:
+                raise PassError(
+                    f"{differ}, and a name can have only one; select fewer, or set keep_body=false"
+                )
+            warnings.append(f"{differ}; the plugin must tell them apart by their attributes and shapes")
+        if onnx.defs.has(name):
+            warnings.append(
+                f"TensorRT may run its own {name} and not the plugin; rename it: select={name}=My{name}"
+            )
+        warnings += deep_references(model, name, calls)
+
+        domain = self.domain or calls[0].domain
+        inputs = [value.name or "" for value in bodies[0].inputs] if bodies else []
+        if self.keep_body and bodies:
+            _add_body(model, bodies[0], domain, name)
+        elif (domain, name, "") in model.functions and not set(calls) >= _calls_of(model, (domain, name, "")):
+            raise PassError(f"other calls of {name} keep its body; select them too, or use SELECTOR=NewName")
+        for call in calls:
+            call.domain, call.op_type, call.overload = domain, name, ""
+            call.attributes[NAMESPACE] = ir.AttrString(NAMESPACE, self.namespace)
+            call.attributes[VERSION] = ir.AttrString(VERSION, self.version)
+        _drop_bodies(
+            model, [body for body in bodies if not self.keep_body or body.identifier() != (domain, name, "")]
+        )
+        _import_domain(model, domain)
+        fields = tuple(key for key in calls[0].attributes if key not in (NAMESPACE, VERSION))
+        return Plugin(name, len(calls), tuple(inputs), len(calls[0].outputs), fields)
+
+
+def _add_body(model: ir.Model, body: ir.Function, domain: str, name: str) -> None:
+    """Make the body the pinned function of the plugin's name. Calls that were not selected keep the old one."""
+    if body.identifier() != (domain, name, ""):
+        if (domain, name, "") in model.functions:
+            raise PassError(f"another function is named {name}; name the plugin with SELECTOR=NewName")
+        body = body.clone()
+        body.domain, body.name, body.overload = domain, name, ""
+        model.functions[body.identifier()] = body
+    body.metadata_props[PINNED] = "true"
+    for key in (NAMESPACE, VERSION):
+        body.attributes[key] = ir.Attr(key, ir.AttributeType.STRING, None)
+
+
+def _calls_of(model: ir.Model, identifier: ir.OperatorIdentifier) -> set[ir.Node]:
+    return {node for node in all_nodes(model) if node.op_identifier() == identifier}
+
+
+def _drop_bodies(model: ir.Model, bodies: Sequence[ir.Function]) -> None:
+    """Remove the bodies that no plain call uses, and then the functions that only they called."""
+    suspects = set(bodies)
+    needed = {node.op_identifier() for node in model.graph.all_nodes() if NAMESPACE not in node.attributes}
+    for function in reversed(callees_first(model)):
+        inner = list(function.all_nodes())
+        if function in suspects and function.identifier() not in needed:
+            del model.functions[function.identifier()]
+            suspects.update(
+                f for node in inner if (f := model.functions.get(node.op_identifier())) is not None
+            )
+        else:
+            needed.update(node.op_identifier() for node in inner if NAMESPACE not in node.attributes)
+
+
+def _import_domain(model: ir.Model, domain: str) -> None:
+    """Import the plugin's domain wherever it is used, and no custom domain that has fallen out of use."""
+    model.opset_imports.setdefault(domain, 1)
+    for function in model.functions.values():
+        if any(node.domain == domain for node in function.all_nodes()):
+            function.opset_imports.setdefault(domain, model.opset_imports[domain])
+    used = {"", *(node.domain for node in all_nodes(model)), *(f.domain for f in model.functions.values())}
+    for imports in (model.opset_imports, *(function.opset_imports for function in model.functions.values())):
+        for unused in imports.keys() - used:
+            del imports[unused]
+
+
+def _state(model: ir.Model) -> object:
+    """What this pass can change, to tell whether it did."""
+    marked = (node for node in all_nodes(model) if NAMESPACE in node.attributes)
+    marks = [
+        (n.op_identifier(), n.attributes[NAMESPACE].value, n.attributes.get_string(VERSION)) for n in marked
+    ]
+    return marks, [(function.identifier(), is_pinned(function)) for function in model.functions.values()]
