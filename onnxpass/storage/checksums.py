@@ -20,7 +20,7 @@ def file_checksum(path: Path) -> str:
 
 
 def check_extras(holes: Iterable[Hole]) -> None:
-    """Refuse to copy data that fails its checksum, or whose reference has entries that may not survive a move."""
+    """Refuse to copy data that fails its checksum, or whose reference may not survive a move."""
     of_files: dict[Stamp, str] = {}
     for hole in holes:
         if not isinstance(tensor := hole.tensor, FileTensor) or not tensor.extras:

@@ -22,7 +22,7 @@ def same_storage(holes: Iterable[Hole]) -> dict[Hole, Hole]:
 
 
 def same_content(holes: Iterable[Hole]) -> dict[Hole, Hole]:
-    """For each hole, the first with equal bytes. A tensor is hashed only if cheaper tests leave it a rival."""
+    """For each hole, the first with equal bytes. Only tensors that pass cheaper tests are hashed."""
     stored = same_storage(holes)
     rivals = [list(dict.fromkeys(stored.values()))]
     for key in (_kind, _sample, _digest):

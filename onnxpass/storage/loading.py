@@ -84,7 +84,7 @@ def _parse(path: Path) -> onnx.ModelProto:
     content = _read(path)
     starts_as_onnx, size = content.startswith(b"\x08"), len(content)
     try:
-        proto = onnx.ModelProto.FromString(content)
+        proto: onnx.ModelProto = onnx.ModelProto.FromString(content)
     except DecodeError as error:
         if "depth" in str(error).lower():
             raise InputError("subgraphs nest deeper than protobuf can read; flatten the model") from error
@@ -98,8 +98,8 @@ def _parse(path: Path) -> onnx.ModelProto:
     # The sizes also differ for an unusual encoding, so a difference only calls for the exact test.
     if proto.ByteSize() != size and _has_unknown_fields(onnx.ModelProto.FromString(_read(path))):
         raise InputError(
-            f"the model (IR version {proto.ir_version}) has fields that onnx {onnx.__version__} does not know, "
-            "which would be lost; upgrade onnx and onnx-ir"
+            f"the model (IR version {proto.ir_version}) has fields that onnx {onnx.__version__} does not "
+            "know, which would be lost; upgrade onnx and onnx-ir"
         )
     return proto
 

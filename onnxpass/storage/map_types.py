@@ -1,4 +1,4 @@
-"""Map types, as in the outputs of scikit-learn classifiers. onnx-ir has none, so they travel as opaque types."""
+"""Map types, as in a scikit-learn classifier's output. onnx-ir has none, so they travel as opaque types."""
 
 from collections.abc import Iterator
 

@@ -15,7 +15,8 @@ from google.protobuf.message_factory import GetMessageClass
 # The IR version, then another field of ModelProto: how a model starts, whatever its file is called.
 _MODEL_START = re.compile(rb"\x08[\x01-\x7f][\x12\x1a\x22\x28\x32\x3a\x42]")
 _LOCATION_ENTRY = b"\x0a\x08location"
-_READ_WHOLE = 1 << 16
+# Up to these sizes, searching a message's bytes is faster than stepping through its fields.
+_SMALL_GRAPH, _SMALL_MESSAGE = 32 << 20, 64 << 10
 _VARINT, _SIZED, _FIXED_SIZES = 0, 2, {1: 8, 5: 4}
 
 
@@ -73,7 +74,7 @@ def _skim(stream: BinaryIO, end: int, descriptor: Any) -> Iterator[onnx.TensorPr
             raise DecodeError
         field = descriptor.fields_by_number.get(number)
         if inner := field and field.message_type:
-            if size > _READ_WHOLE:
+            if size > (_SMALL_GRAPH if field.name == "graph" else _SMALL_MESSAGE):
                 yield from _skim(stream, stop, inner)
             elif field.name == "external_data":  # Of a tensor too large to read, with a long doc string, say.
                 entry = onnx.StringStringEntryProto.FromString(stream.read(size))
@@ -102,4 +103,5 @@ def _external_tensors(message: Any) -> Iterator[onnx.TensorProto]:
     for field, value in message.ListFields():
         if field.message_type:
             for inner in [value] if hasattr(value, "ListFields") else value:
-                yield from _external_tensors(inner)
+                if _LOCATION_ENTRY in inner.SerializeToString():
+                    yield from _external_tensors(inner)

@@ -57,7 +57,7 @@ class References:
         file, problem = self._files[location]
         if tensor.dtype in (ir.DataType.STRING, ir.DataType.UNDEFINED):
             raise InputError(
-                f"tensor {name!r} of type {tensor.dtype} cannot be stored in {location!r}; export the model again"
+                f"tensor {name!r} is of type {tensor.dtype}, so no data file can hold it; export it again"
             )
         source = Range(file, tensor.offset or 0, (tensor.size * tensor.dtype.bitwidth + 7) // 8)
         problem = problem or _range_problem(tensor, source)

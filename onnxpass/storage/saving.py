@@ -25,7 +25,7 @@ _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 @dataclasses.dataclass(frozen=True)
 class Saved:
-    """What a save wrote: the graph file and then its data files, their total size, and what to tell the user."""
+    """What a save wrote: the graph file, then its data files; their total size; what to tell the user."""
 
     files: tuple[Path, ...]
     bytes_written: int
@@ -127,7 +127,7 @@ def _write(plan: Plan, out: Path, folder: int | None, progress: Progress | None)
     finally:
         data = transaction.published()
         if survivors and data is not None:
-            survivors.move(data)
+            survivors.move(data, checksums)
         leftovers = transaction.finish(data, owned.stale)
     if data is None:
         assert failure is not None

@@ -23,7 +23,7 @@ from onnxpass.storage.tensors import SparseTensor
 class Hole:
     """An empty TensorProto and the tensor that belongs there.
 
-    `name` is for messages and headers, and `stored_name` for the proto. A part of a sparse tensor has no slot.
+    `name` is for messages and headers, `stored_name` for the proto. Parts of a sparse tensor have no slot.
     """
 
     proto: TensorProto

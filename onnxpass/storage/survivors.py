@@ -44,16 +44,19 @@ class Survivors:
             if isinstance(hole.tensor, FileTensor)
         }
         self._kept = self._keep(t.source for t in self._readers if t.source.key not in self._copies)
-        self._strangers = _foreign_readers(plan.holes, set(stamps))
+        self._strangers = _foreign_readers(plan, set(stamps))
 
-    def move(self, data: list[Path]) -> None:
+    def move(self, data: list[Path], checksums: list[str]) -> None:
         for stranger in self._strangers:
             stranger.invalidate()  # It would read the new file at its old offset.
         files = [DataFile(self._folder, path.name, path, Stamp.of(path)) for path in data]
         for tensor in self._readers:
             key = tensor.source.key
-            blob = self._copies.get(key)
-            tensor.move_to(Range(files[blob.shard], blob.offset, blob.length) if blob else self._kept[key])
+            if blob := self._copies.get(key):
+                checksum = checksums[blob.shard] if checksums else None
+                tensor.move_to(Range(files[blob.shard], blob.offset, blob.length), checksum)
+            else:
+                tensor.move_to(self._kept[key])
         moved, successors = set(self._readers), {}
         for hole in self._plan.holes:
             if hole.slot is not None and self._needs_successor(hole, hole.slot.tensor, moved):
@@ -102,15 +105,16 @@ def _total(ranges: list[Range]) -> int:
     return sum(source.length for source in ranges)
 
 
-def _foreign_readers(holes: list[Hole], paths: set[str]) -> list[ir.ExternalTensor]:
+def _foreign_readers(plan: Plan, paths: set[str]) -> list[ir.ExternalTensor]:
     """onnx-ir's own tensors that read these files. Only the collector knows those inside a recipe."""
     found = [
         hole.slot.tensor
-        for hole in holes
+        for hole in plan.holes
         if hole.slot and isinstance(hole.tensor, FileTensor) and hole.tensor is not hole.slot.tensor
         if hole.tensor.path in paths and isinstance(hole.slot.tensor, ir.ExternalTensor)
     ]
-    if paths and not all(isinstance(hole.tensor, FileTensor) or is_in_memory(hole.tensor) for hole in holes):
+    recipes = (h for h in plan.holes if not isinstance(h.tensor, FileTensor) and not is_in_memory(h.tensor))
+    if paths and plan.is_foreign and any(recipes):
         everywhere = (item for item in gc.get_objects() if type(item) is ir.ExternalTensor)
         found += [tensor for tensor in everywhere if tensor.valid() and str(real(Path(tensor.path))) in paths]
     return found

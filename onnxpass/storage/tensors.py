@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import numpy.typing as npt
@@ -21,7 +21,7 @@ class FileTensor(ir.ExternalTensor):
     """
 
     # A save that replaces a file finds here every tensor that reads it, even one inside a recipe.
-    alive: "weakref.WeakSet[FileTensor]" = weakref.WeakSet()
+    alive: ClassVar[weakref.WeakSet["FileTensor"]] = weakref.WeakSet()
 
     def __init__(
         self,
@@ -64,10 +64,11 @@ class FileTensor(ir.ExternalTensor):
     def path(self) -> str:
         return str(self._source.file.path)
 
-    def move_to(self, source: Range) -> None:
-        """Read the same bytes from another place from now on."""
+    def move_to(self, source: Range, checksum: str | None = None) -> None:
+        """Read the same bytes from another file from now on, which has this checksum."""
         self._source, self.base_dir = source, source.file.folder
-        self.extras.pop("checksum", None)  # It described the old file.
+        if self.extras.pop("checksum", None) and checksum:
+            self.extras["checksum"] = checksum
 
     def numpy(self) -> npt.NDArray[Any]:
         dims = self.shape.numpy()
