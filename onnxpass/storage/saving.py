@@ -20,7 +20,7 @@ from onnxpass.storage.survivors import Survivors
 from onnxpass.storage.transaction import Transaction, locked_folder, remove
 from onnxpass.units import format_size
 
-_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, None)  # numpy reports a short write with no number.
 
 
 @dataclasses.dataclass(frozen=True)

@@ -173,6 +173,7 @@ def test_checksums_are_checked_and_renewed(tmp_path):
     save(load(source), tmp_path / "shared.onnx", share_data=True)
     assert references(tmp_path / "m.onnx")["w0"]["checksum"] == checksum("m.onnx.data")
     assert references(tmp_path / "shared.onnx") == references(source)
+    (tmp_path / "shared.onnx").unlink()
     model = load(source)
     for _ in range(2):
         save(model, source)

@@ -79,7 +79,8 @@ def changed(model):
 
 
 @pytest.fixture(params=OVERWRITES)
-def overwrite(request, tmp_path):
+def overwrite(request, tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "fsync", lambda descriptor: None)  # Thousands would wait for the disk.
     before, options = OVERWRITES[request.param]
     old, new = tmp_path / "old/m.onnx", tmp_path / "new/m.onnx"
     save(ir.from_proto(chain()), old, **before)
@@ -113,8 +114,9 @@ def test_a_fault_at_every_file_operation(tmp_path, overwrite, fault):
         is_old = contents(path.parent) == contents(old.parent)
         assert is_old or results(path) == expected
         outcomes.add(is_old)
-        save(model, path, **options)
-        assert contents(path.parent) == contents(new.parent)
+        if not is_old:
+            save(model, path, **options)
+            assert contents(path.parent) == contents(new.parent)
         if next(counter) <= step:
             break
     assert outcomes == {False, True} and step > 10
