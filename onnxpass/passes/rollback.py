@@ -45,15 +45,17 @@ class _Snapshot:
             for n in nodes
         ]
         self.values = [
-            (v, v.name, v.type, v.shape, v.const_value)
+            (v, v.name, v.type, v.shape, v.const_value, v.doc_string, v.metadata_props.copy())
             for _, nodes, inputs, _, initializers in self.graphs
             for v in (*inputs, *initializers, *(output for n in nodes for output in n.outputs))
         ]
 
     def restore(self) -> None:
         self._take_apart()
-        for value, name, kind, shape, tensor in self.values:
+        for value, name, kind, shape, tensor, doc_string, metadata in self.values:
             value.type, value.shape, value.const_value, value.name = kind, shape, tensor, name
+            value.doc_string = doc_string
+            _refill(value.metadata_props, metadata)
         for node, identifier, name, inputs, attributes, metadata in self.nodes:
             (node.domain, node.op_type, node.overload), node.name = identifier, name
             node.resize_inputs(len(inputs))
