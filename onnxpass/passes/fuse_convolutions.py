@@ -1,5 +1,7 @@
 """Let a convolution do the work of its neighbours: the Pad before it and the BatchNormalization after it."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import onnx_ir as ir
 
@@ -84,7 +86,7 @@ def _batch_norm(rewriter: Rewriter, node: ir.Node) -> bool:
         if not np.isfinite(new_bias).all() or (weight.dtype.itemsize < 4 and not np.isfinite(scaled()).all()):
             return False
     stem = str(known(first.inputs[1]).name)
-    new_weight = deferred(scaled, Fact(weight.dtype, weight.shape.numpy()), [weight])
+    new_weight = deferred(scaled, known(op.operands[1]), [weight])
     inputs = [
         first.inputs[0],
         rewriter.constant(node, new_weight, f"{stem}_fused"),
@@ -103,7 +105,7 @@ def _doubles(fact: Fact | None) -> np.ndarray:
     return known(known(fact).tensor).numpy().astype(np.float64)
 
 
-def _channel_layout(rewriter: Rewriter, node: ir.Node, shape: tuple[int, ...]) -> tuple[list[int], list[int]]:
+def _channel_layout(rewriter: Rewriter, node: ir.Node, shape: Sequence[int]) -> tuple[list[int], list[int]]:
     """A shape for the weight, and one in which a factor for each output channel broadcasts against it."""
     op = rewriter.operation(node)
     if node.op_type == "ConvTranspose":

@@ -6,7 +6,7 @@ import onnx_ir as ir
 
 from onnxpass.analysis.constants import is_constant_node, tensor_key
 from onnxpass.analysis.graphs import subgraphs
-from onnxpass.analysis.shapes.facts import attributes_key
+from onnxpass.analysis.shapes.facts import Fact, attributes_key
 from onnxpass.passes.base import Pass, Result
 from onnxpass.passes.rewriting.driver import RewriteReport, run_steps
 from onnxpass.passes.rewriting.rewriter import Rewriter
@@ -29,7 +29,8 @@ class Duplicates(Step):
 
     def start_round(self, rewriter: Rewriter) -> int:
         self._nodes: dict[Hashable, ir.Node] = {}
-        self._sizes: dict[Hashable, ir.Value] = {}
+        self._sizes: dict[tuple[ir.Graph | None, Fact], ir.Value] = {}
+        self._keys: dict[ir.Value, Hashable] = {}
         self._from_inputs: set[ir.Value] = set()
         for value in rewriter.model.graph.initializers.values():
             if _literal_in(rewriter, value) is not None:
@@ -53,16 +54,19 @@ class Duplicates(Step):
         return first is not value and rewriter.replace(node, [first])
 
     def _merge_node(self, rewriter: Rewriter, node: ir.Node) -> bool:
-        operands = tuple(
-            value if value is None or (tensor := _literal_in(rewriter, value)) is None else tensor_key(tensor)
-            for value in node.inputs
-        )
+        operands = tuple(self._key_of(rewriter, value) for value in node.inputs)
         present = tuple(bool(value.name) for value in node.outputs)
         key = (node.graph, node.op_identifier(), operands, attributes_key(node.attributes.data), present)
         first = self._nodes.setdefault(key, node)
         if first in rewriter.removed:
             first = self._nodes[key] = node
         return first is not node and rewriter.replace(node, first.outputs)
+
+    def _key_of(self, rewriter: Rewriter, value: ir.Value | None) -> Hashable:
+        if value is not None and value not in self._keys:
+            tensor = _literal_in(rewriter, value)
+            self._keys[value] = value if tensor is None else tensor_key(tensor)
+        return None if value is None else self._keys[value]
 
     def _merge_size(self, rewriter: Rewriter, node: ir.Node) -> bool:
         """Reuse only sizes read from the graph's inputs: any other would tie one layer to another."""

@@ -6,15 +6,15 @@ from collections.abc import Callable, Iterable
 
 import onnx_ir as ir
 
-from onnxpass.analysis.shapes.dims import Dim, Dims, Symbols, at_least, exact_quotient
-from onnxpass.analysis.shapes.facts import INDEX_TYPES, Fact, Operation, UnknownError, known, normal_axes
+from onnxpass.analysis.shapes.dims import Dim, Dims, Symbols, at_least, exact_quotient, symbols_in
+from onnxpass.analysis.shapes.facts import Fact, Operation, UnknownError, known, normal_axes
 
 Rule = Callable[[Operation], Fact | list[Fact]]
 
 _KEEP_SHAPE_AND_TYPE = """Abs Acos Acosh Asin Asinh Atan Atanh BitwiseNot Ceil Celu Clip Cos Cosh CumSum Elu
 Erf Exp Floor Gelu HardSigmoid HardSwish Hardmax InstanceNormalization LeakyRelu Log LogSoftmax Mish Neg Not
 Reciprocal Relu Round ScatterElements ScatterND Selu Sigmoid Sign Sin Sinh Softmax Softplus Softsign Sqrt Tan
-Tanh Trilu"""
+Tanh Trilu GroupNormalization MeanVarianceNormalization"""
 _BROADCAST = "Add And BitwiseAnd BitwiseOr BitwiseXor Div Max Mean Min Mod Mul Or Pow Sub Sum Where Xor"
 _COMPARE = ("Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual")
 _REDUCE = "L1 L2 LogSum LogSumExp Max Mean Min Prod Sum SumSquare"
@@ -45,7 +45,10 @@ def _test(op: Operation) -> Fact:
 def _cast(op: Operation) -> Fact:
     dtype = op.dtype(1) if op.op_type == "CastLike" else ir.DataType(op.attribute("to"))
     _, shape, items, _ = known(op.operands[0])
-    return Fact(dtype, shape, items if dtype in INDEX_TYPES else None)
+    # Sizes are taken to fit in int32, but data may not.
+    is_data = any(symbol.signed for item in items or () for symbol in symbols_in(item))
+    is_kept = dtype == ir.DataType.INT64 or (dtype == ir.DataType.INT32 and not is_data)
+    return Fact(dtype, shape, items if is_kept else None)
 
 
 def _elementwise(op: Operation) -> Fact:

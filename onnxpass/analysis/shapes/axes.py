@@ -10,6 +10,9 @@ RANGE_CONSTRAINTS = "pkg.torch.export.ExportedProgram.range_constraints"
 # On a model, as JSON: the axes that set-dims fixed, whose names are gone from the shapes.
 FIXED_DIMS = "onnxpass.fixed_dims"
 
+# A key of that record, such as `s20` or `2*s7 + 1`. Sizes that depend on data are called `u0`.
+_RECORDED_SIZE = re.compile(r"\bs\d+[^:,s]*:")
+
 
 def axis_names(values: Iterable[ir.Value]) -> list[str]:
     """The name of each named axis, repeats included."""
@@ -31,6 +34,6 @@ def names_tie_axes(model: ir.Model) -> bool:
     No runtime enforces that, and many files call unrelated axes `seq` or `?`. It is believed only if
     torch.export recorded its symbols, and naming them did not give two of them one name.
     """
-    recorded = set(re.findall(r"\bs\d+\b", model.graph.metadata_props.get(RANGE_CONSTRAINTS, "")))
-    names = {name for name in (*axis_names(model.graph.inputs), *fixed_dims(model)) if name.isidentifier()}
+    recorded = _RECORDED_SIZE.findall(model.graph.metadata_props.get(RANGE_CONSTRAINTS, ""))
+    names = {*axis_names(model.graph.inputs), *fixed_dims(model)}
     return len(names) == len(recorded) > 0

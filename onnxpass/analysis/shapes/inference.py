@@ -7,13 +7,13 @@ import onnx_ir as ir
 
 from onnxpass.analysis.constants import constant_value
 from onnxpass.analysis.graphs import subgraphs
-from onnxpass.analysis.shapes import arithmetic, layout
+from onnxpass.analysis.shapes import arithmetic, layout, windows
 from onnxpass.analysis.shapes.axes import axis_names, names_tie_axes
 from onnxpass.analysis.shapes.dims import Dim, Dims, Symbols, as_ints, at_least, symbols_in
 from onnxpass.analysis.shapes.facts import INDEX_TYPES, UNKNOWN, Fact, Operation, UnknownError, is_short
 from onnxpass.analysis.shapes.schemas import infer_by_schema
 
-_RULES = arithmetic.RULES | layout.RULES
+_RULES = arithmetic.RULES | layout.RULES | windows.RULES
 # What a rule raises on a node that is malformed, or about which too little is known.
 _RULE_ERRORS = (UnknownError, IndexError, ValueError, TypeError, OverflowError)
 

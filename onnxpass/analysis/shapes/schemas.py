@@ -41,10 +41,10 @@ def infer_by_schema(op: Operation) -> list[Fact]:
     names: dict[Dim, str] = {}
     types, data = {}, {}
     for name, fact in facts.items():
-        shape = fact.shape and [
-            dim if isinstance(dim, int) else names.setdefault(dim, f"d{len(names)}") for dim in fact.shape
-        ]
-        types[name] = onnx.helper.make_tensor_type_proto(int(fact.dtype or 0), shape)
+        shape = [d if isinstance(d, int) else names.setdefault(d, f"d{len(names)}") for d in fact.shape or ()]
+        types[name] = onnx.helper.make_tensor_type_proto(
+            int(fact.dtype or 0), None if fact.shape is None else shape
+        )
         if (array := _argument(fact)) is not None:
             data[name] = onnx.numpy_helper.from_array(array)
     imports = [onnx.helper.make_opsetid("", op.opset)]
@@ -86,7 +86,7 @@ def _is_disputed(op: Operation, axis: int, dim: Dim) -> bool:
     if op.op_type in ("STFT", "MaxUnpool"):
         return axis > 0
     if op.op_type == "Resize":
-        return op.attribute("coordinate_transformation_mode") == "tf_crop_and_resize"
+        return bool(op.attribute("coordinate_transformation_mode") == "tf_crop_and_resize")
     pads_itself = str(op.attribute("auto_pad")).startswith("SAME")
     is_odd = op.op_type == "ConvTranspose" or any(step > 1 for step in op.attribute("dilations", ()))
     return axis > 1 and bool(op.attribute("ceil_mode") or (pads_itself and is_odd))

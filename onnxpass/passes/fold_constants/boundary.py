@@ -1,6 +1,6 @@
-"""Folding across a function's boundary: what a body does to a weight is done once, to each call's constant."""
+"""Folding across a function's boundary: what a body does to a weight is done to each call's constant."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import NamedTuple
 
 import onnx_ir as ir
@@ -12,7 +12,7 @@ from onnxpass.analysis.shapes.inference import infer_operation, opset_of
 from onnxpass.analysis.shapes.layout import VIEWS
 from onnxpass.passes.editing import generalize
 from onnxpass.passes.fold_constants.evaluation import SkippedError, check_effort, evaluate
-from onnxpass.passes.fold_constants.growth import Budget, signature_of
+from onnxpass.passes.fold_constants.growth import Budget, signature_of, stored_bytes
 from onnxpass.passes.rewriting.rewriter import Rewriter
 from onnxpass.passes.rewriting.values import uses_of
 
@@ -68,14 +68,16 @@ class Boundaries:
         except SkippedError as reason:
             self._skip(readers[0], str(reason))
             return False
-        stored: dict[Hashable, ir.Value] = {}
+        stored: dict[ir.Value, ir.Value] = {}
         for argument in arguments:
             old = known(argument.value)
             self._rewriter.enter(argument.root)
             if old not in stored:
                 # Beside the old constant, it is in sight of every call that read that.
                 place = old.producer() or argument.call
-                stored[old] = self._rewriter.constant(place, tensors[old], self._name_after(old, readers[0]))
+                stored[old] = self._rewriter.own_constant(
+                    place, tensors[old], self._name_after(old, readers[0])
+                )
             argument.call.replace_input_with(argument.position, stored[old])
             self._rewriter.release([old])
         for formal in formals:
@@ -95,7 +97,7 @@ class Boundaries:
             for call, root in self._calls.get(function, ()):
                 argument = _Argument(call, position, root)
                 passed.add((call, position))
-                if (value := argument.value) is not None and constant_value(value) is not None:
+                if (value := argument.value) is not None and self._is_constant(value, root):
                     constants.append(argument)
                 elif value not in self._owners or self._owners[value][0] not in self._calls:
                     return None
@@ -108,6 +110,11 @@ class Boundaries:
         )
         return (pending, constants) if only_handed_down else None
 
+    def _is_constant(self, value: ir.Value, root: ir.Graph) -> bool:
+        """An initializer of a subgraph in a body does not count: nothing can be stored beside it."""
+        is_placed = root is self._rewriter.model.graph or value.producer() is not None
+        return is_placed and constant_value(value) is not None
+
     def _evaluate(
         self, function: ir.Function, node: ir.Node, arguments: list[_Argument]
     ) -> dict[ir.Value, ir.TensorProtocol]:
@@ -119,8 +126,8 @@ class Boundaries:
             op = template._replace(operands=[source, *template.operands[1:]])
             plans[value] = (op, infer_operation(op))
             check_effort(*plans[value])
-            if value.is_graph_output() or not all(use in passed for use in uses_of(value)):
-                growth += source.nbytes or 0
+            is_freed = not value.is_graph_output() and all(use in passed for use in uses_of(value))
+            growth += (source.nbytes or 0) - (stored_bytes(source) if is_freed else 0)
         self._budget.check(growth)
         tensors = {value: evaluate(*plan)[0] for value, plan in plans.items()}
         self._budget.spend(growth)

@@ -19,18 +19,17 @@ _LAZY_BYTES = 16 * 1024
 _MAX_RECIPE_STEPS = 16
 
 # ONNX's reference runs these in Python loops, or through buffers many times their operands' size.
-_SLOW_OPS = """AffineGrid Attention AveragePool Col2Im Conv ConvInteger ConvTranspose DFT DeformConv Einsum GRU
-GatherElements GatherND GridSample LRN LSTM LpPool MaxPool MaxRoiPool MaxUnpool NonMaxSuppression OneHot
+_SLOW_OPS = """AffineGrid Attention AveragePool Col2Im Conv ConvInteger ConvTranspose DFT DeformConv Einsum
+GRU GatherElements GridSample LRN LSTM LpPool MaxPool MaxRoiPool MaxUnpool NonMaxSuppression
 QLinearConv RNN Resize RoiAlign STFT ScatterElements ScatterND TfIdfVectorizer Unique Upsample"""
 _SLOW = frozenset(_SLOW_OPS.split())
 _MAX_SLOW_ELEMENTS = 1 << 16
 _MAX_MULTIPLICATIONS = 1 << 36
 # The size of their results depends on the data, but is bounded by that of their operands.
-_BOUNDED_OPS = """AveragePool Compress LpPool MaxPool NonMaxSuppression NonZero StringNormalizer
-StringSplit TfIdfVectorizer Unique"""
-_BOUNDED = frozenset(_BOUNDED_OPS.split())
+_BOUNDED = ("Compress", "NonMaxSuppression", "NonZero", "StringNormalizer", "StringSplit", "Unique")
+_HALVES = (ir.DataType.FLOAT16.numpy(), ir.DataType.BFLOAT16.numpy())
 # The reference computes these by their latest definition, which differs from the one before this opset.
-_REFERENCE_SINCE = {"GridSample": 20, "GroupNormalization": 21, "OneHot": 11, "Resize": 11, "RoiAlign": 16}
+_REFERENCE_SINCE = {"GridSample": 20, "GroupNormalization": 21, "Resize": 11, "RoiAlign": 16}
 _OLDEST_OPSET = 7
 
 
@@ -71,8 +70,9 @@ def check_effort(op: Operation, results: Sequence[Fact]) -> None:
     is_slow = (op.op_type in _SLOW or not is_sized) and sum(sizes) > _MAX_SLOW_ELEMENTS
     if is_slow or (op.op_type in ("Gemm", "MatMul") and math.prod(sizes) > _MAX_MULTIPLICATIONS**2):
         raise SkippedError("too slow to evaluate")
-    if op.op_type in ("Cast", "CastLike") and results[0].dtype == ir.DataType.STRING:
-        raise SkippedError("runtimes print numbers differently")
+    prints_numbers = op.op_type in ("Cast", "CastLike") and results[0].dtype == ir.DataType.STRING
+    if prints_numbers or (op.op_type == "MaxPool" and op.output_count > 1):
+        raise SkippedError("runtimes disagree on the result")
     if "broadcast" in op.attributes or (
         kernel_for(op, results) is None and op.opset < _REFERENCE_SINCE.get(op.op_type, _OLDEST_OPSET)
     ):
@@ -124,10 +124,10 @@ def _run_reference(op: Operation, operands: Sequence[np.ndarray | None]) -> Any:
     from onnx.reference import ReferenceEvaluator  # Slow to import, and seldom needed.
 
     node = node_proto(op)
-    # Some of its ops write to their operands.
-    feeds = {
-        name: array.copy() for name, array in zip(node.input, operands, strict=True) if array is not None
-    }
+    given = {name: array for name, array in zip(node.input, operands, strict=True) if array is not None}
+    # In 16 bits numpy is slow, and its sums drift. The copy also guards against ops that write to operands.
+    widens = op.op_type not in ("BitCast", "Cast", "CastLike")
+    feeds = {n: a.astype(np.float32 if widens and a.dtype in _HALVES else a.dtype) for n, a in given.items()}
     inputs, outputs = ([onnx.ValueInfoProto(name=name) for name in names] for names in (feeds, node.output))
     with warnings.catch_warnings(action="ignore"):
         evaluator = ReferenceEvaluator(onnx.helper.make_graph([node], "op", inputs, outputs), {"": op.opset})

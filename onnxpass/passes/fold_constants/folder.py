@@ -73,7 +73,8 @@ class Folder(Step):
 
     def _fold_sizes(self, rewriter: Rewriter, node: ir.Node, results: Sequence[Fact]) -> bool:
         """Inference has already computed short integer results, also from a partly dynamic shape."""
-        if len(results) != 1 or (items := as_ints(results[0].items)) is None or subgraphs(node):
+        items = as_ints(results[0].items) if len(results) == 1 else None
+        if items is None or not rewriter.purity.is_pure(node):
             return False
         (dtype, shape, *_), name = results[0], f"{node.outputs[0].name}_folded"
         array = np.array(items, known(dtype).numpy()).reshape(known(as_ints(shape)))
@@ -115,7 +116,7 @@ class Folder(Step):
         except SkippedError:
             self._failures.add(node)
             raise
-        grown = growth([Fact(tensor.dtype, tensor.shape.numpy()) for tensor in tensors])
+        grown = growth([Fact.of_tensor(tensor) for tensor in tensors])
         self._budget.check(grown)
         self._budget.spend(grown)
         return tensors

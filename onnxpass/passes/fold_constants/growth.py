@@ -11,6 +11,7 @@ from onnxpass.analysis.shapes.layout import VIEWS
 from onnxpass.passes.fold_constants.evaluation import SkippedError
 from onnxpass.passes.rewriting.rewriter import Rewriter
 from onnxpass.passes.rewriting.values import is_literal, uses_of
+from onnxpass.storage.tensors import SparseTensor
 
 # Once the limit has stopped a fold, the model records what was spent. A second run would spend it again.
 SPENT = "onnxpass.folded_growth"
@@ -42,10 +43,14 @@ class Budget:
             model.metadata_props[SPENT] = str(self._earlier + self.spent)
 
 
+def stored_bytes(fact: Fact) -> int:
+    return fact.tensor.values.nbytes if isinstance(fact.tensor, SparseTensor) else fact.nbytes or 0
+
+
 def growth_of(node: ir.Node, operands: Sequence[Fact | None], results: Sequence[Fact]) -> int:
     """The results' bytes, less those of the constants that only this node reads."""
     freed = {
-        value: fact.nbytes or 0
+        value: stored_bytes(fact)
         for value, fact in zip(node.inputs, operands, strict=True)
         if value is not None and fact is not None and fact.tensor is not None and _is_only_reader(node, value)
     }
@@ -83,5 +88,5 @@ def readers_that_replace(rewriter: Rewriter, weight: ir.Value) -> dict[ir.Node, 
             if not results or None in results:
                 return {}
             sizes[readers[node]] = sum(size or 0 for size in results)
-    fits = not weight.is_graph_output() and sum(sizes.values()) <= (rewriter.fact(weight).nbytes or 0)
+    fits = not weight.is_graph_output() and sum(sizes.values()) <= stored_bytes(rewriter.fact(weight))
     return readers if fits else {}

@@ -19,6 +19,7 @@ Kernel = Callable[..., Any]
 _T = ir.DataType
 _FLOATS = {_T.FLOAT, _T.DOUBLE, _T.FLOAT16}
 _INTEGERS = {_T.BOOL, _T.INT8, _T.INT16, _T.INT32, _T.INT64, _T.UINT8, _T.UINT16, _T.UINT32, _T.UINT64}
+_FIRST_OPSET_WITH_NEGATIVE_INDICES = 11
 _FIRST_OPSET_WITH_SOFTMAX_ON_ONE_AXIS = 13
 
 _UFUNCS: dict[str, np.ufunc] = {
@@ -86,6 +87,23 @@ def _fill(op: Operation, results: Sequence[Fact], *shape: object) -> np.ndarray:
     return np.broadcast_to(np.float32(0) if fill is None else fill.numpy().reshape(()), _shape(results[0]))
 
 
+def _gather_nd(op: Operation, _: Sequence[Fact], data: np.ndarray, indices: np.ndarray) -> Any:
+    batches = np.indices(indices.shape[:-1], sparse=True)[: op.attribute("batch_dims", 0)]
+    return data[(*batches, *np.moveaxis(indices, -1, 0))]
+
+
+def _one_hot(
+    op: Operation, results: Sequence[Fact], indices: np.ndarray, _: object, values: np.ndarray
+) -> Any:
+    shape = _shape(results[0])
+    (axis,) = normal_axes([op.attribute("axis", -1)], len(shape))
+    positions = indices.astype(np.int64)[..., None]
+    if op.opset < _FIRST_OPSET_WITH_NEGATIVE_INDICES and (positions < 0).any():
+        raise ValueError("runtimes disagree on negative indices")
+    is_hot = np.where(positions < 0, positions + shape[axis], positions) == np.arange(shape[axis])
+    return np.moveaxis(np.where(is_hot, values[1], values[0]), -1, axis)
+
+
 def _softmax(op: Operation, _: Sequence[Fact], data: np.ndarray) -> np.ndarray:
     is_old = op.opset < _FIRST_OPSET_WITH_SOFTMAX_ON_ONE_AXIS
     axis = op.axis(1 if is_old else -1)
@@ -123,7 +141,9 @@ _KERNELS: dict[str, Kernel] = {
     "ConstantOfShape": _fill,
     "Expand": lambda op, results, data, _: np.broadcast_to(data, _shape(results[0])),
     "Gather": lambda op, results, data, indices: np.take(data, indices, op.axis(0)),
+    "GatherND": _gather_nd,
     "LpNormalization": _lp_normalization,
+    "OneHot": _one_hot,
     "Slice": _slice,
     "Split": _split,
     "Transpose": lambda op, results, data: transposed(data, permutation_of(op)),

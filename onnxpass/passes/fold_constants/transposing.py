@@ -1,27 +1,29 @@
 """Transposing a large matrix several times faster than numpy's copy, which misses the cache on each read."""
 
+import itertools
 import os
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-# A tile of 128 by 128 elements is read and written while both of its sides are in the cache.
-_TILE = 128
-_THREADED_ELEMENTS = 1 << 20
+# A square tile of this side is read and written while it is in the cache.
+_TILE = 256
+_PADDING = 16
+_TILED_ELEMENTS = 1 << 18
 _MAX_THREADS = 8
 
 
 def transposed(array: np.ndarray, permutation: tuple[int, ...]) -> np.ndarray:
     """`array.transpose(permutation)`, in contiguous memory."""
     view = array.transpose(permutation)
-    if view.flags.c_contiguous or array.dtype.hasobject:
+    if view.size < _TILED_ELEMENTS or array.dtype.hasobject:
         return view.copy()
     # Elements are only moved, so any type is copied as plain integers of its width.
     plain = view.view(f"u{view.itemsize}") if view.itemsize <= 8 else view
     result = np.empty(plain.shape, plain.dtype)
     # The axis that is contiguous in the source goes next to the one that is contiguous in the result.
     dense = permutation.index(array.ndim - 1)
-    if dense == array.ndim - 1 or min(view.shape[dense], view.shape[-1]) < _TILE // 8:
+    if dense == array.ndim - 1 or min(view.shape[dense], view.shape[-1]) < _TILE // 4:
         result[...] = plain
     else:
         _copy_in_tiles(np.moveaxis(plain, dense, -2), np.moveaxis(result, dense, -2))
@@ -31,11 +33,15 @@ def transposed(array: np.ndarray, permutation: tuple[int, ...]) -> np.ndarray:
 def _copy_in_tiles(source: np.ndarray, target: np.ndarray) -> None:
     rows, columns = source.shape[-2:]
 
-    def copy_band(top: int) -> None:
+    def copy_band(band: tuple[tuple[int, ...], int]) -> None:
+        # Rows whose length is a power of two evict each other, so a tile passes through a padded buffer.
+        (matrix, top), buffer = band, np.empty((_TILE, _TILE + _PADDING), source.dtype).T
         for left in range(0, columns, _TILE):
-            tile = (..., slice(top, top + _TILE), slice(left, left + _TILE))
-            target[tile] = source[tile]
+            tile = (*matrix, slice(top, top + _TILE), slice(left, left + _TILE))
+            staged = buffer[: min(_TILE, rows - top), : min(_TILE, columns - left)]
+            staged[...] = source[tile]
+            target[tile] = staged
 
-    threads = min(os.cpu_count() or 1, _MAX_THREADS) if source.size >= _THREADED_ELEMENTS else 1
-    with ThreadPoolExecutor(threads) as pool:
-        list(pool.map(copy_band, range(0, rows, _TILE)))
+    bands = itertools.product(np.ndindex(source.shape[:-2]), range(0, rows, _TILE))
+    with ThreadPoolExecutor(min(os.cpu_count() or 1, _MAX_THREADS)) as pool:
+        list(pool.map(copy_band, bands))

@@ -17,6 +17,7 @@ from onnxpass.analysis.graphs import (
     sorted_nodes,
     subgraphs,
 )
+from onnxpass.collector import collection_paused
 from onnxpass.errors import OnnxPassError, PassError, one_line
 from onnxpass.passes.base import Report, Result
 from onnxpass.passes.rewriting.rewriter import Rewriter
@@ -40,7 +41,7 @@ def run_steps(model: ir.Model, steps: Sequence[Step]) -> Result[RewriteReport]:
     """Run the steps to a fixed point. If one fails, the model is put back as it was."""
     check_limits(model)
     nodes_before, driver = _count_nodes(model), _Driver(model, steps)
-    with restored_on_error(model):
+    with collection_paused(), restored_on_error(model):
         notes = _prepare(model)
         try:
             is_settled = driver.run()
@@ -48,6 +49,9 @@ def run_steps(model: ir.Model, steps: Sequence[Step]) -> Result[RewriteReport]:
             raise
         except Exception as error:
             raise PassError(f"{driver.position()}: {one_line(error)}; the model is unchanged") from error
+    for value in model.graph.initializers.values():
+        if value.const_value is not None:  # Only now, since a rollback would not undo it.
+            value.const_value.name = value.name
     report = RewriteReport(
         nodes_before=nodes_before,
         nodes_after=_count_nodes(model),
@@ -97,6 +101,7 @@ class _Driver:
         self._model, self._steps = model, steps
         self._step: Step | None = None
         self._node: ir.Node | None = None
+        self._swept: set[ir.Graph] = set()
 
     def position(self) -> str:
         step = self._step.name if self._step else "infer-shapes"
@@ -114,6 +119,7 @@ class _Driver:
 
     def _round(self, rewriter: Rewriter) -> None:
         called = _called_functions(self._model)
+        self._swept.clear()
         self._each_step(rewriter, "start_round")
         self._sweep(rewriter, self._model.graph)
         rewriter.finish()
@@ -132,6 +138,7 @@ class _Driver:
             self.counts[step.name] += getattr(step, stage)(rewriter)
 
     def _sweep(self, rewriter: Rewriter, graph: ir.Graph) -> None:
+        self._swept.add(graph)
         worklist = list(graph)[::-1]
         while worklist:
             node = worklist.pop()
@@ -141,7 +148,8 @@ class _Driver:
 
     def _visit(self, rewriter: Rewriter, node: ir.Node) -> bool:
         for inner in subgraphs(node):
-            self._sweep(rewriter, inner)
+            if inner not in self._swept:  # Its node is visited again when it moves out of an If.
+                self._sweep(rewriter, inner)
         self._step, self._node = None, node
         rewriter.inference.visit(node, rewriter.opset)
         for step in self._steps:

@@ -69,7 +69,6 @@ class Rewriter:
         for graph, nodes in by_graph.items():
             graph.remove(nodes)
         self.removed.clear()
-        self._literals.clear()
 
     def operation(self, node: ir.Node) -> Operation:
         return self.inference.operation(node, self.opset)
@@ -131,14 +130,20 @@ class Rewriter:
 
     def constant(self, reader: ir.Node, tensor: ir.TensorProtocol, name: str) -> ir.Value:
         """A value that holds `tensor` and that `reader` can see. Equal literals are stored once."""
-        graph = self.root if self.root is self.model.graph else known(reader.graph)
-        key = (graph, tensor_key(tensor)) if is_literal(tensor) else None
+        key = (self._home(reader), tensor_key(tensor)) if is_literal(tensor) else None
         if key and (value := self._literals.get(key)) is not None and self.is_alive(value):
             return value
-        value = self._store(graph, reader, tensor, self.fresh_name(name))
+        value = self.own_constant(reader, tensor, name)
         if key:
             self._literals[key] = value
         return value
+
+    def own_constant(self, reader: ir.Node, tensor: ir.TensorProtocol, name: str) -> ir.Value:
+        return self._store(self._home(reader), reader, tensor, self.fresh_name(name))
+
+    def _home(self, reader: ir.Node) -> ir.Graph:
+        """Constants are initializers of the main graph. A body has none, and holds them as nodes."""
+        return self.root if self.root is self.model.graph else known(reader.graph)
 
     def integers(self, reader: ir.Node, numbers: Sequence[int], role: str) -> ir.Value:
         return self.constant(
@@ -154,7 +159,6 @@ class Rewriter:
 
     def _store(self, graph: ir.Graph, reader: ir.Node, tensor: ir.TensorProtocol, name: str) -> ir.Value:
         if graph is self.model.graph:
-            tensor.name = name
             value = ir.Value(name=name, const_value=tensor)
             graph.initializers[name] = value
         else:
