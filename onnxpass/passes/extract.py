@@ -234,15 +234,15 @@ def _measured(value: ir.Value) -> ir.Value | None:
     return node.inputs[0] if node else None
 
 
-def _sizes_read(value: ir.Value) -> list[int | str | None]:
+def _sizes_read(value: ir.Value) -> list[int | str]:
     """The declared sizes that the value holds; none if they are unknown."""
     node, shape_node, source = value.producer(), _shape_node(value), _measured(value)
     if not (node and shape_node and source) or source.shape is None or shape_node.op_type != "Shape":
         return []
     start, end = shape_node.attributes.get_int("start"), shape_node.attributes.get_int("end")
-    sizes = [size if isinstance(size, int) else size.value for size in source.shape][start:end]
+    sizes = [size if isinstance(size, int) else size.value or "" for size in source.shape][start:end]
     if node.op_type == "Gather":
-        indices = node.inputs[1] and constant_value(node.inputs[1])
+        indices = None if node.inputs[1] is None else constant_value(node.inputs[1])
         if indices is None or len(indices.shape) > 1:
             return []
         sizes = [sizes[index] for index in indices.numpy().flat]

@@ -4,6 +4,7 @@ import enum
 import os
 import zipfile
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -78,23 +79,20 @@ def padded(mask: Array) -> Array:
 
 def read_dims(dims: Mapping[str, int], interface: Interface) -> dict[Axis, int]:
     """The axes that `dims` names, by their names or as `input:position`."""
-    axes, pins = interface.dynamic_axes(), {}
+    axes = interface.dynamic_axes()
+    pins: dict[Axis, int] = {}
     for wanted, size in dims.items():
         if not isinstance(size, int | np.integer) or size < 0:
             raise InputError(f"--dim {wanted} takes a whole number, not {size!r}")
         matches = [axis for axis, name in axes.items() if wanted in (name, str(axis))]
         if not matches:
-            known = axis_labels(interface)
+            known = interface.axis_labels()
             listed = f"the dynamic axes are {', '.join(known[:12])}" if known else "all its axes are fixed"
             raise InputError(
                 f"the first model has no input axis {wanted!r} ({listed}){did_you_mean(wanted, known)}"
             )
         pins |= dict.fromkeys(matches, int(size))
     return pins
-
-
-def axis_labels(interface: Interface) -> list[str]:
-    return list(dict.fromkeys(name or str(axis) for axis, name in interface.dynamic_axes().items()))
 
 
 def read_inputs(inputs: Inputs, interface: Interface) -> list[dict[str, Any]]:
@@ -117,14 +115,15 @@ def read_inputs(inputs: Inputs, interface: Interface) -> list[dict[str, Any]]:
 
 def _read_npz(path: FilePath) -> dict[str, Array]:
     try:
-        with open(path, "rb") as file:  # noqa: PTH123
+        with Path(path).open("rb") as file:
             if not zipfile.is_zipfile(file):
                 raise ValueError("it is not an .npz file")
             file.seek(0)
             return dict(np.load(file, allow_pickle=False))
     except (OSError, ValueError, EOFError, MemoryError, zipfile.BadZipFile) as error:
         raise InputError(
-            f"cannot read {os.fspath(path)}: {one_line(error)}; write it with numpy.savez(FILE, name=array, ...)"
+            f"cannot read {os.fspath(path)}: {one_line(error)}; "
+            "write it with numpy.savez(FILE, name=array, ...)"
         ) from None
 
 

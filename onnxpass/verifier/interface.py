@@ -34,6 +34,10 @@ class Port(NamedTuple):
         return len(shape) == len(self.shape) and all(isinstance(a, str) or a == b for a, b in pairs)
 
     @property
+    def type_text(self) -> str:
+        return self.type.dtype.name if isinstance(self.type, ir.TensorType) else str(self.type)
+
+    @property
     def shape_text(self) -> str:
         return f"[{', '.join(str(size) or '?' for size in self.shape or ())}]"
 
@@ -60,6 +64,10 @@ class Interface:
         sizes = {Axis(port.name, i): size for port in self.inputs for i, size in enumerate(port.shape or ())}
         return {axis: size for axis, size in sizes.items() if isinstance(size, str)}
 
+    def axis_labels(self) -> list[str]:
+        """What `--dim` calls the dynamic axes."""
+        return list(dict.fromkeys(name or str(axis) for axis, name in self.dynamic_axes().items()))
+
     def mismatch(self, other: "Interface", *, same_names: bool) -> str | None:
         """Why the two cannot be run side by side, with inputs and outputs paired by position."""
         return next(self._mismatches(other, same_names), None)
@@ -79,10 +87,11 @@ class Interface:
             if len(old) != len(new) or (same_names and old_names != new_names):
                 yield _name_change(kind, old_names, new_names)
             for a, b in zip(old, new, strict=False):
+                change = f"{kind} {a.name!r} is"
                 if a.type is not None and b.type is not None and a.type != b.type:
-                    yield f"{kind} {a.name!r} is {a.type} in the first model and {b.type} in the second"
+                    yield f"{change} {a.type_text} in the first model and {b.type_text} in the second"
                 if kind == "input" and _shapes_conflict(a, b):
-                    yield f"input {a.name!r} is {a.shape_text} in the first model and {b.shape_text} in the second"
+                    yield f"{change} {a.shape_text} in the first model and {b.shape_text} in the second"
 
 
 def _size_or_name(dim: int | ir.SymbolicDim) -> int | str:

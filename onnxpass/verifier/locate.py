@@ -55,11 +55,17 @@ def first_difference(
     return _Search(old, new, max(subject.rtol for subject in subjects)).run()
 
 
-def failing_node(model: ir.Model, message: str) -> Difference | None:
-    """The node of the second model that the runtime's message names."""
-    names = {name for groups in _NODE_IN_MESSAGE.findall(message) for name in groups if name}
-    nodes = [node for node in all_nodes(model) if node.name in names]
-    return _difference("second", nodes[0], scope_of(nodes[0]), "onnxruntime fails here") if nodes else None
+def failing_node(runtime: Runtime, subject: Subject, feeds: Sequence[Feeds]) -> Difference | None:
+    """The node at which the second model fails. It runs again, as the runtime renames what it inlines."""
+    model = subject.flattened()
+    try:
+        runtime.run(model, feeds)
+    except RuntimeFailure as failure:
+        names = {name for groups in _NODE_IN_MESSAGE.findall(str(failure)) for name in groups if name}
+        for node in all_nodes(model):
+            if node.name in names:
+                return _difference("second", node, scope_of(node), "onnxruntime fails here")
+    return None
 
 
 class _Search:
@@ -110,13 +116,11 @@ class _Search:
                     pair, old, new
                 ):
                     yield pair
-        # Without names or scopes: suspects that are computed from the same numbers.
+        # Without names or scopes: suspects that one kind of op computes from the same numbers.
         frontier = {self._sources(value, self._old): value for value in reversed(old)}
         for value in new:
             if (sources := self._sources(value, self._new)) and sources in frontier:
-                modules = {self._old.origin(frontier[sources])[0], self._new.origin(value)[0]}
-                if len(modules - {None}) < 2:
-                    yield _Pair(frontier[sources], value)
+                yield _Pair(frontier[sources], value)
 
     def _is_plausible(self, pair: _Pair, old: Suspects, new: Suspects) -> bool:
         """A value with a twin elsewhere has another counterpart, unless its node now does nothing."""
@@ -142,10 +146,14 @@ class _Search:
         """The first model's values that the node reads, or None if one of its operands has no twin there."""
         reads = [operand for operand in trace.operands(value) if trace.carries_data(operand)]
         twins = [self._old.find(trace.result(operand), self._noise(operand, trace)) for operand in reads]
-        return (frozenset(twins), np.size(trace.result(value))) if twins and None not in twins else None
+        return (
+            (frozenset(twins), trace.origin(value), trace.result(value).size)
+            if twins and None not in twins
+            else None
+        )
 
-    def _explanation(self, pair: _Pair) -> _Pair | None:
-        """The operands of two like nodes whose difference accounts for that of their results."""
+    def _operand_pairs(self, pair: _Pair) -> list[_Pair] | None:
+        """The operands side by side, or None unless the two nodes are of one kind."""
         old, new = pair.old.producer(), pair.new.producer()
         if (
             old is None
@@ -154,7 +162,18 @@ class _Search:
             or len(operands(old)) != len(operands(new))
         ):
             return None
-        pairs = [_Pair(a, b) for a, b in zip(operands(old), operands(new), strict=True) if a and b]
+        orders = [operands(new), operands(new)[::-1]] if old.op_type in ("Add", "Mul") else [operands(new)]
+        pairings = [[_Pair(a, b) for a, b in zip(operands(old), o, strict=True) if a and b] for o in orders]
+        return max(pairings, key=lambda pairs: sum(map(self._agreement, pairs)))
+
+    def _agreement(self, pair: _Pair) -> int:
+        if self._old.knows(pair.old) and self._new.knows(pair.new):
+            return 1 + (self._distance(pair) <= self._noise(pair.old, self._old))
+        return self._old.knows(pair.old) == self._new.knows(pair.new)
+
+    def _explanation(self, pair: _Pair) -> _Pair | None:
+        """The operands of two like nodes whose difference accounts for that of their results."""
+        pairs = self._operand_pairs(pair) or []
         pairs = [p for p in pairs if self._old.knows(p.old) and self._new.knows(p.new)]
         least = self._distance(pair) / _GAIN
         for earlier in sorted(pairs, key=lambda p: not self._old.carries_data(p.old)):
@@ -172,20 +191,21 @@ class _Search:
         before, after = pair.old.producer(), pair.new.producer()
         error = compare(self._old.result(pair.old), self._new.result(pair.new))
         start = pair
-        if before is None or after is None or before.op_type != after.op_type:
+        if self._operand_pairs(pair) is None:
             # In a rewritten stretch nothing pairs up, so the fault is somewhere from its first step on.
             start = _Pair(_first_step(pair.old, self._old, old), _first_step(pair.new, self._new, new))
             if after is None or self._is_dropped(start):
-                lost = start.old.producer()
+                if (lost := start.old.producer()) is None:
+                    return None
                 cause = "the second model lacks this step"
-                return lost and _difference("first", lost, self._old.scope(lost), cause, error.max_abs_error)
+                return _difference("first", lost, self._old.scope(lost), cause, error.max_abs_error)
         node = self._new.node(start.new)
         scope = scope_of(node) or (scope_of(before) if before else ()) or self._new.scope(node)
         cause = self._cause(start.old.producer(), node)
         return _difference("second", node, scope, error.mismatch or cause, error.max_abs_error)
 
     def _is_dropped(self, start: _Pair) -> bool:
-        """Whether the second model's node is right, or is another module's, and no stand-in for the first's."""
+        """Whether the second model's node is no stand-in for the first's: it is right, or elsewhere."""
         if self._has_twin(start.old, self._old, self._new):
             return False
         if self._has_twin(start.new, self._new, self._old):
@@ -203,7 +223,12 @@ class _Search:
                 return f"it reads other numbers from {b.name!r}" + (
                     f" than from {a.name!r}" if a.name != b.name else ""
                 )
-        return "its attributes differ" if node_key(before) != node_key(after) else "its operands differ"
+        if node_key(before) != node_key(after):
+            return "its attributes differ"
+        weights = [repr(v.name) for v in after.inputs if v is not None and not self._new.knows(v)]
+        return (
+            f"its other inputs agree, so suspect {' and '.join(weights)}" if weights else "its inputs differ"
+        )
 
 
 def _first_step(value: ir.Value, trace: Trace, suspects: Suspects) -> ir.Value:

@@ -67,16 +67,18 @@ class Sampler:
 
     def _first(self, session: Session) -> _Trial:
         plans = list(itertools.islice(self._distinct(self._planner.plans()), _MOST_PLANS))
-        for style in self._styles():
+        styles = self._styles()
+        for index, style in enumerate(styles):
             for plan in plans:
                 if best := self._try(session, plan, style):
-                    for tamer in self._styles()[self._styles().index(style) + 1 :]:
-                        other = best.sample.finite_share < 1 and self._try(session, plan, tamer)
-                        best = (
-                            other if other and other.sample.finite_share > best.sample.finite_share else best
-                        )
-                    return best
+                    return self._most_finite(session, best, styles[index + 1 :])
         raise self._failure or RuntimeFailure(f"its inputs would have more than {_MOST_ELEMENTS:,} elements")
+
+    def _most_finite(self, session: Session, best: _Trial, tamer_styles: Sequence[Style]) -> _Trial:
+        for style in tamer_styles:
+            if best.sample.finite_share < 1 and (other := self._try(session, best.plan, style)):
+                best = max(best, other, key=lambda trial: trial.sample.finite_share)
+        return best
 
     def _second(self, session: Session, first: _Trial) -> Sample | None:
         """Other values, with another size for as many axes as the model allows."""
@@ -87,19 +89,19 @@ class Sampler:
 
         changes = self._planner.changes(first.plan)
         at_once = {role: size for choices in changes for role, size in choices[0].items()}
-        if best := attempt(first.plan.changed(at_once)):
-            if self._planner.shapes(best.plan) != self._planner.shapes(first.plan) or not at_once:
-                return best.sample
+        best = attempt(first.plan.changed(at_once))
+        if best and (not at_once or self._planner.shapes(best.plan) != self._planner.shapes(first.plan)):
+            return best.sample
         for choices in changes:
             current = (best or first).plan
             plans = (self._planner.within_ranges(current.changed(choice)) for choice in choices)
             others = (plan for plan in plans if self._planner.shapes(plan) != self._planner.shapes(current))
             best = next(filter(None, map(attempt, others)), best)
         best = best or attempt(first.plan)
-        return best and best.sample
+        return best.sample if best else None
 
     def _edge_cases(self, first: _Trial) -> Iterator[list[Feeds]]:
-        """Masks of ones and flags that are set leave a part of a model unused. Each case has its fallbacks."""
+        """Masks of ones and set flags leave parts of a model unused. Each case comes with its fallbacks."""
         feeds = first.sample.feeds
         if masks := [usage.port.name for usage in self._usages if usage.kind is Kind.MASK]:
             yield [feeds | {name: padded(feeds[name]) for name in masks}]
@@ -126,7 +128,7 @@ class Sampler:
         if sum(map(math.prod, self._planner.shapes(plan).values())) > _MOST_ELEMENTS:
             return None
         sample = self._run(session, self._feeds(plan, style, round_))
-        return sample and _Trial(plan, style, sample)
+        return _Trial(plan, style, sample) if sample else None
 
     def _feeds(self, plan: Plan, style: Style, round_: int) -> dict[str, Any]:
         shapes, rng = self._planner.shapes(plan), np.random.default_rng([self._seed, round_])

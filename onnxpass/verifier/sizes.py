@@ -31,7 +31,7 @@ class Role(enum.Enum):
 
 # Unequal, so that a model that confuses two axes gives itself away.
 _FIRST = {Role.BATCH: 2, Role.LENGTH: 7, Role.SOURCE: 9, Role.PAST: 5}
-_IMAGE_SIDES = (64, 224, 32, 256, 384, 512, 448, 518, 640, 1024)
+_IMAGE_SIDES: Sequence[int] = (64, 224, 32, 256, 384, 512, 448, 518, 640, 1024)
 _SIGNAL_LENGTHS = (640, 4000, 16000, 3000, 64)
 _OTHER_LENGTHS = (16, 64, 128, 512)
 _RANGE = re.compile(r"(\w+): VR\[(\d{1,9}), (\d{1,9}|int_oo)\]")
@@ -169,7 +169,7 @@ class Planner:
         return self.within_ranges(plan)
 
     def _settled_roles(self, pins: Mapping[Axis, int]) -> dict[Role, int]:
-        """The sizes that roles take from a pinned axis, or from tokens and caches whose lengths are static."""
+        """The sizes that roles take from a pinned axis, or from tokens and caches of a static length."""
         tokens = [Axis(u.port.name, 1) for u in self._usages if u.rows and len(u.port.shape or ()) == 2]
         lengths = {
             Role.LENGTH: [axis for axis in tokens if self._roles[axis] is Role.LENGTH],

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 from collections.abc import Iterator
 
 import onnx
@@ -15,7 +16,8 @@ from onnxpass.errors import InputError, one_line
 from onnxpass.passes.inline_functions import InlineFunctions
 from onnxpass.verifier.compare import default_rtol
 from onnxpass.verifier.interface import Interface
-from onnxpass.verifier.runtime import ModelOrPath
+from onnxpass.verifier.runtime import ModelOrPath, Runtime, RuntimeFailure, Session
+from onnxpass.verifier.widening import has_bfloat16, widen
 
 # On a node of a flattened model: the function that held it, and its name there.
 FUNCTION = "onnxpass.verifier.function"
@@ -24,6 +26,8 @@ NAME_IN_FUNCTION = "onnxpass.verifier.node"
 _HEAVY_OPS = frozenset({"Conv", "ConvTranspose", "Gemm", "MatMul"})
 # The checker does not look for the data of a tensor whose location starts with this.
 _IN_MEMORY = "#"
+# The checker refuses the links of a model cache. Loading has already checked the data files.
+_ABOUT_DATA_FILES = re.compile(r"Data of TensorProto|[Ee]xternal|link")
 
 
 class Subject:
@@ -33,6 +37,7 @@ class Subject:
         objection: Why the ONNX checker rejects it, or None.
         random_ops: The kinds of random op in it.
         rtol: The tolerance of the narrowest type in which it multiplies matrices.
+        is_widened: Whether its bfloat16 ops run in float32.
     """
 
     def __init__(self, source: ModelOrPath, seed: int) -> None:
@@ -43,18 +48,28 @@ class Subject:
         self.interface = Interface.of(model)
         self.random_ops = {node.op_type for node in all_nodes(model) if is_random(node)}
         self.rtol = max(map(_working_rtol, all_nodes(model)), default=0.0)
-        self.objection = _objection(model)
+        self.objection = _objection(source, model)
+        self.is_widened, self._has_bfloat16 = False, has_bfloat16(model)
 
-    def runnable(self) -> ModelOrPath:
-        """What the runtime gets: the model as it is, unless its random ops need seeds."""
-        return self.flattened() if self.random_ops else self._source
+    @contextlib.contextmanager
+    def open(self, runtime: Runtime) -> Iterator[Session]:
+        """Load the model as it is, unless its random ops need seeds or its bfloat16 ops have no kernels."""
+        with contextlib.ExitStack() as stack:
+            try:
+                is_rewritten = self.random_ops or self.is_widened
+                session = stack.enter_context(
+                    runtime.open(self.flattened() if is_rewritten else self._source)
+                )
+            except RuntimeFailure:
+                if self.is_widened or not self._has_bfloat16:
+                    raise
+                self.is_widened = True
+                session = stack.enter_context(runtime.open(self.flattened()))
+            yield session
 
     def flattened(self) -> ir.Model:
         """A copy with its functions inlined and its random ops seeded."""
         model = _copy(self._source) if isinstance(self._source, ir.Model) else storage.load(self._source)
-        if self.objection:
-            with contextlib.suppress(ValueError):  # A cycle, which the runtime reports.
-                model.graph.sort()
         for function in model.functions.values():
             for node in (node for graph in nested_graphs(function.graph) for node in graph):
                 node.metadata_props[FUNCTION] = function.name
@@ -69,6 +84,8 @@ class Subject:
                     ir.AttrInt64("seed", seed) if node.op_type == "Dropout" else ir.AttrFloat32("seed", seed)
                 )
                 node.attributes.setdefault("seed", given)
+        if self.is_widened:
+            widen(model)
         return model
 
 
@@ -99,13 +116,23 @@ def _working_rtol(node: ir.Node) -> float:
     return max((default_rtol(dtype.numpy()) for dtype in types), default=0.0)
 
 
-def _objection(model: ir.Model) -> str | None:
-    """Check a copy without the weights, which so need not be read and may exceed 2 GiB."""
+def _objection(source: ModelOrPath, model: ir.Model) -> str | None:
+    """A file is checked as it is, since loading mends some faults, such as the order of nodes."""
+    if not isinstance(source, ir.Model):
+        try:
+            onnx.checker.check_model(os.fspath(source))
+        except onnx.checker.ValidationError as error:
+            if not _ABOUT_DATA_FILES.search(str(error)):
+                return one_line(error, 300)
+        else:
+            return None
+    # A copy without the weights, which so need not be read and may exceed 2 GiB.
     try:
         light = _copy(model)
         for graph in all_graphs(light):
             for value in graph.initializers.values():
-                value.const_value = value.const_value and _without_data(value.const_value)
+                if value.const_value is not None:
+                    value.const_value = _without_data(value.const_value)
             for node in graph:
                 for name, attribute in list(node.attributes.items()):
                     if attribute.type == ir.AttributeType.TENSOR and not attribute.is_ref():
@@ -119,5 +146,5 @@ def _objection(model: ir.Model) -> str | None:
 def _without_data(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
     if tensor.size <= SMALL_ELEMENTS and not isinstance(tensor, ir.ExternalTensor):
         return tensor
-    shape = ir.Shape(tensor.shape.dims)
+    shape = ir.Shape(tensor.shape.numpy())
     return ir.ExternalTensor(_IN_MEMORY, None, None, tensor.dtype, shape=shape, name=tensor.name or "")

@@ -134,7 +134,9 @@ def _weight_shape(value: ir.Value | None) -> tuple[int, ...]:
         and node.op_type in (*_SAME_SHAPE, "DequantizeLinear")
     ):
         value = node.inputs[0]
-    tensor = value and (value.const_value if value.is_initializer() else constant_value(value))
+    if value is None:
+        return ()
+    tensor = value.const_value if value.is_initializer() else constant_value(value)
     return () if tensor is None else tuple(tensor.shape.numpy())
 
 

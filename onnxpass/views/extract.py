@@ -13,7 +13,9 @@ def show_extract(console: Console, extracted: Extract, saved: Saved) -> None:
     ports = table("", "name", "type", "shape")
     for side, values in (("input", graph.inputs), ("output", graph.outputs)):
         for value in values:
-            ports.add_row(side, plain(value.name), plain(value.type), plain(value.shape or "[]"))
+            ports.add_row(
+                side, plain(value.name), plain(value.type), plain("?" if value.shape is None else value.shape)
+            )
     console.print(ports)
     if extracted.calls > 1:
         show_line(

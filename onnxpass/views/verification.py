@@ -24,7 +24,8 @@ def show_verification(console: Console, verification: Verification) -> None:
 
 def _agreement(verification: Verification) -> str:
     how = "bit for bit" if verification.identical else "within tolerance"
-    return f"{count(len(verification.outputs), 'output')}, {how}, on {count(len(verification.samples), 'set')} of inputs"
+    outputs, samples = len(verification.outputs), len(verification.samples)
+    return f"{count(outputs, 'output')}, {how}, on {count(samples, 'set')} of inputs"
 
 
 def _errors(outputs: tuple[OutputComparison, ...]) -> Table:

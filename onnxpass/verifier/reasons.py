@@ -1,0 +1,85 @@
+"""Why a verdict is not "equal", in one line that says what to do about it."""
+
+import re
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from onnxpass.analysis.graphs import all_nodes
+from onnxpass.verifier.compare import arrays_in, is_float, severity, widened
+from onnxpass.verifier.interface import Interface
+from onnxpass.verifier.report import OutputComparison, Verification
+from onnxpass.verifier.runtime import RuntimeFailure, known_ops
+from onnxpass.verifier.samples import Sample
+from onnxpass.verifier.subject import Subject
+
+_LACKS_OP = re.compile(
+    r"implementation for (\w+)\(|(\w+)\(-?\d+\) is not a registered|No Op registered for (\w+)"
+)
+_LACKS_VERSION = re.compile(r"Unsupported model IR version|only \*guarantees\* support")
+
+
+def unverified(reason: str) -> Verification:
+    return Verification(verdict="could not verify", reason=reason)
+
+
+def runtime_gap(subject: Subject, which: str, failure: RuntimeFailure) -> Verification | None:
+    """The verdict if the failure is the runtime's, which lacks an op or a version, and not the model's."""
+    if _LACKS_VERSION.search(str(failure)):
+        return unverified(f"this onnxruntime is too old for the {which} model; upgrade it ({failure})")
+    if not (match := _LACKS_OP.search(str(failure))):
+        return None
+    # The runtime stops at the first op that it lacks, so look for the others that it has never heard of.
+    first, known = next(filter(None, match.groups())), known_ops()
+    used = {(node.domain, node.op_type) for node in all_nodes(subject.flattened())}
+    ops = sorted(".".join(filter(None, op)) for op in used if op[1] == first or op not in known) or [first]
+    reason = (
+        f"onnxruntime cannot run the {which} model's {', '.join(ops)}; "
+        f"pass --custom-ops LIB or another --provider ({failure})"
+    )
+    return Verification(verdict="could not verify", reason=reason, unsupported_ops=tuple(ops))
+
+
+def input_advice(interface: Interface) -> str:
+    arrays = [f"{port.name} {port.type_text}{port.shape_text}" for port in interface.inputs]
+    advice = f"pass real inputs with --inputs FILE.npz ({_some(arrays, 4)})"
+    labels = interface.axis_labels()
+    return advice + (f", or sizes with --dim NAME=N for {_some(labels, 8)}" if labels else "")
+
+
+def blank_results(samples: Sequence[Sample]) -> str | None:
+    """What makes these results no evidence: an output that is never finite, or only empty outputs."""
+    is_filled = False
+    for name in samples[0].outputs:
+        arrays = [array for sample in samples for array in arrays_in(sample.outputs[name]) if array.size]
+        is_filled = is_filled or bool(arrays)
+        if arrays and all(is_float(array) and not np.isfinite(widened(array)).any() for array in arrays):
+            return f"only NaN or infinity for {name!r}"
+    return None if is_filled else "only empty outputs"
+
+
+def difference(outputs: Sequence[OutputComparison]) -> str:
+    worst, wrong = max(outputs, key=severity), sum(not output.close for output in outputs)
+    if worst.mismatch:
+        how = f"differs: {worst.mismatch}"
+    elif worst.nan_mismatches:
+        how = f"has NaN or infinity in other places ({worst.nan_mismatches:,} elements)"
+    else:
+        how = f"differs by up to {worst.max_abs_error:.3g}"
+    return f"output {worst.name!r} {how}" + (
+        f"; {wrong} of {len(outputs)} outputs differ" if wrong > 1 else ""
+    )
+
+
+def untried_sizes(interface: Interface, shapes: Sequence[Mapping[str, tuple[int, ...]]]) -> tuple[str, ...]:
+    """A note on the dynamic axes that had one size in all the samples."""
+    stuck = {
+        f"{name or axis} ({shapes[0][axis.input][axis.position]})": None
+        for axis, name in interface.dynamic_axes().items()
+        if len({shape[axis.input][axis.position : axis.position + 1] for shape in shapes}) == 1
+    }
+    return (f"the first model ran at one size only of {_some(list(stuck), 8)}",) if stuck else ()
+
+
+def _some(words: Sequence[str], most: int) -> str:
+    return ", ".join([*words[:most], *["..."] * (len(words) > most)])

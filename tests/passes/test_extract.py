@@ -1,0 +1,70 @@
+import numpy as np
+import onnx_ir as ir
+import pytest
+
+import onnxpass
+from onnxpass import InputError
+from onnxpass.passes import ToFunctions
+from onnxpass.passes.extract import extract
+from tests.support import LLAMA, LLAMA_FEEDS, RAW_LLAMA, op_types, results, serialized
+from tests.verifier.building import unary
+
+
+def inner_values(model, names):
+    """What the whole model computes for these values."""
+    model = model.clone()
+    onnxpass.passes.InlineFunctions()(model)
+    onnxpass.passes.InferShapes()(model)
+    values = ir.convenience.create_value_mapping(model.graph)
+    model.graph.outputs.clear()
+    model.graph.outputs.extend(values[name] for name in names)
+    return dict(zip(names, results(model, LLAMA_FEEDS), strict=True))
+
+
+@pytest.mark.parametrize("path", [LLAMA, RAW_LLAMA])
+@pytest.mark.parametrize("function", [None, "LlamaDecoderLayer"])
+@pytest.mark.parametrize("selector", ["layers.0", "layers.1", "layers.1.self_attn"])
+def test_a_module_alone_computes_what_it_does_in_the_model(path, function, selector):
+    model = onnxpass.load(path)
+    if function:
+        ToFunctions(select=function)(model)
+    before = serialized(model)
+    part = extract(model, selector).model
+    assert serialized(model) == before
+    inputs, outputs = ([value.name for value in side] for side in (part.graph.inputs, part.graph.outputs))
+    whole = inner_values(model, inputs + outputs)
+    for name, result in zip(outputs, results(part, {name: whole[name] for name in inputs}), strict=True):
+        np.testing.assert_array_equal(result, whole[name])
+    assert not any(value.dtype == ir.DataType.INT64 for value in part.graph.inputs), "sizes are recomputed"
+
+
+def test_only_the_modules_own_weights_come_along():
+    part = extract(onnxpass.load(RAW_LLAMA), "layers.1.mlp").model
+    assert len(part.graph.initializers) == 3
+    assert all("layers.1.mlp" in name for name in part.graph.initializers)
+
+
+def test_a_node_that_lost_its_scope_stays_inside():
+    model = unary(
+        "a = Sin(x) b = Neg(a) c = Cos(b) y = Abs(c)", scopes={"a": "block", "c": "block", "y": "head"}
+    )
+    assert op_types(extract(model, "block").model.graph) == ["Sin", "Neg", "Cos"]
+
+
+def test_a_module_that_is_called_twice_gives_its_first_call():
+    body = "a = MatMul(x, w) b = Tanh(a) c = MatMul(b, w) y = Tanh(c)"
+    extracted = extract(unary(body, scopes=dict.fromkeys("abcy", "block"), w=(4, 4)), "block")
+    assert (extracted.calls, op_types(extracted.model.graph)) == (2, ["MatMul", "Tanh"])
+
+
+@pytest.mark.parametrize(
+    ("selector", "message"), [("LlamaMLP", "give the path of one"), ("mpl", "no module")]
+)
+def test_a_selector_must_name_one_module(selector, message):
+    with pytest.raises(InputError, match=message):
+        extract(onnxpass.load(LLAMA), selector)
+
+
+def test_a_model_without_modules_is_refused():
+    with pytest.raises(InputError, match="records no modules"):
+        extract(unary("y = Neg(x)"), "block")

@@ -1,0 +1,178 @@
+import dataclasses
+import importlib.util
+import json
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+import onnx_ir as ir
+import pytest
+
+import onnxpass
+from onnxpass import InputError
+from onnxpass.verifier import Baseline
+from tests.support import LLAMA, RAW_LLAMA, serialized
+from tests.verifier.building import model, unary
+
+NEG = "y = Neg(x)"
+
+
+def test_an_export_equals_its_optimized_form_and_neither_is_changed():
+    first, second = onnxpass.load(RAW_LLAMA), onnxpass.load(LLAMA)
+    before = serialized(first), serialized(second)
+    result = onnxpass.verify(first, second)
+    assert (result.verdict, result.exit_status, bool(result)) == ("equal", 0, True)
+    assert (serialized(first), serialized(second)) == before
+    assert json.loads(json.dumps(dataclasses.asdict(result)))["outputs"][0]["close"]
+
+
+def test_rounding_is_equal_but_not_identical_and_tolerances_decide():
+    first, second = unary("y = Div(x, c)", c=np.float32(3)), unary("y = Mul(x, c)", c=np.float32(1 / 3))
+    result = onnxpass.verify(first, second)
+    assert (result.verdict, result.identical) == ("equal", False)
+    strict = onnxpass.verify(first, second, atol=0, rtol=0)
+    assert (strict.verdict, strict.first_difference.op_type) == ("different", "Mul")
+
+
+@pytest.mark.parametrize(
+    ("signature", "body", "reason"),
+    [
+        ("(float[n, 4] z) => (float[n, 4] y)", "y = Neg(z)", "only the first model has the input 'x'"),
+        ("(float[n, 4] x) => (float[n, 4] z)", "z = Neg(x)", "only the second model has the output 'z'"),
+        ("(double[n, 4] x) => (double[n, 4] y)", NEG, "FLOAT in the first model and DOUBLE"),
+        ("(float[n, 5] x) => (float[n, 5] y)", NEG, "[n, 4] in the first model and [n, 5] in the second"),
+        ("(float[2, 4] x) => (float[2, 4] y)", NEG, "pass --dim n=2"),
+    ],
+)
+def test_another_interface_is_a_difference(signature, body, reason):
+    result = onnxpass.verify(unary(NEG), model(signature, body))
+    assert (result.verdict, bool(result)) == ("different", False)
+    assert reason in result.reason
+
+
+def test_a_fixed_axis_is_compared_at_its_size_on_request():
+    fixed = model("(float[5, 4] x) => (float[5, 4] y)", NEG)
+    assert onnxpass.verify(unary(NEG), fixed, dims={"n": 5}).verdict == "equal"
+
+
+def test_a_baseline_follows_renames_and_fixed_sizes():
+    baseline = Baseline(unary(NEG))
+    signature = "(float[5, 4] a) => (float[5, 4] b)"
+    result = baseline.check(model(signature, "b = Neg(a)"), same_interface=False)
+    assert (result.verdict, result.samples[0]) == ("equal", {"x": (5, 4)})
+    wrong = baseline.check(model(signature, "b = Abs(a)"), same_interface=False)
+    assert wrong.first_difference.op_type == "Abs"
+    assert baseline.check(unary(NEG)).verdict == "equal"
+
+
+def test_a_model_that_the_checker_rejects_is_different(tmp_path):
+    unsorted = unary("a = Abs(x) y = Neg(a)")
+    unsorted.graph.append(unsorted.graph[0])
+    ir.save(unsorted, tmp_path / "b.onnx")
+    result = onnxpass.verify(unary("a = Abs(x) y = Neg(a)"), tmp_path / "b.onnx")
+    assert result.verdict == "different"
+    assert "checker" in result.reason
+
+
+def test_a_size_that_was_baked_in_fails_at_the_second_size():
+    baked = unary("a = Reshape(x, s) y = Neg(a)", s=[2, 4], scopes={"a": "head"})
+    result = onnxpass.verify(unary(NEG), baked)
+    assert (result.verdict, result.first_difference.module) == ("different", "head")
+    assert "fails where the first runs" in result.reason
+
+
+@pytest.mark.parametrize(
+    ("body", "reason"),
+    [
+        ("z = Sub(x, x) y = Div(z, z)", "only NaN"),
+        ("y = Reshape(x, s)", "--dim NAME=N for n"),
+    ],
+)
+def test_a_first_model_that_gives_no_evidence_is_never_equal(body, reason):
+    first = unary(body, s=[1009, 4])
+    result = onnxpass.verify(first, first)
+    assert (result.verdict, result.exit_status) == ("could not verify", 2)
+    assert reason in result.reason
+    assert "--inputs" in result.reason
+
+
+def test_ops_that_the_runtime_lacks_are_all_named():
+    custom = unary("a = local.Swirl(x) y = local.Twirl(a)")
+    for pair in ((custom, unary(NEG)), (unary(NEG), custom)):
+        result = onnxpass.verify(*pair)
+        assert (result.verdict, result.unsupported_ops) == (
+            "could not verify",
+            ("local.Swirl", "local.Twirl"),
+        )
+
+
+def test_custom_ops_reach_the_runtime():
+    # Found without importing the package, which would import torch.
+    folder = Path(importlib.util.find_spec("onnxruntime_extensions").origin).parent
+    library = max(folder.glob("_extensions_pydll*"), key=lambda file: file.stat().st_size)
+    upper = model("(string[n] x) => (string[n] y)", "y = local.StringUpper(x)")
+    upper.graph[0].domain = "ai.onnx.contrib"
+    upper.opset_imports["ai.onnx.contrib"] = 1
+    assert onnxpass.verify(upper, upper).verdict == "could not verify"
+    assert onnxpass.verify(upper, upper, custom_ops=[library], provider="cpu")
+
+
+NOISY = "r = RandomNormalLike(x) y = Add(x, r)"
+
+
+def test_random_ops_are_named_and_draw_alike():
+    noise = '<domain: "local", opset_import: ["": 21]> Noise (a) => (b) { b = RandomNormalLike(a) }'
+    called = unary("dead = RandomUniformLike(x) r = local.Noise(x) y = Add(r, x)", functions=noise)
+    result = onnxpass.verify(unary(NOISY), called)
+    assert (result.verdict, result.random_ops) == ("equal", ("RandomNormalLike", "RandomUniformLike"))
+
+
+def test_a_fault_beside_a_random_op_is_found_but_other_noise_is_not_judged():
+    wrong = onnxpass.verify(unary(NOISY), unary(NOISY.replace("Add", "Sub")))
+    assert (wrong.verdict, wrong.first_difference.op_type) == ("different", "Sub")
+    reseeded = onnxpass.verify(unary(NOISY), unary(NOISY.replace("Like", "Like<seed=77.0>")))
+    assert reseeded.verdict == "could not verify"
+    assert "RandomNormalLike" in reseeded.reason
+
+
+def test_bfloat16_arithmetic_runs_in_float32_where_the_provider_lacks_it():
+    def make(op):
+        signature = "(bfloat16[n, 4] x) => (bfloat16[n, 4] y)"
+        return model(signature, f"a = MatMul(x, w) b = Sin(a) y = {op}(b, x)", opset=22, w=weight)
+
+    weight = np.arange(16).reshape(4, 4).astype(ml_dtypes.bfloat16)
+    result = onnxpass.verify(make("Add"), make("Add"))
+    assert result.verdict == "equal"
+    assert "float32" in result.notes[0]
+    assert onnxpass.verify(make("Add"), make("Sub")).first_difference.op_type == "Sub"
+
+
+def test_sequences_are_compared():
+    signature = "(float[n, 4] x) => (seq(float[n, 4]) y)"
+    first, second = (model(signature, f"a = {op}(x) y = SequenceConstruct(x, a)") for op in ("Neg", "Abs"))
+    assert onnxpass.verify(first, first).verdict == "equal"
+    assert onnxpass.verify(first, second).first_difference.op_type == "Abs"
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"atol": -1}, "--atol"),
+        ({"rtol": float("nan")}, "--rtol"),
+        ({"dims": {"nn": 3}}, "did you mean 'n'"),
+        ({"inputs": {"xx": np.ones((1, 4))}}, "did you mean 'x'"),
+        ({"inputs": {"x": np.ones((1, 5))}}, r"shape \[n, 4\], not \[1, 5\]"),
+        ({"inputs": {"x": np.full((1, 4), "a")}}, "must be float32"),
+        ({"inputs": "absent.npz"}, "numpy.savez"),
+        ({"inputs": __file__}, "not an .npz file"),
+    ],
+)
+def test_bad_options_are_refused(options, message):
+    with pytest.raises(InputError, match=message):
+        onnxpass.verify(unary(NEG), unary(NEG), **options)
+
+
+def test_a_pickle_among_the_inputs_is_not_loaded(tmp_path):
+    np.savez(tmp_path / "in.npz", x=np.array([{}], object))
+    with pytest.raises(InputError, match="cannot read"):
+        onnxpass.verify(unary(NEG), unary(NEG), inputs=tmp_path / "in.npz")
