@@ -1,6 +1,5 @@
 """Writing data files, one tensor at a time."""
 
-import contextlib
 import os
 from collections.abc import Callable, Sequence
 from typing import BinaryIO
@@ -11,40 +10,29 @@ from onnxpass.storage.tensors import FileTensor
 
 Progress = Callable[[int, int], None]
 
-_WRITEBACK_STEP = 32 << 20
-
 
 class ShardWriter:
     def __init__(self, shards: Sequence[Shard], progress: Progress | None) -> None:
         self._progress, self._total = progress, sum(shard.size for shard in shards)
-        self._done = self._unflushed = 0
+        self._done = 0
         if shards:
-            self._report()
+            self._advance(0)
 
     def write(self, shard: Shard, stream: BinaryIO) -> None:
-        self._advance(stream, stream.write(shard.header))
+        self._advance(stream.write(shard.header))
         for blob in shard.blobs:
             self._done += stream.write(bytes(blob.offset - stream.tell()))
             if isinstance(blob.tensor, FileTensor):
                 for step in blob.tensor.source.copy_to(stream):
-                    self._advance(stream, step)
+                    self._advance(step)
             else:
                 _evaluate(blob, stream)
-                self._advance(stream, blob.length)
+                self._advance(blob.length)
             # Ask the file itself: numpy's `tofile` can lose its last bytes to a full disk without a word.
             check_length(blob.name, stream.seek(0, os.SEEK_END) - blob.offset, blob.length)
 
-    def _advance(self, stream: BinaryIO, count: int) -> None:
+    def _advance(self, count: int) -> None:
         self._done += count
-        self._unflushed += count
-        if self._unflushed >= _WRITEBACK_STEP and hasattr(os, "posix_fadvise"):
-            # This starts the disk now rather than at the final fsync, and spares the page cache.
-            self._unflushed = 0
-            with contextlib.suppress(OSError):
-                os.posix_fadvise(stream.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-        self._report()
-
-    def _report(self) -> None:
         if self._progress:
             self._progress(self._done, self._total)
 
