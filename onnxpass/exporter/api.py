@@ -24,6 +24,7 @@ from onnxpass.pipeline.runner import Pipeline
 
 _MODES = {"EVAL": False, "TRAINING": True, "PRESERVE": None}
 _OLDEST_OPSET = 7
+_WITHOUT_FOLDING = "remove-no-ops,fuse-chains,merge-duplicates,remove-dead-code,infer-shapes"
 
 
 def export(
@@ -138,8 +139,8 @@ def export(
         if verify:
             from onnxpass.exporter.verification import verify_export  # It needs onnxruntime.
 
-            is_saved = isinstance(f, str | os.PathLike) and export_params
-            verify_export(f if is_saved else traced.model, traced, request, steps)
+            saved = f if isinstance(f, str | os.PathLike) and export_params else traced.model
+            verify_export(saved, traced, request, steps)
     return program
 
 
@@ -159,17 +160,15 @@ def _plugins(pipeline: Pipeline) -> list[AsPlugin]:
 
 
 def _optimizer(folds: bool) -> Pipeline:
-    return Pipeline(
-        "optimize" if folds else "remove-no-ops,fuse-chains,merge-duplicates,remove-dead-code,infer-shapes"
-    )
+    return Pipeline("optimize" if folds else _WITHOUT_FOLDING)
 
 
 def _from_metadata(program: Any, wanted: Any) -> Any:
     if not wanted:
         return None
     warn(
-        "an ExportedProgram does not record its modules' signatures, so the functions' inputs are in the order "
-        "of their use; pass the module itself for exact ones"
+        "an ExportedProgram does not record its modules' signatures, so the functions' inputs are in the "
+        "order of their use; pass the module itself for exact ones"
     )
     if wanted is True:
         stacks = (node.meta.get("nn_module_stack", {}) for node in program.graph.nodes)

@@ -1,6 +1,7 @@
 """Capturing the module as an ExportedProgram: non-strict, then strict."""
 
 import dataclasses
+import functools
 import logging
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -27,18 +28,45 @@ class Captured:
     inputs: Sequence[Input]
     sizes: Sizes
 
-    def traced_sizes(self) -> dict[str, Any]:
-        """For each named axis, a symbolic size, or a number if the model fixed it."""
+    @functools.cached_property
+    def assumptions(self) -> list[tuple[Any, str, int]]:
+        """The conditions on the sizes under which the program is right, each with the line that made it."""
+        symbolic = [size for size in self._traced.values() if not isinstance(size, int)]
+        return list(dict.fromkeys(internals.assumptions(symbolic[0]))) if symbolic else []
+
+    @functools.cached_property
+    def fixed(self) -> dict[str, int]:
+        """The axes that the model allows only one size for."""
+        equal = {
+            c.lhs: c.rhs
+            for c, _, _ in self.assumptions
+            if getattr(c, "rel_op", "") == "==" and c.rhs.is_Integer
+        }
+        fixed = {}
+        for name, size in self._traced.items():
+            least, most = (size, size) if isinstance(size, int) else internals.bounds(size)
+            if least == most or internals.expression(size) in equal:
+                fixed[name] = least if least == most else int(equal[internals.expression(size)])
+        return fixed
+
+    @functools.cached_property
+    def symbols(self) -> dict[str, Any]:
+        """The sympy symbol of each other axis, unless it is computed from others. Tied axes share one."""
+        sizes = {name: internals.expression(s) for name, s in self._traced.items() if name not in self.fixed}
+        return {name: size for name, size in sizes.items() if size.is_Symbol}
+
+    def holds_at_its_sizes(self) -> bool:
+        """Capture defers a kernel's checks, so it can succeed at sizes that the model rejects."""
+        sizes = {symbol: self.sizes[name] for name, symbol in self.symbols.items()}
+        return all(c.subs(sizes) for c, _, _ in self.assumptions if c.free_symbols <= sizes.keys())
+
+    @functools.cached_property
+    def _traced(self) -> dict[str, Any]:
         values = [
             v for v in internals.user_inputs(self.program) if isinstance(v, torch.Tensor | torch.SymInt)
         ]
-        sizes = {}
-        for leaf, value in zip(self.inputs, values, strict=True):
-            for index, axis in leaf.axes.items():
-                size = value.shape[index]
-                least, most = (size, size) if isinstance(size, int) else internals.bounds(size)
-                sizes[axis.name] = least if least == most else size
-        return sizes
+        pairs = zip(self.inputs, values, strict=True)
+        return {axis.name: value.shape[index] for leaf, value in pairs for index, axis in leaf.axes.items()}
 
 
 def capture(model: torch.nn.Module, example: Example) -> Captured:
@@ -84,8 +112,7 @@ def _capture_at_best_size(
         except Exception as error:
             logger.info("capture at %s failed: %s", sizes, one_line(error))
             continue
-        traced = captured.traced_sizes()
-        if not any(isinstance(traced[name], int) for name in sizes if sizes[name] != given[name]):
+        if captured.holds_at_its_sizes() and all(sizes[name] == given[name] for name in captured.fixed):
             return captured
     return _capture(model, example, inputs, resizer, given, strict=strict)
 

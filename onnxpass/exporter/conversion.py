@@ -14,8 +14,10 @@ from onnx_ir.passes.common import InlinePass, RemoveUnusedFunctionsPass
 from onnxpass.analysis.graphs import PINNED, all_nodes, nested_graphs
 from onnxpass.errors import ExportError
 from onnxpass.exporter import internals, lowering, recording
+from onnxpass.exporter.custom_ops import declared_functions
 from onnxpass.exporter.flat import ROOT, without_root
 from onnxpass.exporter.sizes import localize_sizes
+from onnxpass.exporter.symbolic import add_function
 from onnxpass.exporter.warning import warn
 
 logger = logging.getLogger(__name__)
@@ -36,6 +38,8 @@ def convert(program: Any, opset: int, translations: Translations) -> tuple[ir.Mo
     InlinePass(lambda function: function.domain.startswith(("pkg.torch", "pkg.onnxscript")))(model)
     for node in all_nodes(model):
         node.meta.pop("node", None)
+        if not node.outputs:
+            raise ExportError(f"torch sees no outputs of {node.op_type}, which needs a return annotation")
     return model, program
 
 
@@ -63,9 +67,12 @@ def set_opset(model: ir.Model, opset: int) -> None:
         node.version = None
 
 
-def adopt_functions(model: ir.Model) -> None:
+def adopt_functions(model: ir.Model, translations: Translations) -> None:
     """Pin the user's onnxscript functions, and give them the model's opset."""
-    RemoveUnusedFunctionsPass()(model)
+    for given in (*declared_functions(), *translations.values()):
+        if isinstance(given, onnxscript.OnnxFunction):
+            add_function(model, given)  # torch leaves out the functions that one calls.
+    RemoveUnusedFunctionsPass()(model)  # type: ignore[no-untyped-call]
     opset = model.opset_imports[""]
     for function in model.functions.values():
         function.metadata_props[PINNED] = "true"
@@ -84,7 +91,7 @@ def _require_unchanged_ops(function: ir.Function, opset: int) -> None:
     for op_type in sorted({node.op_type for node in function.all_nodes() if node.domain == ""}):
         if _interface(op_type, written_in) != _interface(op_type, opset):
             raise ExportError(
-                f"function {function.name} uses {op_type} of opset {written_in}, which differs in the model's "
+                f"function {function.name} uses {op_type} of opset {written_in}, which differs in "
                 f"opset {opset}; write the function in opset {opset}, or pass opset_version={written_in}"
             )
 

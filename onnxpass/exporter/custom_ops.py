@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import onnx
 import onnx_ir as ir
@@ -14,12 +14,15 @@ from onnxpass.exporter import internals
 from onnxpass.exporter.probing import probe
 from onnxpass.exporter.selection import as_attribute
 
+Function: TypeAlias = "onnxscript.OnnxFunction[Any, Any]"
+Target: TypeAlias = "str | Function"
+
 # For each op, its target and the version of the target's domain.
-_declared: dict[Any, tuple[str | onnxscript.OnnxFunction, int]] = {}
+_declared: dict[Any, tuple[Target, int]] = {}
 _SUFFIXES = {bool: "i", int: "i", float: "f", str: "s"}
 
 
-def custom_op(op: Any, target: str | onnxscript.OnnxFunction, *, version: int = 1) -> None:
+def custom_op(op: Any, target: Target, *, version: int = 1) -> None:
     """Export a `torch.library` op as an ONNX node or as a call to an onnxscript function, from now on.
 
     Args:
@@ -56,7 +59,7 @@ def declared_symbolics() -> dict[str, Callable[..., Any]]:
     return {schema.name: _as_symbolic(schema, target) for schema, target in schemas.items()}
 
 
-def declared_functions() -> list[onnxscript.OnnxFunction]:
+def declared_functions() -> list[Function]:
     return [target for target, _ in _declared.values() if not isinstance(target, str)]
 
 
@@ -99,7 +102,9 @@ def _as_node(schema: Any, target: str, version: int) -> Callable[..., Any]:
     return translation
 
 
-def _as_call(schema: Any, function: onnxscript.OnnxFunction) -> Callable[..., Any]:
+def _as_call(schema: Any, function: Function) -> Callable[..., Any]:
+    internals.count_outputs(function)
+
     def translation(*args: Any, **kwargs: Any) -> Any:
         inputs, settings = _split(schema, args, kwargs)
         return function(*inputs, **settings)
@@ -107,9 +112,10 @@ def _as_call(schema: Any, function: onnxscript.OnnxFunction) -> Callable[..., An
     return translation
 
 
-def _as_symbolic(schema: Any, target: str | onnxscript.OnnxFunction) -> Callable[..., Any]:
+def _as_symbolic(schema: Any, target: Target) -> Callable[..., Any]:
     def symbolic(g: Any, *args: Any) -> Any:
-        inputs, attributes = [], {"outputs": len(schema.returns)}
+        inputs: list[Any] = []
+        attributes = {"outputs": len(schema.returns)}
         for argument, value in zip(schema.arguments, args, strict=True):
             known = internals.script_constant(value)
             if "Tensor" in str(argument.type) and known is not None:

@@ -7,11 +7,20 @@ import logging
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
+from unittest import mock
 
 import onnx_ir as ir
+import onnxscript
 import torch
 from torch.fx.experimental import proxy_tensor, recording, sym_node, symbolic_shapes
-from torch.onnx._internal.exporter import _capture_strategies, _constants, _core, _flags, _registration
+from torch.onnx._internal.exporter import (
+    _capture_strategies,
+    _constants,
+    _core,
+    _flags,
+    _registration,
+    _schemas,
+)
 from torch.onnx._internal.torchscript_exporter import registration as _script_registration
 
 DEFAULT_OPSET: int = torch.onnx._constants.ONNX_DEFAULT_OPSET
@@ -28,7 +37,8 @@ def capture(module: torch.nn.Module, args: tuple[Any, ...], shapes: Any, *, stri
     """`torch.export.export`, with the settings and patches of torch's own ONNX exporter."""
     strategies = _capture_strategies
     strategy = strategies.TorchExportStrictStrategy if strict else strategies.TorchExportNonStrictStrategy
-    return _flags.set_onnx_exporting_flag(strategy()._capture)(module, args, {}, shapes)
+    with _exporting():
+        return strategy()._capture(module, args, {}, shapes)
 
 
 def user_inputs(program: Any) -> list[Any]:
@@ -51,23 +61,31 @@ def registry_for(opset: int, translations: Mapping[Any, Callable[..., Any]]) -> 
     with _quiet(_registration.__name__):
         for op, translation in translations.items():
             registry.register_op(op, translation)
+            if isinstance(translation, onnxscript.OnnxFunction):
+                count_outputs(translation)
     return registry
 
 
 def decompose(program: Any, registry: Any) -> Any:
     """A new program of functional ops that the registry can translate."""
-    prepare = _flags.set_onnx_exporting_flag(_core._prepare_exported_program_for_export)
-    with warnings.catch_warnings():
-        warnings.filterwarnings(
-            "ignore", r".*isinstance\(treespec, LeafSpec\)"
-        )  # torch's, about its own code.
-        return prepare(program, registry=registry)
+    with _exporting(), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", r".*isinstance\(treespec, LeafSpec\)")  # About torch's own code.
+        return _core._prepare_exported_program_for_export(program, registry=registry)
 
 
 def translate(program: Any, registry: Any) -> ir.Model:
-    convert = _flags.set_onnx_exporting_flag(_core._exported_program_to_onnx_program)
-    model: ir.Model = convert(program, registry=registry).model
+    with _exporting():
+        model: ir.Model = _core._exported_program_to_onnx_program(program, registry=registry).model
     return model
+
+
+def count_outputs(function: Any) -> None:
+    """torch takes an onnxscript function without a return annotation to have no outputs, and drops them."""
+    signature = _schemas.op_signature_from_function(
+        function, function.function_ir.domain, function.name, since_version=function.opset.version
+    )
+    signature.outputs = [None] * len(function.function_ir.outputs)
+    function._pt_onnx_signature = signature
 
 
 def emit(node: ir.Node) -> Sequence[ir.Value]:
@@ -184,6 +202,16 @@ def script_constant(value: Any) -> Any:
     if isinstance(constant, torch.Tensor):
         return constant.tolist()
     return value.toIValue() if value.node().kind() == "prim::Constant" else constant
+
+
+@contextlib.contextmanager
+def _exporting() -> Iterator[None]:
+    """Set `torch.onnx.is_in_onnx_export`, and keep the stacks that say where each assumption was made."""
+    with (
+        mock.patch.object(_flags, "_is_onnx_exporting", True),
+        mock.patch.object(symbolic_shapes.ShapeEnv, "cleanup", lambda _: None),
+    ):
+        yield
 
 
 @functools.cache

@@ -96,7 +96,7 @@ def _schema(op_type: str, opset: int) -> onnx.defs.OpSchema | None:
 
 def _numbers(value: ir.Value | None) -> np.ndarray[Any, Any] | None:
     """A small constant, also behind the reshaping and casting that torch's translations put around it."""
-    node = value and value.producer()
+    node = None if value is None else value.producer()
     if value is not None and (tensor := constant_value(value)) is not None:
         return tensor.numpy().ravel()
     if node is None or node.op_type not in ("Cast", "Concat", "Identity", "Reshape", "Squeeze", "Unsqueeze"):

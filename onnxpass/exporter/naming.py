@@ -18,6 +18,8 @@ _ORIGINAL_NAME = "pkg.torch.onnx.original_node_name"
 
 def drop_root(model: ir.Model) -> None:
     """Name the weights by their paths in the user's module."""
+    for key, text in model.graph.metadata_props.items():
+        model.graph.metadata_props[key] = text.replace(ROOT + "_", "").replace(ROOT + ".", "")
     weights = [
         value for value in model.graph.initializers.values() if (value.name or "").startswith(ROOT + ".")
     ]
@@ -99,7 +101,7 @@ def name_output_axes(model: ir.Model, axes: Mapping[str, Mapping[int, str]]) -> 
         if value.shape is None or value.name not in axes:
             continue
         sizes: list[int | str | ir.SymbolicDim] = list(value.shape)
-        for index, name in axes[value.name].items():
+        for index, name in axes[value.name or ""].items():
             if not -len(sizes) <= index < len(sizes):
                 raise InputError(
                     f"dynamic_axes for {value.name!r} names axis {index}, and it has {len(sizes)} axes"

@@ -2,47 +2,72 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+import warnings
+from collections.abc import Iterator
 from typing import Any
+
+import torch
 
 from onnxpass.exporter import internals
 from onnxpass.exporter.blame import is_library_file
 from onnxpass.exporter.capture import Captured
+from onnxpass.exporter.eager import as_array, run_eagerly
 from onnxpass.exporter.example import Axis
+from onnxpass.exporter.flat import as_tensor
+from onnxpass.exporter.request import Request
+from onnxpass.exporter.resizing import Resizer
 from onnxpass.exporter.warning import warn
+from onnxpass.verifier.compare import compare
 
 # A bound above this is an artefact, such as the end of an open slice.
 _HUGE = 2**30
 
 
-def warn_of_narrowed_axes(captured: Captured, agrees_at_size_one: Callable[[str], bool]) -> None:
-    axes = {axis.name: axis for leaf in captured.inputs for axis in leaf.axes.values() if axis.required}
-    traced = captured.traced_sizes()
-    symbolic = {name: size for name, size in traced.items() if not isinstance(size, int)}
-    # Where axes share a symbol, the first one stands for all; one that is a sum follows from its terms.
-    names: dict[Any, str] = {}
-    for name in sorted(symbolic, key=lambda name: name not in axes):
-        if internals.expression(symbolic[name]).is_Symbol:
-            names.setdefault(internals.expression(symbolic[name]), name)
-    example = {symbol: captured.sizes[name] for symbol, name in names.items()}
-    conditions = dict.fromkeys(internals.assumptions(next(iter(symbolic.values())))) if symbolic else {}
+def warn_of_narrowed_axes(request: Request, captured: Captured, decomposed: Any) -> None:
+    resizer = Resizer(request.example)
+    required = {name for name, axis in resizer.axes.items() if axis.required}
+    for name, size in captured.fixed.items():
+        if name in required:
+            _warn(name, f"the model fixes it at {size}")
 
-    for name in axes:
-        if name not in symbolic:
-            _warn(name, f"the model fixes it at {traced[name]}")
+    # Of the axes that share a symbol, one stands for all.
+    names: dict[Any, str] = {}
+    for name in sorted(captured.symbols, key=lambda name: name not in required):
+        names.setdefault(captured.symbols[name], name)
+    example = {symbol: captured.sizes[name] for symbol, name in names.items()}
+    is_harmless = functools.cache(functools.partial(_agrees_at_size_one, request, captured, decomposed))
+
+    def matters(name: str, size: int, condition: Any, *, from_model: bool) -> bool:
+        if size == 1:  # Models and kernels branch on it all the time, mostly to take a shortcut.
+            return from_model and not is_harmless(name)
+        return from_model or _is_a_limit(condition)
+
     for symbol, name in names.items():
-        is_harmless_at_one = functools.cache(functools.partial(agrees_at_size_one, name))
-        for condition, file, line in conditions if name in axes else ():
+        for condition, file, line in captured.assumptions if name in required else ():
             from_model = bool(file) and not is_library_file(file)
-            if symbol not in condition.free_symbols or not (from_model or _is_a_limit(condition)):
-                continue
-            sizes = _excluded_sizes(condition, symbol, example, axes[name])
-            size = next((s for s in sizes if s > 1 or (from_model and not is_harmless_at_one())), None)
-            if size is not None:
+            sizes = _excluded_sizes(condition, symbol, example, resizer.axes[name])
+            if bad := next((s for s in sizes if matters(name, s, condition, from_model=from_model)), None):
                 text = condition.xreplace({s: type(s)(n) for s, n in names.items()})
                 place = f" ({file}:{line})" if from_model else ""
-                _warn(name, f"the model was captured assuming {text}{place}, which is false at size {size}")
+                _warn(name, f"the model was captured assuming {text}{place}, which is false at size {bad}")
                 break
+
+
+def _agrees_at_size_one(request: Request, captured: Captured, decomposed: Any, axis: str) -> bool:
+    """Whether the captured side of a branch gives what the side that the module takes does."""
+    resizer = Resizer(request.example)
+    sizes = resizer.changed({axis: 1})
+    values = resizer.values(sizes)
+    inputs = [
+        leaf.value if leaf.is_dynamic_int else as_tensor(values.get(leaf.path, leaf.value))
+        for leaf in captured.inputs
+    ]
+    try:
+        with warnings.catch_warnings(action="ignore"), torch.no_grad():
+            expected = run_eagerly(request.model, request.example, resizer.values(sizes), request.training)
+            return compare(expected, [as_array(tensor) for tensor in internals.run(decomposed, inputs)]).close
+    except Exception:  # Whichever side failed, nothing shows that the branch is harmless.
+        return False
 
 
 def _is_a_limit(condition: Any) -> bool:
@@ -52,7 +77,7 @@ def _is_a_limit(condition: Any) -> bool:
 
 def _excluded_sizes(condition: Any, symbol: Any, example: dict[Any, int], axis: Axis) -> Iterator[int]:
     """Of a few likely sizes within the declared range, those at which the condition fails."""
-    if not condition.free_symbols <= example.keys():
+    if symbol not in condition.free_symbols or not condition.free_symbols <= example.keys():
         return
     near = [abs(int(atom)) for atom in condition.atoms() if atom.is_Integer] + list(example.values())
     likely = {1, 2, 2 * max(near), *(size + step * axis.step for size in near for step in (-1, 0, 1))}

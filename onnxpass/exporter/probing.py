@@ -26,7 +26,8 @@ def probe(name: str, function: Callable[..., Any], args: Sequence[Any], kwargs: 
     """During capture: what `function` would return, with fake tensors of the right shapes."""
     leaves = trees.leaves((args, kwargs))
     sizes = [size for leaf in leaves for size in _sizes_of(leaf.value) if isinstance(size, torch.SymInt)]
-    runs, results = [], []
+    runs: list[list[int]] = []
+    results = []
     for rule in _SIZES if sizes else _SIZES[:1]:
         recipes = {leaf.path: _recipe(leaf.value, rule) for leaf in leaves}
         # Another thread has none of the capture's modes.

@@ -72,7 +72,8 @@ class ONNXProgram(torch.onnx.ONNXProgram):  # type: ignore[misc]
                 raise InputError("external_data=True needs a path to save to, and not a file object")
             else:
                 with tempfile.TemporaryDirectory() as folder:
-                    storage.save(self.model, Path(folder, "model.onnx"), **options | {"embed_data": True})
+                    options["embed_data"] = True
+                    storage.save(self.model, Path(folder, "model.onnx"), **options)
                     destination.write(Path(folder, "model.onnx").read_bytes())
 
     def _flatten(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[torch.Tensor]:

@@ -151,7 +151,7 @@ def _symbols(tree: Any) -> set[Any]:
     }
 
 
-def _subclasses(kind: type) -> list[Any]:
+def _subclasses(kind: Any) -> list[Any]:
     return list(dict.fromkeys(c for child in kind.__subclasses__() for c in (child, *_subclasses(child))))
 
 

@@ -135,7 +135,7 @@ class Builder:
 
     def input(self, arg: Any) -> ir.Value | None:
         if arg is None or isinstance(arg, ScriptValue):
-            return arg and arg.value
+            return None if arg is None else arg.value
         return self.node("", "Constant", [], [_attribute("value_t", arg)], 1)[0]
 
 
@@ -176,7 +176,7 @@ def add_function(model: ir.Model, function: Any) -> None:
 
 def _spread(arg: Any) -> Sequence[Any]:
     is_values = isinstance(arg, list | tuple) and not all(map(trees.is_scalar, arg))
-    return arg if is_values else [arg]  # type: ignore[no-any-return]
+    return arg if is_values else [arg]
 
 
 def _attribute(key: str, value: Any) -> ir.Attr:

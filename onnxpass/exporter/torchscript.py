@@ -49,6 +49,7 @@ def trace(request: Request, recorded: Mapping[str, torch.nn.Module]) -> Traced:
         warnings.catch_warnings(),
     ):
         warnings.simplefilter("ignore", DeprecationWarning)
+        warnings.filterwarnings("ignore", "no signature found")
         copy_buffers(flat)
         recording.record_calls(recorded, [p for p, s in request.selected.items() if s.is_plugin], flat.marks)
         is_scripted = isinstance(request.model, torch.jit.ScriptModule)
@@ -70,7 +71,7 @@ def trace(request: Request, recorded: Mapping[str, torch.nn.Module]) -> Traced:
         model = ir.external_data.load_to_model(ir.load(Path(folder, "model.onnx")))
 
     conversion.drop_mark_outputs(model)
-    conversion.adopt_functions(model)
+    conversion.adopt_functions(model, {})
     naming.drop_root(model)
     _write_scopes(model, request.model)
     kept = {value.name for value in model.graph.inputs}

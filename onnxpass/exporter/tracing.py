@@ -1,32 +1,23 @@
 """From the user's module to an ONNX model with marks, by the first way that works."""
 
 import dataclasses
-import functools
 import logging
-import warnings
 from collections.abc import Mapping
-from typing import Any
 
-import onnxscript
 import torch
 
 from onnxpass.errors import ExportError, InputError
 from onnxpass.exporter import conversion, internals, naming, torchscript
 from onnxpass.exporter.blame import export_error
 from onnxpass.exporter.capture import Captured, capture
-from onnxpass.exporter.custom_ops import declared_functions
-from onnxpass.exporter.eager import as_array, run_eagerly
 from onnxpass.exporter.example import Axis
-from onnxpass.exporter.flat import as_tensor
 from onnxpass.exporter.narrowing import warn_of_narrowed_axes
 from onnxpass.exporter.recording import record_calls
 from onnxpass.exporter.request import Request, Traced
 from onnxpass.exporter.resizing import Resizer
 from onnxpass.exporter.standins import StandIns
 from onnxpass.exporter.state import preserved
-from onnxpass.exporter.symbolic import add_function
 from onnxpass.exporter.warning import warn
-from onnxpass.verifier.compare import compare
 
 logger = logging.getLogger(__name__)
 
@@ -84,36 +75,12 @@ def _convert(request: Request, captured: Captured, stand_ins: StandIns) -> Trace
     except Exception as error:
         way_out = "change that line, or declare its op with onnxpass.custom_op"
         raise export_error(error, request.model, "converted to ONNX", way_out) from error
-    warn_of_narrowed_axes(captured, functools.partial(_agrees_at_size_one, request, captured, program))
+    warn_of_narrowed_axes(request, captured, program)
     conversion.set_opset(model, request.opset)
     stand_ins.expand(model)
-    for function in (*declared_functions(), *request.translations.values()):
-        if isinstance(function, onnxscript.OnnxFunction):
-            add_function(model, function)  # torch leaves out the functions that one calls.
-    conversion.adopt_functions(model)
+    conversion.adopt_functions(model, request.translations)
     naming.drop_root(model)
-    fixed = {name: size for name, size in captured.traced_sizes().items() if isinstance(size, int)}
-    return Traced(model, list(captured.inputs), captured.strategy, program, fixed)
-
-
-def _agrees_at_size_one(request: Request, captured: Captured, program: Any, axis: str) -> bool:
-    """Many models branch on a size of 1 only to take a shortcut. Running both sides tells those apart."""
-    if not isinstance(request.model, torch.nn.Module):
-        return False
-    resizer = Resizer(request.example)
-    values = resizer.values(resizer.changed({axis: 1}))
-    inputs = [
-        leaf.value if leaf.is_dynamic_int else as_tensor(values.get(leaf.path, leaf.value))
-        for leaf in captured.inputs
-    ]
-    try:
-        with warnings.catch_warnings(action="ignore"), torch.no_grad():
-            actual = [as_array(tensor) for tensor in internals.run(program, inputs)]
-            return compare(
-                run_eagerly(request.model, request.example, values, request.training), actual
-            ).close
-    except Exception:  # Whichever side failed, nothing shows that the branch is harmless.
-        return False
+    return Traced(model, list(captured.inputs), captured.strategy, program, captured.fixed)
 
 
 def _as_captured(request: Request) -> Captured:

@@ -5,6 +5,7 @@ and hands it the other attributes as fields. One plugin serves every call, so al
 """
 
 import dataclasses
+import itertools
 from collections.abc import Sequence
 from typing import Annotated
 
@@ -13,7 +14,14 @@ import onnx_ir as ir
 
 from onnxpass.analysis.graphs import PINNED, all_nodes, callees_first, is_pinned
 from onnxpass.errors import InputError, PassError
-from onnxpass.passes.as_plugin.contract import NAMESPACE, VERSION, deep_references, require_one_signature
+from onnxpass.passes.as_plugin.contract import (
+    NAMESPACE,
+    VERSION,
+    constants_of,
+    deep_references,
+    follow_from_the_rest,
+    require_one_signature,
+)
 from onnxpass.passes.as_plugin.finding import calls_for
 from onnxpass.passes.base import Pass, Report, Result
 from onnxpass.passes.options import Selectors, read_selectors
@@ -70,10 +78,14 @@ class AsPlugin(Pass):
         return [Selector.parse(text) for text in read_selectors(self.select)]
 
     def _mark(self, model: ir.Model, name: str, calls: list[ir.Node], warnings: list[str]) -> Plugin:
-        require_one_signature(name, calls)
         bodies = list(
             dict.fromkeys(f for call in calls if (f := model.functions.get(call.op_identifier())) is not None)
         )
+        derived = constants_of(bodies)
+        require_one_signature(name, calls, derived)
+        if not self.keep_body and follow_from_the_rest(calls, derived):
+            for call, key in itertools.product(calls, derived):
+                call.attributes.pop(key, None)
         if len(bodies) > 1:
             differ = f"the calls of {name} have {len(bodies)} bodies ({', '.join(f.name for f in bodies)})"
             if self.keep_body:
@@ -106,7 +118,7 @@ class AsPlugin(Pass):
 
 
 def _add_body(model: ir.Model, body: ir.Function, domain: str, name: str) -> None:
-    """Make the body the pinned function of the plugin's name. Calls that were not selected keep the old one."""
+    """Make the body the pinned function of the plugin's name. Other calls keep the old one."""
     if body.identifier() != (domain, name, ""):
         if (domain, name, "") in model.functions:
             raise PassError(f"another function is named {name}; name the plugin with SELECTOR=NewName")

@@ -1,16 +1,36 @@
 """What TensorRT asks of the calls of one plugin."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
 
 import onnx_ir as ir
 
+from onnxpass.analysis.fingerprints import attribute_key
 from onnxpass.analysis.graphs import all_nodes, describe
 from onnxpass.errors import PassError
 
 NAMESPACE, VERSION = "plugin_namespace", "plugin_version"
 
 
-def require_one_signature(name: str, calls: Sequence[ir.Node]) -> None:
+def constants_of(bodies: Iterable[ir.Function]) -> set[str]:
+    """The attributes that stand for a body's constants. It never reads those that the module declared."""
+    attributes = (a for body in bodies for node in body.all_nodes() for a in node.attributes.values())
+    return {attribute.ref_attr_name for attribute in attributes if attribute.ref_attr_name}
+
+
+def follow_from_the_rest(calls: Sequence[ir.Node], derived: Collection[str]) -> bool:
+    """Whether calls that agree in their declared attributes agree in the `derived` ones too."""
+    seen: dict[Hashable, Hashable] = {}
+    for call in calls:
+        if any(attribute.is_ref() for attribute in call.attributes.values()):
+            return False
+        keys = [(key, attribute_key(attribute)) for key, attribute in sorted(call.attributes.items())]
+        declared = tuple(pair for pair in keys if pair[0] not in derived)
+        if seen.setdefault(declared, tuple(keys)) != tuple(keys):
+            return False
+    return True
+
+
+def require_one_signature(name: str, calls: Sequence[ir.Node], derived: Collection[str]) -> None:
     first = calls[0]
     for call in calls[1:]:
         for what, theirs, ours in (
@@ -23,7 +43,7 @@ def require_one_signature(name: str, calls: Sequence[ir.Node]) -> None:
                 for kinds in zip(_kind_of(a), _kind_of(b), strict=True):
                     if all(kinds) and kinds[0] != kinds[1]:
                         raise _disagreement(name, first, f"{what} {index} of {kinds[0]}", call, kinds[1])
-        if (theirs_text := _fields(first)) != (ours_text := _fields(call)):
+        if (theirs_text := _fields(first, derived)) != (ours_text := _fields(call, derived)):
             raise _disagreement(name, first, f"the attributes ({theirs_text})", call, f"({ours_text})")
 
 
@@ -37,8 +57,8 @@ def _kind_of(value: ir.Value | None) -> tuple[str, str]:
     )
 
 
-def _fields(call: ir.Node) -> str:
-    fields = (a for key, a in sorted(call.attributes.items()) if key not in (NAMESPACE, VERSION))
+def _fields(call: ir.Node, derived: Collection[str]) -> str:
+    fields = (a for key, a in sorted(call.attributes.items()) if key not in (NAMESPACE, VERSION, *derived))
     return ", ".join(f"{attribute.name}: {attribute.type.name.lower()}" for attribute in fields)
 
 
