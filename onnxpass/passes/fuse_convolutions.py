@@ -32,7 +32,7 @@ class Convolutions(RuleStep):
     name = "fuse-convolutions"
 
     def __init__(self) -> None:
-        self.rules = {"BatchNormalization": (_batch_norm,), "Conv": (_padding,)}
+        self.rules = {"BatchNormalization": (_batch_norm,), "Conv": (_padding, _zero_bias)}
 
 
 def _padding(rewriter: Rewriter, node: ir.Node) -> bool:
@@ -52,6 +52,13 @@ def _padding(rewriter: Rewriter, node: ir.Node) -> bool:
         return False
     attributes = {**node.attributes, "pads": [a + b for a, b in zip(own, spatial, strict=True)]}
     return rewriter.change(node, "Conv", [pad.inputs[0], *node.inputs[1:]], attributes)
+
+
+def _zero_bias(rewriter: Rewriter, node: ir.Node) -> bool:
+    """The dynamo exporter expands a zero for a missing bias, which no fold removes from a shared body."""
+    expand = known(made_by(node.inputs[2] if len(node.inputs) > 2 else None, "Expand"))
+    fill = known(rewriter.fact(known(expand.inputs[0])).tensor)
+    return fill.size == 1 and not fill.numpy().any() and rewriter.change(node, "Conv", node.inputs[:2])
 
 
 def _batch_norm(rewriter: Rewriter, node: ir.Node) -> bool:

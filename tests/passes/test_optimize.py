@@ -207,6 +207,15 @@ def test_only_zero_padding_moves_into_a_convolution(pad, left):
     assert ops(model)["Pad"] == left
 
 
+@pytest.mark.parametrize(("fill", "left"), [(0, 0), (1, 1)])
+def test_a_made_up_bias_of_zeros_is_dropped(fill, left):
+    graph = """(float[1,2,5] x, float[C,2,3] w) => (float[1,C,3] y) {
+        s = Shape<end=1>(w) b = Expand(k, s) y = Conv(x, w, b) }"""
+    model = parse(graph, k=np.float32(fill))
+    rewritten(passes.FuseConvolutions(), model)
+    assert ops(model)["Expand"] == left
+
+
 def in_layers(model, nodes_per_layer):
     for index, node in enumerate(model.graph):
         set_scope(node, (Frame("", "net.Net"), Frame(f"layers.{index // nodes_per_layer}", "net.Block")))
