@@ -68,8 +68,8 @@ def registry_for(opset: int, translations: Mapping[Any, Callable[..., Any]]) -> 
 
 def decompose(program: Any, registry: Any) -> Any:
     """A new program of functional ops that the registry can translate."""
-    with _exporting(), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", r".*isinstance\(treespec, LeafSpec\)")  # About torch's own code.
+    # Without the patch, the decomposition unrolls an LSTM to find its shapes, which fixes the length.
+    with _exporting(), _capture_strategies._patch_dynamic_shape_rnn_decompositions(program.range_constraints):
         return _core._prepare_exported_program_for_export(program, registry=registry)
 
 
@@ -210,7 +210,13 @@ def _exporting() -> Iterator[None]:
     with (
         mock.patch.object(_flags, "_is_onnx_exporting", True),
         mock.patch.object(symbolic_shapes.ShapeEnv, "cleanup", lambda _: None),
+        warnings.catch_warnings(),
     ):
+        for about_torch_itself in (
+            r".*isinstance\(treespec, LeafSpec\)",
+            r"The tensor attributes \S*_flat_weights",
+        ):
+            warnings.filterwarnings("ignore", about_torch_itself)
         yield
 
 

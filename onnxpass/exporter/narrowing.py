@@ -12,10 +12,9 @@ from onnxpass.exporter import internals
 from onnxpass.exporter.blame import is_library_file
 from onnxpass.exporter.capture import Captured
 from onnxpass.exporter.eager import as_array, run_eagerly
-from onnxpass.exporter.example import Axis
 from onnxpass.exporter.flat import as_tensor
 from onnxpass.exporter.request import Request
-from onnxpass.exporter.resizing import Resizer
+from onnxpass.exporter.resizing import Resizer, Sizes
 from onnxpass.exporter.warning import warn
 from onnxpass.verifier.compare import compare
 
@@ -34,7 +33,6 @@ def warn_of_narrowed_axes(request: Request, captured: Captured, decomposed: Any)
     names: dict[Any, str] = {}
     for name in sorted(captured.symbols, key=lambda name: name not in required):
         names.setdefault(captured.symbols[name], name)
-    example = {symbol: captured.sizes[name] for symbol, name in names.items()}
     is_harmless = functools.cache(functools.partial(_agrees_at_size_one, request, captured, decomposed))
 
     def matters(name: str, size: int, condition: Any, *, from_model: bool) -> bool:
@@ -44,8 +42,10 @@ def warn_of_narrowed_axes(request: Request, captured: Captured, decomposed: Any)
 
     for symbol, name in names.items():
         for condition, file, line in captured.assumptions if name in required else ():
+            if symbol not in condition.free_symbols or not condition.free_symbols <= names.keys():
+                continue
             from_model = bool(file) and not is_library_file(file)
-            sizes = _excluded_sizes(condition, symbol, example, resizer.axes[name])
+            sizes = _excluded_sizes(condition, name, names, captured.sizes, resizer)
             if bad := next((s for s in sizes if matters(name, s, condition, from_model=from_model)), None):
                 text = condition.xreplace({s: type(s)(n) for s, n in names.items()})
                 place = f" ({file}:{line})" if from_model else ""
@@ -75,16 +75,19 @@ def _is_a_limit(condition: Any) -> bool:
     return len(condition.free_symbols) == 1 and getattr(condition, "rel_op", "!=") != "!="
 
 
-def _excluded_sizes(condition: Any, symbol: Any, example: dict[Any, int], axis: Axis) -> Iterator[int]:
-    """Of a few likely sizes within the declared range, those at which the condition fails."""
-    if symbol not in condition.free_symbols or not condition.free_symbols <= example.keys():
-        return
+def _excluded_sizes(
+    condition: Any, name: str, names: dict[Any, str], example: Sizes, resizer: Resizer
+) -> Iterator[int]:
+    """Of a few likely sizes within the axis's declared range, those at which the condition fails."""
+    axis = resizer.axes[name]
     near = [abs(int(atom)) for atom in condition.atoms() if atom.is_Integer] + list(example.values())
     likely = {1, 2, 2 * max(near), *(size + step * axis.step for size in near for step in (-1, 0, 1))}
     for size in sorted(likely):
-        if max(axis.least, 1) <= size <= (axis.most or _HUGE) and (size - example[symbol]) % axis.step == 0:
+        if max(axis.least, 1) <= size <= (axis.most or _HUGE) and (size - example[name]) % axis.step == 0:
+            sizes = example | {name: size}
+            sizes = resizer.changed(sizes) if len(condition.free_symbols) > 1 else sizes
             with contextlib.suppress(ZeroDivisionError, TypeError, AssertionError):  # sympy's, on no value.
-                if not condition.subs(example | {symbol: size}):
+                if not condition.subs({symbol: sizes[other] for symbol, other in names.items()}):
                     yield size
 
 

@@ -195,6 +195,13 @@ def test_no_warning_where_nothing_asked_for_is_lost(body, axis):
     assert_agrees(export(Net(body), x, dynamic_shapes=({0: axis},)), Net(body), x)
 
 
+def test_the_length_of_an_lstm_stays_dynamic():
+    module = nn.LSTM(3, 2)
+    proto = export(module, randn(4, 2, 3), dynamic_axes={"input": [0]})
+    assert "LSTM" in {node.op_type for node in proto.graph.node}
+    assert_agrees(proto, module, randn(6, 2, 3))
+
+
 def test_outputs_that_repeat_or_are_inputs_or_numbers_get_their_names():
     def body(_, x):
         y = x.relu()
