@@ -9,7 +9,7 @@ _NARROW, _WIDE = ir.DataType.BFLOAT16, ir.DataType.FLOAT
 
 
 def has_bfloat16(model: ir.Model) -> bool:
-    return any(value.dtype == _NARROW for graph in all_graphs(model) for value in values_of(graph))
+    return any(_dtype(value) == _NARROW for graph in all_graphs(model) for value in values_of(graph))
 
 
 def widen(model: ir.Model) -> None:
@@ -24,7 +24,7 @@ def widen(model: ir.Model) -> None:
         for node in graph:
             _widen_attributes(node)
         for value in stored:
-            if value.dtype == _NARROW and (uses := value.uses()):
+            if _dtype(value) == _NARROW and (uses := value.uses()):
                 cast = _cast(value, _WIDE, ir.Value(name=names.fresh(f"{value.name}.float32")))
                 for node, index in uses:
                     node.replace_input_with(index, cast.outputs[0])
@@ -34,6 +34,10 @@ def widen(model: ir.Model) -> None:
         output.type, value.name = ir.TensorType(_NARROW), names.fresh(f"{value.name}.float32")
         main.append(_cast(value, _NARROW, output))
         main.outputs[main.outputs.index(value)] = output
+
+
+def _dtype(value: ir.Value) -> ir.DataType | None:
+    return value.dtype if value.const_value is None else value.const_value.dtype
 
 
 def _widen_attributes(node: ir.Node) -> None:
