@@ -7,6 +7,7 @@ from typing import Annotated, Any
 import onnx
 import onnx_ir as ir
 
+from onnxpass.analysis.fingerprints import graph_key
 from onnxpass.analysis.graphs import all_nodes, callees_first, nested_graphs, root_graphs
 from onnxpass.analysis.scopes import scope_of, set_scope
 from onnxpass.errors import InputError, did_you_mean
@@ -52,7 +53,7 @@ class ReplaceFunction(Pass):
     def call(self, model: ir.Model) -> Result[ReplaceReport]:
         functions = find_functions(model, [self.name])
         with restored_on_error(model):
-            called_before = _called(model)
+            called_before, bodies_before = _called(model), [graph_key(f.graph) for f in functions]
             helpers = [] if isinstance(self.with_, str) else _add_script_functions(model, self.with_)
             identifier = helpers[-1].identifier() if helpers else _import_op(model, self.with_)
             for function in functions:
@@ -63,7 +64,7 @@ class ReplaceFunction(Pass):
                     del model.functions[orphan]
             callees_first(model)
         report = ReplaceReport(replaced=tuple(f.name for f in functions), notes=(_UNPROVED,))
-        return Result(model, True, report)
+        return Result(model, bodies_before != [graph_key(f.graph) for f in functions], report)
 
     def _replace_body(
         self, function: ir.Function, identifier: ir.OperatorIdentifier, model: ir.Model

@@ -43,6 +43,8 @@ def read_pipeline_file(path: Path) -> str:
         raise InputError(
             f"{path} is over 1 MiB, too large for a pipeline file; name the file with the passes"
         )
+    if not data.strip():
+        raise InputError(f"{path} is empty; write passes in it, such as to-functions{{select=auto}}")
     encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
     try:
         return data.decode(encoding)

@@ -1,0 +1,58 @@
+"""The package's imports follow docs/architecture.md."""
+
+import ast
+
+import pytest
+
+from tests.support import ROOT
+
+TOP_DOWN = ["testing", "cli", "views", "exporter", "pipeline", "verifier", "passes", "storage", "analysis"]
+ONLY_IN = {
+    "torch": {"exporter"},
+    "transformers": {"exporter"},
+    "onnxruntime": {"verifier"},
+    "rich": {"views"},
+    "argparse": {"cli"},
+}
+PACKAGE = ROOT / "onnxpass"
+SOURCES = sorted(
+    path for path in PACKAGE.rglob("*.py") if path.parent != PACKAGE or not path.stem.startswith("__")
+)
+
+
+def imports(path):
+    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+        if isinstance(node, ast.Import):
+            yield from (alias.name.split(".") for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert node.level == 0, f"{path} has a relative import"
+            yield from ([*node.module.split("."), alias.name] for alias in node.names)
+
+
+def layer_of(path):
+    return path.relative_to(PACKAGE).parts[0].removesuffix(".py")
+
+
+def rank(layer):
+    return TOP_DOWN.index(layer) if layer in TOP_DOWN else len(TOP_DOWN)
+
+
+def test_imports_point_down():
+    ours = (
+        (path, words[1])
+        for path in SOURCES
+        for words in imports(path)
+        if words[0] == "onnxpass" and words[1:]
+    )
+    assert not [(path, layer) for path, layer in ours if rank(layer) < rank(layer_of(path))]
+
+
+@pytest.mark.parametrize("library", ONLY_IN)
+def test_a_library_stays_in_its_layer(library):
+    assert {
+        layer_of(path) for path in SOURCES if any(words[0] == library for words in imports(path))
+    } == ONLY_IN[library]
+
+
+def test_the_prover_shares_no_code():
+    assert "onnxpass" not in {words[0] for words in imports(PACKAGE / "analysis" / "numbering.py")}
