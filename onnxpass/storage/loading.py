@@ -9,8 +9,8 @@ import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
 from onnxpass.analysis.graphs import check_limits
+from onnxpass.collector import collection_paused
 from onnxpass.errors import InputError, one_line
-from onnxpass.storage.collector import collector_paused
 from onnxpass.storage.decoding import decode
 from onnxpass.storage.layout import LAYOUT_KEY, MAX_GRAPH_BYTES, Layout
 from onnxpass.storage.ranges import Stamp
@@ -30,7 +30,7 @@ def load(path: str | os.PathLike[str], *, check_data: bool = True) -> ir.Model:
     are left for `missing_data` to list, and raise only when the tensor is read.
     """
     try:
-        with collector_paused():
+        with collection_paused():
             return _load(Path(path), check_data)
     except InputError as error:
         raise InputError(f"{path}: {error}") from error.__cause__

@@ -24,18 +24,18 @@ class Reference(NamedTuple):
     """`path` has its folder resolved, but may itself be a link."""
 
     path: Path
-    offset: str
+    offset: int
     length: int
 
 
-def is_model(path: Path) -> bool:
+def _is_model(path: Path) -> bool:
     with path.open("rb", buffering=0) as stream:
         return bool(_MODEL_START.match(stream.read(3)))
 
 
 def references_of(model: Path) -> list[Reference]:
     """The references of the model in this file: none if it is no model, and those before any damage."""
-    if model.suffix != ".onnx" and not is_model(model):
+    if model.suffix != ".onnx" and not _is_model(model):
         return []
     found: list[Reference] = []
     folders: dict[str, Path] = {}
@@ -46,10 +46,17 @@ def references_of(model: Path) -> list[Reference]:
                 folder, name = os.path.split(entries.get("location", "").replace("\0", ""))
                 if folder not in folders:
                     folders[folder] = Path(os.path.realpath(model.parent / folder))
-                found.append(Reference(folders[folder] / name, entries.get("offset", "0"), _length(tensor)))
+                found.append(Reference(folders[folder] / name, _offset(entries), _length(tensor)))
         except (DecodeError, RecursionError):
             pass
     return found
+
+
+def _offset(entries: dict[str, str]) -> int:
+    try:
+        return int(entries.get("offset", 0))
+    except ValueError:
+        return 0
 
 
 def _length(tensor: onnx.TensorProto) -> int:

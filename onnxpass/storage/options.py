@@ -1,6 +1,8 @@
 """The options of a save, checked once for the command and for Python. Nothing here imports onnx."""
 
 import dataclasses
+import os
+from pathlib import Path
 
 from onnxpass.errors import InputError, did_you_mean
 from onnxpass.units import parse_size
@@ -43,6 +45,19 @@ class Options:
     def _given(self, name: str) -> bool:
         value = getattr(self, name)
         return value is not None and value is not False
+
+
+def output_file(path: str | os.PathLike[str]) -> Path:
+    """Refuse a path that cannot be a model's. Pass the text as typed, since `Path` drops a trailing slash."""
+    given = Path(path)
+    if os.fspath(path).endswith(("/", "/.", os.sep)) or given.name in ("", "..") or given.is_dir():
+        raise InputError(f"{path} is a directory; give a file name such as {given / 'model.onnx'}")
+    if given.exists() and not given.is_file():
+        raise InputError(f"{path} is not a regular file; choose another output")
+    for folder in given.parents:
+        if folder.is_file():
+            raise InputError(f"{folder} is a file, so it cannot hold {given.name}; choose another output")
+    return given
 
 
 def optional_size(size: int | str | None) -> int | None:

@@ -1,6 +1,6 @@
 """Which files of the output's folder may a save replace or remove, and what are its data files called?
 
-A file belongs to the output if it has one of the output's names, or if the model being replaced fills it.
+A file belongs to the output if it has one of the output's names, or if it is the replaced model's data file.
 It is untouchable all the same while another model refers to it.
 """
 
@@ -14,12 +14,13 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from onnxpass.errors import InputError
-from onnxpass.storage.neighbours import Reference, is_model, references_of
+from onnxpass.storage.neighbours import Reference, references_of
 from onnxpass.storage.references import real
 from onnxpass.storage.transaction import TEMPORARY
 
 _OWN_ENDING = r"(\.alt\d+)?(-\d{5,}-of-\d{5,})?\.(data|safetensors)"
 _MOST_PADDING = 1 << 16
+_SHORTEST_HEADER = 64
 
 
 class Ownership:
@@ -31,23 +32,34 @@ class Ownership:
         with os.scandir(out.parent) as entries:
             self._files = sorted(out.parent / entry.name for entry in entries if not _is_folder(entry))
         earlier = references_of(out) if out.is_file() else []
-        in_use = {reference.path for reference in earlier}
-        own_name = re.compile(f"{re.escape(out.name)}({_OWN_ENDING}|{TEMPORARY})")
-        own = {path for path in self._files if own_name.fullmatch(path.name)}
-        overwrites_data = out.is_file() and not is_model(out)
-        self._at_stake = bool(own or in_use or overwrites_data)
-        if out in self._shared or (overwrites_data and out in self._users):
+        self._in_use = {reference.path for reference in earlier}
+        self.old_data = sorted(path for path in self._in_use if os.path.isfile(path))  # noqa: PTH113
+        named, temporary = self._named(_OWN_ENDING), self._named(TEMPORARY)
+        self._at_stake = bool(named or temporary or earlier or (out.is_file() and out.suffix != ".onnx"))
+        if out.is_file() and out in self._users:
             raise InputError(f"{out} holds the data of {self._users[out]}; choose another output")
+
+        # `model.safetensors` beside the output `model` is somebody's checkpoint, unless the model uses it.
+        self._lookalikes = set() if out.suffix == ".onnx" else named - self._in_use
         self.names = self._choose_names(shard_count, suffix)
         finals = {out.parent / name for name in self.names}
-        self.takes_over_names = not finals.isdisjoint({*self._files, *in_use, *map(real, in_use)})
-        free = {path for path in (own | self._filled_by(earlier)) - finals - {out} if path not in self._users}
-        self.debris = sorted(path for path in free - in_use if re.search(f"{TEMPORARY}$", path.name))
+        self.takes_over_names = not finals.isdisjoint({*self._files, *self._in_use, *map(real, self._in_use)})
+
+        # With no model at the path and no sign of a killed save, the data's model has gone elsewhere.
+        own = temporary | (named - self._lookalikes if out.is_file() or temporary else set())
+        adopted = self._filled_by(earlier) - own
+        free = {path for path in (own | adopted) - finals - {out} if path not in self._users}
+        self.debris = sorted((free & temporary) - self._in_use)
         self.stale = sorted(free.difference(self.debris))
         self.doomed = {out, *self.stale, *finals.intersection(self._files)}
-        if left := sorted(p for p in in_use - self.doomed if p not in self._users and os.path.lexists(p)):
-            others = f" and {len(left) - 1:,} more files" if left[1:] else ""
-            self.notes.append(f"the model no longer uses {left[0]}{others}; remove it if nothing else does")
+        if removed := sorted(free & adopted):
+            self.notes.append(f"removed the replaced model's data: {_and_more(removed)}")
+        if left := [path for path in self.old_data if path not in self.doomed and path not in self._users]:
+            self.notes.append(f"the model no longer uses {_and_more(left)}; remove it if nothing else does")
+
+    def _named(self, ending: str) -> set[Path]:
+        pattern = re.compile(re.escape(self._out.name) + ending)
+        return {path for path in self._files if pattern.fullmatch(path.name)}
 
     def _choose_names(self, count: int, suffix: str) -> list[str]:
         """The usual names or, if one is spoken for, the first free set of `.alt1`, `.alt2` and so on."""
@@ -67,15 +79,24 @@ class Ownership:
         path = self._out.parent / name
         if path in self._users:
             return f"{self._users[path]} still uses {name}"
+        if path in self._lookalikes:
+            return f"{name} is not this model's"
         return f"{name} is a folder" if path.is_dir() else ""
 
     def _filled_by(self, references: list[Reference]) -> set[Path]:
-        """The folder's files that hold these tensors and nothing else. A checkpoint has other readers."""
+        """The folder's files that hold these tensors and nothing else.
+
+        One with a header, such as a checkpoint, an array or another model, has other readers.
+        """
         covered: collections.Counter[Path] = collections.Counter()
         for path, _, length in set(references):
             covered[path] += length + min(length, _MOST_PADDING)
-        candidates = (path for path in self._files if path in covered and path.suffix != ".safetensors")
-        return {path for path in candidates if path.lstat().st_size <= covered[path]}
+        bare = {path for path, offset, _ in references if offset < _SHORTEST_HEADER}
+        return {
+            path
+            for path in bare.intersection(self._files)
+            if path.suffix not in (".safetensors", ".onnx") and path.lstat().st_size <= covered[path]
+        }
 
     @functools.cached_property
     def _users(self) -> dict[Path, str]:
@@ -106,6 +127,10 @@ class Ownership:
                 with contextlib.suppress(FileNotFoundError, PermissionError):
                     if path.is_file():
                         yield path, references_of(path)
+
+
+def _and_more(paths: list[Path]) -> str:
+    return f"{paths[0]} and {len(paths) - 1:,} more files" if paths[1:] else str(paths[0])
 
 
 def _is_folder(entry: os.DirEntry[str]) -> bool:

@@ -31,7 +31,6 @@ class Plan:
         self.merged: dict[Hole, Hole] = {}
         self.shared: dict[Hole, Range] = {}
         self.written: dict[Hole, Blob] = {}
-        self.is_foreign = LAYOUT_KEY not in model.meta
         in_files = _adopt_external_tensors(self.holes)
         self.layout = self._choose_layout(model.meta.get(LAYOUT_KEY) or Layout.of(in_files))
         self._assign()

@@ -8,10 +8,10 @@ from pathlib import Path
 
 import onnx_ir as ir
 
+from onnxpass.collector import collection_paused
 from onnxpass.errors import InputError, one_line
 from onnxpass.storage.checksums import file_checksum
-from onnxpass.storage.collector import collector_paused
-from onnxpass.storage.options import Options, optional_size
+from onnxpass.storage.options import Options, optional_size, output_file
 from onnxpass.storage.ownership import Ownership
 from onnxpass.storage.plan import Plan
 from onnxpass.storage.references import real
@@ -77,8 +77,9 @@ def save(
         dedupe_weights=dedupe_weights,
     )
     try:
-        out = _output_path(path)
-        with collector_paused():
+        given = output_file(path)
+        out = real(given.parent) / given.name  # A link at the path itself is replaced, never followed.
+        with collection_paused():
             plan = Plan(model, out.parent, options)
         with locked_folder(out.parent) as folder:
             saved = _write(plan, out, folder, progress)
@@ -86,20 +87,7 @@ def save(
         way_out = "free some space" if error.errno in _NO_ROOM else "check the folder"
         cause = error.strerror or one_line(error)
         raise InputError(f"cannot write {path}: {cause}; {way_out}, or choose another output") from error
-    return dataclasses.replace(saved, files=tuple(Path(path).with_name(file.name) for file in saved.files))
-
-
-def _output_path(path: str | os.PathLike[str]) -> Path:
-    """The path with its folder resolved. A link at the path itself is replaced, never followed."""
-    given = Path(path)
-    if os.fspath(path).endswith(("/", os.sep)) or given.name in ("", "..") or given.is_dir():
-        raise InputError(f"{path} is a directory; give a file name such as {given / 'model.onnx'}")
-    if given.exists() and not given.is_file():
-        raise InputError(f"{path} is not a regular file; choose another output")
-    for folder in given.parents:
-        if folder.is_file():
-            raise InputError(f"{folder} is a file, so it cannot hold {given.name}; choose another output")
-    return real(given.parent) / given.name
+    return dataclasses.replace(saved, files=tuple(given.with_name(file.name) for file in saved.files))
 
 
 def _write(plan: Plan, out: Path, folder: int | None, progress: Progress | None) -> Saved:
@@ -112,7 +100,7 @@ def _write(plan: Plan, out: Path, folder: int | None, progress: Progress | None)
     remove(owned.debris)
     _check_space(plan, out, graphs=2 if owned.takes_over_names else 1)
     plan.fill_graph()
-    transaction = Transaction(out, owned.names, folder)
+    transaction = Transaction(out, owned.names, owned.old_data, folder)
     survivors = failure = None
     try:
         writer = ShardWriter(plan.shards, progress)
@@ -120,7 +108,7 @@ def _write(plan: Plan, out: Path, folder: int | None, progress: Progress | None)
             with transaction.new_data_file() as stream:
                 writer.write(shard, stream)
         checksums = [file_checksum(file) for file in transaction.staged if plan.wants_checksums]
-        survivors = Survivors(plan, owned.doomed, out.parent)
+        survivors = Survivors(plan, owned.doomed, out)
         transaction.commit(lambda names: plan.graph(names, checksums), detour=owned.takes_over_names)
     except OSError as error:
         failure = error

@@ -7,6 +7,7 @@ there are too many files, gets a copy in one nameless file.
 
 import collections
 import contextlib
+import functools
 import gc
 import itertools
 import os
@@ -18,7 +19,6 @@ import onnx_ir as ir
 
 from onnxpass.storage.plan import Plan
 from onnxpass.storage.ranges import DataFile, HeldFile, Range, Stamp
-from onnxpass.storage.references import real
 from onnxpass.storage.skeleton import Hole
 from onnxpass.storage.tensors import FileTensor, is_in_memory
 
@@ -29,8 +29,8 @@ _WORTH_HOLDING = 16 << 20
 class Survivors:
     """Made before the commit, where it may fail and changes nothing; `move` comes after it."""
 
-    def __init__(self, plan: Plan, doomed: set[Path], folder: Path) -> None:
-        self._plan, self._folder = plan, folder
+    def __init__(self, plan: Plan, doomed: set[Path], out: Path) -> None:
+        self._plan, self._folder = plan, out.parent
         stamps = {str(path): Stamp.of(path) for path in doomed if path.is_file() and not path.is_symlink()}
         self._readers = [
             tensor
@@ -44,7 +44,7 @@ class Survivors:
             if isinstance(hole.tensor, FileTensor)
         }
         self._kept = self._keep(t.source for t in self._readers if t.source.key not in self._copies)
-        self._strangers = _foreign_readers(plan, set(stamps))
+        self._strangers = _foreign_readers(plan, stamps.keys() - {str(out)})
 
     def move(self, data: list[Path], checksums: list[str]) -> None:
         for stranger in self._strangers:
@@ -107,14 +107,15 @@ def _total(ranges: list[Range]) -> int:
 
 def _foreign_readers(plan: Plan, paths: set[str]) -> list[ir.ExternalTensor]:
     """onnx-ir's own tensors that read these files. Only the collector knows those inside a recipe."""
-    found = [
+    if not paths:
+        return []
+    real = functools.cache(os.path.realpath)
+    anywhere = (item for item in gc.get_objects() if type(item) is ir.ExternalTensor)
+    found = [tensor for tensor in anywhere if tensor.valid() and real(tensor.path) in paths]
+    # Those in functions do not know their folder, but the tensors that stand in for them do.
+    return found + [
         hole.slot.tensor
         for hole in plan.holes
         if hole.slot and isinstance(hole.tensor, FileTensor) and hole.tensor is not hole.slot.tensor
         if hole.tensor.path in paths and isinstance(hole.slot.tensor, ir.ExternalTensor)
     ]
-    recipes = (h for h in plan.holes if not isinstance(h.tensor, FileTensor) and not is_in_memory(h.tensor))
-    if paths and plan.is_foreign and any(recipes):
-        everywhere = (item for item in gc.get_objects() if type(item) is ir.ExternalTensor)
-        found += [tensor for tensor in everywhere if tensor.valid() and str(real(Path(tensor.path))) in paths]
-    return found

@@ -24,10 +24,13 @@ TEMPORARY = r"\.new-[0-9a-f]{8}-\d+\.(data|safetensors|tmp)"
 
 
 class Transaction:
-    """Write the data with `new_data_file`, call `commit`, and whatever happened call `finish`."""
+    """Write the data with `new_data_file`, call `commit`, and whatever happened call `finish`.
 
-    def __init__(self, out: Path, names: Sequence[str], folder: int | None) -> None:
-        self._out, self._folder = out, folder
+    `old_data` are the data files of the model being replaced, whose permissions the new data inherits.
+    """
+
+    def __init__(self, out: Path, names: Sequence[str], old_data: Sequence[Path], folder: int | None) -> None:
+        self._out, self._old_data, self._folder = out, old_data, folder
         self._finals = [out.with_name(name) for name in names]
         self._token = secrets.token_hex(4)
         self._temporaries: list[Path] = []
@@ -41,7 +44,7 @@ class Transaction:
     def new_data_file(self) -> Iterator[BinaryIO]:
         final = self._finals[len(self.staged)]
         self.staged.append(self._fresh(final.suffix))
-        with self._create(self.staged[-1], like=final) as stream:
+        with self._create(self.staged[-1], like=[final, *self._old_data[:1], self._out]) as stream:
             yield stream
 
     def commit(self, graph: Callable[[list[str]], bytes], *, detour: bool) -> None:
@@ -82,21 +85,20 @@ class Transaction:
         return self._temporaries[-1]
 
     @contextlib.contextmanager
-    def _create(self, path: Path, like: Path) -> Iterator[BinaryIO]:
-        """A new file, on disk when the block ends. A private model stays private."""
-        modes = (stat.S_IMODE(old.stat().st_mode) for old in (like, self._out) if old.is_file())
-        mode = next(modes, None)
-        with open(path, "xb", opener=lambda name, flags: os.open(name, flags, mode or 0o666)) as stream:
-            if mode is not None:
-                with contextlib.suppress(PermissionError):  # Some file systems have no modes.
-                    path.chmod(mode)
+    def _create(self, path: Path, like: Sequence[Path]) -> Iterator[BinaryIO]:
+        """A new file, on disk when the block ends, with the access of the first of `like` that exists."""
+        old = next((file.stat() for file in like if file.is_file()), None)
+        mode = 0o600 if old else 0o666
+        with open(path, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as stream:
+            if old:
+                _copy_access(old, path)
             yield stream
             stream.flush()
             os.fsync(stream.fileno())
 
     def _stage_graph(self, graph: Callable[[list[str]], bytes], data: list[Path]) -> Path:
         path = self._fresh(".tmp")
-        with self._create(path, like=self._out) as stream:
+        with self._create(path, like=[self._out]) as stream:
             self.graph_size = stream.write(graph([file.name for file in data]))
         return path
 
@@ -112,7 +114,7 @@ class Transaction:
         try:
             os.link(staged, final)
         except OSError:
-            with staged.open("rb") as source, self._create(final, like=staged) as copy:
+            with staged.open("rb") as source, self._create(final, like=[staged]) as copy:
                 shutil.copyfileobj(source, copy, 1 << 20)
 
     def _sync_folder(self) -> None:
@@ -123,6 +125,16 @@ class Transaction:
             except OSError as error:
                 if error.errno not in (errno.EINVAL, errno.ENOTSUP):
                     raise
+
+
+def _copy_access(old: os.stat_result, path: Path) -> None:
+    """As far as it is allowed: only root gives files away, and some file systems have no modes."""
+    if sys.platform != "win32":
+        for user, group in ((-1, old.st_gid), (old.st_uid, -1)):
+            with contextlib.suppress(OSError):
+                os.chown(path, user, group)
+    with contextlib.suppress(PermissionError):
+        path.chmod(stat.S_IMODE(old.st_mode))
 
 
 def remove(paths: Iterable[Path]) -> list[Path]:

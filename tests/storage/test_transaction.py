@@ -3,6 +3,7 @@
 import builtins
 import contextlib
 import errno
+import gc
 import io
 import itertools
 import os
@@ -12,11 +13,12 @@ import stat
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import onnx
 import onnx_ir as ir
 import pytest
 
 from onnxpass import InputError, load, save
-from tests.storage.models import chain, contents, names, results, write
+from tests.storage.models import chain, contents, names, results, set_entry, write
 
 OPERATIONS = [(io, "open"), (builtins, "open")] + [
     (os, name)
@@ -79,20 +81,22 @@ def changed(model):
 
 
 @pytest.fixture(params=OVERWRITES)
-def overwrite(request, tmp_path, monkeypatch):
-    monkeypatch.setattr(os, "fsync", lambda descriptor: None)  # Thousands would wait for the disk.
+def overwrite(request, tmp_path):
     before, options = OVERWRITES[request.param]
     old, new = tmp_path / "old/m.onnx", tmp_path / "new/m.onnx"
     save(ir.from_proto(chain()), old, **before)
     save(changed(load(old)), new, **options)
     assert results(old) != results(new)
-    return old, new, options
+    gc.freeze()  # Each overwrite looks through the collector's objects, and other tests leave millions.
+    yield old, new, options
+    gc.unfreeze()
 
 
 @pytest.mark.parametrize("fault", [OSError(errno.EIO, "Input/output error"), KeyboardInterrupt()], ids=repr)
 def test_a_fault_at_every_file_operation(tmp_path, overwrite, fault):
     old, new, options = overwrite
     path, outcomes, expected = tmp_path / "work/m.onnx", set(), results(new)
+    before, after = contents(old.parent), contents(new.parent)
     for step in itertools.count():
         shutil.rmtree(path.parent, ignore_errors=True)
         shutil.copytree(old.parent, path.parent)
@@ -106,17 +110,17 @@ def test_a_fault_at_every_file_operation(tmp_path, overwrite, fault):
             with around_file_operations(fail):
                 save(model, path, **options)
         except InputError:
-            assert contents(path.parent) == contents(old.parent)
+            assert contents(path.parent) == before
         except KeyboardInterrupt:
             pass
         else:
             assert path.read_bytes() != old.read_bytes()
-        is_old = contents(path.parent) == contents(old.parent)
-        assert is_old or results(path) == expected
-        outcomes.add(is_old)
-        if not is_old:
+        state = contents(path.parent)
+        outcomes.add(state == before)
+        if state != before:
+            assert state == after or results(path) == expected
             save(model, path, **options)
-            assert contents(path.parent) == contents(new.parent)
+            assert contents(path.parent) == after
         if next(counter) <= step:
             break
     assert outcomes == {False, True} and step > 10
@@ -183,11 +187,28 @@ def test_permissions_are_kept(tmp_path):
     assert [stat.S_IMODE(file.stat().st_mode) for file in save(load(path), path).files] == [0o640, 0o600]
 
 
+@pytest.mark.parametrize("options", [{"data_format": "safetensors"}, {"max_shard_size": 1}])
+def test_private_weights_stay_private_under_another_name(tmp_path, options):
+    path = write(tmp_path / "m.onnx")
+    (tmp_path / "m.onnx.data").chmod(0o600)
+    data = save(load(path), path, **options).files[1:]
+    assert {stat.S_IMODE(file.stat().st_mode) for file in data} == {0o600}
+
+
+def test_the_owner_and_the_group_are_kept(tmp_path):
+    path = write(tmp_path / "m.onnx")
+    owner = (1234, 5678) if os.geteuid() == 0 else (os.geteuid(), max([os.getegid(), *os.getgroups()]))
+    for file in tmp_path.iterdir():
+        os.chown(file, *owner)
+    assert {(file.stat().st_uid, file.stat().st_gid) for file in save(load(path), path).files} == {owner}
+
+
 @pytest.mark.parametrize(
     ("out", "words"),
     [
         ("", "directory"),
         ("new/", "directory"),
+        ("new/.", "directory"),
         ("m.onnx/a.onnx", "is a file"),
         ("m.onnx.data", "data of m.onnx"),
     ],
@@ -229,8 +250,51 @@ def test_only_the_outputs_own_files_are_removed(tmp_path):
     for name in mine:
         (tmp_path / name).write_text("mine")
     path = write(tmp_path / "m.onnx", data="weights.bin")
-    save(load(path), path)
+    (note,) = save(load(path), path).notes
+    assert "removed" in note and "weights.bin" in note
     assert names(tmp_path) == sorted([*mine, "m.onnx", "m.onnx.data"])
+
+
+@pytest.mark.parametrize("options", [{}, {"embed_data": True}, {"data_format": "safetensors"}])
+def test_a_checkpoint_that_is_named_like_the_output_is_left_alone(tmp_path, options):
+    source, out = write(tmp_path / "src/m.onnx"), tmp_path / "model"
+    mine = dict.fromkeys(["model.safetensors", "model-00001-of-00002.safetensors"], b"a checkpoint")
+    for name, content in mine.items():
+        (tmp_path / name).write_bytes(content)
+    first, second = (save(load(source), out, **options).files for _ in range(2))
+    assert first == second and results(out) == results(source)
+    assert contents(tmp_path) == mine | {file.name: file.read_bytes() for file in first}
+
+
+def test_data_whose_model_went_elsewhere_is_not_stale(tmp_path):
+    write(tmp_path / "m.onnx").unlink()
+    save(ir.from_proto(chain()), tmp_path / "m.onnx")
+    assert names(tmp_path) == ["m.onnx", "m.onnx.data"]
+
+
+def view_of(path, weight):
+    """A model beside `path` that reads its one weight from the middle of that file."""
+    view = write(path.with_name("view.onnx"), chain(1), data="unused")
+    path.with_name("unused").unlink()
+    set_entry(view, "location", path.name)
+    set_entry(view, "offset", str(path.read_bytes().index(weight.raw_data)))
+    return view
+
+
+def test_an_array_that_the_model_read_in_place_is_kept(tmp_path):
+    weight = chain(1).graph.initializer[1]
+    np.save(tmp_path / "w0.npy", onnx.numpy_helper.to_array(weight))
+    view = view_of(tmp_path / "w0.npy", weight)
+    assert "no longer uses" in save(load(view), view).notes[0] and "w0.npy" in names(tmp_path)
+
+
+def test_a_model_that_is_another_models_data_is_kept(tmp_path):
+    whole = write(tmp_path / "whole.onnx", chain(1), data=None)
+    view, expected = view_of(whole, chain(1).graph.initializer[1]), results(whole)
+    with pytest.raises(InputError, match=r"data of view\.onnx"):
+        save(ir.from_proto(chain()), whole)
+    save(load(view), view)
+    assert results(view) == results(whole) == expected
 
 
 @pytest.mark.parametrize(("data", "more"), [("model.safetensors", 0), ("archive.bin", 100_000)])
@@ -270,6 +334,21 @@ def test_a_model_from_onnx_ir_outlives_its_source(tmp_path, options):
     assert results(path) == results(tmp_path / "again.onnx") == results(tmp_path / "expected.onnx")
     with pytest.raises(ValueError, match="invalidated"):
         recipe.numpy()
+
+
+@pytest.mark.parametrize("saved_too", [False, True])
+def test_a_recipe_over_a_tensor_of_onnx_ir_never_reads_the_new_file(tmp_path, saved_too):
+    path = write(tmp_path / "m.onnx")
+    model, recipe = load(path), changed(ir.load(path)).graph.initializers["w1"].const_value
+    if saved_too:
+        model.graph.initializers["w1"].const_value = recipe
+    save(model, tmp_path / "expected.onnx")
+    model.graph.initializers.add(model.graph.initializers.pop("w3"))
+    save(model, path)
+    with pytest.raises(ValueError, match="invalidated"):
+        recipe.numpy()
+    save(model, tmp_path / "again.onnx")
+    assert results(path) == results(tmp_path / "again.onnx") == results(tmp_path / "expected.onnx")
 
 
 def test_a_model_does_not_come_to_depend_on_its_output(tmp_path):
