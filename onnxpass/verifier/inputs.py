@@ -98,7 +98,7 @@ def read_dims(dims: Mapping[str, int], interface: Interface) -> dict[Axis, int]:
 def read_inputs(inputs: Inputs, interface: Interface) -> list[dict[str, Any]]:
     """The user's sets of inputs, in the model's types. A set may leave some inputs to be made."""
     if isinstance(inputs, str | os.PathLike):
-        inputs = _read_npz(inputs)
+        inputs = read_npz(inputs)
     sets = [inputs] if isinstance(inputs, Mapping) else inputs
     if not isinstance(sets, Sequence) or not sets or not all(isinstance(one, Mapping) for one in sets):
         raise InputError(
@@ -113,7 +113,7 @@ def read_inputs(inputs: Inputs, interface: Interface) -> list[dict[str, Any]]:
     return [{name: _fitted(array, ports[name]) for name, array in one.items()} for one in sets]
 
 
-def _read_npz(path: FilePath) -> dict[str, Array]:
+def read_npz(path: FilePath) -> dict[str, Array]:
     try:
         with Path(path).open("rb") as file:
             if not zipfile.is_zipfile(file):

@@ -26,7 +26,8 @@ from onnxpass.verifier.runtime import Feeds, Runtime
 
 _PROBES = 32
 _PROBE_WEIGHTS = np.linspace(1, 2, _PROBES)
-_READS_ONLY_SHAPES = frozenset({"Shape", "Size"})
+# How many operands these ops read the elements of. The others give only a shape or a type.
+_OPERANDS_READ = {"CastLike": 1, "Shape": 0, "Size": 0}
 
 
 def rounding(result: Array, working_rtol: float) -> float:
@@ -79,9 +80,7 @@ class Trace:
                 self.computed.extend(
                     value for value in node.outputs if value.uses() or value.is_graph_output()
                 )
-            if is_random(node) or (
-                node.op_type not in _READS_ONLY_SHAPES and not self._data.isdisjoint(reads)
-            ):
+            if is_random(node) or not self._data.isdisjoint(reads[: _OPERANDS_READ.get(node.op_type)]):
                 self._data.update(node.outputs)
         values = list(dict.fromkeys((*inputs, *self.computed, *self.outputs)))
         self._positions = {value: position for position, value in enumerate(values)}

@@ -115,6 +115,13 @@ def test_a_difference_that_heals_is_not_blamed():
     assert onnxpass.verify(chain(), broken).first_difference.module == "md"
 
 
+def test_a_constant_that_only_takes_its_type_from_the_data_is_not_blamed():
+    scopes = {"zero": "conv", "a": "conv", "y": "norm"}
+    first = unary("zero = CastLike(c, x) a = Add(zero, x) y = Neg(a)", scopes=scopes, c=np.float32(0.5))
+    where = onnxpass.verify(first, unary("y = Add(x, c)", scopes=scopes, c=np.float32(3))).first_difference
+    assert (where.model, where.op_type) == ("second", "Add")
+
+
 def test_a_fault_in_what_only_shapes_decide_is_traced_back():
     def make(step):
         body = """
