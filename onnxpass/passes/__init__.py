@@ -8,6 +8,7 @@ from onnxpass.passes.catalog import CATALOG
 if TYPE_CHECKING:
     from onnxpass.passes.as_plugin import AsPlugin
     from onnxpass.passes.base import Pass, Report, Result
+    from onnxpass.passes.custom import as_pass
     from onnxpass.passes.fold_constants import FoldConstants
     from onnxpass.passes.fuse_chains import FuseChains
     from onnxpass.passes.fuse_convolutions import FuseConvolutions
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
     from onnxpass.passes.restore_names import RestoreNames
     from onnxpass.passes.set_dims import SetDims
     from onnxpass.passes.strip_metadata import StripMetadata
+    from onnxpass.passes.target import Target
     from onnxpass.passes.to_functions import ToFunctions
 
 __all__ = [
@@ -45,12 +47,15 @@ __all__ = [
     "Result",
     "SetDims",
     "StripMetadata",
+    "Target",
     "ToFunctions",
+    "as_pass",
 ]
 
 if not TYPE_CHECKING:
     __getattr__, __dir__ = lazy_names(
         __name__,
         dict.fromkeys(("Pass", "Report", "Result"), "base")
+        | {"as_pass": "custom"}
         | {entry.class_name: entry.module for entry in CATALOG.values()},
     )

@@ -34,6 +34,9 @@ CATALOG = {
     "rename": Entry("Rename", "rename", "rename inputs and outputs", "OLD=NEW,..."),
     "restore-names": Entry("RestoreNames", "restore_names", "name weights after their parameters again"),
     "strip-metadata": Entry("StripMetadata", "strip_metadata", "remove stack traces and other records"),
+    "target": Entry(
+        "Target", "target", "adapt the functions to onnxruntime, tensorrt or openvino", "CONSUMER"
+    ),
     "as-plugin": Entry("AsPlugin", "as_plugin"),
     "replace-function": Entry("ReplaceFunction", "replace_function"),
 }

@@ -17,6 +17,7 @@ from onnxpass.passes.rewriting.values import is_literal
 _MADE_UP = re.compile(r"(val_|onnx::\w+_|_v_)?\d+(_\w+)?")
 _ROLES = {
     ("MatMul", 1): "weight",
+    **{(op_type, 1): "weight_quantized" for op_type in ("ConvInteger", "MatMulInteger")},
     **{(op_type, 1): "weight" for op_type in ("Conv", "ConvTranspose", "Gemm")},
     **{(op_type, 2): "bias" for op_type in ("Conv", "ConvTranspose", "Gemm")},
 }

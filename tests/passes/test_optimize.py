@@ -99,6 +99,17 @@ def test_equal_outputs_keep_their_names():
     assert ops(model) == {"Neg": 1, "Identity": 2}
 
 
+def test_a_body_of_calls_imports_the_standard_ops_when_it_needs_an_identity():
+    model = parse(
+        "(float[N] x) => (float[N] y, float[N] z) { y, z = local.Twice(x) }",
+        "Once (a) => (b) { b = Neg(a) }",
+        "Twice (a) => (b, c) { b = local.Once(a) c = local.Once(a) }",
+    )
+    del model.functions["local", "Twice", ""].opset_imports[""]
+    rewritten(passes.MergeDuplicates(), model)
+    assert ops(model)["Once"] == 1
+
+
 def test_random_ops_are_not_merged_even_inside_a_function():
     model = parse(
         "(float[4] x) => (float[4] y) { a = local.Noise(x) b = local.Noise(x) "

@@ -100,6 +100,9 @@ class Rewriter:
         origin: ir.Node | None = None,
     ) -> Sequence[ir.Value]:
         """Add a node, which stands for `origin` or else for the node that it precedes."""
+        if not self.opset:  # So far it held nothing but calls.
+            imported = (opset_of(function.graph) for function in self.model.functions.values())
+            self.opset = self.root.opset_imports[""] = opset_of(self.model.graph) or max(imported, default=0)
         origin = origin or before
         outputs = [ir.Value(name=name) for name in names]
         name = self.fresh_node_name(origin.name or op_type)
