@@ -10,8 +10,8 @@ import onnx
 import onnx_ir as ir
 from onnx import AttributeProto, TensorProto
 
-from onnxpass.analysis.graphs import all_graphs, sorted_nodes
-from onnxpass.errors import InputError
+from onnxpass.analysis.graphs import MAX_INLINED_NODES, all_graphs, check_limits, sorted_nodes
+from onnxpass.errors import InputError, one_line
 from onnxpass.storage.map_types import hide_maps
 from onnxpass.storage.references import References
 from onnxpass.storage.slots import Parts, is_constant_proto, tensor_slots
@@ -24,11 +24,6 @@ _MEASURED_ELEMENTS = 1 << 16
 
 def decode(proto: onnx.ModelProto, references: References) -> tuple[ir.Model, list[FileTensor]]:
     """The model and its tensors in data files. The proto is used up."""
-    if proto.training_info:
-        raise InputError(
-            "the model has training_info, which no rewrite could keep right; "
-            "remove it with `model.ClearField('training_info')`"
-        )
     parts, stand_ins = Parts.of(proto), _StandIns(references)
     stand_ins.take(parts)
     in_order = check_wiring(proto, has_subgraphs=len(parts.graphs) > 1)
@@ -46,7 +41,16 @@ def decode(proto: onnx.ModelProto, references: References) -> tuple[ir.Model, li
         nodes = sorted_nodes(graph)
         graph.remove(nodes)
         graph.extend(nodes)
+    if proto.functions or len(parts.graphs) > 1 or len(model.graph) > MAX_INLINED_NODES:
+        check_limits(model)
     return model, stand_ins.in_files
+
+
+def root_cause(error: BaseException) -> str:
+    """onnx-ir wraps an error once for each level of the model, with a dump of that level."""
+    while error.__cause__ is not None:
+        error = error.__cause__
+    return one_line(error, 200)
 
 
 class _StandIns:

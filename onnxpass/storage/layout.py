@@ -12,7 +12,6 @@ from onnxpass.analysis.constants import SMALL_ELEMENTS
 from onnxpass.storage.tensors import FileTensor
 
 MAX_GRAPH_BYTES = 2**31 - 1
-LAYOUT_KEY = "onnxpass.layout"
 
 # From this size on, this alignment: what Windows maps, what others map, and a cache line.
 _ALIGNMENTS = ((1 << 20, 1 << 16), (1 << 14, 1 << 12), (0, 64))

@@ -8,11 +8,11 @@ import onnx
 import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
-from onnxpass.analysis.graphs import check_limits
 from onnxpass.collector import collection_paused
-from onnxpass.errors import InputError, one_line
-from onnxpass.storage.decoding import decode
-from onnxpass.storage.layout import LAYOUT_KEY, MAX_GRAPH_BYTES, Layout
+from onnxpass.errors import InputError
+from onnxpass.storage.decoding import decode, root_cause
+from onnxpass.storage.layout import MAX_GRAPH_BYTES
+from onnxpass.storage.origin import Origin, remember_origin
 from onnxpass.storage.ranges import Stamp
 from onnxpass.storage.references import LFS_ADVICE, LFS_HEADER, References
 from onnxpass.storage.slots import tensor_slots
@@ -27,7 +27,8 @@ def load(path: str | os.PathLike[str], *, check_data: bool = True) -> ir.Model:
     """Read an ONNX file, with its nodes in an order in which they can run.
 
     Raises `InputError` if the file or a reference to its data is bad. With `check_data=False` bad references
-    are left for `missing_data` to list, and raise only when the tensor is read.
+    are left for `missing_data` to list, and raise only when the tensor is read; and a file with parts that
+    cannot be kept, such as `training_info`, is refused only by `save`.
     """
     try:
         with collection_paused():
@@ -49,24 +50,20 @@ def missing_data(model: ir.Model) -> list[str]:
     return _problems([tensor for tensor in tensors if isinstance(tensor, FileTensor)])
 
 
-def root_cause(error: BaseException) -> str:
-    """onnx-ir wraps an error once for each level of the model, with a dump of that level."""
-    while error.__cause__ is not None:
-        error = error.__cause__
-    return one_line(error, 200)
-
-
 def _load(path: Path, check_data: bool) -> ir.Model:
     stamp = Stamp.of(path)
-    model, in_files = decode(_parse(path), References(path.parent, path))
+    proto = _parse(path)
+    loss = _loss(proto, path, stamp.size)
+    if check_data and loss:
+        raise InputError(loss)
+    model, in_files = decode(proto, References(path.parent, path))
     # A save replaces the graph before its data, so an unchanged graph means that the data seen was its own.
     if Stamp.of(path) != stamp:
         raise InputError("the file was replaced while it was read; try again")
     if check_data and (problems := _problems(in_files)):
         others = f" ({len(problems) - 1:,} more data files have problems)" if problems[1:] else ""
         raise InputError(problems[0] + others)
-    check_limits(model)
-    model.meta[LAYOUT_KEY] = Layout.of(in_files)
+    remember_origin(model, Origin.of(in_files, loss))
     return model
 
 
@@ -82,7 +79,7 @@ def _problems(tensors: list[FileTensor]) -> list[str]:
 
 def _parse(path: Path) -> onnx.ModelProto:
     content = _read(path)
-    starts_as_onnx, size = content.startswith(b"\x08"), len(content)
+    starts_as_onnx = content.startswith(b"\x08")
     try:
         proto: onnx.ModelProto = onnx.ModelProto.FromString(content)
     except DecodeError as error:
@@ -94,14 +91,24 @@ def _parse(path: Path) -> onnx.ModelProto:
         raise InputError(_TRUNCATED if starts_as_onnx and not _has_unknown_fields(proto) else _NOT_ONNX)
     if not proto.opset_import:
         raise InputError("the model imports no opset, so it is truncated or too old; export it again")
+    return proto
+
+
+def _loss(proto: onnx.ModelProto, path: Path, file_size: int) -> str:
+    """What the file has that a save would lose, or nothing."""
+    if proto.training_info:
+        return (
+            "the model has training_info, which no rewrite could keep right; "
+            "remove it with `model.ClearField('training_info')`"
+        )
     proto.DiscardUnknownFields()
     # The sizes also differ for an unusual encoding, so a difference only calls for the exact test.
-    if proto.ByteSize() != size and _has_unknown_fields(onnx.ModelProto.FromString(_read(path))):
-        raise InputError(
+    if proto.ByteSize() != file_size and _has_unknown_fields(onnx.ModelProto.FromString(_read(path))):
+        return (
             f"the model (IR version {proto.ir_version}) has fields that onnx {onnx.__version__} does not "
             "know, which would be lost; upgrade onnx and onnx-ir"
         )
-    return proto
+    return ""
 
 
 def _has_unknown_fields(proto: onnx.ModelProto) -> bool:

@@ -1,7 +1,7 @@
 """Which files of the output's folder may a save replace or remove, and what are its data files called?
 
-A file belongs to the output if it has one of the output's names, or if it is the replaced model's data file.
-It is untouchable all the same while another model refers to it.
+A file belongs to the output if it has one of the output's names, or if it is a data file of the model being
+replaced and the new model was loaded from it. It is untouchable all the same while another model uses it.
 """
 
 import collections
@@ -10,11 +10,12 @@ import functools
 import itertools
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 from onnxpass.errors import InputError
 from onnxpass.storage.neighbours import Reference, references_of
+from onnxpass.storage.plan import Plan
 from onnxpass.storage.references import real
 from onnxpass.storage.transaction import TEMPORARY
 
@@ -26,8 +27,8 @@ _SHORTEST_HEADER = 64
 class Ownership:
     """`names` are for the new data files, `stale` go after the commit, and `debris` can go at once."""
 
-    def __init__(self, out: Path, shard_count: int, suffix: str, shared: Iterable[Path]) -> None:
-        self._out, self._shared = out, set(shared)
+    def __init__(self, out: Path, plan: Plan) -> None:
+        self._out, self._shared = out, {source.file.path for source in plan.shared.values()}
         self.notes: list[str] = []
         with os.scandir(out.parent) as entries:
             self._files = sorted(out.parent / entry.name for entry in entries if not _is_folder(entry))
@@ -41,13 +42,13 @@ class Ownership:
 
         # `model.safetensors` beside the output `model` is somebody's checkpoint, unless the model uses it.
         self._lookalikes = set() if out.suffix == ".onnx" else named - self._in_use
-        self.names = self._choose_names(shard_count, suffix)
+        self.names = self._choose_names(len(plan.shards), plan.suffix)
         finals = {out.parent / name for name in self.names}
         self.takes_over_names = not finals.isdisjoint({*self._files, *self._in_use, *map(real, self._in_use)})
 
         # With no model at the path and no sign of a killed save, the data's model has gone elsewhere.
         own = temporary | (named - self._lookalikes if out.is_file() or temporary else set())
-        adopted = self._filled_by(earlier) - own
+        adopted = (self._filled_by(earlier) & plan.origin.data_files) - own
         free = {path for path in (own | adopted) - finals - {out} if path not in self._users}
         self.debris = sorted((free & temporary) - self._in_use)
         self.stale = sorted(free.difference(self.debris))

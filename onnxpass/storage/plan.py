@@ -10,8 +10,9 @@ import onnx_ir as ir
 from onnxpass.errors import InputError
 from onnxpass.storage.checksums import check_extras, has_checksum
 from onnxpass.storage.duplicates import merge_initializers, same_content, same_storage
-from onnxpass.storage.layout import LAYOUT_KEY, MAX_GRAPH_BYTES, Blob, Layout, must_stay_in_graph, pack
+from onnxpass.storage.layout import MAX_GRAPH_BYTES, Blob, Layout, must_stay_in_graph, pack
 from onnxpass.storage.options import DEFAULT_SIZE_THRESHOLD, Options
+from onnxpass.storage.origin import Origin, origin_of
 from onnxpass.storage.ranges import HeldFile, Range
 from onnxpass.storage.references import References
 from onnxpass.storage.skeleton import Hole, Skeleton
@@ -32,7 +33,10 @@ class Plan:
         self.shared: dict[Hole, Range] = {}
         self.written: dict[Hole, Blob] = {}
         in_files = _adopt_external_tensors(self.holes)
-        self.layout = self._choose_layout(model.meta.get(LAYOUT_KEY) or Layout.of(in_files))
+        self.origin = origin_of(model) or Origin.of(in_files)
+        if self.origin.loss:
+            raise InputError(self.origin.loss)
+        self.layout = self._choose_layout(self.origin.layout)
         self._assign()
         if self.graph_size > MAX_GRAPH_BYTES and not self.layout.external and not options.embed_data:
             self.notes.append(f"the weights moved to external data: {self._too_large()}")
@@ -64,7 +68,7 @@ class Plan:
         for hole, blob in self.written.items():
             extras = {"checksum": checksums[blob.shard]} if has_checksum(hole) else {}
             hole.refer(shard_names[blob.shard], blob.offset, extras)
-        content: bytes = self._skeleton.proto.SerializeToString()
+        content = self._skeleton.to_bytes()
         if len(content) > MAX_GRAPH_BYTES:
             raise InputError(f"the graph takes {format_size(len(content))}, over 2 GiB; use --external-data")
         return content
@@ -101,7 +105,9 @@ class Plan:
             self.merged = merge_initializers(self._skeleton, weights)
         elsewhere = {*self.merged, *self.shared, *self.written}
         self.embedded = [hole for hole in holes if hole not in elsewhere]
-        self.graph_size = self._skeleton.size + sum(hole.graph_bytes() for hole in self.embedded)
+        self.graph_size = sum(hole.graph_bytes() for hole in self.embedded)
+        if self.graph_size > MAX_GRAPH_BYTES // 8:  # Measuring the rest costs as much as writing it.
+            self.graph_size += self._skeleton.proto.ByteSize()
 
     def _shareable(self, hole: Hole) -> Range | None:
         tensor = hole.tensor

@@ -97,7 +97,9 @@ class References:
 
 def _number(text: str | None, key: str, name: str) -> int | None:
     if text is not None and not (text.isascii() and text.isdigit() and len(text) <= 20):
-        raise InputError(f"tensor {name!r} has the {key} {text!r} in its data file; export the model again")
+        raise InputError(
+            f"tensor {name!r} has the {key} {text[:40]!r} in its data file; export the model again"
+        )
     return None if text is None else int(text)
 
 

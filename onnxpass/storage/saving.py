@@ -91,9 +91,7 @@ def save(
 
 
 def _write(plan: Plan, out: Path, folder: int | None, progress: Progress | None) -> Saved:
-    owned = Ownership(
-        out, len(plan.shards), plan.suffix, (source.file.path for source in plan.shared.values())
-    )
+    owned = Ownership(out, plan)
     notes = [*plan.notes, *owned.notes]
     if out.is_symlink():
         notes.append(f"{out.name} was a link; it is a file now, and what it led to is unchanged")

@@ -14,7 +14,7 @@ from onnx import AttributeProto, TensorProto
 
 from onnxpass.errors import InputError, OnnxPassError
 from onnxpass.storage import map_types
-from onnxpass.storage.loading import root_cause
+from onnxpass.storage.decoding import root_cause
 from onnxpass.storage.slots import InitializerSlot, Parts, Slot, is_constant_proto, tensor_slots
 from onnxpass.storage.tensors import SparseTensor
 
@@ -103,12 +103,15 @@ class Skeleton:
         self.proto = _with_numbered_tensors(model, slots)
         self.parts = parts = Parts.of(self.proto)
         self.holes = [_hole(proto, slots[proto.dims[0]]) for proto, _ in parts.tensors()]
-        content = self.proto.SerializeToString()
-        self.size = len(content)
-        if map_types.MARK.encode() in content:
-            map_types.restore_maps(self.proto, parts)
         if any(type(slot.tensor) is SparseTensor for slot in slots):
             self._make_sparse(slots)
+
+    def to_bytes(self) -> bytes:
+        content: bytes = self.proto.SerializeToString()
+        if map_types.MARK.encode() in content:  # Searching the bytes is faster than visiting each type.
+            map_types.restore_maps(self.proto, self.parts)
+            content = self.proto.SerializeToString()
+        return content
 
     def _make_sparse(self, slots: list[Slot]) -> None:
         """Give sparse tensors their own fields again. One that a pass made an op's attribute stays dense."""

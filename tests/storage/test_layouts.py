@@ -54,6 +54,13 @@ def test_no_shard_passes_the_limit(tmp_path, data_format, limit):
     assert max(file.stat().st_size for file in saved.files) <= limit and not saved.notes
 
 
+def test_a_clone_keeps_the_layout_when_every_weight_is_new(tmp_path):
+    model = load(write(tmp_path / "in.onnx")).clone()
+    for value in model.graph.initializers.values():
+        value.const_value = ir.tensor(value.const_value.numpy())
+    assert len(save(model, tmp_path / "m.onnx").files) == 2
+
+
 def test_a_tensor_larger_than_a_shard_is_mentioned(tmp_path):
     saved = save(ir.from_proto(chain()), tmp_path / "m.onnx", max_shard_size=100)
     assert len(saved.files) == 5 and "never split" in saved.notes[0]

@@ -7,6 +7,7 @@ import pytest
 from onnx import numpy_helper
 
 from onnxpass import InputError, load, save
+from onnxpass.cli import main
 from onnxpass.storage import missing_data
 from tests.storage.models import chain, contents, names, parse, results, set_entry, write
 
@@ -133,11 +134,20 @@ def test_bad_data_is_refused_but_can_be_inspected(tmp_path, damage, words):
     assert not (tmp_path / "new").exists()
 
 
-@pytest.mark.parametrize("offset", ["-1", "1e3", ""])
-def test_an_offset_must_be_a_number(tmp_path, offset):
-    path = write(tmp_path / "m.onnx")
-    set_entry(path, "offset", offset)
-    assert "offset" in refusal(path)
+@pytest.mark.parametrize(
+    ("field", "words"),
+    [
+        (onnx.ModelProto(training_info=[{}]).SerializeToString(), "training_info"),
+        (b"\xf8\x7f\x01", "upgrade"),
+    ],
+)
+def test_what_a_save_would_lose_can_be_inspected(tmp_path, capsys, field, words):
+    path = tmp_path / "m.onnx"
+    path.write_bytes(chain().SerializeToString() + field)
+    assert main(["inspect", str(path), "--json"]) == 0 and "h0" in capsys.readouterr().out
+    with pytest.raises(InputError, match=words):
+        save(load(path, check_data=False).clone(), tmp_path / "out.onnx")
+    assert names(tmp_path) == ["m.onnx"]
 
 
 @pytest.mark.parametrize(
@@ -151,6 +161,46 @@ def test_a_location_may_not_leave_the_folder(tmp_path, monkeypatch, location):
     set_entry(path, "location", location.format(tmp_path))
     monkeypatch.chdir(path.parent)
     assert "the model's folder" in refusal("m.onnx")
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_any_reference_is_refused_or_gives_exactly_its_bytes(tmp_path, seed):
+    random, folder, loaded = np.random.default_rng(seed), tmp_path / "src", 0
+    (folder / "sub").mkdir(parents=True)
+    inside = {name: random.bytes(600) for name in ("a", "sub/b", "é ü")}
+    for name, content in inside.items():
+        (folder / name).write_bytes(content)
+    (tmp_path / "outside").write_bytes(bytes(600))
+    (folder / "near").symlink_to("a")
+    (folder / "far").symlink_to("../outside")
+    inside |= dict.fromkeys(["./a", "sub/../a", "near"], inside["a"])
+    bad_locations = ["", ".", "sub", "far", "a\0", "gone", "x" * 300, "../outside", str(folder / "a"), None]
+    bad_numbers = ["-1", "", " 1", "1.0", "0x10", "٣", "9" * 19, "9" * 5000]
+
+    def pick(good, bad):
+        choices = bad if random.random() < 0.15 else good
+        return choices[random.integers(len(choices))]
+
+    for _ in range(150):
+        size, offset = int(random.integers(1, 200)), pick([None, 0, int(random.integers(600))], bad_numbers)
+        location, length = pick(list(inside), bad_locations), pick([None, 2 * size], [0, size, *bad_numbers])
+        model = parse("g () => (uint16[N] y) { y = Identity(w) }")
+        tensor = model.graph.initializer.add(name="w", dims=[size], data_type=onnx.TensorProto.UINT16)
+        tensor.data_location = tensor.EXTERNAL
+        for key, value in {"location": location, "offset": offset, "length": length}.items():
+            if value is not None:
+                tensor.external_data.add(key=key, value=str(value))
+        path = write(folder / "m.onnx", model)
+        is_sound = location in inside and not isinstance(offset, str) and length in (None, 2 * size)
+        if not is_sound or len(expected := inside[location][offset:][: 2 * size]) < 2 * size:
+            assert "'w'" in (message := refusal(path)) and len(message) < 1000
+            continue
+        options = [{"embed_data": True}, {"size_threshold": 0}, {"share_data": True}][loaded % 3]
+        save(load(path), folder / "out.onnx", **options)
+        assert onnx.load(folder / "out.onnx").graph.initializer[0].raw_data == expected
+        loaded += 1
+    assert 50 < loaded < 120
+    assert all((folder / name).read_bytes() == content for name, content in inside.items())
 
 
 def test_hard_links_and_a_change_of_directory(tmp_path, monkeypatch):

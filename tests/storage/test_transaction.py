@@ -272,6 +272,14 @@ def test_data_whose_model_went_elsewhere_is_not_stale(tmp_path):
     assert names(tmp_path) == ["m.onnx", "m.onnx.data"]
 
 
+def test_data_that_an_earlier_output_only_borrowed_is_kept(tmp_path):
+    source, out = write(tmp_path / "in.onnx"), tmp_path / "m.onnx"
+    save(load(source), out, share_data=True)
+    source.unlink()
+    assert "no longer uses" in save(ir.from_proto(chain()), out).notes[0]
+    assert names(tmp_path) == ["in.onnx.data", "m.onnx"]
+
+
 def view_of(path, weight):
     """A model beside `path` that reads its one weight from the middle of that file."""
     view = write(path.with_name("view.onnx"), chain(1), data="unused")

@@ -1,0 +1,35 @@
+"""What a save must know about the files that a model came from."""
+
+import dataclasses
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+import onnx_ir as ir
+
+from onnxpass.storage.layout import Layout
+from onnxpass.storage.tensors import FileTensor
+
+_KEY = "onnxpass.origin"
+
+
+@dataclasses.dataclass(frozen=True)
+class Origin:
+    """`loss` names what the file has and the model lacks, if it was loaded only to be looked at."""
+
+    layout: Layout
+    data_files: frozenset[Path]
+    loss: str = ""
+
+    @classmethod
+    def of(cls, tensors: Sequence[FileTensor], loss: str = "") -> "Origin":
+        named = {(os.fspath(tensor.base_dir), tensor.location) for tensor in tensors}
+        return cls(Layout.of(tensors), frozenset(Path(*parts) for parts in named), loss)
+
+
+def remember_origin(model: ir.Model, origin: Origin) -> None:
+    model.graph.meta[_KEY] = origin  # A clone keeps the graph's `meta`, but not the model's.
+
+
+def origin_of(model: ir.Model) -> Origin | None:
+    return model.graph.meta.get(_KEY)
