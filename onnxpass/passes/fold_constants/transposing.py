@@ -37,7 +37,7 @@ def _copy_in_tiles(source: np.ndarray, target: np.ndarray) -> None:
         # Rows whose length is a power of two evict each other, so a tile passes through a padded buffer.
         (matrix, top), buffer = band, np.empty((_TILE, _TILE + _PADDING), source.dtype).T
         for left in range(0, columns, _TILE):
-            tile = (*matrix, slice(top, top + _TILE), slice(left, left + _TILE))
+            tile: tuple[int | slice, ...] = (*matrix, slice(top, top + _TILE), slice(left, left + _TILE))
             staged = buffer[: min(_TILE, rows - top), : min(_TILE, columns - left)]
             staged[...] = source[tile]
             target[tile] = staged
