@@ -12,6 +12,7 @@ from onnxpass.cli.pass_flags import add_pass_flags, build_pipeline
 from onnxpass.cli.storage_flags import add_storage_flags, storage_options
 from onnxpass.cli.verify import add_verify_flags, verify_options
 from onnxpass.errors import InputError, PassError
+from onnxpass.storage.options import output_file
 
 if TYPE_CHECKING:
     from onnxpass.pipeline.hooks import Trail
@@ -20,7 +21,7 @@ if TYPE_CHECKING:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", type=Path, metavar="MODEL", help="the ONNX file to read")
     where = parser.add_mutually_exclusive_group()
-    where.add_argument("-o", "--output", type=Path, metavar="OUT", help="default: MODEL with .out.onnx")
+    where.add_argument("-o", "--output", metavar="OUT", help="default: MODEL with .out.onnx")
     where.add_argument("--in-place", action="store_true", help="replace MODEL, all at once or not at all")
     parser.add_argument(
         "--dry-run", action="store_true", help="run the passes and report, but write no model"
@@ -98,7 +99,7 @@ def _output_path(args: argparse.Namespace) -> Path:
     model: Path = args.model
     if args.in_place:
         return model
-    output: Path = args.output or model.parent / f"{model.stem}.out.onnx"
+    output = output_file(args.output or model.parent / f"{model.stem}.out.onnx")
     if output.exists() and model.exists() and output.samefile(model):
         raise InputError(f"{output} is the input; pass --in-place to replace it, or choose another -o")
     return output

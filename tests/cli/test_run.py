@@ -99,6 +99,7 @@ def test_a_pipeline_file(command, encoding):
         ([LLAMA, "--to-functions"], "expected one argument"),
         ([LLAMA, "-p", "@missing"], "cannot read missing"),
         ([LLAMA, "-p", f"@{os.devnull}"], "is empty"),
+        ([LLAMA, "-o", "new/"], "folder"),
         ([LLAMA, "--load", "missing.py"], "cannot read missing.py"),
         ([LLAMA, "--atol", "1"], "--verify"),
     ],
