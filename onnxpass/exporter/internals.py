@@ -21,11 +21,17 @@ from torch.onnx._internal.exporter import (
     _registration,
     _schemas,
 )
+from torch.onnx._internal.fx.passes import type_promotion
 from torch.onnx._internal.torchscript_exporter import registration as _script_registration
 
 DEFAULT_OPSET: int = torch.onnx._constants.ONNX_DEFAULT_OPSET
 LOWEST_NATIVE_OPSET: int = _constants.TORCHLIB_OPSET
 
+_WARNINGS_ABOUT_TORCH_ITSELF = (
+    r".*isinstance\(treespec, LeafSpec\)",
+    r"The tensor attributes \S*_flat_weights",
+    r"The \.grad attribute of a Tensor that is not a leaf",
+)
 _SYMBOLIC_FILES = {module.__file__ for module in (torch, recording, sym_node, symbolic_shapes)}
 
 assume: Callable[[Any], None] = torch._check
@@ -68,8 +74,22 @@ def registry_for(opset: int, translations: Mapping[Any, Callable[..., Any]]) -> 
 
 def decompose(program: Any, registry: Any) -> Any:
     """A new program of functional ops that the registry can translate."""
-    # Without the patch, the decomposition unrolls an LSTM to find its shapes, which fixes the length.
-    with _exporting(), _capture_strategies._patch_dynamic_shape_rnn_decompositions(program.range_constraints):
+    promoter = type_promotion._TypePromotionInterpreter
+    run_node = promoter.run_node
+
+    def run_if_promoted(self: Any, node: torch.fx.Node) -> Any:
+        """torch runs every node once more, only to get fake results that the nodes already hold."""
+        is_known = node.op == "call_function" and "val" in node.meta
+        if is_known and not type_promotion.get_type_promotion_rule(node, self.type_promotion_table):
+            return node.meta["val"]
+        return run_node(self, node)
+
+    with (
+        _exporting(),
+        mock.patch.object(promoter, "run_node", run_if_promoted),
+        # Otherwise an LSTM is unrolled to find its shapes, which fixes its length.
+        _capture_strategies._patch_dynamic_shape_rnn_decompositions(program.range_constraints),
+    ):
         return _core._prepare_exported_program_for_export(program, registry=registry)
 
 
@@ -212,11 +232,8 @@ def _exporting() -> Iterator[None]:
         mock.patch.object(symbolic_shapes.ShapeEnv, "cleanup", lambda _: None),
         warnings.catch_warnings(),
     ):
-        for about_torch_itself in (
-            r".*isinstance\(treespec, LeafSpec\)",
-            r"The tensor attributes \S*_flat_weights",
-        ):
-            warnings.filterwarnings("ignore", about_torch_itself)
+        for text in _WARNINGS_ABOUT_TORCH_ITSELF:
+            warnings.filterwarnings("ignore", text)
         yield
 
 

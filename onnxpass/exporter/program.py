@@ -47,7 +47,7 @@ class ONNXProgram(torch.onnx.ONNXProgram):  # type: ignore[misc]
     def optimize(self) -> None:
         """Run onnxpass's optimizer."""
         passes.Optimize()(self.model)
-        self._inference_session = None
+        self.release()
 
     def save(
         self,

@@ -92,6 +92,10 @@ class StandIns:
 
         @functools.wraps(forward)
         def stand_in(*all_args: Any) -> Any:
+            if torch.compiler.is_dynamo_compiling():
+                raise ExportError(
+                    "a symbolic method cannot be used under strict capture or inside torch.cond"
+                )
             args, run = all_args[skipped:], functools.partial(forward, *all_args[:skipped])
             passed = [
                 leaf for leaf in trees.leaves(args) if isinstance(leaf.value, torch.Tensor | torch.SymInt)
