@@ -12,6 +12,7 @@ from onnxpass.collector import collection_paused
 from onnxpass.errors import InputError
 from onnxpass.storage.decoding import decode, root_cause
 from onnxpass.storage.layout import MAX_GRAPH_BYTES
+from onnxpass.storage.options import as_path
 from onnxpass.storage.origin import Origin, remember_origin
 from onnxpass.storage.ranges import Stamp
 from onnxpass.storage.references import LFS_ADVICE, LFS_HEADER, References
@@ -30,9 +31,10 @@ def load(path: str | os.PathLike[str], *, check_data: bool = True) -> ir.Model:
     are left for `missing_data` to list, and raise only when the tensor is read; and a file with parts that
     cannot be kept, such as `training_info`, is refused only by `save`.
     """
+    file = as_path(path)
     try:
         with collection_paused():
-            return _load(Path(path), check_data)
+            return _load(file, check_data)
     except InputError as error:
         raise InputError(f"{path}: {error}") from error.__cause__
     except FileNotFoundError as error:

@@ -47,9 +47,17 @@ class Options:
         return value is not None and value is not False
 
 
+def as_path(path: object) -> Path:
+    if not isinstance(path, str | os.PathLike):
+        raise InputError(f"a {type(path).__name__} is not a path; give the name of an .onnx file")
+    if "\0" in os.fspath(path):
+        raise InputError(f"{path!r} is not a path; leave out the null character")
+    return Path(path)
+
+
 def output_file(path: str | os.PathLike[str]) -> Path:
     """Refuse a path that cannot be a model's. Pass the text as typed, since `Path` drops a trailing slash."""
-    given = Path(path)
+    given = as_path(path)
     if os.fspath(path).endswith(("/", "/.", os.sep)) or given.name in ("", "..") or given.is_dir():
         raise InputError(f"{path} is a directory; give a file name such as {given / 'model.onnx'}")
     if given.exists() and not given.is_file():

@@ -4,7 +4,7 @@ import dataclasses
 import errno
 import os
 import shutil
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 
 import onnx_ir as ir
 
@@ -81,6 +81,8 @@ def save(
         out = real(given.parent) / given.name  # A link at the path itself is replaced, never followed.
         with collection_paused():
             plan = Plan(model, out.parent, options)
+        if plan.shards:
+            _check_name(out.name)
         with locked_folder(out.parent) as folder:
             saved = _write(plan, out, folder, progress)
     except OSError as error:
@@ -124,6 +126,12 @@ def _write(plan: Plan, out: Path, folder: int | None, progress: Progress | None)
         )
     notes += [f"could not remove {path}, which the model does not need" for path in leftovers]
     return Saved((out, *data), transaction.graph_size + sum(s.size for s in plan.shards), tuple(notes))
+
+
+def _check_name(name: str) -> None:
+    """The graph spells out the names of its data files, which are made from this one."""
+    if PureWindowsPath(name).anchor or name.encode(errors="replace").decode() != name:
+        raise InputError(f"{name!r} is not UTF-8 or starts like a Windows path; choose another output")
 
 
 def _check_space(plan: Plan, out: Path, graphs: int) -> None:

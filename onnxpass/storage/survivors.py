@@ -34,7 +34,7 @@ class Survivors:
         stamps = {str(path): Stamp.of(path) for path in doomed if path.is_file() and not path.is_symlink()}
         self._readers = [
             tensor
-            for tensor in list(FileTensor.alive)
+            for tensor in FileTensor.alive()
             if tensor.path in stamps and not tensor.problem and tensor.valid()
             if tensor.source.file.stamp == stamps[tensor.path]
         ]
@@ -109,9 +109,11 @@ def _foreign_readers(plan: Plan, paths: set[str]) -> list[ir.ExternalTensor]:
     """onnx-ir's own tensors that read these files. Only the collector knows those inside a recipe."""
     if not paths:
         return []
-    real = functools.cache(os.path.realpath)
-    anywhere = (item for item in gc.get_objects() if type(item) is ir.ExternalTensor)
-    found = [tensor for tensor in anywhere if tensor.valid() and real(tensor.path) in paths]
+    real, found = functools.cache(os.path.realpath), []
+    for item in gc.get_referrers(ir.ExternalTensor):
+        with contextlib.suppress(AttributeError):  # Another thread has not finished making it.
+            if type(item) is ir.ExternalTensor and item.valid() and real(item.path) in paths:
+                found.append(item)
     # Those in functions do not know their folder, but the tensors that stand in for them do.
     return found + [
         hole.slot.tensor

@@ -20,8 +20,7 @@ class FileTensor(ir.ExternalTensor):
     the reference's other entries, such as `checksum`.
     """
 
-    # A save that replaces a file finds here every tensor that reads it, even one inside a recipe.
-    alive: ClassVar[weakref.WeakSet["FileTensor"]] = weakref.WeakSet()
+    _alive: ClassVar[weakref.WeakValueDictionary[int, "FileTensor"]] = weakref.WeakValueDictionary()
 
     def __init__(
         self,
@@ -42,7 +41,12 @@ class FileTensor(ir.ExternalTensor):
             base_dir=source.file.folder,
         )
         self._source, self.problem, self.extras = source, problem, dict(extras or {})
-        self.alive.add(self)
+        self._alive[id(self)] = self
+
+    @classmethod
+    def alive(cls) -> list["FileTensor"]:
+        """Every instance, even one inside a recipe. Other threads may be making more meanwhile."""
+        return [tensor for reference in cls._alive.valuerefs() if (tensor := reference()) is not None]
 
     @property
     def source(self) -> Range:

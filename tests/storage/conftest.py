@@ -1,9 +1,13 @@
+import gc
 import os
 
 import pytest
 
 
 @pytest.fixture(autouse=True)
-def without_waiting_for_the_disk(monkeypatch):
-    """These tests save thousands of times, and none can see whether a flush reached the disk."""
+def quick_saves(monkeypatch):
+    """These tests save thousands of times: do not wait for the disk, or search other tests' objects."""
     monkeypatch.setattr(os, "fsync", lambda descriptor: None)
+    gc.freeze()
+    yield
+    gc.unfreeze()

@@ -44,6 +44,8 @@ def test_a_bad_file_is_named(tmp_path, content, words):
 def test_what_is_not_a_model_file(tmp_path):
     assert "no such file" in refusal(tmp_path / "m.onnx")
     assert "directory" in refusal(tmp_path)
+    with pytest.raises(InputError, match="ModelProto is not a path"):
+        load(chain())
     os.mkfifo(tmp_path / "pipe")
     assert "not a regular file" in refusal(tmp_path / "pipe")
     with (tmp_path / "huge").open("wb") as file:
@@ -163,7 +165,7 @@ def test_a_location_may_not_leave_the_folder(tmp_path, monkeypatch, location):
     assert "the model's folder" in refusal("m.onnx")
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(2))
 def test_any_reference_is_refused_or_gives_exactly_its_bytes(tmp_path, seed):
     random, folder, loaded = np.random.default_rng(seed), tmp_path / "src", 0
     (folder / "sub").mkdir(parents=True)

@@ -3,13 +3,13 @@
 import builtins
 import contextlib
 import errno
-import gc
 import io
 import itertools
 import os
 import resource
 import shutil
 import stat
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -87,9 +87,7 @@ def overwrite(request, tmp_path):
     save(ir.from_proto(chain()), old, **before)
     save(changed(load(old)), new, **options)
     assert results(old) != results(new)
-    gc.freeze()  # Each overwrite looks through the collector's objects, and other tests leave millions.
-    yield old, new, options
-    gc.unfreeze()
+    return old, new, options
 
 
 @pytest.mark.parametrize("fault", [OSError(errno.EIO, "Input/output error"), KeyboardInterrupt()], ids=repr)
@@ -180,6 +178,20 @@ def test_saves_to_one_path_take_turns(tmp_path):
     assert results(out) in [results(source) for source in sources]
 
 
+def test_another_thread_may_load_during_a_save(tmp_path):
+    source, out = write(tmp_path / "src/m.onnx", chain(200, 16)), tmp_path / "out/m.onnx"
+    models, interval = [load(source) for _ in range(5)], sys.getswitchinterval()
+    sys.setswitchinterval(1e-5)
+    try:
+        with ThreadPoolExecutor(1) as pool:
+            loading = pool.submit(lambda: [load(source) for _ in range(10)])
+            while not loading.done() or not out.exists():
+                save(models[0], out)
+    finally:
+        sys.setswitchinterval(interval)
+    assert len(loading.result()) == 10 and results(out) == results(source)
+
+
 def test_permissions_are_kept(tmp_path):
     path = write(tmp_path / "m.onnx")
     path.chmod(0o640)
@@ -209,6 +221,9 @@ def test_the_owner_and_the_group_are_kept(tmp_path):
         ("", "directory"),
         ("new/", "directory"),
         ("new/.", "directory"),
+        ("c:m.onnx", "Windows"),
+        ("\udcff.onnx", "UTF-8"),
+        ("a\0.onnx", "not a path"),
         ("m.onnx/a.onnx", "is a file"),
         ("m.onnx.data", "data of m.onnx"),
     ],
