@@ -1,7 +1,7 @@
 """Arguments in, exit status out. Commands import what they need when they run, so `--help` is instant."""
 
 import argparse
-import importlib.util
+import importlib
 import logging
 import os
 import sys
@@ -67,8 +67,6 @@ def build_parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argument
     subparsers = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
     commands: dict[str, argparse.ArgumentParser] = {}
     for name, summary in _COMMANDS.items():
-        if importlib.util.find_spec(f"{__name__}.{name}") is None:
-            continue
         module = importlib.import_module(f"{__name__}.{name}")
         commands[name] = command = subparsers.add_parser(
             name,

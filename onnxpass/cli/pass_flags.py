@@ -73,6 +73,8 @@ def build_pipeline(args: argparse.Namespace) -> "Pipeline":
             )
             continue
         make: Any = registry.find(name)
+        if name == "target" and len(values) > 1:
+            raise InputError("--target is given twice; run once for each consumer")
         try:
             steps += [make(",".join(values))] if CATALOG[name].argument else [make() for _ in values]
         except InputError as error:

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import re
 import shlex
 import sys
 import time
@@ -97,6 +98,12 @@ def _verify_options(args: argparse.Namespace) -> dict[str, Any] | None:
 
 def _output_path(args: argparse.Namespace) -> Path:
     model: Path = args.model
+    if (
+        args.dump_after
+        and model.resolve().parent == args.dump_after.resolve()
+        and re.match(r"\d+-", model.name)
+    ):
+        raise InputError(f"a dump could replace {model}; give --dump-after another folder")
     if args.in_place:
         return model
     output = output_file(args.output or model.parent / f"{model.stem}.out.onnx")

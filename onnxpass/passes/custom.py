@@ -24,7 +24,8 @@ def as_pass(function: Callable[..., object]) -> type[Pass]:
 
     The function changes the model in place and returns whether it did; returning nothing counts as yes.
     """
-    parameters = list(inspect.signature(function).parameters.values())[1:]
+    after_the_model = list(inspect.signature(function).parameters.values())[1:]
+    parameters = [p for p in after_the_model if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
     hints = typing.get_type_hints(function, include_extras=True)
     defaults = {p.name: p.default for p in parameters if p.default is not p.empty}
 

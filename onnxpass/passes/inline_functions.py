@@ -14,6 +14,7 @@ from onnxpass.errors import InputError, did_you_mean
 from onnxpass.passes.base import Pass, Result
 from onnxpass.passes.copying import Copier
 from onnxpass.passes.editing import Names, detach, replace_values, successor_of
+from onnxpass.passes.opsets import schema_version
 from onnxpass.passes.options import Selectors, read_selectors
 from onnxpass.passes.proof import ProvedReport, proved
 
@@ -42,6 +43,7 @@ def inline(model: ir.Model, chosen: Sequence[ir.Function]) -> dict[str, int]:
     """Inline and remove these functions of a sorted model, and count their calls."""
     inliner = _Inliner(model, chosen)
     for function in chosen:
+        _refuse_another_opset(function, model)
         del model.functions[function.identifier()]
     for root in root_graphs(model):
         inliner.inline_into(root)
@@ -50,6 +52,19 @@ def inline(model: ir.Model, chosen: Sequence[ir.Function]) -> dict[str, int]:
         for imports in (model.opset_imports, *(f.opset_imports for f in model.functions.values())):
             imports.pop(domain, None)
     return dict(inliner.counts)
+
+
+def _refuse_another_opset(function: ir.Function, model: ir.Model) -> None:
+    own, outer = function.opset_imports.get(""), model.opset_imports.get("")
+    if own is not None and outer is not None and own != outer:
+        for op in sorted(
+            {n.op_type for graph in nested_graphs(function.graph) for n in graph if n.domain == ""}
+        ):
+            if schema_version(op, own) != schema_version(op, outer):
+                raise InputError(
+                    f"function {function.name!r} is written for opset {own} and the model for {outer}, which "
+                    f"define {op} differently; convert both to one opset first"
+                )
 
 
 def find_functions(model: ir.Model, patterns: Sequence[str]) -> list[ir.Function]:

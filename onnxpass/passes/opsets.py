@@ -27,12 +27,16 @@ def raise_opset(roots: Iterable[ir.Graph], version: int) -> None:
             root.opset_imports[""] = version
 
 
+def schema_version(op_type: str, opset: int) -> int | None:
+    """The opset that last changed this op, if the op exists."""
+    return int(onnx.defs.get_schema(op_type, opset).since_version) if onnx.defs.has(op_type, opset) else None
+
+
 def _means_the_same(op_type: str, old_opset: int, new_opset: int) -> bool:
-    if not onnx.defs.has(op_type, old_opset):
-        return not onnx.defs.has(op_type, new_opset)
+    since = schema_version(op_type, old_opset)
+    if since is None or since == schema_version(op_type, new_opset):
+        return since == schema_version(op_type, new_opset)
     old, new = (onnx.defs.get_schema(op_type, opset) for opset in (old_opset, new_opset))
-    if old.since_version == new.since_version:
-        return True
     if old_opset < _STABLE_SINCE or op_type in _CHANGED_WITHIN_ITS_SCHEMA or new.deprecated:
         return False
     same_attributes = all(

@@ -1,5 +1,6 @@
 """From an invocation in pipeline text to a pass, and back."""
 
+import dataclasses
 from collections.abc import Iterable, Mapping
 
 import onnx_ir as ir
@@ -9,6 +10,8 @@ from onnxpass.passes.options import Option, options_of, read_option
 from onnxpass.pipeline import registry
 from onnxpass.pipeline.text import Invocation, Source, format_invocation
 
+_SETTINGS = "_onnxpass_settings"
+
 
 def build_pass(invocation: Invocation, source: Source) -> ir.passes.PassBase:
     try:
@@ -17,9 +20,12 @@ def build_pass(invocation: Invocation, source: Source) -> ir.passes.PassBase:
         raise source.error(invocation.position, str(error)) from error
     settings = read_arguments(invocation, options_of(pass_class), source)
     try:
-        return pass_class(**settings)
+        built = pass_class(**settings)
     except Exception as error:
         raise source.error(invocation.position, f"{invocation.name}: {one_line(error)}") from error
+    if not dataclasses.is_dataclass(built):  # It need not keep its options under their own names.
+        setattr(built, _SETTINGS, settings)
+    return built
 
 
 def read_arguments(
@@ -69,7 +75,7 @@ def text_of(step: ir.passes.PassBase) -> str:
     """The pass as pipeline text, with only the options that are not at their defaults."""
     changed = {}
     for option in options_of(type(step)).values():
-        value = getattr(step, option.name, option.default)
+        value = getattr(step, _SETTINGS, {}).get(option.name, getattr(step, option.name, option.default))
         if value != option.default and value is not None:
             changed[option.key] = value
             if option.reader.takes_objects and hasattr(value, "name"):
@@ -81,5 +87,7 @@ def _no_such_option(invocation: Invocation, key: str, options: Iterable[Option])
     keys = [option.key for option in options]
     if not keys:
         return f"{invocation.name} takes no options; remove the braces"
-    hint = did_you_mean(key, keys) or f"; it has {', '.join(keys)}, and a list goes in [brackets]"
+    hint = did_you_mean(key, keys) or (
+        f"; it has {', '.join(keys)}, and a value with = in it needs its key: {keys[0]}=[{key}=...]"
+    )
     return f"{invocation.name} has no option {key!r}{hint}"

@@ -76,6 +76,6 @@ def _run(path: Path) -> types.ModuleType:
         exec(compile(source, location, "exec", dont_inherit=True), vars(module))
     except (Exception, SystemExit) as error:
         lines = [f.lineno for f in traceback.extract_tb(error.__traceback__) if f.filename == str(location)]
-        line = lines[-1] if lines else getattr(error, "lineno", 1)
+        line = lines[-1] if lines else getattr(error, "lineno", None) or 1
         raise InputError(f"{path}:{line} does not load: {type(error).__name__}: {one_line(error)}") from error
     return module

@@ -59,6 +59,8 @@ def find(name: str) -> PassClass:
         return _added[add(_load_installed(entry), wanted)]
     if defined := [cls for cls in _subclasses(Pass) if _is_users(cls) and canonical(cls.__name__) == wanted]:
         return _added[add(defined[-1])]
+    if wanted == "repeat":
+        raise InputError("repeat is a group, not a pass; write repeat{max=10}(a, b)")
     hint = did_you_mean(wanted, names()) or "; `onnxpass passes` lists them"
     raise InputError(f"there is no pass {name!r}{hint}")
 

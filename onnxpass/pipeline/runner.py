@@ -1,6 +1,7 @@
 """Running passes in order, with hooks around each."""
 
 import dataclasses
+import re
 import time
 import traceback
 from collections.abc import Iterable, Iterator, Sequence
@@ -8,7 +9,7 @@ from typing import TypeAlias
 
 import onnx_ir as ir
 
-from onnxpass.analysis.graphs import all_graphs, sorted_nodes
+from onnxpass.analysis.graphs import all_graphs, nested_graphs, root_graphs, sorted_nodes
 from onnxpass.errors import InputError, OnnxPassError, PassError, one_line
 from onnxpass.passes.base import Report, Result
 from onnxpass.passes.custom import as_pass_class
@@ -149,7 +150,7 @@ def _take_over(model: ir.Model, new: ir.Model) -> None:
 
 
 def _tidy(model: ir.Model) -> None:
-    """Spare a pass's author the order of nodes and the uniqueness of names, and catch a dangling read."""
+    """Spare a pass's author the order of nodes, unique names and opset imports, and catch a dangling read."""
     from onnx_ir.passes.common import NameFixPass
 
     for graph in list(all_graphs(model)):
@@ -163,13 +164,19 @@ def _tidy(model: ir.Model) -> None:
             maker = None if value is None else value.producer()
             if value is not None and (value.graph if maker is None else maker.graph) is None:
                 raise PassError(f"it left {value.name!r} in use but in no graph; add its node or initializer")
+    for root in root_graphs(model):
+        for domain in sorted({node.domain for graph in nested_graphs(root) for node in graph} - {""}):
+            version = model.opset_imports.setdefault(domain, root.opset_imports.get(domain, 1))
+            root.opset_imports.setdefault(domain, version)
     NameFixPass()(model)
 
 
 def _explain(error: BaseException) -> str:
     frames = traceback.extract_tb(error.__traceback__)
-    own = [frame for frame in frames[1:] if "site-packages" not in frame.filename] or frames
-    return f"{type(error).__name__}: {one_line(error)} ({own[-1].filename}:{own[-1].lineno})"
+    own = [frame for frame in frames[1:] if not re.search("site-packages|^<", frame.filename)] or frames
+    text = f"{type(error).__name__}: {one_line(error)} ({own[-1].filename}:{own[-1].lineno})"
+    is_frozen = isinstance(error, dataclasses.FrozenInstanceError)
+    return f"{text}; a Pass is frozen, so keep state in local variables" if is_frozen else text
 
 
 def _flatten(items: Iterable[_Item]) -> Iterator[ir.passes.PassBase]:
@@ -183,11 +190,12 @@ def _flatten(items: Iterable[_Item]) -> Iterator[ir.passes.PassBase]:
             rounds = item.steps if isinstance(item, ir.passes.PassManager) else 1
             yield from _flatten([Pipeline(item.passes, repeat=rounds)])
         elif isinstance(item, ir.passes.PassBase):
+            registry.name_of(type(item))  # From here on, text can name it.
             yield item
         elif isinstance(item, list | tuple | Iterator):
             yield from _flatten(item)
         else:
-            yield as_pass_class(item)()
+            yield from _flatten([as_pass_class(item)()])
 
 
 def _build(invocation: Invocation, source: Source) -> ir.passes.PassBase:

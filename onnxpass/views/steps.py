@@ -65,7 +65,7 @@ def _show_report(console: Console, name: str, report: Report) -> None:
         for path, calls in list(fields.pop("splits").items())[:_MOST_LISTED]:
             show_line(console, "note", "cyan", f"{path or 'the root'} was taken to be {calls} calls")
     for key, value in fields.items():
-        if value and key not in ("notes", "warnings", "proof"):
+        if value and key not in ("notes", "warnings", "proof", "nodes_before", "nodes_after"):
             show_line(console, name, "bold", f"{key.replace('_', ' ')}: {_describe(value)}")
     for note in report.notes:
         show_line(console, "note", "cyan", note)

@@ -99,7 +99,7 @@ def test_a_pipeline_file(command, encoding):
         ([LLAMA, "--to-functions"], "expected one argument"),
         ([LLAMA, "-p", "@missing"], "cannot read missing"),
         ([LLAMA, "-p", f"@{os.devnull}"], "is empty"),
-        ([LLAMA, "-o", "new/"], "folder"),
+        ([LLAMA, "-o", "new/"], "directory"),
         ([LLAMA, "--load", "missing.py"], "cannot read missing.py"),
         ([LLAMA, "--atol", "1"], "--verify"),
     ],
@@ -214,3 +214,8 @@ def test_the_bytes_do_not_depend_on_the_hash_seed(tmp_path):
         arguments = [sys.executable, "-m", "onnxpass", "run", RAW_LLAMA, "-p", text, "-o", tmp_path / seed]
         subprocess.run(arguments, env=os.environ | {"PYTHONHASHSEED": seed}, check=True, capture_output=True)
     assert (tmp_path / "1").read_bytes() == (tmp_path / "2").read_bytes()
+
+
+def test_a_dump_never_replaces_the_input(command):
+    command("run", LLAMA, "--optimize", "--dump-after", "d", "--dry-run")
+    assert command("run", "d/01-optimize.onnx", "--optimize", "--dump-after", "d", "--dry-run").status == 2

@@ -10,8 +10,7 @@ from onnxscript import opset18
 import onnxpass
 from onnxpass import InputError, PassError, Pipeline
 from onnxpass.analysis.graphs import PINNED
-from onnxpass.passes import InlineFunctions, MergeFunctions, ReplaceFunction, ToFunctions
-from onnxpass.passes.target import Target
+from onnxpass.passes import InlineFunctions, MergeFunctions, ReplaceFunction, Target, ToFunctions
 from onnxpass.testing import assert_rewrites, parse_model
 from tests.support import (
     LLAMA,
@@ -200,3 +199,10 @@ def test_openvino_runs_the_result(tmp_path, monkeypatch):
         tmp_path / "model.onnx", "CPU", {"INFERENCE_PRECISION_HINT": "f32"}
     )
     np.testing.assert_allclose(compiled(LLAMA_FEEDS)[0], results(LLAMA, LLAMA_FEEDS)[0], atol=1e-3)
+
+
+def test_a_body_written_for_another_opset_is_not_inlined():
+    model = with_functions("y = m.F(x)", "F (a) => (b) { b = Softmax(a) }")
+    function_named(model, "F").opset_imports[""] = 11
+    with pytest.raises(InputError, match="opset 11 and the model for 21"):
+        InlineFunctions()(model)

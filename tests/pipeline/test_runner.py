@@ -74,3 +74,22 @@ def test_the_testing_helpers_can_fail():
         assert_rewrites(
             drop_one(op_type="Exp"), "g (float[2] x) => (float[2] y) { a = Exp(x) y = Abs(a) }", SINGLE
         )
+
+
+def test_the_domain_of_a_new_op_is_imported():
+    @passes.as_pass
+    def use_vendor(model, **unused):
+        model.graph[0].domain = "vendor"
+
+    assert Pipeline(use_vendor)(parse_model(SINGLE)).model.opset_imports["vendor"] == 1
+
+
+def test_options_print_whatever_a_pass_does_with_them():
+    class Plain(ir.passes.InPlacePass):
+        def __init__(self, depth=1):
+            self.hidden = depth
+
+        def call(self, model):
+            return ir.passes.PassResult(model, False)
+
+    assert str(Pipeline(Plain, "plain{depth=5}")) == "plain,plain{depth=5}"

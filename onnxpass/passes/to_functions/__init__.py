@@ -64,8 +64,12 @@ class ToFunctions(Pass):
         super().__post_init__()
         if not self._selectors():
             raise InputError("to-functions needs a selector, such as Attention or auto")
-        if self.domain is not None and (not self.domain or self.domain.startswith("ai.onnx")):
-            raise InputError(f"the domain {self.domain!r} belongs to ONNX; choose one such as com.example")
+        if self.domain is not None and (
+            not self.domain or self.domain.startswith(("ai.onnx", "com.microsoft"))
+        ):
+            raise InputError(
+                f"the domain {self.domain!r} belongs to ONNX or its runtime; choose one such as com.example"
+            )
 
     def call(self, model: ir.Model) -> Result[ToFunctionsReport]:
         notes: list[str] = []

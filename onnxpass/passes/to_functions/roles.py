@@ -41,6 +41,7 @@ class Roles:
         self.purity = Purity(model)
         self.literals: dict[ir.Value, ir.TensorProtocol] = {}
         self._functions = model.functions
+        self._opset = model.opset_imports.get("", 0)
         self._roles: dict[ir.Value | None, Role] = {None: Role.LITERAL}
         self._depths: dict[ir.Value | None, int] = {}
         for root in (model.graph, *(function.graph for function in reversed(callees_first(model)))):
@@ -84,10 +85,14 @@ class Roles:
 
     def _add_constant(self, value: ir.Value) -> None:
         tensor = constant_value(value)
-        if tensor is not None and is_literal(value, tensor):
+        if tensor is not None and is_literal(value, tensor) and self._fits_a_constant(value, tensor):
             self._roles[value], self.literals[value] = Role.LITERAL, tensor
         else:
             self._roles[value] = Role.WEIGHT
+
+    def _fits_a_constant(self, value: ir.Value, tensor: ir.TensorProtocol) -> bool:
+        """Before opset 9 a Constant holds only floats."""
+        return self._opset >= 9 or tensor.dtype.is_floating_point() or not value.is_initializer()
 
     def _add_node(self, node: ir.Node) -> None:
         if (function := self._functions.get(node.op_identifier())) is not None:

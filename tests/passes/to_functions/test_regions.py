@@ -213,3 +213,12 @@ def test_a_failed_proof_leaves_the_model_as_it_was(monkeypatch):
         ToFunctions("MLP")(model)
     assert (serialized(model), list(model.graph)) == (before, nodes)
     assert all(use.node.graph is model.graph for node in nodes for use in node.outputs[0].uses())
+
+
+def test_integers_stay_inputs_where_a_constant_cannot_hold_them():
+    model = parse_model(
+        """<ir_version: 4, opset_import: ["" : 8]> g (float[2,2] x) => (float[4] y) <int64[1] flat = {4}> {
+            ["b.0"] a = Reshape(x, flat) ["b.1"] y = Reshape(a, flat) }""",
+        CLASSES_BY_PATH,
+    )
+    assert outline(model)[1] == [2]
