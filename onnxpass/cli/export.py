@@ -1,0 +1,91 @@
+"""`onnxpass export`."""
+
+import argparse
+import contextlib
+import io
+import logging
+import sys
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+
+from onnxpass.cli.pass_flags import add_pass_flags, build_pipeline
+from onnxpass.cli.storage_flags import add_storage_flags, storage_options
+from onnxpass.cli.verify import add_verify_flags, verify_options
+from onnxpass.errors import InputError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help="a hub id, or a folder with config.json and weights")
+    parser.add_argument("-o", "--output", type=Path, required=True, metavar="DIR", help="the folder to write")
+    parser.add_argument("--task", help="such as text-generation (default: from the model's class)")
+    parser.add_argument("--dtype", metavar="TYPE", help="float32 (the default), float16 or bfloat16")
+    parser.add_argument("--opset", type=int, metavar="N", help="the ONNX opset (default: PyTorch's)")
+    parser.add_argument("--trust-remote-code", action="store_true", help="let the model's Python files run")
+    parser.add_argument("--no-optimize", action="store_true", help="run only the passes that are named")
+    parser.add_argument("--json", action="store_true", help="print the summary as JSON")
+    add_pass_flags(parser)
+    add_storage_flags(parser)
+    parser.add_argument("--verify", action="store_true", help="write only if the results are PyTorch's")
+    add_verify_flags(parser)
+
+
+def execute(args: argparse.Namespace) -> int:
+    layout, verifying = storage_options(args), verify_options(args)
+    if not args.verify and any(value not in (None, 0, [], {}) for value in verifying.values()):
+        raise InputError("the verification flags do nothing without --verify; add it")
+
+    from onnxpass.views.export import progress, show_export
+    from onnxpass.views.output import as_json, print_json, stderr, stdout
+
+    console = stderr()
+    console.file = sys.stderr  # The real one, while the libraries' is redirected.
+    with progress(console) as announce, _libraries_hushed(verbose=args.verbose) as warned:
+        pipeline = build_pipeline(args)
+        announce(f"loading {args.model}")
+
+        from onnxpass.exporter.hf.api import Job
+        from onnxpass.exporter.hf.checking import Checker
+        from onnxpass.exporter.hf.loading import load
+
+        job = Job(
+            output=args.output,
+            opset=args.opset,
+            pipeline=pipeline,
+            optimize=not args.no_optimize,
+            checker=Checker(**verifying) if args.verify else None,
+            layout=layout,
+            announce=announce,
+        )
+        exported = job.run(load(args.model, args.task, args.dtype, trust_remote_code=args.trust_remote_code))
+
+    if args.json:
+        print_json(as_json(exported) | {"warnings": warned})
+    else:
+        show_export(stdout(), exported, warned)
+    return 0 if exported.verification is None else exported.verification.exit_status
+
+
+@contextlib.contextmanager
+def _libraries_hushed(*, verbose: bool) -> Iterator[list[str]]:
+    """Hide the libraries' logs, warnings and prints unless `verbose`. Our own warnings go to the list."""
+    from onnxpass.exporter.warning import ExportWarning
+
+    ours: list[str] = []
+    show = warnings.showwarning
+
+    def collect(message: Warning | str, category: type[Warning], *place: object) -> None:
+        if issubclass(category, ExportWarning):
+            ours.extend({str(message)}.difference(ours))
+        else:
+            show(message, category, *place)  # type: ignore[arg-type]
+
+    with warnings.catch_warnings(), contextlib.ExitStack() as stack:
+        warnings.showwarning = collect  # type: ignore[assignment]
+        warnings.simplefilter("always", ExportWarning)
+        if not verbose:
+            stack.callback(logging.disable, logging.root.manager.disable)
+            logging.disable(logging.CRITICAL)
+            stack.enter_context(contextlib.redirect_stderr(io.StringIO()))
+        stack.enter_context(contextlib.redirect_stdout(sys.stderr))
+        yield ours

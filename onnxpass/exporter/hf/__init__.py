@@ -1,0 +1,16 @@
+"""Hugging Face models in, a folder of ONNX files out.
+
+load     the model, for its task                               loading.py, tasks.py
+plan     its parts, their inputs and their dynamic axes        plans/, inputs.py, families.py
+export   each part with `onnxpass.export`                      parts.py, adapting.py
+rewrite  form functions, optimize, run the user's passes       rewriting.py
+verify   drive the parts as a user would, against PyTorch      checking.py
+"""
+
+from onnxpass.lazy import require
+
+require("transformers", extra="hf", purpose="exporting a Hugging Face model")
+
+from onnxpass.exporter.hf.api import export_pretrained  # noqa: E402
+
+__all__ = ["export_pretrained"]

@@ -1,0 +1,201 @@
+"""`onnxpass.export_pretrained`."""
+
+import dataclasses
+import os
+import time
+import warnings
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import onnx_ir as ir
+import torch
+
+from onnxpass import storage
+from onnxpass.analysis.summary import summarize_functions
+from onnxpass.collector import collection_paused
+from onnxpass.errors import ExportError, InputError, VerificationError, did_you_mean, one_line
+from onnxpass.exporter.hf import rewriting
+from onnxpass.exporter.hf.adapting import implementation
+from onnxpass.exporter.hf.checking import Checker
+from onnxpass.exporter.hf.inputs import HEIGHT, WIDTH, Tensors
+from onnxpass.exporter.hf.loading import Source, load
+from onnxpass.exporter.hf.parts import Plan, export_part
+from onnxpass.exporter.hf.plans import plan_for
+from onnxpass.exporter.hf.report import Exported, ExportedPart
+from onnxpass.exporter.state import preserved
+from onnxpass.pipeline.runner import Pipeline, Step, count_nodes, run
+from onnxpass.storage.options import Options
+from onnxpass.verifier.report import Verification
+
+
+def export_pretrained(
+    model: str | os.PathLike[str] | torch.nn.Module,
+    output: str | os.PathLike[str],
+    *,
+    task: str | None = None,
+    dtype: str | torch.dtype | None = None,
+    opset: int | None = None,
+    passes: Any = None,
+    optimize: bool = True,
+    verify: bool | Mapping[str, Any] = False,
+    processor: Any = None,
+    trust_remote_code: bool = False,
+    **layout: Any,
+) -> Exported:
+    """Export a Hugging Face model to a folder, with its config and its tokenizer or processor.
+
+    Args:
+        model: A hub id, a folder, or a transformers model, which is left as it was.
+        output: The folder to write to.
+        task: Such as "text-generation". By default the model's class tells.
+        dtype: "float32", "float16" or "bfloat16". By default a model object's own, and otherwise float32.
+        opset: The ONNX opset. By default PyTorch's.
+        passes: Pipeline text, a pass, or a list of either, to run on each ONNX model.
+        optimize: Run the optimizer, after the leading passes that form functions and before the others.
+        verify: Compare with PyTorch before anything is written. A dict holds options of `onnxpass.verify`.
+        processor: A tokenizer or processor to save, in place of the one that the model came with.
+        trust_remote_code: Let the model's own Python files run.
+        layout: The options of `onnxpass.save`, such as `external_data=True`.
+
+    Raises:
+        InputError: The model or an option cannot be used.
+        ExportError: PyTorch could not capture or convert the model.
+        VerificationError: The results differ from PyTorch's, or could not be compared.
+    """
+    job = Job(
+        output=Path(output),
+        opset=opset,
+        pipeline=Pipeline(passes or ()),
+        optimize=optimize,
+        checker=Checker(**(verify if isinstance(verify, Mapping) else {})) if verify is not False else None,
+        layout=layout,
+    )
+    exported = job.run(load(model, task, dtype, processor, trust_remote_code=trust_remote_code))
+    if exported.verification is not None and not exported.verification:
+        raise VerificationError(f"{exported.verification.reason}; nothing was written")
+    return exported
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Job:
+    """Everything about an export but the model. What cannot work is refused before that is loaded."""
+
+    output: Path
+    opset: int | None = None
+    pipeline: Pipeline = dataclasses.field(default_factory=Pipeline)
+    optimize: bool = True
+    checker: Checker | None = None
+    layout: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    announce: Callable[[str], None] = lambda activity: None
+
+    def __post_init__(self) -> None:
+        known = [field.name for field in dataclasses.fields(Options)]
+        for name in self.layout.keys() - known:
+            raise InputError(f"export_pretrained has no option {name!r}{did_you_mean(name, known)}")
+        if Options(**self.layout).share_data:
+            raise InputError("--share-data needs an ONNX model to share with; leave it out")
+        if self.output.suffix == ".onnx" and not self.output.is_dir():
+            raise InputError(f"the output is a folder of several files; give one such as {self.output.stem}/")
+        existing = next(path for path in (self.output, *self.output.absolute().parents) if path.exists())
+        if not existing.is_dir() or not os.access(existing, os.W_OK):
+            raise InputError(f"{existing} is not a folder that can be written to; choose another output")
+
+    def run(self, source: Source) -> Exported:
+        """Nothing is written unless the verification, if there is one, holds."""
+        start, notes, model = time.perf_counter(), list[str](), source.model
+        with torch.no_grad(), preserved(model, training=False), implementation(model, "attn", "eager"):
+            with collection_paused():
+                plan, samples, models = self._export(source, notes)
+                steps, drivable = self._rewrite(models)
+            verification = self._verify(plan, samples, models, drivable)
+        is_written = verification is None or bool(verification)
+        saved = self._save(models) if is_written else dict.fromkeys(models, storage.Saved((), 0))
+        return Exported(
+            model_class=type(model).__name__,
+            task=source.task.name,
+            dtype=str(model.dtype).removeprefix("torch."),
+            parts=tuple(_describe(name, models[name], saved[name], steps[name]) for name in models),
+            other_files=tuple(source.save_companions(self.output)) if is_written else (),
+            verification=verification,
+            seconds=time.perf_counter() - start,
+            notes=(*notes, *(note for result in saved.values() for note in result.notes)),
+        )
+
+    def _export(self, source: Source, notes: list[str]) -> tuple[Plan, list[Tensors], dict[str, ir.Model]]:
+        self.announce("finding the inputs")
+        try:
+            plan = plan_for(source)
+        except ExportError:
+            raise
+        except Exception as error:
+            raise ExportError(
+                f"{type(source.model).__name__} does not run on the inputs that its config suggests "
+                f"({type(error).__name__}: {one_line(error, 200)}); use onnxpass.export with an example"
+            ) from error
+        if plan.has_dynamic_image:
+            try:
+                with warnings.catch_warnings():
+                    warnings.filterwarnings("error", f"axis '({HEIGHT}|{WIDTH})'", UserWarning)
+                    return self._export_parts(plan)
+            except (UserWarning, ExportError) as error:
+                notes.append(f"the image has a fixed size: {one_line(error, 300)}")
+                plan = plan.with_fixed_image_size()
+        return self._export_parts(plan)
+
+    def _export_parts(self, plan: Plan) -> tuple[Plan, list[Tensors], dict[str, ir.Model]]:
+        samples, models = self.checker.samples(plan) if self.checker else [], {}
+        for part in plan.parts:
+            self.announce(f"exporting {part.name}.onnx")
+            models[part.name] = export_part(plan.model, part, self.opset)
+        return plan, samples, models
+
+    def _rewrite(self, models: dict[str, ir.Model]) -> tuple[dict[str, list[Step]], dict[str, ir.Model]]:
+        """The steps of each part, and the part as it was while it still had the plan's interface."""
+        pipeline = rewriting.with_optimizer(self.pipeline) if self.optimize else self.pipeline
+        steps, drivable = {name: list[Step]() for name in models}, dict(models)
+        for name, own in rewriting.for_each_part(pipeline, models).items():
+            for step in own.passes:
+                self.announce(f"{name}.onnx: {Pipeline(step)}")
+                if self.checker and rewriting.changes_interface(step) and drivable[name] is models[name]:
+                    drivable[name] = models[name].clone()
+                steps[name] += run(Pipeline(step), models[name]).report.steps
+        return steps, drivable
+
+    def _verify(
+        self, plan: Plan, samples: list[Tensors], models: dict[str, ir.Model], drivable: dict[str, ir.Model]
+    ) -> Verification | None:
+        if self.checker is None:
+            return None
+        self.announce("verifying")
+        verification = self.checker.check(plan, samples, drivable)
+        for name, model in models.items():
+            if verification and drivable[name] is not model:
+                again = self.checker.check_new_interface(drivable[name], model)
+                verification = verification if again else again
+        return verification
+
+    def _save(self, models: dict[str, ir.Model]) -> dict[str, storage.Saved]:
+        saved = {}
+        # The largest first: if its layout or the disk refuses it, no file has changed.
+        for name in sorted(models, key=lambda name: -_weight_bytes(models[name])):
+            self.announce(f"writing {name}.onnx")
+            saved[name] = storage.save(models[name], self.output / f"{name}.onnx", **self.layout)
+        return saved
+
+
+def _weight_bytes(model: ir.Model) -> int:
+    return sum(v.const_value.nbytes for v in model.graph.initializers.values() if v.const_value is not None)
+
+
+def _describe(name: str, model: ir.Model, saved: storage.Saved, steps: list[Step]) -> ExportedPart:
+    return ExportedPart(
+        name=name,
+        files=saved.files,
+        bytes_written=saved.bytes_written,
+        inputs=tuple(value.name or "" for value in model.graph.inputs),
+        outputs=tuple(value.name or "" for value in model.graph.outputs),
+        nodes=count_nodes(model),
+        functions=summarize_functions(model),
+        passes=tuple(steps),
+    )

@@ -1,0 +1,71 @@
+"""Between transformers' cache objects and flat tensors under Optimum's names."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from transformers import cache_utils
+
+from onnxpass.errors import ExportError
+from onnxpass.exporter.hf.inputs import BATCH, Input, Tensors, parameters
+
+PAST_NAME, PRESENT_NAME = "past_key_values", "present"
+_KEY_VALUE_LAYERS = (cache_utils.DynamicLayer, cache_utils.DynamicSlidingWindowLayer)
+
+
+class _AnyStepCache(cache_utils.DynamicCache):  # type: ignore[misc]
+    """Keeps all tokens, also in sliding-window layers, whose masks then apply the window."""
+
+    @property
+    def is_initialized(self) -> bool:
+        """Models ask this to skip what only a prompt needs, and the one graph must serve prompts too."""
+        return False
+
+
+def argument(model: Any) -> str:
+    """What `forward` and its result call the cache. Remote code still has the old name."""
+    return PAST_NAME if PAST_NAME in parameters(model) else "cache"
+
+
+def require_keys_and_values(model: Any, cache: Any) -> None:
+    layers = getattr(cache, "layers", None) or [cache]
+    if other := [layer for layer in layers if type(layer) not in _KEY_VALUE_LAYERS]:
+        raise ExportError(
+            f"{type(model).__name__} keeps its state in a {type(other[0]).__name__}, and only caches of keys "
+            "and values are supported; pass --task feature-extraction, or use onnxpass.export"
+        )
+
+
+def flatten(cache: Any, prefix: str, side: str = "") -> Tensors:
+    """`side` is ".decoder" or ".encoder" for the halves of an encoder-decoder's cache."""
+    return {
+        f"{prefix}.{index}{side}.{name}": tensor
+        for index, layer in enumerate(cache.layers)
+        for name, tensor in (("key", layer.keys), ("value", layer.values))
+        if tensor is not None
+    }
+
+
+def build(inputs: Mapping[str, Any], side: str = "") -> Any:
+    cache = _AnyStepCache()
+    while f"{(name := f'{PAST_NAME}.{len(cache.layers)}{side}')}.key" in inputs:
+        keys, values, layer = inputs[f"{name}.key"], inputs[f"{name}.value"], cache_utils.DynamicLayer()
+        layer.keys, layer.values, layer.device, layer.is_initialized = keys, values, keys.device, True
+        cache.layers.append(layer)
+    return cache
+
+
+def describe(cache: Any, length: str, side: str = "") -> list[Input]:
+    """The inputs for a cache like this one, which the model filled."""
+    return [
+        Input(name, (BATCH, *tensor.shape[1:-2], length, tensor.shape[-1]), dtype=tensor.dtype)
+        for name, tensor in flatten(cache, PAST_NAME, side).items()
+    ]
+
+
+def as_past(outputs: Tensors) -> Tensors:
+    """One step's `present` outputs, as the next step's inputs."""
+    return {
+        PAST_NAME + name.removeprefix(PRESENT_NAME): tensor
+        for name, tensor in outputs.items()
+        if name.startswith(PRESENT_NAME)
+    }

@@ -1,0 +1,125 @@
+"""Driving the exported parts in onnxruntime, as a user would, and comparing with the whole model in PyTorch."""
+
+import contextlib
+import dataclasses
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+import torch
+
+from onnxpass.errors import InputError, did_you_mean, one_line
+from onnxpass.exporter.eager import as_array
+from onnxpass.exporter.hf.inputs import Maker, Tensors
+from onnxpass.exporter.hf.parts import Plan, Run
+from onnxpass.verifier import Baseline
+from onnxpass.verifier.compare import Array, compare, severity
+from onnxpass.verifier.inputs import read_npz
+from onnxpass.verifier.report import OutputComparison, Verification
+from onnxpass.verifier.runtime import FilePath, Runtime, RuntimeFailure, Session
+from onnxpass.verifier.subject import Subject
+
+# PyTorch and onnxruntime share no kernel, so they differ more than two graphs in one runtime do.
+_RTOL = {torch.float32: 1e-3, torch.float16: 5e-2, torch.bfloat16: 0.2}
+_NO_KERNEL = "Could not find an implementation"
+_WIDENED = "this onnxruntime lacks kernels for bfloat16, so those ops ran in float32"
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Checker:
+    """The options are those of `onnxpass.verify`, but `inputs` are arguments of the model's `forward`."""
+
+    inputs: Mapping[str, Any] | FilePath | None = None
+    dims: Mapping[str, int] = dataclasses.field(default_factory=dict)
+    seed: int = 0
+    atol: float | None = None
+    rtol: float | None = None
+    provider: str | None = None
+    custom_ops: Iterable[FilePath] = ()
+
+    def __post_init__(self) -> None:
+        for name in ("atol", "rtol", "seed"):
+            if not 0 <= (number := getattr(self, name) or 0) < math.inf:
+                raise InputError(f"--{name} must be a finite number, zero or more, not {number}")
+        Runtime(self.provider, self.custom_ops)  # To refuse before the export, and not after.
+
+    def samples(self, plan: Plan) -> list[Tensors]:
+        for name, size in self.dims.items():
+            if name not in plan.trials[0] or size < 1:
+                hint = did_you_mean(name, plan.trials[0].keys() - {name})
+                raise InputError(f"--dim takes a size from 1 for one of {', '.join(plan.trials[0])}{hint}")
+        maker = Maker(plan.model, self.seed)
+        made = [plan.sample(maker, {**sizes, **self.dims}) for sizes in plan.trials]
+        if self.inputs is None:
+            return made
+        given = self.inputs if isinstance(self.inputs, Mapping) else read_npz(self.inputs)
+        if given.keys() != made[0].keys():
+            raise InputError(f"--inputs needs exactly the arrays {', '.join(made[0])}")
+        return [{name: torch.as_tensor(given[name]).to(like.dtype) for name, like in made[0].items()}]
+
+    def check(self, plan: Plan, samples: list[Tensors], models: Mapping[str, ir.Model]) -> Verification:
+        shapes = tuple({name: tuple(tensor.shape) for name, tensor in sample.items()} for sample in samples)
+        try:
+            expected = [plan.expected(sample) for sample in samples]
+        except (RuntimeError, ValueError, IndexError) as error:
+            reason = f"PyTorch cannot run the model on these inputs: {one_line(error)}"
+            return Verification(verdict="could not verify", reason=reason, samples=shapes)
+        if not all(tensor.isfinite().any() for results in expected for tensor in results.values()):
+            reason = "PyTorch's own results hold no finite number; try --inputs, or a wider --dtype"
+            return Verification(verdict="could not verify", reason=reason, samples=shapes)
+        subjects = {name: Subject(model, self.seed) for name, model in models.items()}
+        for name, subject in subjects.items():
+            if subject.objection:
+                reason = f"the ONNX checker rejects {name}.onnx: {subject.objection}"
+                return Verification(verdict="different", reason=reason)
+        try:
+            with self._opened(models, subjects) as run:
+                actual = [plan.actual(run, *pair) for pair in zip(samples, expected, strict=True)]
+        except RuntimeFailure as error:
+            verdict: Any = "could not verify" if _NO_KERNEL in str(error) else "different"
+            return Verification(verdict=verdict, reason=f"onnxruntime failed: {error}", samples=shapes)
+
+        rtol = _RTOL.get(plan.model.dtype) if self.rtol is None else self.rtol
+        worst: dict[str, OutputComparison] = {}
+        for index, (old, new) in enumerate(zip(expected, actual, strict=True)):
+            for name, tensor in old.items():
+                found = compare(as_array(tensor), as_array(new[name]), atol=self.atol, rtol=rtol)
+                output = OutputComparison(name=name, sample=index, **dataclasses.asdict(found))
+                worst[name] = max(worst.get(name, output), output, key=severity)
+        wrong = [name for name, output in worst.items() if not output.close]
+        return Verification(
+            verdict="different" if wrong else "equal",
+            reason=f"PyTorch gives other numbers for {', '.join(wrong)}" if wrong else None,
+            identical=all(output.identical for output in worst.values()),
+            outputs=tuple(worst.values()),
+            notes=(_WIDENED,) if any(subject.is_widened for subject in subjects.values()) else (),
+            samples=shapes,
+        )
+
+    def check_new_interface(self, old: ir.Model, new: ir.Model) -> Verification:
+        """For a part that can no longer be driven by its names, or at every size."""
+        options = {name: getattr(self, name) for name in ("seed", "atol", "rtol", "provider", "custom_ops")}
+        return Baseline(old, **options).check(new, same_interface=False)
+
+    @contextlib.contextmanager
+    def _opened(self, models: Mapping[str, ir.Model], subjects: Mapping[str, Subject]) -> Iterator[Run]:
+        runtime, sessions = Runtime(self.provider, self.custom_ops), dict[str, Session]()
+
+        def run(part: str, tensors: Tensors) -> Tensors:
+            names = {value.name for value in models[part].graph.inputs}
+            feeds = {name: as_array(tensor.contiguous()) for name, tensor in tensors.items() if name in names}
+            return {name: _as_tensor(array) for name, array in sessions[part].run(feeds).items()}
+
+        with contextlib.ExitStack() as stack:
+            sessions.update(
+                {name: stack.enter_context(part.open(runtime)) for name, part in subjects.items()}
+            )
+            yield run
+
+
+def _as_tensor(array: Array) -> torch.Tensor:
+    if array.dtype.name == "bfloat16":
+        return torch.from_numpy(array.astype(np.float32)).bfloat16()
+    return torch.from_numpy(array.copy())

@@ -1,0 +1,183 @@
+"""From an id, a folder or a model object to a model, its task, and the files that belong beside it."""
+
+import contextlib
+import copy
+import dataclasses
+import fnmatch
+import json
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+import torch
+import transformers
+
+from onnxpass.errors import InputError, OnnxPassError, one_line
+from onnxpass.exporter.hf import tasks
+from onnxpass.exporter.warning import warn
+
+DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
+_DTYPE_ALIASES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
+# A tokenizer's or processor's files. Copying them needs none of the packages that loading them would.
+_PROCESSOR_FILES = (
+    *("tokenizer*.json", "special_tokens_map.json", "added_tokens.json", "normalizer.json", "tekken.json"),
+    *("vocab.*", "merges.txt", "*.model", "*.spm", "*.tiktoken", "chat_template.*", "*processor_config.json"),
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Source:
+    """`folder` holds the files that the model came from, if they are known."""
+
+    model: Any
+    task: tasks.Task
+    folder: Path | None
+    processor: Any = None
+
+    def image_size(self) -> tuple[int, int] | None:
+        """The one size that the image processor makes, if there is one."""
+        settings: Any = {}
+        if self.processor is not None:
+            settings = getattr(self.processor, "image_processor", self.processor)
+            settings = settings.to_dict() if hasattr(settings, "to_dict") else {}
+        elif self.folder:
+            with contextlib.suppress(OSError, ValueError):
+                settings = json.loads((self.folder / "preprocessor_config.json").read_bytes())
+        size = settings.get("crop_size") if settings.get("do_center_crop") else settings.get("size")
+        if isinstance(size, dict) and size.get("height") and size.get("width"):
+            return size["height"], size["width"]
+        return None
+
+    def save_companions(self, output: Path) -> list[Path]:
+        """Write the config, and the tokenizer or processor. The model's own folder has them already."""
+        if self.folder and output.samefile(self.folder):
+            return []
+        with tempfile.TemporaryDirectory() as staging:
+            config = copy.deepcopy(self.model.config)
+            config.architectures = config.architectures or [type(self.model).__name__]
+            config.to_json_file(Path(staging, "config.json"))
+            if self.model.can_generate() and getattr(self.model, "generation_config", None):
+                self.model.generation_config.to_json_file(Path(staging, "generation_config.json"))
+            if self.processor is not None:
+                self.processor.save_pretrained(staging)
+            elif self.folder:
+                for file in self.folder.iterdir():
+                    if file.is_file() and any(fnmatch.fnmatch(file.name, name) for name in _PROCESSOR_FILES):
+                        shutil.copyfile(file, Path(staging, file.name))
+            written = []
+            for file in sorted(Path(staging).iterdir()):
+                if file.is_file():
+                    (output / file.name).unlink(missing_ok=True)  # It may be a link into the hub's cache.
+                    written.append(Path(shutil.move(file, output / file.name)))
+        return written
+
+
+def load(
+    model: Any,
+    task: str | None = None,
+    dtype: Any = None,
+    processor: Any = None,
+    *,
+    trust_remote_code: bool = False,
+) -> Source:
+    wanted, dtype = tasks.find_task(task) if task else None, _dtype(dtype)
+    if processor is not None and not hasattr(processor, "save_pretrained"):
+        raise InputError(f"processor takes a tokenizer or a processor, not a {type(processor).__name__}")
+    if isinstance(model, str | os.PathLike):
+        name = os.fspath(model)
+        model, wanted = _from_files(name, wanted, dtype or torch.float32, trust_remote_code)
+        return Source(model, wanted, _folder(name, download=True), processor)
+    if not isinstance(model, transformers.PreTrainedModel):
+        raise InputError(
+            f"export_pretrained takes a hub id, a folder or a transformers model, not a "
+            f"{type(model).__name__}; use onnxpass.export for other modules"
+        )
+    if model.device.type != "cpu":
+        raise InputError(f"the model is on {model.device}; move it to the CPU first")
+    own = tasks.infer_task((kind.__name__ for kind in type(model).__mro__), model.config)
+    if wanted and own and wanted != own and tasks.auto_class(wanted, model.config) != "AutoModel":
+        raise InputError(f"a {type(model).__name__} is for {own.name}; load the class for {wanted.name}")
+    if wanted and own and wanted != own:
+        model = model.base_model
+    fallback = tasks.find_task("text-generation" if model.can_generate() else "feature-extraction")
+    folder = _folder(model.name_or_path, download=False) if model.name_or_path else None
+    return Source(_cast(model, dtype), wanted or own or fallback, folder, processor)
+
+
+def _dtype(dtype: Any) -> Any:
+    name = str(dtype).removeprefix("torch.")
+    if dtype is not None and _DTYPE_ALIASES.get(name, name) not in DTYPES:
+        raise InputError(f"--dtype is one of {', '.join(DTYPES)}, not {name!r}")
+    return DTYPES.get(_DTYPE_ALIASES.get(name, name))
+
+
+def _cast(model: Any, dtype: Any) -> Any:
+    """A copy, with the types that loading would give: computed buffers, such as frequencies, keep theirs."""
+    if dtype in (None, model.dtype):
+        return model
+    model = copy.deepcopy(model)
+    kept = set(model._keep_in_fp32_modules or ()) if dtype == torch.float16 else set()
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        if tensor.is_floating_point() and not kept.intersection(name.split(".")):
+            tensor.data = tensor.data.to(dtype)
+    model.config.dtype = dtype
+    return model
+
+
+def _from_files(name: str, task: tasks.Task | None, dtype: Any, trust: bool) -> tuple[Any, tasks.Task]:
+    path = Path(name)
+    if path.is_file():
+        raise InputError(f"{name} is a file; give the folder that holds config.json and the weights")
+    if not (path / "config.json").is_file() and (path.is_dir() or path.is_absolute() or name.startswith(".")):
+        raise InputError(f"there is no {path / 'config.json'}; give a model's folder, or a hub id")
+    with _as_input_error(name):
+        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=trust)
+        task = task or tasks.infer_task(config.architectures or (), config)
+        loader = task and tasks.auto_class(task, config)
+        if not task or not loader:
+            problem = f"has no model for {task.name}" if task else "does not tell its task"
+            choices = ", ".join(task.name for task in tasks.tasks_of(config))
+            way_out = f"pass --task with one of {choices}" if choices else "load it, and use onnxpass.export"
+            raise InputError(f"{name} {problem}; {way_out}")
+        with torch.random.fork_rng([]):
+            torch.manual_seed(0)  # For the weights that the files lack.
+            model, report = getattr(transformers, loader).from_pretrained(
+                name, dtype=dtype, trust_remote_code=trust, output_loading_info=True
+            )
+    if missing := sorted(report["missing_keys"]):
+        warn(f"{name} lacks {len(missing)} weights for {task.name}, such as {missing[0]}, so they are random")
+    return model, task
+
+
+@contextlib.contextmanager
+def _as_input_error(name: str) -> Iterator[None]:
+    try:
+        yield
+    except OnnxPassError:
+        raise
+    except Exception as error:  # The hub's, the file formats' and transformers' errors share no base.
+        if "trust_remote_code" in str(error):
+            raise InputError(
+                f"{name} needs its own Python code to run; read that code, then pass --trust-remote-code"
+            ) from error
+        raise InputError(f"cannot load {name}: {one_line(error, 300)}") from error
+
+
+def _folder(name: str, *, download: bool) -> Path | None:
+    if Path(name).is_dir():
+        return Path(name)
+    if download:
+        try:
+            huggingface_hub.snapshot_download(
+                name, allow_patterns=list(_PROCESSOR_FILES), ignore_patterns=["*/*"]
+            )
+        except Exception as error:
+            warn(f"only cached files of the tokenizer or processor are copied: {one_line(error, 200)}")
+    with contextlib.suppress(ValueError):  # The name is no hub id.
+        if isinstance(config := huggingface_hub.try_to_load_from_cache(name, "config.json"), str):
+            return Path(config).parent
+    return None

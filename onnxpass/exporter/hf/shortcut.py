@@ -1,0 +1,202 @@
+"""Decomposing a captured program node by node. Like internals.py, this leans on PyTorch's private API.
+
+torch runs the whole program twice more on fake tensors, to remove in-place ops and to spell out the ops that
+have no translation. That is nearly half of an export. A transformer has few such nodes, and the same ones in
+every layer, so each kind is traced once here and pasted in. Any other program takes torch's way.
+"""
+
+import contextlib
+import logging
+import operator
+from collections.abc import Iterator
+from typing import Any
+from unittest import mock
+
+import torch
+from onnxscript.function_libs.torch_lib.ops.core import aten_convolution, aten_view
+from torch import fx
+from torch._dispatch.python import enable_python_dispatcher
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.onnx._internal.exporter import _decomp, _fx_passes
+
+logger = logging.getLogger(__name__)
+
+aten = torch.ops.aten
+# Whether these copy matters only to PyTorch, and finding out is costly.
+_LEFT_AS_THEY_ARE = (aten.reshape.default, aten.contiguous.default)
+
+
+def _conv3d(
+    x: Any,
+    weight: Any,
+    bias: Any = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: int = 1,
+) -> Any:
+    return aten_convolution(x, weight, bias, stride, padding, dilation, False, (0, 0, 0), groups)
+
+
+# onnxscript's `reshape` takes a size of 0 to mean "as before", and its `conv3d` makes a bias of the wrong shape.
+TRANSLATIONS = {aten.reshape.default: aten_view, aten.conv3d.default: _conv3d}
+
+
+class _NeedsTorch(Exception):
+    """The program needs the full decomposition. What was pasted so far has not changed its meaning."""
+
+
+@contextlib.contextmanager
+def quick_tracing() -> Iterator[None]:
+    in_full = _fx_passes.decompose_with_registry
+
+    def decompose(program: Any, registry: Any) -> Any:
+        try:
+            _decompose_in_place(program.graph, set(_decomp.get_onnx_implemented_overloads(registry)))
+        except _NeedsTorch as reason:
+            logger.info("decomposing in full, because of %s", reason)
+            program.graph_module.recompile()
+            return in_full(program, registry)
+        program.graph_module.recompile()
+        return program
+
+    # With symbolic sizes, filling the cache of fake results costs more than its few hits save.
+    with (
+        mock.patch.object(_fx_passes, "decompose_with_registry", decompose),
+        torch._dynamo.config.patch(fake_tensor_cache_enabled=False),
+    ):
+        yield
+
+
+def _decompose_in_place(graph: fx.Graph, translated: set[Any]) -> None:
+    for node in graph.nodes:
+        if isinstance(node.target, torch._ops.HigherOrderOperator) or node.meta.get("unbacked_bindings"):
+            raise _NeedsTorch(node.target)
+    speller = _Speller(translated)
+    speller.spell_out(graph)  # First, so that every op's schema tells whether it makes a view.
+    _remove_mutations(graph)
+    speller.spell_out(graph)
+    graph.eliminate_dead_code()
+
+
+def _is_op(node: fx.Node) -> bool:
+    return isinstance(node.target, torch._ops.OpOverload)
+
+
+def _is_composite(op: Any) -> bool:
+    return bool(op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd))
+
+
+def _may_alias(op: Any) -> bool:
+    return torch.Tag.maybe_aliasing_or_mutating in op.tags or any(r.alias_info for r in op._schema.returns)
+
+
+class _Speller:
+    def __init__(self, translated: set[Any]) -> None:
+        self._translated, self._table = (
+            translated,
+            _decomp.create_onnx_friendly_decomposition_table(translated),
+        )
+        self._traced: dict[str, fx.Graph] = {}
+
+    def spell_out(self, graph: fx.Graph) -> None:
+        for node in filter(self._needs_spelling, list(graph.nodes)):
+            operands = node.all_input_nodes
+            key = repr((node.target, fx.map_arg((node.args, node.kwargs), lambda n: _kind(n, operands))))  # noqa: B023
+            if key not in self._traced:
+                self._traced[key] = self._trace(node)
+            _paste(self._traced[key], node)
+
+    def _needs_spelling(self, node: fx.Node) -> bool:
+        op = node.target
+        if not _is_op(node) or op._schema.is_mutable or not op._schema.returns or op in _LEFT_AS_THEY_ARE:
+            return False
+        return op not in self._translated or (
+            _is_composite(op) and (_may_alias(op) or op is aten.type_as.default)
+        )
+
+    def _trace(self, node: fx.Node) -> fx.Graph:
+        def call(*values: Any) -> Any:
+            by_node = dict(zip(node.all_input_nodes, values, strict=True))
+            args, kwargs = fx.map_arg((node.args, node.kwargs), by_node.__getitem__)
+            return node.target(*args, **kwargs)
+
+        try:
+            values = [operand.meta["val"] for operand in node.all_input_nodes]
+            with torch._guards.detect_fake_mode([values, node.meta["val"]]), enable_python_dispatcher():
+                # Each operand needs an identity of its own, and pasted nodes share their fake results.
+                values = [value.detach() if isinstance(value, torch.Tensor) else value for value in values]
+                graph = make_fx(call, self._table)(*values).graph
+        except Exception as error:
+            raise _NeedsTorch(f"{node.target}: {error}") from error
+        for inner in graph.nodes:
+            is_unusable = _is_op(inner) and (
+                inner.target._schema.is_mutable or inner.target not in self._translated
+            )
+            if inner.op == "get_attr" or is_unusable:
+                raise _NeedsTorch(f"{inner.target} in {node.target}")
+        return graph
+
+
+def _kind(operand: fx.Node, operands: list[fx.Node]) -> object:
+    """All that a decomposition can know about an operand."""
+    value = operand.meta.get("val")
+    facts = (value.dtype, value.shape, value.stride()) if isinstance(value, torch.Tensor) else value
+    return "operand", operands.index(operand), facts
+
+
+def _paste(traced: fx.Graph, node: fx.Node) -> None:
+    graph, copies = (
+        node.graph,
+        dict(zip(traced.find_nodes(op="placeholder"), node.all_input_nodes, strict=True)),
+    )
+    with graph.inserting_before(node):
+        for inner in (inner for inner in traced.nodes if inner.op == "call_function"):
+            copies[inner] = graph.node_copy(inner, copies.__getitem__)
+            copies[inner].meta = node.meta | {"val": inner.meta.get("val")}
+    result = fx.map_arg(traced.output_node().args[0], copies.__getitem__)
+    if isinstance(result, fx.Node):
+        _replace(node, result)
+        return
+    for item in list(node.users):
+        if item.target is not operator.getitem:
+            raise _NeedsTorch(node.target)
+        _replace(item, result[item.args[1]])
+    graph.erase_node(node)
+
+
+def _replace(old: fx.Node, new: fx.Node) -> None:
+    if any(user.op == "output" for user in old.users):  # The program's signature holds its name.
+        old.target, old.args, old.kwargs = aten.alias.default, (new,), {}
+    else:
+        old.replace_all_uses_with(new)
+        old.graph.erase_node(old)
+
+
+def _remove_mutations(graph: fx.Graph) -> None:
+    """An in-place op becomes its plain form if nothing reads the old tensor, or a view of it, afterwards."""
+    places = {node: index for index, node in enumerate(graph.nodes)}
+    sharing: dict[fx.Node, list[fx.Node]] = {}
+    for node in graph.nodes:
+        sharing[node] = [node]
+        if _is_op(node) and node.target._schema.is_mutable:
+            plain = _plain_form(node)
+            if plain is None or any(
+                alias.op == "placeholder" or any(places[user] > places[node] for user in alias.users)
+                for alias in sharing[node.args[0]]
+            ):
+                raise _NeedsTorch(node.target)
+            node.target = plain
+        elif node.target is operator.getitem or (_is_op(node) and _may_alias(node.target)):
+            sharing[node] = sharing[node.args[0]]
+            sharing[node].append(node)
+
+
+def _plain_form(node: fx.Node) -> Any:
+    """`add` for `add_`, unless its result could have a wider type."""
+    name, _, overload = node.target.__name__.partition(".")
+    values = [operand.meta.get("val") for operand in node.all_input_nodes]
+    types = {value.dtype for value in values if isinstance(value, torch.Tensor)} - {torch.bool}
+    if not name.endswith("_") or name.endswith("__") or not types <= {node.meta["val"].dtype}:
+        return None
+    return getattr(getattr(aten, name[:-1], None), overload, None)

@@ -1,0 +1,54 @@
+"""The progress and the summary of `onnxpass export`."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING
+
+from rich.console import Console
+
+from onnxpass.units import format_size
+from onnxpass.views.output import count, plain, show_line
+from onnxpass.views.steps import Spinner, show_steps
+from onnxpass.views.verification import show_verification
+
+if TYPE_CHECKING:
+    from onnxpass.exporter.hf.report import Exported
+
+
+@contextlib.contextmanager
+def progress(console: Console) -> Iterator[Callable[[str], None]]:
+    """Yield a callback that names the current activity: a spinner on a terminal, and a line each in a log."""
+    if not console.is_terminal or console.is_dumb_terminal:
+        yield lambda activity: console.print(plain(activity), soft_wrap=True)
+        return
+    spinner = Spinner(console)
+    with spinner.showing("starting"):
+        yield lambda activity: spinner.before(activity, activity)
+
+
+def show_export(console: Console, exported: "Exported", warnings: Sequence[str]) -> None:
+    show_line(console, exported.model_class, "bold", f"{exported.task}, {exported.dtype}")
+    for part in exported.parts:
+        console.print("", plain(f"{part.name}.onnx", "bold"), sep="\n")
+        show_steps(console, part.passes)
+    console.print()
+    for note in exported.notes:
+        show_line(console, "note", "cyan", note)
+    for warning in warnings:
+        show_line(console, "warning", "yellow", warning)
+    if exported.verification is not None:
+        show_verification(console, exported.verification)
+    for part in exported.parts:
+        facts = [
+            count(part.nodes, "node"),
+            *([count(len(part.functions), "function")] if part.functions else []),
+        ]
+        if not part.files:
+            show_line(console, "not written", "bold", f"{part.name}.onnx ({', '.join(facts)})")
+            continue
+        data = f" and {count(len(part.files) - 1, 'data file')}" if len(part.files) > 1 else ""
+        details = ", ".join([*facts, format_size(part.bytes_written)])
+        show_line(console, "wrote", "bold green", f"{part.files[0]}{data} ({details})")
+    if exported.other_files:
+        show_line(console, "wrote", "bold green", ", ".join(file.name for file in exported.other_files))
+    show_line(console, "time", "dim", f"{exported.seconds:.1f} s, without loading")
