@@ -34,7 +34,8 @@ class Ownership:
             self._files = sorted(out.parent / entry.name for entry in entries if not _is_folder(entry))
         earlier = references_of(out) if out.is_file() else []
         self._in_use = {reference.path for reference in earlier}
-        self.old_data = sorted(path for path in self._in_use if os.path.isfile(path))  # noqa: PTH113
+        inside = (path for path in self._in_use if path.is_relative_to(out.parent))
+        self.old_data = sorted(filter(os.path.isfile, inside))
         named, temporary = self._named(_OWN_ENDING), self._named(TEMPORARY)
         self._at_stake = bool(named or temporary or earlier or (out.is_file() and out.suffix != ".onnx"))
         if out.is_file() and out in self._users:
@@ -53,7 +54,10 @@ class Ownership:
         self.debris = sorted((free & temporary) - self._in_use)
         self.stale = sorted(free.difference(self.debris))
         self.doomed = {out, *self.stale, *finals.intersection(self._files)}
-        if removed := sorted(free & adopted):
+        self._explain(removed=sorted(free & adopted))
+
+    def _explain(self, removed: list[Path]) -> None:
+        if removed:
             self.notes.append(f"removed the replaced model's data: {_and_more(removed)}")
         if left := [path for path in self.old_data if path not in self.doomed and path not in self._users]:
             self.notes.append(f"the model no longer uses {_and_more(left)}; remove it if nothing else does")

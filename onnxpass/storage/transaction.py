@@ -14,7 +14,6 @@ import itertools
 import os
 import secrets
 import shutil
-import stat
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
@@ -134,7 +133,7 @@ def _copy_access(old: os.stat_result, path: Path) -> None:
             with contextlib.suppress(OSError):
                 os.chown(path, user, group)
     with contextlib.suppress(PermissionError):
-        path.chmod(stat.S_IMODE(old.st_mode))
+        path.chmod(old.st_mode & 0o777)
 
 
 def remove(paths: Iterable[Path]) -> list[Path]:

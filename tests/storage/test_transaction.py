@@ -207,6 +207,14 @@ def test_private_weights_stay_private_under_another_name(tmp_path, options):
     assert {stat.S_IMODE(file.stat().st_mode) for file in data} == {0o600}
 
 
+def test_a_file_outside_the_folder_is_not_the_old_models_data(tmp_path):
+    out = write(tmp_path / "out/m.onnx", data="../elsewhere")
+    (tmp_path / "elsewhere").chmod(0o777)
+    out.chmod(0o2640)
+    saved = save(ir.from_proto(chain()), out, external_data=True)
+    assert {stat.S_IMODE(file.stat().st_mode) for file in saved.files} == {0o640} and not saved.notes
+
+
 def test_the_owner_and_the_group_are_kept(tmp_path):
     path = write(tmp_path / "m.onnx")
     owner = (1234, 5678) if os.geteuid() == 0 else (os.geteuid(), max([os.getegid(), *os.getgroups()]))
