@@ -6,6 +6,7 @@ from pathlib import Path
 
 from onnxpass.cli.storage_flags import add_storage_flags, storage_options
 from onnxpass.errors import InputError
+from onnxpass.storage.options import output_file
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -16,12 +17,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="PATH",
         help="such as model.layers.3; `onnxpass inspect` shows them",
     )
-    parser.add_argument("-o", "--output", type=Path, metavar="OUT", help="default: MODEL with .PATH.onnx")
+    parser.add_argument("-o", "--output", metavar="OUT", help="default: MODEL with .PATH.onnx")
     add_storage_flags(parser)
 
 
 def execute(args: argparse.Namespace) -> int:
-    layout = storage_options(args)
+    layout, chosen = storage_options(args), args.output and output_file(args.output)
 
     from onnxpass.passes.extract import extract
     from onnxpass.storage import load, save
@@ -32,7 +33,7 @@ def execute(args: argparse.Namespace) -> int:
     extracted = extract(load(args.model), args.module)
     # The path comes from the model, so it must not be able to name a folder.
     label = re.sub(r"[^\w.-]", "_", extracted.module.path)[-100:] or "root"
-    output: Path = args.output or args.model.parent / f"{args.model.stem}.{label}.onnx"
+    output: Path = chosen or args.model.parent / f"{args.model.stem}.{label}.onnx"
     if output.exists() and output.samefile(args.model):
         raise InputError(f"{output} is the input; choose another -o")
     with transfer_bar(stderr()) as progress:

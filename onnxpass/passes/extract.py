@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import onnx_ir as ir
+from onnx_ir.passes.common import ShapeInferencePass
 
 from onnxpass.analysis.constants import constant_value
 from onnxpass.analysis.graphs import dependency_order, nested_graphs, operands, producers, subgraphs
@@ -36,7 +37,7 @@ def extract(model: ir.Model, selector: str) -> Extract:
     if any(owner is not model.graph for owner, _ in sites):
         InlineFunctions()(model)
         module, sites = _find_one(model, selector)
-    InferShapes()(model)
+    _infer_types(model)
     roles = Roles(model)
     calls = _calls(model.graph, sites[0][1], roles) if module.path else [list(model.graph)]
     results = _results(calls[0], roles) if module.path else list(model.graph.outputs)
@@ -51,6 +52,14 @@ def extract(model: ir.Model, selector: str) -> Extract:
         functions=_functions_called(graph, model),
     )
     return Extract(extracted, module, len(calls))
+
+
+def _infer_types(model: ir.Model) -> None:
+    InferShapes()(model)
+    if any(value.uses() and value.type is None for node in model.graph for value in node.outputs):
+        # ONNX's own inference also knows Loop, Scan, sequences and the ai.onnx.ml ops.
+        ShapeInferencePass(check_type=False, strict_mode=False, data_prop=False)(model)
+        InferShapes()(model)
 
 
 def _find_one(model: ir.Model, selector: str) -> tuple[Module, list[tuple[ir.Graph, Scope]]]:

@@ -100,6 +100,8 @@ class Baseline:
         random_ops = tuple(sorted(first.random_ops | second.random_ops))
         if random_ops and result.outputs:
             notes.append(f"the random ops ({', '.join(random_ops)}) were given the same seeds in both models")
+        if result and (first.has_branches or second.has_branches):
+            notes.append("of each If, only the branches that these inputs take were compared")
         if second.is_widened and result.outputs:
             notes.append("the provider lacks kernels for bfloat16, so those ops ran in float32")
         return dataclasses.replace(result, random_ops=random_ops, notes=tuple(notes))
@@ -122,6 +124,7 @@ class Baseline:
             return samples
         shapes = tuple({name: _shape(array) for name, array in sample.feeds.items()} for sample in samples)
         notes = () if fixed or self._dims or any(self._given) else reasons.untried_sizes(interface, shapes)
+        notes += () if any(self._given) else reasons.idle_outputs(samples)
         return dataclasses.replace(self._compare(second, samples), samples=shapes, notes=notes)
 
     def _sizes_asked(self, axis: Axis) -> set[int | None]:
@@ -170,14 +173,18 @@ class Baseline:
             where = failing_node(self._runtime, second, feeds)
             return Verification(verdict="different", reason=reason, first_difference=where)
 
+        ports = list(zip(self._first.interface.outputs, second.interface.outputs, strict=True))
         outputs = tuple(
             self._output(a.name, [s.outputs[a.name] for s in samples], [r[b.name] for r in results])
-            for a, b in zip(self._first.interface.outputs, second.interface.outputs, strict=True)
+            for a, b in ports
         )
+        false_shapes = (reasons.false_shape(a, b, [r[b.name] for r in results]) for a, b in ports)
         result = Verification(verdict="equal")
         if not all(output.close for output in outputs):
             worst = max(outputs, key=severity).sample
             result = self._locate(second, samples[worst].feeds, reasons.difference(outputs))
+        elif false_shape := next(filter(None, false_shapes), None):
+            result = Verification(verdict="different", reason=false_shape)
         elif blank := reasons.blank_results(samples):
             result = reasons.unverified(self._blame_inputs(f"gives {blank}"))
         return dataclasses.replace(result, outputs=outputs, identical=all(o.identical for o in outputs))

@@ -121,16 +121,19 @@ def read_npz(path: FilePath) -> dict[str, Array]:
             file.seek(0)
             return dict(np.load(file, allow_pickle=False))
     except (OSError, ValueError, EOFError, MemoryError, zipfile.BadZipFile) as error:
+        why = getattr(error, "strerror", None) or one_line(error)
         raise InputError(
-            f"cannot read {os.fspath(path)}: {one_line(error)}; "
-            "write it with numpy.savez(FILE, name=array, ...)"
+            f"cannot read {os.fspath(path)}: {why}; write it with numpy.savez(FILE, name=array, ...)"
         ) from None
 
 
 def _fitted(given: Any, port: Port) -> Any:
     if not isinstance(port.type, ir.TensorType):
         return given
-    array, dtype = np.asarray(given), port.type.dtype.numpy()
+    try:
+        array, dtype = np.asarray(given), port.type.dtype.numpy()
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise InputError(f"input {port.name!r} must be a numpy array: {one_line(error)}") from None
     if not port.accepts(array.shape):
         raise InputError(
             f"input {port.name!r} must have the shape {port.shape_text}, not {list(array.shape)}"

@@ -34,6 +34,11 @@ class Port(NamedTuple):
         return len(shape) == len(self.shape) and all(isinstance(a, str) or a == b for a, b in pairs)
 
     @property
+    def is_sequence(self) -> bool:
+        inner = self.type.elem_type if isinstance(self.type, ir.OptionalType) else self.type
+        return isinstance(inner, ir.SequenceType)
+
+    @property
     def type_text(self) -> str:
         return self.type.dtype.name if isinstance(self.type, ir.TensorType) else str(self.type)
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from onnxpass.analysis.graphs import all_nodes
 from onnxpass.verifier.compare import arrays_in, is_float, severity, widened
-from onnxpass.verifier.interface import Interface
+from onnxpass.verifier.interface import Interface, Port
 from onnxpass.verifier.report import OutputComparison, Verification
 from onnxpass.verifier.runtime import RuntimeFailure, known_ops
 from onnxpass.verifier.samples import Sample
@@ -58,6 +58,15 @@ def blank_results(samples: Sequence[Sample]) -> str | None:
     return None if is_filled else "only empty outputs"
 
 
+def false_shape(old: Port, new: Port, results: Sequence[object]) -> str | None:
+    """How the second model alone declares an output's shape wrongly. Compilers rely on that shape."""
+    for result in results:
+        if isinstance(result, np.ndarray) and old.accepts(result.shape) and not new.accepts(result.shape):
+            actual = list(result.shape)
+            return f"the second model declares output {new.name!r} as {new.shape_text}, but gives {actual}"
+    return None
+
+
 def difference(outputs: Sequence[OutputComparison]) -> str:
     worst, wrong = max(outputs, key=severity), sum(not output.close for output in outputs)
     if worst.mismatch:
@@ -79,6 +88,17 @@ def untried_sizes(interface: Interface, shapes: Sequence[Mapping[str, tuple[int,
         if len({shape[axis.input][axis.position : axis.position + 1] for shape in shapes}) == 1
     }
     return (f"the first model ran at one size only of {_some(list(stuck), 8)}",) if stuck else ()
+
+
+def idle_outputs(samples: Sequence[Sample]) -> tuple[str, ...]:
+    """A note on the outputs that were empty or all zeros in all the samples, as a detector's are on noise."""
+    idle = [
+        repr(name)
+        for name in samples[0].outputs
+        if not any(np.count_nonzero(a) for sample in samples for a in arrays_in(sample.outputs[name]))
+    ]
+    note = f"{_some(idle, 4)} stayed empty or zero, which shows little; pass real inputs with --inputs"
+    return (note,) if idle else ()
 
 
 def _some(words: Sequence[str], most: int) -> str:

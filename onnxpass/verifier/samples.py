@@ -1,6 +1,7 @@
 """Finding inputs on which the first model runs, by trying them."""
 
 import dataclasses
+import functools
 import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -9,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnx_ir as ir
 
+from onnxpass.analysis.graphs import all_nodes
 from onnxpass.verifier.compare import arrays_in, is_float, widened
 from onnxpass.verifier.inputs import Style, is_flag, make_array, padded
 from onnxpass.verifier.interface import Axis
@@ -18,6 +20,8 @@ from onnxpass.verifier.usage import Kind, usages
 
 _MOST_PLANS = 60
 _MOST_ELEMENTS = 2**30
+# Conditions tend to test a sign or a magnitude.
+_BRANCH_FACTORS = (-1, 0.01)
 
 
 class Sample(NamedTuple):
@@ -47,6 +51,7 @@ class Sampler:
         every = usages(model)
         self._usages = [usage for usage in every if usage.port.name not in given]
         self._has_past = any(usage.kind is Kind.CACHE for usage in every)
+        self._has_branches = any(node.op_type == "If" for node in all_nodes(model))
         sizes = {
             Axis(name, i): size for name, a in given.items() for i, size in enumerate(getattr(a, "shape", ()))
         }
@@ -54,7 +59,7 @@ class Sampler:
         self._failure: RuntimeFailure | None = None
 
     def samples(self, session: Session) -> list[Sample]:
-        """Inputs at two sizes, then some with a mask padded and with flags cleared, and the outputs of each.
+        """Inputs at two sizes, then some that reach other parts of the model, and the outputs of each.
 
         Raises:
             RuntimeFailure: The model runs on none. It is the failure of the likeliest inputs.
@@ -101,13 +106,17 @@ class Sampler:
         return best.sample if best else None
 
     def _edge_cases(self, first: _Trial) -> Iterator[list[Feeds]]:
-        """Masks of ones and set flags leave parts of a model unused. Each case comes with its fallbacks."""
+        """Masks of ones, set flags and branches leave parts of a model unused. Each case has fallbacks."""
         feeds = first.sample.feeds
         if masks := [usage.port.name for usage in self._usages if usage.kind is Kind.MASK]:
             yield [feeds | {name: padded(feeds[name]) for name in masks}]
         if flags := {usage.port.name: ~feeds[usage.port.name] for usage in self._usages if is_flag(usage)}:
             cleared = {name: np.asarray(flag) for name, flag in flags.items()}
             yield [self._feeds(first.plan.changed({Role.PAST: 0}), first.style, 0) | cleared, feeds | cleared]
+        data = [u.port.name for u in self._usages if u.kind is Kind.DATA and u.dtype.is_floating_point()]
+        if self._has_branches and (data := [name for name in data if isinstance(feeds[name], np.ndarray)]):
+            for factor in _BRANCH_FACTORS:
+                yield [feeds | {n: np.asarray(feeds[n] * factor).astype(feeds[n].dtype) for n in data}]
 
     def _extra(self, session: Session, first: _Trial, candidates: Sequence[Feeds]) -> Sample | None:
         samples = (self._run(session, feeds) for feeds in candidates)
@@ -135,8 +144,8 @@ class Sampler:
         plan = plan if self._has_past else plan.changed({Role.PAST: 0})
         feeds: dict[str, Any] = dict(self._given)
         for usage in self._usages:
-            array = make_array(usage, shapes[usage.port.name], plan, style, rng)
-            feeds[usage.port.name] = [array] if isinstance(usage.port.type, ir.SequenceType) else array
+            make = functools.partial(make_array, usage, shapes[usage.port.name], plan, style, rng)
+            feeds[usage.port.name] = [make(), make()] if usage.port.is_sequence else make()
         return feeds
 
     def _run(self, session: Session, feeds: Feeds) -> Sample | None:

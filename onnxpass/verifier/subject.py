@@ -12,7 +12,7 @@ from onnxpass import storage
 from onnxpass.analysis.constants import SMALL_ELEMENTS
 from onnxpass.analysis.effects import is_random
 from onnxpass.analysis.graphs import all_graphs, all_nodes, nested_graphs, producers, subgraphs
-from onnxpass.errors import InputError, one_line
+from onnxpass.errors import InputError, OnnxPassError, one_line
 from onnxpass.passes.inline_functions import InlineFunctions
 from onnxpass.verifier.compare import default_rtol
 from onnxpass.verifier.interface import Interface
@@ -23,6 +23,8 @@ from onnxpass.verifier.widening import has_bfloat16, widen
 FUNCTION = "onnxpass.verifier.function"
 NAME_IN_FUNCTION = "onnxpass.verifier.node"
 
+# Seeds count from 1, since onnxruntime draws the same numbers for 0, up to what a float32 holds exactly.
+_SEEDS = 2**24
 _HEAVY_OPS = frozenset({"Conv", "ConvTranspose", "Gemm", "MatMul"})
 # The checker does not look for the data of a tensor whose location starts with this.
 _IN_MEMORY = "#"
@@ -36,6 +38,7 @@ class Subject:
     Attributes:
         objection: Why the ONNX checker rejects it, or None.
         random_ops: The kinds of random op in it.
+        has_branches: Whether it has an If.
         rtol: The tolerance of the narrowest type in which it multiplies matrices.
         is_widened: Whether its bfloat16 ops run in float32.
     """
@@ -47,6 +50,7 @@ class Subject:
         model = source if isinstance(source, ir.Model) else storage.load(source)
         self.interface = Interface.of(model)
         self.random_ops = {node.op_type for node in all_nodes(model) if is_random(node)}
+        self.has_branches = any(node.op_type == "If" for node in all_nodes(model))
         self.rtol = max(map(_working_rtol, all_nodes(model)), default=0.0)
         self.objection = _objection(source, model)
         self.is_widened, self._has_bfloat16 = False, has_bfloat16(model)
@@ -75,11 +79,11 @@ class Subject:
                 node.metadata_props[FUNCTION] = function.name
                 node.metadata_props[NAME_IN_FUNCTION] = node.name or ""
         if model.functions:
-            with contextlib.suppress(InputError, ir.passes.PassError):  # A call then counts as one node.
+            with contextlib.suppress(OnnxPassError):  # A call then counts as one node.
                 InlineFunctions()(model)
         if self.random_ops:
             for number, node in enumerate(_live_random_nodes(model.graph)):
-                seed = (self._seed + number) % 2**24  # What a float32 holds exactly.
+                seed = 1 + (self._seed + number) % _SEEDS
                 given = (
                     ir.AttrInt64("seed", seed) if node.op_type == "Dropout" else ir.AttrFloat32("seed", seed)
                 )

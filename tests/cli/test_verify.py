@@ -59,3 +59,8 @@ def test_extract_names_its_output_after_the_module_and_spares_its_input(command,
     assert command("extract", "relu.onnx", "--module", "Block").status == 0
     assert (tmp_path / "relu._red_act.onnx").is_file()
     assert command("extract", "relu.onnx", "--module", "Block", "-o", "relu.onnx").status == 2
+
+
+def test_extract_does_not_take_a_folder_for_a_file(command, tmp_path):
+    assert command("extract", "relu.onnx", "--module", "Block", "-o", "new/").status == 2
+    assert not (tmp_path / "new").exists()

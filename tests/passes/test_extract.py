@@ -68,3 +68,9 @@ def test_a_selector_must_name_one_module(selector, message):
 def test_a_model_without_modules_is_refused():
     with pytest.raises(InputError, match="records no modules"):
         extract(unary("y = Neg(x)"), "block")
+
+
+def test_a_sequence_at_the_edge_gets_its_type():
+    body = "parts = SplitToSequence(x) y = ConcatFromSequence<axis=0>(parts)"
+    part = extract(unary(body, scopes={"parts": "split", "y": "join"}), "join").model
+    assert part.graph.inputs[0].type == ir.SequenceType(ir.TensorType(ir.DataType.FLOAT))

@@ -176,3 +176,53 @@ def test_a_pickle_among_the_inputs_is_not_loaded(tmp_path):
     np.savez(tmp_path / "in.npz", x=np.array([{}], object))
     with pytest.raises(InputError, match="cannot read"):
         onnxpass.verify(unary(NEG), unary(NEG), inputs=tmp_path / "in.npz")
+
+
+def test_two_draws_are_not_one_draw_used_twice():
+    two = unary("a = RandomNormalLike(x) b = RandomNormalLike(x) y = Add(a, b)")
+    assert not onnxpass.verify(two, unary("a = RandomNormalLike(x) y = Add(a, a)"))
+
+
+def test_a_false_output_shape_is_a_difference():
+    result = onnxpass.verify(unary("y = Neg(x)"), unary("y = Neg(x)", "(float[n, 4] x) => (float[2, 4] y)"))
+    assert (result.verdict, "declares output 'y' as [2, 4]" in result.reason) == ("different", True)
+
+
+@pytest.mark.parametrize("test", ["s = ReduceSum<keepdims=0>(x)", "s = ReduceL1<keepdims=0>(x)"])
+@pytest.mark.parametrize("changed", [("Sin", "Neg"), ("Abs", "Sin")])
+def test_both_branches_of_a_test_on_the_data_are_reached(test, changed):
+    def branching(then, otherwise):
+        branches = (
+            f"then_branch = a() => (float[8] u) {{ u = {then}(x) }},"
+            f"else_branch = b() => (float[8] v) {{ v = {otherwise}(x) }}"
+        )
+        body = f"{test} c = Greater(s, limit) y = If<{branches}>(c)"
+        return unary(body, "(float[8] x) => (float[8] y)", limit=np.float32(0.2))
+
+    assert "only the branches" in onnxpass.verify(branching("Abs", "Neg"), branching("Abs", "Neg")).notes[-1]
+    assert onnxpass.verify(branching("Abs", "Neg"), branching(*changed)).verdict == "different"
+
+
+def test_an_output_that_stays_zero_is_pointed_out():
+    dead = unary("y = Mul(x, zero)", zero=np.float32(0))
+    assert "'y' stayed empty or zero" in onnxpass.verify(dead, dead).notes[0]
+
+
+def test_a_function_that_cannot_be_inlined_counts_as_one_node():
+    older = '<domain: "local", opset_import: ["": 11]> F(a) => (b) { b = Relu(a) }'
+    assert onnxpass.verify(unary("y = local.F(x)", functions=older), unary("y = Relu(x)"))
+
+
+@pytest.mark.parametrize("kind", ["seq(float[n, 4])", "optional(seq(float[n, 4]))"])
+def test_made_sequences_have_several_tensors(kind):
+    def pick(index):
+        unwrap = "OptionalGetElement" if "optional" in kind else "Identity"
+        body = f"s = {unwrap}(x) y = SequenceAt(s, index)"
+        return unary(body, f"({kind} x) => (float[n, 4] y)", index=index)
+
+    assert onnxpass.verify(pick(0), pick(-1)).verdict == "different"
+
+
+def test_ragged_inputs_are_refused():
+    with pytest.raises(InputError, match="must be a numpy array"):
+        onnxpass.verify(unary("y = Neg(x)"), unary("y = Neg(x)"), inputs={"x": [[1], [1, 2]]})
