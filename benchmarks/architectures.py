@@ -31,7 +31,7 @@ _TOKENS = {"pad_token_id": 1, "bos_token_id": 3, "eos_token_id": 2, "decoder_sta
 
 
 class Case(NamedTuple):
-    """`bodies` is how many bodies blocks of one class and one shape need, if the model runs them differently."""
+    """`bodies` is how many bodies blocks that print alike need, if the model runs them differently."""
 
     group: str
     auto_class: str

@@ -1,8 +1,8 @@
 """From a loaded Llama to a saved file: `export_pretrained` beside `torch.onnx.export(dynamo=True)`.
 
-Both export the same graph: eager attention, a flat cache, and dynamic batch, sequence and past length. The model
-is narrow, so the graph and not the weights takes the time. The size is that of the file without its metadata and
-its weights.
+Both export the same graph: eager attention, a flat cache, and dynamic batch, sequence and past length.
+The model is narrow, so the graph and not the weights takes the time. The size is that of the file without its
+metadata and its weights.
 """
 
 import argparse

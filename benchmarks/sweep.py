@@ -91,7 +91,7 @@ def _repeated_blocks(model: Any) -> list[list[str]]:
 
 @torch.no_grad()
 def export_plainly(model_type: str) -> Result:
-    """The easiest useful call: the whole model with no cache, and every axis dynamic that differs in our trials."""
+    """The easiest useful call: the whole model with no cache, dynamic wherever our two trials differ."""
     model = build(model_type)
     plan = plan_for(load(model))
     small, large = (plan.sample(Maker(model), sizes) for sizes in plan.trials)

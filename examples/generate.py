@@ -39,7 +39,7 @@ def as_past(outputs):
 
 
 def causal_steps(folder, input_ids, attention_mask):
-    """Yield each step's logits, and take the chosen tokens. Prompts of unequal length are padded on the left."""
+    """Yield each step's logits, and take the chosen tokens. The prompts are padded on the left."""
     model = Part(Path(folder, "model.onnx"))
     past = model.empty_cache(len(input_ids))
     while True:

@@ -68,7 +68,7 @@ def export_pretrained(
         opset=opset,
         pipeline=Pipeline(passes or ()),
         optimize=optimize,
-        checker=Checker(**(verify if isinstance(verify, Mapping) else {})) if verify is not False else None,
+        checker=Checker(**verify) if isinstance(verify, Mapping) else Checker() if verify else None,
         layout=layout,
     )
     exported = job.run(load(model, task, dtype, processor, trust_remote_code=trust_remote_code))
@@ -147,7 +147,11 @@ class Job:
         samples, models = self.checker.samples(plan) if self.checker else [], {}
         for part in plan.parts:
             self.announce(f"exporting {part.name}.onnx")
-            models[part.name] = export_part(plan.model, part, self.opset)
+            try:
+                models[part.name] = export_part(plan.model, part, self.opset)
+            except ExportError as error:  # `export`'s way out names arguments that are not ours.
+                cause = str(error).partition("; change that line")[0]
+                raise ExportError(f"{part.name}.onnx: {cause}; try onnxpass.export") from error
         return plan, samples, models
 
     def _rewrite(self, models: dict[str, ir.Model]) -> tuple[dict[str, list[Step]], dict[str, ir.Model]]:

@@ -1,4 +1,4 @@
-"""Driving the exported parts in onnxruntime, as a user would, and comparing with the whole model in PyTorch."""
+"""Driving the exported parts as a user would, and comparing with the whole model in PyTorch."""
 
 import contextlib
 import dataclasses
@@ -80,6 +80,9 @@ class Checker:
         except RuntimeFailure as error:
             verdict: Any = "could not verify" if _NO_KERNEL in str(error) else "different"
             return Verification(verdict=verdict, reason=f"onnxruntime failed: {error}", samples=shapes)
+        except (RuntimeError, IndexError) as error:
+            reason = f"the parts' results do not fit together: {one_line(error)}"
+            return Verification(verdict="different", reason=reason, samples=shapes)
 
         rtol = _RTOL.get(plan.model.dtype) if self.rtol is None else self.rtol
         worst: dict[str, OutputComparison] = {}

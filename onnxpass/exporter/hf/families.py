@@ -11,7 +11,7 @@ class Family(NamedTuple):
             the prompt. Such models let those tokens, or the prompt's, see each other.
         images: How a vision-language model takes its images; images.py describes each way.
         position_axes: The decoder's `position_ids` has this many rows in front, such as time, height, width.
-        fixed_image_size: The model takes other sizes, but picks its padding and windows for each in Python.
+        fixed_image_size: The model takes other sizes, but works out windows or anchors for each in Python.
     """
 
     token_types: Literal["image", "answer"] | None = None
@@ -21,6 +21,7 @@ class Family(NamedTuple):
 
 
 _FAMILIES = {
+    "d_fine": Family(fixed_image_size=True),
     "gemma3": Family(token_types="image"),
     "idefics2": Family(images="by prompt"),
     "idefics3": Family(images="by prompt"),
@@ -28,6 +29,8 @@ _FAMILIES = {
     "paligemma": Family(token_types="answer"),
     "qwen2_5_vl": Family(images="packed", position_axes=3),
     "qwen2_vl": Family(images="packed", position_axes=3),
+    "rt_detr": Family(fixed_image_size=True),
+    "rt_detr_v2": Family(fixed_image_size=True),
     "smolvlm": Family(images="by prompt"),
     "swin": Family(fixed_image_size=True),
     "swinv2": Family(fixed_image_size=True),

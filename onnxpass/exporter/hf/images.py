@@ -27,10 +27,9 @@ class Stacked:
         inputs: The vision encoder's, as they are captured at `sizes`.
     """
 
-    sizes: Sizes = {BATCH: 2, IMAGES: 3}
-
     def __init__(self, model: Any) -> None:
         self._model = model
+        self.sizes: Sizes = {BATCH: 2, IMAGES: 3}
         self.inputs = self._describe()
 
     def _describe(self, *count: str) -> list[Input]:

@@ -38,7 +38,7 @@ def _conv3d(
     return aten_convolution(x, weight, bias, stride, padding, dilation, False, (0, 0, 0), groups)
 
 
-# onnxscript's `reshape` takes a size of 0 to mean "as before", and its `conv3d` makes a bias of the wrong shape.
+# onnxscript's `reshape` takes a size of 0 to mean "as before", and its `conv3d` makes a misshapen bias.
 TRANSLATIONS = {aten.reshape.default: aten_view, aten.conv3d.default: _conv3d}
 
 

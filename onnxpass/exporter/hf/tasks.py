@@ -31,10 +31,14 @@ TASKS = (
     Task("object-detection", {"ObjectDetection": "OBJECT_DETECTION"}, ("logits", "pred_boxes")),
     Task("semantic-segmentation", {"SemanticSegmentation": "SEMANTIC_SEGMENTATION"}),
     Task("depth-estimation", {"DepthEstimation": "DEPTH_ESTIMATION"}, ("predicted_depth",)),
-    Task("zero-shot-image-classification", {"ZeroShotImageClassification": "ZERO_SHOT_IMAGE_CLASSIFICATION"}, ()),
+    Task(
+        "zero-shot-image-classification",
+        {"ZeroShotImageClassification": "ZERO_SHOT_IMAGE_CLASSIFICATION"},
+        (),
+    ),
     Task("audio-classification", {"AudioClassification": "AUDIO_CLASSIFICATION"}),
     Task("feature-extraction", {"": ""}, ()),
-)  # fmt: skip
+)
 
 
 def find_task(name: str) -> Task:

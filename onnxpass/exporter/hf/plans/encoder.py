@@ -56,7 +56,7 @@ class Encoder(Plan):
 
 
 def _in_order_of(expected: Tensors, actual: Tensors) -> Tensors:
-    """Detections are a set, and rounding can swap two that rank alike. Pair them one to one, if they do pair."""
+    """Detections are a set, and rounding can swap two that rank alike. Pair them, if one to one."""
     if any(actual[name].shape != tensor.shape for name, tensor in expected.items()):
         return actual
     old, new = (torch.cat([side[name] for name in expected], -1).double() for side in (expected, actual))

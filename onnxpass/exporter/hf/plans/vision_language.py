@@ -24,7 +24,7 @@ class _Projected(Exception):
 
 
 class _Last:
-    """Stands in for the projector, and ends the call with its result. A hook would raise inside the tracer."""
+    """Stands in for the projector, and ends the call with its result. From a hook, that breaks capture."""
 
     def __init__(self, module: torch.nn.Module) -> None:
         self._module = module
@@ -89,7 +89,7 @@ class VisionLanguage(Plan):
         return {"inputs_embeds": embedding(ids)}
 
     def sample(self, maker: Maker, sizes: Sizes) -> Tensors:
-        """Each row has some text, its image tokens with a word in their midst, and the later steps' tokens."""
+        """Each row has some text, image tokens with a word in their midst, and the later steps' tokens."""
         rows, image = sizes[BATCH], self.model.config.image_token_id
         images = self._images.make(maker, rows, sizes[IMAGES])
         count, start = len(_features(self._base, images)) // rows, sizes[SEQUENCE] + 2 * rows
