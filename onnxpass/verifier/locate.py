@@ -21,7 +21,8 @@ import onnx_ir as ir
 
 from onnxpass.analysis.fingerprints import node_key
 from onnxpass.analysis.graphs import all_nodes, operands, subgraphs
-from onnxpass.analysis.scopes import Scope, scope_of, source_line
+from onnxpass.analysis.scopes import PATHS, Scope, scope_of, source_line
+from onnxpass.errors import InputError
 from onnxpass.verifier.compare import compare
 from onnxpass.verifier.report import Difference
 from onnxpass.verifier.runtime import Feeds, Runtime, RuntimeFailure
@@ -47,9 +48,8 @@ def first_difference(
 ) -> Difference | None:
     """Where the second model leaves the first on these inputs, or None if that cannot be found."""
     try:
-        old, new = (
-            Trace(runtime, subject.flattened(), given) for subject, given in zip(subjects, feeds, strict=True)
-        )
+        models = map(_searchable, subjects)
+        old, new = (Trace(runtime, model, given) for model, given in zip(models, feeds, strict=True))
     except RuntimeFailure:
         return None
     return _Search(old, new, max(subject.rtol for subject in subjects)).run()
@@ -57,7 +57,7 @@ def first_difference(
 
 def failing_node(runtime: Runtime, subject: Subject, feeds: Sequence[Feeds]) -> Difference | None:
     """The node at which the second model fails. It runs again, as the runtime renames what it inlines."""
-    model = subject.flattened()
+    model = _searchable(subject)
     try:
         runtime.run(model, feeds)
     except RuntimeFailure as failure:
@@ -66,6 +66,17 @@ def failing_node(runtime: Runtime, subject: Subject, feeds: Sequence[Feeds]) -> 
             if node.name in names:
                 return _difference("second", node, scope_of(node), "onnxruntime fails here")
     return None
+
+
+def _searchable(subject: Subject) -> ir.Model:
+    """The flattened model. Malformed module metadata costs the module's name, not the verdict."""
+    model = subject.flattened()
+    for node in all_nodes(model):
+        try:
+            scope_of(node)
+        except InputError:
+            del node.metadata_props[PATHS]
+    return model
 
 
 class _Search:

@@ -5,6 +5,7 @@ from rich.console import Console
 from onnxpass.passes.extract import Extract
 from onnxpass.storage import Saved
 from onnxpass.units import format_size
+from onnxpass.verifier.interface import Port
 from onnxpass.views.output import count, plain, show_line, table
 
 
@@ -12,10 +13,9 @@ def show_extract(console: Console, extracted: Extract, saved: Saved) -> None:
     graph, module = extracted.model.graph, extracted.module
     ports = table("", "name", "type", "shape")
     for side, values in (("input", graph.inputs), ("output", graph.outputs)):
-        for value in values:
-            ports.add_row(
-                side, plain(value.name), plain(value.type), plain("?" if value.shape is None else value.shape)
-            )
+        for port in map(Port.of, values):
+            shape = "?" if port.shape is None else port.shape_text
+            ports.add_row(side, plain(port.name), plain(port.type_text.lower()), plain(shape))
     console.print(ports)
     if extracted.calls > 1:
         show_line(

@@ -226,3 +226,10 @@ def test_made_sequences_have_several_tensors(kind):
 def test_ragged_inputs_are_refused():
     with pytest.raises(InputError, match="must be a numpy array"):
         onnxpass.verify(unary("y = Neg(x)"), unary("y = Neg(x)"), inputs={"x": [[1], [1, 2]]})
+
+
+def test_malformed_module_metadata_does_not_hide_the_verdict():
+    broken = unary("y = Abs(x)")
+    broken.graph[0].metadata_props["pkg.torch.onnx.name_scopes"] = "[1,"
+    where = onnxpass.verify(unary("y = Neg(x)"), broken).first_difference
+    assert (where.op_type, where.module) == ("Abs", None)
