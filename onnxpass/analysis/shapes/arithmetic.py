@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 import onnx_ir as ir
 
 from onnxpass.analysis.shapes.dims import Dim, Dims, Symbols, at_least, exact_quotient, symbols_in
-from onnxpass.analysis.shapes.facts import Fact, Operation, UnknownError, known, normal_axes
+from onnxpass.analysis.shapes.facts import INDEX_TYPES, Fact, Operation, UnknownError, known, normal_axes
 
 Rule = Callable[[Operation], Fact | list[Fact]]
 
@@ -28,7 +28,8 @@ def broadcast(symbols: Symbols, shapes: Iterable[Dims]) -> Dims:
 def _unary(op: Operation) -> Fact:
     dtype, shape, items, _ = known(op.operands[0])
     if items is not None and op.op_type in ("Neg", "Not"):
-        return Fact(dtype, shape, tuple(int(op.op_type == "Not") - item for item in items))
+        negated = (int(op.op_type == "Not") - item for item in items)
+        return Fact(dtype, shape, tuple(map(op.symbols.bounded, negated)))
     return Fact(dtype, shape)
 
 
@@ -44,11 +45,14 @@ def _test(op: Operation) -> Fact:
 
 def _cast(op: Operation) -> Fact:
     dtype = op.dtype(1) if op.op_type == "CastLike" else ir.DataType(op.attribute("to"))
-    _, shape, items, _ = known(op.operands[0])
-    # Sizes are taken to fit in int32, but data may not.
-    is_data = any(symbol.signed for item in items or () for symbol in symbols_in(item))
-    is_kept = dtype == ir.DataType.INT64 or (dtype == ir.DataType.INT32 and not is_data)
+    source, shape, items, _ = known(op.operands[0])
+    is_kept = dtype in INDEX_TYPES and (dtype == source or not _may_wrap(items or ()))
     return Fact(dtype, shape, items if is_kept else None)
+
+
+def _may_wrap(items: Iterable[Dim]) -> bool:
+    """Sizes are taken to fit their type. Data may overflow, as it does on purpose in a hash."""
+    return any(symbol.signed for item in items for symbol in symbols_in(item))
 
 
 def _elementwise(op: Operation) -> Fact:
@@ -80,6 +84,8 @@ def _element(op: Operation, *operands: Dim) -> Dim:
             return a * b
         case "Where", (int(condition), a, b):
             return a if condition else b
+        case _ if _may_wrap(operands):
+            raise UnknownError
         case "Div" | "Mod", (a, b):
             return _divide(op, a, b)
         case "Max" | "Min", (a, b) if at_least(a - b, 0) or at_least(b - a, 0):
@@ -87,23 +93,21 @@ def _element(op: Operation, *operands: Dim) -> Dim:
         case "Max" | "Min", (a, b):
             natural = (any if op.op_type == "Max" else all)(at_least(dim, 0) for dim in (a, b))
             return op.symbols.derived(op.op_type, frozenset([a, b]), signed=not natural)
-        case "Equal", (a, b):
-            return int(a == b) if a == b or at_least(a - b, 1) or at_least(b - a, 1) else _unknown()
+        case "Equal", (a, b) if a == b or at_least(a - b, 1) or at_least(b - a, 1):
+            return int(a == b)
         case "Greater" | "GreaterOrEqual", (a, b):
             return _exceeds(a - b, int(op.op_type == "Greater"))
         case "Less" | "LessOrEqual", (a, b):
             return _exceeds(b - a, int(op.op_type == "Less"))
-    return _unknown()
-
-
-def _unknown() -> Dim:
     raise UnknownError
 
 
 def _exceeds(difference: Dim, bound: int) -> Dim:
     if at_least(difference, bound):
         return 1
-    return 0 if at_least(bound - difference, 1) else _unknown()
+    if at_least(bound - difference, 1):
+        return 0
+    raise UnknownError
 
 
 def _divide(op: Operation, a: Dim, b: Dim) -> Dim:

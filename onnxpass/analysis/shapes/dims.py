@@ -135,6 +135,10 @@ class Symbols:
             return dim
         return self.derived("long", dim, signed=not at_least(dim, 0))
 
+    def as_size(self, dim: Dim) -> Dim:
+        """`dim` where it stands for a size, and so is not negative in a run that succeeds."""
+        return dim if at_least(dim, 0) else self.derived("size", dim)
+
     def product(self, dims: Iterable[Dim]) -> Dim:
         total: Dim = 1
         for dim in dims:

@@ -210,11 +210,10 @@ def _gather(op: Operation) -> Fact:
 
 
 def _sizes(op: Operation, index: int) -> Dims:
-    """An operand that lists sizes. None of them is negative in a run that succeeds."""
     entries = known(op.argument(index, ""))
     if any(isinstance(entry, int) and entry < 0 for entry in entries):
         raise UnknownError
-    return tuple(entry if at_least(entry, 0) else op.symbols.derived("size", entry) for entry in entries)
+    return tuple(map(op.symbols.as_size, entries))
 
 
 def _expand(op: Operation) -> Fact:
@@ -237,8 +236,7 @@ def _pad(op: Operation) -> Fact:
     dims, pads = list(op.shape()), known(op.argument(1, "pads"))
     axes = normal_axes(op.ints(3, "axes") or range(len(dims)), len(dims))
     for axis, before, after in zip(axes, pads[: len(axes)], pads[len(axes) :], strict=True):
-        size = op.symbols.bounded(dims[axis] + before + after)
-        dims[axis] = size if at_least(size, 0) else op.symbols.derived("size", size)
+        dims[axis] = op.symbols.as_size(op.symbols.bounded(dims[axis] + before + after))
     return Fact(op.dtype(), tuple(dims))
 
 

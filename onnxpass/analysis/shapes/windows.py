@@ -4,7 +4,7 @@ import numpy as np
 
 from onnxpass.analysis.shapes.arithmetic import Rule
 from onnxpass.analysis.shapes.dims import Dim, at_least
-from onnxpass.analysis.shapes.facts import Fact, Operation, UnknownError, known
+from onnxpass.analysis.shapes.facts import Fact, Operation, UnknownError, known, normal_axes
 
 
 def _window(op: Operation) -> Fact:
@@ -30,18 +30,23 @@ def _positions(op: Operation, room: Dim, stride: int) -> Dim:
 
 
 def _resize(op: Operation) -> Fact:
-    is_plain = (
-        not op.attribute("axes")
-        and op.attribute("keep_aspect_ratio_policy", "stretch") == "stretch"
-        and op.attribute("coordinate_transformation_mode") != "tf_crop_and_resize"
-    )
-    if not is_plain:
+    crops = op.attribute("coordinate_transformation_mode") == "tf_crop_and_resize"
+    if crops or op.attribute("keep_aspect_ratio_policy", "stretch") != "stretch":
         raise UnknownError
+    dims = list(op.shape())
+    axes = normal_axes(op.attribute("axes") or range(len(dims)), len(dims))
     if op.has(3) and (sizes := known(op.argument(3, "sizes"))):
-        dims = [size if at_least(size, 0) else op.symbols.derived("size", size) for size in sizes]
-        return Fact(op.dtype(), tuple(dims))
-    scales = known(known(op.operands[2]).tensor).numpy().tolist()
-    return Fact(op.dtype(), tuple(_scaled(op, *pair) for pair in zip(op.shape(), scales, strict=True)))
+        for axis, size in zip(axes, sizes, strict=True):
+            dims[axis] = op.symbols.as_size(size)
+    else:
+        for axis, scale in zip(axes, _scales(op), strict=True):
+            dims[axis] = _scaled(op, dims[axis], scale)
+    return Fact(op.dtype(), tuple(dims))
+
+
+def _scales(op: Operation) -> list[float]:
+    """They were an attribute at first, then the second operand, and are now the third."""
+    return list(op.attribute("scales") or known(known(op.operands[:3][-1]).tensor).numpy().tolist())
 
 
 def _scaled(op: Operation, size: Dim, scale: float) -> Dim:
@@ -53,4 +58,7 @@ def _scaled(op: Operation, size: Dim, scale: float) -> Dim:
     return op.symbols.derived("scaled", size, scale)
 
 
-RULES: dict[str, Rule] = {**dict.fromkeys(("AveragePool", "Conv", "MaxPool"), _window), "Resize": _resize}
+RULES: dict[str, Rule] = {
+    **dict.fromkeys(("AveragePool", "Conv", "MaxPool"), _window),
+    **dict.fromkeys(("Resize", "Upsample"), _resize),
+}
