@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
+from onnxpass.analysis.graphs import nested_graphs
 from onnxpass.analysis.shapes.facts import Fact, known
 from onnxpass.passes.base import Pass, Result
 from onnxpass.passes.fold_constants.evaluation import deferred
@@ -13,7 +14,9 @@ from onnxpass.passes.rewriting.layers import fusable_producer
 from onnxpass.passes.rewriting.rewriter import Rewriter
 from onnxpass.passes.rewriting.steps import RuleStep
 from onnxpass.passes.rewriting.values import has_one_reader, made_by
+from onnxpass.storage.tensors import SparseTensor
 
+_LINEAR = ("Conv", "ConvTranspose", "Gemm")
 _FLOATS = (ir.DataType.FLOAT, ir.DataType.DOUBLE, ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 _FIRST_OPSET_WITHOUT_IS_TEST = 7
 
@@ -33,6 +36,20 @@ class Convolutions(RuleStep):
 
     def __init__(self) -> None:
         self.rules = {"BatchNormalization": (_batch_norm,), "Conv": (_padding, _zero_bias)}
+
+    def conclude(self, rewriter: Rewriter) -> int:
+        bodies = (graph for f in rewriter.model.functions.values() for graph in nested_graphs(f.graph))
+        if count := sum(_follows_passed_weight(node) for graph in bodies for node in graph):
+            self.notes = (
+                f"left {count} BatchNormalization in function bodies whose weights are inputs; "
+                "to fuse them, optimize before making the functions",
+            )
+        return 0
+
+
+def _follows_passed_weight(node: ir.Node) -> bool:
+    first = made_by(node.inputs[0], *_LINEAR) if node.op_type == "BatchNormalization" else None
+    return first is not None and any(value and value.is_graph_input() for value in first.inputs[1:2])
 
 
 def _padding(rewriter: Rewriter, node: ir.Node) -> bool:
@@ -62,7 +79,7 @@ def _zero_bias(rewriter: Rewriter, node: ir.Node) -> bool:
 
 
 def _batch_norm(rewriter: Rewriter, node: ir.Node) -> bool:
-    first = known(made_by(node.inputs[0], "Conv", "ConvTranspose", "Gemm"))
+    first = known(made_by(node.inputs[0], *_LINEAR))
     norm, op = rewriter.operation(node), rewriter.operation(first)
     is_inference = (
         len(node.outputs) == 1 and not norm.attribute("training_mode") and norm.attribute("spatial", 1)
@@ -72,7 +89,8 @@ def _batch_norm(rewriter: Rewriter, node: ir.Node) -> bool:
     if not is_inference or not is_private or first.graph is not node.graph:
         return False
     weight = known(known(op.operands[1]).tensor)
-    if weight.dtype not in _FLOATS or rewriter.opset < _FIRST_OPSET_WITHOUT_IS_TEST:
+    is_dense_float = weight.dtype in _FLOATS and not isinstance(weight, SparseTensor)
+    if not is_dense_float or rewriter.opset < _FIRST_OPSET_WITHOUT_IS_TEST:
         return False
     scale, shift, mean, variance = (_doubles(fact) for fact in norm.operands[1:])
     bias = _doubles(op.operands[2]) * op.attribute("beta", 1.0) if op.has(2) else np.zeros(1)

@@ -37,14 +37,16 @@ def _annotate(value: ir.Value, fact: Fact) -> bool:
         value.shape = ir.Shape([_merged(None, dim) for dim in fact.shape])
         return True
     old = [dim if isinstance(dim, int) else dim.value for dim in declared]
-    new = [_merged(*pair) for pair in zip(old, fact.shape, strict=True)]
+    new = [_merged(*pair, is_output=value.is_graph_output()) for pair in zip(old, fact.shape, strict=True)]
     if new != old:
         value.shape = ir.Shape(new, [declared.get_denotation(axis) for axis in range(len(new))])
     return new != old or not was_typed
 
 
-def _merged(declared: int | str | None, found: Dim) -> int | str | None:
-    """A number that was found wins. Otherwise the file's own word for the size stays."""
+def _merged(declared: int | str | None, found: Dim, *, is_output: bool = False) -> int | str | None:
+    """A number that was found wins, and a formula over a stale number. Otherwise the file's word stays."""
     if isinstance(found, int):
         return found
-    return dim_text(found) if declared is None else declared
+    if declared is None or (isinstance(declared, int) and not is_output):
+        return dim_text(found) or declared
+    return declared

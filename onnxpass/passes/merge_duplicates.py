@@ -5,8 +5,9 @@ from collections.abc import Hashable
 import onnx_ir as ir
 
 from onnxpass.analysis.constants import is_constant_node, tensor_key
+from onnxpass.analysis.fingerprints import node_key
 from onnxpass.analysis.graphs import subgraphs
-from onnxpass.analysis.shapes.facts import Fact, attributes_key
+from onnxpass.analysis.shapes.facts import Fact
 from onnxpass.passes.base import Pass, Result
 from onnxpass.passes.rewriting.driver import RewriteReport, run_steps
 from onnxpass.passes.rewriting.rewriter import Rewriter
@@ -55,8 +56,7 @@ class Duplicates(Step):
 
     def _merge_node(self, rewriter: Rewriter, node: ir.Node) -> bool:
         operands = tuple(self._key_of(rewriter, value) for value in node.inputs)
-        present = tuple(bool(value.name) for value in node.outputs)
-        key = (node.graph, node.op_identifier(), operands, attributes_key(node.attributes.data), present)
+        key = (node.graph, node_key(node), operands)
         first = self._nodes.setdefault(key, node)
         if first in rewriter.removed:
             first = self._nodes[key] = node

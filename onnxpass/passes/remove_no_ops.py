@@ -67,12 +67,9 @@ class NoOps(RuleStep):
             if tensor is None or tensor.size != 1 or not _is_neutral(node, tensor, neutral):
                 continue
             other = known(node.inputs[1 - position])
-            keeps_rank = not tensor.shape.rank() or tensor.shape.rank() <= len(
-                known(rewriter.fact(other).shape)
-            )
-            return (
-                keeps_rank and not self._matters_to_peers(rewriter, node) and rewriter.replace(node, [other])
-            )
+            if tensor.shape.rank() > len(rewriter.fact(other).shape or ()):
+                return False
+            return not self._matters_to_peers(rewriter, node) and rewriter.replace(node, [other])
         return False
 
     def _matters_to_peers(self, rewriter: Rewriter, node: ir.Node) -> bool:
@@ -114,8 +111,7 @@ def _same_shape(rewriter: Rewriter, node: ir.Node) -> bool:
 
 def _same_type(rewriter: Rewriter, node: ir.Node) -> bool:
     is_same = known(rewriter.operation(node).dtype()) == rewriter.fact(node.outputs[0]).dtype
-    # A declared type is no proof for a `to` that each call sets.
-    return is_same and not any(a.is_ref() for a in node.attributes.values()) and _bypass(rewriter, node)
+    return is_same and _bypass(rewriter, node)
 
 
 def _cast_to_known_type(rewriter: Rewriter, node: ir.Node) -> bool:
@@ -142,9 +138,8 @@ def _empty_parts(rewriter: Rewriter, node: ir.Node) -> bool:
 
 def _whole_slice(rewriter: Rewriter, node: ir.Node) -> bool:
     op = rewriter.operation(node)
-    return all(cut.is_whole(op.shape()[axis]) for axis, cut in cuts_of(op).items()) and _bypass(
-        rewriter, node
-    )
+    is_whole = all(cut.is_whole(op.shape()[axis]) for axis, cut in cuts_of(op).items())
+    return is_whole and _bypass(rewriter, node)
 
 
 def _zero_pads(rewriter: Rewriter, node: ir.Node) -> bool:

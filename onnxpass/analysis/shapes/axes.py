@@ -20,12 +20,14 @@ def axis_names(values: Iterable[ir.Value]) -> list[str]:
     return [dim.value for dim in dims if not isinstance(dim, int) and dim.value]
 
 
-def fixed_dims(model: ir.Model) -> dict[str, object]:
+def fixed_dims(model: ir.Model) -> dict[str, int]:
+    """The record, less whatever in it is not a name with a size."""
     try:
         recorded = json.loads(model.metadata_props.get(FIXED_DIMS, "{}"))
     except (ValueError, RecursionError):
         return {}
-    return recorded if isinstance(recorded, dict) else {}
+    entries = recorded.items() if isinstance(recorded, dict) else ()
+    return {name: size for name, size in entries if type(size) is int and size >= 0}
 
 
 def names_tie_axes(model: ir.Model) -> bool:

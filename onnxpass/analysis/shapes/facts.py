@@ -1,12 +1,11 @@
 """What is known of a value, and a node as a shape rule or a kernel sees it."""
 
 import math
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import onnx_ir as ir
 
-from onnxpass.analysis.constants import tensor_key
 from onnxpass.analysis.shapes.dims import Dims, Symbols, as_ints
 
 T = TypeVar("T")
@@ -37,6 +36,17 @@ class Fact(NamedTuple):
         is_listed = (dtype in INDEX_TYPES or dtype == ir.DataType.BOOL) and is_short(shape)
         return cls(dtype, shape, tuple(map(int, tensor.numpy().flat)) if is_listed else None, tensor)
 
+    @classmethod
+    def of_attribute(cls, attribute: ir.Attr) -> "Fact":
+        """The type and shape of a Constant that holds the attribute."""
+        kind, value = attribute.type, attribute.value
+        if value is not None and kind == ir.AttributeType.TENSOR:
+            return cls(value.dtype, tuple(value.shape.numpy()))
+        dtype = {"FLOAT": ir.DataType.FLOAT, "INT": ir.DataType.INT64}.get(kind.name.removesuffix("S"))
+        if value is None or dtype is None:
+            return cls()
+        return cls(dtype, (len(value),) if kind.name.endswith("S") else ())
+
     @property
     def nbytes(self) -> int | None:
         shape = as_ints(self.shape)
@@ -60,22 +70,6 @@ def known(something: T | None) -> T:
     if something is None:
         raise UnknownError
     return something
-
-
-def attributes_key(attributes: Mapping[str, ir.Attr]) -> Hashable:
-    """Equal only for equal attributes. Floats go by their text, which tells 0.0 from -0.0."""
-
-    def content(attribute: ir.Attr) -> Hashable:
-        if attribute.is_ref():
-            return ("@", attribute.ref_attr_name)
-        if attribute.type == ir.AttributeType.TENSOR:
-            return tensor_key(attribute.value)
-        return repr(attribute.value) if attribute.type in _PLAIN_ATTRIBUTES else id(attribute)
-
-    return tuple((name, content(attributes[name])) for name in sorted(attributes)) if attributes else ()
-
-
-_PLAIN_ATTRIBUTES = {ir.AttributeType[kind + s] for kind in ("INT", "FLOAT", "STRING") for s in ("", "S")}
 
 
 class Operation(NamedTuple):

@@ -53,6 +53,8 @@ class Inference:
         self._functions = model.functions
         self._facts: dict[ir.Value, Fact] = {}
         self._arguments: dict[ir.Function, dict[tuple[Fact, ...], list[Fact] | None]] = {}
+        # In a function's body, the facts of the attributes that its Constants refer to.
+        self._attributes: dict[str, Fact] | None = None
         self._enter_main(model.graph, is_tied=names_tie_axes(model))
 
     def fact(self, value: ir.Value) -> Fact:
@@ -71,31 +73,33 @@ class Inference:
 
     def enter(self, function: ir.Function) -> None:
         """Give a body's inputs the facts that hold in every call visited so far."""
-        calls = self._arguments.get(function, {})
         shared: dict[Dims, Dim] = {}
-        for index, value in enumerate(function.inputs):
-            joined = self._join([call[index] for call in calls], shared) if calls else UNKNOWN
-            self._facts[value] = joined if calls else Fact(_declared_type(value))
+        calls = self._arguments.get(function) or [[Fact(_declared_type(value)) for value in function.inputs]]
+        self._bind(function, [self._join(facts, shared) for facts in zip(*calls, strict=True)])
+
+    def _bind(self, function: ir.Function, arguments: Sequence[Fact]) -> None:
+        """The arguments are the facts of the inputs, then those of the attributes."""
+        self._facts.update(zip(function.inputs, arguments, strict=False))
+        self._attributes = dict(zip(function.attributes, arguments[len(function.inputs) :], strict=False))
 
     def visit(self, node: ir.Node, opset: int) -> None:
         """Find the facts of the node's outputs. Its subgraphs must have been visited."""
-        is_opaque = False
         if (function := self._functions.get(node.op_identifier())) is not None:
             found = self._call(function, node)
         elif node.domain:
-            found, is_opaque = [], True
+            found = [self._declared_rank(value) for value in node.outputs]
         elif node.op_type == "Constant":
             tensor = constant_value(node.outputs[0])
-            found, is_opaque = ([], True) if tensor is None else ([Fact.of_tensor(tensor)], False)
+            given = map(self._attribute, node.attributes.values())
+            found = list(given) if tensor is None else [Fact.of_tensor(tensor)]
         elif node.op_type == "If":
             branches = ([self.fact(value) for value in graph.outputs] for graph in subgraphs(node))
             found = [self._join(facts, {}) for facts in zip(*branches, strict=False)]
         else:
             found = [] if subgraphs(node) else infer_operation(self.operation(node, opset))
-            is_opaque = not found and not subgraphs(node)
         for index, value in enumerate(node.outputs):
             fact = found[index] if index < len(found) else UNKNOWN
-            self._facts[value] = self._complete(self._declared(value) if is_opaque else fact, value)
+            self._facts[value] = self._complete(fact, value)
 
     def walk(self, graph: ir.Graph, opset: int) -> None:
         for node in graph:
@@ -107,32 +111,35 @@ class Inference:
         counts = Counter(axis_names(graph.inputs))
         named: dict[str, Dim] = {}
 
-        def symbol(name: str | None) -> Dim:
+        def size(dim: int | ir.SymbolicDim) -> Dim:
+            if isinstance(dim, int):  # Some converters write -1 for a size that is not fixed.
+                return dim if dim >= 0 else self.symbols.fresh()
+            name = dim.value
             if name and (is_tied or counts[name] == 1):
                 return named.setdefault(name, self.symbols.fresh(name))
             return self.symbols.fresh()
 
         for value in graph.inputs:
-            fact = self._declared(value)
-            if fact.shape is not None and value.shape is not None:
-                pairs = zip(fact.shape, value.shape, strict=True)
-                fact = fact._replace(
-                    shape=tuple(a if isinstance(b, int) else symbol(b.value) for a, b in pairs)
-                )
+            fact = self._declared_rank(value)
+            if fact.shape is not None:
+                fact = fact._replace(shape=tuple(map(size, value.shape or ())))
             self._facts[value] = self._complete(fact, value)
 
-    def _declared(self, value: ir.Value) -> Fact:
-        """The declared type, rank and fixed sizes. Some converters write -1 for a size that is not fixed."""
+    def _declared_rank(self, value: ir.Value) -> Fact:
+        """The declared type and rank. The sizes go stale when someone edits the model's inputs."""
         dtype = _declared_type(value)
         if dtype is None or value.shape is None:
             return Fact(dtype)
-        return Fact(
-            dtype, tuple(d if isinstance(d, int) and d >= 0 else self.symbols.fresh() for d in value.shape)
-        )
+        return Fact(dtype, tuple(self.symbols.fresh() for _ in value.shape))
+
+    def _attribute(self, attribute: ir.Attr) -> Fact:
+        if attribute.ref_attr_name is None:
+            return Fact.of_attribute(attribute)
+        return (self._attributes or {}).get(attribute.ref_attr_name, UNKNOWN)
 
     def _complete(self, fact: Fact, value: ir.Value) -> Fact:
-        if fact.dtype is None:
-            return Fact(_declared_type(value), fact.shape)
+        if fact.dtype is None:  # What a body declares may be true of only one of its calls.
+            return Fact(_declared_type(value) if self._attributes is None else None, fact.shape)
         if fact.tensor is not None or (fact.items is None and fact.dtype not in INDEX_TYPES):
             return fact
         if not is_short(fact.shape):
@@ -143,16 +150,18 @@ class Inference:
         return fact._replace(items=tuple(self.symbols.fresh(signed=True) for _ in range(length)))
 
     def _call(self, function: ir.Function, node: ir.Node) -> list[Fact]:
-        given = [
-            UNKNOWN if value is None else self.fact(value)._replace(tensor=None) for value in node.inputs
-        ]
-        arguments = (*given, *[UNKNOWN] * (len(function.inputs) - len(given)))
+        passed = [*node.inputs, *[None] * len(function.inputs)][: len(function.inputs)]
+        arguments = (
+            *(UNKNOWN if value is None else self.fact(value)._replace(tensor=None) for value in passed),
+            *(self._attribute(node.attributes.get(name, a)) for name, a in function.attributes.items()),
+        )
         seen = self._arguments.setdefault(function, {})
         if (results := seen.get(arguments)) is not None:
             return results
-        older = self.symbols.count
-        self._facts.update(zip(function.inputs, arguments, strict=False))
+        older, callers_attributes = self.symbols.count, self._attributes
+        self._bind(function, arguments)
         self.walk(function.graph, opset_of(function.graph))
+        self._attributes = callers_attributes
         results = [self.fact(value)._replace(tensor=None) for value in function.outputs]
         # A symbol that is new may depend on the data, which differs in the next call.
         dims = (dim for fact in results for dim in (*(fact.shape or ()), *(fact.items or ())))

@@ -6,13 +6,14 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from onnxpass.analysis.constants import constant_value
-from onnxpass.analysis.graphs import callees_first, is_pinned, nested_graphs
+from onnxpass.analysis.graphs import callees_first, is_pinned, nested_graphs, root_graphs
 from onnxpass.analysis.shapes.facts import Fact, known
 from onnxpass.analysis.shapes.inference import infer_operation, opset_of
 from onnxpass.analysis.shapes.layout import VIEWS
 from onnxpass.passes.editing import generalize
-from onnxpass.passes.fold_constants.evaluation import SkippedError, check_effort, evaluate
+from onnxpass.passes.fold_constants.evaluation import evaluate
 from onnxpass.passes.fold_constants.growth import Budget, signature_of, stored_bytes
+from onnxpass.passes.fold_constants.limits import SkippedError, check_operation
 from onnxpass.passes.rewriting.rewriter import Rewriter
 from onnxpass.passes.rewriting.values import uses_of
 
@@ -43,7 +44,7 @@ class Boundaries:
         model = rewriter.model
         self._owners = {value: (f, at) for f in model.functions.values() for at, value in enumerate(f.inputs)}
         self._calls: dict[ir.Function, list[tuple[ir.Node, ir.Graph]]] = {}
-        for root in (model.graph, *(function.graph for function in model.functions.values())):
+        for root in root_graphs(model):
             for node in (node for graph in nested_graphs(root) for node in graph):
                 if (function := model.functions.get(node.op_identifier())) is not None:
                     self._calls.setdefault(function, []).append((node, root))
@@ -125,7 +126,7 @@ class Boundaries:
             source = Fact.of_tensor(known(constant_value(value)))
             op = template._replace(operands=[source, *template.operands[1:]])
             plans[value] = (op, infer_operation(op))
-            check_effort(*plans[value])
+            check_operation(*plans[value])
             is_freed = not value.is_graph_output() and all(use in passed for use in uses_of(value))
             growth += (source.nbytes or 0) - (stored_bytes(source) if is_freed else 0)
         self._budget.check(growth)

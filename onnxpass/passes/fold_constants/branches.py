@@ -16,6 +16,8 @@ def resolve_branch(rewriter: Rewriter, node: ir.Node) -> bool:
     if not taken or len(taken[0].outputs) != len(node.outputs):
         return False
     (branch,) = taken
+    if not all(rewriter.can_store(node, weight.dtype) for weight in branch.initializers.values()):
+        return False
     results = list(branch.outputs)
     is_unique = {value: rewriter.is_name_unique(value) for inner in branch for value in inner.outputs}
     branch.outputs.clear()

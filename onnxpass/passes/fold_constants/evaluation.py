@@ -1,7 +1,6 @@
 """Computing an op's results: small ones at once, large ones as recipes that the writer streams."""
 
 import functools
-import math
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,30 +10,15 @@ import onnx_ir as ir
 
 from onnxpass.analysis.shapes.dims import as_ints
 from onnxpass.analysis.shapes.facts import Fact, Operation, known
-from onnxpass.analysis.shapes.schemas import node_proto, schema_of
+from onnxpass.analysis.shapes.schemas import node_proto
 from onnxpass.passes.fold_constants.kernels import cannot_fail, kernel_for
+from onnxpass.passes.fold_constants.limits import SkippedError, check_operands
 
 _LAZY_BYTES = 16 * 1024
 # A recipe is run again by each that builds on it, so past this many ops the result is kept.
 _MAX_RECIPE_STEPS = 16
 
-# ONNX's reference runs these in Python loops, or through buffers many times their operands' size.
-_SLOW_OPS = """AffineGrid Attention AveragePool Col2Im Conv ConvInteger ConvTranspose DFT DeformConv Einsum
-GRU GatherElements GridSample LRN LSTM LpPool MaxPool MaxRoiPool MaxUnpool NonMaxSuppression
-QLinearConv RNN Resize RoiAlign STFT ScatterElements ScatterND TfIdfVectorizer Unique Upsample"""
-_SLOW = frozenset(_SLOW_OPS.split())
-_MAX_SLOW_ELEMENTS = 1 << 16
-_MAX_MULTIPLICATIONS = 1 << 36
-# The size of their results depends on the data, but is bounded by that of their operands.
-_BOUNDED = ("Compress", "NonMaxSuppression", "NonZero", "StringNormalizer", "StringSplit", "Unique")
 _HALVES = (ir.DataType.FLOAT16.numpy(), ir.DataType.BFLOAT16.numpy())
-# The reference computes these by their latest definition, which differs from the one before this opset.
-_REFERENCE_SINCE = {"GridSample": 20, "GroupNormalization": 21, "Resize": 11, "RoiAlign": 16}
-_OLDEST_OPSET = 7
-
-
-class SkippedError(Exception):
-    """A node with constant operands is left alone. The message is the reason, as the report gives it."""
 
 
 class Recipe(ir.LazyTensor):
@@ -59,26 +43,6 @@ def deferred(
     return _as_tensor(np.array(compute()), known(fact.dtype))
 
 
-def check_effort(op: Operation, results: Sequence[Fact]) -> None:
-    """Skip, from shapes alone, what would take too long or has no known size."""
-    if schema_of(op.op_type, op.opset) is None:
-        raise SkippedError("not in the model's opset")
-    sizes = [math.prod(as_ints(fact.shape) or ()) for fact in (*op.operands, *results) if fact is not None]
-    is_sized = all(result.nbytes is not None for result in results)
-    if not is_sized and op.op_type not in _BOUNDED:
-        raise SkippedError("size of the result unknown")
-    is_slow = (op.op_type in _SLOW or not is_sized) and sum(sizes) > _MAX_SLOW_ELEMENTS
-    if is_slow or (op.op_type in ("Gemm", "MatMul") and math.prod(sizes) > _MAX_MULTIPLICATIONS**2):
-        raise SkippedError("too slow to evaluate")
-    prints_numbers = op.op_type in ("Cast", "CastLike") and results[0].dtype == ir.DataType.STRING
-    if prints_numbers or (op.op_type == "MaxPool" and op.output_count > 1):
-        raise SkippedError("runtimes disagree on the result")
-    if "broadcast" in op.attributes or (
-        kernel_for(op, results) is None and op.opset < _REFERENCE_SINCE.get(op.op_type, _OLDEST_OPSET)
-    ):
-        raise SkippedError(f"no evaluator for opset {op.opset}")
-
-
 def evaluate(op: Operation, results: Sequence[Fact]) -> list[ir.TensorProtocol]:
     op = op._replace(attributes=dict(op.attributes))
     compute = functools.partial(_compute, op, results)
@@ -87,6 +51,8 @@ def evaluate(op: Operation, results: Sequence[Fact]) -> list[ir.TensorProtocol]:
         # The writer cannot skip a failure, so what may fail is tried now, even if its result is not kept.
         try:
             arrays = compute()
+        except SkippedError:
+            raise
         except Exception as error:
             raise SkippedError("evaluation failed") from error
         results = [fact._replace(shape=array.shape) for fact, array in zip(results, arrays, strict=True)]
@@ -109,6 +75,7 @@ def _is_large(fact: Fact) -> bool:
 def _compute(op: Operation, results: Sequence[Fact]) -> list[np.ndarray]:
     operands = [None if fact is None else _as_array(fact) for fact in op.operands]
     with np.errstate(all="ignore"):
+        check_operands(op, operands)
         kernel = kernel_for(op, results)
         found = kernel(op, results, *operands) if kernel else _run_reference(op, operands)
         pairs = zip(found if isinstance(found, list) else [found], results, strict=True)
@@ -125,13 +92,19 @@ def _run_reference(op: Operation, operands: Sequence[np.ndarray | None]) -> Any:
 
     node = node_proto(op)
     given = {name: array for name, array in zip(node.input, operands, strict=True) if array is not None}
-    # In 16 bits numpy is slow, and its sums drift. The copy also guards against ops that write to operands.
-    widens = op.op_type not in ("BitCast", "Cast", "CastLike")
-    feeds = {n: a.astype(np.float32 if widens and a.dtype in _HALVES else a.dtype) for n, a in given.items()}
+    # The copy also guards against ops that write to their operands.
+    feeds = {name: array.astype(_working_type(op, array.dtype)) for name, array in given.items()}
     inputs, outputs = ([onnx.ValueInfoProto(name=name) for name in names] for names in (feeds, node.output))
     with warnings.catch_warnings(action="ignore"):
         evaluator = ReferenceEvaluator(onnx.helper.make_graph([node], "op", inputs, outputs), {"": op.opset})
         return evaluator.run(None, feeds)
+
+
+def _working_type(op: Operation, dtype: np.dtype) -> np.dtype:
+    """A type in which sums neither drift nor overflow on the way to a result that fits."""
+    if dtype in _HALVES and op.op_type not in ("BitCast", "Cast", "CastLike"):
+        return np.dtype(np.float32)
+    return np.dtype(np.int64) if dtype == np.int32 and op.op_type in ("ReduceL2", "ReduceMean") else dtype
 
 
 def _as_array(fact: Fact) -> np.ndarray:

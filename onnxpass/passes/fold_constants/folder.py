@@ -13,8 +13,10 @@ from onnxpass.analysis.shapes.dims import as_ints
 from onnxpass.analysis.shapes.facts import Fact, Operation, known
 from onnxpass.passes.fold_constants.boundary import Boundaries
 from onnxpass.passes.fold_constants.branches import resolve_branch
-from onnxpass.passes.fold_constants.evaluation import SkippedError, check_effort, evaluate
+from onnxpass.passes.fold_constants.evaluation import evaluate
 from onnxpass.passes.fold_constants.growth import Budget, growth_of, readers_that_replace
+from onnxpass.passes.fold_constants.limits import SkippedError, check_operation
+from onnxpass.passes.rewriting.layers import Peers
 from onnxpass.passes.rewriting.rewriter import Rewriter
 from onnxpass.passes.rewriting.steps import Step
 from onnxpass.passes.rewriting.values import has_one_reader, is_literal, is_needed
@@ -28,7 +30,7 @@ class Folder(Step):
     def __init__(self, budget: Budget) -> None:
         self._budget = budget
         self._reasons: dict[ir.Node, str] = {}
-        self._failures: set[ir.Node] = set()
+        self._failures: dict[ir.Node, str] = {}
         # For the name of a folded weight, the name of the weight that it started from.
         self._stems: dict[str, str] = {}
 
@@ -40,7 +42,8 @@ class Folder(Step):
 
     def start_round(self, rewriter: Rewriter) -> int:
         self._reasons.clear()
-        self._budget.is_exhausted = False
+        self._budget.start_round()
+        self._peers = Peers()
         self._replacing: dict[ir.Value, dict[ir.Node, Hashable]] = {}
         self._first_of_twins: dict[Hashable, Sequence[ir.Value]] = {}
         return 0
@@ -56,7 +59,8 @@ class Folder(Step):
         if node.op_type == "If" and not node.domain:
             return resolve_branch(rewriter, node)
         results = [rewriter.fact(value) for value in node.outputs]
-        if self._fold_sizes(rewriter, node, results):
+        can_store = all(rewriter.can_store(node, result.dtype) for result in results)
+        if can_store and self._fold_sizes(rewriter, node, results):
             return True
         if node.op_type != "CastLike" or node.domain or rewriter.fact(known(node.inputs[1])).dtype is None:
             operands = [value for value in node.inputs if value is not None]
@@ -66,6 +70,8 @@ class Folder(Step):
             return False
         try:
             _check_allowed(node, operands)
+            if not can_store:
+                raise SkippedError(f"a Constant of opset {rewriter.opset} holds only floats")
             return self._fold(rewriter, node, results)
         except SkippedError as reason:
             self._reasons[node] = str(reason)
@@ -86,14 +92,14 @@ class Folder(Step):
         op = rewriter.operation(node)
         if node.op_type == "CastLike":
             op = op._replace(operands=[op.operands[0], Fact(op.dtype(1), ())])
-        check_effort(op, results)
+        check_operation(op, results)
         if node in self._failures:
-            raise SkippedError("evaluation failed")
+            raise SkippedError(self._failures[node])
         source = _weight_among(rewriter, node.inputs[: 1 if node.op_type == "CastLike" else None])
         twins = self._twins_key(rewriter, node, source)
         if twins in self._first_of_twins and all(map(rewriter.is_alive, self._first_of_twins[twins])):
             return rewriter.replace(node, self._first_of_twins[twins])
-        tensors = self._evaluate(node, op, results, is_paid_for=twins is not None)
+        tensors = self._evaluate(rewriter, node, op, results, is_paid_for=twins is not None)
         names = [self._name_after(source, node) if source else f"{v.name}_folded" for v in node.outputs]
         if twins is None or rewriter.root is not rewriter.model.graph:
             return rewriter.replace_by_constants(node, tensors, names)
@@ -104,17 +110,18 @@ class Folder(Step):
         return True
 
     def _evaluate(
-        self, node: ir.Node, op: Operation, results: Sequence[Fact], *, is_paid_for: bool
+        self, rewriter: Rewriter, node: ir.Node, op: Operation, results: Sequence[Fact], *, is_paid_for: bool
     ) -> list[ir.TensorProtocol]:
         def growth(facts: Sequence[Fact]) -> int:
             kept = [fact for fact, value in zip(facts, node.outputs, strict=True) if is_needed(value)]
             return 0 if is_paid_for else growth_of(node, op.operands, kept)
 
-        self._budget.check(growth(results))
+        if (expected := growth(results)) > 0:
+            self._budget.check_group(expected, *self._peers.group_of(node, rewriter.root))
         try:
             tensors = evaluate(op, results)
-        except SkippedError:
-            self._failures.add(node)
+        except SkippedError as reason:
+            self._failures[node] = str(reason)
             raise
         grown = growth([Fact.of_tensor(tensor) for tensor in tensors])
         self._budget.check(grown)

@@ -5,10 +5,11 @@ from collections.abc import Hashable, Sequence
 import onnx_ir as ir
 
 from onnxpass.analysis.constants import constant_value, tensor_key
-from onnxpass.analysis.shapes.facts import Fact, attributes_key
+from onnxpass.analysis.fingerprints import node_key
+from onnxpass.analysis.shapes.facts import Fact
 from onnxpass.analysis.shapes.inference import infer_operation
 from onnxpass.analysis.shapes.layout import VIEWS
-from onnxpass.passes.fold_constants.evaluation import SkippedError
+from onnxpass.passes.fold_constants.limits import SkippedError
 from onnxpass.passes.rewriting.rewriter import Rewriter
 from onnxpass.passes.rewriting.values import is_literal, uses_of
 from onnxpass.storage.tensors import SparseTensor
@@ -18,6 +19,7 @@ SPENT = "onnxpass.folded_growth"
 
 # About what a node takes in the file, so that folding a scalar or a shape is free.
 _NODE_BYTES = 64
+_TOO_MUCH = "would exceed max_growth"
 _REARRANGING = (*VIEWS, "Gather", "Slice", "Split", "Transpose")
 
 
@@ -27,19 +29,38 @@ class Budget:
         self._earlier = int(recorded) if recorded.isdecimal() and len(recorded) < 20 else 0
         self._limit = limit
         self.spent = 0
-        self.is_exhausted = False
+        self.start_round()
+
+    def start_round(self) -> None:
+        self._is_exhausted = False
+        # For each group of peers, what is still set aside for it, or None if it was refused.
+        self._shares: dict[Hashable, int | None] = {}
+        self._set_aside = 0
 
     def check(self, growth: int) -> None:
-        if growth > 0 and self._earlier + self.spent + growth > self._limit:
-            self.is_exhausted |= growth <= self._limit
-            raise SkippedError("would exceed max_growth")
+        if growth > 0 and self._earlier + self.spent + self._set_aside + growth > self._limit:
+            self._is_exhausted |= growth <= self._limit
+            raise SkippedError(_TOO_MUCH)
+
+    def check_group(self, growth: int, group: Hashable, members: int) -> None:
+        """Let the same fold happen in every layer or in none, so that the layers stay alike."""
+        if group not in self._shares:
+            self._shares[group] = None
+            self.check(growth * members)
+            self._shares[group] = growth * members
+            self._set_aside += growth * members
+        if (share := self._shares[group]) is None:
+            raise SkippedError(_TOO_MUCH)
+        self._shares[group] = max(share - growth, 0)
+        self._set_aside -= min(share, growth)
+        self.check(growth)
 
     def spend(self, growth: int) -> None:
         """A fold that shrinks the model gives back what others took, and no more."""
         self.spent = max(self.spent + growth, 0)
 
     def record(self, model: ir.Model) -> None:
-        if self.is_exhausted and self.spent:
+        if self._is_exhausted and self.spent:
             model.metadata_props[SPENT] = str(self._earlier + self.spent)
 
 
@@ -69,7 +90,7 @@ def signature_of(node: ir.Node) -> Hashable | None:
     if any(tensor is None or not is_literal(tensor) for tensor in arguments):
         return None
     keys = tuple(tensor_key(tensor) for tensor in arguments if tensor is not None)
-    return node.op_type, attributes_key(node.attributes.data), keys, len(node.outputs)
+    return node_key(node), keys
 
 
 def readers_that_replace(rewriter: Rewriter, weight: ir.Value) -> dict[ir.Node, Hashable]:

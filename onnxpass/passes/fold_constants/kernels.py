@@ -82,6 +82,14 @@ def _split(op: Operation, results: Sequence[Fact], data: np.ndarray, *sizes: obj
     return np.split(data, ends[:-1], op.axis(0))
 
 
+def _clip(op: Operation, results: Sequence[Fact], data: np.ndarray, *bounds: np.ndarray | None) -> Any:
+    """A bound that is omitted is the end of the type's finite range, so it clips an infinity."""
+    (low, high, *_), dtype = (*bounds, None, None), known(op.dtype())
+    low = np.array(op.attribute("min", dtype.min) if low is None else low, data.dtype)
+    high = np.array(op.attribute("max", dtype.max) if high is None else high, data.dtype)
+    return np.minimum(np.maximum(data, low.reshape(())), high.reshape(()))
+
+
 def _fill(op: Operation, results: Sequence[Fact], *shape: object) -> np.ndarray:
     fill = op.attribute("value")
     return np.broadcast_to(np.float32(0) if fill is None else fill.numpy().reshape(()), _shape(results[0]))
@@ -137,6 +145,7 @@ _KERNELS: dict[str, Kernel] = {
     **dict.fromkeys(("Div", "Mod"), _divide),
     **dict.fromkeys(("Hardmax", "LogSoftmax", "Softmax"), _softmax),
     "BatchNormalization": _batch_normalization,
+    "Clip": _clip,
     "Concat": lambda op, results, *parts: np.concatenate(parts, op.axis()),
     "ConstantOfShape": _fill,
     "Expand": lambda op, results, data, _: np.broadcast_to(data, _shape(results[0])),

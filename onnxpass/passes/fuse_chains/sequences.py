@@ -36,12 +36,8 @@ def _split(rewriter: Rewriter, node: ir.Node) -> bool:
     parts = rewriter.insert(node, "Split", operands, [ir.AttrInt64("axis", axis)], names=names)
     if not keeps_axis:
         axes = rewriter.integers(node, [axis], "axes")
-        parts = [
-            rewriter.insert(node, "Squeeze", [part, axes], names=[rewriter.fresh_name(f"{part.name}_item")])[
-                0
-            ]
-            for part in parts
-        ]
+        items = {part: rewriter.fresh_name(f"{part.name}_item") for part in parts}
+        parts = [rewriter.insert(node, "Squeeze", [part, axes], names=[items[part]])[0] for part in parts]
     return rewriter.change(node, "SequenceConstruct", parts, {})
 
 

@@ -14,18 +14,17 @@ from onnxpass.analysis.graphs import (
     check_limits,
     describe,
     is_pinned,
-    sorted_nodes,
     subgraphs,
 )
 from onnxpass.collector import collection_paused
 from onnxpass.errors import OnnxPassError, PassError, one_line
 from onnxpass.passes.base import Report, Result
+from onnxpass.passes.rewriting.preparing import prepare
 from onnxpass.passes.rewriting.rewriter import Rewriter
 from onnxpass.passes.rewriting.steps import Step
 from onnxpass.passes.rollback import restored_on_error
 
 _MAX_ROUNDS = 32
-_FIRST_IR_WITH_CONSTANT_INITIALIZERS = 4
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -42,7 +41,7 @@ def run_steps(model: ir.Model, steps: Sequence[Step]) -> Result[RewriteReport]:
     check_limits(model)
     nodes_before, driver = _count_nodes(model), _Driver(model, steps)
     with collection_paused(), restored_on_error(model):
-        notes = _prepare(model)
+        notes = prepare(model)
         try:
             is_settled = driver.run()
         except OnnxPassError:
@@ -56,7 +55,7 @@ def run_steps(model: ir.Model, steps: Sequence[Step]) -> Result[RewriteReport]:
         nodes_before=nodes_before,
         nodes_after=_count_nodes(model),
         rewrites={step.name: driver.counts[step.name] for step in steps if driver.counts[step.name]},
-        notes=notes,
+        notes=(*notes, *(note for step in steps for note in step.notes)),
         warnings=() if is_settled else (f"still changing after {_MAX_ROUNDS} rounds; run the pass again",),
     )
     return Result(model, bool(report.rewrites or notes), report)
@@ -68,22 +67,6 @@ def _count_nodes(model: ir.Model) -> int:
 
 def _called_functions(model: ir.Model) -> set[ir.OperatorIdentifier]:
     return model.functions.keys() & map(ir.Node.op_identifier, all_nodes(model)) if model.functions else set()
-
-
-def _prepare(model: ir.Model) -> tuple[str, ...]:
-    notes = []
-    for graph in list(all_graphs(model)):
-        if (order := sorted_nodes(graph)) != list(graph):
-            graph.extend(order)
-            notes.append("sorted nodes that came before their operands")
-    if model.ir_version < _FIRST_IR_WITH_CONSTANT_INITIALIZERS:
-        # Such a file has to list its weights as inputs, though no caller may override them.
-        model.ir_version = _FIRST_IR_WITH_CONSTANT_INITIALIZERS
-        inputs = [value for value in model.graph.inputs if not value.is_initializer()]
-        model.graph.inputs.clear()
-        model.graph.inputs.extend(inputs)
-        notes.append(f"raised the IR version to {model.ir_version}, in which weights need not be inputs")
-    return tuple(dict.fromkeys(notes))
 
 
 def _drop_abandoned(model: ir.Model, called: set[ir.OperatorIdentifier]) -> None:

@@ -1,10 +1,12 @@
 """Telling repeated layers apart, so that a rewrite does not make one of them differ from the rest."""
 
 import re
+from collections import Counter
 from collections.abc import Hashable
 
 import onnx_ir as ir
 
+from onnxpass.analysis.graphs import nested_graphs
 from onnxpass.analysis.scopes import scope_of, source_line
 from onnxpass.analysis.shapes.facts import UnknownError
 from onnxpass.errors import InputError
@@ -25,6 +27,26 @@ def role_of(node: ir.Node) -> Hashable:
     """What a node has in common with its peers in other layers, or None if it lies in no numbered layer."""
     blanked, indices = _INDEX.subn("*", _path_of(node) or "")
     return (blanked, node.op_type, source_line(node)) if indices else None
+
+
+class Peers:
+    """Groups the nodes that do the same job in each layer, as a sweep asks about them in order."""
+
+    def __init__(self) -> None:
+        self._layer_counts: dict[tuple[ir.Graph, str], Counter[Hashable]] = {}
+        self._asked: Counter[Hashable] = Counter()
+
+    def group_of(self, node: ir.Node, root: ir.Graph) -> tuple[Hashable, int]:
+        """A key that the node shares with one node of each other layer, and the number of layers."""
+        if (role := role_of(node)) is None:
+            return node, 1
+        if (root, node.op_type) not in self._layer_counts:
+            alike = (n for graph in nested_graphs(root) for n in graph if n.op_type == node.op_type)
+            places = {(role_of(peer), _path_of(peer)) for peer in alike}
+            self._layer_counts[root, node.op_type] = Counter(role for role, _ in places)
+        place = (root, role, _path_of(node))
+        self._asked[place] += 1  # One line of source can make several nodes.
+        return (root, role, self._asked[place]), self._layer_counts[root, node.op_type][role] or 1
 
 
 def fusable_producer(node: ir.Node, *op_types: str) -> ir.Node:

@@ -12,10 +12,12 @@ from onnxpass.analysis.constants import tensor_key
 from onnxpass.analysis.effects import Purity
 from onnxpass.analysis.graphs import captures, nested_graphs, subgraphs
 from onnxpass.analysis.scopes import inherit_origin
-from onnxpass.analysis.shapes.facts import Operation, known
+from onnxpass.analysis.shapes.facts import Operation, UnknownError, known
 from onnxpass.analysis.shapes.inference import Inference, opset_of
 from onnxpass.passes.editing import Names, detach, values_of
 from onnxpass.passes.rewriting.values import is_literal, is_needed
+
+_FIRST_OPSET_WITH_INTEGER_CONSTANTS = 9
 
 
 class _NameTable:
@@ -80,7 +82,7 @@ class Rewriter:
         return node.graph is not None and node not in self.removed
 
     def is_name_unique(self, value: ir.Value) -> bool:
-        """Sibling subgraphs may reuse a name, which then cannot move outwards or upwards."""
+        """Sibling subgraphs may reuse a name, which then cannot move outwards."""
         return self._names.counts[value.name] <= 1
 
     def fresh_name(self, wanted: str) -> str:
@@ -148,10 +150,20 @@ class Rewriter:
         """Constants are initializers of the main graph. A body has none, and holds them as nodes."""
         return self.root if self.root is self.model.graph else known(reader.graph)
 
-    def integers(self, reader: ir.Node, numbers: Sequence[int], role: str) -> ir.Value:
-        return self.constant(
-            reader, ir.Tensor(np.array(numbers, np.int64)), f"{reader.outputs[0].name}_{role}"
+    def can_store(self, node: ir.Node, dtype: ir.DataType | None) -> bool:
+        """Whether a constant of this type can stand in for the node or its operands."""
+        if self.opset >= _FIRST_OPSET_WITH_INTEGER_CONSTANTS or (dtype and dtype.is_floating_point()):
+            return True
+        main = self.model.graph
+        return node.graph is main or (
+            self.root is main and not any(v.is_graph_output() for v in node.outputs)
         )
+
+    def integers(self, reader: ir.Node, numbers: Sequence[int], role: str) -> ir.Value:
+        if not self.can_store(reader, ir.DataType.INT64):
+            raise UnknownError
+        tensor = ir.Tensor(np.array(numbers, np.int64))
+        return self.constant(reader, tensor, f"{reader.outputs[0].name}_{role}")
 
     def share_literal(self, value: ir.Value) -> ir.Value:
         """The first value in this graph that holds the same literal, which may be `value`."""
@@ -188,7 +200,7 @@ class Rewriter:
         graph = known(node.graph)
         for old, new in zip(node.outputs, values, strict=False):
             if old.is_graph_output():
-                if not self._can_become_output(graph, old, new):
+                if new.producer() is None or new.graph is not graph or new.is_graph_output():
                     if node.op_type == "Identity":
                         return False
                     (new,) = self.insert(node, "Identity", [new], names=[old.name or ""])
@@ -198,15 +210,6 @@ class Rewriter:
             self._redirect(old, new)
         self.remove(node)
         return True
-
-    def _can_become_output(self, graph: ir.Graph, old: ir.Value, new: ir.Value) -> bool:
-        node = new.producer()
-        return (
-            node is not None
-            and node.graph is graph
-            and not new.is_graph_output()
-            and self.is_name_unique(old)
-        )
 
     def _take_output(self, graph: ir.Graph, old: ir.Value, new: ir.Value) -> None:
         if graph not in self._output_positions:

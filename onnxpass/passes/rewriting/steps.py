@@ -15,6 +15,7 @@ class Step:
     """One kind of rewrite. An instance serves one run. Each method returns how much it changed."""
 
     name: ClassVar[str]
+    notes: tuple[str, ...] = ()
 
     def start_round(self, rewriter: Rewriter) -> int:
         return 0
