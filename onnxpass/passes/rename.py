@@ -37,11 +37,13 @@ class Rename(Pass):
                 value.name = free.fresh(value.name or "")
         for value, name in wanted.items():
             value.name = name
-        return Result(model, bool(wanted), RenameReport(renamed=len(wanted)))
+        absent = [old for old in self.names if old not in public]
+        warnings = tuple(f"nothing is called {old!r}; {self.names[old]!r} exists already" for old in absent)
+        return Result(model, bool(wanted), RenameReport(renamed=len(wanted), warnings=warnings))
 
     def _check(self, public: Mapping[str, ir.Value]) -> None:
         if not self.names:
-            raise InputError("rename needs pairs such as old=new")
+            raise InputError("give pairs such as old=new")
         for old, new in self.names.items():
             if not new:
                 raise InputError(f"{old!r} cannot have an empty name; write {old}=NAME")

@@ -48,7 +48,7 @@ class SetDims(Pass):
 
     def _sizes(self, model: ir.Model) -> dict[_Axis, int]:
         if not self.dims:
-            raise InputError(f"set-dims needs sizes such as batch=1; {_choices(model)}")
+            raise InputError(f"give sizes such as batch=1; {_choices(model)}")
         sizes: dict[_Axis, int] = {}
         for key, size in self.dims.items():
             if not 0 <= size < 2**63:

@@ -24,7 +24,9 @@ def test_names_may_be_swapped_or_taken_from_inner_values(names, first, second, r
 
 
 def test_a_second_run_changes_nothing():
-    assert not Rename("a=x")(Rename("a=x")(difference())).modified
+    second = Rename("a=x")(Rename("a=x")(difference()))
+    assert not second.modified
+    assert "nothing is called 'a'" in second.report.warnings[0]
 
 
 @pytest.mark.parametrize(

@@ -42,7 +42,7 @@ def test_an_output_is_fixed_by_inference_before_its_name():
         ("batch=-1", "not a size"),
         ("x[2]=1", "has no axis 2"),
         ("batch=1,x[0]=2", "two sizes"),
-        ("", "needs sizes"),
+        ("", "give sizes"),
     ],
 )
 def test_bad_sizes_are_refused(dims, message):
