@@ -1,6 +1,7 @@
 """Run the README's command on a pretend terminal, and draw what it prints as docs/run.svg."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -29,7 +30,9 @@ def main():
     console = Console(record=True, width=COLUMNS, force_terminal=True)
     console.print(Text(f"$ onnxpass {ARGUMENTS}\n", "bold"))
     console.print(Text.from_ansi(printed.rstrip()))
-    console.save_svg(str(DOCS / "run.svg"), title="onnxpass", unique_id="run")
+    picture = console.export_svg(title="onnxpass", unique_id="run")
+    without_web_fonts = re.sub(r"\s*@font-face \{.*?\}", "", picture, flags=re.DOTALL)
+    (DOCS / "run.svg").write_text(without_web_fonts, encoding="utf-8")
 
 
 if __name__ == "__main__":

@@ -102,10 +102,10 @@ def reader_for(hint: Any) -> Reader:
     if origin is Annotated:
         return next((a for a in arguments if isinstance(a, Reader)), None) or reader_for(arguments[0])
     if origin is Literal:
-        choices = {str(choice): choice for choice in arguments}
+        choices = {str(choice).lower(): choice for choice in arguments}
         return Reader(
             " or ".join(filter(None, (", ".join([*choices][:-1]), [*choices][-1]))),
-            lambda value: choices[str(value)],
+            lambda value: choices[str(value).lower()],
         )
     if origin in (typing.Union, types.UnionType) and len(arguments) == 2 and type(None) in arguments:
         inner = reader_for(arguments[arguments[0] is type(None)])

@@ -118,7 +118,7 @@ class _Expected:
             name,
             range(schema.min_input, schema.max_input + 1),
             range(schema.min_output, schema.max_output + 1),
-            {key: ir.AttributeType(a.type.value) for key, a in schema.attributes.items()},
+            {key: ir.AttributeType[str(a.type).rpartition(".")[2]] for key, a in schema.attributes.items()},
             frozenset(key for key, a in schema.attributes.items() if a.required),
         )
 

@@ -107,7 +107,8 @@ def _load_installed(entry: importlib.metadata.EntryPoint) -> PassClass:
 
 
 def _subclasses(cls: type) -> Iterator[PassClass]:
-    for subclass in cls.__subclasses__():
+    subclasses: list[PassClass] = cls.__subclasses__()
+    for subclass in subclasses:
         yield subclass
         yield from _subclasses(subclass)
 

@@ -4,13 +4,14 @@ The last layer of a stack often differs from the others only in that. With stand
 share their body, and computes an output that goes unused.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import onnx_ir as ir
 
 from onnxpass.analysis.graphs import subgraphs
 from onnxpass.analysis.scopes import absolute_scope, relative_scope, scope_of, set_scope
-from onnxpass.passes.editing import successor_of
+from onnxpass.analysis.targets import references_of
+from onnxpass.passes.to_functions.roles import Roles
 from onnxpass.passes.to_functions.wiring import Instance, Wiring
 
 # A stand-in must not fail where the model ran before. These accept a tensor of any shape...
@@ -55,24 +56,27 @@ def _is_read_outside(node: ir.Node, instance: Instance) -> bool:
 def _add_stand_ins(
     instance: Instance, template: Instance, part: list[ir.Node], wiring: Wiring
 ) -> list[ir.Node]:
-    twins: dict[ir.Value | None, ir.Value | None] = {None: None}
+    twins: dict[ir.Value, ir.Value] = {}
     for theirs, ours in zip(part, instance.order, strict=True):
-        twins.update(zip(template.core[theirs], instance.core[ours], strict=True))
-        twins.update(zip(theirs.outputs, ours.outputs, strict=True))
+        pairs = zip(
+            (*template.core[theirs], *theirs.outputs), (*instance.core[ours], *ours.outputs), strict=True
+        )
+        twins |= {
+            old: new
+            for old, new in pairs
+            if old is not None and new is not None and old not in wiring.roles.literals
+        }
     present = set(part)
     missing = [node for node in template.core if node not in present]
-    for node in missing:
-        twins.update({value: value for value in node.inputs if value in wiring.roles.literals})
-        if not _is_safe(node, twins, wiring):
-            return []
-        alike = all(_looks_alike(value, twins[value]) for value in node.inputs if value is not None)
-        twins.update({v: successor_of(v) if alike else ir.Value(name=v.name) for v in node.outputs})
+    if not _can_all_run(missing, twins, wiring.roles):
+        return []
 
     added = []
     for node in missing:
-        outputs = [twin for value in node.outputs if (twin := twins[value]) is not None]
+        inputs = [None if value is None else twins.get(value, value) for value in node.inputs]
+        twins |= {value: ir.Value(name=value.name, type=value.type) for value in node.outputs}
         added.append(
-            ir.Node("", node.op_type, [twins[v] for v in node.inputs], node.attributes, outputs=outputs)
+            ir.Node("", node.op_type, inputs, node.attributes, outputs=[twins[v] for v in node.outputs])
         )
         relative = relative_scope(scope_of(node), template.region.scope)
         set_scope(added[-1], absolute_scope(relative, instance.region.scope))
@@ -81,27 +85,23 @@ def _add_stand_ins(
     return added
 
 
-def _is_safe(node: ir.Node, twins: dict[ir.Value | None, ir.Value | None], wiring: Wiring) -> bool:
-    if node.domain != "" or subgraphs(node) or not wiring.roles.purity.is_pure(node):
-        return False
-    if any(attribute.is_ref() for attribute in node.attributes.values()):
-        return False
-    for index, value in enumerate(node.inputs):
-        if value is None or value in wiring.roles.literals:
-            continue
-        twin = twins.get(value)
-        if twin is None or (None not in (twin.dtype, value.dtype) and twin.type != value.type):
+def _can_all_run(missing: Sequence[ir.Node], twins: Mapping[ir.Value, ir.Value], roles: Roles) -> bool:
+    """Whether the template's `missing` nodes, which ran on its values, also run on those values' twins."""
+    same_shape: dict[ir.Value, bool] = {}
+    for node in missing:
+        if node.domain != "" or subgraphs(node) or not roles.purity.is_pure(node) or references_of(node):
             return False
-        if node.op_type not in _ANY_SHAPE:
-            known = value.shape is not None and not value.shape.has_unknown_dim()
-            if (
-                not known
-                or not _looks_alike(value, twin)
-                or (index > 0 and node.op_type not in _ONLY_DATA_OPERANDS)
-            ):
+        data = {index: v for index, v in enumerate(node.inputs) if v is not None and v not in roles.literals}
+        for value in set(data.values()).difference(same_shape):
+            if value not in twins:
                 return False
+            theirs, ours = roles.inference.fact(value), roles.inference.fact(twins[value])
+            if ours.dtype in (None, ir.DataType.STRING) or ours.dtype != theirs.dtype:
+                return False
+            same_shape[value] = ours.shape is not None and ours.shape == theirs.shape
+        fits = all(same_shape[value] for value in data.values())
+        is_steered = max(data, default=0) > 0 and node.op_type not in _ONLY_DATA_OPERANDS
+        if node.op_type not in _ANY_SHAPE and (is_steered or not fits):
+            return False
+        same_shape |= dict.fromkeys(node.outputs, fits)
     return True
-
-
-def _looks_alike(value: ir.Value, twin: ir.Value | None) -> bool:
-    return twin is not None and (twin.type, twin.shape) == (value.type, value.shape)

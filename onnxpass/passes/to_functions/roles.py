@@ -1,13 +1,18 @@
 """What part each value plays: a literal, a weight, a size or an activation."""
 
 import enum
+import functools
 from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
 import onnx_ir as ir
 
 from onnxpass.analysis.constants import constant_value, is_constant_node, is_literal
 from onnxpass.analysis.effects import Purity
 from onnxpass.analysis.graphs import callees_first, nested_graphs, operands, subgraphs
+
+if TYPE_CHECKING:
+    from onnxpass.analysis.shapes.inference import Inference
 
 # A longer chain of size arithmetic is cut here, so that what is cloned into each body stays small.
 _DEEPEST_ARITHMETIC = 24
@@ -40,7 +45,7 @@ class Roles:
     def __init__(self, model: ir.Model) -> None:
         self.purity = Purity(model)
         self.literals: dict[ir.Value, ir.TensorProtocol] = {}
-        self._functions = model.functions
+        self._model = model
         self._opset = model.opset_imports.get("", 0)
         self._roles: dict[ir.Value | None, Role] = {None: Role.LITERAL}
         self._depths: dict[ir.Value | None, int] = {}
@@ -50,6 +55,18 @@ class Roles:
                     self._add_constant(value)
                 for node in graph:
                     self._add_node(node)
+
+    @functools.cached_property
+    def inference(self) -> "Inference":
+        """Types and shapes that are sure to hold. Few models need them, so they are found on demand."""
+        from onnxpass.analysis.shapes.inference import Inference, opset_of
+
+        inference = Inference(self._model)
+        inference.walk(self._model.graph, opset_of(self._model.graph))
+        for function in reversed(callees_first(self._model)):
+            inference.enter(function)
+            inference.walk(function.graph, opset_of(function.graph))
+        return inference
 
     def of(self, value: ir.Value | None) -> Role:
         return self._roles.get(value, Role.ACTIVATION)
@@ -95,7 +112,7 @@ class Roles:
         return self._opset >= 9 or tensor.dtype.is_floating_point() or not value.is_initializer()
 
     def _add_node(self, node: ir.Node) -> None:
-        if (function := self._functions.get(node.op_identifier())) is not None:
+        if (function := self._model.functions.get(node.op_identifier())) is not None:
             for formal, actual in zip(function.inputs, node.inputs, strict=False):
                 role = self.of(actual)
                 self._roles.setdefault(formal, Role.SIZE if role is Role.LITERAL else role)

@@ -222,3 +222,16 @@ def test_integers_stay_inputs_where_a_constant_cannot_hold_them():
         CLASSES_BY_PATH,
     )
     assert outline(model)[1] == [2]
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "op"), [("float", "int64", "Sqrt"), ("string", "string", "Cast<to=1>")]
+)
+def test_no_node_is_added_that_a_layers_type_could_make_fail(first, second, op):
+    model = parse_model(
+        f"""g ({first}[4] x, {second}[4] z) => ({first}[4] y, float[4] extra, {second}[4] w) {{
+            ["b.0"] t = Identity(x) ["b.0"] extra = {op}(t) ["b.0"] y = Identity(t)
+            ["b.1"] u = Identity(z) ["b.1"] w = Identity(u) }}""",
+        CLASSES_BY_PATH,
+    )
+    assert len(ToFunctions("Block")(model).report.functions) == 2
