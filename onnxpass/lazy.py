@@ -1,5 +1,6 @@
 """Imports that wait until they are needed: a package's public names, and the optional extras."""
 
+import functools
 import importlib
 import sys
 from collections.abc import Callable, Mapping
@@ -15,7 +16,10 @@ def lazy_names(
     def get(name: str) -> object:
         if name not in homes:
             raise AttributeError(f"module {package!r} has no attribute {name!r}")
-        module = importlib.import_module(f"{package}.{homes[name] or name}")
+        try:
+            module = importlib.import_module(f"{package}.{homes[name] or name}")
+        except InputError as missing_extra:  # Not yet: help() and `import *` touch every name.
+            return functools.partial(_refuse, str(missing_extra))
         return getattr(module, name) if homes[name] else module
 
     return get, lambda: sorted({*vars(sys.modules[package]), *homes})
@@ -30,3 +34,7 @@ def require(module: str, *, extra: str, purpose: str) -> None:
             f"{purpose} needs {module} ({error}); run `pip install {module}`, "
             f"or install onnxpass with its [{extra}] extra"
         ) from error
+
+
+def _refuse(message: str, /, *_: object, **__: object) -> None:
+    raise InputError(message)
