@@ -4,9 +4,11 @@ import collections
 import dataclasses
 import enum
 import inspect
+import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 import torch
 
@@ -64,21 +66,34 @@ def annotated_members(module: torch.nn.Module) -> dict[str, ir.Attr]:
     """The members that the class annotates and the instance sets, where an attribute can hold them."""
     attributes = {}
     for base in reversed(type(module).__mro__):
-        for name in inspect.get_annotations(base) if base not in torch.nn.Module.__mro__ else ():
+        annotations = {} if base in torch.nn.Module.__mro__ else inspect.get_annotations(base)
+        for name, annotation in annotations.items():
             value = None if name.startswith("_") else getattr(module, name, None)
             if not _is_weight(module, name, base) and (attribute := as_attribute(name, value)) is not None:
-                attributes[name] = attribute
+                attributes[name] = _as_annotated(attribute, annotation)
     return attributes
 
 
+def _as_annotated(attribute: ir.Attr, annotation: object) -> ir.Attr:
+    """`scale: float = 1` and an empty `list[str]` get the type that other instances give that attribute."""
+    words = set(re.findall(r"\w+", str(annotation)))  # It may be text already, and nested in any way.
+    if "float" in words and attribute.type == ir.AttributeType.INT:
+        return ir.AttrFloat32(attribute.name, float(attribute.as_int()))
+    if "float" in words and attribute.type == ir.AttributeType.INTS:
+        return ir.AttrFloat32s(attribute.name, list(map(float, attribute.as_ints())))
+    if "str" in words and attribute.type == ir.AttributeType.INTS and not attribute.as_ints():
+        return ir.AttrStrings(attribute.name, [])
+    return attribute
+
+
 def as_attribute(name: str, value: Any) -> ir.Attr | None:
-    value = value.value if isinstance(value, enum.Enum) else value
+    value = _plain(value)
     if isinstance(value, torch.Tensor):
         return ir.AttrTensor(name, internals.onnx_tensor(value.detach()))
     if isinstance(value, torch.dtype):
         return ir.AttrInt64(name, int(internals.onnx_dtype(value)))
     is_list = isinstance(value, list | tuple)
-    items = list(value) if is_list else [value]
+    items = list(map(_plain, value)) if is_list else [value]
     if all(isinstance(item, int) for item in items):
         return ir.AttrInt64s(name, list(map(int, items))) if is_list else ir.AttrInt64(name, int(value))
     if all(isinstance(item, int | float) for item in items):
@@ -88,6 +103,12 @@ def as_attribute(name: str, value: Any) -> ir.Attr | None:
     if all(isinstance(item, torch.Tensor) for item in items):
         return ir.AttrTensors(name, [internals.onnx_tensor(item.detach()) for item in items])
     return None
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, np.generic | np.ndarray):
+        return value.tolist()
+    return value.value if isinstance(value, enum.Enum) else value
 
 
 def _is_weight(module: torch.nn.Module, name: str, annotator: type) -> bool:

@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 import torch
 from torch import nn, randn
@@ -191,3 +192,23 @@ def test_a_call_that_raises_and_is_caught():
     proto = export(module, randn(2, 4), export_modules_as_functions=True)
     assert function_names(proto) == ["Block", "Linear", "Net"]
     assert_agrees(proto, module, randn(2, 4))
+
+
+def test_an_attribute_has_its_annotations_type_in_every_call():
+    class Core(nn.Module):
+        scale: float
+        bounds: "list[float]"
+        tags: list[str]
+        heads: int
+
+        def __init__(self, *values):
+            super().__init__()
+            self.scale, self.bounds, self.tags, self.heads = values
+
+        def forward(self, x):
+            return x.relu()
+
+    module = nn.Sequential(Core(1, [0, 1], [], np.int64(2)), Core(0.5, [0.5], ["last"], 3))
+    first, second = calls(export(module, randn(2), export_modules_as_functions={Core}).graph, "Core")
+    assert [a.type for a in first.attribute] == [a.type for a in second.attribute]
+    assert attributes(first) == {"scale": 1.0, "bounds": [0.0, 1.0], "tags": [], "heads": 2}
