@@ -14,7 +14,7 @@ from onnxpass.exporter import dynamic, finishing, internals, selection
 from onnxpass.exporter.custom_ops import declared_translations
 from onnxpass.exporter.diagnostics import diagnosed
 from onnxpass.exporter.example import Example
-from onnxpass.exporter.program import Destination, ONNXProgram
+from onnxpass.exporter.program import Destination, ONNXProgram, check_destination
 from onnxpass.exporter.request import Request
 from onnxpass.exporter.tracing import trace
 from onnxpass.exporter.warning import warn
@@ -76,18 +76,16 @@ def export(
         VerificationError: `verify` found a difference.
     """
     is_program = isinstance(model, torch.export.ExportedProgram)
-    if not is_program and not isinstance(model, torch.nn.Module | torch.jit.ScriptFunction):
-        raise InputError(
-            f"export takes a torch.nn.Module or an ExportedProgram, not a {type(model).__name__}"
-        )
+    if not is_program:
+        _check_module(model)
+    if f is not None:
+        check_destination(f, external_data)
     if hasattr(model, "example_arguments") and isinstance(args, tuple) and not args and not kwargs:
         args, kwargs = model.example_arguments()
         input_names, output_names = input_names or model.input_names(), output_names or model.output_names()
         dynamic_shapes = dynamic_shapes or model.dynamic_shapes()
     example = _example(model, args, kwargs, input_names, output_names)
-    output_axes = dynamic.read_axes(example, dynamic_axes) if dynamic_axes is not None else {}
-    if dynamic_shapes is not None:
-        dynamic.read_shapes(example, dynamic_shapes, model)
+    output_axes = dynamic.read_both(example, dynamic_axes, dynamic_shapes, model)
     dynamic.separate_unequal_axes(example)
 
     pipeline = Pipeline(passes or ())
@@ -99,7 +97,7 @@ def export(
         if is_program
         else selection.select(model, export_modules_as_functions, _plugins(pipeline)),
         opset=_opset(opset_version),
-        custom_opsets=custom_opsets or {},
+        custom_opsets=_custom_opsets(custom_opsets or {}),
         translations=declared_translations() | _translations(custom_translation_table or {}),
         training=_mode(training),
         dynamo=_uses_dynamo(model, dynamo, fallback),
@@ -144,6 +142,18 @@ def export(
     return program
 
 
+def _check_module(model: Any) -> None:
+    if not isinstance(model, torch.nn.Module | torch.jit.ScriptFunction):
+        raise InputError(
+            f"export takes a torch.nn.Module or an ExportedProgram, not a {type(model).__name__}"
+        )
+    weights = (
+        [*model.named_parameters(), *model.named_buffers()] if isinstance(model, torch.nn.Module) else []
+    )
+    if lazy := [name for name, weight in weights if torch.nn.parameter.is_lazy(weight)]:
+        raise InputError(f"{lazy[0]} is lazy and has no value yet; run the module once before you export it")
+
+
 def _example(model: Any, args: Any, kwargs: Any, input_names: Any, output_names: Any) -> Example:
     if isinstance(model, torch.export.ExportedProgram):
         if (args is None or (isinstance(args, tuple) and not args)) and not kwargs:
@@ -181,6 +191,14 @@ def _opset(version: int | None) -> int:
     if version is not None and (not isinstance(version, int) or not _OLDEST_OPSET <= version <= newest):
         raise InputError(f"opset_version takes a number from {_OLDEST_OPSET} to {newest}, not {version!r}")
     return version or internals.DEFAULT_OPSET
+
+
+def _custom_opsets(versions: Any) -> Mapping[str, int]:
+    if not isinstance(versions, Mapping) or not all(type(v) is int and v > 0 for v in versions.values()):
+        raise InputError(f"custom_opsets takes a dict from domains to versions, not {versions!r}")
+    if {"", "ai.onnx"} & set(versions):
+        raise InputError("custom_opsets cannot set the version of ONNX's own ops; use opset_version")
+    return versions
 
 
 def _mode(training: Any) -> bool | None:

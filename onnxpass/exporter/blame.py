@@ -50,7 +50,8 @@ def export_error(error: BaseException, model: object, step: str, way_out: str) -
             places = _FRAME.findall(node.meta["stack_trace"])
             line = next((f"{f}:{n}" for f, n in reversed(places) if not is_library_file(f)), line)
     cause = str(chain[-1]).strip().split("\n\n")[0]
-    reason = f"{type(chain[-1]).__name__}: {one_line(Exception(cause), 300).rstrip('.')}"
+    kind = "" if isinstance(chain[-1], ExportError) else f"{type(chain[-1]).__name__}: "
+    reason = f"{kind}{one_line(Exception(cause), 300).rstrip('.')}"
     return ExportError(f"{module}{f' at {line}' if line else ''} could not be {step}: {reason}; {way_out}")
 
 

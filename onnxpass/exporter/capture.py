@@ -9,11 +9,12 @@ from typing import Any
 import torch
 from torch.export import Dim
 
-from onnxpass.errors import one_line
+from onnxpass.errors import ExportError, one_line
 from onnxpass.exporter import internals
 from onnxpass.exporter.example import Example, Input
 from onnxpass.exporter.flat import Flat, as_tensor
 from onnxpass.exporter.resizing import Resizer, Sizes
+from onnxpass.exporter.state import detach_weights, preserved
 from onnxpass.exporter.warning import warn
 
 logger = logging.getLogger(__name__)
@@ -135,7 +136,12 @@ def _capture(
         shapes.append(Dim.AUTO if leaf.is_dynamic_int else axes or None)
         values.append(leaf.value if leaf.is_dynamic_int else as_tensor(tensors.get(leaf.path, leaf.value)))
     dynamic_shapes = (tuple(shapes),) if any(shapes) else None
-    program = internals.capture(Flat(model, example, inputs), tuple(values), dynamic_shapes, strict=strict)
+    with preserved(model, training=None):  # One attempt must not see what the last left behind.
+        flat = Flat(model, example, inputs)
+        program = internals.capture(flat, tuple(values), dynamic_shapes, strict=strict)
+    if any(map(internals.is_fake, program.constants.values())):  # Converting it could crash the process.
+        raise ExportError("capture lost the values of a tensor; write `.detach()` in place of `.data`")
+    detach_weights(program)
     # A dynamic int that the model fixes is a constant of the program.
     pairs = zip(inputs, internals.user_inputs(program), strict=True)
     kept = [leaf for leaf, value in pairs if isinstance(value, torch.Tensor | torch.SymInt)]

@@ -13,7 +13,7 @@ from onnx_ir.passes.common import InlinePass, RemoveUnusedFunctionsPass
 
 from onnxpass.analysis.graphs import PINNED, all_nodes, nested_graphs
 from onnxpass.errors import ExportError
-from onnxpass.exporter import internals, lowering, recording
+from onnxpass.exporter import corrections, internals, lowering, recording
 from onnxpass.exporter.custom_ops import declared_functions
 from onnxpass.exporter.flat import ROOT, without_root
 from onnxpass.exporter.sizes import localize_sizes
@@ -27,7 +27,8 @@ Translations = Mapping[Any, Callable[..., Any]]
 
 def convert(program: Any, opset: int, translations: Translations) -> tuple[ir.Model, Any]:
     """The model, in torch's own opset, and the decomposed program that it was translated from."""
-    registry = internals.registry_for(opset, {recording.mark: recording.translate_mark, **translations})
+    ours = {recording.mark: recording.translate_mark, **corrections.TRANSLATIONS}
+    registry = internals.registry_for(opset, {**ours, **translations})
     logger.info("decomposing")
     program = internals.decompose(program, registry)
     _drop_root_from_scopes(program.graph_module)

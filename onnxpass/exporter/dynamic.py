@@ -90,6 +90,8 @@ def named_axes(dynamic_axes: DynamicAxes) -> dict[str, dict[int, Any]]:
     for key, axes in dynamic_axes.items():
         if not isinstance(axes, Mapping | list | tuple | None) or not all(type(a) is int for a in axes or ()):
             raise InputError(f"dynamic_axes[{key!r}] takes {{axis: name}} or [axis, ...], not {axes!r}")
+        if isinstance(axes, Mapping) and not all(_is_name(name) for name in axes.values()):
+            raise InputError(f"dynamic_axes[{key!r}] takes a name for each axis, not {axes!r}")
         listed = {axis: f"{key}_dynamic_axes_{count}" for count, axis in enumerate(axes or (), 1)}
         named[key] = dict(axes) if isinstance(axes, Mapping) else listed
     return named
@@ -111,6 +113,30 @@ def read_shapes(example: Example, dynamic_shapes: Any, model: Any) -> None:
     for path, spec in dynamic_shapes:
         if path:
             reader.read(path, spec)
+
+
+def read_both(
+    example: Example, dynamic_axes: DynamicAxes | None, dynamic_shapes: Any, model: Any
+) -> dict[str, dict[int, str]]:
+    """Mark the axes of either, and return the outputs'. Where both have an axis, `dynamic_shapes` leads."""
+    outputs = {} if dynamic_axes is None else read_axes(example, dynamic_axes)
+    if dynamic_shapes is None:
+        return outputs
+    named = [leaf.axes for leaf in example.inputs]
+    for leaf in example.inputs:
+        leaf.axes = {}
+    read_shapes(example, dynamic_shapes, model)
+    for leaf, axes in zip(example.inputs, named, strict=True):
+        for index, axis in axes.items():
+            shaped = leaf.axes.setdefault(index, axis)
+            if shaped.name == _default_name(leaf, index):
+                leaf.axes[index] = dataclasses.replace(shaped, name=axis.name, required=True)
+            elif shaped.name != axis.name:
+                warn(
+                    f"dynamic_shapes names axis {index} of {leaf.name!r} {shaped.name!r}, "
+                    f"so the name {axis.name!r} from dynamic_axes is not used there"
+                )
+    return outputs
 
 
 def separate_unequal_axes(example: Example) -> None:
@@ -222,7 +248,7 @@ class _Reader:
                 raise self._error(leaf.path, f"names axis {index}, and the example has {rank} axes")
             if isinstance(size, int) and size != leaf.value.shape[index]:
                 raise self._error(leaf.path, f"fixes axis {index} at {size}, which is not the example's size")
-            axis = _axis_of(size, f"{leaf.name}_dim_{index % rank}")
+            axis = _axis_of(size, _default_name(leaf, index % rank))
             if axis and leaf.axes.setdefault(index % rank, axis) != axis:
                 raise self._error(leaf.path, f"gives axis {index} two meanings; keep one")
             if axis and not axis.least <= leaf.value.shape[index] <= (axis.most or sys.maxsize):
@@ -269,6 +295,10 @@ class _Reader:
         return InputError(f"{self._argument} for {name!r} {complaint}")
 
 
+def _default_name(leaf: Input, index: int) -> str:
+    return f"{leaf.name}_dim_{index}"
+
+
 def _axis_of(size: Any, default_name: str) -> Axis | None:
     if size is None or isinstance(size, int) or size == Dim.STATIC:
         return None
@@ -279,6 +309,10 @@ def _axis_of(size: Any, default_name: str) -> Axis | None:
         return Axis(default_name, size.type != Dim.AUTO.type, size.min or 0, most)
     step = size.fn(1) - size.fn(0) if hasattr(size, "fn") else 1
     return Axis(size.__name__, True, int(size.min), most, step)
+
+
+def _is_name(size: Any) -> bool:
+    return isinstance(size, Dim | _Hint | str) and size != ""
 
 
 def _is_axes(spec: Any) -> bool:

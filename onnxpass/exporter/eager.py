@@ -1,6 +1,5 @@
 """Running the user's module on real tensors, as the judge of what was exported."""
 
-import contextlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,7 +8,7 @@ import torch
 from onnxpass.exporter import internals, trees
 from onnxpass.exporter.example import Example
 from onnxpass.exporter.flat import flat_outputs
-from onnxpass.exporter.state import copy_buffers, preserved
+from onnxpass.exporter.state import preserved
 from onnxpass.verifier.compare import Array
 
 
@@ -18,11 +17,7 @@ def run_eagerly(
 ) -> list[Array]:
     """The module's outputs for the example with these leaves. The module is left as it was."""
     args, kwargs = example.call(values)
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(torch.no_grad())
-        if isinstance(module, torch.nn.Module):
-            stack.enter_context(preserved(module, training=training))
-            copy_buffers(module)
+    with torch.no_grad(), preserved(module, training=training, runs=True):
         return [as_array(tensor) for tensor in flat_outputs(module(*args, **kwargs))]
 
 

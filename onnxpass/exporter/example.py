@@ -3,7 +3,7 @@
 import collections
 import dataclasses
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -97,8 +97,9 @@ class Example:
 
 
 def read_names(argument: str, names: Sequence[str] | None) -> list[str]:
-    listed = list(names or ())
-    if isinstance(names, str) or not all(isinstance(name, str) and name for name in listed):
+    is_list = isinstance(names, Iterable | None) and not isinstance(names, str | set | frozenset)
+    listed = list(names or ()) if is_list else []
+    if not is_list or not all(isinstance(name, str) and name for name in listed):
         raise InputError(f"{argument} takes a list of names, not {names!r}")
     if repeated := [name for name, count in collections.Counter(listed).items() if count > 1]:
         raise InputError(f"{argument} has {repeated[0]!r} twice; give each its own name")

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import onnx_ir as ir
 
 from onnxpass import passes
-from onnxpass.errors import one_line
+from onnxpass.errors import ExportError, one_line
 from onnxpass.exporter import naming
 from onnxpass.exporter.functions import form_functions
 from onnxpass.exporter.request import Request, Traced
@@ -28,6 +28,8 @@ class Finish:
 
 
 def name(traced: Traced, request: Request) -> None:
+    if not traced.model.graph.outputs:
+        raise ExportError(f"{type(request.model).__name__} returns no tensor; return those that you need")
     naming.name_interface(traced.model, [leaf.name for leaf in traced.inputs], request.example.output_names)
     axes = [
         {index: traced.fixed.get(axis.name, axis.name) for index, axis in leaf.axes.items()}

@@ -5,12 +5,14 @@ from typing import Any
 
 import torch
 
+from onnxpass.errors import ExportError
 from onnxpass.exporter import internals, trees
 from onnxpass.exporter.example import Example, Input
 from onnxpass.exporter.resizing import Resizer
 
 # The user's module is this child. It is taken out of every name and scope again.
 ROOT = "onnxpass_root"
+_READ_DATA, _WRITE_DATA = torch.Tensor.data.__get__, torch.Tensor.data.__set__
 
 
 class Flat(torch.nn.Module):  # type: ignore[misc]
@@ -41,7 +43,19 @@ class Flat(torch.nn.Module):  # type: ignore[misc]
 
     def forward(self, *inputs: Any) -> tuple[Any, ...]:
         args, kwargs = self.arguments(inputs)
-        return flat_outputs(getattr(self, ROOT)(*args, **kwargs))
+        if torch.compiler.is_dynamo_compiling() or not internals.is_capturing():
+            return flat_outputs(getattr(self, ROOT)(*args, **kwargs))
+        with _DataAsDetach():
+            return flat_outputs(getattr(self, ROOT)(*args, **kwargs))
+
+
+class _DataAsDetach(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
+    """Older code writes `weight.data` for `weight.detach()`, and capture loses track of the former."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func == _WRITE_DATA:  # Capture would not see it, and go on with the old values.
+            raise ExportError("an assignment to `.data` cannot be traced, but one to a new variable can")
+        return args[0].detach() if func == _READ_DATA else func(*args, **(kwargs or {}))
 
 
 def flat_outputs(result: Any) -> tuple[Any, ...]:

@@ -12,6 +12,7 @@ from unittest import mock
 import onnx_ir as ir
 import onnxscript
 import torch
+from torch._subclasses import fake_tensor
 from torch.fx.experimental import proxy_tensor, recording, sym_node, symbolic_shapes
 from torch.onnx._internal.exporter import (
     _capture_strategies,
@@ -22,10 +23,8 @@ from torch.onnx._internal.exporter import (
     _schemas,
 )
 from torch.onnx._internal.fx.passes import type_promotion
-from torch.onnx._internal.torchscript_exporter import registration as _script_registration
 
 DEFAULT_OPSET: int = torch.onnx._constants.ONNX_DEFAULT_OPSET
-LOWEST_NATIVE_OPSET: int = _constants.TORCHLIB_OPSET
 
 _WARNINGS_ABOUT_TORCH_ITSELF = (
     r".*isinstance\(treespec, LeafSpec\)",
@@ -35,6 +34,7 @@ _WARNINGS_ABOUT_TORCH_ITSELF = (
 _SYMBOLIC_FILES = {module.__file__ for module in (torch, recording, sym_node, symbolic_shapes)}
 
 assume: Callable[[Any], None] = torch._check
+is_fake: Callable[[Any], bool] = fake_tensor.is_fake
 onnx_dtype: Callable[[torch.dtype], ir.DataType] = _core.torch_dtype_to_onnx_dtype
 onnx_tensor: Callable[[torch.Tensor], ir.TensorProtocol] = _core.TorchTensor
 
@@ -53,18 +53,10 @@ def user_inputs(program: Any) -> list[Any]:
     return [node.meta.get("val") for spec, node in pairs if spec.kind.name == "USER_INPUT"]
 
 
-def run(program: Any, inputs: Sequence[Any]) -> list[Any]:
-    """The user's outputs of a decomposed program, without its checks of the inputs' sizes."""
-    signature, weights, given = program.graph_signature, program.state_dict | program.constants, iter(inputs)
-    values = [next(given) if spec.target is None else weights[spec.target] for spec in signature.input_specs]
-    results = zip(signature.output_specs, program.graph_module(*values), strict=True)
-    return [result for spec, result in results if spec.kind.name == "USER_OUTPUT"]
-
-
 def registry_for(opset: int, translations: Mapping[Any, Callable[..., Any]]) -> Any:
-    registry = copy.copy(_standard_registry(max(opset, LOWEST_NATIVE_OPSET)))
+    registry = copy.copy(_standard_registry(max(opset, _constants.TORCHLIB_OPSET)))
     registry.functions = {op: list(options) for op, options in registry.functions.items()}
-    with _quiet(_registration.__name__):
+    with _quiet_registration():
         for op, translation in translations.items():
             registry.register_op(op, translation)
             if isinstance(translation, onnxscript.OnnxFunction):
@@ -199,18 +191,6 @@ def weight_stores(module: torch.nn.Module) -> list[dict[str, Any]]:
     return [module._parameters, module._buffers]
 
 
-@contextlib.contextmanager
-def script_symbolics(symbolics: Mapping[str, Callable[..., Any]]) -> Iterator[None]:
-    """Teach the TorchScript exporter some ops, for the length of the block."""
-    for name, symbolic in symbolics.items():
-        _script_registration.registry.register(name, 9, symbolic, custom=True)
-    try:
-        yield
-    finally:
-        for name in symbolics:
-            _script_registration.registry.unregister(name, 9)
-
-
 def script_constant(value: Any) -> Any:
     """The Python value of a TorchScript constant, and a list's items as TorchScript values."""
     helper = torch.onnx.symbolic_helper
@@ -239,15 +219,10 @@ def _exporting() -> Iterator[None]:
 
 @functools.cache
 def _standard_registry(opset: int) -> Any:
-    with _quiet(_registration.__name__):  # It warns of every torchvision op that it skips.
+    with _quiet_registration():
         return _registration.ONNXRegistry.from_torchlib(opset_version=opset)
 
 
-@contextlib.contextmanager
-def _quiet(name: str) -> Iterator[None]:
-    logger = logging.getLogger(name)
-    was_disabled, logger.disabled = logger.disabled, True
-    try:
-        yield
-    finally:
-        logger.disabled = was_disabled
+def _quiet_registration() -> Any:
+    """It warns of every torchvision op that it skips, and of every op that is registered again."""
+    return mock.patch.object(logging.getLogger(_registration.__name__), "disabled", True)

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -40,6 +40,10 @@ def warn_of_narrowed_axes(request: Request, captured: Captured, decomposed: Any)
             return from_model and not is_harmless(name)
         return from_model or _is_a_limit(condition)
 
+    for symbol in _squeezed_sizes(decomposed):
+        if names.get(symbol) in required:
+            _warn(names[symbol], "the model squeezes it, which ONNX does only at size 1")
+
     for symbol, name in names.items():
         for condition, file, line in captured.assumptions if name in required else ():
             if symbol not in condition.free_symbols or not condition.free_symbols <= names.keys():
@@ -51,6 +55,18 @@ def warn_of_narrowed_axes(request: Request, captured: Captured, decomposed: Any)
                 place = f" ({file}:{line})" if from_model else ""
                 _warn(name, f"the model was captured assuming {text}{place}, which is false at size {bad}")
                 break
+
+
+def _squeezed_sizes(program: Any) -> list[Any]:
+    """PyTorch leaves an axis of another size alone and so assumes nothing, but ONNX's Squeeze fails on it."""
+    sizes = []
+    for node in program.graph.nodes:
+        if node.target in (torch.ops.aten.squeeze.dim, torch.ops.aten.squeeze.dims):
+            tensor, axes = node.args[0].meta["val"], node.args[1]
+            sizes += [
+                tensor.shape[axis] for axis in ([axes] if isinstance(axes, int) else axes) if tensor.ndim
+            ]
+    return list(dict.fromkeys(internals.expression(size) for size in sizes if isinstance(size, torch.SymInt)))
 
 
 def _agrees_at_size_one(request: Request, captured: Captured, decomposed: Any, axis: str) -> bool:
@@ -65,9 +81,17 @@ def _agrees_at_size_one(request: Request, captured: Captured, decomposed: Any, a
     try:
         with warnings.catch_warnings(action="ignore"), torch.no_grad():
             expected = run_eagerly(request.model, request.example, resizer.values(sizes), request.training)
-            return compare(expected, [as_array(tensor) for tensor in internals.run(decomposed, inputs)]).close
+            return compare(expected, [as_array(tensor) for tensor in _run(decomposed, inputs)]).close
     except Exception:  # Whichever side failed, nothing shows that the branch is harmless.
         return False
+
+
+def _run(program: Any, inputs: Sequence[Any]) -> list[Any]:
+    """The user's outputs of a decomposed program, without its checks of the inputs' sizes."""
+    signature, weights, given = program.graph_signature, program.state_dict | program.constants, iter(inputs)
+    values = [next(given) if spec.target is None else weights[spec.target] for spec in signature.input_specs]
+    results = zip(signature.output_specs, program.graph_module(*values), strict=True)
+    return [result for spec, result in results if spec.kind.name == "USER_OUTPUT"]
 
 
 def _is_a_limit(condition: Any) -> bool:

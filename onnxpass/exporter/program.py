@@ -1,6 +1,7 @@
 """What `export` returns."""
 
 import contextlib
+import io
 import os
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -16,6 +17,7 @@ from onnxpass.exporter import trees
 from onnxpass.exporter.example import Example, name_arguments
 from onnxpass.exporter.flat import as_tensor
 from onnxpass.exporter.request import Traced
+from onnxpass.storage.options import output_file
 
 Destination = str | os.PathLike[str] | IO[bytes]
 
@@ -63,13 +65,12 @@ class ONNXProgram(torch.onnx.ONNXProgram):  # type: ignore[misc]
         Weights that are left out become inputs. They go to a file of their own if `external_data` is true, or
         if it is None and one file cannot hold them.
         """
+        check_destination(destination, external_data)
         if external_data is not None:
             options["external_data" if external_data else "embed_data"] = True
         with _weights(self.model.graph, included=include_initializers, as_inputs=keep_initializers_as_inputs):
             if isinstance(destination, str | os.PathLike):
                 storage.save(self.model, destination, **options)
-            elif external_data:
-                raise InputError("external_data=True needs a path to save to, and not a file object")
             else:
                 with tempfile.TemporaryDirectory() as folder:
                     options["embed_data"] = True
@@ -83,6 +84,15 @@ class ONNXProgram(torch.onnx.ONNXProgram):  # type: ignore[misc]
         if missing := [path for path in self._paths if values.get(path) is None]:
             raise InputError(f"the model needs {trees.path_name(missing[0])!r}; pass what the example passed")
         return [as_tensor(values[path]) for path in self._paths]
+
+
+def check_destination(destination: object, external_data: bool | None) -> None:
+    if isinstance(destination, str | os.PathLike):
+        output_file(destination)
+    elif not hasattr(destination, "write") or isinstance(destination, io.TextIOBase):
+        raise InputError(f"a model is saved to a path or a file opened with 'wb', not to {destination!r}")
+    elif external_data:
+        raise InputError("external_data=True needs a path to save to, and not a file object")
 
 
 @contextlib.contextmanager

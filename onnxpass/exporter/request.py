@@ -26,6 +26,10 @@ class Request:
     fallback: bool
     script_options: Mapping[str, Any]
 
+    @property
+    def plugins(self) -> list[str]:
+        return [path for path, selected in self.selected.items() if selected.is_plugin]
+
 
 @dataclasses.dataclass
 class Traced:

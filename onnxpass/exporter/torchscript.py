@@ -1,8 +1,9 @@
 """The TorchScript exporter, for `fallback=True` and `dynamo=False`."""
 
+import contextlib
 import tempfile
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,10 @@ from onnxpass.exporter.custom_ops import declared_symbolics
 from onnxpass.exporter.flat import ROOT, Flat, as_tensor, without_root
 from onnxpass.exporter.request import Request, Traced
 from onnxpass.exporter.resizing import Resizer
-from onnxpass.exporter.state import copy_buffers, preserved
+from onnxpass.exporter.state import preserved
+
+# A symbolic registered for this opset serves all others.
+_FIRST_OPSET = 9
 
 
 class _WithMarks(Flat):
@@ -43,15 +47,14 @@ def trace(request: Request, recorded: Mapping[str, torch.nn.Module]) -> Traced:
     flat = _WithMarks(request.model, example, inputs, ties_axes=False)
     flat.marks = []
     with (
-        preserved(flat, training=request.training),
-        internals.script_symbolics({"onnxpass::mark": _mark, **declared_symbolics()}),
+        preserved(flat, training=request.training, runs=True),
+        _registered({"onnxpass::mark": _mark, **declared_symbolics()}),
         tempfile.TemporaryDirectory() as folder,
         warnings.catch_warnings(),
     ):
         warnings.simplefilter("ignore", DeprecationWarning)
         warnings.filterwarnings("ignore", "no signature found")
-        copy_buffers(flat)
-        recording.record_calls(recorded, [p for p, s in request.selected.items() if s.is_plugin], flat.marks)
+        recording.record_calls(recorded, request.plugins, flat.marks)
         is_scripted = isinstance(request.model, torch.jit.ScriptModule)
         try:
             torch.onnx.export(
@@ -73,11 +76,24 @@ def trace(request: Request, recorded: Mapping[str, torch.nn.Module]) -> Traced:
     conversion.drop_mark_outputs(model)
     conversion.adopt_functions(model, {})
     naming.drop_root(model)
+    marked = [(i, v) for i, v in enumerate(model.graph.outputs) if recording.DOMAIN in (v.name or "")]
+    naming.rename(model, {value: f"output_{index}" for index, value in marked})
     _write_scopes(model, request.model)
     kept = {value.name for value in model.graph.inputs}
     return Traced(
         model, [leaf for name, leaf in zip(names, inputs, strict=True) if name in kept], "torchscript"
     )
+
+
+@contextlib.contextmanager
+def _registered(symbolics: Mapping[str, Callable[..., Any]]) -> Iterator[None]:
+    for name, symbolic in symbolics.items():
+        torch.onnx.register_custom_op_symbolic(name, symbolic, _FIRST_OPSET)
+    try:
+        yield
+    finally:
+        for name in symbolics:
+            torch.onnx.unregister_custom_op_symbolic(name, _FIRST_OPSET)
 
 
 def _mark(g: Any, tensors: Any, path: Any, labels: Any, closes: Any) -> Any:

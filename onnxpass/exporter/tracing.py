@@ -3,14 +3,15 @@
 import dataclasses
 import logging
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 
 from onnxpass.errors import ExportError, InputError
-from onnxpass.exporter import conversion, internals, naming, torchscript
+from onnxpass.exporter import conversion, internals, naming, torchscript, trees
 from onnxpass.exporter.blame import export_error
 from onnxpass.exporter.capture import Captured, capture
-from onnxpass.exporter.example import Axis
+from onnxpass.exporter.example import Axis, Example, Input, name_arguments
 from onnxpass.exporter.narrowing import warn_of_narrowed_axes
 from onnxpass.exporter.recording import record_calls
 from onnxpass.exporter.request import Request, Traced
@@ -51,14 +52,11 @@ def trace(request: Request, recorded: Mapping[str, torch.nn.Module]) -> Traced:
 def _capture_and_convert(
     request: Request, recorded: Mapping[str, torch.nn.Module], opaque: list[torch.nn.Module]
 ) -> Traced:
-    stand_ins, plugins = (
-        StandIns(),
-        [path for path, selected in request.selected.items() if selected.is_plugin],
-    )
+    stand_ins = StandIns()
     with preserved(request.model, training=request.training), stand_ins.for_symbolic_functions():
         for module in opaque:
             stand_ins.make_opaque(module)
-        record_calls(recorded, plugins)
+        record_calls(recorded, request.plugins)
         try:
             captured = capture(request.model, request.example)
         except Exception as error:
@@ -87,9 +85,8 @@ def _as_captured(request: Request) -> Captured:
     """Match a given program's inputs with the example's leaves, and take its dynamic axes from it."""
     program, example = request.model, request.example
     values = internals.user_inputs(program)
-    leaves = (
-        example.inputs if len(example.inputs) == len(values) else [i for i in example.inputs if i.is_tensor]
-    )
+    leaves = _in_programs_order(program, example)
+    leaves = leaves if len(leaves) == len(values) else [leaf for leaf in leaves if leaf.is_tensor]
     values = values if len(leaves) == len(values) else [v for v in values if isinstance(v, torch.Tensor)]
     if len(leaves) != len(values):
         raise InputError(f"the example has {len(leaves)} tensors and the ExportedProgram takes {len(values)}")
@@ -112,3 +109,14 @@ def _as_captured(request: Request) -> Captured:
             axis = dataclasses.replace(axis, least=int(bounds.lower), most=most)
         leaf.axes[index] = axis
     return Captured(program, "exported-program", [leaf for leaf, _ in pairs], Resizer(example).sizes)
+
+
+def _in_programs_order(program: Any, example: Example) -> list[Input]:
+    """The example may list a dict's items in another order than the one that the program was made with."""
+    if program.example_inputs is None:
+        return example.inputs
+    arguments, _ = name_arguments(example.signature, *program.example_inputs)
+    places = {leaf.path: place for place, leaf in enumerate(trees.leaves(arguments))}
+    if not all(leaf.path in places for leaf in example.inputs):
+        return example.inputs
+    return sorted(example.inputs, key=lambda leaf: places[leaf.path])

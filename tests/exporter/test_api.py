@@ -273,3 +273,41 @@ def test_without_torch_one_line_says_what_to_install():
         -1
     ]
     assert "InputError: exporting needs torch" in last and "[torch]" in last
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"f": 3}, "a path or a file"),
+        ({"f": io.StringIO()}, "opened with 'wb'"),
+        ({"f": "."}, "is a directory"),
+        ({"f": io.BytesIO(), "external_data": True}, "needs a path"),
+        ({"custom_opsets": 3}, "from domains to versions"),
+        ({"custom_opsets": {"": 11}}, "use opset_version"),
+    ],
+)
+def test_bad_arguments_are_refused_before_the_module_runs(options, words):
+    with pytest.raises(onnxpass.InputError, match=words):
+        onnxpass.export(Net(lambda *_: pytest.fail("it ran")), (randn(2),), **options)
+
+
+def test_a_lazy_module_is_refused():
+    with pytest.raises(onnxpass.InputError, match="weight is lazy"):
+        export(nn.LazyLinear(2), randn(2))
+
+
+def test_a_module_without_tensor_results_is_refused():
+    with pytest.raises(onnxpass.ExportError, match="returns no tensor"):
+        export(Net(lambda _, x: "done"), randn(2))
+
+
+def test_a_programs_inputs_are_matched_by_key():
+    a, b = randn(2, 3)
+    program = torch.export.export(Net(lambda _, d, x: d["a"] - d["b"] * x), ({"a": a, "b": b}, a + 1))
+    exported = onnxpass.export(program, ({"b": b, "a": a}, a + 1))
+    torch.testing.assert_close(exported({"a": a, "b": b}, a)[0], a - b * a)
+
+
+def test_torchscript_leaves_no_mark_in_an_outputs_name():
+    proto = export(nn.Linear(2, 2), randn(2), dynamo=False, export_modules_as_functions=True)
+    assert [value.name for value in proto.graph.output] == ["output_0"]

@@ -81,7 +81,11 @@ def test_every_spelling_of_shapes_means_the_same(spec):
         ({"dynamic_shapes": ({0: "n"},)}, "1 items and the example 2"),
         ({"dynamic_shapes": {"x": {0: 5}}}, "fixes axis 0 at 5"),
         ({"dynamic_shapes": {"x": {0: Dim("n", min=3)}}}, "lies outside"),
-        ({"dynamic_shapes": {"x": {0: "n"}}, "dynamic_axes": {"x": {0: "m"}}}, "two meanings"),
+        ({"dynamic_axes": {"x": {0: "n", -2: "m"}}}, "two meanings"),
+        ({"dynamic_axes": {"x": {0: ""}}}, "a name for each axis"),
+        ({"dynamic_axes": {"out": {0: 5}}, "output_names": ["out"]}, "a name for each axis"),
+        ({"input_names": 3}, "a list of names"),
+        ({"input_names": {"a", "b"}}, "a list of names"),
         ({"input_names": ["a", "b", "c"]}, "remove 'c'"),
         ({"input_names": ["a", "a"]}, "twice"),
         ({"input_names": ["a"], "output_names": ["a"]}, "both"),
@@ -211,3 +215,17 @@ def test_outputs_that_repeat_or_are_inputs_or_numbers_get_their_names():
     proto = export(Net(body), T, input_names=["x"], output_names=names, dynamic_axes={"x": [0]})
     assert [value.name for value in proto.graph.output] == names
     assert run(proto, randn(5, 3))[3] == 5
+
+
+def test_a_call_may_give_both_forms():
+    module, x = Net(lambda _, x: x + 1), randn(2, 3, 4)
+    options = {"input_names": ["x"], "dynamic_shapes": ({0: Dim("rows", max=9), 1: Dim.AUTO},)}
+    proto = export(module, x, dynamic_axes={"x": {0: "rows", 1: "columns", 2: "depth"}}, **options)
+    assert shapes(proto.graph.input) == {"x": ["rows", "columns", "depth"]}
+    with pytest.warns(UserWarning, match="'batch' from dynamic_axes is not used"):
+        export(module, x, dynamic_axes={"x": {0: "batch"}}, **options)
+
+
+def test_a_squeezed_axis_is_named():
+    with pytest.warns(UserWarning, match="axis 'rows' .* squeezes it"):
+        export(Net(lambda _, x: x.squeeze(0) + 1), randn(1, 3), dynamic_shapes=({0: "rows"},))
