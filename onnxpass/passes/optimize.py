@@ -12,7 +12,6 @@ from onnxpass.passes.infer_shapes import Annotate
 from onnxpass.passes.merge_duplicates import Duplicates
 from onnxpass.passes.remove_dead_code import DeadCode
 from onnxpass.passes.remove_no_ops import NoOps
-from onnxpass.passes.rewriting.steps import Step
 
 
 class Optimize(Pass):
@@ -22,8 +21,6 @@ class Optimize(Pass):
     max_growth: MaxGrowth = DEFAULT_MAX_GROWTH
 
     def call(self, model: ir.Model) -> Result[FoldReport]:
-        return run_with_folding(model, self.max_growth, self._steps)
-
-    def _steps(self, folder: Step) -> list[Step]:
         rounding = [] if self.exact else [Convolutions()]
-        return [DeadCode(), NoOps(), folder, Chains(), *rounding, Duplicates(), Annotate()]
+        after = [Chains(), *rounding, Duplicates(), Annotate()]
+        return run_with_folding(model, self.max_growth, before=[DeadCode(), NoOps()], after=after)

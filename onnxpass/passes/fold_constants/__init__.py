@@ -1,7 +1,7 @@
 """Constant folding that keeps functions, streams weights, and does not bloat the file."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Annotated
 
 import onnx_ir as ir
@@ -31,16 +31,16 @@ class FoldConstants(Pass):
     max_growth: MaxGrowth = DEFAULT_MAX_GROWTH
 
     def call(self, model: ir.Model) -> Result[FoldReport]:
-        return run_with_folding(model, self.max_growth, lambda folder: [folder])
+        return run_with_folding(model, self.max_growth)
 
 
 def run_with_folding(
-    model: ir.Model, max_growth: int, arrange: Callable[[Step], Sequence[Step]]
+    model: ir.Model, max_growth: int, *, before: Sequence[Step] = (), after: Sequence[Step] = ()
 ) -> Result[FoldReport]:
-    """Run the steps that `arrange` puts around the folding step."""
+    """Each node is offered to the steps `before`, then to folding, then to those `after`."""
     budget = Budget(model, max_growth)
     folder = Folder(budget)
-    result = run_steps(model, arrange(folder))
+    result = run_steps(model, [*before, folder, *after])
     budget.record(model)
     report = FoldReport(**vars(result.report), grown_bytes=budget.spent, skipped=folder.skipped)
     return Result(model, result.modified, report)

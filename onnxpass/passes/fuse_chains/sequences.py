@@ -49,9 +49,9 @@ def _element(rewriter: Rewriter, node: ir.Node) -> bool:
 
 def _join(rewriter: Rewriter, node: ir.Node) -> bool:
     parts, op = known(made_by(node.inputs[0], "SequenceConstruct")).inputs, rewriter.operation(node)
-    return not op.attribute("new_axis") and rewriter.change(
-        node, "Concat", parts, {"axis": op.attribute("axis")}
-    )
+    if op.attribute("new_axis"):
+        return False
+    return rewriter.change(node, "Concat", parts, {"axis": op.attribute("axis")})
 
 
 RULES: dict[str, tuple[Rule, ...]] = {
