@@ -13,6 +13,7 @@ from onnxpass.passes.rewriting.driver import RewriteReport, run_steps
 from onnxpass.passes.rewriting.rewriter import Rewriter
 from onnxpass.passes.rewriting.steps import Step
 from onnxpass.passes.rewriting.values import is_literal
+from onnxpass.storage.tensors import SparseTensor
 
 # A quantized graph repeats these on purpose, so that a runtime can fuse each with its own reader.
 _KEPT_APART = ("DequantizeLinear", "QuantizeLinear", "Identity")
@@ -47,7 +48,8 @@ class Duplicates(Step):
 
     def _merge_constant(self, rewriter: Rewriter, node: ir.Node, tensor: ir.TensorProtocol) -> bool:
         (value,) = node.outputs
-        if value.is_graph_output():
+        # A sparse Constant gives a dense tensor, but a sparse initializer has a type that no op takes.
+        if value.is_graph_output() or isinstance(tensor, SparseTensor):
             return False
         if node.graph is rewriter.model.graph:
             return rewriter.replace_by_constants(node, [tensor], [value.name or "constant"])

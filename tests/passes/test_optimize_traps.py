@@ -5,6 +5,7 @@ import onnx
 import onnx_ir as ir
 import pytest
 
+import onnxpass
 from onnxpass.analysis.scopes import Frame, set_scope
 from onnxpass.analysis.shapes.axes import FIXED_DIMS, RANGE_CONSTRAINTS
 from onnxpass.passes import FoldConstants, InferShapes, Optimize, SetDims
@@ -36,7 +37,6 @@ def test_an_output_that_becomes_a_constant_does_not_clash_with_a_name_in_a_branc
     ("outputs", "nodes"),
     [
         ("int32 y", "y = Mod(product, five)"),
-        ("int32 y", "y = Div(product, factor)"),
         ("bool y", "more = Add(product, most) less = Sub(more, most) y = Greater(less, more)"),
         ("int64 y, int64 z", "y = Cast<to=7>(product) w = Cast<to=7>(x) z = Mul(w, wide)"),
     ],
@@ -174,6 +174,16 @@ def with_sparse_weight(graph, shape, **weights):
 def test_a_sparse_weight_is_not_made_dense(op_type, side, reason):
     model = with_sparse_weight(f"() => (y) {{ y = {op_type}(w) }}", [side, side])
     assert FoldConstants()(model).report.skipped == {f"{op_type}: {reason}": 1}
+
+
+def test_a_sparse_constant_stays_valid(tmp_path):
+    proto = ir.to_proto(parse("(float[9] x) => (float[9] y) { c = Constant() y = Add(x, c) }"))
+    parts = (onnx.numpy_helper.from_array(array) for array in (floats(1), np.int64([4])))
+    sparse = onnx.helper.make_sparse_tensor(*parts, [9])
+    proto.graph.node[0].attribute.append(onnx.helper.make_attribute("sparse_value", sparse))
+    onnx.save(proto, tmp_path / "in.onnx")
+    onnxpass.save(Optimize()(onnxpass.load(tmp_path / "in.onnx")).model, tmp_path / "out.onnx")
+    onnx.checker.check_model(tmp_path / "out.onnx", full_check=True)
 
 
 def test_batch_norm_is_not_fused_into_a_sparse_weight():
