@@ -80,10 +80,6 @@ def export(
         _check_module(model)
     if f is not None:
         check_destination(f, external_data)
-    if hasattr(model, "example_arguments") and isinstance(args, tuple) and not args and not kwargs:
-        args, kwargs = model.example_arguments()
-        input_names, output_names = input_names or model.input_names(), output_names or model.output_names()
-        dynamic_shapes = dynamic_shapes or model.dynamic_shapes()
     example = _example(model, args, kwargs, input_names, output_names)
     output_axes = dynamic.read_both(example, dynamic_axes, dynamic_shapes, model)
     dynamic.separate_unequal_axes(example)

@@ -12,7 +12,7 @@ from torch.export import Dim
 from onnxpass.errors import ExportError, one_line
 from onnxpass.exporter import internals
 from onnxpass.exporter.example import Example, Input
-from onnxpass.exporter.flat import Flat, as_tensor
+from onnxpass.exporter.flat import Flat, flat_inputs
 from onnxpass.exporter.resizing import Resizer, Sizes
 from onnxpass.exporter.state import detach_weights, preserved
 from onnxpass.exporter.warning import warn
@@ -128,17 +128,15 @@ def _capture(
     strict: bool,
 ) -> Captured:
     logger.info("capturing, %s", _name(strict))
-    tensors = resizer.values(sizes)
-    values, shapes = [], []
+    values, shapes = flat_inputs(inputs, resizer.values(sizes)), []
     for leaf in inputs:
         # Every axis is AUTO, so that a model which narrows one gets a warning from us and no error.
         axes = {index: Dim.AUTO(min=axis.least, max=axis.most) for index, axis in leaf.axes.items()}
         shapes.append(Dim.AUTO if leaf.is_dynamic_int else axes or None)
-        values.append(leaf.value if leaf.is_dynamic_int else as_tensor(tensors.get(leaf.path, leaf.value)))
     dynamic_shapes = (tuple(shapes),) if any(shapes) else None
     with preserved(model, training=None):  # One attempt must not see what the last left behind.
         flat = Flat(model, example, inputs)
-        program = internals.capture(flat, tuple(values), dynamic_shapes, strict=strict)
+        program = internals.capture(flat, values, dynamic_shapes, strict=strict)
     if any(map(internals.is_fake, program.constants.values())):  # Converting it could crash the process.
         raise ExportError("capture lost the values of a tensor; write `.detach()` in place of `.data`")
     detach_weights(program)

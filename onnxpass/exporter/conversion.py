@@ -27,7 +27,7 @@ Translations = Mapping[Any, Callable[..., Any]]
 
 def convert(program: Any, opset: int, translations: Translations) -> tuple[ir.Model, Any]:
     """The model, in torch's own opset, and the decomposed program that it was translated from."""
-    ours = {recording.mark: recording.translate_mark, **corrections.TRANSLATIONS}
+    ours: Translations = {recording.mark: recording.translate_mark, **corrections.TRANSLATIONS}
     registry = internals.registry_for(opset, {**ours, **translations})
     logger.info("decomposing")
     program = internals.decompose(program, registry)

@@ -1,12 +1,14 @@
 """Our own translations of the ops that onnxscript gets wrong."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from onnxscript import opset18 as op
+from onnxscript import opset18
 from onnxscript.function_libs.torch_lib.ops import core
 
 aten = torch.ops.aten
+op: Any = opset18
 
 
 def _conv3d(
@@ -41,4 +43,7 @@ def _batch_norm(
     return *results, moved(mean, batch_mean), moved(variance, unbiased)
 
 
-TRANSLATIONS = {aten.conv3d.default: _conv3d, aten._native_batch_norm_legit_functional.default: _batch_norm}
+TRANSLATIONS: dict[Any, Callable[..., Any]] = {
+    aten.conv3d.default: _conv3d,
+    aten._native_batch_norm_legit_functional.default: _batch_norm,
+}

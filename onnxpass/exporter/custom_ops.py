@@ -35,6 +35,11 @@ def custom_op(op: Any, target: Target, *, version: int = 1) -> None:
     schema = internals.schema_of(overload)
     if not schema.returns or any(str(result.type) != "Tensor" for result in schema.returns):
         raise InputError(f"custom_op needs an op that returns a tensor or a tuple of tensors, not {schema}")
+    if schema.is_mutable:
+        raise InputError(
+            f"{schema.name} edits an argument, which no ONNX node can; return the new value, or call the op "
+            "from a module and export that with as-plugin{keep_body=false}"
+        )
     if not isinstance(target, onnxscript.OnnxFunction) and not _is_op_name(target):
         raise InputError(f"custom_op takes 'domain::OpType' or an onnxscript function, not {target!r}")
     _declared[overload] = target, version

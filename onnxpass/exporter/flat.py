@@ -1,6 +1,6 @@
 """The user's module behind a flat signature: a list of inputs in, a tuple of tensors out."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -56,6 +56,13 @@ class _DataAsDetach(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         if func == _WRITE_DATA:  # Capture would not see it, and go on with the old values.
             raise ExportError("an assignment to `.data` cannot be traced, but one to a new variable can")
         return args[0].detach() if func == _READ_DATA else func(*args, **(kwargs or {}))
+
+
+def flat_inputs(inputs: Sequence[Input], values: Mapping[trees.Path, Any]) -> tuple[Any, ...]:
+    """What `Flat` takes: the example's leaves, with these values in place of some."""
+    return tuple(
+        leaf.value if leaf.is_dynamic_int else as_tensor(values.get(leaf.path, leaf.value)) for leaf in inputs
+    )
 
 
 def flat_outputs(result: Any) -> tuple[Any, ...]:

@@ -181,6 +181,10 @@ def untraced() -> Iterator[None]:
         yield
 
 
+def edit_count(tensor: torch.Tensor) -> int:
+    return 0 if tensor.is_inference() else int(tensor._version)
+
+
 def is_capturing() -> bool:
     """Whether this thread is being traced."""
     return proxy_tensor.get_proxy_mode() is not None

@@ -12,7 +12,7 @@ from onnxpass.exporter import internals
 from onnxpass.exporter.blame import is_library_file
 from onnxpass.exporter.capture import Captured
 from onnxpass.exporter.eager import as_array, run_eagerly
-from onnxpass.exporter.flat import as_tensor
+from onnxpass.exporter.flat import flat_inputs
 from onnxpass.exporter.request import Request
 from onnxpass.exporter.resizing import Resizer, Sizes
 from onnxpass.exporter.warning import warn
@@ -73,11 +73,7 @@ def _agrees_at_size_one(request: Request, captured: Captured, decomposed: Any, a
     """Whether the captured side of a branch gives what the side that the module takes does."""
     resizer = Resizer(request.example)
     sizes = resizer.changed({axis: 1})
-    values = resizer.values(sizes)
-    inputs = [
-        leaf.value if leaf.is_dynamic_int else as_tensor(values.get(leaf.path, leaf.value))
-        for leaf in captured.inputs
-    ]
+    inputs = flat_inputs(captured.inputs, resizer.values(sizes))
     try:
         with warnings.catch_warnings(action="ignore"), torch.no_grad():
             expected = run_eagerly(request.model, request.example, resizer.values(sizes), request.training)

@@ -36,6 +36,8 @@ class ONNXProgram(torch.onnx.ONNXProgram):  # type: ignore[misc]
         super().__init__(traced.model, traced.exported_program)
         self.capture = traced.capture
         self._signature, self._paths = example.signature, [leaf.path for leaf in traced.inputs]
+        scalars = (leaf for leaf in example.inputs if isinstance(leaf.value, int | float | str))
+        self._constants = {leaf.path: leaf.value for leaf in scalars if leaf not in traced.inputs}
 
     def __call__(self, *args: Any, **kwargs: Any) -> Sequence[torch.Tensor]:
         """Run the model in onnxruntime, on arguments like the module's."""
@@ -83,6 +85,12 @@ class ONNXProgram(torch.onnx.ONNXProgram):  # type: ignore[misc]
         }
         if missing := [path for path in self._paths if values.get(path) is None]:
             raise InputError(f"the model needs {trees.path_name(missing[0])!r}; pass what the example passed")
+        for path, constant in self._constants.items():
+            if values.get(path, constant) != constant:
+                raise InputError(
+                    f"the model has {trees.path_name(path)!r} fixed at {constant!r}; export it again with "
+                    "the other value, or give a number a name in input_names"
+                )
         return [as_tensor(values[path]) for path in self._paths]
 
 

@@ -18,7 +18,7 @@ from onnxpass.exporter import internals, trees
 from onnxpass.exporter.blame import export_error
 from onnxpass.exporter.probing import probe
 from onnxpass.exporter.recording import DOMAIN, Arguments
-from onnxpass.exporter.symbolic import Builder, replace_nodes
+from onnxpass.exporter.symbolic import Builder, ScriptValue, replace_nodes
 from onnxpass.passes.editing import Names
 
 _PLACEHOLDER = "StandIn"
@@ -53,11 +53,15 @@ class StandIns:
         ]
 
         def on_real_weights(*args: Any, **kwargs: Any) -> Any:
+            """The result, and by their places the arguments that were edited."""
             fakes = [(store, dict(store)) for store, _ in stores]
             try:
                 for store, real in stores:
                     store.update(real)
-                return original(*args, **kwargs)
+                result, passed = original(*args, **kwargs), arguments.tensors(args, kwargs)
+                return result, {
+                    i: leaf.value for i, leaf in enumerate(passed) if internals.edit_count(leaf.value)
+                }
             finally:
                 for store, fake in fakes:
                     store.update(fake)
@@ -69,9 +73,10 @@ class StandIns:
                 raise ExportError("a plugin without an exportable body takes tensors, and no cache object")
             inputs = [*(leaf.value for leaf in passed), *module.parameters(), *module.buffers()]
             like = probe(type(module).__name__, on_real_weights, args, kwargs)
-            return self._placeholder(
-                inputs, like, lambda g, values, count: g.node(*OPAQUE, values, [], count)
-            )
+            result, edited = self._placeholder(inputs, like, _opaque_node)
+            for place, value in edited.items():
+                passed[place].value.copy_(value)
+            return result
 
         module.forward = forward
 
@@ -102,17 +107,13 @@ class StandIns:
             ]
             if not internals.is_capturing():
                 return run(*args)
-            try:
-                with internals.untraced():
-                    like = run(*trees.rebuild(args, {t.path: t.value.clone() for t in trees.tensors(args)}))
-            except Exception:
-                like = None
+            like, edited = _run_untraced(run, args)
             if like is None or _symbols(like) - _symbols(args):  # The tracer cannot compute such a size.
                 like = probe(kind.__name__, run, args, {})
 
             def expansion(builder: Builder, values: Sequence[ir.Value], count: int) -> Sequence[ir.Value]:
                 given = trees.rebuild(
-                    args, {leaf.path: builder.wrap(v) for leaf, v in zip(passed, values, strict=True)}
+                    args, {leaf.path: ScriptValue(v) for leaf, v in zip(passed, values, strict=True)}
                 )
                 try:
                     return builder.run(kind.symbolic, given, count)
@@ -126,7 +127,11 @@ class StandIns:
                 v if isinstance(v, torch.Tensor) else torch.scalar_tensor(v, dtype=torch.int64)
                 for v in inputs
             ]
-            return self._placeholder(inputs, like, expansion)
+            result = self._placeholder(inputs, like, expansion)
+            if skipped and getattr(all_args[0], "dirty_tensors", None):  # It has marked the copies.
+                all_args[0].mark_dirty(*edited.values())
+            news = (leaf for leaf in trees.tensors(result) if leaf.path in edited)
+            return trees.rebuild(result, {new.path: edited[new.path].copy_(new.value) for new in news})
 
         return stand_in
 
@@ -142,6 +147,27 @@ class StandIns:
         )
         pairs = zip(results, outputs, strict=True)
         return trees.rebuild(like, {leaf.path: _on(output, leaf.value.device) for leaf, output in pairs})
+
+
+def _opaque_node(builder: Builder, inputs: Sequence[ir.Value], count: int) -> Sequence[ir.Value]:
+    return builder.node(*OPAQUE, inputs, [], count)
+
+
+def _run_untraced(run: Callable[..., Any], args: Sequence[Any]) -> tuple[Any, dict[trees.Path, torch.Tensor]]:
+    """The fake result, or None. With it, by their paths in it, the arguments that it returns edited."""
+    leaves = trees.tensors(args)
+    try:
+        with internals.untraced():
+            copies = {leaf.path: leaf.value.clone() for leaf in leaves}
+            like = run(*trees.rebuild(args, copies))
+    except Exception:
+        return None, {}
+    return like, {
+        result.path: leaf.value
+        for result in trees.tensors(like)
+        for leaf in leaves
+        if result.value is copies[leaf.path] and internals.edit_count(result.value)
+    }
 
 
 def _on(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:

@@ -94,8 +94,6 @@ class ScriptValue:
 class Builder:
     """Collects the nodes that stand for one call."""
 
-    wrap = ScriptValue
-
     def __init__(self, model: ir.Model, opset: int, names: Names) -> None:
         self.opset = opset
         self.nodes: list[ir.Node] = []

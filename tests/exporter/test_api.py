@@ -268,10 +268,10 @@ def test_an_old_torch_is_refused(monkeypatch):
 
 
 def test_without_torch_one_line_says_what_to_install():
-    code = "import sys; sys.modules['torch'] = None; import onnxpass; onnxpass.export"
-    last = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr.splitlines()[
-        -1
-    ]
+    code = "import sys; sys.modules['torch'] = None; import onnxpass; onnxpass.export(None)"
+    *_, last = subprocess.run(
+        [sys.executable, "-c", code], capture_output=True, text=True
+    ).stderr.splitlines()
     assert "InputError: exporting needs torch" in last and "[torch]" in last
 
 
@@ -311,3 +311,11 @@ def test_a_programs_inputs_are_matched_by_key():
 def test_torchscript_leaves_no_mark_in_an_outputs_name():
     proto = export(nn.Linear(2, 2), randn(2), dynamo=False, export_modules_as_functions=True)
     assert [value.name for value in proto.graph.output] == ["output_0"]
+
+
+def test_the_program_refuses_another_value_for_a_constant():
+    x = randn(2)
+    program = onnxpass.export(Net(lambda _, x, k: x * k), (x, 2))
+    torch.testing.assert_close(program(x, 2)[0], x * 2)
+    with pytest.raises(onnxpass.InputError, match="fixed at 2"):
+        program(x, 3)

@@ -158,3 +158,46 @@ def test_an_undeclared_op_names_its_module_and_line():
 def test_bad_declarations(op, target, words):
     with pytest.raises(ValueError, match=words):
         onnxpass.custom_op(op, target)
+
+
+@pytest.mark.parametrize("marks", [True, False])
+def test_a_symbolic_function_may_work_in_place(marks):
+    class Bump(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            if marks:
+                ctx.mark_dirty(x)
+            return x.add_(1)
+
+        @staticmethod
+        def symbolic(g, x):
+            return g.op("Add", x, torch.tensor(1.0))
+
+    def body(_, x):
+        y = x * 2
+        return Bump.apply(y) * 3, y
+
+    x = randn(2)
+    assert_agrees(export(Net(body), x), Net(body), x)
+
+
+def test_an_op_that_edits_its_argument_is_refused():
+    @torch.library.custom_op("onnxpass_test::accumulate", mutates_args=("total",))
+    def accumulate(x: torch.Tensor, total: torch.Tensor) -> torch.Tensor:
+        return total.add_(x).clone()
+
+    with pytest.raises(onnxpass.InputError, match="edits an argument"):
+        onnxpass.custom_op(accumulate, "example::Accumulate")
+
+
+def test_a_plugin_without_a_body_may_edit_a_cache():
+    class Paged(nn.Module):
+        def forward(self, q, cache):
+            cache[: len(q)] = q
+            return q * 2 if q.sum() > 0 else q + 1
+
+    module = Net(lambda s, q, cache: (s.core(q, cache).relu(), cache.sum()), core=Paged())
+    proto = export(module, randn(2), randn(4), passes="as-plugin{select=Paged,keep_body=false}")
+    (call,), (relu,), (total,) = (calls(proto.graph, name) for name in ("Paged", "Relu", "ReduceSum"))
+    assert list(call.input) == ["args_0", "args_1"]
+    assert list(call.output) == [relu.input[0], total.input[0]]
