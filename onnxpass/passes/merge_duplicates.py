@@ -12,7 +12,7 @@ from onnxpass.passes.base import Pass, Result
 from onnxpass.passes.rewriting.driver import RewriteReport, run_steps
 from onnxpass.passes.rewriting.rewriter import Rewriter
 from onnxpass.passes.rewriting.steps import Step
-from onnxpass.passes.rewriting.values import is_literal
+from onnxpass.passes.rewriting.values import is_scalar_or_sizes
 from onnxpass.storage.tensors import SparseTensor
 
 # A quantized graph repeats these on purpose, so that a runtime can fuse each with its own reader.
@@ -53,7 +53,7 @@ class Duplicates(Step):
             return False
         if node.graph is rewriter.model.graph:
             return rewriter.replace_by_constants(node, [tensor], [value.name or "constant"])
-        first = rewriter.share_literal(value) if is_literal(tensor) else value
+        first = rewriter.share_literal(value) if is_scalar_or_sizes(tensor) else value
         return first is not value and rewriter.replace(node, [first])
 
     def _merge_node(self, rewriter: Rewriter, node: ir.Node) -> bool:
@@ -86,4 +86,4 @@ class Duplicates(Step):
 
 def _literal_in(rewriter: Rewriter, value: ir.Value) -> ir.TensorProtocol | None:
     tensor = rewriter.fact(value).tensor
-    return tensor if tensor is not None and is_literal(tensor) else None
+    return tensor if tensor is not None and is_scalar_or_sizes(tensor) else None

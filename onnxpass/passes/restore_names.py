@@ -11,7 +11,7 @@ from onnxpass.analysis.parameters import parameter_name
 from onnxpass.analysis.scopes import FX_NODE, scope_of
 from onnxpass.passes.base import Pass, Report, Result
 from onnxpass.passes.editing import Names
-from onnxpass.passes.rewriting.values import is_literal
+from onnxpass.passes.rewriting.values import is_scalar_or_sizes
 
 # What the dynamo and the TorchScript exporter call a value that has no name of its own.
 _MADE_UP = re.compile(r"(val_|onnx::\w+_|_v_)?\d+(_\w+)?")
@@ -41,7 +41,7 @@ class RestoreNames(Pass):
             for value in graph.initializers.values()
             if not (value.is_graph_input() or value.is_graph_output())
             and value.const_value is not None
-            and not is_literal(value.const_value)
+            and not is_scalar_or_sizes(value.const_value)
         ]
         guesses = {value: _name_by_role(value) for value in weights}
         claims = Counter(guesses.values())

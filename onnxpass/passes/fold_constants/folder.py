@@ -19,7 +19,7 @@ from onnxpass.passes.fold_constants.limits import SkippedError, check_operation
 from onnxpass.passes.rewriting.layers import Peers
 from onnxpass.passes.rewriting.rewriter import Rewriter
 from onnxpass.passes.rewriting.steps import Step
-from onnxpass.passes.rewriting.values import has_one_reader, is_literal, is_needed
+from onnxpass.passes.rewriting.values import has_one_reader, is_needed, is_scalar_or_sizes
 
 _QUANTIZATION = ("DequantizeLinear", "DynamicQuantizeLinear", "QuantizeLinear")
 
@@ -163,5 +163,5 @@ def _check_allowed(node: ir.Node, operands: Sequence[ir.Value]) -> None:
 def _weight_among(rewriter: Rewriter, values: Sequence[ir.Value | None]) -> ir.Value | None:
     """The largest operand that is not a literal."""
     tensors = {value: known(rewriter.fact(value).tensor) for value in values if value is not None}
-    sizes = {value: tensor.size for value, tensor in tensors.items() if not is_literal(tensor)}
+    sizes = {value: tensor.size for value, tensor in tensors.items() if not is_scalar_or_sizes(tensor)}
     return max(sizes, key=sizes.__getitem__, default=None)

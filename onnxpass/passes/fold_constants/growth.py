@@ -11,7 +11,7 @@ from onnxpass.analysis.shapes.inference import infer_operation
 from onnxpass.analysis.shapes.layout import VIEWS
 from onnxpass.passes.fold_constants.limits import SkippedError
 from onnxpass.passes.rewriting.rewriter import Rewriter
-from onnxpass.passes.rewriting.values import is_literal, uses_of
+from onnxpass.passes.rewriting.values import is_scalar_or_sizes, uses_of
 from onnxpass.storage.tensors import SparseTensor
 
 # Once the limit has stopped a fold, the model records what was spent. A second run would spend it again.
@@ -87,7 +87,7 @@ def signature_of(node: ir.Node) -> Hashable | None:
     if node.domain or node.op_type not in _REARRANGING or any(a.is_ref() for a in node.attributes.values()):
         return None
     arguments = [None if value is None else constant_value(value) for value in node.inputs[1:]]
-    if any(tensor is None or not is_literal(tensor) for tensor in arguments):
+    if any(tensor is None or not is_scalar_or_sizes(tensor) for tensor in arguments):
         return None
     keys = tuple(tensor_key(tensor) for tensor in arguments if tensor is not None)
     return node_key(node), keys

@@ -15,7 +15,7 @@ from onnxpass.analysis.scopes import inherit_origin
 from onnxpass.analysis.shapes.facts import Operation, UnknownError, known
 from onnxpass.analysis.shapes.inference import Inference, opset_of
 from onnxpass.passes.editing import Names, detach, values_of
-from onnxpass.passes.rewriting.values import is_literal, is_needed
+from onnxpass.passes.rewriting.values import is_needed, is_scalar_or_sizes
 
 _FIRST_OPSET_WITH_INTEGER_CONSTANTS = 9
 
@@ -135,7 +135,7 @@ class Rewriter:
 
     def constant(self, reader: ir.Node, tensor: ir.TensorProtocol, name: str) -> ir.Value:
         """A value that holds `tensor` and that `reader` can see. Equal literals are stored once."""
-        key = (self._home(reader), tensor_key(tensor)) if is_literal(tensor) else None
+        key = (self._home(reader), tensor_key(tensor)) if is_scalar_or_sizes(tensor) else None
         if key and (value := self._literals.get(key)) is not None and self.is_alive(value):
             return value
         value = self.own_constant(reader, tensor, name)

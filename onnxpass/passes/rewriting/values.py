@@ -20,7 +20,7 @@ def has_one_reader(value: ir.Value) -> bool:
     return len(uses_of(value)) == 1 and not value.is_graph_output()
 
 
-def is_literal(tensor: ir.TensorProtocol) -> bool:
+def is_scalar_or_sizes(tensor: ir.TensorProtocol) -> bool:
     """A scalar, or a few axes or sizes. Other constants are weights, which stay apart even when equal."""
     return not tensor.shape.rank() or (tensor.dtype == ir.DataType.INT64 and tensor.size <= MAX_ITEMS)
 
