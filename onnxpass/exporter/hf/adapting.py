@@ -1,11 +1,14 @@
-"""Choosing, among the implementations that transformers lets a config name, those that can be captured."""
+"""What changes in a model while it is captured. None of it depends on the family."""
 
 import contextlib
+import sys
 from collections.abc import Iterator
 from typing import Any
+from unittest import mock
 
 import torch
 import transformers
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
 _DENSE_EXPERTS = "onnxpass_dense"
@@ -24,6 +27,32 @@ def implementation(model: Any, kind: str, name: str) -> Iterator[None]:
     finally:
         for config, value in before:
             setattr(config, field, value)
+
+
+@contextlib.contextmanager
+def symbolic_builtins(model: Any) -> Iterator[None]:
+    """Give the model's code a `len` and a `max` that suit symbolic sizes."""
+    homes = {type(module).__module__ for module in model.modules()}
+    with contextlib.ExitStack() as stack:
+        for home in (sys.modules.get(name) for name in homes if not name.startswith("torch.")):
+            for name, replacement in (("len", _len), ("max", _max)):
+                if home is not None and not hasattr(home, name):
+                    stack.enter_context(mock.patch.object(home, name, replacement, create=True))
+        yield
+
+
+def _len(sized: Any) -> Any:
+    """Python's must return an int, which would fix a dynamic axis."""
+    return sized.shape[0] if isinstance(sized, torch.Tensor) and sized.ndim else len(sized)
+
+
+def _max(*items: Any, **options: Any) -> Any:
+    """Capture cannot see that an axis cut at a symbolic maximum has size 1, so settle it where possible."""
+    if len(items) > 1 and not options and all(isinstance(item, int | torch.SymInt) for item in items):
+        for item in items:
+            if all(statically_known_true(item >= other) for other in items):
+                return item
+    return max(*items, **options)
 
 
 def dense_experts(model: Any) -> contextlib.AbstractContextManager[None]:

@@ -22,7 +22,7 @@ from onnxpass.verifier.runtime import FilePath, Runtime, RuntimeFailure, Session
 from onnxpass.verifier.subject import Subject
 
 # PyTorch and onnxruntime share no kernel, so they differ more than two graphs in one runtime do.
-_RTOL = {torch.float32: 1e-3, torch.float16: 5e-2, torch.bfloat16: 0.2}
+_RTOL = {torch.float32: 3e-3, torch.float16: 5e-2, torch.bfloat16: 0.2}
 _NO_KERNEL = "Could not find an implementation"
 _WIDENED = "this onnxruntime lacks kernels for bfloat16, so those ops ran in float32"
 

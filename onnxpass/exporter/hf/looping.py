@@ -18,6 +18,7 @@ def loop_over_images(model: ir.Model, count_axis: str) -> None:
     pixels = ir.Value(name=image.name, type=image.type, shape=ir.Shape([count_axis, *image.shape[1:]]))
     sizes = ir.Value(name="image_sizes", type=_INT, shape=ir.Shape([count_axis, 2]))
     width = features.shape[1]
+    assert isinstance(width, int)
     joined = ir.Value(name=features.name, type=features.type, shape=ir.Shape(["num_image_tokens", width]))
     features.name = "loop.features"
     nodes = list(graph)
@@ -47,7 +48,7 @@ def loop_over_images(model: ir.Model, count_axis: str) -> None:
     first = _add(graph, "Constant", "first", value=ir.tensor(np.array(0, np.int64)))
     count = _add(graph, "Gather", "count", _add(graph, "Shape", "shape", sizes), first)
     always = _add(graph, "Constant", "always", value=ir.tensor(np.array(True)))
-    none = _add(graph, "Constant", "none", value=ir.tensor(np.zeros((0, width), features.dtype.numpy())))  # type: ignore[arg-type]
+    none = _add(graph, "Constant", "none", value=ir.tensor(np.zeros((0, width), features.dtype.numpy())))
     graph.append(ir.node("Loop", [count, always, none], {"body": body}, outputs=[joined], name="loop"))
     graph.outputs.append(joined)
 

@@ -9,7 +9,7 @@ from typing import Any
 import onnx_ir as ir
 
 from onnxpass.exporter.api import export
-from onnxpass.exporter.hf.adapting import dense_experts
+from onnxpass.exporter.hf.adapting import dense_experts, symbolic_builtins
 from onnxpass.exporter.hf.inputs import HEIGHT, Input, Maker, Sizes, Tensors
 from onnxpass.exporter.hf.loading import Source
 from onnxpass.exporter.hf.shortcut import TRANSLATIONS, quick_tracing
@@ -66,7 +66,7 @@ def export_part(model: Any, part: Part, opset: int | None) -> ir.Model:
     # A shallow copy and not a wrapper, so that weights and scopes keep their paths in the model.
     view = copy.copy(model)
     view.forward = lambda **inputs: tuple(part.call(inputs).values())
-    with dense_experts(model), quick_tracing():
+    with dense_experts(model), symbolic_builtins(model), quick_tracing():
         exported: ir.Model = export(
             view,
             kwargs=part.example,

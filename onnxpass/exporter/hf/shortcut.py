@@ -13,7 +13,7 @@ from typing import Any
 from unittest import mock
 
 import torch
-from onnxscript.function_libs.torch_lib.ops.core import aten_convolution, aten_view
+from onnxscript.function_libs.torch_lib.ops.core import aten_all, aten_view
 from torch import fx
 from torch._dispatch.python import enable_python_dispatcher
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -24,22 +24,8 @@ logger = logging.getLogger(__name__)
 aten = torch.ops.aten
 # Whether these copy matters only to PyTorch, and finding out is costly.
 _LEFT_AS_THEY_ARE = (aten.reshape.default, aten.contiguous.default)
-
-
-def _conv3d(
-    x: Any,
-    weight: Any,
-    bias: Any = None,
-    stride: Any = 1,
-    padding: Any = 0,
-    dilation: Any = 1,
-    groups: int = 1,
-) -> Any:
-    return aten_convolution(x, weight, bias, stride, padding, dilation, False, (0, 0, 0), groups)
-
-
-# onnxscript's `reshape` takes a size of 0 to mean "as before", and its `conv3d` makes a misshapen bias.
-TRANSLATIONS = {aten.reshape.default: aten_view, aten.conv3d.default: _conv3d}
+# onnxscript's own `reshape` takes a size of 0 to mean "as before", and it lacks the op of a tensor's check.
+TRANSLATIONS = {aten.reshape.default: aten_view, aten._is_all_true.default: aten_all}
 
 
 class _NeedsTorch(Exception):

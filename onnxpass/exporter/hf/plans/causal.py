@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+from torch.fx.experimental.symbolic_shapes import constrain_range
 
 from onnxpass.exporter.hf import caches
 from onnxpass.exporter.hf.inputs import BATCH, PAST, SEQUENCE, TOTAL, Input, Maker, Sizes, Tensors, parameters
@@ -41,6 +42,7 @@ class Decoder:
         self.part = Part(name, inputs, Maker(model).make(inputs, CAPTURE_SIZES), self._call)
 
     def _call(self, inputs: Tensors) -> Tensors:
+        constrain_range(inputs[self.names[0]].shape[1], min=1)  # Capture needs it to settle some slices.
         cache = caches.build(inputs)
         arguments = {name: inputs[name] for name in self.names} | {caches.argument(self._model): cache}
         logits = self._model.forward(**arguments, use_cache=True, return_dict=True).logits
