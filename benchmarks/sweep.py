@@ -164,11 +164,12 @@ def _warm_up() -> None:
 
 def table(results: dict[str, dict[str, Result]]) -> str:
     passed = sum(bool(results.get(name, {}).get("onnxpass", {}).get("passed")) for name in CASES)
-    plain = sum(
-        results.get(name, {}).get("plain", {}).get("remark", "").startswith("right") for name in CASES
-    )
+    plain = [
+        result["plain"]["remark"].startswith("right") for result in results.values() if "plain" in result
+    ]
+    share = "" if len(plain) == len(CASES) else f" of the {len(plain)} that it was run on"
     lines = [
-        f"{passed} of {len(CASES)} pass. The plain export is right for {plain}.\n",
+        f"{passed} of {len(CASES)} pass. The plain export is right for {sum(plain)}{share}.\n",
         "| Group | Model type | Passed | Calls | Bodies | Max error | Remark | Plain export |",
         "|---|---|---|--:|--:|--:|---|---|",
     ]

@@ -4,6 +4,8 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 from onnxpass.errors import ExportError
 from onnxpass.exporter.hf.families import family_of
 from onnxpass.exporter.hf.inputs import (
@@ -21,6 +23,8 @@ from onnxpass.exporter.hf.inputs import (
 from onnxpass.exporter.hf.loading import Source
 
 _USUAL_IMAGE_SIZE = 224
+# That an image must be at least a patch large is no reason to fix its size.
+_SMALLEST_IMAGE = 64
 # Feature pyramids add maps of several strides, which only fit at multiples of the largest.
 _LARGEST_STRIDE = 32
 
@@ -70,12 +74,14 @@ def image_shape(config: Any, preferred: tuple[int, int] | None = None) -> tuple[
 
 
 def _text(found: Modalities, config: Any, names: Any) -> Modalities:
+    longest = setting(config, "max_position_embeddings", 0)
+    limits = {SEQUENCE: torch.export.Dim(SEQUENCE, max=longest)} if longest > 0 else None
     inputs = [Input("input_ids", (BATCH, SEQUENCE), "tokens")]
     if "attention_mask" in names:
         inputs.append(Input("attention_mask", (BATCH, SEQUENCE), "mask"))
     if "token_type_ids" in names and setting(config, "type_vocab_size", 0) > 1:
         inputs.append(Input("token_type_ids", (BATCH, SEQUENCE), "types"))
-    longest = setting(config, "max_position_embeddings", 0)
+    inputs = [spec._replace(limits=limits) for spec in inputs]
     return found.adding(*inputs, **{SEQUENCE: (7, 4, longest - 2 if 9 < longest < 21 else 19)})
 
 
@@ -107,7 +113,9 @@ def _images(found: Modalities, source: Source, config: Any, names: Any, *, fixed
 
     def taking(*size: int | str, **sizes: tuple[int, ...]) -> Modalities:
         mask = [Input("pixel_mask", (count, *size), "mask", optional=True)] if "pixel_mask" in names else []
-        return found.adding(Input("pixel_values", (count, channels, *size)), *mask, **sizes)
+        limits = {axis: torch.export.Dim(axis, min=min(_SMALLEST_IMAGE, *sizes[axis])) for axis in sizes}
+        inputs = (Input("pixel_values", (count, channels, *size)), *mask)
+        return found.adding(*(spec._replace(limits=limits) for spec in inputs), **sizes)
 
     choices = [taking(height, width), taking(*image_shape(config)[1:])]
     if fixed or family_of(config).fixed_image_size:

@@ -8,6 +8,7 @@ from typing import Any
 
 import onnx_ir as ir
 
+from onnxpass.errors import ExportError, one_line
 from onnxpass.exporter.api import export
 from onnxpass.exporter.hf.adapting import dense_experts, symbolic_builtins
 from onnxpass.exporter.hf.inputs import HEIGHT, Input, Maker, Sizes, Tensors
@@ -63,6 +64,13 @@ class Plan(abc.ABC):
 
 def export_part(model: Any, part: Part, opset: int | None) -> ir.Model:
     """The unoptimized model."""
+    try:
+        with dense_experts(model):
+            outputs = list(part.call(part.example))
+    except ExportError:
+        raise
+    except Exception as error:
+        raise ExportError(f"PyTorch cannot run it on the inputs made for it: {one_line(error)}") from error
     # A shallow copy and not a wrapper, so that weights and scopes keep their paths in the model.
     view = copy.copy(model)
     view.forward = lambda **inputs: tuple(part.call(inputs).values())
@@ -71,7 +79,7 @@ def export_part(model: Any, part: Part, opset: int | None) -> ir.Model:
             view,
             kwargs=part.example,
             input_names=list(part.example),
-            output_names=list(part.call(part.example)),
+            output_names=outputs,
             dynamic_shapes={spec.name: spec.axes for spec in part.inputs},
             opset_version=opset,
             custom_translation_table=TRANSLATIONS,

@@ -1,0 +1,144 @@
+import json
+
+import numpy as np
+import onnx_ir as ir
+import pytest
+import torch
+
+import onnxpass
+from benchmarks.architectures import build
+from onnxpass.exporter.hf.checking import Checker
+from onnxpass.exporter.hf.loading import load
+from onnxpass.exporter.hf.plans import plan_for
+from onnxpass.exporter.hf.plans.encoder import _in_order_of
+from onnxpass.verifier.runtime import run_model
+
+
+@pytest.fixture(scope="module")
+def gpt2(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("gpt2")
+    build("gpt2").save_pretrained(folder)
+    (folder / "merges.txt").write_text("a b\n")
+    return folder
+
+
+@pytest.fixture(scope="module")
+def exported(gpt2, tmp_path_factory):
+    return onnxpass.export_pretrained(gpt2, tmp_path_factory.mktemp("out")).parts[0].files[0]
+
+
+@torch.no_grad()
+def verdict(folder, model):
+    plan, checker = plan_for(load(folder)), Checker()
+    return checker.check(plan, checker.samples(plan), {"model": model})
+
+
+def test_the_command_writes_a_verified_model_and_its_companions(command, gpt2, tmp_path):
+    outcome = command(
+        *("export", gpt2, "-o", "out", "--to-functions", "auto", "--rename", "logits=scores"),
+        *("--external-data", "--verify", "--json"),
+    )
+    assert outcome.status == 0, outcome.err
+    summary = json.loads(outcome.out)
+    (part,) = summary["parts"]
+    assert (summary["task"], summary["verification"]["verdict"]) == ("text-generation", "equal")
+    assert part["inputs"][:4] == ["input_ids", "attention_mask", "position_ids", "past_key_values.0.key"]
+    assert part["outputs"][:3] == ["scores", "present.0.key", "present.0.value"]
+    assert [step["name"] for step in part["passes"]] == ["to-functions", "optimize", "rename"]
+    assert [(function["name"], function["calls"]) for function in part["functions"]] == [("GPT2Block", 2)]
+    files = {"model.onnx", "model.onnx.data", "config.json", "generation_config.json", "merges.txt"}
+    assert {file.name for file in (tmp_path / "out").iterdir()} == files
+
+
+def test_the_first_step_takes_an_empty_cache(gpt2, exported):
+    ids, empty = np.array([[5, 6, 7, 8, 9, 10]]), np.zeros((1, 4, 0, 8), np.float32)
+    feeds = {f"past_key_values.{layer}.{name}": empty for layer in (0, 1) for name in ("key", "value")}
+    feeds |= {"input_ids": ids, "attention_mask": np.ones_like(ids), "position_ids": np.arange(6)[None]}
+    (results,) = run_model(exported, [feeds])
+    with torch.no_grad():
+        expected = load(gpt2).model(torch.from_numpy(ids), use_cache=True)
+    np.testing.assert_allclose(results["logits"], expected.logits, atol=1e-4)
+    np.testing.assert_allclose(results["present.1.value"], expected.cache.layers[1].values, atol=1e-4)
+
+
+def test_verification_sees_a_wrong_cache_in_the_later_steps(gpt2, exported):
+    model = onnxpass.load(exported)
+    assert verdict(gpt2, model)
+    key, value = model.graph.outputs[-2:]
+    key.name, value.name = value.name, key.name
+    closeness = {output.name: output.close for output in verdict(gpt2, model).outputs}
+    assert closeness == {"logits of the first step": True, "logits of later steps": False}
+
+
+def test_verification_sees_an_ignored_mask(gpt2, exported):
+    model = onnxpass.load(exported)
+    mask = model.graph.inputs[1]
+    ones = ir.node("Equal", [mask, mask])
+    cast = ir.node("Cast", ones.outputs, {"to": int(ir.DataType.INT64)})
+    for use in [use for use in mask.uses() if use.node is not ones]:
+        use.node.replace_input_with(use.idx, cast.outputs[0])
+    ones.outputs[0].name, cast.outputs[0].name = "ones", "no_padding"
+    model.graph.insert_before(model.graph[0], [ones, cast])
+    verification = verdict(gpt2, model)
+    assert verification.verdict == "different"
+    assert verification.outputs[0].sample == 1
+
+
+def test_a_failed_verification_writes_nothing_and_leaves_the_model_alone(tmp_path):
+    class Spoil(onnxpass.passes.Pass):
+        def call(self, model):
+            bias = model.graph.initializers["bert.embeddings.LayerNorm.bias"]
+            bias.const_value = ir.tensor(bias.const_value.numpy() * 0, name=bias.name)
+            return ir.passes.PassResult(model, True)
+
+    model = build("bert", num_hidden_layers=1).train()
+    weights = {name: tensor.clone() for name, tensor in model.state_dict().items()}
+    with pytest.raises(onnxpass.VerificationError, match="other numbers for logits"):
+        onnxpass.export_pretrained(model, tmp_path / "out", passes=Spoil(), verify=True)
+    assert not (tmp_path / "out").exists()
+    assert (model.training, model.config._attn_implementation) == (True, "sdpa")
+    torch.testing.assert_close(model.state_dict(), weights, rtol=0, atol=0)
+
+
+def test_detections_are_paired_only_one_to_one():
+    boxes = torch.rand(1, 4, 4)
+    expected = {"pred_boxes": boxes}
+    assert _in_order_of(expected, {"pred_boxes": boxes[:, [1, 0, 2, 3]]})["pred_boxes"].equal(boxes)
+    assert not _in_order_of(expected, {"pred_boxes": boxes[:, [1, 1, 2, 3]]})["pred_boxes"].equal(boxes)
+
+
+@pytest.mark.parametrize(
+    ("flags", "complaint"),
+    [
+        (["--task", "text-generaton"], "did you mean 'text-generation'"),
+        (["--task", "object-detection"], "pass --task with one of text-generation"),
+        (["--dtype", "int3"], "--dtype is one of"),
+        (["--opset", "900"], "takes a number from"),
+        (["--share-data"], "--share-data needs"),
+        (["--rtol", "1"], "without --verify"),
+        (["--verify", "--dim", "batch=2"], "batch_size"),
+        (["-o", "model.onnx"], "is a folder"),
+    ],
+)
+def test_a_bad_option_gets_one_line(command, gpt2, tmp_path, flags, complaint):
+    outcome = command("export", gpt2, "-o", "out", *flags)
+    assert outcome.status == 2
+    assert complaint in outcome.err.splitlines()[-1]
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_folder_without_a_model_is_refused(command, tmp_path):
+    outcome = command("export", tmp_path, "-o", "out")
+    assert outcome.status == 2
+    assert "config.json" in outcome.err
+
+
+def test_remote_code_does_not_run_unless_it_is_trusted(command, tmp_path):
+    folder = tmp_path / "remote"
+    folder.mkdir()
+    (folder / "config.json").write_text('{"model_type": "mine", "auto_map": {"AutoConfig": "mine.Config"}}')
+    (folder / "mine.py").write_text("open('ran', 'w').close()\n")
+    outcome = command("export", folder, "-o", "out")
+    assert outcome.status == 2
+    assert "--trust-remote-code" in outcome.err
+    assert not (tmp_path / "ran").exists()
