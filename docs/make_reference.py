@@ -12,6 +12,7 @@ import onnxpass
 from onnxpass import passes, testing
 from onnxpass.analysis.summary import ModelSummary
 from onnxpass.cli import build_parser
+from onnxpass.exporter.hf.report import Exported
 from onnxpass.passes.catalog import CATALOG
 from onnxpass.pipeline.reference import PassSummary, describe_pass
 from onnxpass.verifier import Verification
@@ -27,6 +28,7 @@ JSON_FORMS = {
     "run": RunSummary,
     "inspect": ModelSummary,
     "verify": Verification,
+    "export (and `warnings`)": Exported,
     "passes (the items of `passes`)": PassSummary,
 }
 
@@ -87,7 +89,7 @@ def json_keys():
     known = {
         name: item
         for info in pkgutil.walk_packages(onnxpass.__path__, "onnxpass.")
-        if re.match(r"onnxpass\.(analysis\.summary|passes|pipeline|verifier\.(report|compare)|views)", info.name)
+        if re.match(r"onnxpass\.(analysis\.summary|exporter\.hf\.report|passes|pipeline|verifier\.(report|compare)|views)", info.name)
         for name, item in vars(importlib.import_module(info.name)).items()
         if inspect.isclass(item) and dataclasses.is_dataclass(item)
     }

@@ -6,6 +6,7 @@ import inspect
 import re
 import sys
 from collections.abc import Iterator
+from typing import Any
 
 import onnx_ir as ir
 
@@ -106,9 +107,8 @@ def _load_installed(entry: importlib.metadata.EntryPoint) -> PassClass:
         ) from error
 
 
-def _subclasses(cls: type) -> Iterator[PassClass]:
-    subclasses: list[PassClass] = cls.__subclasses__()
-    for subclass in subclasses:
+def _subclasses(cls: Any) -> Iterator[PassClass]:
+    for subclass in cls.__subclasses__():
         yield subclass
         yield from _subclasses(subclass)
 

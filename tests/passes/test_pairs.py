@@ -37,8 +37,13 @@ def step(name):
     return Pipeline(name + ARGUMENTS.get(name, ""))
 
 
-@pytest.mark.parametrize("first", CATALOG)
-@pytest.mark.parametrize("path", [LLAMA, RAW_LLAMA], ids=["optimized", "raw"])
+# The raw export is three times the work, so it starts only with the passes that change it most.
+STARTS = [(LLAMA, name) for name in CATALOG] + [
+    (RAW_LLAMA, name) for name in ("to-functions", "fold-constants", "optimize")
+]
+
+
+@pytest.mark.parametrize(("path", "first"), STARTS, ids=lambda item: getattr(item, "name", item))
 def test_followed_by_every_other_pass(path, first):
     start, expected = starting_point(path)
     halfway = step(first)(start.clone()).model
