@@ -22,7 +22,10 @@ INTRO = """# Reference
 
 Everything here is public, and keeps working in later releases. `docs/make_reference.py` writes this page.
 
-Exit status: 0 done; 1 a pass or an export failed, or results differ; 2 bad usage or input, or could not verify.
+Exit status: 0 done; 1 a pass or an export failed, or results differ; 2 bad usage or input, or not verifiable.
+"""
+JSON_INTRO = """`a.b` is a key of the object, or of each object in the list, under `a`.
+`verification` is what `onnxpass verify` prints, and a module's `children` are modules.
 """
 JSON_FORMS = {
     "run": RunSummary,
@@ -35,7 +38,10 @@ JSON_FORMS = {
 
 def table(header, rows):
     lines = [header, ["---"] * len(header), *rows]
-    return "\n".join("| " + " | ".join(cell.replace("|", "\\|") for cell in line) + " |" for line in lines) + "\n"
+    return (
+        "\n".join("| " + " | ".join(cell.replace("|", "\\|") for cell in line) + " |" for line in lines)
+        + "\n"
+    )
 
 
 def code(*words):
@@ -48,7 +54,9 @@ def commands():
         rows = []
         for action in parser._actions:
             if not isinstance(action, argparse._HelpAction):
-                value = "" if action.nargs == 0 else action.metavar or "|".join(action.choices or [action.dest])
+                value = (
+                    "" if action.nargs == 0 else action.metavar or "|".join(action.choices or [action.dest])
+                )
                 rows.append([code(f"{', '.join(action.option_strings)} {value}".strip()), action.help or ""])
         yield f"### onnxpass {name}\n\n{parser.description}\n\n{table(['Argument', 'Meaning'], rows)}"
 
@@ -59,7 +67,12 @@ def built_in_passes():
         summary = describe_pass(name)
         yield f"### {name}\n\n`passes.{entry.class_name}`. {summary.summary}\n"
         rows = [
-            [code(o.name), o.takes, "required" if o.required else code(o.default) if o.default else "", o.help]
+            [
+                code(o.name),
+                o.takes,
+                "required" if o.required else code(o.default) if o.default else "",
+                o.help,
+            ]
             for o in summary.options
         ]
         if rows:
@@ -89,7 +102,7 @@ def json_keys():
     known = {
         name: item
         for info in pkgutil.walk_packages(onnxpass.__path__, "onnxpass.")
-        if re.match(r"onnxpass\.(analysis\.summary|exporter\.hf\.report|passes|pipeline|verifier\.(report|compare)|views)", info.name)
+        if re.search(r"\.(passes|pipeline|views|summary|report|compare)\b", info.name)
         for name, item in vars(importlib.import_module(info.name)).items()
         if inspect.isclass(item) and dataclasses.is_dataclass(item)
     }
@@ -105,12 +118,11 @@ def json_keys():
     for name, entry in CATALOG.items():
         result = str(inspect.signature(getattr(passes, entry.class_name).call).return_annotation)
         rows.append([f"The `report` of {name}", code(*keys(known[re.findall(r"\w+", result)[-1]]))])
-    yield "## JSON\n\n`a.b` is a key of the object, or of each object in the list, under `a`. `verification` is "
-    yield f"what `onnxpass verify` prints, and a module's `children` are modules.\n\n{table(['Output', 'Keys'], rows)}"
+    yield f"## JSON\n\n{JSON_INTRO}\n{table(['Output', 'Keys'], rows)}"
 
 
 def reference():
-    return "\n".join([INTRO, *commands(), *built_in_passes(), *python_names(), "".join(json_keys())])
+    return "\n".join([INTRO, *commands(), *built_in_passes(), *python_names(), *json_keys()])
 
 
 if __name__ == "__main__":

@@ -81,10 +81,10 @@ def _constructor_options(pass_class: type) -> dict[str, Option]:
     for parameter in inspect.signature(pass_class).parameters.values():
         required = parameter.default is parameter.empty
         hint = _SCALAR_NAMES.get(getattr(parameter.annotation, "__name__", parameter.annotation))
-        if reader := _SCALARS.get(hint or (str if required else type(parameter.default))):
-            if parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
-                default = dataclasses.MISSING if required else parameter.default
-                options[parameter.name] = Option(parameter.name, reader, default, "")
+        reader = _SCALARS.get(hint or (str if required else type(parameter.default)))
+        if reader and parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
+            default = dataclasses.MISSING if required else parameter.default
+            options[parameter.name] = Option(parameter.name, reader, default, "")
     return options
 
 

@@ -126,7 +126,8 @@ class _Expected:
         if inputs not in self.inputs:
             names = ", ".join(value.name or "" for value in function.inputs)
             raise InputError(
-                f"{self.name} does not take {inputs} inputs; choose from those of {function.name} ({names}) with inputs=[...]"
+                f"{self.name} does not take {inputs} inputs; choose from those of {function.name} "
+                f"({names}) with inputs=[...]"
             )
         if len(function.outputs) not in self.outputs:
             raise InputError(

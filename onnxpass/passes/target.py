@@ -96,7 +96,7 @@ def _too_deep_for_tensorrt(model: ir.Model) -> list[ir.Function]:
 
 
 def _give_unique_names(model: ir.Model, *, avoid_standard_ops: bool) -> Iterator[str]:
-    """Both runtimes have confused functions that differ only in overload; TensorRT also ignores the domain."""
+    """Both runtimes confuse functions that differ only in overload; TensorRT also ignores the domain."""
     functions = list(model.functions.values())
     fixed = {op for _, op in bodiless_ops(model)} | {f.name for f in functions if is_pinned(f)}
     names, used, renamed = Names((*fixed, *(f.name for f in functions))), set(fixed), {}

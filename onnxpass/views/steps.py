@@ -72,9 +72,8 @@ def _show_report(console: Console, name: str, report: Report) -> None:
     for warning in report.warnings:
         show_line(console, "warning", "yellow", warning)
     if isinstance(report, ProvedReport):
-        proof = report.proof
-        proved = f"{name} leaves the computation as it was ({count(proof.outputs, 'output')}, {count(proof.nodes, 'node')})"
-        show_line(console, "proved", "green", proved)
+        extent = f"{count(report.proof.outputs, 'output')}, {count(report.proof.nodes, 'node')}"
+        show_line(console, "proved", "green", f"{name} leaves the computation as it was ({extent})")
 
 
 def _show_functions(console: Console, functions: Sequence["MadeFunction"]) -> None:

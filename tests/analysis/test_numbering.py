@@ -62,7 +62,8 @@ def test_rejects_a_name_that_would_link_other_values_in_the_file():
 
 def test_rejects_a_wrong_capture():
     text = """g (bool c, float[2] x, float[2] z) => (float[2] y) {{ y = If(c) <
-        then_branch = t () => (float[2] a) {{ a = Neg({}) }}, else_branch = e () => (float[2] b) {{ b = Abs(x) }}> }}"""
+        then_branch = t () => (float[2] a) {{ a = Neg({}) }},
+        else_branch = e () => (float[2] b) {{ b = Abs(x) }}> }}"""
     assert difference(text.format("x"), text.format("x")) is None
     assert difference(text.format("x"), text.format("z")) is not None
 

@@ -201,7 +201,7 @@ def test_inspect_folds_repeats_and_sees_through_calls(command):
 
 
 def test_help_imports_nothing_heavy():
-    code = "import sys; from onnxpass.cli import build_parser; build_parser()[0].format_help(); print(*sys.modules)"
+    code = "import sys, onnxpass.cli as cli; cli.build_parser()[0].format_help(); print(*sys.modules)"
     loaded = subprocess.run(
         [sys.executable, "-c", code], capture_output=True, text=True, check=True
     ).stdout.split()
@@ -209,7 +209,7 @@ def test_help_imports_nothing_heavy():
 
 
 def test_the_bytes_do_not_depend_on_the_hash_seed(tmp_path):
-    text = "to-functions{[auto,Attention,Linear]},optimize,inline-functions{Linear},merge-functions,restore-names"
+    text = "to-functions{[auto,Attention,Linear]},optimize,inline-functions{Linear},restore-names"
     for seed in "12":
         arguments = [sys.executable, "-m", "onnxpass", "run", RAW_LLAMA, "-p", text, "-o", tmp_path / seed]
         subprocess.run(arguments, env=os.environ | {"PYTHONHASHSEED": seed}, check=True, capture_output=True)

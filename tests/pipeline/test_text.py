@@ -15,8 +15,10 @@ CANONICAL = "fold-constants{max_growth=1000000},to-functions{select=[Attention,M
     "text",
     [
         CANONICAL,
-        " fold_constants { max-growth = 1 MB } , ToFunctions{ select=[ Attention, MLP=Feed ] , share = exact }, ",
-        '\ufeff# mine\r\nfold-constants{max_growth=1MB}  # first\r\nto-functions{\r\n select="Attention,MLP=Feed" # both\r\n share=exact\r\n}\r\n',
+        " fold_constants { max-growth = 1 MB } , "
+        "ToFunctions{ select=[ Attention, MLP=Feed ] , share = exact }, ",
+        "\ufeff# mine\r\nfold-constants{max_growth=1MB}  # first\r\n"
+        'to-functions{\r\n select="Attention,MLP=Feed" # both\r\n share=exact\r\n}\r\n',
         "fold-constants{1mb} to-functions{select=Attention,'MLP=Feed' share=exact}",
     ],
 )

@@ -92,8 +92,9 @@ def _adopt(nodes: Sequence[ir.Node], strays: set[ir.Node], regions: Sequence[Reg
             region, role = fed_by.get(node), roles.of_node(node)
             if region is not None and (region in readers[node] or _is_amid(node, region, position, role)):
                 owners[node] = region
-            elif len(readers[node]) == 1 and (only := readers[node].pop()) is not None:
-                if role is Role.WEIGHT or _is_amid(node, only, position, role):
+            elif len(readers[node]) == 1:
+                (only,) = readers[node]
+                if only is not None and (role is Role.WEIGHT or _is_amid(node, only, position, role)):
                     owners[node] = only
         for value in operands(node):
             if value is not None and (source := value.producer()) in strays and source is not None:

@@ -55,9 +55,9 @@ def _reads(region: Region, roles: Roles) -> Iterator[tuple[ir.Node, int, ir.Valu
     """The computed tensors that the region reads. Sizes need no hoisting, since they are cloned."""
     for reader in region.nodes:
         for index, value in enumerate(operands(reader)):
-            if value is not None and roles.of(value) in (Role.ACTIVATION, Role.WEIGHT):
-                if (maker := value.producer()) is not None:
-                    yield reader, index, value, maker
+            maker = None if value is None else value.producer()
+            if value is not None and maker is not None and roles.of(value) in (Role.ACTIVATION, Role.WEIGHT):
+                yield reader, index, value, maker
 
 
 def _place(region: Region, reader: ir.Node, index: int, maker: ir.Node) -> _Place:

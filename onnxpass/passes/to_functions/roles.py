@@ -116,12 +116,13 @@ class Roles:
             for formal, actual in zip(function.inputs, node.inputs, strict=False):
                 role = self.of(actual)
                 self._roles.setdefault(formal, Role.SIZE if role is Role.LITERAL else role)
-            return
-        if node.domain != "" or not node.outputs:
-            return
+        elif is_constant_node(node) and not any(a.is_ref() for a in node.attributes.data.values()):
+            self._add_constant(node.outputs[0])
+        elif node.domain == "" and node.outputs:
+            self._add_computed(node)
+
+    def _add_computed(self, node: ir.Node) -> None:
         output, op_type = node.outputs[0], node.op_type
-        if op_type == "Constant" and not any(a.is_ref() for a in node.attributes.data.values()):
-            return self._add_constant(output)
         read = {self._roles.get(value, Role.ACTIVATION) for value in operands(node)} - {Role.LITERAL}
         if op_type in _SIZE_READS and Role.SIZE not in read:
             self._roles[output], self._depths[output] = Role.SIZE, 0

@@ -76,7 +76,8 @@ def test_warns_of_what_tensorrt_trips_on():
 
 def test_a_node_that_lost_its_metadata_is_adopted():
     model = model_of(
-        '["b.0"] a = Sin(x) lost = Neg(a) ["b.0"] b = Cos(lost) ["b.1"] c = Sin(b) ["b.1"] d = Neg(c) ["b.1"] y = Cos(d)'
+        """["b.0"] a = Sin(x) lost = Neg(a) ["b.0"] b = Cos(lost)
+           ["b.1"] c = Sin(b) ["b.1"] d = Neg(c) ["b.1"] y = Cos(d)"""
     )
     del model.graph[1].metadata_props[PATHS], model.graph[1].metadata_props[CLASSES]
     assert outline(model)[1] == [2]
@@ -147,7 +148,8 @@ def test_an_output_that_the_last_layer_lost_costs_no_second_body():
 
 def test_no_node_that_could_fail_is_added_to_a_layer():
     model = model_of(
-        """["b.0.fc"] a = MatMul(x, v) ["b.0"] extra = Reshape(a, fixed) b = Add(a, extra) c = Concat<axis=0>(b, b)
+        """["b.0.fc"] a = MatMul(x, v) ["b.0"] extra = Reshape(a, fixed)
+           b = Add(a, extra) c = Concat<axis=0>(b, b)
            ["b.1.fc"] y = MatMul(c, w)""",
         "int64[2] fixed = {3, 2}",
         "float[M,2] y",

@@ -1,3 +1,5 @@
+import itertools
+
 import onnx_ir as ir
 import pytest
 
@@ -94,9 +96,7 @@ def test_torchscript_paths_come_from_node_names():
     model = onnxpass.load(RAW_LLAMA)
     for index, node in enumerate(list(all_nodes(model))):
         paths = [frame.path for frame in scope_of(node)] or [""]
-        steps = (
-            inner.removeprefix(outer).lstrip(".") for outer, inner in zip(paths, paths[1:], strict=False)
-        )
+        steps = (inner.removeprefix(outer).lstrip(".") for outer, inner in itertools.pairwise(paths))
         node.metadata_props.clear()
         node.name = "/".join(["", *steps, f"{node.op_type}_{index}"])
     assert made(apply_exactly(ToFunctions("auto,*.mlp"), model, LLAMA_FEEDS)) == {"mlp": 4, "layers": 4}
@@ -122,8 +122,17 @@ def test_malformed_metadata_is_refused(text):
         ToFunctions("auto")(model)
 
 
-@pytest.mark.parametrize("options", [{"select": ""}, {"select": "A="}, {"select": "A=b c"}, {"select": 3},
-                                     {"select": "A", "share": "all"}, {"select": "A", "domain": ""}])  # fmt: skip
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"select": ""},
+        {"select": "A="},
+        {"select": "A=b c"},
+        {"select": 3},
+        {"select": "A", "share": "all"},
+        {"select": "A", "domain": ""},
+    ],
+)
 def test_bad_options_are_refused_at_once(options):
     with pytest.raises(InputError):
         ToFunctions(**options)
