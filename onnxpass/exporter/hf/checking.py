@@ -13,11 +13,11 @@ import torch
 from onnxpass.errors import InputError, did_you_mean, one_line
 from onnxpass.exporter.eager import as_array
 from onnxpass.exporter.hf.inputs import Maker, Tensors
-from onnxpass.exporter.hf.parts import Plan, Run
+from onnxpass.exporter.hf.parts import FIRST_LOGITS, LATER_LOGITS, Plan, Run
 from onnxpass.verifier import Baseline
 from onnxpass.verifier.compare import Array, compare, severity
 from onnxpass.verifier.inputs import read_npz
-from onnxpass.verifier.report import OutputComparison, Verification
+from onnxpass.verifier.report import Comparison, OutputComparison, Verification
 from onnxpass.verifier.runtime import FilePath, Runtime, RuntimeFailure, Session
 from onnxpass.verifier.subject import Subject
 
@@ -66,6 +66,9 @@ class Checker:
         except (RuntimeError, ValueError, IndexError) as error:
             reason = f"PyTorch cannot run the model on these inputs: {one_line(error)}"
             return Verification(verdict="could not verify", reason=reason, samples=shapes)
+        if not all(tensor.numel() for results in expected for tensor in results.values()):
+            reason = "the inputs are too short to give every result; use longer --inputs"
+            return Verification(verdict="could not verify", reason=reason, samples=shapes)
         if not all(tensor.isfinite().any() for results in expected for tensor in results.values()):
             reason = "PyTorch's own results hold no finite number; try --inputs, or a wider --dtype"
             return Verification(verdict="could not verify", reason=reason, samples=shapes)
@@ -76,7 +79,11 @@ class Checker:
                 return Verification(verdict="different", reason=reason)
         try:
             with self._opened(models, subjects) as run:
-                actual = [plan.actual(run, *pair) for pair in zip(samples, expected, strict=True)]
+                results = [plan.actual(run, *pair) for pair in zip(samples, expected, strict=True)]
+            actual = [{name: found[name] for name in expected[0]} for found in results]
+        except KeyError as error:
+            reason = f"a pass has renamed or removed {error}; rename with --rename"
+            return Verification(verdict="different", reason=reason, samples=shapes)
         except RuntimeFailure as error:
             verdict: Any = "could not verify" if _NO_KERNEL in str(error) else "different"
             return Verification(verdict=verdict, reason=f"onnxruntime failed: {error}", samples=shapes)
@@ -89,6 +96,8 @@ class Checker:
         for index, (old, new) in enumerate(zip(expected, actual, strict=True)):
             for name, tensor in old.items():
                 found = compare(as_array(tensor), as_array(new[name]), atol=self.atol, rtol=rtol)
+                if found.close and self.atol is None and name in (FIRST_LOGITS, LATER_LOGITS):
+                    found = _held_to_spread(found, tensor, new[name])
                 output = OutputComparison(name=name, sample=index, **dataclasses.asdict(found))
                 worst[name] = max(worst.get(name, output), output, key=severity)
         wrong = [name for name, output in worst.items() if not output.close]
@@ -120,6 +129,15 @@ class Checker:
                 {name: stack.enter_context(part.open(runtime)) for name, part in subjects.items()}
             )
             yield run
+
+
+def _held_to_spread(found: Comparison, old: torch.Tensor, new: torch.Tensor) -> Comparison:
+    """A token's logits can share an offset many times their spread, which widens a relative tolerance."""
+    error, spread = (logits.std(-1) for logits in (new.double() - old.double(), old.double()))
+    if not (is_off := error > found.rtol * spread).any():
+        return found
+    mismatch = f"off by {(error / spread)[is_off].max():.2g} of their spread"
+    return dataclasses.replace(found, close=False, mismatch=mismatch)
 
 
 def _as_tensor(array: Array) -> torch.Tensor:

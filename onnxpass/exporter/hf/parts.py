@@ -19,6 +19,8 @@ from onnxpass.passes.remove_dead_code import RemoveDeadCode
 Run = Callable[[str, Tensors], Tensors]
 """Runs the part with this name, on those of the tensors that it takes."""
 
+FIRST_LOGITS, LATER_LOGITS = "logits of the first step", "logits of later steps"
+
 
 @dataclasses.dataclass(frozen=True)
 class Part:

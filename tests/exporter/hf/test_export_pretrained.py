@@ -142,3 +142,30 @@ def test_remote_code_does_not_run_unless_it_is_trusted(command, tmp_path):
     assert outcome.status == 2
     assert "--trust-remote-code" in outcome.err
     assert not (tmp_path / "ran").exists()
+
+
+def test_verification_is_not_blinded_by_an_offset_that_all_logits_share(tmp_path):
+    model = build("gptj", n_layer=1)
+    model.lm_head.bias.data -= 1000
+    model.save_pretrained(tmp_path)
+    graph = onnxpass.load(onnxpass.export_pretrained(model, tmp_path / "out").parts[0].files[0])
+    assert verdict(tmp_path, graph)
+    bias = graph.graph.initializers["lm_head.bias"]
+    bias.const_value = ir.tensor(bias.const_value.numpy()[::-1].copy(), name=bias.name)
+    verification = verdict(tmp_path, graph)
+    assert verification.verdict == "different"
+    assert "spread" in verification.outputs[0].mismatch
+
+
+def test_verification_names_an_output_that_a_pass_took_away(gpt2, exported):
+    model = onnxpass.load(exported)
+    model.graph.outputs[0].name = "scores"
+    assert "renamed or removed 'logits'" in verdict(gpt2, model).reason
+
+
+@torch.no_grad()
+def test_one_token_is_too_few_to_verify_a_cache(gpt2, exported):
+    plan = plan_for(load(gpt2))
+    checker = Checker(inputs={"input_ids": [[5]], "attention_mask": [[1]], "position_ids": [[0]]})
+    verification = checker.check(plan, checker.samples(plan), {"model": onnxpass.load(exported)})
+    assert (verification.verdict, "too short" in verification.reason) == ("could not verify", True)

@@ -10,7 +10,7 @@ from torch.fx.experimental.symbolic_shapes import constrain_range
 from onnxpass.exporter.hf import caches
 from onnxpass.exporter.hf.inputs import BATCH, PAST, SEQUENCE, TOTAL, Input, Maker, Sizes, Tensors, parameters
 from onnxpass.exporter.hf.loading import Source
-from onnxpass.exporter.hf.parts import Part, Plan, Run
+from onnxpass.exporter.hf.parts import FIRST_LOGITS, LATER_LOGITS, Part, Plan, Run
 
 # After the prompt come one token, as in generation, and then several, as in a chat's next turn.
 LATER_STEPS = (1, 3)
@@ -84,7 +84,7 @@ def _by_step(logits: torch.Tensor, mask: torch.Tensor) -> Tensors:
     """A padding token sees nothing, so its logits mean nothing."""
     _, prompt = next(steps(mask.shape[1]))
     first, later = (logits[:, part][mask[:, part].bool()] for part in (slice(prompt), slice(prompt, None)))
-    return {"logits of the first step": first, "logits of later steps": later}
+    return {FIRST_LOGITS: first, LATER_LOGITS: later}
 
 
 class Causal(Plan):

@@ -10,7 +10,7 @@ from onnxpass.exporter.hf import caches
 from onnxpass.exporter.hf.inputs import BATCH, Input, Maker, Sizes, Tensors
 from onnxpass.exporter.hf.loading import Source
 from onnxpass.exporter.hf.modalities import find_inputs
-from onnxpass.exporter.hf.parts import Part, Plan, Run
+from onnxpass.exporter.hf.parts import FIRST_LOGITS, LATER_LOGITS, Part, Plan, Run
 from onnxpass.exporter.hf.plans.causal import LATER_STEPS, steps
 
 _ENCODED, _NEW, _PAST = "encoder_sequence_length", "decoder_sequence_length", "past_decoder_sequence_length"
@@ -101,6 +101,6 @@ def _by_step(states: torch.Tensor, logits: torch.Tensor) -> Tensors:
     _, prompt = next(steps(logits.shape[1]))
     return {
         "last_hidden_state": states,
-        "logits of the first step": logits[:, :prompt],
-        "logits of later steps": logits[:, prompt:],
+        FIRST_LOGITS: logits[:, :prompt],
+        LATER_LOGITS: logits[:, prompt:],
     }
