@@ -6,6 +6,7 @@ import dataclasses
 import fnmatch
 import json
 import os
+import re
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -21,6 +22,7 @@ from onnxpass.exporter.hf import tasks
 from onnxpass.exporter.warning import warn
 
 DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
+_HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 _DTYPE_ALIASES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 # A tokenizer's or processor's files. Copying them needs none of the packages that loading them would.
 _PROCESSOR_FILES = (
@@ -132,7 +134,7 @@ def _from_files(name: str, task: tasks.Task | None, dtype: Any, trust: bool) -> 
     path = Path(name)
     if path.is_file():
         raise InputError(f"{name} is a file; give the folder that holds config.json and the weights")
-    if not (path / "config.json").is_file() and (path.is_dir() or path.is_absolute() or name.startswith(".")):
+    if not (path / "config.json").is_file() and (path.is_dir() or not _HUB_ID.fullmatch(name)):
         raise InputError(f"there is no {path / 'config.json'}; give a model's folder, or a hub id")
     with _as_input_error(name):
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=trust)
@@ -146,7 +148,11 @@ def _from_files(name: str, task: tasks.Task | None, dtype: Any, trust: bool) -> 
         with torch.random.fork_rng([]):
             torch.manual_seed(0)  # For the weights that the files lack.
             model, report = getattr(transformers, loader).from_pretrained(
-                name, dtype=dtype, trust_remote_code=trust, output_loading_info=True
+                name,
+                dtype=dtype,
+                trust_remote_code=trust,
+                output_loading_info=True,
+                attn_implementation="eager",  # The config's own may be a kernel, which is code from the hub.
             )
     if missing := sorted(report["missing_keys"]):
         warn(f"{name} lacks {len(missing)} weights for {task.name}, such as {missing[0]}, so they are random")
@@ -164,7 +170,8 @@ def _as_input_error(name: str) -> Iterator[None]:
             raise InputError(
                 f"{name} needs its own Python code to run; read that code, then pass --trust-remote-code"
             ) from error
-        raise InputError(f"cannot load {name}: {one_line(error, 300)}") from error
+        place = "" if Path(name).is_dir() else ", which is no folder, from the hub"
+        raise InputError(f"cannot load {name}{place}: {one_line(error, 300)}") from error
 
 
 def _folder(name: str, *, download: bool) -> Path | None:

@@ -1,4 +1,5 @@
 import json
+import shutil
 
 import numpy as np
 import onnx_ir as ir
@@ -169,3 +170,14 @@ def test_one_token_is_too_few_to_verify_a_cache(gpt2, exported):
     checker = Checker(inputs={"input_ids": [[5]], "attention_mask": [[1]], "position_ids": [[0]]})
     verification = checker.check(plan, checker.samples(plan), {"model": onnxpass.load(exported)})
     assert (verification.verdict, "too short" in verification.reason) == ("could not verify", True)
+
+
+@pytest.mark.parametrize("name", ["missing/", "models/in/missing"])
+def test_a_missing_folder_is_not_taken_for_a_hub_id(command, name):
+    assert "config.json; give a model's folder" in command("export", name, "-o", "out").err
+
+
+def test_the_attention_kernel_that_a_config_names_is_not_loaded(gpt2, tmp_path):
+    config = shutil.copytree(gpt2, tmp_path / "model") / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"attn_implementation": "no_such_kernel"}))
+    assert load(config.parent).model.config._attn_implementation == "eager"
