@@ -5,6 +5,7 @@ plan     its parts, their inputs and their dynamic axes        plans/, inputs.py
 export   each part with `onnxpass.export`                      parts.py, adapting.py
 rewrite  form functions, optimize, run the user's passes       rewriting.py
 verify   drive the parts as a user would, against PyTorch      checking.py
+save     the parts, with the config and the tokenizer          companions.py
 """
 
 from onnxpass.lazy import require

@@ -15,7 +15,7 @@ from onnxpass import storage
 from onnxpass.analysis.summary import summarize_functions
 from onnxpass.collector import collection_paused
 from onnxpass.errors import ExportError, InputError, VerificationError, did_you_mean, one_line
-from onnxpass.exporter.hf import rewriting
+from onnxpass.exporter.hf import companions, rewriting
 from onnxpass.exporter.hf.adapting import implementation
 from onnxpass.exporter.hf.checking import Checker
 from onnxpass.exporter.hf.inputs import HEIGHT, WIDTH, Tensors
@@ -25,7 +25,7 @@ from onnxpass.exporter.hf.plans import plan_for
 from onnxpass.exporter.hf.report import Exported, ExportedPart
 from onnxpass.exporter.state import preserved
 from onnxpass.pipeline.runner import Pipeline, Step, count_nodes, run
-from onnxpass.storage.options import Options
+from onnxpass.storage.options import Options, output_file
 from onnxpass.verifier.report import Verification
 
 
@@ -104,6 +104,7 @@ class Job:
     def run(self, source: Source) -> Exported:
         """Nothing is written unless the verification, if there is one, holds."""
         start, notes, model = time.perf_counter(), list[str](), source.model
+        beside = companions.gather(source, self.output)
         with torch.no_grad(), preserved(model, training=False), implementation(model, "attn", "eager"):
             with collection_paused():
                 plan, samples, models = self._export(source, notes)
@@ -111,15 +112,19 @@ class Job:
             verification = self._verify(plan, samples, models, drivable)
         is_written = verification is None or bool(verification)
         saved = self._save(models) if is_written else dict.fromkeys(models, storage.Saved((), 0))
+        other_files = companions.write(beside) if is_written else ()
+        notes += [note for result in saved.values() for note in result.notes]
+        if is_written:
+            notes += companions.leftovers(self.output, [part.files[0] for part in saved.values()], beside)
         return Exported(
             model_class=type(model).__name__,
             task=source.task.name,
             dtype=str(model.dtype).removeprefix("torch."),
             parts=tuple(_describe(name, models[name], saved[name], steps[name]) for name in models),
-            other_files=tuple(source.save_companions(self.output)) if is_written else (),
+            other_files=other_files,
             verification=verification,
             seconds=time.perf_counter() - start,
-            notes=(*notes, *(note for result in saved.values() for note in result.notes)),
+            notes=tuple(notes),
         )
 
     def _export(self, source: Source, notes: list[str]) -> tuple[Plan, list[Tensors], dict[str, ir.Model]]:
@@ -180,11 +185,18 @@ class Job:
         return verification
 
     def _save(self, models: dict[str, ir.Model]) -> dict[str, storage.Saved]:
-        saved = {}
+        paths = {name: output_file(self.output / f"{name}.onnx") for name in models}
+        saved: dict[str, storage.Saved] = {}
         # The largest first: if its layout or the disk refuses it, no file has changed.
         for name in sorted(models, key=lambda name: -_weight_bytes(models[name])):
             self.announce(f"writing {name}.onnx")
-            saved[name] = storage.save(models[name], self.output / f"{name}.onnx", **self.layout)
+            try:
+                saved[name] = storage.save(models[name], paths[name], **self.layout)
+            except InputError as error:
+                if not saved:
+                    raise
+                written = ", ".join(paths[done].name for done in saved)
+                raise InputError(f"{error} (the folder is incomplete: only {written} got written)") from error
         return saved
 
 

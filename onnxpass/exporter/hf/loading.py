@@ -3,12 +3,9 @@
 import contextlib
 import copy
 import dataclasses
-import fnmatch
 import json
 import os
 import re
-import shutil
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -25,7 +22,7 @@ DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 _DTYPE_ALIASES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 # A tokenizer's or processor's files. Copying them needs none of the packages that loading them would.
-_PROCESSOR_FILES = (
+PROCESSOR_FILES = (
     *("tokenizer*.json", "special_tokens_map.json", "added_tokens.json", "normalizer.json", "tekken.json"),
     *("vocab.*", "merges.txt", "*.model", "*.spm", "*.tiktoken", "chat_template.*", "*processor_config.json"),
 )
@@ -53,29 +50,6 @@ class Source:
         if isinstance(size, dict) and size.get("height") and size.get("width"):
             return size["height"], size["width"]
         return None
-
-    def save_companions(self, output: Path) -> list[Path]:
-        """Write the config, and the tokenizer or processor. The model's own folder has them already."""
-        if self.folder and output.samefile(self.folder):
-            return []
-        with tempfile.TemporaryDirectory() as staging:
-            config = copy.deepcopy(self.model.config)
-            config.architectures = config.architectures or [type(self.model).__name__]
-            config.to_json_file(Path(staging, "config.json"))
-            if self.model.can_generate() and getattr(self.model, "generation_config", None):
-                self.model.generation_config.to_json_file(Path(staging, "generation_config.json"))
-            if self.processor is not None:
-                self.processor.save_pretrained(staging)
-            elif self.folder:
-                for file in self.folder.iterdir():
-                    if file.is_file() and any(fnmatch.fnmatch(file.name, name) for name in _PROCESSOR_FILES):
-                        shutil.copyfile(file, Path(staging, file.name))
-            written = []
-            for file in sorted(Path(staging).iterdir()):
-                if file.is_file():
-                    (output / file.name).unlink(missing_ok=True)  # It may be a link into the hub's cache.
-                    written.append(Path(shutil.move(file, output / file.name)))
-        return written
 
 
 def load(
@@ -180,7 +154,7 @@ def _folder(name: str, *, download: bool) -> Path | None:
     if download:
         try:
             huggingface_hub.snapshot_download(
-                name, allow_patterns=list(_PROCESSOR_FILES), ignore_patterns=["*/*"]
+                name, allow_patterns=list(PROCESSOR_FILES), ignore_patterns=["*/*"]
             )
         except Exception as error:
             warn(f"only cached files of the tokenizer or processor are copied: {one_line(error, 200)}")

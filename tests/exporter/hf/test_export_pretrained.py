@@ -181,3 +181,30 @@ def test_the_attention_kernel_that_a_config_names_is_not_loaded(gpt2, tmp_path):
     config = shutil.copytree(gpt2, tmp_path / "model") / "config.json"
     config.write_text(json.dumps(json.loads(config.read_text()) | {"attn_implementation": "no_such_kernel"}))
     assert load(config.parent).model.config._attn_implementation == "eager"
+
+
+def test_another_models_checkpoint_keeps_its_config(command, gpt2, tmp_path):
+    build("bert").save_pretrained(tmp_path / "bert")
+    before = {file: file.read_bytes() for file in (tmp_path / "bert").iterdir()}
+    assert "holds a checkpoint" in command("export", gpt2, "-o", "bert").err
+    assert {file: file.read_bytes() for file in (tmp_path / "bert").iterdir()} == before
+
+
+def test_a_tokenizer_that_cannot_be_saved_stops_the_export_before_any_file_changes(gpt2, tmp_path):
+    class Broken:
+        def save_pretrained(self, folder):
+            raise RuntimeError("broken")
+
+    with pytest.raises(RuntimeError, match="broken"):
+        onnxpass.export_pretrained(gpt2, tmp_path, processor=Broken())
+    assert not list(tmp_path.iterdir())
+
+
+def test_the_files_of_an_earlier_export_are_kept_and_named(tmp_path):
+    model = build("gpt2", n_layer=1)
+    model.save_pretrained(tmp_path)
+    for name in ("encoder_model.onnx", "vocab.txt", "notes.txt"):
+        (tmp_path / name).write_text("old")
+    (note,) = onnxpass.export_pretrained(model, tmp_path).notes
+    assert note.endswith("did not write: encoder_model.onnx, vocab.txt")
+    assert (tmp_path / "vocab.txt").read_text() == "old"
