@@ -30,6 +30,7 @@ def convert(program: Any, opset: int, translations: Translations) -> tuple[ir.Mo
     ours: Translations = {recording.mark: recording.translate_mark, **corrections.TRANSLATIONS}
     registry = internals.registry_for(opset, {**ours, **translations})
     logger.info("decomposing")
+    corrections.alias_idle_dropouts(program.graph_module)
     program = internals.decompose(program, registry)
     _drop_root_from_scopes(program.graph_module)
     localize_sizes(program.graph_module)

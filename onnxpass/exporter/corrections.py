@@ -1,4 +1,4 @@
-"""Our own translations of the ops that onnxscript gets wrong."""
+"""Our own treatment of the ops that torch or onnxscript gets wrong."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,8 +7,28 @@ import torch
 from onnxscript import opset18
 from onnxscript.function_libs.torch_lib.ops import core
 
+from onnxpass.exporter import internals
+
 aten = torch.ops.aten
 op: Any = opset18
+
+_DROPOUTS = (
+    aten.dropout.default,
+    aten.feature_dropout.default,
+    aten.alpha_dropout.default,
+    aten.feature_alpha_dropout.default,
+)
+
+
+def alias_idle_dropouts(module: torch.fx.GraphModule) -> None:
+    """An idle dropout returns its input itself. torch exports a copy, which loses later in-place edits."""
+    schemas = (internals.schema_of(node.target) for node in module.graph.nodes)
+    if not any(schema is not None and schema.is_mutable for schema in schemas):
+        return
+    for node in module.graph.nodes:
+        if node.target in _DROPOUTS and len(node.args) == 3 and (not node.args[2] or node.args[1] == 0):
+            node.target, node.args = aten.alias.default, node.args[:1]
+    module.recompile()
 
 
 def _conv3d(

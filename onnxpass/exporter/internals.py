@@ -1,4 +1,4 @@
-"""Everything that leans on PyTorch's private API. A new release of torch should break only this file."""
+"""What leans on PyTorch's private API. A new release should break only this file and hf/shortcut.py."""
 
 import contextlib
 import copy

@@ -319,3 +319,15 @@ def test_the_program_refuses_another_value_for_a_constant():
     torch.testing.assert_close(program(x, 2)[0], x * 2)
     with pytest.raises(onnxpass.InputError, match="fixed at 2"):
         program(x, 3)
+
+
+def test_an_edit_of_an_idle_dropouts_result_reaches_its_input():
+    class Edit(nn.Module):
+        def forward(self, x):
+            doubled = x * 2
+            nn.functional.dropout(doubled, 0.5, training=False).add_(1)
+            return doubled
+
+    x = randn(2, 3)
+    (result,) = onnxpass.export(Edit(), (x,))(x)
+    torch.testing.assert_close(result, x * 2 + 1)
