@@ -95,8 +95,9 @@ def export_plainly(model_type: str) -> Result:
     model = build(model_type)
     plan = plan_for(load(model))
     small, large = (plan.sample(Maker(model), sizes) for sizes in plan.trials)
-    for config in (model.config, model.config.get_text_config()):
-        config.use_cache = False
+    for module in model.modules():  # T5's decoder has a config of its own.
+        if hasattr(module, "config"):
+            module.config.use_cache = False
     shapes = {
         name: {
             axis: torch.export.Dim.AUTO
