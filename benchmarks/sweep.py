@@ -32,7 +32,7 @@ from onnxpass.exporter.hf.loading import load
 from onnxpass.exporter.hf.plans import plan_for
 from onnxpass.exporter.hf.report import Exported
 from onnxpass.verifier.compare import compare
-from onnxpass.verifier.runtime import run_model
+from onnxpass.verifier.runtime import Runtime
 
 Result = dict[str, Any]
 
@@ -113,7 +113,7 @@ def export_plainly(model_type: str) -> Result:
     names = [value.name for value in program.model.graph.inputs]
     for sample, when in ((large, ""), (small, " at another size")):
         try:
-            (results,) = run_model(program.model, [{name: sample[name].numpy() for name in names}])
+            (results,) = Runtime().run(program.model, [{name: sample[name].numpy() for name in names}])
         except onnxpass.InputError:
             return {"remark": f"does not run{when}"}
         expected, actual = model(**sample)[0].numpy(), next(iter(results.values()))

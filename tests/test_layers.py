@@ -1,6 +1,7 @@
 """The package's imports follow docs/architecture.md."""
 
 import ast
+import re
 
 import pytest
 
@@ -56,3 +57,9 @@ def test_a_library_stays_in_its_layer(library):
 
 def test_the_prover_shares_no_code():
     assert "onnxpass" not in {words[0] for words in imports(PACKAGE / "analysis" / "numbering.py")}
+
+
+def test_only_one_file_leans_on_the_private_api_of_torch():
+    private = re.compile(r"\btorch(\.\w+)*\._[A-Za-z]|\._schema\b")
+    users = [path.name for path in SOURCES if private.search(path.read_text(encoding="utf-8"))]
+    assert users == ["internals.py"]

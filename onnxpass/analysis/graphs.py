@@ -43,6 +43,21 @@ def nested_graphs(graph: ir.Graph) -> Iterator[ir.Graph]:
         pending.extend(inner for node in current for inner in subgraphs(node))
 
 
+def nested_nodes(graph: ir.Graph) -> Iterator[ir.Node]:
+    for inner in nested_graphs(graph):
+        yield from inner
+
+
+def values_of(graph: ir.Graph) -> list[ir.Value]:
+    """The values that this graph itself defines."""
+    return [*graph.inputs, *graph.initializers.values(), *(v for node in graph for v in node.outputs)]
+
+
+def nested_values(graph: ir.Graph) -> Iterator[ir.Value]:
+    for inner in nested_graphs(graph):
+        yield from values_of(inner)
+
+
 def root_graphs(model: ir.Model) -> list[ir.Graph]:
     """The main graph and the bodies of functions."""
     return [model.graph, *(function.graph for function in model.functions.values())]
@@ -56,6 +71,15 @@ def all_graphs(model: ir.Model) -> Iterator[ir.Graph]:
 def all_nodes(model: ir.Model) -> Iterator[ir.Node]:
     for graph in all_graphs(model):
         yield from graph
+
+
+def count_nodes(model: ir.Model) -> int:
+    """As they are stored: a function's body counts once."""
+    return sum(map(len, all_graphs(model)))
+
+
+def called_functions(model: ir.Model) -> set[ir.OperatorIdentifier]:
+    return model.functions.keys() & map(ir.Node.op_identifier, all_nodes(model)) if model.functions else set()
 
 
 def captures(node: ir.Node) -> list[ir.Value]:
@@ -120,7 +144,7 @@ def callees_first(model: ir.Model) -> list[ir.Function]:
     """The model's functions, each after those that it calls."""
 
     def callees(function: ir.Function) -> list[ir.Function]:
-        called = (node.op_identifier() for graph in nested_graphs(function.graph) for node in graph)
+        called = (node.op_identifier() for node in nested_nodes(function.graph))
         return [model.functions[identifier] for identifier in called if identifier in model.functions]
 
     return dependency_order(

@@ -9,7 +9,8 @@ import onnx_ir as ir
 from onnxpass.analysis.graphs import check_limits, subgraphs
 from onnxpass.analysis.scopes import Frame, Scope, absolute_scope, scope_of
 
-_INDEX = re.compile(r"(?<![^.])\d+(?![^.])")
+# The number of a layer in a path.
+INDEX = re.compile(r"(?<![^.])\d+(?![^.])")
 
 
 @dataclasses.dataclass(eq=False)
@@ -48,7 +49,7 @@ class Module:
 
 def without_indices(path: str) -> str:
     """`layers.*.mlp` for `layers.7.mlp`."""
-    return _INDEX.sub("*", path)
+    return INDEX.sub("*", path)
 
 
 def kind_of(module: Module) -> str:

@@ -28,7 +28,7 @@ _ABSOLUTE = "/"
 _MAX_DEPTH = 200
 _LAST_ENTRY = re.compile(r"'[^'\\]*'\]")
 _FX_PARAMETER = re.compile(r"%[pb]_(\w+)")
-_FRAME = re.compile(r'File "(.*)", line (\d+)')
+STACK_FRAME = re.compile(r'File "(.*)", line (\d+)')
 
 
 class Frame(NamedTuple):
@@ -106,7 +106,7 @@ def fx_parameters(node: ir.Node) -> list[str]:
 
 def source_line(node: ir.Node) -> str | None:
     """`file:line` of the innermost frame that made the node, outside PyTorch itself if there is one."""
-    frames = [f"{f}:{line}" for f, line in _FRAME.findall(node.metadata_props.get(STACK_TRACE, ""))]
+    frames = [f"{f}:{line}" for f, line in STACK_FRAME.findall(node.metadata_props.get(STACK_TRACE, ""))]
     own = [frame for frame in frames if "/torch/" not in "/" + frame.replace("\\", "/")]
     return (own or frames)[-1] if frames else None
 

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 import onnx_ir as ir
 
 from onnxpass.analysis.constants import constant_value, is_literal
-from onnxpass.analysis.graphs import all_graphs, callees_first, is_pinned, nested_graphs
+from onnxpass.analysis.graphs import all_graphs, callees_first, count_nodes, is_pinned, nested_nodes
 from onnxpass.analysis.modules import Module, module_tree
 
 
@@ -65,7 +65,7 @@ def summarize(model: ir.Model, missing_data: list[str]) -> ModelSummary:
         opsets=dict(model.opset_imports),
         inputs=tuple(map(_port, model.graph.inputs)),
         outputs=tuple(map(_port, model.graph.outputs)),
-        nodes=sum(map(len, all_graphs(model))),
+        nodes=count_nodes(model),
         weight_bytes=sum(map(_weight_bytes, stored)),
         functions=summarize_functions(model),
         modules=_module(module_tree(model), model, {})[0],
@@ -75,11 +75,9 @@ def summarize(model: ir.Model, missing_data: list[str]) -> ModelSummary:
 
 def summarize_functions(model: ir.Model) -> tuple[FunctionSummary, ...]:
     """A call inside a body counts once for each call of that body."""
-    calls = collections.Counter(
-        node.op_identifier() for graph in nested_graphs(model.graph) for node in graph
-    )
+    calls = collections.Counter(node.op_identifier() for node in nested_nodes(model.graph))
     for function in reversed(callees_first(model)):
-        for node in (node for graph in nested_graphs(function.graph) for node in graph):
+        for node in nested_nodes(function.graph):
             calls[node.op_identifier()] += calls[function.identifier()]
     return tuple(
         FunctionSummary(f.name, f.domain, calls[key], len(f), len(f.inputs), len(f.outputs), is_pinned(f))

@@ -3,7 +3,7 @@
 import onnx_ir as ir
 
 from onnxpass.analysis.effects import is_standard_op
-from onnxpass.analysis.graphs import all_nodes, callees_first, nested_graphs
+from onnxpass.analysis.graphs import all_nodes, callees_first, nested_nodes
 
 
 def tensorrt_hazards(function: ir.Function, model: ir.Model) -> list[str]:
@@ -24,9 +24,7 @@ def tensorrt_hazards(function: ir.Function, model: ir.Model) -> list[str]:
 
 
 def calls_in(function: ir.Function, model: ir.Model) -> list[ir.Node]:
-    return [
-        n for graph in nested_graphs(function.graph) for n in graph if n.op_identifier() in model.functions
-    ]
+    return [n for n in nested_nodes(function.graph) if n.op_identifier() in model.functions]
 
 
 def references_of(node: ir.Node) -> list[ir.Attr]:

@@ -7,7 +7,7 @@ import shlex
 import sys
 import time
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from onnxpass.cli.pass_flags import add_pass_flags, build_pipeline
 from onnxpass.cli.storage_flags import add_storage_flags, storage_options
@@ -40,11 +40,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def execute(args: argparse.Namespace) -> int:
     start = time.perf_counter()
-    output, layout, verifying = _output_path(args), storage_options(args), _verify_options(args)
+    output, layout = _output_path(args), storage_options(args)
+    verifying = verify_options(args, wanted=args.verify or args.verify_each)
 
+    from onnxpass.analysis.graphs import count_nodes
     from onnxpass.collector import collection_paused
     from onnxpass.pipeline.hooks import Dump, Trail, Unverified, Verifier
-    from onnxpass.pipeline.runner import Hook, count_nodes, run
+    from onnxpass.pipeline.runner import Hook, run
     from onnxpass.storage import load, save
     from onnxpass.views.output import print_json, stderr, stdout
     from onnxpass.views.run import RunSummary, show_run
@@ -85,15 +87,6 @@ def execute(args: argparse.Namespace) -> int:
     else:
         show_run(stdout(), summary)
     return 0 if summary.verification is None else summary.verification.exit_status
-
-
-def _verify_options(args: argparse.Namespace) -> dict[str, Any] | None:
-    options = verify_options(args)
-    if args.verify or args.verify_each:
-        return options
-    if any(value not in (None, 0, [], {}) for value in options.values()):
-        raise InputError("the verification flags do nothing without --verify; add it")
-    return None
 
 
 def _output_path(args: argparse.Namespace) -> Path:

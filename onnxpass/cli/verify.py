@@ -23,11 +23,14 @@ def add_verify_flags(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def verify_options(args: argparse.Namespace) -> dict[str, Any]:
-    """The keywords for `verify` and `Baseline`."""
+def verify_options(args: argparse.Namespace, *, wanted: bool = True) -> dict[str, Any]:
+    """The keywords for `verify` and `Baseline`, or none if no verification is `wanted`."""
     dims = dict(_read_dim(item) for text in args.dim for item in text.split(","))
     names = ("inputs", "seed", "atol", "rtol", "provider", "custom_ops")
-    return {"dims": dims} | {name: getattr(args, name) for name in names}
+    options = {"dims": dims} | {name: getattr(args, name) for name in names}
+    if not wanted and any(options.values()):
+        raise InputError("the verification flags do nothing without --verify; add it")
+    return options if wanted else {}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

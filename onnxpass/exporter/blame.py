@@ -1,6 +1,5 @@
 """Finding the user's module and source line behind one of PyTorch's errors."""
 
-import re
 import sysconfig
 import traceback
 from collections.abc import Iterator
@@ -12,13 +11,13 @@ import onnxscript
 import sympy
 import torch
 
+from onnxpass.analysis.scopes import STACK_FRAME
 from onnxpass.errors import ExportError, one_line
 from onnxpass.exporter.flat import without_root
 
 _PACKAGES = (torch, numpy, sympy, onnxscript)
 _LIBRARIES = (*(str(Path(p.__file__ or "").parent) for p in _PACKAGES), str(Path(__file__).parents[1]))
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
-_FRAME = re.compile(r'File "(.*)", line (\d+)')
 
 
 def is_library_file(file: str) -> bool:
@@ -47,7 +46,7 @@ def export_error(error: BaseException, model: object, step: str, way_out: str) -
         elif node is not None:
             for path, kind in list(node.meta.get("nn_module_stack", {}).values())[-1:]:
                 module = module_label(without_root(path), str(kind).rpartition(".")[2])
-            places = _FRAME.findall(node.meta["stack_trace"])
+            places = STACK_FRAME.findall(node.meta["stack_trace"])
             line = next((f"{f}:{n}" for f, n in reversed(places) if not is_library_file(f)), line)
     cause = str(chain[-1]).strip().split("\n\n")[0]
     kind = "" if isinstance(chain[-1], ExportError) else f"{type(chain[-1]).__name__}: "

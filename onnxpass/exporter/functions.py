@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import onnx_ir as ir
 
 from onnxpass.analysis.effects import Purity
-from onnxpass.analysis.graphs import nested_graphs, operands, subgraphs
+from onnxpass.analysis.graphs import nested_graphs, nested_nodes, operands, subgraphs
 from onnxpass.analysis.scopes import Frame, Scope, scope_of
 from onnxpass.exporter.recording import (
     ARGUMENT,
@@ -88,14 +88,7 @@ def form_functions(model: ir.Model, selected: Mapping[str, Selected]) -> set[str
         if _does_work(call, selected[call.path]):
             levels.setdefault(call.height(), []).append(_Held(call, selected[call.path]))
     holders = {held.holder for level in levels.values() for held in level}
-    _remove(
-        [
-            node
-            for graph in nested_graphs(model.graph)
-            for node in graph
-            if is_mark(node) and node not in holders
-        ]
-    )
+    _remove([node for node in nested_nodes(model.graph) if is_mark(node) and node not in holders])
     model.opset_imports.pop(DOMAIN, None)
 
     outliner = Outliner(model, separator=".")

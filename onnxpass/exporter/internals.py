@@ -1,4 +1,4 @@
-"""What leans on PyTorch's private API. A new release should break only this file and hf/shortcut.py."""
+"""What leans on PyTorch's private API. A new release should break only this file."""
 
 import contextlib
 import copy
@@ -12,13 +12,16 @@ from unittest import mock
 import onnx_ir as ir
 import onnxscript
 import torch
+from torch._dispatch.python import enable_python_dispatcher
 from torch._subclasses import fake_tensor
 from torch.fx.experimental import proxy_tensor, recording, sym_node, symbolic_shapes
 from torch.onnx._internal.exporter import (
     _capture_strategies,
     _constants,
     _core,
+    _decomp,
     _flags,
+    _fx_passes,
     _registration,
     _schemas,
 )
@@ -34,6 +37,7 @@ _WARNINGS_ABOUT_TORCH_ITSELF = (
 _SYMBOLIC_FILES = {module.__file__ for module in (torch, recording, sym_node, symbolic_shapes)}
 
 assume: Callable[[Any], None] = torch._check
+decompositions: Callable[[set[Any]], Any] = _decomp.create_onnx_friendly_decomposition_table
 is_fake: Callable[[Any], bool] = fake_tensor.is_fake
 onnx_dtype: Callable[[torch.dtype], ir.DataType] = _core.torch_dtype_to_onnx_dtype
 onnx_tensor: Callable[[torch.Tensor], ir.TensorProtocol] = _core.TorchTensor
@@ -85,6 +89,31 @@ def decompose(program: Any, registry: Any) -> Any:
         return _core._prepare_exported_program_for_export(program, registry=registry)
 
 
+@contextlib.contextmanager
+def decomposing_by(shortcut: Callable[[Any, set[Any]], bool]) -> Iterator[None]:
+    """Offer each program, with the ops that have a translation, to `shortcut`, which says if it sufficed."""
+    in_full = _fx_passes.decompose_with_registry
+
+    def decompose(program: Any, registry: Any) -> Any:
+        is_done = shortcut(program, set(_decomp.get_onnx_implemented_overloads(registry)))
+        return program if is_done else in_full(program, registry)
+
+    # With symbolic sizes, filling the cache of fake results costs more than its few hits save.
+    with (
+        mock.patch.object(_fx_passes, "decompose_with_registry", decompose),
+        torch._dynamo.config.patch(fake_tensor_cache_enabled=False),
+    ):
+        yield
+
+
+def trace_on_fakes(call: Callable[..., Any], operands: Sequence[Any], result: Any, table: Any) -> Any:
+    """The fx graph of what `call` does to fake operands, decomposed by `table`."""
+    with torch._guards.detect_fake_mode([operands, result]), enable_python_dispatcher():
+        # Each operand needs an identity of its own, and nodes may share their fake results.
+        operands = [value.detach() if isinstance(value, torch.Tensor) else value for value in operands]
+        return proxy_tensor.make_fx(call, table)(*operands).graph
+
+
 def translate(program: Any, registry: Any) -> ir.Model:
     with _exporting():
         model: ir.Model = _core._exported_program_to_onnx_program(program, registry=registry).model
@@ -114,6 +143,14 @@ def overload_of(op: Any) -> Any:
 
 def schema_of(op: Any) -> Any:
     return op._schema if isinstance(op, torch._ops.OpOverload) else None
+
+
+def is_composite(op: Any) -> bool:
+    return bool(op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd))
+
+
+def is_higher_order(op: Any) -> bool:
+    return isinstance(op, torch._ops.HigherOrderOperator)
 
 
 def has_fake_kernel(op: Any) -> bool:

@@ -17,6 +17,7 @@ import torch
 
 from onnxpass.analysis.constants import constant_value
 from onnxpass.analysis.graphs import nested_graphs
+from onnxpass.analysis.shapes.schemas import schema_of
 from onnxpass.exporter.symbolic import Builder, ScriptValue, replace_nodes
 from onnxpass.passes.editing import Names
 from onnxpass.passes.infer_shapes import InferShapes
@@ -54,7 +55,7 @@ def lower(model: ir.Model, opset: int) -> None:
 
 
 def _fit_schema(node: ir.Node, source: int, opset: int) -> None:
-    old, new = _schema(node.op_type, opset), _schema(node.op_type, source)
+    old, new = schema_of(node.op_type, opset), schema_of(node.op_type, source)
     if old is None or new is None:
         raise NotExpressible(f"it has no {node.op_type}")
     if old.since_version == new.since_version:
@@ -87,11 +88,6 @@ def _fit_schema(node: ir.Node, source: int, opset: int) -> None:
             kind = f"tensor({value.type.dtype.name.lower()})"
             if kind not in formal.types:
                 raise NotExpressible(f"its {node.op_type} takes no {kind}")
-
-
-@functools.cache
-def _schema(op_type: str, opset: int) -> onnx.defs.OpSchema | None:
-    return onnx.defs.get_schema(op_type, opset) if onnx.defs.has(op_type, opset) else None
 
 
 def _numbers(value: ir.Value | None) -> np.ndarray[Any, Any] | None:

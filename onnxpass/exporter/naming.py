@@ -6,11 +6,11 @@ from collections.abc import Mapping, Sequence
 
 import onnx_ir as ir
 
-from onnxpass.analysis.graphs import all_graphs, all_nodes, nested_graphs
+from onnxpass.analysis.graphs import all_graphs, all_nodes, values_of
 from onnxpass.analysis.scopes import FX_NODE
 from onnxpass.errors import InputError
 from onnxpass.exporter.flat import ROOT
-from onnxpass.passes.editing import Names, values_of
+from onnxpass.passes.editing import Names, rename_values
 
 _SYMBOL = re.compile(r"[A-Za-z_]\w*")
 _ORIGINAL_NAME = "pkg.torch.onnx.original_node_name"
@@ -23,7 +23,7 @@ def drop_root(model: ir.Model) -> None:
     weights = [
         value for value in model.graph.initializers.values() if (value.name or "").startswith(ROOT + ".")
     ]
-    rename(model, {value: (value.name or "").removeprefix(ROOT + ".") for value in weights})
+    rename_values(model.graph, {value: (value.name or "").removeprefix(ROOT + ".") for value in weights})
     for owner, key in ((weights, _ORIGINAL_NAME), (all_nodes(model), FX_NODE)):
         for item in owner:
             if key in item.metadata_props:
@@ -50,21 +50,7 @@ def name_interface(model: ir.Model, input_names: Sequence[str], output_names: Se
             graph.outputs[index] = copy
         seen.add(value)
     wanted = [*zip(graph.inputs, input_names, strict=False), *zip(graph.outputs, output_names, strict=False)]
-    rename(model, dict(wanted))
-
-
-def rename(model: ir.Model, names: Mapping[ir.Value, str]) -> None:
-    """Rename values of the main graph. Another value that has one of the names gives way."""
-    graph, wanted = model.graph, set(names.values())
-    values = [value for inner in nested_graphs(graph) for value in values_of(inner)]
-    free = Names([*wanted, *(value.name for value in values)])
-    moves = {v: free.fresh(v.name or "") for v in values if v.name in wanted and v not in names} | dict(names)
-    weights = list(graph.initializers.values())
-    graph.initializers.clear()
-    for value, name in moves.items():
-        value.name = name
-    for value in weights:
-        graph.initializers.add(value)
+    rename_values(model.graph, dict(wanted))
 
 
 def name_input_axes(model: ir.Model, axes: Sequence[Mapping[int, str | int]]) -> None:

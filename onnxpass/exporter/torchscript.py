@@ -20,6 +20,7 @@ from onnxpass.exporter.flat import ROOT, Flat, as_tensor, without_root
 from onnxpass.exporter.request import Request, Traced
 from onnxpass.exporter.resizing import Resizer
 from onnxpass.exporter.state import preserved
+from onnxpass.passes.editing import rename_values
 
 # A symbolic registered for this opset serves all others.
 _FIRST_OPSET = 9
@@ -77,7 +78,7 @@ def trace(request: Request, recorded: Mapping[str, torch.nn.Module]) -> Traced:
     conversion.adopt_functions(model, {})
     naming.drop_root(model)
     marked = [(i, v) for i, v in enumerate(model.graph.outputs) if recording.DOMAIN in (v.name or "")]
-    naming.rename(model, {value: f"output_{index}" for index, value in marked})
+    rename_values(model.graph, {value: f"output_{index}" for index, value in marked})
     _write_scopes(model, request.model)
     kept = {value.name for value in model.graph.inputs}
     return Traced(

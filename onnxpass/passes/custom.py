@@ -15,7 +15,7 @@ from onnxpass.passes.rollback import restored_on_error
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class RewriteReport(Report):
+class RuleReport(Report):
     rewrites: int
 
 
@@ -79,10 +79,10 @@ def _rule_pass(rule: Any, name: str | None) -> type[Pass]:
     summary, rule = (rule.__doc__, rule.rule()) if is_class else (None, rule)
     rules = rule if isinstance(rule, rewriter.RewriteRuleSet) else rewriter.RewriteRuleSet([rule])
 
-    def call(self: Pass, model: ir.Model) -> Result[RewriteReport]:
+    def call(self: Pass, model: ir.Model) -> Result[RuleReport]:
         with restored_on_error(model):
             count = rules.apply_to_model(model)
-        return Result(model, count > 0, RewriteReport(rewrites=count))
+        return Result(model, count > 0, RuleReport(rewrites=count))
 
     body = {"call": call, "__doc__": summary or "An onnxscript rewrite rule.", "__module__": __name__}
     return type(name or getattr(rule, "name", None) or "rewrite", (Pass,), body)

@@ -5,7 +5,15 @@ from collections.abc import Container, Iterable, Mapping, Sequence
 import onnx_ir as ir
 
 from onnxpass.analysis.effects import Purity
-from onnxpass.analysis.graphs import all_graphs, nested_graphs, producers, subgraphs
+from onnxpass.analysis.graphs import (
+    all_graphs,
+    nested_graphs,
+    nested_nodes,
+    nested_values,
+    producers,
+    subgraphs,
+    values_of,
+)
 
 
 class Names:
@@ -35,9 +43,15 @@ class Names:
         return name
 
 
-def values_of(graph: ir.Graph) -> list[ir.Value]:
-    """The values that this graph itself defines."""
-    return [*graph.inputs, *graph.initializers.values(), *(v for node in graph for v in node.outputs)]
+def rename_values(graph: ir.Graph, names: Mapping[ir.Value, str]) -> None:
+    """Rename values of the main graph, all at once. Another value that has one of the names gives way."""
+    values, wanted = dict.fromkeys(nested_values(graph)), set(names.values())
+    free = Names([*wanted, *(value.name for value in values)])
+    for value in values:
+        if value.name in wanted and names.get(value) != value.name:
+            value.name = free.fresh(value.name or "")
+    for value, name in names.items():
+        value.name = name
 
 
 def successor_of(value: ir.Value) -> ir.Value:
@@ -56,9 +70,8 @@ def detach(nodes: Iterable[ir.Node]) -> None:
     for node in nodes:
         node.resize_inputs(0)
         for top in subgraphs(node):
-            for graph in nested_graphs(top):
-                for inner in graph:
-                    inner.resize_inputs(0)
+            for inner in nested_nodes(top):
+                inner.resize_inputs(0)
 
 
 def live_nodes(graph: ir.Graph, purity: Purity) -> list[ir.Node]:

@@ -8,7 +8,14 @@ import onnx_ir as ir
 from onnx_ir.passes.common import ShapeInferencePass
 
 from onnxpass.analysis.constants import constant_value
-from onnxpass.analysis.graphs import dependency_order, nested_graphs, operands, producers, subgraphs
+from onnxpass.analysis.graphs import (
+    dependency_order,
+    nested_graphs,
+    nested_nodes,
+    operands,
+    producers,
+    subgraphs,
+)
 from onnxpass.analysis.modules import Module, ModuleIndex
 from onnxpass.analysis.scopes import Scope, scope_of
 from onnxpass.errors import InputError
@@ -97,7 +104,7 @@ def _strays_within(graph: ir.Graph, own: set[ir.Node]) -> set[ir.Node]:
 
 def _results(nodes: Sequence[ir.Node], roles: Roles) -> list[ir.Value]:
     """What the rest of the model reads. Sizes and weights that it only shares are left out if possible."""
-    inside = {*nodes, *_nested_nodes(nodes)}
+    inside = {*nodes, *_nodes_inside(nodes)}
     used = [
         value
         for node in nodes
@@ -107,8 +114,8 @@ def _results(nodes: Sequence[ir.Node], roles: Roles) -> list[ir.Value]:
     return [value for value in used if roles.of(value) is Role.ACTIVATION] or used
 
 
-def _nested_nodes(nodes: Iterable[ir.Node]) -> list[ir.Node]:
-    return [inner for node in nodes for top in subgraphs(node) for g in nested_graphs(top) for inner in g]
+def _nodes_inside(nodes: Iterable[ir.Node]) -> list[ir.Node]:
+    return [inner for node in nodes for top in subgraphs(node) for inner in nested_nodes(top)]
 
 
 def _functions_called(graph: ir.Graph, model: ir.Model) -> list[ir.Function]:
@@ -116,7 +123,7 @@ def _functions_called(graph: ir.Graph, model: ir.Model) -> list[ir.Function]:
     called: dict[ir.OperatorIdentifier, ir.Function] = {}
     domains, pending = {""}, [graph]
     for root in pending:
-        for node in (*root, *_nested_nodes(root)):
+        for node in (*root, *_nodes_inside(root)):
             domains.add(node.domain)
             if (key := node.op_identifier()) in model.functions and key not in called:
                 called[key] = model.functions[key]

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
-from onnxpass.analysis.graphs import nested_graphs
+from onnxpass.analysis.graphs import nested_nodes
 from onnxpass.analysis.shapes.facts import Fact, known
 from onnxpass.passes.base import Pass, Result
 from onnxpass.passes.fold_constants.evaluation import deferred
@@ -38,8 +38,8 @@ class Convolutions(RuleStep):
         self.rules = {"BatchNormalization": (_batch_norm,), "Conv": (_padding, _zero_bias)}
 
     def conclude(self, rewriter: Rewriter) -> int:
-        bodies = (graph for f in rewriter.model.functions.values() for graph in nested_graphs(f.graph))
-        if count := sum(_follows_passed_weight(node) for graph in bodies for node in graph):
+        nodes = (node for f in rewriter.model.functions.values() for node in nested_nodes(f.graph))
+        if count := sum(map(_follows_passed_weight, nodes)):
             self.notes = (
                 f"left {count} BatchNormalization in function bodies whose weights are inputs; "
                 "to fuse them, optimize before making the functions",

@@ -8,7 +8,7 @@ from typing import Annotated
 
 import onnx_ir as ir
 
-from onnxpass.analysis.graphs import all_nodes, graphs_in, nested_graphs, root_graphs
+from onnxpass.analysis.graphs import all_nodes, graphs_in, nested_graphs, nested_nodes, root_graphs
 from onnxpass.analysis.scopes import CLASSES, PATHS, absolute_scope, scope_of, set_scope
 from onnxpass.errors import InputError, did_you_mean
 from onnxpass.passes.base import Pass, Result
@@ -57,9 +57,7 @@ def inline(model: ir.Model, chosen: Sequence[ir.Function]) -> dict[str, int]:
 def _refuse_another_opset(function: ir.Function, model: ir.Model) -> None:
     own, outer = function.opset_imports.get(""), model.opset_imports.get("")
     if own is not None and outer is not None and own != outer:
-        for op in sorted(
-            {n.op_type for graph in nested_graphs(function.graph) for n in graph if n.domain == ""}
-        ):
+        for op in sorted({n.op_type for n in nested_nodes(function.graph) if n.domain == ""}):
             if schema_version(op, own) != schema_version(op, outer):
                 raise InputError(
                     f"function {function.name!r} is written for opset {own} and the model for {outer}, which "

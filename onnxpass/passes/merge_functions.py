@@ -6,7 +6,7 @@ from collections.abc import Hashable, Iterable, Mapping
 import onnx_ir as ir
 
 from onnxpass.analysis.fingerprints import attribute_key, graph_key, matching_values
-from onnxpass.analysis.graphs import callees_first, is_pinned, nested_graphs
+from onnxpass.analysis.graphs import callees_first, is_pinned, nested_nodes
 from onnxpass.passes.base import Pass, Result
 from onnxpass.passes.editing import generalize
 from onnxpass.passes.proof import ProvedReport, proved
@@ -41,7 +41,7 @@ class MergeFunctions(Pass):
 
 
 def _key(function: ir.Function) -> Hashable:
-    used = {node.domain for graph in nested_graphs(function.graph) for node in graph}
+    used = {node.domain for node in nested_nodes(function.graph)}
     opsets = sorted(item for item in function.opset_imports.items() if item[0] in used)
     defaults = sorted((name, a) for name, a in function.attributes.items())
     attributes = tuple((name, None if a.value is None else attribute_key(a)) for name, a in defaults)
@@ -51,7 +51,7 @@ def _key(function: ir.Function) -> Hashable:
 def _redirect(
     root: ir.Graph, survivors: Mapping[ir.OperatorIdentifier, ir.Function], versions: dict[str, int]
 ) -> None:
-    for node in (node for graph in nested_graphs(root) for node in graph):
+    for node in nested_nodes(root):
         if (survivor := survivors.get(node.op_identifier())) is not None:
             node.domain, node.op_type, node.overload = survivor.identifier()
             root.opset_imports.setdefault(node.domain, versions.setdefault(node.domain, 1))

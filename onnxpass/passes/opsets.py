@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import onnx
 import onnx_ir as ir
 
-from onnxpass.analysis.graphs import nested_graphs
+from onnxpass.analysis.graphs import nested_nodes
 from onnxpass.errors import PassError
 
 # Since this opset, new versions of an op have added types and optional attributes, or show in the schema.
@@ -18,7 +18,7 @@ def raise_opset(roots: Iterable[ir.Graph], version: int) -> None:
     for root in roots:
         old = root.opset_imports.get("", version)
         if old < version:
-            ops = {node.op_type for graph in nested_graphs(root) for node in graph if node.domain == ""}
+            ops = {node.op_type for node in nested_nodes(root) if node.domain == ""}
             if changed := sorted(op for op in ops if not _means_the_same(op, old, version)):
                 raise PassError(
                     f"opset {version} is needed, but {changed[0]} changed its meaning since opset {old}; "

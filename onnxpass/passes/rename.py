@@ -7,10 +7,9 @@ from typing import Annotated
 
 import onnx_ir as ir
 
-from onnxpass.analysis.graphs import nested_graphs
 from onnxpass.errors import InputError, did_you_mean
 from onnxpass.passes.base import Pass, Report, Result
-from onnxpass.passes.editing import Names, values_of
+from onnxpass.passes.editing import rename_values
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -28,15 +27,7 @@ class Rename(Pass):
         public = {value.name or "": value for value in (*graph.inputs, *graph.outputs)}
         self._check(public)
         wanted = {public[old]: new for old, new in self.names.items() if old in public and old != new}
-        values = dict.fromkeys(value for inner in nested_graphs(graph) for value in values_of(inner))
-        claimed = set(wanted.values())
-        free = Names([*claimed, *(value.name for value in values)])
-        # Whatever holds a wanted name steps aside first: a value inside for good, a public one for a moment.
-        for value in values:
-            if value.name in claimed:
-                value.name = free.fresh(value.name or "")
-        for value, name in wanted.items():
-            value.name = name
+        rename_values(graph, wanted)
         absent = [old for old in self.names if old not in public]
         warnings = tuple(f"nothing is called {old!r}; {self.names[old]!r} exists already" for old in absent)
         return Result(model, bool(wanted), RenameReport(renamed=len(wanted), warnings=warnings))

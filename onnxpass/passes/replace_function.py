@@ -8,7 +8,7 @@ import onnx
 import onnx_ir as ir
 
 from onnxpass.analysis.fingerprints import graph_key
-from onnxpass.analysis.graphs import all_nodes, callees_first, nested_graphs, root_graphs
+from onnxpass.analysis.graphs import called_functions, callees_first, nested_nodes, root_graphs
 from onnxpass.analysis.scopes import scope_of, set_scope
 from onnxpass.errors import InputError, did_you_mean
 from onnxpass.passes.base import Pass, Report, Result
@@ -53,13 +53,13 @@ class ReplaceFunction(Pass):
     def call(self, model: ir.Model) -> Result[ReplaceReport]:
         functions = find_functions(model, [self.name])
         with restored_on_error(model):
-            called_before, bodies_before = _called(model), [graph_key(f.graph) for f in functions]
+            called_before, bodies_before = called_functions(model), [graph_key(f.graph) for f in functions]
             helpers = [] if isinstance(self.with_, str) else _add_script_functions(model, self.with_)
             identifier = helpers[-1].identifier() if helpers else _import_op(model, self.with_)
             for function in functions:
                 self._replace_body(function, identifier, model)
             inline(model, helpers)
-            while orphans := (called_before - _called(model)) & model.functions.keys():
+            while orphans := (called_before - called_functions(model)) & model.functions.keys():
                 for orphan in orphans:
                     del model.functions[orphan]
             callees_first(model)
@@ -136,10 +136,6 @@ class _Expected:
             )
 
 
-def _called(model: ir.Model) -> set[ir.OperatorIdentifier]:
-    return {node.op_identifier() for node in all_nodes(model)}
-
-
 def _import_op(model: ir.Model, text: str) -> ir.OperatorIdentifier:
     domain, _, name = text.replace("::", ".").rpartition(".")
     if domain in ("", "ai.onnx"):
@@ -170,7 +166,7 @@ def _add_script_functions(model: ir.Model, script: Any) -> list[ir.Function]:
 
 def _attribute_types(function: ir.Function) -> dict[str, ir.AttributeType]:
     """A file gives an attribute without a default no type, but the nodes that refer to it do."""
-    used = (a for graph in nested_graphs(function.graph) for node in graph for a in node.attributes.values())
+    used = (a for node in nested_nodes(function.graph) for a in node.attributes.values())
     declared = {name: attribute.type for name, attribute in function.attributes.items()}
     return declared | {a.ref_attr_name: a.type for a in used if a.ref_attr_name is not None}
 

@@ -6,10 +6,9 @@ from typing import Annotated, Any
 
 import onnx_ir as ir
 
-from onnxpass.analysis.graphs import PINNED, all_graphs
+from onnxpass.analysis.graphs import PINNED, all_graphs, values_of
 from onnxpass.analysis.scopes import CLASSES, MODULE_CALL, PATHS
 from onnxpass.passes.base import Pass, Report, Result
-from onnxpass.passes.editing import values_of
 
 _EXPORTER_PREFIX = "pkg."
 

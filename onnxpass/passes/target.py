@@ -1,16 +1,17 @@
 """Making a model's functions acceptable to one consumer, and saying what it would still reject."""
 
 import dataclasses
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from typing import Annotated, Literal
 
 import onnx_ir as ir
 
 from onnxpass.analysis.effects import is_standard_op
-from onnxpass.analysis.graphs import all_nodes, callees_first, is_pinned, nested_graphs
+from onnxpass.analysis.graphs import all_nodes, callees_first, is_pinned, nested_values
 from onnxpass.analysis.targets import bodiless_ops, call_depths, calls_in, references_of, tensorrt_hazards
 from onnxpass.passes.base import Pass, Result
-from onnxpass.passes.editing import Names, successor_of, values_of
+from onnxpass.passes.editing import Names, successor_of
 from onnxpass.passes.inline_functions import inline
 from onnxpass.passes.proof import ProvedReport, proved
 
@@ -68,12 +69,12 @@ def _rejected_by_onnxruntime(model: ir.Model) -> Iterator[str]:
 
 
 def _rejected_by_tensorrt(model: ir.Model) -> Iterator[str]:
-    names = [function.name for function in model.functions.values()]
+    names = Counter(function.name for function in model.functions.values())
     for function, depth in call_depths(model).items():
         yield from tensorrt_hazards(function, model)
         if depth > _TENSORRT_DEPTH:
             yield f"pinned function {function.name!r} is nested more than {_TENSORRT_DEPTH} deep"
-        if names.count(function.name) > 1:
+        if names[function.name] > 1:
             yield f"pinned function {function.name!r} shares its name, and TensorRT ignores the domain"
     for domain, op in bodiless_ops(model):
         taken = ", but runs its own op of that name first" if is_standard_op("", op) else ""
@@ -119,7 +120,7 @@ def _give_unique_names(model: ir.Model, *, avoid_standard_ops: bool) -> Iterator
 def _separate_outputs(model: ir.Model) -> Iterator[str]:
     """onnxruntime fails on a body that returns one of its inputs, or one value twice."""
     for function in model.functions.values():
-        names = Names(value.name for graph in nested_graphs(function.graph) for value in values_of(graph))
+        names = Names(_names_in(function.graph))
         seen = set(function.inputs)
         for index, value in enumerate(function.outputs):
             if value in seen:
@@ -135,10 +136,7 @@ def _separate_outputs(model: ir.Model) -> Iterator[str]:
 def _separate_input_names(model: ir.Model) -> Iterator[str]:
     """TensorRT can take a body's input for a value of the same name in a graph that calls it."""
 
-    def names_in(root: ir.Graph) -> set[str | None]:
-        return {value.name for graph in nested_graphs(root) for value in values_of(graph)}
-
-    fresh, main = Names.of_values(model), names_in(model.graph)
+    fresh, main = Names.of_values(model), _names_in(model.graph)
     around: dict[ir.Function, set[str | None]] = {function: set() for function in model.functions.values()}
     for function in reversed(callees_first(model)):
         clashing = [
@@ -148,9 +146,13 @@ def _separate_input_names(model: ir.Model) -> Iterator[str]:
             value.name = fresh.fresh(value.name or "input")
         if clashing:
             yield f"renamed inputs of {function.name}"
-        visible = around[function] | names_in(function.graph)
+        visible = around[function] | _names_in(function.graph)
         for callee in {model.functions[call.op_identifier()] for call in calls_in(function, model)}:
             around[callee] |= visible
+
+
+def _names_in(root: ir.Graph) -> set[str | None]:
+    return {value.name for value in nested_values(root)}
 
 
 _Step = Callable[[ir.Model], Iterator[str]]

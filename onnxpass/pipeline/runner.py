@@ -9,7 +9,7 @@ from typing import TypeAlias
 
 import onnx_ir as ir
 
-from onnxpass.analysis.graphs import all_graphs, nested_graphs, root_graphs, sorted_nodes
+from onnxpass.analysis.graphs import all_graphs, count_nodes, nested_nodes, root_graphs, sorted_nodes
 from onnxpass.errors import InputError, OnnxPassError, PassError, one_line
 from onnxpass.passes.base import Report, Result
 from onnxpass.passes.custom import as_pass_class
@@ -102,10 +102,6 @@ def run(pipeline: Pipeline, model: ir.Model, hooks: Sequence[Hook] = ()) -> Resu
     return Result(model, any(step.modified for step in steps), report)
 
 
-def count_nodes(model: ir.Model) -> int:
-    return sum(map(len, all_graphs(model)))
-
-
 def _run_pass(step: ir.passes.PassBase, model: ir.Model, hooks: Sequence[Hook]) -> Step:
     name, text = registry.name_of(type(step)), text_of(step)
     for hook in hooks:
@@ -165,7 +161,7 @@ def _tidy(model: ir.Model) -> None:
             if value is not None and (value.graph if maker is None else maker.graph) is None:
                 raise PassError(f"it left {value.name!r} in use but in no graph; add its node or initializer")
     for root in root_graphs(model):
-        for domain in sorted({node.domain for graph in nested_graphs(root) for node in graph} - {""}):
+        for domain in sorted({node.domain for node in nested_nodes(root)} - {""}):
             version = model.opset_imports.setdefault(domain, root.opset_imports.get(domain, 1))
             root.opset_imports.setdefault(domain, version)
     NameFixPass()(model)

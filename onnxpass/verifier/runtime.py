@@ -5,7 +5,7 @@ import ctypes
 import os
 import re
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,7 @@ import onnx
 import onnx_ir as ir
 
 from onnxpass import storage
-from onnxpass.errors import InputError, did_you_mean, one_line
+from onnxpass.errors import InputError, one_line
 from onnxpass.lazy import require
 from onnxpass.verifier.compare import Array
 
@@ -128,31 +128,6 @@ class Runtime:
                     f"--custom-ops takes a library of onnxruntime ops, not {library}: {why}"
                 ) from None
         return options
-
-
-def run_model(
-    model: ModelOrPath,
-    feeds_list: Iterable[Feeds],
-    *,
-    provider: str | None = None,
-    custom_ops: Iterable[FilePath] = (),
-    also: Sequence[str] = (),
-) -> list[dict[str, Any]]:
-    """The outputs for each set of inputs, and the main graph's values named in `also`.
-
-    Raises:
-        RuntimeFailure: onnxruntime cannot load or run the model.
-    """
-    runtime = Runtime(provider, custom_ops)
-    if also:
-        model = model.clone() if isinstance(model, ir.Model) else storage.load(model)
-        values = {value.name or "": value for node in model.graph for value in node.outputs}
-        for name in also:
-            if name not in values:
-                raise InputError(f"no node of the main graph computes {name!r}{did_you_mean(name, values)}")
-            if not values[name].is_graph_output():
-                model.graph.outputs.append(values[name])
-    return runtime.run(model, feeds_list)
 
 
 def known_ops() -> set[tuple[str, str]]:

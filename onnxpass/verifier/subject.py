@@ -11,7 +11,7 @@ import onnx_ir as ir
 from onnxpass import storage
 from onnxpass.analysis.constants import SMALL_ELEMENTS
 from onnxpass.analysis.effects import is_random
-from onnxpass.analysis.graphs import all_graphs, all_nodes, nested_graphs, producers, subgraphs
+from onnxpass.analysis.graphs import all_graphs, all_nodes, nested_nodes, producers, subgraphs
 from onnxpass.errors import InputError, OnnxPassError, one_line
 from onnxpass.passes.inline_functions import InlineFunctions
 from onnxpass.verifier.compare import default_rtol
@@ -75,7 +75,7 @@ class Subject:
         """A copy with its functions inlined and its random ops seeded."""
         model = _copy(self._source) if isinstance(self._source, ir.Model) else storage.load(self._source)
         for function in model.functions.values():
-            for node in (node for graph in nested_graphs(function.graph) for node in graph):
+            for node in nested_nodes(function.graph):
                 node.metadata_props[FUNCTION] = function.name
                 node.metadata_props[NAME_IN_FUNCTION] = node.name or ""
         if model.functions:

@@ -9,7 +9,7 @@ from collections.abc import Container, Iterator
 import onnx_ir as ir
 
 from onnxpass.analysis.constants import constant_value
-from onnxpass.analysis.graphs import nested_graphs
+from onnxpass.analysis.graphs import nested_nodes
 from onnxpass.verifier.interface import Port
 
 _SAME_SHAPE = frozenset({"Cast", "Identity"})
@@ -70,7 +70,7 @@ def usages(model: ir.Model) -> list[Usage]:
 
 def position_counts(model: ir.Model) -> list[int]:
     """How many rows the tables have that are added to activations, as learned positions are."""
-    nodes = (node for graph in nested_graphs(model.graph) for node in graph if node.op_type == "Add")
+    nodes = (node for node in nested_nodes(model.graph) if node.op_type == "Add")
     shapes = (_weight_shape(value) for node in nodes for value in node.inputs)
     return list(dict.fromkeys(shape[-2] for shape in shapes if len(shape) > 1 and shape[-2] > 1))
 

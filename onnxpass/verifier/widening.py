@@ -2,8 +2,8 @@
 
 import onnx_ir as ir
 
-from onnxpass.analysis.graphs import all_graphs, nested_graphs
-from onnxpass.passes.editing import Names, successor_of, values_of
+from onnxpass.analysis.graphs import all_graphs, nested_graphs, values_of
+from onnxpass.passes.editing import Names, successor_of
 
 _NARROW, _WIDE = ir.DataType.BFLOAT16, ir.DataType.FLOAT
 

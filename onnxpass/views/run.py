@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING
 import onnx_ir as ir
 from rich.console import Console
 
+from onnxpass.analysis.graphs import count_nodes
 from onnxpass.analysis.summary import FunctionSummary, summarize_functions
 from onnxpass.pipeline.hooks import Verifier
-from onnxpass.pipeline.runner import Step, count_nodes
+from onnxpass.pipeline.runner import Step
 from onnxpass.storage import Saved
 from onnxpass.units import format_size
 from onnxpass.views.output import count, show_line

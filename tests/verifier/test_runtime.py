@@ -6,25 +6,17 @@ import pytest
 
 import onnxpass
 from onnxpass import InputError
-from onnxpass.verifier.runtime import run_model
+from onnxpass.verifier.runtime import Runtime
 from tests.verifier.building import unary
 
 X = np.array([[-1, 2, -3, 4]], np.float32)
-
-
-def test_inner_values_are_fetched_without_changing_the_model():
-    model = unary("a = Neg(x) y = Relu(a)")
-    (result,) = run_model(model, [{"x": X}], also=["a"])
-    np.testing.assert_array_equal(result["a"], -X)
-    np.testing.assert_array_equal(result["y"], np.maximum(-X, 0))
-    assert len(model.graph.outputs) == 1
 
 
 def test_bfloat16_goes_in_and_comes_out():
     model = unary(
         "a = Cast<to=1>(x) b = Neg(a) y = Cast<to=16>(b)", "(bfloat16[n, 4] x) => (bfloat16[n, 4] y)"
     )
-    (result,) = run_model(model, [{"x": X.astype(ml_dtypes.bfloat16)}])
+    (result,) = Runtime().run(model, [{"x": X.astype(ml_dtypes.bfloat16)}])
     np.testing.assert_array_equal(result["y"], (-X).astype(ml_dtypes.bfloat16), strict=True)
 
 
@@ -38,7 +30,7 @@ def test_a_snapshot_of_links_into_a_cache_runs(tmp_path):
     blobs.mkdir()
     for number, file in enumerate(saved.files):
         (snapshot / file.name).symlink_to(os.path.relpath(file.rename(blobs / str(number)), snapshot))
-    (result,) = run_model(snapshot / "model.onnx", [{"x": X}])
+    (result,) = Runtime().run(snapshot / "model.onnx", [{"x": X}])
     np.testing.assert_array_equal(result["y"], X @ weight)
 
 
@@ -48,9 +40,8 @@ def test_a_snapshot_of_links_into_a_cache_runs(tmp_path):
         ({"provider": "abacus"}, "no provider 'abacus'; choose from .*CPU"),
         ({"custom_ops": ["absent.so"]}, "no such file"),
         ({"custom_ops": [__file__]}, "takes a library"),
-        ({"also": ["yy"]}, "did you mean 'y'"),
     ],
 )
 def test_bad_options_are_refused(options, message):
     with pytest.raises(InputError, match=message):
-        run_model(unary("y = Neg(x)"), [{"x": X}], **options)
+        Runtime(**options)

@@ -12,6 +12,7 @@ import onnx_ir as ir
 import torch
 
 from onnxpass import storage
+from onnxpass.analysis.graphs import count_nodes
 from onnxpass.analysis.summary import summarize_functions
 from onnxpass.collector import collection_paused
 from onnxpass.errors import ExportError, InputError, VerificationError, did_you_mean, one_line
@@ -24,7 +25,7 @@ from onnxpass.exporter.hf.parts import Plan, export_part
 from onnxpass.exporter.hf.plans import plan_for
 from onnxpass.exporter.hf.report import Exported, ExportedPart
 from onnxpass.exporter.state import preserved
-from onnxpass.pipeline.runner import Pipeline, Step, count_nodes, run
+from onnxpass.pipeline.runner import Pipeline, Step, run
 from onnxpass.storage.options import Options, output_file
 from onnxpass.verifier.report import Verification
 

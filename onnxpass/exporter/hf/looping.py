@@ -3,8 +3,7 @@
 import numpy as np
 import onnx_ir as ir
 
-from onnxpass.analysis.graphs import nested_graphs
-from onnxpass.passes.editing import values_of
+from onnxpass.analysis.graphs import nested_values
 
 _INT = ir.TensorType(ir.DataType.INT64)
 _BOOL = ir.TensorType(ir.DataType.BOOL)
@@ -23,7 +22,7 @@ def loop_over_images(model: ir.Model, count_axis: str) -> None:
     features.name = "loop.features"
     nodes = list(graph)
     # Inside the loop, "height" and "width" would name other sizes than outside.
-    for value in (value for inner in nested_graphs(graph) for value in values_of(inner)):
+    for value in nested_values(graph):
         if value.shape is not None and not value.is_initializer():
             value.shape = ir.Shape([size if isinstance(size, int) else None for size in value.shape])
     graph.outputs.clear()

@@ -1,4 +1,4 @@
-"""Decomposing a captured program node by node. Like internals.py, this leans on PyTorch's private API.
+"""Decomposing a captured program node by node.
 
 torch runs the whole program twice more on fake tensors, to remove in-place ops and to spell out the ops that
 have no translation. That is nearly half of an export. A transformer has few such nodes, and the same ones in
@@ -8,16 +8,14 @@ every layer, so each kind is traced once here and pasted in. Any other program t
 import contextlib
 import logging
 import operator
-from collections.abc import Iterator
 from typing import Any
-from unittest import mock
 
 import torch
 from onnxscript.function_libs.torch_lib.ops.core import aten_all, aten_view
 from torch import fx
-from torch._dispatch.python import enable_python_dispatcher
-from torch.fx.experimental.proxy_tensor import make_fx
-from torch.onnx._internal.exporter import _decomp, _fx_passes
+
+from onnxpass.exporter import internals
+from onnxpass.exporter.internals import schema_of
 
 logger = logging.getLogger(__name__)
 
@@ -32,31 +30,24 @@ class _NeedsTorch(Exception):
     """The program needs the full decomposition. What was pasted so far has not changed its meaning."""
 
 
-@contextlib.contextmanager
-def quick_tracing() -> Iterator[None]:
-    in_full = _fx_passes.decompose_with_registry
+def quick_tracing() -> contextlib.AbstractContextManager[None]:
+    return internals.decomposing_by(_decompose)
 
-    def decompose(program: Any, registry: Any) -> Any:
-        try:
-            _decompose_in_place(program.graph, set(_decomp.get_onnx_implemented_overloads(registry)))
-        except _NeedsTorch as reason:
-            logger.info("decomposing in full, because of %s", reason)
-            program.graph_module.recompile()
-            return in_full(program, registry)
+
+def _decompose(program: Any, translated: set[Any]) -> bool:
+    try:
+        _decompose_in_place(program.graph, translated)
+    except _NeedsTorch as reason:
+        logger.info("decomposing in full, because of %s", reason)
+        return False
+    finally:
         program.graph_module.recompile()
-        return program
-
-    # With symbolic sizes, filling the cache of fake results costs more than its few hits save.
-    with (
-        mock.patch.object(_fx_passes, "decompose_with_registry", decompose),
-        torch._dynamo.config.patch(fake_tensor_cache_enabled=False),
-    ):
-        yield
+    return True
 
 
 def _decompose_in_place(graph: fx.Graph, translated: set[Any]) -> None:
     for node in graph.nodes:
-        if isinstance(node.target, torch._ops.HigherOrderOperator) or node.meta.get("unbacked_bindings"):
+        if internals.is_higher_order(node.target) or node.meta.get("unbacked_bindings"):
             raise _NeedsTorch(node.target)
     speller = _Speller(translated)
     speller.spell_out(graph)  # First, so that every op's schema tells whether it makes a view.
@@ -66,23 +57,16 @@ def _decompose_in_place(graph: fx.Graph, translated: set[Any]) -> None:
 
 
 def _is_op(node: fx.Node) -> bool:
-    return isinstance(node.target, torch._ops.OpOverload)
-
-
-def _is_composite(op: Any) -> bool:
-    return bool(op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd))
+    return schema_of(node.target) is not None
 
 
 def _may_alias(op: Any) -> bool:
-    return torch.Tag.maybe_aliasing_or_mutating in op.tags or any(r.alias_info for r in op._schema.returns)
+    return torch.Tag.maybe_aliasing_or_mutating in op.tags or any(r.alias_info for r in schema_of(op).returns)
 
 
 class _Speller:
     def __init__(self, translated: set[Any]) -> None:
-        self._translated, self._table = (
-            translated,
-            _decomp.create_onnx_friendly_decomposition_table(translated),
-        )
+        self._translated, self._table = translated, internals.decompositions(translated)
         self._traced: dict[str, fx.Graph] = {}
 
     def spell_out(self, graph: fx.Graph) -> None:
@@ -95,10 +79,15 @@ class _Speller:
 
     def _needs_spelling(self, node: fx.Node) -> bool:
         op = node.target
-        if not _is_op(node) or op._schema.is_mutable or not op._schema.returns or op in _LEFT_AS_THEY_ARE:
+        if (
+            not _is_op(node)
+            or schema_of(op).is_mutable
+            or not schema_of(op).returns
+            or op in _LEFT_AS_THEY_ARE
+        ):
             return False
         return op not in self._translated or (
-            _is_composite(op) and (_may_alias(op) or op is aten.type_as.default)
+            internals.is_composite(op) and (_may_alias(op) or op is aten.type_as.default)
         )
 
     def _trace(self, node: fx.Node) -> fx.Graph:
@@ -109,15 +98,12 @@ class _Speller:
 
         try:
             values = [operand.meta["val"] for operand in node.all_input_nodes]
-            with torch._guards.detect_fake_mode([values, node.meta["val"]]), enable_python_dispatcher():
-                # Each operand needs an identity of its own, and pasted nodes share their fake results.
-                values = [value.detach() if isinstance(value, torch.Tensor) else value for value in values]
-                graph = make_fx(call, self._table)(*values).graph
+            graph = internals.trace_on_fakes(call, values, node.meta["val"], self._table)
         except Exception as error:
             raise _NeedsTorch(f"{node.target}: {error}") from error
         for inner in graph.nodes:
             is_unusable = _is_op(inner) and (
-                inner.target._schema.is_mutable or inner.target not in self._translated
+                schema_of(inner.target).is_mutable or inner.target not in self._translated
             )
             if inner.op == "get_attr" or is_unusable:
                 raise _NeedsTorch(f"{inner.target} in {node.target}")
@@ -165,7 +151,7 @@ def _remove_mutations(graph: fx.Graph) -> None:
     sharing: dict[fx.Node, list[fx.Node]] = {}
     for node in graph.nodes:
         sharing[node] = [node]
-        if _is_op(node) and node.target._schema.is_mutable:
+        if _is_op(node) and schema_of(node.target).is_mutable:
             plain = _plain_form(node)
             if plain is None or any(
                 alias.op == "placeholder" or any(places[user] > places[node] for user in alias.users)

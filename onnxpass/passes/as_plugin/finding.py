@@ -6,12 +6,11 @@ from collections.abc import Iterator
 import onnx_ir as ir
 
 from onnxpass.analysis.constants import constant_value
-from onnxpass.analysis.graphs import all_graphs, all_nodes, describe, is_pinned
+from onnxpass.analysis.graphs import all_graphs, all_nodes, describe, is_pinned, values_of
 from onnxpass.analysis.modules import ModuleIndex
 from onnxpass.analysis.scopes import FX_NODE, MODULE_CALL, scope_of
 from onnxpass.errors import InputError
 from onnxpass.passes.as_plugin.contract import NAMESPACE
-from onnxpass.passes.editing import values_of
 from onnxpass.passes.to_functions import ToFunctions
 from onnxpass.passes.to_functions.select import Selector, find, function_name, outermost
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from onnxpass.analysis.constants import constant_value
-from onnxpass.analysis.graphs import callees_first, is_pinned, nested_graphs, root_graphs
+from onnxpass.analysis.graphs import callees_first, is_pinned, nested_nodes, root_graphs
 from onnxpass.analysis.shapes.facts import Fact, known
 from onnxpass.analysis.shapes.inference import infer_operation, opset_of
 from onnxpass.analysis.shapes.layout import VIEWS
@@ -45,7 +45,7 @@ class Boundaries:
         self._owners = {value: (f, at) for f in model.functions.values() for at, value in enumerate(f.inputs)}
         self._calls: dict[ir.Function, list[tuple[ir.Node, ir.Graph]]] = {}
         for root in root_graphs(model):
-            for node in (node for graph in nested_graphs(root) for node in graph):
+            for node in nested_nodes(root):
                 if (function := model.functions.get(node.op_identifier())) is not None:
                     self._calls.setdefault(function, []).append((node, root))
 

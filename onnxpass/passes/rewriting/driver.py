@@ -8,10 +8,10 @@ from typing import Literal
 import onnx_ir as ir
 
 from onnxpass.analysis.graphs import (
-    all_graphs,
-    all_nodes,
+    called_functions,
     callees_first,
     check_limits,
+    count_nodes,
     describe,
     is_pinned,
     subgraphs,
@@ -39,7 +39,7 @@ class RewriteReport(Report):
 def run_steps(model: ir.Model, steps: Sequence[Step]) -> Result[RewriteReport]:
     """Run the steps to a fixed point. If one fails, the model is put back as it was."""
     check_limits(model)
-    nodes_before, driver = _count_nodes(model), _Driver(model, steps)
+    nodes_before, driver = count_nodes(model), _Driver(model, steps)
     with collection_paused(), restored_on_error(model):
         notes = prepare(model)
         try:
@@ -53,7 +53,7 @@ def run_steps(model: ir.Model, steps: Sequence[Step]) -> Result[RewriteReport]:
             value.const_value.name = value.name
     report = RewriteReport(
         nodes_before=nodes_before,
-        nodes_after=_count_nodes(model),
+        nodes_after=count_nodes(model),
         rewrites={step.name: driver.counts[step.name] for step in steps if driver.counts[step.name]},
         notes=(*notes, *(note for step in steps for note in step.notes)),
         warnings=() if is_settled else (f"still changing after {_MAX_ROUNDS} rounds; run the pass again",),
@@ -61,17 +61,9 @@ def run_steps(model: ir.Model, steps: Sequence[Step]) -> Result[RewriteReport]:
     return Result(model, bool(report.rewrites or notes), report)
 
 
-def _count_nodes(model: ir.Model) -> int:
-    return sum(map(len, all_graphs(model)))
-
-
-def _called_functions(model: ir.Model) -> set[ir.OperatorIdentifier]:
-    return model.functions.keys() & map(ir.Node.op_identifier, all_nodes(model)) if model.functions else set()
-
-
 def _drop_abandoned(model: ir.Model, called: set[ir.OperatorIdentifier]) -> None:
     """Remove the functions that have lost their last call."""
-    while abandoned := called - _called_functions(model):
+    while abandoned := called - called_functions(model):
         called = called - abandoned
         for identifier in abandoned:
             if not is_pinned(model.functions[identifier]):
@@ -101,7 +93,7 @@ class _Driver:
         return False
 
     def _round(self, rewriter: Rewriter) -> None:
-        called = _called_functions(self._model)
+        called = called_functions(self._model)
         self._swept.clear()
         self._each_step(rewriter, "start_round")
         self._sweep(rewriter, self._model.graph)

@@ -1,18 +1,16 @@
 """Telling repeated layers apart, so that a rewrite does not make one of them differ from the rest."""
 
-import re
 from collections import Counter
 from collections.abc import Hashable
 
 import onnx_ir as ir
 
-from onnxpass.analysis.graphs import nested_graphs
+from onnxpass.analysis.graphs import nested_nodes
+from onnxpass.analysis.modules import INDEX
 from onnxpass.analysis.scopes import scope_of, source_line
 from onnxpass.analysis.shapes.facts import UnknownError
 from onnxpass.errors import InputError
 from onnxpass.passes.rewriting.values import made_by
-
-_INDEX = re.compile(r"(?<![^.])\d+(?![^.])")
 
 
 def _path_of(node: ir.Node) -> str | None:
@@ -25,7 +23,7 @@ def _path_of(node: ir.Node) -> str | None:
 
 def role_of(node: ir.Node) -> Hashable:
     """What a node has in common with its peers in other layers, or None if it lies in no numbered layer."""
-    blanked, indices = _INDEX.subn("*", _path_of(node) or "")
+    blanked, indices = INDEX.subn("*", _path_of(node) or "")
     return (blanked, node.op_type, source_line(node)) if indices else None
 
 
@@ -41,7 +39,7 @@ class Peers:
         if (role := role_of(node)) is None:
             return node, 1
         if (root, node.op_type) not in self._layer_counts:
-            alike = (n for graph in nested_graphs(root) for n in graph if n.op_type == node.op_type)
+            alike = (n for n in nested_nodes(root) if n.op_type == node.op_type)
             places = {(role_of(peer), _path_of(peer)) for peer in alike}
             self._layer_counts[root, node.op_type] = Counter(role for role, _ in places)
         place = (root, role, _path_of(node))
@@ -62,5 +60,5 @@ def _in_one_layer(first: ir.Node, second: ir.Node) -> bool:
     paths = [_path_of(first), _path_of(second)]
     if None in paths or paths[0] == paths[1]:
         return True
-    layers = [path[: max((m.end() for m in _INDEX.finditer(path)), default=0)] for path in map(str, paths)]
+    layers = [path[: max((m.end() for m in INDEX.finditer(path)), default=0)] for path in map(str, paths)]
     return layers[0] == layers[1]

@@ -2,8 +2,8 @@
 
 import onnx_ir as ir
 
-from onnxpass.analysis.graphs import all_graphs, root_graphs, sorted_nodes, subgraphs
-from onnxpass.passes.editing import Names, values_of
+from onnxpass.analysis.graphs import all_graphs, root_graphs, sorted_nodes, subgraphs, values_of
+from onnxpass.passes.editing import Names
 
 _FIRST_IR_WITH_CONSTANT_INITIALIZERS = 4
 

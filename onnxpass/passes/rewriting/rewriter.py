@@ -10,11 +10,11 @@ import onnx_ir as ir
 
 from onnxpass.analysis.constants import tensor_key
 from onnxpass.analysis.effects import Purity
-from onnxpass.analysis.graphs import captures, nested_graphs, subgraphs
+from onnxpass.analysis.graphs import captures, nested_nodes, nested_values, subgraphs
 from onnxpass.analysis.scopes import inherit_origin
 from onnxpass.analysis.shapes.facts import Operation, UnknownError, known
 from onnxpass.analysis.shapes.inference import Inference, opset_of
-from onnxpass.passes.editing import Names, detach, values_of
+from onnxpass.passes.editing import Names, detach
 from onnxpass.passes.rewriting.values import is_needed, is_scalar_or_sizes
 
 _FIRST_OPSET_WITH_INTEGER_CONSTANTS = 9
@@ -28,7 +28,7 @@ class _NameTable:
 
     @functools.cached_property
     def counts(self) -> Counter[str | None]:
-        values = {value for graph in nested_graphs(self._root) for value in values_of(graph)}
+        values = set(nested_values(self._root))
         return Counter(value.name for value in values)
 
     @functools.cached_property
@@ -37,7 +37,7 @@ class _NameTable:
 
     @functools.cached_property
     def of_nodes(self) -> Names:
-        return Names(node.name for graph in nested_graphs(self._root) for node in graph)
+        return Names(node.name for node in nested_nodes(self._root))
 
 
 class Rewriter:

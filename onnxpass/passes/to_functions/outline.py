@@ -6,7 +6,15 @@ from collections.abc import Iterable, Mapping, Sequence
 import onnx_ir as ir
 
 from onnxpass.analysis.effects import is_standard_op
-from onnxpass.analysis.graphs import PINNED, all_nodes, nested_graphs, root_graphs, sorted_nodes, subgraphs
+from onnxpass.analysis.graphs import (
+    PINNED,
+    all_nodes,
+    nested_graphs,
+    nested_nodes,
+    root_graphs,
+    sorted_nodes,
+    subgraphs,
+)
 from onnxpass.analysis.scopes import MODULE_CALL, set_scope
 from onnxpass.analysis.targets import tensorrt_hazards
 from onnxpass.errors import PassError
@@ -94,7 +102,7 @@ class Outliner:
         }
         names = Names(inner_inputs, outer=self._value_names)
         body = Body(group, outputs, roles, self.model.functions, names, imports.get("", 0))
-        domains = {node.domain for graph in nested_graphs(body.graph) for node in graph}
+        domains = {node.domain for node in nested_nodes(body.graph)}
         body.graph.opset_imports.update(
             {domain: imports[domain] for domain in sorted(domains & imports.keys())}
         )

@@ -12,7 +12,7 @@ from onnxpass.exporter.hf.checking import Checker
 from onnxpass.exporter.hf.loading import load
 from onnxpass.exporter.hf.plans import plan_for
 from onnxpass.exporter.hf.plans.encoder import _in_order_of
-from onnxpass.verifier.runtime import run_model
+from onnxpass.verifier.runtime import Runtime
 
 
 @pytest.fixture(scope="module")
@@ -55,7 +55,7 @@ def test_the_first_step_takes_an_empty_cache(gpt2, exported):
     ids, empty = np.array([[5, 6, 7, 8, 9, 10]]), np.zeros((1, 4, 0, 8), np.float32)
     feeds = {f"past_key_values.{layer}.{name}": empty for layer in (0, 1) for name in ("key", "value")}
     feeds |= {"input_ids": ids, "attention_mask": np.ones_like(ids), "position_ids": np.arange(6)[None]}
-    (results,) = run_model(exported, [feeds])
+    (results,) = Runtime().run(exported, [feeds])
     with torch.no_grad():
         expected = load(gpt2).model(torch.from_numpy(ids), use_cache=True)
     np.testing.assert_allclose(results["logits"], expected.logits, atol=1e-4)
