@@ -14,7 +14,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import onnx_ir as ir
+import onnx
 import torch
 
 import onnxpass
@@ -62,7 +62,8 @@ def with_torch(model: Any, folder: Path) -> None:
 def graph_size(path: Path) -> str:
     model = onnxpass.load(path)
     onnxpass.passes.StripMetadata()(model)
-    proto = ir.to_proto(model)
+    onnxpass.save(model, path)
+    proto = onnx.load(path, load_external_data=False)
     del proto.graph.initializer[:]
     return f"{count_nodes(model):,} nodes, {proto.ByteSize() / 1024:,.0f} KiB"
 

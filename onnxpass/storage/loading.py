@@ -65,7 +65,7 @@ def _load(path: Path, check_data: bool) -> ir.Model:
     if check_data and (problems := _problems(in_files)):
         others = f" ({len(problems) - 1:,} more data files have problems)" if problems[1:] else ""
         raise InputError(problems[0] + others)
-    remember_origin(model, Origin.of(in_files, loss))
+    remember_origin(model, Origin.of(in_files, loss, (info.name for info in proto.graph.value_info)))
     return model
 
 

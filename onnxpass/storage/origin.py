@@ -2,7 +2,7 @@
 
 import dataclasses
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import onnx_ir as ir
@@ -15,16 +15,22 @@ _KEY = "onnxpass.origin"
 
 @dataclasses.dataclass(frozen=True)
 class Origin:
-    """`loss` names what the file has and the model lacks, if it was loaded only to be looked at."""
+    """The files of a loaded model.
+
+    Attributes:
+        loss: What the file has and the model lacks, if it was loaded only to be looked at.
+        declared: The names in the main graph's `value_info`.
+    """
 
     layout: Layout
     data_files: frozenset[Path]
     loss: str = ""
+    declared: frozenset[str] = frozenset()
 
     @classmethod
-    def of(cls, tensors: Sequence[FileTensor], loss: str = "") -> "Origin":
+    def of(cls, tensors: Sequence[FileTensor], loss: str = "", declared: Iterable[str] = ()) -> "Origin":
         named = {(os.fspath(tensor.base_dir), tensor.location) for tensor in tensors}
-        return cls(Layout.of(tensors), frozenset(Path(*parts) for parts in named), loss)
+        return cls(Layout.of(tensors), frozenset(Path(*parts) for parts in named), loss, frozenset(declared))
 
 
 def remember_origin(model: ir.Model, origin: Origin) -> None:

@@ -36,6 +36,7 @@ class Plan:
         self.origin = origin_of(model) or Origin.of(in_files)
         if self.origin.loss:
             raise InputError(self.origin.loss)
+        self._skeleton.drop_repeated_types(model.graph, keep=self.origin.declared)
         self.layout = self._choose_layout(self.origin.layout)
         self._assign()
         if self.graph_size > MAX_GRAPH_BYTES and not self.layout.external and not options.embed_data:

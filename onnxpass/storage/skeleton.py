@@ -5,7 +5,7 @@ So the layout is chosen before any weight is read, and tensors are never renamed
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from typing import Any
 
 import onnx
@@ -106,6 +106,11 @@ class Skeleton:
         if any(type(slot.tensor) is SparseTensor for slot in slots):
             self._make_sparse(slots)
 
+    def drop_repeated_types(self, graph: ir.Graph, keep: Container[str]) -> None:
+        """onnx-ir gives every weight a `value_info`, which mostly says only what the tensor does."""
+        names = {name for name, value in graph.initializers.items() if name not in keep and _is_plain(value)}
+        remove_named(self.proto.graph.value_info, names)
+
     def to_bytes(self) -> bytes:
         content: bytes = self.proto.SerializeToString()
         if map_types.MARK.encode() in content:  # Searching the bytes is faster than visiting each type.
@@ -153,6 +158,13 @@ def remove_named(field: Any, names: set[str]) -> None:
     for index in reversed(range(len(field) if names else 0)):
         if field[index].name in names:
             del field[index]
+
+
+def _is_plain(weight: ir.Value) -> bool:
+    tensor = weight.const_value
+    if tensor is None or weight.metadata_props or weight.doc_string:
+        return False
+    return weight.dtype == tensor.dtype and weight.shape == tensor.shape
 
 
 def _is_dense(info: onnx.ValueInfoProto) -> bool:

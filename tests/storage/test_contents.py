@@ -226,3 +226,16 @@ def test_onnx_ir_can_save_a_loaded_model(tmp_path):
     source = write(tmp_path / "in.onnx")
     ir.save(load(source), tmp_path / "m.onnx", external_data="m.data")
     assert results(tmp_path / "m.onnx") == results(source)
+
+
+@pytest.mark.parametrize("declared", [[], ["w"]])
+def test_a_weight_has_a_value_info_only_if_it_had_one(tmp_path, declared):
+    proto = onnx.parser.parse_model(
+        '<ir_version: 10, opset_import: ["": 21]> g (float[2] x) => (float[2] y) '
+        "<float[2] w = {1, 2}> { y = Add(x, w) }"
+    )
+    del proto.graph.value_info[:]
+    proto.graph.value_info.extend(onnx.helper.make_tensor_value_info(name, 1, [2]) for name in declared)
+    onnx.save(proto, tmp_path / "in.onnx")
+    save(load(tmp_path / "in.onnx"), tmp_path / "out.onnx")
+    assert onnx.load(tmp_path / "out.onnx").graph.value_info == proto.graph.value_info
