@@ -1,5 +1,5 @@
 import sys
 
-from onnxpass.cli import main
+from onnxpass.cli import script
 
-sys.exit(main())
+sys.exit(script())

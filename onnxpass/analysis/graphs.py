@@ -31,8 +31,12 @@ def graphs_in(attribute: ir.Attr) -> Sequence[ir.Graph]:
 
 
 def subgraphs(node: ir.Node) -> Sequence[ir.Graph]:
-    attributes = node.attributes.data  # The plain dict: this runs for every node in every pass.
-    return [graph for a in attributes.values() for graph in graphs_in(a)] if attributes else ()
+    # The plain dict and a plain loop: this runs some twenty times for each node in a pass.
+    attributes = node.attributes.data.values()
+    for attribute in attributes:
+        if (kind := attribute.type) is _GRAPH or kind is _GRAPHS:
+            return [graph for each in attributes for graph in graphs_in(each)]
+    return ()
 
 
 def nested_graphs(graph: ir.Graph) -> Iterator[ir.Graph]:

@@ -1,6 +1,7 @@
 """Arguments in, exit status out. Commands import what they need when they run, so `--help` is instant."""
 
 import argparse
+import gc
 import importlib
 import logging
 import os
@@ -57,6 +58,13 @@ def main(argv: Sequence[str] | None = None) -> int:
         else:
             _complain(f"unexpected {type(error).__name__}: {one_line(error)}; -v shows where")
         return 2 if isinstance(error, InputError) else 1
+    return status
+
+
+def script() -> int:
+    """The command as a process of its own, which need not take the model apart before it ends."""
+    status = main()
+    gc.freeze()
     return status
 
 
