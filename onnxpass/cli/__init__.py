@@ -64,7 +64,10 @@ def main(argv: Sequence[str] | None = None) -> int:
 def script() -> int:
     """The command as a process of its own, which need not take the model apart before it ends."""
     status = main()
-    gc.freeze()
+    # Not after a user's code: a file that it left open is flushed only when it is collected.
+    registry = sys.modules.get("onnxpass.pipeline.registry")
+    if registry is None or not registry.has_users_code():
+        gc.freeze()
     return status
 
 
