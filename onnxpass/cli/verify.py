@@ -28,7 +28,8 @@ def verify_options(args: argparse.Namespace, *, wanted: bool = True) -> dict[str
     dims = dict(_read_dim(item) for text in args.dim for item in text.split(","))
     names = ("inputs", "seed", "atol", "rtol", "provider", "custom_ops")
     options = {"dims": dims} | {name: getattr(args, name) for name in names}
-    if not wanted and any(options.values()):
+    # A tolerance of 0 is a request too.
+    if not wanted and (any(options.values()) or 0 in (args.atol, args.rtol)):
         raise InputError("the verification flags do nothing without --verify; add it")
     return options if wanted else {}
 

@@ -64,3 +64,10 @@ def test_extract_names_its_output_after_the_module_and_spares_its_input(command,
 def test_extract_does_not_take_a_folder_for_a_file(command, tmp_path):
     assert command("extract", "relu.onnx", "--module", "Block", "-o", "new/").status == 2
     assert not (tmp_path / "new").exists()
+
+
+@pytest.mark.parametrize("flag", ["--rtol", "--atol"])
+def test_a_tolerance_of_zero_needs_verify(command, flag):
+    outcome = command("run", "relu.onnx", flag, "0")
+    assert outcome.status == 2
+    assert "do nothing without --verify" in outcome.err
