@@ -25,14 +25,14 @@ def lazy_names(
     return get, lambda: sorted({*vars(sys.modules[package]), *homes})
 
 
-def require(module: str, *, extra: str, purpose: str) -> None:
+def require(module: str, *, extra: str, purpose: str, hint: str = "") -> None:
     """Import an optional package, or say what to install."""
     try:
         importlib.import_module(module)
     except ImportError as error:
         raise InputError(
             f"{purpose} needs {module} ({error}); run `pip install {module}`, "
-            f"or install onnxpass with its [{extra}] extra"
+            f"or install onnxpass with its [{extra}] extra{hint}"
         ) from error
 
 

@@ -27,3 +27,4 @@ def test_without_extras(tmp_path):
     assert "[torch] extra" in finished.stdout
     assert finished.stdout.splitlines()[-1] == "0 2 2"
     assert "[verify] extra" in finished.stderr
+    assert "[hf]" in finished.stderr.splitlines()[-1]

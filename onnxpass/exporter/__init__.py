@@ -2,7 +2,7 @@
 
 from onnxpass.lazy import require
 
-require("torch", extra="torch", purpose="exporting")
+require("torch", extra="torch", purpose="exporting", hint=", or [hf] for Hugging Face models")
 
 from onnxpass.exporter.versions import check_torch  # noqa: E402
 
