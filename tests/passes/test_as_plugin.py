@@ -151,3 +151,8 @@ def test_bad_options():
         export(layers(), randn(3, 3), passes="as-plugin{select=Kore}")
     with pytest.raises(onnxpass.InputError, match="belongs to ONNX"):
         AsPlugin("Core", domain="")
+
+
+def test_the_summary_spells_out_the_signature(command):
+    onnxpass.export(layers(), (randn(3, 3),), "model.onnx", export_modules_as_functions={Core})
+    assert "Core<params>(q, k) x2 with 1 output" in command("run", "model.onnx", "-p", BODILESS).out

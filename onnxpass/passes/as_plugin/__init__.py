@@ -39,6 +39,11 @@ class Plugin:
     outputs: int
     attributes: tuple[str, ...]
 
+    def __str__(self) -> str:
+        attributes = f"<{', '.join(self.attributes)}>" if self.attributes else ""
+        results = "1 output" if self.outputs == 1 else f"{self.outputs} outputs"
+        return f"{self.name}{attributes}({', '.join(self.inputs)}) x{self.calls:,} with {results}"
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class AsPluginReport(Report):
