@@ -44,7 +44,7 @@ class Port(NamedTuple):
 
     @property
     def shape_text(self) -> str:
-        return f"[{', '.join(str(size) or '?' for size in self.shape or ())}]"
+        return "[...]" if self.shape is None else f"[{', '.join(str(size) or '?' for size in self.shape)}]"
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """What `onnxpass extract` wrote."""
 
+import onnx_ir as ir
 from rich.console import Console
 
 from onnxpass.passes.extract import Extract
@@ -21,6 +22,11 @@ def show_extract(console: Console, extracted: Extract, saved: Saved) -> None:
         show_line(
             console, "note", "dim", f"the model calls it {extracted.calls} times; this is the first call"
         )
+    edge = (*graph.inputs, *graph.outputs)
+    if unranked := [v.name for v in edge if isinstance(v.type, ir.TensorType) and v.shape is None]:
+        names = ", ".join(map(repr, unranked))
+        problem = f"the ONNX checker will reject the file, since the rank of {names} is unknown"
+        show_line(console, "warning", "yellow", f"{problem}; add value_info to the model, and extract again")
     for note in saved.notes:
         show_line(console, "note", "dim", note)
     what = (module.path or "the root") + (f" ({module.class_name})" if module.class_name else "")

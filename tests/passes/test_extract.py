@@ -1,4 +1,5 @@
 import numpy as np
+import onnx
 import onnx_ir as ir
 import pytest
 
@@ -74,3 +75,18 @@ def test_a_sequence_at_the_edge_gets_its_type():
     body = "parts = SplitToSequence(x) y = ConcatFromSequence<axis=0>(parts)"
     part = extract(unary(body, scopes={"parts": "split", "y": "join"}), "join").model
     assert part.graph.inputs[0].type == ir.SequenceType(ir.TensorType(ir.DataType.FLOAT))
+
+
+@pytest.mark.parametrize("shape", [None, ir.Shape(["n", 4])])
+def test_it_warns_if_the_checker_will_reject_the_file(command, shape):
+    model = unary("a = local.Swirl(x) y = Abs(a)", scopes={"a": "first", "y": "second"})
+    edge = model.graph[0].outputs[0]
+    edge.dtype, edge.shape = ir.DataType.FLOAT, shape
+    onnxpass.save(model, "model.onnx")
+    outcome = command("extract", "model.onnx", "--module", "second", "-o", "part.onnx")
+    assert (outcome.status, "rank of 'a' is unknown" in outcome.out) == (0, shape is None)
+    if shape is None:
+        with pytest.raises(onnx.checker.ValidationError, match="shape"):
+            onnx.checker.check_model("part.onnx")
+    else:
+        onnx.checker.check_model("part.onnx")
