@@ -11,6 +11,9 @@ from onnxpass.analysis.summary import ModelSummary, ModuleSummary, Port
 from onnxpass.units import format_size
 from onnxpass.views.output import count, plain, show_line, table
 
+# A cache of many layers would push the module tree off the screen.
+_MOST_PORTS = 12
+
 
 def show_model(console: Console, name: str, model: ModelSummary) -> None:
     opsets = ", ".join(f"{domain or 'ai.onnx'} {version}" for domain, version in model.opsets.items())
@@ -23,13 +26,11 @@ def show_model(console: Console, name: str, model: ModelSummary) -> None:
 
     ports = table("", "Name", "Type", "Shape")
     for side, values in (("input", model.inputs), ("output", model.outputs)):
-        for label, port in _fold_ports(values):
-            shape = (
-                "?"
-                if port.shape is None
-                else f"[{', '.join('?' if d is None else str(d) for d in port.shape)}]"
-            )
-            ports.add_row(plain(side, "dim"), plain(label), plain(port.type), plain(shape))
+        rows = list(_fold_ports(values))
+        for label, port in rows[:_MOST_PORTS]:
+            ports.add_row(plain(side, "dim"), plain(label), plain(port.type), plain(_shape_text(port)))
+        if rows[_MOST_PORTS:]:
+            ports.add_row(plain(side, "dim"), plain("... (--json lists all)", "dim"))
     console.print(ports, "")
 
     if model.functions:
@@ -92,6 +93,10 @@ def _fold_ports(ports: Sequence[Port]) -> Iterator[tuple[str, Port]]:
     for port in ports:
         alike.setdefault((without_indices(port.name), port.type, port.shape), []).append(port)
     return ((_span([port.name for port in group]), group[0]) for group in alike.values())
+
+
+def _shape_text(port: Port) -> str:
+    return "?" if port.shape is None else f"[{', '.join('?' if d is None else str(d) for d in port.shape)}]"
 
 
 def _span(names: Sequence[str]) -> str:

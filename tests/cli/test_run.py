@@ -12,7 +12,8 @@ import pytest
 
 import onnxpass
 from onnxpass.analysis.graphs import all_nodes
-from onnxpass.analysis.scopes import CLASSES
+from onnxpass.analysis.scopes import CLASSES, Frame, set_scope
+from onnxpass.testing import parse_model
 from tests.support import LLAMA, LLAMA_FEEDS, RAW_LLAMA, ROOT, results
 
 MY_PASSES = """
@@ -210,6 +211,8 @@ def test_help_imports_nothing_heavy():
 
 def test_the_bytes_do_not_depend_on_the_hash_seed(tmp_path):
     text = "to-functions{[auto,Attention,Linear]},optimize,inline-functions{Linear},restore-names"
+    text += ",as-plugin{MLP},set-dims{batch=2},fold-constants,rename{logits=y},merge-functions"
+    text += ",target{tensorrt},strip-metadata{keep_scopes=true}"
     for seed in "12":
         arguments = [sys.executable, "-m", "onnxpass", "run", RAW_LLAMA, "-p", text, "-o", tmp_path / seed]
         subprocess.run(arguments, env=os.environ | {"PYTHONHASHSEED": seed}, check=True, capture_output=True)
@@ -219,3 +222,26 @@ def test_the_bytes_do_not_depend_on_the_hash_seed(tmp_path):
 def test_a_dump_never_replaces_the_input(command):
     command("run", LLAMA, "--optimize", "--dump-after", "d", "--dry-run")
     assert command("run", "d/01-optimize.onnx", "--optimize", "--dump-after", "d", "--dry-run").status == 2
+
+
+def test_inspect_cuts_a_long_list_of_inputs_short(command):
+    names = [f"past_{index}" for index in range(40)]
+    inputs = ", ".join(f"float[2] {name}" for name in names)
+    onnxpass.save(parse_model(f"g ({inputs}) => (float[2] y) {{ y = Sum({', '.join(names)}) }}"), "m.onnx")
+    out = command("inspect", "m.onnx").out
+    assert "past_0" in out and "past_39" not in out and "--json" in out
+    assert [
+        port["name"] for port in json.loads(command("inspect", "m.onnx", "--json").out)["inputs"]
+    ] == names
+
+
+def test_a_chain_deeper_than_the_stack_goes_through_every_kind_of_pass(command):
+    depth = 3 * sys.getrecursionlimit()
+    steps = " ".join(f"v{i + 1} = {('Sin', 'Cos')[i % 2]}(v{i})" for i in range(depth))
+    model = parse_model(f"g (float[2] v0) => (float[2] v{depth}) {{ {steps} }}")
+    for index, node in enumerate(model.graph):
+        set_scope(node, (Frame("", "m.Net"), Frame(f"layers.{2 * index // depth}", "m.Block")))
+    onnxpass.save(model, "m.onnx")
+    passes = "optimize,to-functions{Block},merge-functions,optimize,inline-functions"
+    assert command("run", "m.onnx", "-p", passes).status == 0
+    np.testing.assert_array_equal(results("m.out.onnx"), results("m.onnx"))

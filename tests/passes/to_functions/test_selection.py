@@ -1,4 +1,5 @@
 import itertools
+import random
 
 import onnx_ir as ir
 import pytest
@@ -6,7 +7,7 @@ import pytest
 import onnxpass
 from onnxpass import InputError
 from onnxpass.analysis.graphs import all_nodes
-from onnxpass.analysis.scopes import CLASSES, PATHS, scope_of
+from onnxpass.analysis.scopes import CLASSES, PATHS, Frame, scope_of, set_scope
 from onnxpass.passes import ToFunctions
 from onnxpass.testing import parse_model
 from tests.support import LLAMA, LLAMA_FEEDS, RAW_LLAMA, apply_exactly, serialized
@@ -136,3 +137,26 @@ def test_malformed_metadata_is_refused(text):
 def test_bad_options_are_refused_at_once(options):
     with pytest.raises(InputError):
         ToFunctions(**options)
+
+
+def test_fuzzed_metadata_is_refused_or_leaves_the_numbers_alone():
+    rng, outcomes = random.Random(0), set()
+    pieces = [*"[]',./\\ \n0", "', '", "'', ", "\0", "é", "layers.0", ""]
+    body = "a = Sin(x) b = Add(a, x) c = Sin(b) y = Add(c, b)"
+    for _ in range(300):
+        model = parse_model(f"g (float[2] x) => (float[2] y) {{ {body} }}")
+        for index, node in enumerate(model.graph):
+            layer = f"layers.{index // 2}"
+            set_scope(node, (Frame("", "m.Net"), Frame(layer, "m.Block"), Frame(f"{layer}.act", "m.Act")))
+        metadata, key = rng.choice(list(model.graph)).metadata_props, rng.choice([PATHS, CLASSES])
+        start = rng.randrange(len(metadata[key]))
+        metadata[key] = (
+            metadata[key][:start] + rng.choice(pieces) + metadata[key][start + rng.randint(0, 3) :]
+        )
+        try:
+            apply_exactly(ToFunctions("Block,Act"), model)
+            outcomes.add("rewritten")
+        except InputError as error:
+            assert "malformed" in str(error)
+            outcomes.add("refused")
+    assert outcomes == {"rewritten", "refused"}
