@@ -8,7 +8,7 @@ import numpy as np
 
 from onnxpass.errors import InputError
 from onnxpass.verifier import reasons
-from onnxpass.verifier.compare import arrays_in, compare, default_rtol, severity
+from onnxpass.verifier.compare import arrays_in, compare, default_rtol, responsiveness, severity
 from onnxpass.verifier.inputs import Inputs, read_dims, read_inputs
 from onnxpass.verifier.interface import Axis
 from onnxpass.verifier.locate import failing_node, first_difference
@@ -204,6 +204,8 @@ class Baseline:
         by_type = max((default_rtol(array.dtype) for array in arrays_in(expected[0])), default=0.0)
         if rtol is None and by_type:  # A float32 output of float16 arithmetic is no more exact than that.
             rtol = max(by_type, self._first.rtol)
+            if rtol <= default_rtol(np.dtype(np.float32)):  # Narrower types have no digits to spare.
+                rtol *= max(map(responsiveness, expected))
         pairs = zip(expected, actual, strict=True)
         comparisons = [compare(a, b, atol=self._atol, rtol=rtol) for a, b in pairs]
         worst = max(comparisons, key=severity)

@@ -20,6 +20,7 @@ _RTOL = {
     "bfloat16": 5e-2,
 }
 _NARROW_FLOAT_RTOL = 0.25
+_LEAST_SPREAD, _LEAST_FACTOR = 1e-2, 0.1
 # Masks are filled with numbers from here up, which say nothing about the size of the others.
 FILL_MAGNITUDE = 9e3
 
@@ -51,6 +52,19 @@ def typical_magnitude(numbers: Array) -> float:
         return float(moderate.mean())
     large = sizes[(sizes > 0) & np.isfinite(sizes)]
     return float(large.min()) if large.size else 0.0
+
+
+@np.errstate(all="ignore")
+def responsiveness(result: object) -> float:
+    """A factor for the tolerance: below 1 if the rows of a batch, which have other inputs, barely differ.
+
+    A model that damps its inputs damps an early layer's fault as much, and also that layer's rounding.
+    """
+    if not isinstance(result, np.ndarray) or result.ndim == 0 or result.size == 0:
+        return 1.0
+    rows = widened(result).reshape(len(result), -1)
+    spread = np.abs(rows - rows[0]).mean() / np.abs(rows).mean()
+    return float(np.clip(spread / _LEAST_SPREAD, _LEAST_FACTOR, 1)) if spread > 0 else 1.0
 
 
 def arrays_in(result: object) -> list[Array]:

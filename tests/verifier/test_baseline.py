@@ -233,3 +233,14 @@ def test_malformed_module_metadata_does_not_hide_the_verdict():
     broken.graph[0].metadata_props["pkg.torch.onnx.name_scopes"] = "[1,"
     where = onnxpass.verify(unary("y = Neg(x)"), broken).first_difference
     assert (where.op_type, where.module) == ("Abs", None)
+
+
+@pytest.mark.parametrize(("gain", "verdict"), [(3e-5, "different"), (1e-7, "equal")])
+def test_a_fault_that_later_layers_damp_is_found_down_to_rounding(gain, verdict):
+    numbers = {"gain": np.array(gain, np.float32), "one": np.array(1, np.float32)}
+    right, wrong = (
+        unary(f"a = {op}(x) b = Mul(a, gain) y = Add(b, one)", **numbers) for op in ("Sin", "Cos")
+    )
+    result = onnxpass.verify(right, wrong)
+    assert result.verdict == verdict
+    assert result or result.first_difference.op_type == "Cos"
