@@ -25,6 +25,7 @@ from onnxpass.verifier.subject import Subject
 _RTOL = {torch.float32: 3e-3, torch.float16: 5e-2, torch.bfloat16: 0.2}
 _NO_KERNEL = "Could not find an implementation"
 _WIDENED = "this onnxruntime lacks kernels for bfloat16, so those ops ran in float32"
+_AGAINST_FLOAT32 = "{}: compared with the same weights run in float32, since PyTorch rounds too"
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -91,7 +92,32 @@ class Checker:
             reason = f"the parts' results do not fit together: {one_line(error)}"
             return Verification(verdict="different", reason=reason, samples=shapes)
 
-        rtol = _RTOL.get(plan.model.dtype) if self.rtol is None else self.rtol
+        notes = [_WIDENED] if any(subject.is_widened for subject in subjects.values()) else []
+        worst = self._compare(expected, actual, plan.model.dtype)
+        is_default = self.atol is None and self.rtol is None
+        # Each side's rounding can be within the tolerance, and their sum beyond it. An overflow still counts.
+        doubtful = [name for name, output in worst.items() if not (output.close or output.nan_mismatches)]
+        if doubtful and is_default and plan.model.dtype in (torch.float16, torch.bfloat16):
+            with contextlib.suppress(RuntimeError):
+                again = self._compare(_in_float32(plan, samples, expected), actual, plan.model.dtype)
+                if passed := [name for name in doubtful if again[name].close]:
+                    worst |= {name: again[name] for name in passed}
+                    notes.append(_AGAINST_FLOAT32.format(", ".join(passed)))
+        wrong = [name for name, output in worst.items() if not output.close]
+        return Verification(
+            verdict="different" if wrong else "equal",
+            reason=f"PyTorch gives other numbers for {', '.join(wrong)}" if wrong else None,
+            identical=all(output.identical for output in worst.values()),
+            outputs=tuple(worst.values()),
+            notes=tuple(notes),
+            samples=shapes,
+        )
+
+    def _compare(
+        self, expected: list[Tensors], actual: list[Tensors], dtype: torch.dtype
+    ) -> dict[str, OutputComparison]:
+        """The worst comparison of each output."""
+        rtol = _RTOL.get(dtype) if self.rtol is None else self.rtol
         worst: dict[str, OutputComparison] = {}
         for index, (old, new) in enumerate(zip(expected, actual, strict=True)):
             for name, tensor in old.items():
@@ -100,15 +126,7 @@ class Checker:
                     found = _held_to_spread(found, tensor, new[name])
                 output = OutputComparison(name=name, sample=index, **dataclasses.asdict(found))
                 worst[name] = max(worst.get(name, output), output, key=severity)
-        wrong = [name for name, output in worst.items() if not output.close]
-        return Verification(
-            verdict="different" if wrong else "equal",
-            reason=f"PyTorch gives other numbers for {', '.join(wrong)}" if wrong else None,
-            identical=all(output.identical for output in worst.values()),
-            outputs=tuple(worst.values()),
-            notes=(_WIDENED,) if any(subject.is_widened for subject in subjects.values()) else (),
-            samples=shapes,
-        )
+        return worst
 
     def check_new_interface(self, old: ir.Model, new: ir.Model) -> Verification:
         """For a part that can no longer be driven by its names, or at every size."""
@@ -129,6 +147,21 @@ class Checker:
                 {name: stack.enter_context(part.open(runtime)) for name, part in subjects.items()}
             )
             yield run
+
+
+def _in_float32(plan: Plan, samples: list[Tensors], like: list[Tensors]) -> list[Tensors]:
+    """What the same weights give without rounding on the way, in the types of `like`."""
+    dtype, model = plan.model.dtype, plan.model
+    originals = [(w, w.data) for w in (*model.parameters(), *model.buffers()) if w.dtype == dtype]
+    try:
+        for weight, data in originals:
+            weight.data = data.float()
+        wide = ({name: x.float() if x.dtype == dtype else x for name, x in s.items()} for s in samples)
+        results = [plan.expected(sample) for sample in wide]
+    finally:
+        for weight, data in originals:
+            weight.data = data
+    return [{n: new[n].to(x.dtype) for n, x in old.items()} for old, new in zip(like, results, strict=True)]
 
 
 def _held_to_spread(found: Comparison, old: torch.Tensor, new: torch.Tensor) -> Comparison:

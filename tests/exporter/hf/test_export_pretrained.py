@@ -101,6 +101,29 @@ def test_a_failed_verification_writes_nothing_and_leaves_the_model_alone(tmp_pat
     torch.testing.assert_close(model.state_dict(), weights, rtol=0, atol=0)
 
 
+@torch.no_grad()
+def test_pytorchs_own_rounding_does_not_fail_a_float16_export(tmp_path):
+    module = build("bert", num_hidden_layers=1).half()
+    model = onnxpass.load(onnxpass.export_pretrained(module, tmp_path).parts[0].files[0])
+    weights = {name: tensor.clone() for name, tensor in module.state_dict().items()}
+    plan = plan_for(load(module))
+
+    def check(**options):
+        """The detour loses bits in float16, as a deep model's large activations do."""
+        checker = Checker(**options)
+        with module.bert.embeddings.register_forward_hook(lambda _, __, x: x + 2048 - 2048):
+            return checker.check(plan, checker.samples(plan), {"model": model})
+
+    verification = check()
+    assert verification
+    assert "run in float32" in verification.notes[0]
+    torch.testing.assert_close(module.state_dict(), weights, rtol=0, atol=0)
+    assert check(rtol=5e-2).verdict == "different", "a given tolerance is taken at its word"
+    bias = model.graph.initializers["bert.embeddings.LayerNorm.bias"]
+    bias.const_value = ir.tensor(bias.const_value.numpy() + 1, name=bias.name)
+    assert check().verdict == "different"
+
+
 def test_detections_are_paired_only_one_to_one():
     boxes = torch.rand(1, 4, 4)
     expected = {"pred_boxes": boxes}
