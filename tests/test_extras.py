@@ -3,6 +3,9 @@
 import subprocess
 import sys
 
+import pytest
+
+import onnxpass
 from tests.support import LLAMA
 
 WITHOUT_EXTRAS = """
@@ -28,3 +31,12 @@ def test_without_extras(tmp_path):
     assert finished.stdout.splitlines()[-1] == "0 2 2"
     assert "[verify] extra" in finished.stderr
     assert "[hf]" in finished.stderr.splitlines()[-1]
+
+
+def test_calling_a_program_without_onnxruntime(monkeypatch):
+    import torch
+
+    program = onnxpass.export(torch.nn.ReLU(), (torch.ones(2),))
+    monkeypatch.setitem(sys.modules, "onnxruntime", None)
+    with pytest.raises(onnxpass.InputError, match=r"\[verify\] extra"):
+        program(torch.ones(2))

@@ -17,6 +17,7 @@ from onnxpass.exporter import trees
 from onnxpass.exporter.example import Example, name_arguments
 from onnxpass.exporter.flat import as_tensor
 from onnxpass.exporter.request import Traced
+from onnxpass.lazy import require
 from onnxpass.storage.options import output_file
 
 Destination = str | os.PathLike[str] | IO[bytes]
@@ -41,6 +42,7 @@ class ONNXProgram(torch.onnx.ONNXProgram):  # type: ignore[misc]
 
     def __call__(self, *args: Any, **kwargs: Any) -> Sequence[torch.Tensor]:
         """Run the model in onnxruntime, on arguments like the module's."""
+        require("onnxruntime", extra="verify", purpose="running a model")
         results: Sequence[torch.Tensor] = super().__call__(*self._flatten(args, kwargs))
         return results
 
