@@ -118,7 +118,7 @@ class ToFunctions(Pass):
             blocks = repeated_blocks(index, roles, exact=self.share == "exact")
             if not blocks:
                 notes.append("auto found no module that has submodules and two calls that share a body")
-            return outermost(index.root, set(blocks))
+            return blocks
         matches = find(index.root, pattern)
         modules = outermost(index.root, matches)
         if inner := matches.difference(modules):

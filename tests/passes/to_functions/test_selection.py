@@ -88,6 +88,15 @@ def test_auto_may_find_nothing():
     assert "auto found no module" in result.report.notes[0]
 
 
+def test_auto_leaves_a_lone_module_whose_kind_repeats_only_inside_other_blocks():
+    model = parse_model(
+        """g (float[2] x) => (float[2] y) {
+            ["body.0.steps.op"] a = Sin(x) ["body.1.steps.op"] b = Sin(a) ["head.op"] y = Cos(b) }""",
+        {"body": "m.Body", "body.*": "m.Stage", "body.*.steps": "m.Sequential", "head": "m.Sequential"},
+    )
+    assert made(apply_exactly(ToFunctions("auto"), model)) == {"Stage": 2}
+
+
 def test_no_match_lists_near_names_and_repeated_blocks():
     with pytest.raises(InputError, match=r"nearest names are LlamaAttention.*LlamaDecoderLayer x4"):
         ToFunctions("Atention")(onnxpass.load(LLAMA))
