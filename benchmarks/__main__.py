@@ -8,6 +8,8 @@ from pathlib import Path
 from benchmarks.common import table
 
 FIXTURE = Path(__file__).parent.parent / "fixtures" / "llama.raw.onnx"
+ON_LLAMAS = ("functions", "optimize", "command")
+GROUPS = (*ON_LLAMAS, "storage", "export", "stress")
 
 
 def main() -> None:
@@ -15,15 +17,15 @@ def main() -> None:
     parser.add_argument(
         "llamas", nargs="*", type=Path, default=[FIXTURE], help="exports made with optimize=False"
     )
-    parser.add_argument(
-        "--only", default="functions,optimize,storage,export,stress", help="default: %(default)s"
-    )
+    parser.add_argument("--only", default=",".join(GROUPS), help="default: %(default)s")
+    parser.add_argument("--huge", metavar="SIZE", help="also rewrite a model of this size, such as 25GiB")
     args = parser.parse_args()
     logging.disable(logging.WARNING)
     rows = []
     for name in args.only.split(","):
         module = importlib.import_module(f"benchmarks.{name}")
-        rows += module.rows(args.llamas) if name in ("functions", "optimize") else module.rows()
+        rows += module.rows(args.llamas) if name in ON_LLAMAS else module.rows()
+        rows += module.rows(args.huge, repeats=1) if name == "storage" and args.huge else []
     print(table(rows))
 
 

@@ -45,8 +45,8 @@ def export_case(model_type: str) -> Result:
     model = build(model_type)
     with tempfile.TemporaryDirectory() as folder:
         exported = onnxpass.export_pretrained(model, folder, passes="to-functions{select=auto}", verify=True)
+        unshared = unshared_blocks(model, exported, CASES[model_type].bodies)
     functions = [function for part in exported.parts for function in part.functions]
-    unshared = unshared_blocks(model, exported, CASES[model_type].bodies)
     return {
         "passed": not unshared,
         "calls": sum(function.calls for function in functions),
@@ -66,11 +66,13 @@ def unshared_blocks(model: Any, exported: Exported, most_bodies: int) -> str:
     ]
     if not any(len(function.calls) > 1 for functions in made for function in functions):
         return "no function is called twice"
+    trees = (onnxpass.module_tree(onnxpass.load(part.files[0])) for part in exported.parts)
+    needed = {module.path for tree in trees for module in tree.walk()}  # LLaVA ignores its last vision layer.
     for paths in _repeated_blocks(model):
         bodies = [{p: f.name for f in functions for p in f.calls if p in paths} for functions in made]
-        is_inside_a_call = any(paths[0].startswith(f"{p}.") for fs in made for f in fs for p in f.calls)
-        if not is_inside_a_call and not any(len(called) > 1 for called in bodies):
-            return f"{paths[0]} and its like are not functions"
+        for path in sorted(needed.intersection(paths)):
+            if not any(f"{path}.".startswith(f"{call}.") for fs in made for f in fs for call in f.calls):
+                return f"{path} is not a function, nor inside one"
         if (count := max(len(set(called.values())) for called in bodies)) > most_bodies:
             return f"{paths[0]} and its like have {count} bodies"
     return ""
