@@ -5,13 +5,13 @@ import logging
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-import onnx
 import onnx_ir as ir
 import onnxscript
 import torch
 from onnx_ir.passes.common import InlinePass, RemoveUnusedFunctionsPass
 
 from onnxpass.analysis.graphs import PINNED, all_nodes, nested_graphs
+from onnxpass.analysis.shapes.schemas import schema_of
 from onnxpass.errors import ExportError
 from onnxpass.exporter import corrections, internals, lowering, recording
 from onnxpass.exporter.custom_ops import declared_functions
@@ -100,9 +100,8 @@ def _require_unchanged_ops(function: ir.Function, opset: int) -> None:
 
 def _interface(op_type: str, opset: int) -> object:
     """What changes when an op does more than gain types or options: its inputs and its default axis."""
-    if not onnx.defs.has(op_type, opset):
+    if (schema := schema_of(op_type, opset)) is None:
         return None
-    schema = onnx.defs.get_schema(op_type, opset)
     axis = schema.attributes["axis"].default_value.i if "axis" in schema.attributes else None
     return "axes" in schema.attributes, "split" in schema.attributes, schema.min_input, axis
 

@@ -43,6 +43,12 @@ class Names:
         return name
 
 
+def without_number(name: str) -> str:
+    """`Core` for `Core_1` or `Core.1`, which is what `Names` calls a further body."""
+    stem = name.rstrip("0123456789")
+    return stem[:-1] if stem != name and stem.endswith(("_", ".")) else name
+
+
 def rename_values(graph: ir.Graph, names: Mapping[ir.Value, str]) -> None:
     """Rename values of the main graph, all at once. Another value that has one of the names gives way."""
     values, wanted = dict.fromkeys(nested_values(graph)), set(names.values())

@@ -123,7 +123,7 @@ def _functions_called(graph: ir.Graph, model: ir.Model) -> list[ir.Function]:
     called: dict[ir.OperatorIdentifier, ir.Function] = {}
     domains, pending = {""}, [graph]
     for root in pending:
-        for node in (*root, *_nodes_inside(root)):
+        for node in nested_nodes(root):
             domains.add(node.domain)
             if (key := node.op_identifier()) in model.functions and key not in called:
                 called[key] = model.functions[key]

@@ -13,7 +13,7 @@ from onnxpass.analysis.scopes import CLASSES, PATHS, absolute_scope, scope_of, s
 from onnxpass.errors import InputError, did_you_mean
 from onnxpass.passes.base import Pass, Result
 from onnxpass.passes.copying import Copier
-from onnxpass.passes.editing import Names, detach, replace_values, successor_of
+from onnxpass.passes.editing import Names, detach, replace_values, successor_of, without_number
 from onnxpass.passes.opsets import schema_version
 from onnxpass.passes.options import Selectors, read_selectors
 from onnxpass.passes.proof import ProvedReport, proved
@@ -70,7 +70,7 @@ def find_functions(model: ir.Model, patterns: Sequence[str]) -> list[ir.Function
     functions, found = list(model.functions.values()), set()
     for pattern in patterns:
         names = {f: (f.name, f"{f.domain}.{f.name}") for f in functions}
-        exact = [f for f in functions if pattern in (*names[f], *map(_without_number, names[f]))]
+        exact = [f for f in functions if pattern in (*names[f], *map(without_number, names[f]))]
         globs = (f"*{pattern}", f"*{pattern}[._][0-9]")
         matches = exact or [f for f in functions if any(fnmatch.fnmatchcase(names[f][1], g) for g in globs)]
         if not matches:
@@ -79,11 +79,6 @@ def find_functions(model: ir.Model, patterns: Sequence[str]) -> list[ir.Function
             raise InputError(f"no function matches {pattern!r} (the model has {known}){hint}")
         found.update(matches)
     return [function for function in functions if function in found]
-
-
-def _without_number(name: str) -> str:
-    stem = name.rstrip("0123456789")
-    return stem[:-1] if stem != name and stem.endswith(("_", ".")) else name
 
 
 class _Inliner:

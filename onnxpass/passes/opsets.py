@@ -6,6 +6,7 @@ import onnx
 import onnx_ir as ir
 
 from onnxpass.analysis.graphs import nested_nodes
+from onnxpass.analysis.shapes.schemas import schema_of
 from onnxpass.errors import PassError
 
 # Since this opset, new versions of an op have added types and optional attributes, or show in the schema.
@@ -29,7 +30,8 @@ def raise_opset(roots: Iterable[ir.Graph], version: int) -> None:
 
 def schema_version(op_type: str, opset: int) -> int | None:
     """The opset that last changed this op, if the op exists."""
-    return int(onnx.defs.get_schema(op_type, opset).since_version) if onnx.defs.has(op_type, opset) else None
+    schema = schema_of(op_type, opset)
+    return None if schema is None else int(schema.since_version)
 
 
 def _means_the_same(op_type: str, old_opset: int, new_opset: int) -> bool:

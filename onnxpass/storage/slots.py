@@ -9,7 +9,7 @@ import onnx_ir as ir
 from onnx import AttributeProto
 
 from onnxpass.analysis.constants import is_constant_node
-from onnxpass.analysis.graphs import graphs_in
+from onnxpass.analysis.graphs import graphs_in, root_graphs
 
 _TENSOR, _TENSORS = ir.AttributeType.TENSOR, ir.AttributeType.TENSORS
 _PLAIN_KINDS = frozenset(
@@ -60,7 +60,7 @@ Slot = InitializerSlot | AttributeSlot
 
 def tensor_slots(model: ir.Model) -> list[Slot]:
     slots: list[Slot] = []
-    graphs = [model.graph, *(function.graph for function in model.functions.values())]
+    graphs = root_graphs(model)
 
     def visit(table: dict[str, ir.Attr], node: ir.Node | None) -> None:
         for key, attribute in table.items():

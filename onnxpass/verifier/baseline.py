@@ -1,14 +1,19 @@
 """The verdict: run a model once, and hold others against its results."""
 
 import dataclasses
-import math
 from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
-from onnxpass.errors import InputError
 from onnxpass.verifier import reasons
-from onnxpass.verifier.compare import arrays_in, compare, default_rtol, responsiveness, severity
+from onnxpass.verifier.compare import (
+    arrays_in,
+    check_settings,
+    compare,
+    default_rtol,
+    responsiveness,
+    severity,
+)
 from onnxpass.verifier.inputs import Inputs, read_dims, read_inputs
 from onnxpass.verifier.interface import Axis
 from onnxpass.verifier.locate import failing_node, first_difference
@@ -70,9 +75,7 @@ class Baseline:
         provider: str | None = None,
         custom_ops: Iterable[FilePath] = (),
     ) -> None:
-        for name, number in (("atol", atol), ("rtol", rtol), ("seed", seed)):
-            if number is not None and not 0 <= number < math.inf:
-                raise InputError(f"--{name} must be a finite number, zero or more, not {number}")
+        check_settings(atol=atol, rtol=rtol, seed=seed)
         self._seed, self._atol, self._rtol = seed, atol, rtol
         self._runtime = Runtime(provider, custom_ops)
         self._first = Subject(model, seed)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from rich.console import Console
 
 from onnxpass.units import format_size
-from onnxpass.views.output import count, plain, show_line
+from onnxpass.views.output import graph_facts, plain, show_line, show_written
 from onnxpass.views.steps import Spinner, show_steps
 from onnxpass.views.verification import show_verification
 
@@ -39,16 +39,11 @@ def show_export(console: Console, exported: "Exported", warnings: Sequence[str])
     if exported.verification is not None:
         show_verification(console, exported.verification)
     for part in exported.parts:
-        facts = [
-            count(part.nodes, "node"),
-            *([count(len(part.functions), "function")] if part.functions else []),
-        ]
-        if not part.files:
-            show_line(console, "not written", "bold", f"{part.name}.onnx ({', '.join(facts)})")
-            continue
-        data = f" and {count(len(part.files) - 1, 'data file')}" if len(part.files) > 1 else ""
-        details = ", ".join([*facts, format_size(part.bytes_written)])
-        show_line(console, "wrote", "bold green", f"{part.files[0]}{data} ({details})")
+        facts = graph_facts(part.nodes, len(part.functions))
+        if part.files:
+            show_written(console, part.files, facts, format_size(part.bytes_written))
+        else:
+            show_line(console, "not written", "bold", f"{part.name}.onnx ({facts})")
     if exported.other_files:
         show_line(console, "wrote", "bold green", ", ".join(file.name for file in exported.other_files))
     show_line(console, "time", "dim", f"{exported.seconds:.1f} s, without loading")

@@ -7,6 +7,7 @@ import math
 import os
 import re
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from rich import box
@@ -57,6 +58,16 @@ def table(*columns: str, numbers: Sequence[str] = ()) -> Table:
 
 def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def graph_facts(nodes: int, functions: int) -> str:
+    return count(nodes, "node") + (f", {count(functions, 'function')}" if functions else "")
+
+
+def show_written(console: Console, files: Sequence[Path], *details: str) -> None:
+    """`files` are a model's graph and then its data."""
+    data = f" and {count(len(files) - 1, 'data file')}" if len(files) > 1 else ""
+    show_line(console, "wrote", "bold green", f"{files[0]}{data} ({', '.join(details)})")
 
 
 def print_json(data: object) -> None:

@@ -14,7 +14,7 @@ from onnxpass.pipeline.hooks import Verifier
 from onnxpass.pipeline.runner import Step
 from onnxpass.storage import Saved
 from onnxpass.units import format_size
-from onnxpass.views.output import count, show_line
+from onnxpass.views.output import graph_facts, show_line, show_written
 from onnxpass.views.steps import show_steps
 
 if TYPE_CHECKING:
@@ -79,13 +79,8 @@ def show_run(console: Console, run: RunSummary) -> None:
         show_line(console, "first pass that changed the results", "bold red", run.first_wrong_pass)
     for note in run.notes:
         show_line(console, "note", "cyan", note)
-    facts = [
-        count(run.nodes_after, "node"),
-        *([count(len(run.functions), "function")] if run.functions else []),
-    ]
-    if run.output is None:
-        show_line(console, "not written", "bold", f"{', '.join(facts)}, {run.seconds:.1f} s")
-        return
-    data = f" and {count(len(run.files) - 1, 'data file')}" if len(run.files) > 1 else ""
-    details = ", ".join([*facts, format_size(run.bytes_written), f"{run.seconds:.1f} s"])
-    show_line(console, "wrote", "bold green", f"{run.output}{data} ({details})")
+    facts, seconds = graph_facts(run.nodes_after, len(run.functions)), f"{run.seconds:.1f} s"
+    if run.files:
+        show_written(console, run.files, facts, format_size(run.bytes_written), seconds)
+    else:
+        show_line(console, "not written", "bold", f"{facts}, {seconds}")

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import math
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -15,7 +14,7 @@ from onnxpass.exporter.eager import as_array
 from onnxpass.exporter.hf.inputs import Maker, Tensors
 from onnxpass.exporter.hf.parts import FIRST_LOGITS, LATER_LOGITS, Plan, Run
 from onnxpass.verifier import Baseline
-from onnxpass.verifier.compare import Array, compare, severity
+from onnxpass.verifier.compare import Array, check_settings, compare, severity
 from onnxpass.verifier.inputs import read_npz
 from onnxpass.verifier.report import Comparison, OutputComparison, Verification
 from onnxpass.verifier.runtime import FilePath, Runtime, RuntimeFailure, Session
@@ -41,9 +40,7 @@ class Checker:
     custom_ops: Iterable[FilePath] = ()
 
     def __post_init__(self) -> None:
-        for name in ("atol", "rtol", "seed"):
-            if not 0 <= (number := getattr(self, name) or 0) < math.inf:
-                raise InputError(f"--{name} must be a finite number, zero or more, not {number}")
+        check_settings(atol=self.atol, rtol=self.rtol, seed=self.seed)
         Runtime(self.provider, self.custom_ops)  # To refuse before the export, and not after.
 
     def samples(self, plan: Plan) -> list[Tensors]:

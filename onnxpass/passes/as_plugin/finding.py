@@ -11,11 +11,10 @@ from onnxpass.analysis.modules import ModuleIndex
 from onnxpass.analysis.scopes import FX_NODE, MODULE_CALL, scope_of
 from onnxpass.errors import InputError
 from onnxpass.passes.as_plugin.contract import NAMESPACE
+from onnxpass.passes.editing import without_number
 from onnxpass.passes.to_functions import ToFunctions
 from onnxpass.passes.to_functions.select import Selector, find, function_name, outermost
 
-# `Core.1` is the second body of `Core`.
-_FURTHER_BODY = re.compile(r"[._]\d+$")
 _FX_NAME = re.compile(r"%(\w+)")
 # The PyTorch ops that optimizers merge with their like.
 _LAYOUT_OP = re.compile(r"(transpose|permute|t|view|_unsafe_view|reshape|squeeze|unsqueeze|_to_copy)(_\d+)?")
@@ -25,7 +24,7 @@ def calls_for(model: ir.Model, selector: Selector, warnings: list[str]) -> list[
     """The calls that a selector means, each with its plugin's name. Modules become functions first."""
     calls = [n for n in all_nodes(model) if n.op_identifier() in model.functions or NAMESPACE in n.attributes]
     names = {call.op_type for call in calls}
-    stems = {name: stem if (stem := _FURTHER_BODY.sub("", name)) in names else name for name in names}
+    stems = {name: stem if (stem := without_number(name)) in names else name for name in names}
     found = [
         (call, stems[call.op_type])
         for call in calls
