@@ -1,5 +1,5 @@
 import sys
 
-from onnxpass.cli import script
+from onnxpass.cli import main
 
-sys.exit(script())
+sys.exit(main())

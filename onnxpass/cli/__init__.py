@@ -1,7 +1,6 @@
 """Arguments in, exit status out. Commands import what they need when they run, so `--help` is instant."""
 
 import argparse
-import gc
 import importlib
 import logging
 import os
@@ -58,16 +57,6 @@ def main(argv: Sequence[str] | None = None) -> int:
         else:
             _complain(f"unexpected {type(error).__name__}: {one_line(error)}; -v shows where")
         return 2 if isinstance(error, InputError) else 1
-    return status
-
-
-def script() -> int:
-    """The command as a process of its own, which need not take the model apart before it ends."""
-    status = main()
-    # Not after a user's code: a file that it left open is flushed only when it is collected.
-    registry = sys.modules.get("onnxpass.pipeline.registry")
-    if registry is None or not registry.has_users_code():
-        gc.freeze()
     return status
 
 

@@ -70,10 +70,6 @@ def names() -> list[str]:
     return list(dict.fromkeys([*CATALOG, *_added, *_installed(), *_ir_passes()]))
 
 
-def has_users_code() -> bool:
-    return bool(_added or named_objects)
-
-
 def origin(name: str) -> str:
     """Who provides the pass."""
     if name in CATALOG:
