@@ -1,4 +1,4 @@
-"""Export the core of attention as a TensorRT plugin, and prove the contract without TensorRT.
+"""Export the core of attention as a TensorRT plugin, and run the contract without a GPU.
 
 The exported model has one bodiless `PagedAttention` node for each layer. onnxruntime runs it here with a
 Python op that sees what a plugin would: `q`, `k` and `v` in that order, and that layer's `params`.

@@ -1,11 +1,16 @@
 """Shared by the tests: the fixtures, and the judges (onnxruntime and the ONNX checker)."""
 
+import functools
+import warnings
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import onnx
 import onnx_ir as ir
 import onnxruntime
+
+from onnxpass.testing import parse_model
 
 ROOT = Path(__file__).parent.parent
 LLAMA = ROOT / "fixtures" / "llama.onnx"
@@ -48,3 +53,46 @@ def op_types(graph):
 def function_named(model, name):
     (function,) = (function for function in model.functions.values() if function.name == name)
     return function
+
+
+class OperatorCase(NamedTuple):
+    model: onnx.ModelProto
+    inputs: dict[str, onnx.TensorProto]
+    outputs: list[np.ndarray]
+
+
+def operator_cases():
+    """ONNX's own test cases whose inputs and outputs are tensors. Each model is a copy to change at will."""
+    for case in _collected_cases():
+        model, (inputs, outputs) = (
+            onnx.ModelProto.FromString(case.model.SerializeToString()),
+            case.data_sets[0],
+        )
+        graph = model.graph
+        if "_expanded" not in case.name and all(
+            v.type.HasField("tensor_type") for v in (*graph.input, *graph.output)
+        ):
+            given = {
+                v.name: onnx.numpy_helper.from_array(_array(x), v.name)
+                for v, x in zip(graph.input, inputs, strict=True)
+            }
+            yield OperatorCase(model, given, list(map(_array, outputs)))
+
+
+@functools.cache
+def _collected_cases():
+    from onnx.backend.test.case.node import collect_testcases
+
+    with warnings.catch_warnings(action="ignore"):
+        return collect_testcases(None)
+
+
+def _array(value):
+    return onnx.numpy_helper.to_array(value) if isinstance(value, onnx.TensorProto) else np.asarray(value)
+
+
+def with_functions(nodes, *functions, inputs="float[2] x", outputs="float[2] y"):
+    header = '<domain: "m", opset_import: ["" : 21, "m" : 1]>'
+    return parse_model(
+        f"g ({inputs}) => ({outputs}) {{ {nodes} }}" + "".join(f"{header} {f}" for f in functions)
+    )

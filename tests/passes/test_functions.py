@@ -21,14 +21,8 @@ from tests.support import (
     op_types,
     results,
     serialized,
+    with_functions,
 )
-
-
-def with_functions(nodes, *functions, outputs="float[2] y"):
-    header = '<domain: "m", opset_import: ["" : 21, "m" : 1]>'
-    return parse_model(
-        f"g (float[2] x) => ({outputs}) {{ {nodes} }}" + "".join(f"{header} {f}" for f in functions)
-    )
 
 
 def names(model):
@@ -155,26 +149,6 @@ def test_the_opset_is_not_raised_past_a_change_of_meaning():
     )
     with pytest.raises(PassError, match="Softmax changed its meaning"):
         ReplaceFunction("F", "Gelu")(model)
-
-
-def test_tensorrt_gets_plain_names_and_one_level_of_references():
-    model = with_functions(
-        "a = m.Attention<slope=0.5>(x) y = m.Attention<slope=0.25>(a)",
-        "Attention <slope> (x) => (b) { b = m.Inner<s: float = @slope>(x) }",
-        "Inner <s> (a) => (b) { b = LeakyRelu<alpha: float = @s>(a) }",
-    )
-    assert not apply_exactly(Target("tensorrt"), model).warnings
-    assert names(model) == ["AttentionFunction"]
-    assert function_named(model, "AttentionFunction").inputs[0].name != "x"
-    assert not Target("tensorrt")(model).modified
-
-
-def test_what_cannot_be_adapted_is_reported():
-    model = with_functions("a = m.Attention(x) y = vendor.Kernel(a)", "Attention (a) => (b) { b = Sin(a) }")
-    function_named(model, "Attention").metadata_props[PINNED] = "true"
-    pinned, kernel = Target("tensorrt")(model).report.warnings
-    assert "standard op" in pinned
-    assert "plugin named Kernel" in kernel
 
 
 def test_onnxruntime_gets_distinct_outputs_and_no_overloads():

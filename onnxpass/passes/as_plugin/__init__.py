@@ -12,13 +12,12 @@ from typing import Annotated
 import onnx
 import onnx_ir as ir
 
+from onnxpass.analysis.calls import referenced_names
 from onnxpass.analysis.graphs import PINNED, all_nodes, callees_first, is_pinned
+from onnxpass.analysis.tensorrt.functions import NAMESPACE, VERSION
 from onnxpass.errors import InputError, PassError
 from onnxpass.passes.as_plugin.contract import (
-    NAMESPACE,
-    VERSION,
-    constants_of,
-    deep_references,
+    field_warnings,
     follow_from_the_rest,
     require_one_signature,
 )
@@ -86,7 +85,8 @@ class AsPlugin(Pass):
         bodies = list(
             dict.fromkeys(f for call in calls if (f := model.functions.get(call.op_identifier())) is not None)
         )
-        derived = constants_of(bodies)
+        # These stand for a body's constants. It never reads the attributes that the module declared.
+        derived = {key for body in bodies for key in referenced_names(body)}
         require_one_signature(name, calls, derived)
         if not self.keep_body and follow_from_the_rest(calls, derived):
             for call, key in itertools.product(calls, derived):
@@ -102,7 +102,7 @@ class AsPlugin(Pass):
             warnings.append(
                 f"TensorRT may run its own {name} and not the plugin; rename it: select={name}=My{name}"
             )
-        warnings += deep_references(model, name, calls)
+        warnings += field_warnings(model, name, calls)
 
         domain = self.domain or calls[0].domain
         inputs = [value.name or "" for value in bodies[0].inputs] if bodies else []

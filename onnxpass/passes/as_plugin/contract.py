@@ -1,20 +1,14 @@
 """What TensorRT asks of the calls of one plugin."""
 
-from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterator, Sequence
 
 import onnx_ir as ir
 
+from onnxpass.analysis.calls import calls_by_function, setting
 from onnxpass.analysis.fingerprints import attribute_key
-from onnxpass.analysis.graphs import all_nodes, describe
+from onnxpass.analysis.graphs import describe, nested_graphs
+from onnxpass.analysis.tensorrt.functions import NAMESPACE, VERSION, field_problem
 from onnxpass.errors import PassError
-
-NAMESPACE, VERSION = "plugin_namespace", "plugin_version"
-
-
-def constants_of(bodies: Iterable[ir.Function]) -> set[str]:
-    """The attributes that stand for a body's constants. It never reads those that the module declared."""
-    attributes = (a for body in bodies for node in body.all_nodes() for a in node.attributes.values())
-    return {attribute.ref_attr_name for attribute in attributes if attribute.ref_attr_name}
 
 
 def follow_from_the_rest(calls: Sequence[ir.Node], derived: Collection[str]) -> bool:
@@ -69,15 +63,21 @@ def _disagreement(name: str, first: ir.Node, has: str, other: ir.Node, other_has
     )
 
 
-def deep_references(model: ir.Model, name: str, calls: Sequence[ir.Node]) -> Iterator[str]:
-    referred = {(c.graph, a.ref_attr_name) for c in calls for a in c.attributes.values() if a.is_ref()}
-    for node in all_nodes(model):
-        function = model.functions.get(node.op_identifier())
-        if function and any(
-            a.is_ref() and (function.graph, key) in referred for key, a in node.attributes.items()
-        ):
-            yield (
-                f"an attribute of {name} passes through two enclosing functions, and TensorRT resolves only "
-                f"one; inline {function.name} with --inline-functions"
-            )
-            return
+def field_warnings(model: ir.Model, name: str, calls: Sequence[ir.Node]) -> Iterator[str]:
+    """What the plugin would not get as the file has it."""
+    owners = {graph: f for f in model.functions.values() for graph in nested_graphs(f.graph)}
+    outer_calls = calls_by_function(model)
+    for call in calls:
+        for key, attribute in call.attributes.items():
+            given = [attribute]
+            if attribute.ref_attr_name and (owner := owners.get(call.graph)) is not None:  # type: ignore[arg-type]
+                given += filter(
+                    None, (setting(c, owner, attribute.ref_attr_name) for c in outer_calls[owner])
+                )
+                if any(each.is_ref() for each in given[1:]):
+                    yield (
+                        f"an attribute of {name} passes through two enclosing functions, and TensorRT "
+                        "resolves only one; add --target tensorrt"
+                    )
+            for problem in filter(None, map(field_problem, given)):
+                yield f"in TensorRT the field {key} of {name} {problem}; pass it as text or as an input"

@@ -8,9 +8,9 @@ from collections.abc import Mapping, Sequence
 
 import onnx_ir as ir
 
+from onnxpass.analysis.calls import references_of
 from onnxpass.analysis.graphs import subgraphs
 from onnxpass.analysis.scopes import absolute_scope, relative_scope, scope_of, set_scope
-from onnxpass.analysis.targets import references_of
 from onnxpass.passes.to_functions.roles import Roles
 from onnxpass.passes.to_functions.wiring import Instance, Wiring
 

@@ -16,7 +16,7 @@ from onnxpass.analysis.graphs import (
     subgraphs,
 )
 from onnxpass.analysis.scopes import MODULE_CALL, set_scope
-from onnxpass.analysis.targets import tensorrt_hazards
+from onnxpass.analysis.tensorrt.functions import hazards
 from onnxpass.errors import PassError
 from onnxpass.passes.editing import Names, detach, remove_dead, replace_values, successor_of
 from onnxpass.passes.to_functions.body import Body
@@ -167,7 +167,7 @@ class Outliner:
                 difference=group.difference,
             )
         )
-        self.warnings += tensorrt_hazards(function, self.model)
+        self.warnings += hazards(function, self.model)
 
 
 def _refuse_sharded(instances: Iterable[Instance]) -> None:

@@ -71,7 +71,7 @@ def test_zero_and_negative_zero_are_different_literals():
 def test_warns_of_what_tensorrt_trips_on():
     report, _ = outline(model_of(DIFFERING, "float p = {2}, float q = {3}"), "Block=Attention,Act")
     assert ["standard op" in warning for warning in report.warnings] == [True, False]
-    assert "act_leakyrelu_alpha" in report.warnings[1]
+    assert "misread Act's leakyrelu_alpha" in report.warnings[1]
 
 
 def test_a_node_that_lost_its_metadata_is_adopted():

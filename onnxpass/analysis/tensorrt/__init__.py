@@ -1,0 +1,1 @@
+"""What TensorRT's ONNX parser misreads or rejects. The tests hold these facts to TensorRT-RTX's parser."""

@@ -1,0 +1,96 @@
+"""The standard ops that TensorRT takes, and the forms of them that it does not."""
+
+import onnx_ir as ir
+
+from onnxpass.analysis.shapes.facts import INDEX_TYPES, Operation, UnknownError, known
+
+SUPPORTED = frozenset(
+    """Abs Acos Acosh Add And ArgMax ArgMin Asin Asinh Atan Atanh Attention AveragePool BatchNormalization
+    BlackmanWindow Cast CastLike Ceil Celu Clip Concat Constant ConstantOfShape Conv ConvTranspose Cos Cosh
+    CumSum DepthToSpace DequantizeLinear Div Dropout Einsum Elu Equal Erf Exp Expand EyeLike Flatten Floor GRU
+    Gather GatherElements GatherND Gelu Gemm GlobalAveragePool GlobalLpPool GlobalMaxPool Greater
+    GreaterOrEqual GridSample GroupNormalization HammingWindow HannWindow HardSigmoid HardSwish Hardmax
+    Identity If InstanceNormalization IsInf IsNaN LRN LSTM LayerNormalization LeakyRelu Less LessOrEqual Log
+    LogSoftmax Loop LpNormalization LpPool MatMul Max MaxPool Mean MeanVarianceNormalization Min Mish Mod Mul
+    Neg NonMaxSuppression Not OneHot Or PRelu Pad Pow QuantizeLinear RMSNormalization RNN RandomNormal
+    RandomNormalLike RandomUniform RandomUniformLike Range Reciprocal ReduceL1 ReduceL2 ReduceLogSum
+    ReduceLogSumExp ReduceMax ReduceMean ReduceMin ReduceProd ReduceSum ReduceSumSquare Relu Reshape Resize
+    ReverseSequence RotaryEmbedding Round STFT Scan Scatter ScatterElements ScatterND Selu Shape Shrink
+    Sigmoid Sign Sin Sinh Size Slice Softmax Softplus Softsign SpaceToDepth Split Sqrt Squeeze Sub Sum Swish
+    Tan Tanh TensorScatter ThresholdedRelu Tile TopK Transpose Trilu Unsqueeze Upsample Where Xor""".split()
+)
+# The parser hands these to plugins of NVIDIA's, which TensorRT-RTX does not ship.
+BY_PLUGIN = frozenset({"CausalConvWithState", "LinearAttention", "NonZero", "RoiAlign"})
+# The operands that must be stored in the file, and not computed.
+CONSTANT_OPERANDS = {
+    **{op: (1,) for op in SUPPORTED if op.startswith("Reduce")},
+    "STFT": (1, 2, 3),
+}
+_T = ir.DataType
+_TYPES = frozenset(
+    {_T.BOOL, _T.INT4, _T.INT8, _T.UINT8, _T.INT32, _T.INT64}
+    | {_T.FLOAT4E2M1, _T.FLOAT8E4M3FN, _T.FLOAT8E8M0, _T.FLOAT16, _T.BFLOAT16, _T.FLOAT, _T.DOUBLE}
+)
+_ONE_OUTPUT = ("Attention", "BatchNormalization", "LayerNormalization", "MaxPool")
+_RESIZE_MODES = ("align_corners", "asymmetric", "half_pixel", "pytorch_half_pixel", "tf_half_pixel_for_nn")
+# Attributes that must have one of these values. The first is the default.
+_SETTINGS: dict[str, dict[str, tuple[object, ...]]] = {
+    "Attention": {"softcap": (0,), "softmax_precision": (None,)},
+    "LpPool": {"p": (2, 1)},
+    "Resize": {
+        "antialias": (0,),
+        "coordinate_transformation_mode": _RESIZE_MODES,
+        "keep_aspect_ratio_policy": ("stretch",),
+    },
+    "ScatterElements": {"reduction": ("none",)},
+    "ScatterND": {"reduction": ("none",)},
+    "TensorScatter": {"mode": ("linear",)},
+}
+
+
+def objection(op: Operation, result_type: ir.DataType | None) -> str | None:
+    """Why TensorRT rejects this node, in words that follow the op's name; None if nothing is known."""
+    if op.op_type not in SUPPORTED:
+        return "without NVIDIA's plugin for it" if op.op_type in BY_PLUGIN else "in any form"
+    types = {result_type, *(fact.dtype for fact in op.operands if fact is not None)}
+    if foreign := sorted(dtype.name.lower() for dtype in types - _TYPES if dtype is not None):
+        return f"on {foreign[0]}"
+    if op.op_type in _ONE_OUTPUT and op.output_count > 1:
+        return "with more than one output"
+    try:
+        for name, allowed in _SETTINGS.get(op.op_type, {}).items():
+            if (value := op.attribute(name, allowed[0])) not in allowed:
+                return f"with {name}={value}"
+        return _special_objection(op)
+    except UnknownError:
+        return None
+
+
+def _special_objection(op: Operation) -> str | None:
+    match op.op_type:
+        case "AveragePool" | "LpPool" | "MaxPool" if any(step != 1 for step in op.attribute("dilations", ())):
+            return "with dilations"
+        case "Attention" if op.has(4):
+            return "with a past"
+        case "Attention" if op.dtype() == _T.FLOAT and op.shape()[-2] != 1:
+            return "in float32"
+        case "Dropout" if op.has(2) and known(op.operands[2]).items != (0,):
+            return "in training mode"
+        case "DequantizeLinear" | "QuantizeLinear" if op.has(2) and _holds_nonzero(op, 2):
+            return "with a zero point other than 0"
+        case "Gemm" if len(op.shape()) != 2:
+            return "on other than matrices"
+        case "Mod" if not op.attribute("fmod") and known(op.dtype()) not in INDEX_TYPES:
+            return "with fmod=0 on other than int32 and int64"
+        case "Range" if op.dtype() in (_T.FLOAT16, _T.BFLOAT16):
+            return "in half precision"
+        case "ReduceMax" | "ReduceMin" if op.dtype() == _T.BOOL:
+            return "on bool"
+        case "TensorScatter" if len(op.shape()) != 4:
+            return "on other than four axes"
+    is_computing = op.op_type not in ("Cast", "CastLike", "Constant", "Identity")
+    return "on uint8" if is_computing and op.has(0) and op.dtype() == _T.UINT8 else None
+
+
+def _holds_nonzero(op: Operation, index: int) -> bool:
+    return bool(known(known(op.operands[index]).tensor).numpy().any())

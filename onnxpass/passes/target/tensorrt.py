@@ -1,0 +1,105 @@
+"""Adapting a model to TensorRT's parser, and naming what it will still reject."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+import onnx_ir as ir
+
+from onnxpass.analysis.calls import bodiless_ops, call_depths, calls_by_function, calls_in, references_of
+from onnxpass.analysis.constants import is_constant_node
+from onnxpass.analysis.effects import is_standard_op
+from onnxpass.analysis.graphs import callees_first, describe, is_pinned, nested_nodes
+from onnxpass.analysis.shapes.inference import Inference, opset_of
+from onnxpass.analysis.tensorrt.functions import MAX_DEPTH, hazards, misread_references
+from onnxpass.analysis.tensorrt.ops import CONSTANT_OPERANDS, objection
+from onnxpass.passes.editing import Names
+from onnxpass.passes.inline_functions import inline
+from onnxpass.passes.target.functions import give_unique_names, separate_input_names, separate_outputs
+from onnxpass.passes.target.specializing import specialize
+
+
+def adapt(model: ir.Model) -> Iterator[str]:
+    while unreadable := _to_inline(model):
+        inline(model, unreadable)
+        yield from (f"inlined {function.name}" for function in unreadable)
+    yield from give_unique_names(model, avoid_standard_ops=True)
+    yield from separate_outputs(model)
+    yield from specialize(model, lambda f: {*misread_references(f, model), *_steering_attributes(f)})
+    yield from _name_all_outputs(model)
+    yield from separate_input_names(model)
+
+
+def rejections(model: ir.Model) -> Iterator[str]:
+    names, calls = Counter(function.name for function in model.functions.values()), calls_by_function(model)
+    for function, depth in call_depths(model).items():
+        yield from hazards(function, model)
+        if depth > MAX_DEPTH:
+            yield f"pinned function {function.name!r} is nested more than {MAX_DEPTH} deep"
+        if names[function.name] > 1:
+            yield f"pinned function {function.name!r} shares its name, and TensorRT ignores the domain"
+        if any(None in call.inputs or len(call.inputs) < len(function.inputs) for call in calls[function]):
+            yield f"a call of pinned function {function.name!r} omits an input, which TensorRT rejects"
+    for domain, op in bodiless_ops(model):
+        taken = ", but runs its own op of that name first" if is_standard_op("", op) else ""
+        yield f"{domain}.{op} has no body, so TensorRT needs a plugin named {op}{taken}"
+    for problem, (first, *others) in _rejected_nodes(model).items():
+        yield f"TensorRT rejects {problem}: {describe(first)}" + (
+            f" and {len(others):,} more" if others else ""
+        )
+
+
+def _to_inline(model: ir.Model) -> list[ir.Function]:
+    """Those nested too deep, and those that get a reference handed down: their caller then stays shared."""
+    calls = (call for function in model.functions.values() for call in calls_in(function, model))
+    handed_down = {model.functions[call.op_identifier()] for call in calls if references_of(call)}
+    depths = call_depths(model)
+    return [f for f, depth in depths.items() if (f in handed_down or depth > MAX_DEPTH) and not is_pinned(f)]
+
+
+def _computed_operands(node: ir.Node) -> list[ir.Node]:
+    """The nodes that compute an operand which TensorRT wants stored."""
+    operands = (v for at, v in enumerate(node.inputs) if v and at in CONSTANT_OPERANDS.get(node.op_type, ()))
+    return [maker for value in operands if (maker := value.producer()) and not is_constant_node(maker)]
+
+
+def _steering_attributes(function: ir.Function) -> set[str]:
+    """The attributes from which such an operand is computed. Once they are bound, it can be folded."""
+    pending = [maker for node in nested_nodes(function.graph) for maker in _computed_operands(node)]
+    seen = set(pending)
+    for node in pending:
+        makers = set(() if node.op_type in ("Shape", "Size") else node.predecessors()) - seen
+        pending += makers
+        seen |= makers
+    return {str(reference.ref_attr_name) for node in seen for reference in references_of(node)}
+
+
+def _name_all_outputs(model: ir.Model) -> Iterator[str]:
+    """TensorRT rejects a call that leaves out an output of its function."""
+    names = Names.of_values(model)
+    for function, calls in calls_by_function(model).items():
+        count = len(function.outputs)
+        lacking = [call for call in calls if sum(bool(value.name) for value in call.outputs) < count]
+        for call in lacking:
+            call.resize_outputs(count)
+            for value in call.outputs:
+                value.name = value.name or names.fresh(f"{call.name or function.name}.unused")
+        if lacking:
+            yield f"named the unused outputs of {function.name}"
+
+
+def _rejected_nodes(model: ir.Model) -> dict[str, list[ir.Node]]:
+    inference, found = Inference(model), dict[str, list[ir.Node]]()
+    for function in (None, *reversed(callees_first(model))):
+        root = model.graph if function is None else function.graph
+        if function is not None:
+            inference.enter(function)
+        inference.walk(root, opset_of(root))
+        for node in nested_nodes(root):
+            if not is_standard_op(node.domain, node.op_type) or node.op_identifier() in model.functions:
+                continue
+            why = objection(inference.operation(node, opset_of(root)), inference.fact(node.outputs[0]).dtype)
+            if why is None and _computed_operands(node):
+                why = "with an operand that is computed at run time"
+            if why is not None:
+                found.setdefault(f"{node.op_type} {why}", []).append(node)
+    return found
