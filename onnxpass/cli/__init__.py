@@ -1,12 +1,13 @@
 """Arguments in, exit status out. Commands import what they need when they run, so `--help` is instant."""
 
 import argparse
+import contextlib
 import importlib
 import logging
 import os
 import sys
-from collections.abc import Sequence
-from typing import NoReturn
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn, TextIO
 
 from onnxpass.errors import InputError, OnnxPassError, did_you_mean, one_line
 
@@ -35,7 +36,35 @@ class _Version(argparse.Action):
         parser.exit()
 
 
+class _Pipe:
+    """A stream whose reader, such as `head`, may leave early. The command then goes on to its verdict."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> int:
+        self._attempt(self._stream.write, text)
+        return len(text)
+
+    def flush(self) -> None:
+        self._attempt(self._stream.flush)
+
+    def _attempt(self, action: Callable[..., object], *arguments: str) -> None:
+        try:
+            action(*arguments)
+        except BrokenPipeError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), self._stream.fileno())
+
+
 def main(argv: Sequence[str] | None = None) -> int:
+    with contextlib.redirect_stdout(_Pipe(sys.stdout)), contextlib.redirect_stderr(_Pipe(sys.stderr)):
+        return _execute(argv)
+
+
+def _execute(argv: Sequence[str] | None) -> int:
     verbose = False
     try:
         args = _parse(sys.argv[1:] if argv is None else argv)
@@ -46,9 +75,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         _complain("interrupted")
         return _INTERRUPTED
-    except BrokenPipeError:  # The reader, such as `head`, has seen enough.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 0
     except Exception as error:
         if verbose:
             logging.exception("the traceback follows")

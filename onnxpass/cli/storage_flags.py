@@ -4,7 +4,13 @@ import argparse
 import dataclasses
 from typing import Any
 
-from onnxpass.storage.options import DATA_FORMATS, DEFAULT_SIZE_THRESHOLD, Options, optional_size
+from onnxpass.storage.options import (
+    DATA_FORMATS,
+    DATA_SUFFIXES,
+    DEFAULT_SIZE_THRESHOLD,
+    Options,
+    optional_size,
+)
 
 
 def add_storage_flags(parser: argparse.ArgumentParser) -> None:
@@ -20,7 +26,15 @@ def add_storage_flags(parser: argparse.ArgumentParser) -> None:
         help=f"keep smaller tensors in the graph (default: {DEFAULT_SIZE_THRESHOLD} bytes)",
     )
     group.add_argument("--max-shard-size", metavar="SIZE", help="split the data into files, such as 2GB each")
-    group.add_argument("--data-format", choices=DATA_FORMATS, help="the format of the data files")
+    group.add_argument(
+        "--data-format", type=str.lower, choices=DATA_FORMATS, help="the format of the data files"
+    )
+    group.add_argument(
+        "--data-suffix",
+        type=str.lower,
+        choices=DATA_SUFFIXES,
+        help="_data is the name that Optimum and transformers.js fetch",
+    )
     group.add_argument("--dedupe-weights", action="store_true", help="store equal weights once")
 
 
@@ -34,5 +48,6 @@ def storage_options(args: argparse.Namespace) -> dict[str, Any]:
         max_shard_size=optional_size(args.max_shard_size),
         data_format=args.data_format,
         dedupe_weights=args.dedupe_weights,
+        data_suffix=args.data_suffix,
     )
     return dataclasses.asdict(options)

@@ -7,6 +7,7 @@ from typing import Annotated, Any
 import onnx
 import onnx_ir as ir
 
+from onnxpass.analysis.calls import referenced_names
 from onnxpass.analysis.fingerprints import graph_key
 from onnxpass.analysis.graphs import called_functions, callees_first, nested_nodes, root_graphs
 from onnxpass.analysis.scopes import scope_of, set_scope
@@ -52,6 +53,7 @@ class ReplaceFunction(Pass):
 
     def call(self, model: ir.Model) -> Result[ReplaceReport]:
         functions = find_functions(model, [self.name])
+        read_before = {function: referenced_names(function) for function in functions}
         with restored_on_error(model):
             called_before, bodies_before = called_functions(model), [graph_key(f.graph) for f in functions]
             helpers = [] if isinstance(self.with_, str) else _add_script_functions(model, self.with_)
@@ -63,7 +65,15 @@ class ReplaceFunction(Pass):
                 for orphan in orphans:
                     del model.functions[orphan]
             callees_first(model)
-        report = ReplaceReport(replaced=tuple(f.name for f in functions), notes=(_UNPROVED,))
+        warnings = tuple(
+            f"the calls of {function.name} set {name}, which the new body does not read; "
+            f"pass it on with attributes=[NAME=@{name}]"
+            for function, names in read_before.items()
+            for name in sorted(names - referenced_names(function))
+        )
+        report = ReplaceReport(
+            replaced=tuple(f.name for f in functions), notes=(_UNPROVED,), warnings=warnings
+        )
         return Result(model, bodies_before != [graph_key(f.graph) for f in functions], report)
 
     def _replace_body(

@@ -2,19 +2,16 @@
 
 import dataclasses
 import json
-import re
 from collections.abc import Iterable, Mapping
 from typing import Annotated
 
 import onnx_ir as ir
 
-from onnxpass.analysis.shapes.axes import FIXED_DIMS, axis_names, fixed_dims
+from onnxpass.analysis.shapes.axes import FIXED_DIMS, axis_names, fixed_dims, read_position
 from onnxpass.errors import InputError, did_you_mean
 from onnxpass.passes.base import Pass, Report, Result
 from onnxpass.passes.infer_shapes import InferShapes
 from onnxpass.passes.rollback import restored_on_error
-
-_BY_POSITION = re.compile(r"(.+)\[(-?\d{1,3})\]")
 
 _Axis = tuple[ir.Value, int]
 
@@ -69,9 +66,9 @@ def _axes_for(model: ir.Model, key: str, size: int) -> list[_Axis]:
     if axes := _named(inputs, key):
         return axes
     present: object = fixed_dims(model).get(key)
-    match = _BY_POSITION.fullmatch(key)
-    if match and (value := next((value for value in inputs if value.name == match[1]), None)) is not None:
-        axis, dims = int(match[2]), list(value.shape or ())
+    name, axis = read_position(key) or (None, 0)
+    if (value := next((value for value in inputs if value.name == name), None)) is not None:
+        dims = list(value.shape or ())
         if not -len(dims) <= axis < len(dims):
             raise InputError(f"input {value.name!r} has no axis {axis}; its shape is {value.shape}")
         present = dims[axis]

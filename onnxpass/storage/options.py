@@ -8,10 +8,12 @@ from onnxpass.errors import InputError, did_you_mean
 from onnxpass.units import parse_size
 
 DATA_FORMATS = ("plain", "safetensors")
+DATA_SUFFIXES = (".data", "_data")
 DEFAULT_SIZE_THRESHOLD = 1024
 
+_IMPLY_DATA_FILES = ("external_data", "size_threshold", "max_shard_size", "data_format", "data_suffix")
 _CONTRADICTIONS = {
-    "embed_data": ("external_data", "share_data", "size_threshold", "max_shard_size", "data_format"),
+    "embed_data": ("share_data", *_IMPLY_DATA_FILES),
     "share_data": ("external_data", "max_shard_size", "data_format", "dedupe_weights"),
 }
 
@@ -27,20 +29,26 @@ class Options:
     max_shard_size: int | None = None
     data_format: str | None = None
     dedupe_weights: bool = False
+    data_suffix: str | None = None
 
     def __post_init__(self) -> None:
         for name, others in _CONTRADICTIONS.items():
             for other in filter(self._given, others if self._given(name) else ()):
                 raise InputError(f"{_flag(name)} and {_flag(other)} contradict each other; give one of them")
-        if self.data_format is not None and self.data_format not in DATA_FORMATS:
-            hint = did_you_mean(str(self.data_format), DATA_FORMATS)
-            raise InputError(f"--data-format is {' or '.join(DATA_FORMATS)}, not {self.data_format!r}{hint}")
+        for name, choices in (("data_format", DATA_FORMATS), ("data_suffix", DATA_SUFFIXES)):
+            if (given := getattr(self, name)) is not None:
+                if (word := str(given).lower()) not in choices:
+                    hint = did_you_mean(word, choices)
+                    raise InputError(f"{_flag(name)} is {' or '.join(choices)}, not {given!r}{hint}")
+                object.__setattr__(self, name, word)
+        if self.data_suffix and self.data_format == "safetensors":
+            raise InputError("--data-suffix names plain data files; leave it out, or leave out --data-format")
         if self.max_shard_size == 0:
             raise InputError("--max-shard-size must be more than 0; write it like 2GB")
 
     @property
     def asks_for_data_files(self) -> bool:
-        return any(map(self._given, ("external_data", "size_threshold", "max_shard_size", "data_format")))
+        return any(map(self._given, _IMPLY_DATA_FILES))
 
     def _given(self, name: str) -> bool:
         value = getattr(self, name)

@@ -20,6 +20,8 @@ from onnxpass.storage.references import real
 from onnxpass.storage.transaction import TEMPORARY
 
 _OWN_ENDING = r"(\.alt\d+)?(-\d{5,}-of-\d{5,})?\.(data|safetensors)"
+# As Optimum and transformers.js expect: `model.onnx_data`, then `model.onnx_data_1` and so on.
+_UNDERSCORE, _UNDERSCORE_ENDING = "_data", r"(\.alt\d+)?_data(_\d+)?"
 _MOST_PADDING = 1 << 16
 _SHORTEST_HEADER = 64
 
@@ -36,20 +38,33 @@ class Ownership:
         self._in_use = {reference.path for reference in earlier}
         inside = (path for path in self._in_use if path.is_relative_to(out.parent))
         self.old_data = sorted(filter(os.path.isfile, inside))
+        is_in_place = not plan.origin.data_files.isdisjoint(self.old_data)
+        self._keeps_names = is_in_place and not plan.options.data_suffix and plan.suffix == ".data"
+        is_underscored = self._keeps_names and self._named(_UNDERSCORE_ENDING) & self._in_use
+        suffix = _UNDERSCORE if is_underscored else plan.suffix
         named, temporary = self._named(_OWN_ENDING), self._named(TEMPORARY)
+        named |= self._named(_UNDERSCORE_ENDING) if suffix == _UNDERSCORE else set()
         self._at_stake = bool(named or temporary or earlier or (out.is_file() and out.suffix != ".onnx"))
         if out.is_file() and out in self._users:
             raise InputError(f"{out} holds the data of {self._users[out]}; choose another output")
+        self._listed = set(self._files)
+        self._spellings = {path.name.casefold(): path.name for path in self._files}
+        if out.is_file() and out not in self._listed and self._spellings.get(out.name.casefold()):
+            listed = self._spellings[out.name.casefold()]
+            raise InputError(f"this file system takes {out.name} for {listed}; spell the output that way")
 
         # `model.safetensors` beside the output `model` is somebody's checkpoint, unless the model uses it.
         self._lookalikes = set() if out.suffix == ".onnx" else named - self._in_use
-        self.names = self._choose_names(len(plan.shards), plan.suffix)
+        adopted = self._filled_by(earlier) & plan.origin.data_files
+        self.names = self._former_names(adopted - named, len(plan.shards)) or self._choose_names(
+            len(plan.shards), suffix
+        )
         finals = {out.parent / name for name in self.names}
         self.takes_over_names = not finals.isdisjoint({*self._files, *self._in_use, *map(real, self._in_use)})
 
         # With no model at the path and no sign of a killed save, the data's model has gone elsewhere.
         own = temporary | (named - self._lookalikes if out.is_file() or temporary else set())
-        adopted = (self._filled_by(earlier) & plan.origin.data_files) - own
+        adopted -= own
         free = {path for path in (own | adopted) - finals - {out} if path not in self._users}
         self.debris = sorted((free & temporary) - self._in_use)
         self.stale = sorted(free.difference(self.debris))
@@ -66,12 +81,21 @@ class Ownership:
         pattern = re.compile(re.escape(self._out.name) + ending)
         return {path for path in self._files if pattern.fullmatch(path.name)}
 
+    def _former_names(self, own_data: set[Path], count: int) -> list[str]:
+        """A model that is saved over itself keeps the name of its one data file, such as `weights.bin`."""
+        names = [path.name for path in self.old_data if path in own_data and not self._obstacle(path.name)]
+        return names if self._keeps_names and count == len(names) == len(self.old_data) == 1 else []
+
     def _choose_names(self, count: int, suffix: str) -> list[str]:
         """The usual names or, if one is spoken for, the first free set of `.alt1`, `.alt2` and so on."""
-        shards = [f"-{index + 1:05}-of-{count:05}" for index in range(count)] if count != 1 else [""]
+        endings = (
+            [f"-{index + 1:05}-of-{count:05}{suffix}" for index in range(count)] if count != 1 else [suffix]
+        )
+        if suffix == _UNDERSCORE:
+            endings = [f"{suffix}_{index}" if index else suffix for index in range(count)]
         reason = ""
         for attempt in itertools.count():
-            names = [f"{self._out.name}{f'.alt{attempt}' if attempt else ''}{s}{suffix}" for s in shards]
+            names = [f"{self._out.name}{f'.alt{attempt}' if attempt else ''}{ending}" for ending in endings]
             obstacle = next(filter(None, map(self._obstacle, names)), "")
             if not obstacle:
                 break
@@ -86,6 +110,8 @@ class Ownership:
             return f"{self._users[path]} still uses {name}"
         if path in self._lookalikes:
             return f"{name} is not this model's"
+        if path not in self._listed and (listed := self._spellings.get(name.casefold())):
+            return f"macOS and Windows take {name} for {listed}"
         return f"{name} is a folder" if path.is_dir() else ""
 
     def _filled_by(self, references: list[Reference]) -> set[Path]:

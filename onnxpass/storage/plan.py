@@ -24,7 +24,7 @@ class Plan:
     """Every hole of the skeleton is in one of `embedded`, `merged`, `shared` and `written`."""
 
     def __init__(self, model: ir.Model, folder: Path, options: Options) -> None:
-        self._folder, self._options = folder, options
+        self._folder, self.options = folder, options
         self._skeleton = Skeleton(model)
         self.holes = self._skeleton.holes
         self.notes: list[str] = []
@@ -53,7 +53,7 @@ class Plan:
 
     @property
     def suffix(self) -> str:
-        return ".safetensors" if self.layout.safetensors else ".data"
+        return ".safetensors" if self.layout.safetensors else self.options.data_suffix or ".data"
 
     def fill_graph(self) -> None:
         for hole in self.embedded:
@@ -75,19 +75,19 @@ class Plan:
         return content
 
     def _choose_layout(self, own: Layout) -> Layout:
-        options = self._options
+        options = self.options
         if options.embed_data:
             return Layout()
         if options.share_data:
             return Layout(external=own.external)
         if options.external_data:
             own = Layout()
-        if options.data_format:
+        if options.data_format or options.data_suffix:
             own = dataclasses.replace(own, safetensors=options.data_format == "safetensors")
         return dataclasses.replace(own, external=own.external or options.asks_for_data_files)
 
     def _assign(self) -> None:
-        options = self._options
+        options = self.options
         threshold = DEFAULT_SIZE_THRESHOLD if options.size_threshold is None else options.size_threshold
         holes = [hole for hole in self.holes if hole not in self.merged]
         weights = []
@@ -131,7 +131,7 @@ class Plan:
         return f"the graph file would take {format_size(self.graph_size)}, and protobuf holds at most 2 GiB"
 
     def _explain(self) -> None:
-        options = self._options
+        options = self.options
         if options.share_data and not self.shared:
             self.notes.append("--share-data: the model has no external data to share")
         if over := [s for s in self.shards if s.size > (options.max_shard_size or s.size)]:

@@ -16,6 +16,7 @@ LFS_HEADER = b"version https://git-lfs"
 LFS_ADVICE = "is a Git LFS pointer, not the file itself; run `git lfs pull`"
 
 _MOVE_IT = "put the data in the model's folder and refer to it by its bare name"
+_SHARED_STORE_MARK = ".huggingface-shared-blobs"
 _NO_FILE = Stamp(0, 0, 0, 0)
 
 
@@ -88,11 +89,17 @@ class References:
         return file, LFS_ADVICE if is_pointer else ""
 
     def _is_cached_blob(self, path: Path) -> bool:
-        """In a Hugging Face cache, a snapshot's files are links into its repository's `blobs` folder."""
-        blobs = path.parent
-        return blobs.name == "blobs" and (
-            blobs == self._model_home or self._folder.is_relative_to(blobs.with_name("snapshots"))
+        """In a Hugging Face cache, a snapshot's files are links into its repository's `blobs` folder.
+
+        Those may be links in turn, into a store that all repositories of the cache share.
+        """
+        blobs, store = path.parent, path.parent.parent
+        if blobs.name == "blobs":
+            return blobs == self._model_home or self._folder.is_relative_to(blobs.with_name("snapshots"))
+        in_snapshot = any(
+            p.name == "snapshots" and p.parent.parent == store.parent for p in self._folder.parents
         )
+        return in_snapshot and store.name == "blobs" and (store / _SHARED_STORE_MARK).is_file()
 
 
 def _number(text: str | None, key: str, name: str) -> int | None:

@@ -43,6 +43,7 @@ def save(
     max_shard_size: int | str | None = None,
     data_format: str | None = None,
     dedupe_weights: bool = False,
+    data_suffix: str | None = None,
     progress: Progress | None = None,
 ) -> Saved:
     """Write the model so that, whatever goes wrong, `path` holds the old model or the new one, whole.
@@ -58,6 +59,7 @@ def save(
         max_shard_size: Split the data into files of at most this size.
         data_format: "plain" or "safetensors".
         dedupe_weights: Store equal weights once.
+        data_suffix: ".data", or "_data" for the name that Optimum and transformers.js fetch.
         progress: Called with the bytes of data written so far, and their total.
     """
     if not isinstance(model, ir.Model):
@@ -75,6 +77,7 @@ def save(
         max_shard_size=optional_size(max_shard_size),
         data_format=data_format,
         dedupe_weights=dedupe_weights,
+        data_suffix=data_suffix,
     )
     try:
         given = output_file(path)

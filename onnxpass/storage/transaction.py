@@ -42,7 +42,7 @@ class Transaction:
     @contextlib.contextmanager
     def new_data_file(self) -> Iterator[BinaryIO]:
         final = self._finals[len(self.staged)]
-        self.staged.append(self._fresh(final.suffix))
+        self.staged.append(self._fresh(".safetensors" if final.suffix == ".safetensors" else ".data"))
         with self._create(self.staged[-1], like=[final, *self._old_data[:1], self._out]) as stream:
             yield stream
 
@@ -93,7 +93,7 @@ class Transaction:
                 _copy_access(old, path)
             yield stream
             stream.flush()
-            os.fsync(stream.fileno())
+            _sync(stream.fileno())
 
     def _stage_graph(self, graph: Callable[[list[str]], bytes], data: list[Path]) -> Path:
         path = self._fresh(".tmp")
@@ -120,10 +120,19 @@ class Transaction:
         """Make the renames so far outlast a power cut, on the file systems that can."""
         if self._folder is not None:
             try:
-                os.fsync(self._folder)
+                _sync(self._folder)
             except OSError as error:
                 if error.errno not in (errno.EINVAL, errno.ENOTSUP):
                     raise
+
+
+def _sync(descriptor: int) -> None:
+    os.fsync(descriptor)
+    if sys.platform == "darwin":  # There, fsync leaves the data in the drive's cache.
+        import fcntl
+
+        with contextlib.suppress(OSError):  # Network mounts refuse it.
+            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
 
 
 def _copy_access(old: os.stat_result, path: Path) -> None:

@@ -92,7 +92,6 @@ class Baseline:
         of a dynamic axis, the baseline is run again at that size.
         """
         first, second = self._first, Subject(model, self._seed)
-        second.is_widened = first.is_widened
         result = self._verdict(second, same_interface)
         notes = list(result.notes)
         if first.objection:
@@ -105,8 +104,6 @@ class Baseline:
             notes.append(f"the random ops ({', '.join(random_ops)}) were given the same seeds in both models")
         if result and (first.has_branches or second.has_branches):
             notes.append("of each If, only the branches that these inputs take were compared")
-        if second.is_widened and result.outputs:
-            notes.append("the provider lacks kernels for bfloat16, so those ops ran in float32")
         return dataclasses.replace(result, random_ops=random_ops, notes=tuple(notes))
 
     def _verdict(self, second: Subject, same_interface: bool) -> Verification:

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from onnxpass.analysis.shapes.axes import read_position
 from onnxpass.errors import InputError, did_you_mean, one_line
 from onnxpass.verifier.compare import Array, is_float
 from onnxpass.verifier.interface import Axis, Interface, Port
@@ -79,12 +80,15 @@ def padded(mask: Array) -> Array:
 
 def read_dims(dims: Mapping[str, int], interface: Interface) -> dict[Axis, int]:
     """The axes that `dims` names, by their names or as `input:position`."""
-    axes = interface.dynamic_axes()
+    axes, ranks = interface.dynamic_axes(), {port.name: len(port.shape or ()) for port in interface.inputs}
     pins: dict[Axis, int] = {}
     for wanted, size in dims.items():
         if not isinstance(size, int | np.integer) or size < 0:
             raise InputError(f"--dim {wanted} takes a whole number, not {size!r}")
-        matches = [axis for axis, name in axes.items() if wanted in (name, str(axis))]
+        place = read_position(wanted)
+        matches = [axis for axis, name in axes.items() if wanted == name] or [
+            axis for axis in axes if place in (axis, (axis.input, axis.position - ranks[axis.input]))
+        ]
         if not matches:
             known = interface.axis_labels()
             listed = f"the dynamic axes are {', '.join(known[:12])}" if known else "all its axes are fixed"

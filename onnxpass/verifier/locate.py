@@ -48,7 +48,7 @@ def first_difference(
 ) -> Difference | None:
     """Where the second model leaves the first on these inputs, or None if that cannot be found."""
     try:
-        models = map(_searchable, subjects)
+        models = (_searchable(subject, runtime) for subject in subjects)
         old, new = (Trace(runtime, model, given) for model, given in zip(models, feeds, strict=True))
     except RuntimeFailure:
         return None
@@ -57,7 +57,7 @@ def first_difference(
 
 def failing_node(runtime: Runtime, subject: Subject, feeds: Sequence[Feeds]) -> Difference | None:
     """The node at which the second model fails. It runs again, as the runtime renames what it inlines."""
-    model = _searchable(subject)
+    model = _searchable(subject, runtime)
     try:
         runtime.run(model, feeds)
     except RuntimeFailure as failure:
@@ -68,9 +68,9 @@ def failing_node(runtime: Runtime, subject: Subject, feeds: Sequence[Feeds]) -> 
     return None
 
 
-def _searchable(subject: Subject) -> ir.Model:
+def _searchable(subject: Subject, runtime: Runtime) -> ir.Model:
     """The flattened model. Malformed module metadata costs the module's name, not the verdict."""
-    model = subject.flattened()
+    model = subject.runnable(runtime)
     for node in all_nodes(model):
         try:
             scope_of(node)

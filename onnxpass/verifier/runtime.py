@@ -67,6 +67,7 @@ class Runtime:
         self._provider = _find_provider(provider) if provider else _CPU
         libraries = [custom_ops] if isinstance(custom_ops, str | os.PathLike) else custom_ops
         self._libraries = [Path(library).absolute() for library in libraries]
+        self.is_cpu = self._provider == _CPU
         self._options()
 
     @contextlib.contextmanager

@@ -16,8 +16,8 @@ from onnxpass.errors import InputError, OnnxPassError, one_line
 from onnxpass.passes.inline_functions import InlineFunctions
 from onnxpass.verifier.compare import default_rtol
 from onnxpass.verifier.interface import Interface
-from onnxpass.verifier.runtime import ModelOrPath, Runtime, RuntimeFailure, Session
-from onnxpass.verifier.widening import has_bfloat16, widen
+from onnxpass.verifier.rounding import has_halves, round_each_op
+from onnxpass.verifier.runtime import ModelOrPath, Runtime, Session
 
 # On a node of a flattened model: the function that held it, and its name there.
 FUNCTION = "onnxpass.verifier.function"
@@ -40,7 +40,6 @@ class Subject:
         random_ops: The kinds of random op in it.
         has_branches: Whether it has an If.
         rtol: The tolerance of the narrowest type in which it multiplies matrices.
-        is_widened: Whether its bfloat16 ops run in float32.
     """
 
     def __init__(self, source: ModelOrPath, seed: int) -> None:
@@ -53,23 +52,20 @@ class Subject:
         self.has_branches = any(node.op_type == "If" for node in all_nodes(model))
         self.rtol = max(map(_working_rtol, all_nodes(model)), default=0.0)
         self.objection = _objection(source, model)
-        self.is_widened, self._has_bfloat16 = False, has_bfloat16(model)
+        self._has_halves = has_halves(model)
 
-    @contextlib.contextmanager
-    def open(self, runtime: Runtime) -> Iterator[Session]:
-        """Load the model as it is, unless its random ops need seeds or its bfloat16 ops have no kernels."""
-        with contextlib.ExitStack() as stack:
-            try:
-                is_rewritten = self.random_ops or self.is_widened
-                session = stack.enter_context(
-                    runtime.open(self.flattened() if is_rewritten else self._source)
-                )
-            except RuntimeFailure:
-                if self.is_widened or not self._has_bfloat16:
-                    raise
-                self.is_widened = True
-                session = stack.enter_context(runtime.open(self.flattened()))
-            yield session
+    def open(self, runtime: Runtime) -> contextlib.AbstractContextManager[Session]:
+        """Load the model as it is, unless its random ops need seeds or its ops need rounding."""
+        if self.random_ops or (self._has_halves and runtime.is_cpu):
+            return runtime.open(self.runnable(runtime))
+        return runtime.open(self._source)
+
+    def runnable(self, runtime: Runtime) -> ir.Model:
+        """A flattened copy that this runtime computes as the model says."""
+        model = self.flattened()
+        if self._has_halves and runtime.is_cpu:
+            round_each_op(model)
+        return model
 
     def flattened(self) -> ir.Model:
         """A copy with its functions inlined and its random ops seeded."""
@@ -88,8 +84,6 @@ class Subject:
                     ir.AttrInt64("seed", seed) if node.op_type == "Dropout" else ir.AttrFloat32("seed", seed)
                 )
                 node.attributes.setdefault("seed", given)
-        if self.is_widened:
-            widen(model)
         return model
 
 

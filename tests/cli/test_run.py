@@ -245,3 +245,21 @@ def test_a_chain_deeper_than_the_stack_goes_through_every_kind_of_pass(command):
     passes = "optimize,to-functions{Block},merge-functions,optimize,inline-functions"
     assert command("run", "m.onnx", "-p", passes).status == 0
     np.testing.assert_array_equal(results("m.out.onnx"), results("m.onnx"))
+
+
+def test_keywords_work_in_any_letter_case(command):
+    outcome = command(
+        "run",
+        LLAMA,
+        "--to-functions",
+        "AUTO",
+        "--data-format",
+        "SafeTensors",
+        "--target",
+        "TensorRT",
+        "-o",
+        "m.onnx",
+    )
+    assert outcome.status == 0, outcome.err
+    assert "LlamaDecoderLayer" in outcome.out
+    assert Path("m.onnx.safetensors").exists()

@@ -180,3 +180,13 @@ def test_a_body_written_for_another_opset_is_not_inlined():
     function_named(model, "F").opset_imports[""] = 11
     with pytest.raises(InputError, match="opset 11 and the model for 21"):
         InlineFunctions()(model)
+
+
+def test_an_attribute_that_the_new_body_ignores_is_warned_of():
+    calls, leak = (
+        "a = m.F<s=0.1>(x) y = m.F<s=0.2>(a)",
+        "F <s> (a) => (b) { b = LeakyRelu<alpha: float = @s>(a) }",
+    )
+    (warning,) = ReplaceFunction("F", "Relu")(with_functions(calls, leak)).report.warnings
+    assert "set s," in warning
+    assert not ReplaceFunction("F", "Elu", attributes="alpha=@s")(with_functions(calls, leak)).report.warnings

@@ -229,3 +229,29 @@ def test_the_flags_are_the_keywords_of_save(tmp_path):
 def test_bad_flags(text, words):
     with pytest.raises(InputError, match=words):
         flags(text)
+
+
+@pytest.mark.parametrize("data", ["m.onnx_data", "weights.bin"])
+def test_a_model_saved_over_itself_keeps_its_datas_name(tmp_path, data):
+    path = write(tmp_path / "m.onnx", data=data)
+    expected, model = results(path), load(path)
+    for _ in range(2):
+        assert not save(model, path).notes
+        assert (names(tmp_path), results(path)) == (["m.onnx", data], expected)
+
+
+def test_data_can_be_named_as_optimum_fetches_it(tmp_path):
+    path, out = write(tmp_path / "in/m.onnx"), tmp_path / "out/m.onnx"
+    save(load(path), out, data_suffix="_data", max_shard_size="40KB")
+    assert names(out.parent) == ["m.onnx", "m.onnx_data", "m.onnx_data_1"]
+    save(load(out), out, external_data=True)
+    assert (names(out.parent), results(out)) == (["m.onnx", "m.onnx_data"], results(path))
+    save(load(out), out, data_suffix=".data")
+    assert (names(out.parent), results(out)) == (["m.onnx", "m.onnx.data"], results(path))
+
+
+def test_data_never_gets_a_name_that_differs_from_another_only_in_case(tmp_path):
+    path = write(tmp_path / "Model.onnx")
+    saved = save(load(path), tmp_path / "model.onnx")
+    assert len({name.lower() for name in names(tmp_path) if name.endswith("data")}) == 2
+    assert results(saved.files[0]) == results(path)

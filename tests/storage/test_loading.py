@@ -233,6 +233,25 @@ def test_a_hub_cache_is_read_and_never_written_through(tmp_path):
     assert contents(blobs) == before and names(snapshot) == ["m.onnx", "m.onnx.data"]
 
 
+@pytest.mark.parametrize("is_marked", [True, False])
+def test_a_hub_cache_with_a_shared_store(tmp_path, is_marked):
+    store, repository = tmp_path / "blobs", tmp_path / "models--a--b"
+    path = write(repository / "snapshots/1/m.onnx")
+    expected = results(path)
+    for folder in (store / "ab", repository / "blobs"):
+        folder.mkdir(parents=True)
+    for index, name in enumerate(names(path.parent)):
+        (path.parent / name).rename(store / f"ab/{index}")
+        (repository / f"blobs/{index}").symlink_to(f"../../blobs/ab/{index}")
+        (path.parent / name).symlink_to(f"../../blobs/{index}")
+    if not is_marked:
+        with pytest.raises(InputError, match="leaves the model's folder"):
+            load(path)
+        return
+    (store / ".huggingface-shared-blobs").touch()
+    assert results(save(load(path), tmp_path / "out.onnx").files[0]) == expected
+
+
 @pytest.mark.parametrize("replaced", [False, True])
 def test_a_tensor_notices_that_its_file_changed(tmp_path, replaced):
     path, data = write(tmp_path / "m.onnx"), tmp_path / "m.onnx.data"

@@ -273,7 +273,7 @@ def test_only_the_outputs_own_files_are_removed(tmp_path):
     for name in mine:
         (tmp_path / name).write_text("mine")
     path = write(tmp_path / "m.onnx", data="weights.bin")
-    (note,) = save(load(path), path).notes
+    (note,) = save(load(path), path, data_suffix=".data").notes
     assert "removed" in note and "weights.bin" in note
     assert names(tmp_path) == sorted([*mine, "m.onnx", "m.onnx.data"])
 

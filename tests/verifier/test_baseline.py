@@ -143,7 +143,6 @@ def test_bfloat16_arithmetic_runs_in_float32_where_the_provider_lacks_it():
     weight = np.arange(16).reshape(4, 4).astype(ml_dtypes.bfloat16)
     result = onnxpass.verify(make("Add"), make("Add"))
     assert result.verdict == "equal"
-    assert "float32" in result.notes[0]
     assert onnxpass.verify(make("Add"), make("Sub")).first_difference.op_type == "Sub"
 
 
@@ -244,3 +243,21 @@ def test_a_fault_that_later_layers_damp_is_found_down_to_rounding(gain, verdict)
     result = onnxpass.verify(right, wrong)
     assert result.verdict == verdict
     assert result or result.first_difference.op_type == "Cos"
+
+
+@pytest.mark.parametrize("between", ["Identity", "Transpose", "Relu"])
+def test_float16_overflows_as_the_model_says(between):
+    steps = f"p = MatMul(a, a) q = {between}(p) b = Div(q, a)"
+    first = model("(float[4,4] a) => (float[4,4] b)", steps)
+    second = model("(float[4,4] x) => (float[4,4] y)", f"a = Cast<to=10>(x) {steps} y = Cast<to=1>(b)")
+    second.graph[0].outputs[0].name, second.graph[-2].outputs[0].name = "half", "quotient"
+    second.graph.inputs[0].name, second.graph.outputs[0].name = "a", "b"
+    result = onnxpass.verify(first, second, inputs={"a": np.full((4, 4), 200, np.float32)})
+    assert (result.verdict, result.outputs[0].nan_mismatches) == ("different", 16)
+    assert onnxpass.verify(first, second, inputs={"a": np.full((4, 4), 2, np.float32)}).identical
+
+
+@pytest.mark.parametrize("axis", ["n", "x:0", "x[0]", "x[-2]"])
+def test_an_axis_has_the_same_spellings_in_both_options(axis):
+    assert onnxpass.verify(unary(NEG), unary(NEG), dims={axis: 5}).samples[0] == {"x": (5, 4)}
+    assert onnxpass.passes.SetDims({axis: 5})(unary(NEG)).model.graph.inputs[0].shape == [5, 4]

@@ -39,3 +39,9 @@ def names_tie_axes(model: ir.Model) -> bool:
     recorded = _RECORDED_SIZE.findall(model.graph.metadata_props.get(RANGE_CONSTRAINTS, ""))
     names = {*axis_names(model.graph.inputs), *fixed_dims(model)}
     return len(names) == len(recorded) > 0
+
+
+def read_position(label: str) -> tuple[str, int] | None:
+    """The input and the axis that `image[2]` or `image:2` names."""
+    match = re.fullmatch(r"(.+?)\s*(?:\[\s*(-?\d{1,3})\s*\]|:\s*(-?\d{1,3}))", label)
+    return match and (match[1], int(match[2] or match[3]))

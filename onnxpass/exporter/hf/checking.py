@@ -23,7 +23,6 @@ from onnxpass.verifier.subject import Subject
 # PyTorch and onnxruntime share no kernel, so they differ more than two graphs in one runtime do.
 _RTOL = {torch.float32: 3e-3, torch.float16: 5e-2, torch.bfloat16: 0.2}
 _NO_KERNEL = "Could not find an implementation"
-_WIDENED = "this onnxruntime lacks kernels for bfloat16, so those ops ran in float32"
 _AGAINST_FLOAT32 = "{}: compared with the same weights run in float32, since PyTorch rounds too"
 
 
@@ -89,7 +88,7 @@ class Checker:
             reason = f"the parts' results do not fit together: {one_line(error)}"
             return Verification(verdict="different", reason=reason, samples=shapes)
 
-        notes = [_WIDENED] if any(subject.is_widened for subject in subjects.values()) else []
+        notes = []
         worst = self._compare(expected, actual, plan.model.dtype)
         is_default = self.atol is None and self.rtol is None
         # Each side's rounding can be within the tolerance, and their sum beyond it. An overflow still counts.

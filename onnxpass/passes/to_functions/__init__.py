@@ -27,12 +27,12 @@ from onnxpass.passes.to_functions.cut import Target, cut
 from onnxpass.passes.to_functions.outline import MadeFunction, Outliner
 from onnxpass.passes.to_functions.roles import Roles
 from onnxpass.passes.to_functions.select import (
-    AUTO,
     Selector,
     find,
     function_domain,
     function_name,
     is_outlined,
+    means_auto,
     outermost,
 )
 
@@ -114,7 +114,7 @@ class ToFunctions(Pass):
         return targets
 
     def _modules_for(self, pattern: str, index: ModuleIndex, roles: Roles, notes: list[str]) -> list[Module]:
-        if pattern == AUTO:
+        if means_auto(pattern, index.root):
             blocks = repeated_blocks(index, roles, exact=self.share == "exact")
             if not blocks:
                 notes.append("auto found no module that has submodules and two calls that share a body")

@@ -40,6 +40,12 @@ def find(root: Module, pattern: str) -> set[Module]:
     raise InputError(_no_match(root, pattern))
 
 
+def means_auto(pattern: str, root: Module) -> bool:
+    """`auto` in any letter case, unless the model has a class of just that spelling."""
+    is_class = pattern != AUTO and any(module.class_name == pattern for module in root.walk())
+    return pattern.lower() == AUTO and not is_class
+
+
 def outermost(root: Module, matches: set[Module]) -> list[Module]:
     found, pending = [], [root]
     while pending:

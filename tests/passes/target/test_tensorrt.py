@@ -98,8 +98,8 @@ def test_a_reference_that_is_handed_down(is_pinned):
     assert adapted(model) == ["AttentionFunction", *further]
 
 
-@pytest.mark.parametrize("call", ["y, z = m.F(x, low)", 'y, z = m.F(x, "", low)', 'y, "" = m.F(x, low, low)'])
-def test_omitted_inputs_and_outputs_are_filled(call):
+@pytest.mark.parametrize("call", ["y, z = m.F(x, low)", 'y, z = m.F(x, "", low)'])
+def test_omitted_inputs_are_filled(call):
     model = with_functions(
         f"low = Constant<value_float=0.1>() {call}",
         "F (a, b, c) => (o, n) { o = m.Cut(a, b, c) n = Neg(a) }",
@@ -107,6 +107,13 @@ def test_omitted_inputs_and_outputs_are_filled(call):
     )
     assert Network(model).error
     assert adapted(model) == ["Cut", "F"]
+
+
+def test_omitted_outputs_are_named():
+    model = with_functions("y = m.F(x)", "F (a) => (o, n) { o = Sin(a) n = Neg(a) }")
+    assert Network(model).error
+    Target("tensorrt")(model)
+    assert_read_as_inlined(model)
 
 
 def test_axes_that_are_computed_from_an_attribute():
