@@ -7,8 +7,8 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from onnxpass.storage.layout import Layout
 from onnxpass.storage.tensors import FileTensor
+from onnxpass.storage.write.layout import Layout
 
 _KEY = "onnxpass.origin"
 

@@ -10,14 +10,14 @@ import onnx_ir as ir
 
 from onnxpass.collector import collection_paused
 from onnxpass.errors import InputError, one_line
-from onnxpass.storage.checksums import file_checksum
+from onnxpass.storage.commit.ownership import Ownership
+from onnxpass.storage.commit.survivors import Survivors
+from onnxpass.storage.commit.transaction import Transaction, locked_folder, remove
 from onnxpass.storage.options import Options, optional_size, output_file
-from onnxpass.storage.ownership import Ownership
-from onnxpass.storage.plan import Plan
-from onnxpass.storage.references import real
-from onnxpass.storage.streaming import Progress, ShardWriter
-from onnxpass.storage.survivors import Survivors
-from onnxpass.storage.transaction import Transaction, locked_folder, remove
+from onnxpass.storage.read.references import real
+from onnxpass.storage.write.checksums import file_checksum
+from onnxpass.storage.write.plan import Plan
+from onnxpass.storage.write.streaming import Progress, ShardWriter
 from onnxpass.units import format_size
 
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, None)  # numpy reports a short write with no number.

@@ -16,7 +16,7 @@ from safetensors.numpy import load_file
 
 from onnxpass import InputError, load, save
 from onnxpass.cli.storage_flags import add_storage_flags, storage_options
-from onnxpass.storage import duplicates
+from onnxpass.storage.write import duplicates
 from onnxpass.views.transfer import transfer_bar
 from tests.storage.models import chain, contents, names, references, results, set_entry, write
 
@@ -136,7 +136,7 @@ def test_three_gibibytes_are_not_embedded_and_not_read(tmp_path):
 
 
 def test_a_model_too_large_for_protobuf_moves_out_by_itself(tmp_path, monkeypatch):
-    monkeypatch.setattr("onnxpass.storage.plan.MAX_GRAPH_BYTES", 50_000)
+    monkeypatch.setattr("onnxpass.storage.write.plan.MAX_GRAPH_BYTES", 50_000)
     source = write(tmp_path / "in.onnx", data=None)
     saved = save(load(source), tmp_path / "m.onnx")
     assert len(saved.files) == 2 and "moved to external data" in saved.notes[0]

@@ -247,7 +247,7 @@ def test_outputs_that_cannot_be(tmp_path, out, words):
 @pytest.mark.parametrize("options", [{}, {"embed_data": True}])
 @pytest.mark.parametrize("small", [10, 1 << 20])
 def test_data_that_another_model_uses_is_left_alone(tmp_path, monkeypatch, other, options, small):
-    monkeypatch.setattr("onnxpass.storage.neighbours._SMALL_GRAPH", small)
+    monkeypatch.setattr("onnxpass.storage.commit.neighbours._SMALL_GRAPH", small)
     path = write(tmp_path / "src/m.onnx")
     expected, model = results(path), load(path)
     save(model, path.parent / other, share_data=True)
@@ -340,7 +340,7 @@ def test_a_file_with_other_uses_is_kept_and_mentioned(tmp_path, data, more):
 @pytest.mark.parametrize("worth_holding", [0, 1 << 30])
 @pytest.mark.parametrize("data", ["m.onnx.data", "{tensor}"])
 def test_models_in_memory_outlive_their_source(tmp_path, monkeypatch, options, worth_holding, data):
-    monkeypatch.setattr("onnxpass.storage.survivors._WORTH_HOLDING", worth_holding)
+    monkeypatch.setattr("onnxpass.storage.commit.survivors._WORTH_HOLDING", worth_holding)
     path = write(tmp_path / "src/m.onnx", data=data)
     original, untouched, model = results(path), load(path), changed(load(path))
     clone = model.clone()

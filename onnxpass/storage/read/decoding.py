@@ -13,10 +13,10 @@ from onnx import AttributeProto, TensorProto
 from onnxpass.analysis.graphs import MAX_INLINED_NODES, all_graphs, check_limits, sorted_nodes
 from onnxpass.errors import InputError, one_line
 from onnxpass.storage.map_types import hide_maps
-from onnxpass.storage.references import References
+from onnxpass.storage.read.references import References
+from onnxpass.storage.read.ssa import check_wiring
 from onnxpass.storage.slots import Parts, is_constant_proto, tensor_slots
 from onnxpass.storage.tensors import FileTensor, SparseTensor
-from onnxpass.storage.wiring import check_wiring
 
 # Measuring a tensor in protobuf copies it, so larger ones are checked only when they are written out.
 _MEASURED_ELEMENTS = 1 << 16

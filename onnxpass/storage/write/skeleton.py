@@ -14,7 +14,7 @@ from onnx import AttributeProto, TensorProto
 
 from onnxpass.errors import InputError, OnnxPassError
 from onnxpass.storage import map_types
-from onnxpass.storage.decoding import root_cause
+from onnxpass.storage.read.decoding import root_cause
 from onnxpass.storage.slots import InitializerSlot, Parts, Slot, is_constant_proto, tensor_slots
 from onnxpass.storage.tensors import SparseTensor
 

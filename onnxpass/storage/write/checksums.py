@@ -6,8 +6,8 @@ from pathlib import Path
 
 from onnxpass.errors import InputError
 from onnxpass.storage.ranges import Range, Stamp
-from onnxpass.storage.skeleton import Hole
 from onnxpass.storage.tensors import FileTensor
+from onnxpass.storage.write.skeleton import Hole
 
 
 def has_checksum(hole: Hole) -> bool:

@@ -10,14 +10,14 @@ from google.protobuf.message import DecodeError
 
 from onnxpass.collector import collection_paused
 from onnxpass.errors import InputError
-from onnxpass.storage.decoding import decode, root_cause
-from onnxpass.storage.layout import MAX_GRAPH_BYTES
 from onnxpass.storage.options import as_path
 from onnxpass.storage.origin import Origin, remember_origin
 from onnxpass.storage.ranges import Stamp
-from onnxpass.storage.references import LFS_ADVICE, LFS_HEADER, References
+from onnxpass.storage.read.decoding import decode, root_cause
+from onnxpass.storage.read.references import LFS_ADVICE, LFS_HEADER, References
 from onnxpass.storage.slots import tensor_slots
 from onnxpass.storage.tensors import FileTensor, SparseTensor
+from onnxpass.storage.write.layout import MAX_GRAPH_BYTES
 from onnxpass.units import format_size
 
 _NOT_ONNX = "the file is not an ONNX model; give the .onnx file that the exporter wrote"

@@ -5,9 +5,9 @@ from collections.abc import Callable, Hashable, Iterable
 
 import onnx_ir as ir
 
-from onnxpass.storage.skeleton import Hole, Skeleton, reading, remove_named
 from onnxpass.storage.slots import InitializerSlot
 from onnxpass.storage.tensors import FileTensor
+from onnxpass.storage.write.skeleton import Hole, Skeleton, reading, remove_named
 
 _SAMPLE = 1024
 

@@ -14,10 +14,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from onnxpass.errors import InputError
-from onnxpass.storage.neighbours import Reference, references_of
-from onnxpass.storage.plan import Plan
-from onnxpass.storage.references import real
-from onnxpass.storage.transaction import TEMPORARY
+from onnxpass.storage.commit.neighbours import Reference, references_of
+from onnxpass.storage.commit.transaction import TEMPORARY
+from onnxpass.storage.read.references import real
+from onnxpass.storage.write.plan import Plan
 
 _OWN_ENDING = r"(\.alt\d+)?(-\d{5,}-of-\d{5,})?\.(data|safetensors)"
 # As Optimum and transformers.js expect: `model.onnx_data`, then `model.onnx_data_1` and so on.
