@@ -19,6 +19,10 @@ class PassError(OnnxPassError, RuntimeError):
 class ExportError(OnnxPassError, RuntimeError):
     """PyTorch could not capture or convert the model. The command exits with 1."""
 
+    def __init__(self, problem: str = "", *, way_out: str = "") -> None:
+        super().__init__(f"{problem}; {way_out}" if way_out else problem)
+        self.problem, self.way_out = problem, way_out
+
 
 class VerificationError(OnnxPassError, RuntimeError):
     """The results differ from the reference. The command exits with 1."""

@@ -17,6 +17,7 @@ from onnxpass.exporter.example import Example
 from onnxpass.exporter.program import Destination, ONNXProgram, check_destination
 from onnxpass.exporter.request import Request
 from onnxpass.exporter.tracing import trace
+from onnxpass.exporter.validity import warn_if_invalid
 from onnxpass.exporter.warning import warn
 from onnxpass.passes.as_plugin import AsPlugin
 from onnxpass.passes.to_functions import ToFunctions
@@ -113,6 +114,7 @@ def export(
             traced = trace(request, {path: selected.module for path, selected in request.selected.items()})
             finishing.name(traced, request)
             finishing.finish(traced.model, request, steps)
+        warn_if_invalid(traced.model)
         program, by_script = ONNXProgram(traced, example), traced.capture == "torchscript"
         _warn_without_effect(
             traced.capture,

@@ -7,15 +7,16 @@ from pathlib import Path
 from types import FrameType
 
 import numpy
+import onnx_ir as ir
 import onnxscript
 import sympy
 import torch
 
-from onnxpass.analysis.scopes import STACK_FRAME
+from onnxpass.analysis.scopes import STACK_FRAME, STACK_TRACE, scope_of
 from onnxpass.errors import ExportError, one_line
 from onnxpass.exporter.flat import without_root
 
-_PACKAGES = (torch, numpy, sympy, onnxscript)
+_PACKAGES = (torch, numpy, sympy, onnxscript, ir)
 _LIBRARIES = (*(str(Path(p.__file__ or "").parent) for p in _PACKAGES), str(Path(__file__).parents[1]))
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 
@@ -46,12 +47,27 @@ def export_error(error: BaseException, model: object, step: str, way_out: str) -
         elif node is not None:
             for path, kind in list(node.meta.get("nn_module_stack", {}).values())[-1:]:
                 module = module_label(without_root(path), str(kind).rpartition(".")[2])
-            places = STACK_FRAME.findall(node.meta["stack_trace"])
-            line = next((f"{f}:{n}" for f, n in reversed(places) if not is_library_file(f)), line)
-    cause = str(chain[-1]).strip().split("\n\n")[0]
-    kind = "" if isinstance(chain[-1], ExportError) else f"{type(chain[-1]).__name__}: "
+            line = _users_line(node.meta["stack_trace"]) or line
+    if isinstance(last := chain[-1], ExportError):
+        kind, cause, way_out = "", last.problem, last.way_out or way_out
+    else:
+        kind, cause = f"{type(last).__name__}: ", str(last).strip().split("\n\n")[0]
     reason = f"{kind}{one_line(Exception(cause), 300).rstrip('.')}"
-    return ExportError(f"{module}{f' at {line}' if line else ''} could not be {step}: {reason}; {way_out}")
+    return ExportError(
+        f"{module}{f' at {line}' if line else ''} could not be {step}: {reason}", way_out=way_out
+    )
+
+
+def origin_of(node: ir.Node) -> str:
+    """The module and the line that a translated node came from."""
+    path, class_name = (scope_of(node) or [("", "the model")])[-1]
+    line = _users_line(node.metadata_props.get(STACK_TRACE, ""))
+    return module_label(path, class_name.rpartition(".")[2]) + (f" at {line}" if line else "")
+
+
+def _users_line(stack_trace: str) -> str | None:
+    frames = reversed(STACK_FRAME.findall(stack_trace))
+    return next((f"{file}:{number}" for file, number in frames if not is_library_file(file)), None)
 
 
 def _chain(error: BaseException | None) -> Iterator[BaseException]:

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -19,6 +19,12 @@ from onnxpass.exporter.warning import warn
 
 logger = logging.getLogger(__name__)
 
+_SQUEEZES = [
+    getattr(getattr(torch.ops.aten, name), overload)
+    for name in ("squeeze", "squeeze_", "squeeze_copy")
+    for overload in ("dim", "dims")
+]
+
 
 @dataclasses.dataclass
 class Captured:
@@ -28,6 +34,7 @@ class Captured:
     strategy: str
     inputs: Sequence[Input]
     sizes: Sizes
+    static: Mapping[str, str] = dataclasses.field(default_factory=dict)  # As `_must_be_static` gives them.
 
     @functools.cached_property
     def assumptions(self) -> list[tuple[Any, str, int]]:
@@ -56,6 +63,15 @@ class Captured:
         sizes = {name: internals.expression(s) for name, s in self._traced.items() if name not in self.fixed}
         return {name: size for name, size in sizes.items() if size.is_Symbol}
 
+    def squeezed_axes(self) -> Iterator[tuple[Any, list[str]]]:
+        """Each dynamic size that the model squeezes, with the axes that it follows."""
+        for node in self.program.graph.nodes:
+            if node.target in _SQUEEZES and (tensor := node.args[0].meta["val"]).ndim:
+                for axis in node.args[1] if isinstance(node.args[1], list | tuple) else [node.args[1]]:
+                    if isinstance(tensor.shape[axis], torch.SymInt):
+                        size = internals.expression(tensor.shape[axis])
+                        yield size, [name for name, s in self.symbols.items() if s in size.free_symbols]
+
     def holds_at_its_sizes(self) -> bool:
         """Capture defers a kernel's checks, so it can succeed at sizes that the model rejects."""
         sizes = {symbol: self.sizes[name] for name, symbol in self.symbols.items()}
@@ -77,6 +93,9 @@ def capture(model: torch.nn.Module, example: Example) -> Captured:
         for inputs in _choices_of_inputs(example):
             try:
                 captured = _capture_at_best_size(model, example, inputs, resizer, strict=strict)
+                while more := _must_be_static(captured, resizer.sizes):
+                    static = {**captured.static, **more}
+                    captured = _capture(model, example, inputs, resizer, resizer.sizes, static, strict=strict)
             except Exception as error:
                 logger.info("%s capture failed: %s", _name(strict), one_line(error))
                 errors += [] if strict else [error]
@@ -103,19 +122,32 @@ def _choices_of_inputs(example: Example) -> Iterator[list[Input]]:
         yield [leaf for leaf in inputs if not leaf.is_named_scalar]
 
 
+def _must_be_static(captured: Captured, sizes: Sizes) -> dict[str, str]:
+    """The axes whose size 1 the example relies on, with what the model does to them.
+
+    Capture takes a dynamic axis to be larger. It would keep a squeezed one, and tie a broadcast one.
+    """
+    numbers = {symbol: sizes[name] for name, symbol in captured.symbols.items()}
+    larger = {symbol for name, symbol in captured.symbols.items() if sizes[name] != 1}
+    tied = [name for name, symbol in captured.symbols.items() if symbol in larger]
+    tied += [name for name, size in captured.fixed.items() if size != 1]
+    squeezed = [name for size, names in captured.squeezed_axes() if size.subs(numbers) == 1 for name in names]
+    return {name: "broadcasts" for name in tied if sizes[name] == 1} | dict.fromkeys(squeezed, "squeezes")
+
+
 def _capture_at_best_size(
     model: torch.nn.Module, example: Example, inputs: list[Input], resizer: Resizer, *, strict: bool
 ) -> Captured:
     *grown, given = [sizes for sizes in resizer.for_capture() if sizes != resizer.sizes] + [resizer.sizes]
     for sizes in grown:
         try:
-            captured = _capture(model, example, inputs, resizer, sizes, strict=strict)
+            captured = _capture(model, example, inputs, resizer, sizes, {}, strict=strict)
         except Exception as error:
             logger.info("capture at %s failed: %s", sizes, one_line(error))
             continue
         if captured.holds_at_its_sizes() and all(sizes[name] == given[name] for name in captured.fixed):
             return captured
-    return _capture(model, example, inputs, resizer, given, strict=strict)
+    return _capture(model, example, inputs, resizer, given, {}, strict=strict)
 
 
 def _capture(
@@ -124,6 +156,7 @@ def _capture(
     inputs: list[Input],
     resizer: Resizer,
     sizes: Sizes,
+    static: Mapping[str, str],
     *,
     strict: bool,
 ) -> Captured:
@@ -131,7 +164,11 @@ def _capture(
     values, shapes = flat_inputs(inputs, resizer.values(sizes)), []
     for leaf in inputs:
         # Every axis is AUTO, so that a model which narrows one gets a warning from us and no error.
-        axes = {index: Dim.AUTO(min=axis.least, max=axis.most) for index, axis in leaf.axes.items()}
+        axes = {
+            index: Dim.AUTO(min=axis.least, max=axis.most)
+            for index, axis in leaf.axes.items()
+            if axis.name not in static
+        }
         shapes.append(Dim.AUTO if leaf.is_dynamic_int else axes or None)
     dynamic_shapes = (tuple(shapes),) if any(shapes) else None
     with preserved(model, training=None):  # One attempt must not see what the last left behind.
@@ -143,7 +180,7 @@ def _capture(
     # A dynamic int that the model fixes is a constant of the program.
     pairs = zip(inputs, internals.user_inputs(program), strict=True)
     kept = [leaf for leaf, value in pairs if isinstance(value, torch.Tensor | torch.SymInt)]
-    return Captured(program, _name(strict), kept, sizes)
+    return Captured(program, _name(strict), kept, sizes, static)
 
 
 def _name(strict: bool) -> str:

@@ -13,9 +13,11 @@ from onnx_ir.passes.common import InlinePass, RemoveUnusedFunctionsPass
 from onnxpass.analysis.graphs import PINNED, all_nodes, nested_graphs
 from onnxpass.analysis.shapes.schemas import schema_of
 from onnxpass.errors import ExportError
-from onnxpass.exporter import corrections, internals, lowering, recording
+from onnxpass.exporter import internals, lowering, recording
 from onnxpass.exporter.custom_ops import declared_functions
+from onnxpass.exporter.decomposition import decompose
 from onnxpass.exporter.flat import ROOT, without_root
+from onnxpass.exporter.operators import Operators
 from onnxpass.exporter.sizes import localize_sizes
 from onnxpass.exporter.symbolic import add_function
 from onnxpass.exporter.warning import warn
@@ -27,15 +29,13 @@ Translations = Mapping[Any, Callable[..., Any]]
 
 def convert(program: Any, opset: int, translations: Translations) -> tuple[ir.Model, Any]:
     """The model, in torch's own opset, and the decomposed program that it was translated from."""
-    ours: Translations = {recording.mark: recording.translate_mark, **corrections.TRANSLATIONS}
-    registry = internals.registry_for(opset, {**ours, **translations})
+    operators = Operators(opset, {recording.mark: recording.translate_mark, **translations})
     logger.info("decomposing")
-    corrections.alias_idle_dropouts(program.graph_module)
-    program = internals.decompose(program, registry)
+    program = decompose(program, operators)
     _drop_root_from_scopes(program.graph_module)
     localize_sizes(program.graph_module)
     logger.info("translating")
-    model = internals.translate(program, registry)
+    model = internals.translate(program, operators.registry)
     # Those that torch made for the branches of a `cond`, or took from its own library, are not the user's.
     InlinePass(lambda function: function.domain.startswith(("pkg.torch", "pkg.onnxscript")))(model)
     for node in all_nodes(model):

@@ -17,7 +17,7 @@ def run_eagerly(
 ) -> list[Array]:
     """The module's outputs for the example with these leaves. The module is left as it was."""
     args, kwargs = example.call(values)
-    with torch.no_grad(), preserved(module, training=training, runs=True):
+    with torch.no_grad(), internals.without_fast_attention(), preserved(module, training=training, runs=True):
         return [as_array(tensor) for tensor in flat_outputs(module(*args, **kwargs))]
 
 

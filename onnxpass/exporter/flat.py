@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from typing import Any
+from unittest import mock
 
 import torch
 
@@ -55,6 +56,11 @@ class _DataAsDetach(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func == _WRITE_DATA:  # Capture would not see it, and go on with the old values.
             raise ExportError("an assignment to `.data` cannot be traced, but one to a new variable can")
+        if (
+            func is torch.nn.functional.gaussian_nll_loss
+        ):  # It reads the variances, only to reject negative ones.
+            with mock.patch.object(torch, "any", lambda _: False):
+                return func(*args, **kwargs)
         return args[0].detach() if func == _READ_DATA else func(*args, **(kwargs or {}))
 
 

@@ -17,6 +17,7 @@ from onnxpass.exporter.recording import (
     STATE,
     Shown,
     is_mark,
+    remove_marks,
     shown_by,
 )
 from onnxpass.exporter.selection import Selected, annotated_members
@@ -88,14 +89,14 @@ def form_functions(model: ir.Model, selected: Mapping[str, Selected]) -> set[str
         if _does_work(call, selected[call.path]):
             levels.setdefault(call.height(), []).append(_Held(call, selected[call.path]))
     holders = {held.holder for level in levels.values() for held in level}
-    _remove([node for node in nested_nodes(model.graph) if is_mark(node) and node not in holders])
+    remove_marks([node for node in nested_nodes(model.graph) if is_mark(node) and node not in holders])
     model.opset_imports.pop(DOMAIN, None)
 
     outliner = Outliner(model, separator=".")
     for _, level in sorted(levels.items()):
         places = {node: place for graph in nested_graphs(model.graph) for place, node in enumerate(graph)}
         regions = [held.region(places) for held in level]
-        _remove([held.holder for held in level])
+        remove_marks([held.holder for held in level])
         with proved(model):
             made = outliner.outline(regions)
         for held, region in zip(level, regions, strict=True):
@@ -166,9 +167,3 @@ def _scope(call: Call, selected: Selected) -> Scope:
 def _outermost(calls: Sequence[Call]) -> list[Call]:
     inner = {inner for call in calls for inner in call.inner}
     return [call for call in calls if call not in inner]
-
-
-def _remove(marks: Sequence[ir.Node]) -> None:
-    for mark in marks:
-        if mark.graph is not None:
-            mark.graph.remove(mark, safe=True)

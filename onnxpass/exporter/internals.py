@@ -37,7 +37,6 @@ _WARNINGS_ABOUT_TORCH_ITSELF = (
 _SYMBOLIC_FILES = {module.__file__ for module in (torch, recording, sym_node, symbolic_shapes)}
 
 assume: Callable[[Any], None] = torch._check
-decompositions: Callable[[set[Any]], Any] = _decomp.create_onnx_friendly_decomposition_table
 is_fake: Callable[[Any], bool] = fake_tensor.is_fake
 onnx_dtype: Callable[[torch.dtype], ir.DataType] = _core.torch_dtype_to_onnx_dtype
 onnx_tensor: Callable[[torch.Tensor], ir.TensorProtocol] = _core.TorchTensor
@@ -47,7 +46,7 @@ def capture(module: torch.nn.Module, args: tuple[Any, ...], shapes: Any, *, stri
     """`torch.export.export`, with the settings and patches of torch's own ONNX exporter."""
     strategies = _capture_strategies
     strategy = strategies.TorchExportStrictStrategy if strict else strategies.TorchExportNonStrictStrategy
-    with _exporting():
+    with _exporting(), without_fast_attention(), _masks_as_given():
         return strategy()._capture(module, args, {}, shapes)
 
 
@@ -57,9 +56,22 @@ def user_inputs(program: Any) -> list[Any]:
     return [node.meta.get("val") for spec, node in pairs if spec.kind.name == "USER_INPUT"]
 
 
-def registry_for(opset: int, translations: Mapping[Any, Callable[..., Any]]) -> Any:
-    registry = copy.copy(_standard_registry(max(opset, _constants.TORCHLIB_OPSET)))
-    registry.functions = {op: list(options) for op, options in registry.functions.items()}
+def standard_translations(opset: int) -> dict[Any, Callable[..., Any]]:
+    """onnxscript's and torch's translation of each op, for real tensors."""
+    options = (option for options in _standard_registry(opset).functions.values() for option in options[::-1])
+    return {option.fx_target: option.onnx_function for option in options if not option.is_complex}
+
+
+def registry_for(
+    opset: int, keeps: Callable[[Any], bool], translations: Mapping[Any, Callable[..., Any]]
+) -> Any:
+    """The standard translations of the ops that `keeps` accepts, with the given ones in front."""
+    registry = copy.copy(_standard_registry(opset))
+    registry.functions = {
+        name: list(options)
+        for name, options in registry.functions.items()
+        if keeps(options[0].fx_target) or options[0].fx_target in translations
+    }
     with _quiet_registration():
         for op, translation in translations.items():
             registry.register_op(op, translation)
@@ -68,8 +80,16 @@ def registry_for(opset: int, translations: Mapping[Any, Callable[..., Any]]) -> 
     return registry
 
 
-def decompose(program: Any, registry: Any) -> Any:
-    """A new program of functional ops that the registry can translate."""
+def translated_ops(registry: Any) -> set[Any]:
+    return set(_decomp.get_onnx_implemented_overloads(registry))
+
+
+def pytorch_decompositions() -> Mapping[Any, Callable[..., Any]]:
+    return _decomp.create_onnx_friendly_decomposition_table(set())  # type: ignore[no-any-return]
+
+
+def decompose(program: Any, registry: Any, decompose_with: Callable[[Any], Any]) -> Any:
+    """The program as `decompose_with` rewrites it, with explicit type promotion and without assertions."""
     promoter = type_promotion._TypePromotionInterpreter
     run_node = promoter.run_node
 
@@ -83,27 +103,16 @@ def decompose(program: Any, registry: Any) -> Any:
     with (
         _exporting(),
         mock.patch.object(promoter, "run_node", run_if_promoted),
+        mock.patch.object(_fx_passes, "decompose_with_registry", lambda given, _: decompose_with(given)),
         # Otherwise an LSTM is unrolled to find its shapes, which fixes its length.
         _capture_strategies._patch_dynamic_shape_rnn_decompositions(program.range_constraints),
     ):
         return _core._prepare_exported_program_for_export(program, registry=registry)
 
 
-@contextlib.contextmanager
-def decomposing_by(shortcut: Callable[[Any, set[Any]], bool]) -> Iterator[None]:
-    """Offer each program, with the ops that have a translation, to `shortcut`, which says if it sufficed."""
-    in_full = _fx_passes.decompose_with_registry
-
-    def decompose(program: Any, registry: Any) -> Any:
-        is_done = shortcut(program, set(_decomp.get_onnx_implemented_overloads(registry)))
-        return program if is_done else in_full(program, registry)
-
-    # With symbolic sizes, filling the cache of fake results costs more than its few hits save.
-    with (
-        mock.patch.object(_fx_passes, "decompose_with_registry", decompose),
-        torch._dynamo.config.patch(fake_tensor_cache_enabled=False),
-    ):
-        yield
+def without_fake_cache() -> Any:
+    """With symbolic sizes, filling the cache of fake results costs more than its few hits save."""
+    return torch._dynamo.config.patch(fake_tensor_cache_enabled=False)
 
 
 def trace_on_fakes(call: Callable[..., Any], operands: Sequence[Any], result: Any, table: Any) -> Any:
@@ -258,10 +267,24 @@ def _exporting() -> Iterator[None]:
         yield
 
 
+def without_fast_attention() -> Any:
+    """The fused path of nn.TransformerEncoder has no translation, and it zeroes the padded positions."""
+    return mock.patch.object(torch.backends.mha, "_is_fastpath_enabled", False)
+
+
+def _masks_as_given() -> Any:
+    """nn.Transformer reads its mask's values to guess `is_causal`, which is only a hint for speed."""
+    return mock.patch.object(torch.nn.modules.transformer, "_detect_is_causal_mask", _is_declared_causal)
+
+
+def _is_declared_causal(mask: Any, is_causal: bool | None = None, size: Any = None) -> bool:
+    return is_causal is True
+
+
 @functools.cache
 def _standard_registry(opset: int) -> Any:
     with _quiet_registration():
-        return _registration.ONNXRegistry.from_torchlib(opset_version=opset)
+        return _registration.ONNXRegistry.from_torchlib(max(opset, _constants.TORCHLIB_OPSET))
 
 
 def _quiet_registration() -> Any:

@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 
-from onnxpass.exporter import internals
 from onnxpass.exporter.blame import is_library_file
 from onnxpass.exporter.capture import Captured
 from onnxpass.exporter.eager import as_array, run_eagerly
@@ -27,7 +26,8 @@ def warn_of_narrowed_axes(request: Request, captured: Captured, decomposed: Any)
     required = {name for name, axis in resizer.axes.items() if axis.required}
     for name, size in captured.fixed.items():
         if name in required:
-            _warn(name, f"the model fixes it at {size}")
+            cause = f"{captured.static[name]} it, which " if name in captured.static else ""
+            _warn(name, f"the model {cause}fixes it at {size}")
 
     # Of the axes that share a symbol, one stands for all.
     names: dict[Any, str] = {}
@@ -40,9 +40,8 @@ def warn_of_narrowed_axes(request: Request, captured: Captured, decomposed: Any)
             return from_model and not is_harmless(name)
         return from_model or _is_a_limit(condition)
 
-    for symbol in _squeezed_sizes(decomposed):
-        if names.get(symbol) in required:
-            _warn(names[symbol], "the model squeezes it, which ONNX does only at size 1")
+    for name in sorted(required & {name for _, axes in captured.squeezed_axes() for name in axes}):
+        _warn(name, "the model squeezes it, and the ONNX model keeps it also at size 1")
 
     for symbol, name in names.items():
         for condition, file, line in captured.assumptions if name in required else ():
@@ -55,18 +54,6 @@ def warn_of_narrowed_axes(request: Request, captured: Captured, decomposed: Any)
                 place = f" ({file}:{line})" if from_model else ""
                 _warn(name, f"the model was captured assuming {text}{place}, which is false at size {bad}")
                 break
-
-
-def _squeezed_sizes(program: Any) -> list[Any]:
-    """PyTorch leaves an axis of another size alone and so assumes nothing, but ONNX's Squeeze fails on it."""
-    sizes = []
-    for node in program.graph.nodes:
-        if node.target in (torch.ops.aten.squeeze.dim, torch.ops.aten.squeeze.dims):
-            tensor, axes = node.args[0].meta["val"], node.args[1]
-            sizes += [
-                tensor.shape[axis] for axis in ([axes] if isinstance(axes, int) else axes) if tensor.ndim
-            ]
-    return list(dict.fromkeys(internals.expression(size) for size in sizes if isinstance(size, torch.SymInt)))
 
 
 def _agrees_at_size_one(request: Request, captured: Captured, decomposed: Any, axis: str) -> bool:

@@ -50,6 +50,12 @@ def is_mark(node: ir.Node) -> bool:
     return node.op_type == MARK and node.domain == DOMAIN
 
 
+def remove_marks(marks: Sequence[ir.Node]) -> None:
+    for node in marks:
+        if node.graph is not None:
+            node.graph.remove(node, safe=True)
+
+
 def record_calls(
     modules: Mapping[str, torch.nn.Module], plugins: Sequence[str] = (), sink: list[Any] | None = None
 ) -> None:

@@ -18,6 +18,7 @@ from onnxpass.exporter.request import Request, Traced
 from onnxpass.exporter.resizing import Resizer
 from onnxpass.exporter.standins import StandIns
 from onnxpass.exporter.state import preserved
+from onnxpass.exporter.validity import require_valid_translation
 from onnxpass.exporter.warning import warn
 
 logger = logging.getLogger(__name__)
@@ -73,11 +74,13 @@ def _convert(request: Request, captured: Captured, stand_ins: StandIns) -> Trace
     except Exception as error:
         way_out = "change that line, or declare its op with onnxpass.custom_op"
         raise export_error(error, request.model, "converted to ONNX", way_out) from error
+    captured = dataclasses.replace(captured)  # Decomposing can add assumptions, so forget the cached ones.
     warn_of_narrowed_axes(request, captured, program)
     conversion.set_opset(model, request.opset)
     stand_ins.expand(model)
     conversion.adopt_functions(model, request.translations)
     naming.drop_root(model)
+    require_valid_translation(model, request.translations)
     return Traced(model, list(captured.inputs), captured.strategy, program, captured.fixed)
 
 

@@ -226,6 +226,16 @@ def test_a_call_may_give_both_forms():
         export(module, x, dynamic_axes={"x": {0: "batch"}}, **options)
 
 
-def test_a_squeezed_axis_is_named():
+@pytest.mark.parametrize("rows", [1, 2])
+def test_a_squeezed_axis_has_the_examples_rank_and_is_named(rows):
+    module, x = Net(lambda _, x: x.squeeze(0).softmax(0)), randn(rows, 3)
     with pytest.warns(UserWarning, match="axis 'rows' .* squeezes it"):
-        export(Net(lambda _, x: x.squeeze(0) + 1), randn(1, 3), dynamic_shapes=({0: "rows"},))
+        assert_agrees(export(module, x, dynamic_shapes=({0: "rows"},)), module, x)
+
+
+@pytest.mark.parametrize("rows", [2, 5])
+def test_an_axis_that_the_example_broadcasts_is_not_tied_to_the_other(rows):
+    module, x, y = Net(lambda _, x, y: (x + y).flatten()), randn(1, 3), randn(rows, 3)
+    with pytest.warns(UserWarning, match="axis 'one' .* broadcasts it, which fixes it at 1"):
+        proto = export(module, x, y, dynamic_shapes=({0: "one"}, {0: "rows"}))
+    assert_agrees(proto, module, x, randn(7, 3))

@@ -25,6 +25,7 @@ from onnxpass.exporter.hf.parts import Plan, export_part
 from onnxpass.exporter.hf.plans import plan_for
 from onnxpass.exporter.hf.report import Exported, ExportedPart
 from onnxpass.exporter.state import preserved
+from onnxpass.exporter.validity import warn_if_invalid
 from onnxpass.pipeline.runner import Pipeline, Step, run
 from onnxpass.storage.options import Options, output_file
 from onnxpass.verifier.report import Verification
@@ -116,7 +117,9 @@ class Job:
         other_files = companions.write(beside) if is_written else ()
         notes += [note for result in saved.values() for note in result.notes]
         if is_written:
-            notes += companions.leftovers(self.output, [part.files[0] for part in saved.values()], beside)
+            notes += companions.leftovers(
+                self.output, model.config, [part.files[0] for part in saved.values()], beside
+            )
         return Exported(
             model_class=type(model).__name__,
             task=source.task.name,
@@ -156,8 +159,7 @@ class Job:
             try:
                 models[part.name] = export_part(plan.model, part, self.opset)
             except ExportError as error:  # `export`'s way out names arguments that are not ours.
-                cause = str(error).partition("; change that line")[0]
-                raise ExportError(f"{part.name}.onnx: {cause}; try onnxpass.export") from error
+                raise ExportError(f"{part.name}.onnx: {error.problem}; try onnxpass.export") from error
         return plan, samples, models
 
     def _rewrite(self, models: dict[str, ir.Model]) -> tuple[dict[str, list[Step]], dict[str, ir.Model]]:
@@ -170,6 +172,7 @@ class Job:
                 if self.checker and rewriting.changes_interface(step) and drivable[name] is models[name]:
                     drivable[name] = models[name].clone()
                 steps[name] += run(Pipeline(step), models[name]).report.steps
+            warn_if_invalid(models[name], f"{name}.onnx")
         return steps, drivable
 
     def _verify(

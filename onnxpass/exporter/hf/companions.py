@@ -1,19 +1,19 @@
 """The files that belong beside the ONNX models: the config, and the tokenizer or processor."""
 
 import copy
-import fnmatch
 import json
 import tempfile
-from collections.abc import Collection, Iterable, Mapping
-from pathlib import Path
+from collections.abc import Collection, Mapping
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 from onnxpass.errors import InputError, one_line
-from onnxpass.exporter.hf.loading import PROCESSOR_FILES, Source
+from onnxpass.exporter.hf.checkpoints import WEIGHT_FILES
+from onnxpass.exporter.hf.loading import Source
+from onnxpass.exporter.hf.tokenizer_files import tokenizer_file_names, tokenizer_files
 from onnxpass.storage.options import output_file
 
 _CONFIG, _GENERATION_CONFIG = "config.json", "generation_config.json"
-_CHECKPOINTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin*")
 
 
 def gather(source: Source, output: Path) -> dict[Path, bytes]:
@@ -28,12 +28,13 @@ def gather(source: Source, output: Path) -> dict[Path, bytes]:
             model.generation_config.to_json_file(Path(staging, _GENERATION_CONFIG))
         if source.processor is not None:
             source.processor.save_pretrained(staging)
-        files = _files(Path(staging), ["*"])
+        staged = (file for file in Path(staging).rglob("*") if file.is_file())
+        files = {file.relative_to(staging).as_posix(): file for file in staged}
         if source.processor is None and source.folder:
-            files += _files(source.folder, PROCESSOR_FILES)
-        contents = {output_file(output / file.name): file.read_bytes() for file in files}
+            files |= tokenizer_files(source.folder, config)
+        contents = {output_file(output / name): file.read_bytes() for name, file in files.items()}
     old = output / _CONFIG
-    is_a_checkpoint = old.exists() and _files(output, _CHECKPOINTS)
+    is_a_checkpoint = old.exists() and any(any(output.glob(pattern)) for pattern in WEIGHT_FILES)
     if is_a_checkpoint and _settings(old.read_bytes()) != _settings(contents[old]):
         raise InputError(f"{output} holds a checkpoint with another {_CONFIG}; choose another output")
     return dict(sorted(contents.items()))
@@ -43,6 +44,7 @@ def write(contents: Mapping[Path, bytes]) -> tuple[Path, ...]:
     for path, content in contents.items():
         fresh = path.with_name(f"{path.name}.new")
         try:
+            path.parent.mkdir(exist_ok=True)
             fresh.write_bytes(content)
             fresh.replace(path)  # Never write through the path, which may be a link into the hub's cache.
         except OSError as error:
@@ -51,16 +53,13 @@ def write(contents: Mapping[Path, bytes]) -> tuple[Path, ...]:
     return tuple(contents)
 
 
-def leftovers(output: Path, models: Collection[Path], companions: Collection[Path]) -> list[str]:
+def leftovers(output: Path, config: Any, models: Collection[Path], companions: Collection[Path]) -> list[str]:
     """A note on the files of an earlier export, which could be taken for this model's."""
-    patterns = ("*.onnx", _GENERATION_CONFIG, *PROCESSOR_FILES) if companions else ("*.onnx",)
-    names = [file.name for file in _files(output, patterns) if file not in (*models, *companions)]
-    return [f"{output} also holds files that this export did not write: {', '.join(names)}"] if names else []
-
-
-def _files(folder: Path, patterns: Iterable[str]) -> list[Path]:
-    files = (file for file in sorted(folder.iterdir()) if file.is_file())
-    return [file for file in files if any(fnmatch.fnmatch(file.name, pattern) for pattern in patterns)]
+    related = {_GENERATION_CONFIG, *tokenizer_file_names(output, config)} if companions else set()
+    patterns = {"*.onnx", *(PurePosixPath(name).with_suffix(".*").as_posix() for name in related)}
+    files = {file for pattern in patterns for file in output.glob(pattern)} - {*models, *companions}
+    names = ", ".join(sorted(file.relative_to(output).as_posix() for file in files))
+    return [f"{output} also holds files that this export did not write: {names}"] if names else []
 
 
 def _settings(config: bytes) -> Any:

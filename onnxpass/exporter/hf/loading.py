@@ -10,22 +10,17 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import huggingface_hub
 import torch
 import transformers
 
 from onnxpass.errors import InputError, OnnxPassError, one_line
 from onnxpass.exporter.hf import tasks
+from onnxpass.exporter.hf.checkpoints import folder_of_model, folder_of_name
 from onnxpass.exporter.warning import warn
 
 DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 _DTYPE_ALIASES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
-# A tokenizer's or processor's files. Copying them needs none of the packages that loading them would.
-PROCESSOR_FILES = (
-    *("tokenizer*.json", "special_tokens_map.json", "added_tokens.json", "normalizer.json", "tekken.json"),
-    *("vocab.*", "merges.txt", "*.model", "*.spm", "*.tiktoken", "chat_template.*", "*processor_config.json"),
-)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,7 +61,7 @@ def load(
     if isinstance(model, str | os.PathLike):
         name = os.fspath(model)
         model, wanted = _from_files(name, wanted, dtype or torch.float32, trust_remote_code)
-        return Source(model, wanted, _folder(name, download=True), processor)
+        return Source(model, wanted, folder_of_name(name, model.config), processor)
     if not isinstance(model, transformers.PreTrainedModel):
         raise InputError(
             f"export_pretrained takes a hub id, a folder or a transformers model, not a "
@@ -74,13 +69,13 @@ def load(
         )
     if model.device.type != "cpu":
         raise InputError(f"the model is on {model.device}; move it to the CPU first")
+    folder = folder_of_model(model, needs_tokenizer=processor is None)
     own = tasks.infer_task((kind.__name__ for kind in type(model).__mro__), model.config)
     if wanted and own and wanted != own and tasks.auto_class(wanted, model.config) != "AutoModel":
         raise InputError(f"a {type(model).__name__} is for {own.name}; load the class for {wanted.name}")
     if wanted and own and wanted != own:
         model = model.base_model
     fallback = tasks.find_task("text-generation" if model.can_generate() else "feature-extraction")
-    folder = _folder(model.name_or_path, download=False) if model.name_or_path else None
     return Source(_cast(model, dtype), wanted or own or fallback, folder, processor)
 
 
@@ -146,19 +141,3 @@ def _as_input_error(name: str) -> Iterator[None]:
             ) from error
         place = "" if Path(name).is_dir() else ", which is no folder, from the hub"
         raise InputError(f"cannot load {name}{place}: {one_line(error, 300)}") from error
-
-
-def _folder(name: str, *, download: bool) -> Path | None:
-    if Path(name).is_dir():
-        return Path(name)
-    if download:
-        try:
-            huggingface_hub.snapshot_download(
-                name, allow_patterns=list(PROCESSOR_FILES), ignore_patterns=["*/*"]
-            )
-        except Exception as error:
-            warn(f"only cached files of the tokenizer or processor are copied: {one_line(error, 200)}")
-    with contextlib.suppress(ValueError):  # The name is no hub id.
-        if isinstance(config := huggingface_hub.try_to_load_from_cache(name, "config.json"), str):
-            return Path(config).parent
-    return None

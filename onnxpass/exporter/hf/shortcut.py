@@ -15,7 +15,9 @@ from onnxscript.function_libs.torch_lib.ops.core import aten_all, aten_view
 from torch import fx
 
 from onnxpass.exporter import internals
+from onnxpass.exporter.decomposition import decomposing_by
 from onnxpass.exporter.internals import schema_of
+from onnxpass.exporter.operators import Operators
 
 logger = logging.getLogger(__name__)
 
@@ -31,12 +33,12 @@ class _NeedsTorch(Exception):
 
 
 def quick_tracing() -> contextlib.AbstractContextManager[None]:
-    return internals.decomposing_by(_decompose)
+    return decomposing_by(_decompose)
 
 
-def _decompose(program: Any, translated: set[Any]) -> bool:
+def _decompose(program: Any, operators: Operators) -> bool:
     try:
-        _decompose_in_place(program.graph, translated)
+        _decompose_in_place(program.graph, operators)
     except _NeedsTorch as reason:
         logger.info("decomposing in full, because of %s", reason)
         return False
@@ -45,11 +47,11 @@ def _decompose(program: Any, translated: set[Any]) -> bool:
     return True
 
 
-def _decompose_in_place(graph: fx.Graph, translated: set[Any]) -> None:
+def _decompose_in_place(graph: fx.Graph, operators: Operators) -> None:
     for node in graph.nodes:
         if internals.is_higher_order(node.target) or node.meta.get("unbacked_bindings"):
             raise _NeedsTorch(node.target)
-    speller = _Speller(translated)
+    speller = _Speller(operators)
     speller.spell_out(graph)  # First, so that every op's schema tells whether it makes a view.
     _remove_mutations(graph)
     speller.spell_out(graph)
@@ -65,8 +67,8 @@ def _may_alias(op: Any) -> bool:
 
 
 class _Speller:
-    def __init__(self, translated: set[Any]) -> None:
-        self._translated, self._table = translated, internals.decompositions(translated)
+    def __init__(self, operators: Operators) -> None:
+        self._operators, self._translated = operators, operators.translated
         self._traced: dict[str, fx.Graph] = {}
 
     def spell_out(self, graph: fx.Graph) -> None:
@@ -86,19 +88,25 @@ class _Speller:
             or op in _LEFT_AS_THEY_ARE
         ):
             return False
-        return op not in self._translated or (
-            internals.is_composite(op) and (_may_alias(op) or op is aten.type_as.default)
+        return (
+            op not in self._translated
+            or self._correction(node) is not None
+            or (internals.is_composite(op) and (_may_alias(op) or op is aten.type_as.default))
         )
+
+    def _correction(self, node: fx.Node) -> Any:
+        values = fx.map_arg((node.args, node.kwargs), lambda operand: operand.meta.get("val"))
+        return self._operators.correction(node.target, *values)
 
     def _trace(self, node: fx.Node) -> fx.Graph:
         def call(*values: Any) -> Any:
             by_node = dict(zip(node.all_input_nodes, values, strict=True))
             args, kwargs = fx.map_arg((node.args, node.kwargs), by_node.__getitem__)
-            return node.target(*args, **kwargs)
+            return (self._correction(node) or node.target)(*args, **kwargs)
 
         try:
             values = [operand.meta["val"] for operand in node.all_input_nodes]
-            graph = internals.trace_on_fakes(call, values, node.meta["val"], self._table)
+            graph = internals.trace_on_fakes(call, values, node.meta["val"], self._operators.decompositions)
         except Exception as error:
             raise _NeedsTorch(f"{node.target}: {error}") from error
         for inner in graph.nodes:

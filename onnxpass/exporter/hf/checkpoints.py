@@ -1,0 +1,106 @@
+"""Finding the folder that a model was loaded from.
+
+A model remembers only its repository or its top folder, and neither the revision nor the subfolder. So every
+checkpoint under that name is a candidate, and the weights tell them apart.
+"""
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import huggingface_hub
+import safetensors
+import torch
+from transformers import utils
+
+from onnxpass.errors import one_line
+from onnxpass.exporter.hf.tokenizer_files import tokenizer_file_names, tokenizer_files
+from onnxpass.exporter.warning import warn
+
+# With "*" for a variant, or for the number of a shard.
+WEIGHT_FILES = tuple(name.replace(".", "*.") for name in (utils.SAFE_WEIGHTS_NAME, utils.WEIGHTS_NAME))
+_MAX_SUBFOLDER_DEPTH = 3
+
+
+class _Checkpoint(NamedTuple):
+    """`snapshot` is the folder of the revision, for a checkpoint in the hub's cache."""
+
+    folder: Path
+    snapshot: Path | None
+
+
+def folder_of_name(name: str, config: Any) -> Path | None:
+    """The folder that `from_pretrained(name)` reads, with the tokenizer's files downloaded."""
+    if Path(name).is_dir():
+        return Path(name)
+    cached = huggingface_hub.try_to_load_from_cache(name, utils.CONFIG_NAME)
+    return (
+        _completed(_Checkpoint(*[Path(cached).parent] * 2), name, config) if isinstance(cached, str) else None
+    )
+
+
+def folder_of_model(model: Any, *, needs_tokenizer: bool) -> Path | None:
+    """The model's own folder, or one with the same tokenizer. None, with a warning, if that is in doubt."""
+    name = model.name_or_path
+    candidates = list(_checkpoints(name)) if name else []
+    if len(candidates) > 1:
+        candidates = [c for c in candidates if _holds_weights_of(c.folder, model)] or candidates
+    if not needs_tokenizer:
+        return candidates[0].folder if len(candidates) == 1 else None
+    folders = [_completed(candidate, name, model.config) for candidate in candidates]
+    tokenizers = [
+        {n: f.read_bytes() for n, f in tokenizer_files(folder, model.config).items()} for folder in folders
+    ]
+    if any(tokenizer != tokenizers[0] for tokenizer in tokenizers):
+        warn(
+            f"no tokenizer is saved: {name} has several revisions or subfolders with different ones, and the "
+            "weights do not tell which is the model's; pass it as `processor`"
+        )
+        return None
+    return folders[0] if folders else None
+
+
+def _checkpoints(name: str) -> Iterator[_Checkpoint]:
+    is_local = Path(name).is_dir()
+    for root in [Path(name)] if is_local else _snapshots(name):
+        for depth in range(_MAX_SUBFOLDER_DEPTH + 1):
+            for config in sorted(root.glob("*/" * depth + utils.CONFIG_NAME)):
+                if not depth or any(any(config.parent.glob(pattern)) for pattern in WEIGHT_FILES):
+                    yield _Checkpoint(config.parent, None if is_local else root)
+
+
+def _snapshots(repository: str) -> list[Path]:
+    folder = Path(huggingface_hub.constants.HF_HUB_CACHE, "--".join(["models", *repository.split("/")]))
+    return sorted(folder.glob("snapshots/*"))
+
+
+def _holds_weights_of(folder: Path, model: Any) -> bool:
+    """Compares the first row of each weight that both have under one name."""
+    prefix = f"{model.base_model_prefix}."
+    weights = {name.removeprefix(prefix): weight for name, weight in model.named_parameters() if weight.ndim}
+    verdicts = []
+    for file in folder.glob(WEIGHT_FILES[0]):
+        with (
+            contextlib.suppress(safetensors.SafetensorError, OSError),
+            safetensors.safe_open(file, "pt") as stored,
+        ):
+            for name in stored.keys():  # noqa: SIM118  It is no dict.
+                if (weight := weights.get(name.removeprefix(prefix))) is not None:
+                    verdicts.append(torch.equal(stored.get_slice(name)[:1].to(weight.dtype), weight[:1]))
+    return bool(verdicts) and all(verdicts)
+
+
+def _completed(checkpoint: _Checkpoint, repository: str, config: Any) -> Path:
+    """Download the tokenizer of that very revision. Its settings name further files, hence the rounds."""
+    folder, snapshot = checkpoint
+    asked: set[str] = set()
+    while snapshot is not None and (names := tokenizer_file_names(folder, config) - asked):
+        asked |= names
+        patterns = [(folder.relative_to(snapshot) / name).as_posix() for name in names]
+        try:
+            huggingface_hub.snapshot_download(repository, revision=snapshot.name, allow_patterns=patterns)
+        except Exception as error:  # The hub's errors and the network's share no base.
+            warn(f"only cached files of the tokenizer or processor are copied: {one_line(error, 200)}")
+            break
+    return folder
