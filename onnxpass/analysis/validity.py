@@ -30,13 +30,18 @@ def without_weights(model: ir.Model) -> ir.Model:
     return light
 
 
-def objection_to(light: ir.Model) -> str | None:
-    """Why the full checker, with strict inference of types and shapes, rejects a model `without_weights`."""
-    return _objection(ir.to_proto(light))
+def objection_to(model: ir.Model, *, full: bool = True) -> str | None:
+    """Why the checker rejects the model. The full check adds strict inference of types and shapes."""
+    try:
+        return _objection(ir.to_proto(without_weights(model)), full=full)
+    except ir.serde.SerdeError as error:
+        return one_line(error, 300)
+    except RuntimeError:  # From copying it.
+        return "a node of the model reads a value before it is computed; sort the graph"
 
 
 def first_rejected_node(light: ir.Model) -> tuple[ir.Node, str] | None:
-    """The first node of the main graph that the checker rejects, and why. Found by bisection."""
+    """Of a model `without_weights`, the first node that the full checker rejects, and why. By bisection."""
     proto = ir.to_proto(light)
     proto.graph.value_info.extend(proto.graph.output)
     del proto.graph.output[:]
@@ -52,9 +57,9 @@ def first_rejected_node(light: ir.Model) -> tuple[ir.Node, str] | None:
     return (light.graph[count - 1], objection_to_first(count)) if count else None
 
 
-def _objection(proto: onnx.ModelProto) -> str | None:
+def _objection(proto: onnx.ModelProto, *, full: bool = True) -> str | None:
     try:
-        onnx.checker.check_model(proto, full_check=True)
+        onnx.checker.check_model(proto, full_check=full)
     except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
         return one_line(error, 300)
     return None

@@ -45,5 +45,5 @@ def require_valid_translation(model: ir.Model, users_ops: Iterable[Any]) -> None
 
 
 def warn_if_invalid(model: ir.Model, name: str = "the model") -> None:
-    if objection := objection_to(without_weights(model)):
+    if objection := objection_to(model):
         warn(f"the ONNX checker rejects {name}, so a runtime may too: {objection}")

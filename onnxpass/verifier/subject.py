@@ -9,9 +9,9 @@ import onnx
 import onnx_ir as ir
 
 from onnxpass import storage
-from onnxpass.analysis.constants import SMALL_ELEMENTS
 from onnxpass.analysis.effects import is_random
-from onnxpass.analysis.graphs import all_graphs, all_nodes, nested_nodes, producers, subgraphs
+from onnxpass.analysis.graphs import all_nodes, nested_nodes, producers, subgraphs
+from onnxpass.analysis.validity import objection_to
 from onnxpass.errors import InputError, OnnxPassError, one_line
 from onnxpass.passes.inline_functions import InlineFunctions
 from onnxpass.verifier.compare import default_rtol
@@ -26,8 +26,6 @@ NAME_IN_FUNCTION = "onnxpass.verifier.node"
 # Seeds count from 1, since onnxruntime draws the same numbers for 0, up to what a float32 holds exactly.
 _SEEDS = 2**24
 _HEAVY_OPS = frozenset({"Conv", "ConvTranspose", "Gemm", "MatMul"})
-# The checker does not look for the data of a tensor whose location starts with this.
-_IN_MEMORY = "#"
 # The checker refuses the links of a model cache. Loading has already checked the data files.
 _ABOUT_DATA_FILES = re.compile(r"Data of TensorProto|[Ee]xternal|link")
 
@@ -124,25 +122,4 @@ def _objection(source: ModelOrPath, model: ir.Model) -> str | None:
                 return one_line(error, 300)
         else:
             return None
-    # A copy without the weights, which so need not be read and may exceed 2 GiB.
-    try:
-        light = _copy(model)
-        for graph in all_graphs(light):
-            for value in graph.initializers.values():
-                if value.const_value is not None:
-                    value.const_value = _without_data(value.const_value)
-            for node in graph:
-                for name, attribute in list(node.attributes.items()):
-                    if attribute.type == ir.AttributeType.TENSOR and not attribute.is_ref():
-                        node.attributes[name] = ir.AttrTensor(name, _without_data(attribute.as_tensor()))
-        onnx.checker.check_model(ir.to_proto(light))
-    except (InputError, onnx.checker.ValidationError, ir.serde.SerdeError) as error:
-        return one_line(error, 300)
-    return None
-
-
-def _without_data(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
-    if tensor.size <= SMALL_ELEMENTS and not isinstance(tensor, ir.ExternalTensor):
-        return tensor
-    shape = ir.Shape(tensor.shape.numpy())
-    return ir.ExternalTensor(_IN_MEMORY, None, None, tensor.dtype, shape=shape, name=tensor.name or "")
+    return objection_to(model, full=False)

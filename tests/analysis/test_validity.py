@@ -18,15 +18,15 @@ def with_a_large_weight(result):
     weight = model.graph.inputs.pop()
     weight.const_value = ir.LazyTensor(lambda: 1 / 0, ir.DataType.FLOAT, weight.shape, name="w")
     model.graph.initializers.add(weight)
-    return without_weights(model)
+    return model
 
 
 def test_a_valid_model_above_two_gibibytes_passes():
-    light = with_a_large_weight("float[1, 1024]")
-    assert (objection_to(light), first_rejected_node(light)) == (None, None)
+    model = with_a_large_weight("float[1, 1024]")
+    assert (objection_to(model), first_rejected_node(without_weights(model))) == (None, None)
 
 
 def test_a_wrong_shape_is_traced_to_its_node():
-    light = with_a_large_weight("float[1, 5]")
-    node, objection = first_rejected_node(light)
-    assert (node.op_type, objection) == ("Neg", objection_to(light))
+    model = with_a_large_weight("float[1, 5]")
+    node, objection = first_rejected_node(without_weights(model))
+    assert (node.op_type, objection) == ("Neg", objection_to(model))
