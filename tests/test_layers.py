@@ -62,4 +62,4 @@ def test_the_prover_shares_no_code():
 def test_only_one_file_leans_on_the_private_api_of_torch():
     private = re.compile(r"\btorch(\.\w+)*\._[A-Za-z]|\._schema\b")
     users = [path.name for path in SOURCES if private.search(path.read_text(encoding="utf-8"))]
-    assert users == ["internals.py"]
+    assert users == ["torch_private.py"]

@@ -42,8 +42,8 @@ def execute(args: argparse.Namespace) -> int:
         announce(f"loading {args.model}")
 
         from onnxpass.exporter.hf.api import Job
-        from onnxpass.exporter.hf.checking import Checker
         from onnxpass.exporter.hf.loading import load
+        from onnxpass.exporter.hf.verification import Checker
 
         job = Job(
             output=args.output,

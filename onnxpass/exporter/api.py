@@ -10,14 +10,16 @@ import torch
 
 from onnxpass.collector import collection_paused
 from onnxpass.errors import InputError
-from onnxpass.exporter import dynamic, finishing, internals, selection
-from onnxpass.exporter.custom_ops import declared_translations
+from onnxpass.exporter import finishing, torch_private
+from onnxpass.exporter.capture.strategies import trace
 from onnxpass.exporter.diagnostics import diagnosed
-from onnxpass.exporter.example import Example
+from onnxpass.exporter.functions import selection
+from onnxpass.exporter.inputs import dynamic_dims
+from onnxpass.exporter.inputs.example import Example
+from onnxpass.exporter.inputs.request import Request
 from onnxpass.exporter.program import Destination, ONNXProgram, check_destination
-from onnxpass.exporter.request import Request
-from onnxpass.exporter.tracing import trace
-from onnxpass.exporter.validity import warn_if_invalid
+from onnxpass.exporter.translate.custom_ops import declared_translations
+from onnxpass.exporter.verify.onnx_checker import warn_if_invalid
 from onnxpass.exporter.warning import warn
 from onnxpass.passes.as_plugin import AsPlugin
 from onnxpass.passes.to_functions import ToFunctions
@@ -37,7 +39,7 @@ def export(
     input_names: Sequence[str] | None = None,
     output_names: Sequence[str] | None = None,
     dynamic_shapes: Any = None,
-    dynamic_axes: dynamic.DynamicAxes | None = None,
+    dynamic_axes: dynamic_dims.DynamicAxes | None = None,
     export_modules_as_functions: bool | str | Collection[type | str] = False,
     passes: Any = None,
     optimize: bool = True,
@@ -82,8 +84,8 @@ def export(
     if f is not None:
         check_destination(f, external_data)
     example = _example(model, args, kwargs, input_names, output_names)
-    output_axes = dynamic.read_both(example, dynamic_axes, dynamic_shapes, model)
-    dynamic.separate_unequal_axes(example)
+    output_axes = dynamic_dims.read_both(example, dynamic_axes, dynamic_shapes, model)
+    dynamic_dims.separate_unequal_axes(example)
 
     pipeline = Pipeline(passes or ())
     request = Request(
@@ -133,7 +135,7 @@ def export(
         elif not export_params or external_data is not None:
             warn("export_params and external_data need `f`; or pass them to `save`")
         if verify:
-            from onnxpass.exporter.verification import verify_export  # It needs onnxruntime.
+            from onnxpass.exporter.verify.against_pytorch import verify_export  # It needs onnxruntime.
 
             saved = f if isinstance(f, str | os.PathLike) and export_params else traced.model
             verify_export(saved, traced, request, steps)
@@ -188,7 +190,7 @@ def _opset(version: int | None) -> int:
     newest = onnx.defs.onnx_opset_version()
     if version is not None and (not isinstance(version, int) or not _OLDEST_OPSET <= version <= newest):
         raise InputError(f"opset_version takes a number from {_OLDEST_OPSET} to {newest}, not {version!r}")
-    return version or internals.DEFAULT_OPSET
+    return version or torch_private.DEFAULT_OPSET
 
 
 def _custom_opsets(versions: Any) -> Mapping[str, int]:
@@ -224,7 +226,7 @@ def _translations(table: Mapping[Any, Any]) -> dict[Any, Callable[..., Any]]:
         raise InputError(
             f"custom_translation_table needs one function for {wrong[0]}, not {table[wrong[0]]!r}"
         )
-    return {internals.overload_of(op): translation for op, translation in table.items()}
+    return {torch_private.overload_of(op): translation for op, translation in table.items()}
 
 
 def _warn_without_effect(capture: str, **is_idle: bool) -> None:

@@ -13,10 +13,10 @@ import torch
 
 from onnxpass import passes, storage
 from onnxpass.errors import InputError
-from onnxpass.exporter import trees
-from onnxpass.exporter.example import Example, name_arguments
-from onnxpass.exporter.flat import as_tensor
-from onnxpass.exporter.request import Traced
+from onnxpass.exporter.capture.flat_module import as_tensor
+from onnxpass.exporter.inputs import trees
+from onnxpass.exporter.inputs.example import Example, name_arguments
+from onnxpass.exporter.inputs.request import Traced
 from onnxpass.lazy import require
 from onnxpass.storage.options import output_file
 

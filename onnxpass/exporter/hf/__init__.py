@@ -2,10 +2,10 @@
 
 load     the model, for its task                               loading.py, tasks.py
 plan     its parts, their inputs and their dynamic axes        plans/, inputs.py, families.py
-export   each part with `onnxpass.export`                      parts.py, adapting.py
-rewrite  form functions, optimize, run the user's passes       rewriting.py
-verify   drive the parts as a user would, against PyTorch      checking.py
-save     the parts, with the config and the tokenizer          companions.py
+export   each part with `onnxpass.export`                      parts.py, patches.py
+rewrite  form functions, optimize, run the user's passes       pipelines.py
+verify   drive the parts as a user would, against PyTorch      verification.py
+save     the parts, with the config and the tokenizer          side_files.py
 """
 
 from onnxpass.lazy import require

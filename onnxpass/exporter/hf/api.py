@@ -16,16 +16,16 @@ from onnxpass.analysis.graphs import count_nodes
 from onnxpass.analysis.summary import summarize_functions
 from onnxpass.collector import collection_paused
 from onnxpass.errors import ExportError, InputError, VerificationError, did_you_mean, one_line
-from onnxpass.exporter.hf import companions, rewriting
-from onnxpass.exporter.hf.adapting import implementation
-from onnxpass.exporter.hf.checking import Checker
+from onnxpass.exporter.capture.module_state import preserved
+from onnxpass.exporter.hf import pipelines, side_files
 from onnxpass.exporter.hf.inputs import HEIGHT, WIDTH, Tensors
 from onnxpass.exporter.hf.loading import Source, load
 from onnxpass.exporter.hf.parts import Plan, export_part
+from onnxpass.exporter.hf.patches import implementation
 from onnxpass.exporter.hf.plans import plan_for
 from onnxpass.exporter.hf.report import Exported, ExportedPart
-from onnxpass.exporter.state import preserved
-from onnxpass.exporter.validity import warn_if_invalid
+from onnxpass.exporter.hf.verification import Checker
+from onnxpass.exporter.verify.onnx_checker import warn_if_invalid
 from onnxpass.pipeline.runner import Pipeline, Step, run
 from onnxpass.storage.options import Options, output_file
 from onnxpass.verifier.report import Verification
@@ -106,7 +106,7 @@ class Job:
     def run(self, source: Source) -> Exported:
         """Nothing is written unless the verification, if there is one, holds."""
         start, notes, model = time.perf_counter(), list[str](), source.model
-        beside = companions.gather(source, self.output)
+        beside = side_files.gather(source, self.output)
         with torch.no_grad(), preserved(model, training=False), implementation(model, "attn", "eager"):
             with collection_paused():
                 plan, samples, models = self._export(source, notes)
@@ -114,10 +114,10 @@ class Job:
             verification = self._verify(plan, samples, models, drivable)
         is_written = verification is None or bool(verification)
         saved = self._save(models) if is_written else dict.fromkeys(models, storage.Saved((), 0))
-        other_files = companions.write(beside) if is_written else ()
+        other_files = side_files.write(beside) if is_written else ()
         notes += [note for result in saved.values() for note in result.notes]
         if is_written:
-            notes += companions.leftovers(
+            notes += side_files.leftovers(
                 self.output, model.config, [part.files[0] for part in saved.values()], beside
             )
         return Exported(
@@ -164,12 +164,12 @@ class Job:
 
     def _rewrite(self, models: dict[str, ir.Model]) -> tuple[dict[str, list[Step]], dict[str, ir.Model]]:
         """The steps of each part, and the part as it was while it still had the plan's interface."""
-        pipeline = rewriting.with_optimizer(self.pipeline) if self.optimize else self.pipeline
+        pipeline = pipelines.with_optimizer(self.pipeline) if self.optimize else self.pipeline
         steps, drivable = {name: list[Step]() for name in models}, dict(models)
-        for name, own in rewriting.for_each_part(pipeline, models).items():
+        for name, own in pipelines.for_each_part(pipeline, models).items():
             for step in own.passes:
                 self.announce(f"{name}.onnx: {Pipeline(step)}")
-                if self.checker and rewriting.changes_interface(step) and drivable[name] is models[name]:
+                if self.checker and pipelines.changes_interface(step) and drivable[name] is models[name]:
                     drivable[name] = models[name].clone()
                 steps[name] += run(Pipeline(step), models[name]).report.steps
             warn_if_invalid(models[name], f"{name}.onnx")

@@ -9,7 +9,7 @@ class Family(NamedTuple):
     Attributes:
         token_types: What a decoder's `token_type_ids` mark with 1: the image's tokens, or all that follows
             the prompt. Such models let those tokens, or the prompt's, see each other.
-        images: How a vision-language model takes its images; images.py describes each way.
+        images: How a vision-language model takes its images; see image_layouts.py.
         position_axes: The decoder's `position_ids` has this many rows in front, such as time, height, width.
         fixed_image_size: The model takes other sizes, but works out windows or anchors for each in Python.
     """

@@ -10,10 +10,10 @@ import onnx_ir as ir
 
 from onnxpass.errors import ExportError, one_line
 from onnxpass.exporter.api import export
-from onnxpass.exporter.hf.adapting import dense_experts, symbolic_builtins
 from onnxpass.exporter.hf.inputs import HEIGHT, Input, Maker, Sizes, Tensors
 from onnxpass.exporter.hf.loading import Source
-from onnxpass.exporter.hf.shortcut import TRANSLATIONS, quick_tracing
+from onnxpass.exporter.hf.patches import dense_experts, symbolic_builtins
+from onnxpass.exporter.translate.quick_decomposition import TRANSLATIONS, quick_tracing
 from onnxpass.passes.remove_dead_code import RemoveDeadCode
 
 Run = Callable[[str, Tensors], Tensors]

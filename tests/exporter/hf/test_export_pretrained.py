@@ -8,10 +8,10 @@ import torch
 
 import onnxpass
 from benchmarks.architectures import build
-from onnxpass.exporter.hf.checking import Checker
 from onnxpass.exporter.hf.loading import load
 from onnxpass.exporter.hf.plans import plan_for
 from onnxpass.exporter.hf.plans.encoder import _in_order_of
+from onnxpass.exporter.hf.verification import Checker
 from onnxpass.verifier.runtime import Runtime
 
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 import transformers
 
-from onnxpass.exporter.hf import companions
+from onnxpass.exporter.hf import side_files
 from onnxpass.exporter.hf.loading import load
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -21,7 +21,7 @@ def save(folder, **files):
 
 
 def copied(model, output, **options):
-    contents = companions.gather(load(model, **options), output)
+    contents = side_files.gather(load(model, **options), output)
     files = {path.relative_to(output).as_posix(): content.decode() for path, content in contents.items()}
     return {name: text for name, text in files.items() if name != "config.json"}
 
@@ -71,7 +71,7 @@ def test_transformers_loads_the_same_tokenizer_from_the_copies(tmp_path):
     tokenizer.save_pretrained(tmp_path / "in")
     tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "in")
     for output, options in ("copied", {}), ("saved", {"processor": tokenizer}):
-        companions.write(companions.gather(load(tmp_path / "in", **options), tmp_path / output))
+        side_files.write(side_files.gather(load(tmp_path / "in", **options), tmp_path / output))
         again = transformers.AutoTokenizer.from_pretrained(tmp_path / output)
         assert (again.tokenize("low"), again.chat_template) == (
             tokenizer.tokenize("low"),

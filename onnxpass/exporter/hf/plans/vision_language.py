@@ -9,7 +9,7 @@ import torch
 
 from onnxpass.errors import ExportError
 from onnxpass.exporter.hf.families import family_of
-from onnxpass.exporter.hf.images import IMAGES, LAYOUTS
+from onnxpass.exporter.hf.image_layouts import IMAGES, LAYOUTS
 from onnxpass.exporter.hf.inputs import BATCH, SEQUENCE, TOTAL, Input, Maker, Sizes, Tensors
 from onnxpass.exporter.hf.loading import Source
 from onnxpass.exporter.hf.parts import Part, Plan, Run

@@ -1,0 +1,1 @@
+"""From a module to a graph of PyTorch operators, by torch.export or TorchScript."""

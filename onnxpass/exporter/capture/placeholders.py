@@ -1,0 +1,193 @@
+"""Code that is exported as a node of its own, and not as what it does.
+
+During capture, such code is replaced by one placeholder op with results of the right shapes. After
+translation each placeholder is replaced by the nodes that it stands for.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import onnx_ir as ir
+import torch
+
+from onnxpass.analysis.graphs import nested_graphs
+from onnxpass.errors import ExportError
+from onnxpass.exporter import torch_private
+from onnxpass.exporter.capture.shape_probing import probe
+from onnxpass.exporter.errors import export_error
+from onnxpass.exporter.functions.markers import DOMAIN, Arguments
+from onnxpass.exporter.inputs import trees
+from onnxpass.exporter.translate.symbolic_methods import Builder, ScriptValue, replace_nodes
+from onnxpass.passes.editing import Names
+
+_PLACEHOLDER = "StandIn"
+# The whole body of a plugin's function, where the module's own cannot be exported.
+OPAQUE = ("onnxpass.opaque", "Opaque")
+
+Expansion = Callable[[Builder, Sequence[ir.Value], int], Sequence[ir.Value]]
+
+
+class StandIns:
+    def __init__(self) -> None:
+        self._expansions: list[Expansion] = []
+
+    @contextlib.contextmanager
+    def for_symbolic_functions(self) -> Iterator[None]:
+        """Patches `forward`, since users often bind `apply` to a name of their own when they import."""
+        classes = [kind for kind in _subclasses(torch.autograd.Function) if _has_users_symbolic(kind)]
+        originals = [(kind, vars(kind).get("forward"), kind.forward) for kind in classes]
+        try:
+            for kind, _, forward in originals:
+                kind.forward = staticmethod(self._symbolic_forward(kind, forward))
+            yield
+        finally:
+            for kind, own, _ in originals:
+                delattr(kind, "forward") if own is None else setattr(kind, "forward", own)
+
+    def make_opaque(self, module: torch.nn.Module) -> None:
+        """Inside `preserved`: replace the module's `forward`."""
+        original, arguments = module.forward, Arguments(module)
+        stores = [
+            (store, dict(store)) for inner in module.modules() for store in torch_private.weight_stores(inner)
+        ]
+
+        def on_real_weights(*args: Any, **kwargs: Any) -> Any:
+            """The result, and by their places the arguments that were edited."""
+            fakes = [(store, dict(store)) for store, _ in stores]
+            try:
+                for store, real in stores:
+                    store.update(real)
+                result, passed = original(*args, **kwargs), arguments.tensors(args, kwargs)
+                return result, {
+                    i: leaf.value for i, leaf in enumerate(passed) if torch_private.edit_count(leaf.value)
+                }
+            finally:
+                for store, fake in fakes:
+                    store.update(fake)
+
+        @functools.wraps(original)
+        def forward(*args: Any, **kwargs: Any) -> Any:
+            passed = arguments.tensors(args, kwargs)
+            if any(leaf.is_state for leaf in passed):
+                raise ExportError("a plugin without an exportable body takes tensors, and no cache object")
+            inputs = [*(leaf.value for leaf in passed), *module.parameters(), *module.buffers()]
+            like = probe(type(module).__name__, on_real_weights, args, kwargs)
+            result, edited = self._placeholder(inputs, like, _opaque_node)
+            for place, value in edited.items():
+                passed[place].value.copy_(value)
+            return result
+
+        module.forward = forward
+
+    def expand(self, model: ir.Model) -> None:
+        def build(builder: Builder, node: ir.Node) -> Sequence[ir.Value] | None:
+            if (node.domain, node.op_type) != (DOMAIN, _PLACEHOLDER):
+                return None
+            inputs = [value for value in node.inputs if value is not None]
+            return self._expansions[node.attributes["key"].as_int()](builder, inputs, len(node.outputs))
+
+        if self._expansions:
+            names = Names.of_values(model)
+            for graph in list(nested_graphs(model.graph)):
+                replace_nodes(graph, lambda: Builder(model, model.opset_imports[""], names), build)
+
+    def _symbolic_forward(self, kind: Any, forward: Callable[..., Any]) -> Callable[..., Any]:
+        skipped = 1 if kind.setup_context is torch.autograd.Function.setup_context else 0  # The context.
+
+        @functools.wraps(forward)
+        def stand_in(*all_args: Any) -> Any:
+            if torch.compiler.is_dynamo_compiling():
+                raise ExportError(
+                    "a symbolic method cannot be used under strict capture or inside torch.cond"
+                )
+            args, run = all_args[skipped:], functools.partial(forward, *all_args[:skipped])
+            passed = [
+                leaf for leaf in trees.leaves(args) if isinstance(leaf.value, torch.Tensor | torch.SymInt)
+            ]
+            if not torch_private.is_capturing():
+                return run(*args)
+            like, edited = _run_untraced(run, args)
+            if like is None or _symbols(like) - _symbols(args):  # The tracer cannot compute such a size.
+                like = probe(kind.__name__, run, args, {})
+
+            def expansion(builder: Builder, values: Sequence[ir.Value], count: int) -> Sequence[ir.Value]:
+                given = trees.rebuild(
+                    args, {leaf.path: ScriptValue(v) for leaf, v in zip(passed, values, strict=True)}
+                )
+                try:
+                    return builder.run(kind.symbolic, given, count)
+                except Exception as error:
+                    raise export_error(
+                        error, kind.__name__, "built by its symbolic", "fix that method"
+                    ) from error
+
+            inputs = [leaf.value for leaf in passed]
+            inputs = [
+                v if isinstance(v, torch.Tensor) else torch.scalar_tensor(v, dtype=torch.int64)
+                for v in inputs
+            ]
+            result = self._placeholder(inputs, like, expansion)
+            if skipped and getattr(all_args[0], "dirty_tensors", None):  # It has marked the copies.
+                all_args[0].mark_dirty(*edited.values())
+            news = (leaf for leaf in trees.tensors(result) if leaf.path in edited)
+            return trees.rebuild(result, {new.path: edited[new.path].copy_(new.value) for new in news})
+
+        return stand_in
+
+    def _placeholder(self, inputs: Sequence[torch.Tensor], like: Any, expansion: Expansion) -> Any:
+        results = trees.tensors(like)
+        self._expansions.append(expansion)
+        outputs = torch.onnx.ops.symbolic_multi_out(
+            f"{DOMAIN}::{_PLACEHOLDER}",
+            inputs,
+            {"key": len(self._expansions) - 1},
+            dtypes=[leaf.value.dtype for leaf in results],
+            shapes=[leaf.value.shape for leaf in results],
+        )
+        pairs = zip(results, outputs, strict=True)
+        return trees.rebuild(like, {leaf.path: _on(output, leaf.value.device) for leaf, output in pairs})
+
+
+def _opaque_node(builder: Builder, inputs: Sequence[ir.Value], count: int) -> Sequence[ir.Value]:
+    return builder.node(*OPAQUE, inputs, [], count)
+
+
+def _run_untraced(run: Callable[..., Any], args: Sequence[Any]) -> tuple[Any, dict[trees.Path, torch.Tensor]]:
+    """The fake result, or None. With it, by their paths in it, the arguments that it returns edited."""
+    leaves = trees.tensors(args)
+    try:
+        with torch_private.untraced():
+            copies = {leaf.path: leaf.value.clone() for leaf in leaves}
+            like = run(*trees.rebuild(args, copies))
+    except Exception:
+        return None, {}
+    return like, {
+        result.path: leaf.value
+        for result in trees.tensors(like)
+        for leaf in leaves
+        if result.value is copies[leaf.path] and torch_private.edit_count(result.value)
+    }
+
+
+def _on(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    return tensor if tensor.device == device else tensor.to(device)
+
+
+def _symbols(tree: Any) -> set[Any]:
+    sizes = [size for leaf in trees.leaves(tree) for size in getattr(leaf.value, "shape", [leaf.value])]
+    return {
+        s
+        for size in sizes
+        if isinstance(size, torch.SymInt)
+        for s in torch_private.expression(size).free_symbols
+    }
+
+
+def _subclasses(kind: Any) -> list[Any]:
+    return list(dict.fromkeys(c for child in kind.__subclasses__() for c in (child, *_subclasses(child))))
+
+
+def _has_users_symbolic(kind: type) -> bool:
+    return callable(getattr(kind, "symbolic", None)) and not kind.__module__.startswith("torch.")

@@ -1,0 +1,99 @@
+"""The shapes of the results of code that cannot run on fake tensors.
+
+The code runs on made-up real tensors of three sizes. Each axis of a result is then explained as a constant,
+or as a multiple, sum or product of the arguments' axes. One that nothing explains depends on data.
+"""
+
+import concurrent.futures
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+
+from onnxpass.errors import ExportError, one_line
+from onnxpass.exporter import torch_private
+from onnxpass.exporter.inputs import trees
+
+# The example's sizes, then sizes that keep its sums and multiples, then sizes that differ from each other.
+_SIZES: tuple[Callable[[int, int], int], ...] = (
+    lambda size, rank: size,
+    lambda size, rank: 2 * size,
+    lambda size, rank: size * (3 + rank % 5) if size < 64 else size + 64 * (1 + rank % 5),
+)
+
+
+def probe(name: str, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """During capture: what `function` would return, with fake tensors of the right shapes."""
+    leaves = trees.leaves((args, kwargs))
+    sizes = [size for leaf in leaves for size in _sizes_of(leaf.value) if isinstance(size, torch.SymInt)]
+    runs: list[list[int]] = []
+    results = []
+    for rule in _SIZES if sizes else _SIZES[:1]:
+        recipes = {leaf.path: _recipe(leaf.value, rule) for leaf in leaves}
+        # Another thread has none of the capture's modes.
+        with concurrent.futures.ThreadPoolExecutor(1) as pool:
+            try:
+                results.append(pool.submit(_run, function, (args, kwargs), recipes).result())
+            except Exception as error:
+                if runs:
+                    continue
+                raise ExportError(
+                    f"{name} cannot be traced, and failed on made-up inputs when run to learn the shapes of "
+                    f"its results ({one_line(error)})"
+                ) from None
+        runs.append([torch_private.size_with(size, rule) for size in sizes])
+
+    fakes = {}
+    for column in zip(*map(trees.tensors, results), strict=True):
+        shapes, first = [leaf.value.shape for leaf in column], column[0].value
+        is_certain = len(runs) > 1 or not sizes
+        shape = [_explain(seen, sizes, runs, is_certain) for seen in zip(*shapes, strict=True)]
+        fakes[column[0].path] = torch.empty(shape, dtype=first.dtype, device=first.device)
+    return trees.rebuild(results[0], fakes)
+
+
+def _sizes_of(value: Any) -> Sequence[Any]:
+    return value.shape if isinstance(value, torch.Tensor) else (value,)
+
+
+def _recipe(value: Any, rule: Callable[[int, int], int]) -> Callable[[], Any]:
+    if not isinstance(value, torch.Tensor):
+        known = torch_private.size_with(value, rule)
+        return lambda: known
+    shape, dtype, device = (
+        [torch_private.size_with(size, rule) for size in value.shape],
+        value.dtype,
+        value.device,
+    )
+    # Zero is a valid index, and ones divide and leave a mask open.
+    fill = 1 if dtype.is_floating_point or dtype == torch.bool else 0
+    return lambda: torch.full(shape, fill, dtype=dtype, device=device)
+
+
+def _run(function: Callable[..., Any], arguments: Any, recipes: dict[trees.Path, Callable[[], Any]]) -> Any:
+    args, kwargs = trees.rebuild(arguments, {path: make() for path, make in recipes.items()})
+    with torch.no_grad():
+        return function(*args, **kwargs)
+
+
+def _explain(seen: Sequence[int], sizes: Sequence[Any], runs: list[list[int]], is_certain: bool) -> Any:
+    if is_certain and len(set(seen)) == 1:
+        return seen[0]
+    for rule in _rules(len(sizes), seen[0], runs[0]) if is_certain else ():
+        if all(rule(run) == size for run, size in zip(runs, seen, strict=True)):
+            return rule(sizes)
+    return torch_private.fresh_size()
+
+
+def _rules(count: int, size: int, example: list[int]) -> Iterator[Callable[[Sequence[Any]], Any]]:
+    """Ways to compute a size from the arguments' sizes, the simplest first."""
+    for a in range(count):
+        yield lambda s, a=a: s[a]  # type: ignore[misc]
+    for a in (a for a in range(count) if example[a] and size):
+        yield lambda s, a=a: s[a] + (size - example[a])  # type: ignore[misc]
+        yield lambda s, a=a: s[a] * (size // example[a])  # type: ignore[misc]
+        yield lambda s, a=a: s[a] // max(example[a] // size, 1)  # type: ignore[misc]
+    for a, b in itertools.combinations(range(count), 2):
+        yield lambda s, a=a, b=b: s[a] + s[b]  # type: ignore[misc]
+        yield lambda s, a=a, b=b: s[a] * s[b]  # type: ignore[misc]

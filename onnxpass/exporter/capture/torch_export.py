@@ -1,0 +1,189 @@
+"""Capturing the module as an ExportedProgram: non-strict, then strict."""
+
+import dataclasses
+import functools
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.export import Dim
+
+from onnxpass.errors import ExportError, one_line
+from onnxpass.exporter import torch_private
+from onnxpass.exporter.capture.flat_module import Flat, flat_inputs
+from onnxpass.exporter.capture.module_state import detach_weights, preserved
+from onnxpass.exporter.inputs.example import Example, Input
+from onnxpass.exporter.inputs.resizing import Resizer, Sizes
+from onnxpass.exporter.warning import warn
+
+logger = logging.getLogger(__name__)
+
+_SQUEEZES = [
+    getattr(getattr(torch.ops.aten, name), overload)
+    for name in ("squeeze", "squeeze_", "squeeze_copy")
+    for overload in ("dim", "dims")
+]
+
+
+@dataclasses.dataclass
+class Captured:
+    """A program, the leaves that are its inputs, and the sizes at which it was traced."""
+
+    program: Any
+    strategy: str
+    inputs: Sequence[Input]
+    sizes: Sizes
+    static: Mapping[str, str] = dataclasses.field(default_factory=dict)  # As `_must_be_static` gives them.
+
+    @functools.cached_property
+    def assumptions(self) -> list[tuple[Any, str, int]]:
+        """The conditions on the sizes under which the program is right, each with the line that made it."""
+        symbolic = [size for size in self._traced.values() if not isinstance(size, int)]
+        return list(dict.fromkeys(torch_private.assumptions(symbolic[0]))) if symbolic else []
+
+    @functools.cached_property
+    def fixed(self) -> dict[str, int]:
+        """The axes that the model allows only one size for."""
+        equal = {
+            c.lhs: c.rhs
+            for c, _, _ in self.assumptions
+            if getattr(c, "rel_op", "") == "==" and c.rhs.is_Integer
+        }
+        fixed = {}
+        for name, size in self._traced.items():
+            least, most = (size, size) if isinstance(size, int) else torch_private.bounds(size)
+            if least == most or torch_private.expression(size) in equal:
+                fixed[name] = least if least == most else int(equal[torch_private.expression(size)])
+        return fixed
+
+    @functools.cached_property
+    def symbols(self) -> dict[str, Any]:
+        """The sympy symbol of each other axis, unless it is computed from others. Tied axes share one."""
+        sizes = {
+            name: torch_private.expression(s) for name, s in self._traced.items() if name not in self.fixed
+        }
+        return {name: size for name, size in sizes.items() if size.is_Symbol}
+
+    def squeezed_axes(self) -> Iterator[tuple[Any, list[str]]]:
+        """Each dynamic size that the model squeezes, with the axes that it follows."""
+        for node in self.program.graph.nodes:
+            if node.target in _SQUEEZES and (tensor := node.args[0].meta["val"]).ndim:
+                for axis in node.args[1] if isinstance(node.args[1], list | tuple) else [node.args[1]]:
+                    if isinstance(tensor.shape[axis], torch.SymInt):
+                        size = torch_private.expression(tensor.shape[axis])
+                        yield size, [name for name, s in self.symbols.items() if s in size.free_symbols]
+
+    def holds_at_its_sizes(self) -> bool:
+        """Capture defers a kernel's checks, so it can succeed at sizes that the model rejects."""
+        sizes = {symbol: self.sizes[name] for name, symbol in self.symbols.items()}
+        return all(c.subs(sizes) for c, _, _ in self.assumptions if c.free_symbols <= sizes.keys())
+
+    @functools.cached_property
+    def _traced(self) -> dict[str, Any]:
+        values = [
+            v for v in torch_private.user_inputs(self.program) if isinstance(v, torch.Tensor | torch.SymInt)
+        ]
+        pairs = zip(self.inputs, values, strict=True)
+        return {axis.name: value.shape[index] for leaf, value in pairs for index, axis in leaf.axes.items()}
+
+
+def capture(model: torch.nn.Module, example: Example) -> Captured:
+    """Try each way in turn. If all fail, raise the error of non-strict capture on the example as given."""
+    resizer, errors = Resizer(example), []
+    for strict in (False, True):
+        for inputs in _choices_of_inputs(example):
+            try:
+                captured = _capture_at_best_size(model, example, inputs, resizer, strict=strict)
+                while more := _must_be_static(captured, resizer.sizes):
+                    static = {**captured.static, **more}
+                    captured = _capture(model, example, inputs, resizer, resizer.sizes, static, strict=strict)
+            except Exception as error:
+                logger.info("%s capture failed: %s", _name(strict), one_line(error))
+                errors += [] if strict else [error]
+                continue
+            for leaf in example.inputs:
+                if leaf not in captured.inputs and (leaf.is_named_scalar or leaf.is_dynamic_int):
+                    warn(
+                        f"{leaf.name!r} is not an input: the model needs its Python value, "
+                        f"so it is fixed at {leaf.value!r}"
+                    )
+            return captured
+    raise errors[-1]
+
+
+def model_inputs(example: Example) -> list[Input]:
+    return [leaf for leaf in example.inputs if leaf.is_tensor or leaf.is_dynamic_int or leaf.is_named_scalar]
+
+
+def _choices_of_inputs(example: Example) -> Iterator[list[Input]]:
+    """A named scalar becomes a tensor, as it did under TorchScript, unless the model cannot take that."""
+    inputs = model_inputs(example)
+    yield inputs
+    if any(leaf.is_named_scalar for leaf in inputs):
+        yield [leaf for leaf in inputs if not leaf.is_named_scalar]
+
+
+def _must_be_static(captured: Captured, sizes: Sizes) -> dict[str, str]:
+    """The axes whose size 1 the example relies on, with what the model does to them.
+
+    Capture takes a dynamic axis to be larger. It would keep a squeezed one, and tie a broadcast one.
+    """
+    numbers = {symbol: sizes[name] for name, symbol in captured.symbols.items()}
+    larger = {symbol for name, symbol in captured.symbols.items() if sizes[name] != 1}
+    tied = [name for name, symbol in captured.symbols.items() if symbol in larger]
+    tied += [name for name, size in captured.fixed.items() if size != 1]
+    squeezed = [name for size, names in captured.squeezed_axes() if size.subs(numbers) == 1 for name in names]
+    return {name: "broadcasts" for name in tied if sizes[name] == 1} | dict.fromkeys(squeezed, "squeezes")
+
+
+def _capture_at_best_size(
+    model: torch.nn.Module, example: Example, inputs: list[Input], resizer: Resizer, *, strict: bool
+) -> Captured:
+    *grown, given = [sizes for sizes in resizer.for_capture() if sizes != resizer.sizes] + [resizer.sizes]
+    for sizes in grown:
+        try:
+            captured = _capture(model, example, inputs, resizer, sizes, {}, strict=strict)
+        except Exception as error:
+            logger.info("capture at %s failed: %s", sizes, one_line(error))
+            continue
+        if captured.holds_at_its_sizes() and all(sizes[name] == given[name] for name in captured.fixed):
+            return captured
+    return _capture(model, example, inputs, resizer, given, {}, strict=strict)
+
+
+def _capture(
+    model: torch.nn.Module,
+    example: Example,
+    inputs: list[Input],
+    resizer: Resizer,
+    sizes: Sizes,
+    static: Mapping[str, str],
+    *,
+    strict: bool,
+) -> Captured:
+    logger.info("capturing, %s", _name(strict))
+    values, shapes = flat_inputs(inputs, resizer.values(sizes)), []
+    for leaf in inputs:
+        # Every axis is AUTO, so that a model which narrows one gets a warning from us and no error.
+        axes = {
+            index: Dim.AUTO(min=axis.least, max=axis.most)
+            for index, axis in leaf.axes.items()
+            if axis.name not in static
+        }
+        shapes.append(Dim.AUTO if leaf.is_dynamic_int else axes or None)
+    dynamic_shapes = (tuple(shapes),) if any(shapes) else None
+    with preserved(model, training=None):  # One attempt must not see what the last left behind.
+        flat = Flat(model, example, inputs)
+        program = torch_private.capture(flat, values, dynamic_shapes, strict=strict)
+    if any(map(torch_private.is_fake, program.constants.values())):  # Converting it could crash the process.
+        raise ExportError("capture lost the values of a tensor; write `.detach()` in place of `.data`")
+    detach_weights(program)
+    # A dynamic int that the model fixes is a constant of the program.
+    pairs = zip(inputs, torch_private.user_inputs(program), strict=True)
+    kept = [leaf for leaf, value in pairs if isinstance(value, torch.Tensor | torch.SymInt)]
+    return Captured(program, _name(strict), kept, sizes, static)
+
+
+def _name(strict: bool) -> str:
+    return "strict" if strict else "non-strict"

@@ -1,0 +1,116 @@
+"""The TorchScript exporter, for `fallback=True` and `dynamo=False`."""
+
+import contextlib
+import tempfile
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import onnx_ir as ir
+import torch
+
+from onnxpass.analysis.graphs import all_nodes
+from onnxpass.analysis.scopes import Frame, scope_of, set_scope
+from onnxpass.exporter import torch_private
+from onnxpass.exporter.capture.flat_module import ROOT, Flat, as_tensor, without_root
+from onnxpass.exporter.capture.module_state import preserved
+from onnxpass.exporter.capture.torch_export import model_inputs
+from onnxpass.exporter.errors import export_error
+from onnxpass.exporter.functions import markers
+from onnxpass.exporter.inputs.request import Request, Traced
+from onnxpass.exporter.inputs.resizing import Resizer
+from onnxpass.exporter.translate import conversion, naming
+from onnxpass.exporter.translate.custom_ops import declared_symbolics
+from onnxpass.passes.editing import rename_values
+
+# A symbolic registered for this opset serves all others.
+_FIRST_OPSET = 9
+
+
+class _WithMarks(Flat):
+    """Returns the marks too, since the exporter drops whatever no output needs."""
+
+    marks: list[torch.Tensor]
+
+    def forward(self, *inputs: Any) -> tuple[Any, ...]:
+        self.marks.clear()
+        return (*super().forward(*inputs), *self.marks)
+
+
+def trace(request: Request, recorded: Mapping[str, torch.nn.Module]) -> Traced:
+    example, inputs = request.example, model_inputs(request.example)
+    tensors = Resizer(example).values({})
+    values = tuple(as_tensor(tensors.get(leaf.path, leaf.value)) for leaf in inputs)
+    names = [f"{ROOT}:{index}" for index in range(len(inputs))]
+    axes = {
+        name: {i: axis.name for i, axis in leaf.axes.items()}
+        for name, leaf in zip(names, inputs, strict=True)
+    }
+    flat = _WithMarks(request.model, example, inputs, ties_axes=False)
+    flat.marks = []
+    with (
+        preserved(flat, training=request.training, runs=True),
+        _registered({"onnxpass::mark": _mark, **declared_symbolics()}),
+        tempfile.TemporaryDirectory() as folder,
+        warnings.catch_warnings(),
+    ):
+        warnings.simplefilter("ignore", DeprecationWarning)
+        warnings.filterwarnings("ignore", "no signature found")
+        markers.record_calls(recorded, request.plugins, flat.marks)
+        is_scripted = isinstance(request.model, torch.jit.ScriptModule)
+        try:
+            torch.onnx.export(
+                torch.jit.trace(flat, values, check_trace=False) if is_scripted else flat,
+                values,
+                str(Path(folder, "model.onnx")),
+                dynamo=False,
+                input_names=names,
+                dynamic_axes=axes,
+                opset_version=request.opset,
+                training=torch.onnx.TrainingMode.PRESERVE,
+                do_constant_folding=False,
+                **request.script_options,
+            )
+        except Exception as error:
+            raise export_error(error, request.model, "traced by TorchScript", "change that line") from error
+        model = ir.external_data.load_to_model(ir.load(Path(folder, "model.onnx")))
+
+    conversion.drop_mark_outputs(model)
+    conversion.adopt_functions(model, {})
+    naming.drop_root(model)
+    marked = [(i, v) for i, v in enumerate(model.graph.outputs) if markers.DOMAIN in (v.name or "")]
+    rename_values(model.graph, {value: f"output_{index}" for index, value in marked})
+    _write_scopes(model, request.model)
+    kept = {value.name for value in model.graph.inputs}
+    return Traced(
+        model, [leaf for name, leaf in zip(names, inputs, strict=True) if name in kept], "torchscript"
+    )
+
+
+@contextlib.contextmanager
+def _registered(symbolics: Mapping[str, Callable[..., Any]]) -> Iterator[None]:
+    for name, symbolic in symbolics.items():
+        torch.onnx.register_custom_op_symbolic(name, symbolic, _FIRST_OPSET)
+    try:
+        yield
+    finally:
+        for name in symbolics:
+            torch.onnx.unregister_custom_op_symbolic(name, _FIRST_OPSET)
+
+
+def _mark(g: Any, tensors: Any, path: Any, labels: Any, closes: Any) -> Any:
+    tensors, path, labels, closes = map(torch_private.script_constant, (tensors, path, labels, closes))
+    node = g.op(f"{markers.DOMAIN}::{markers.MARK}", *tensors, path_s=path, labels_s=labels, closes_i=closes)
+    return node.setType(torch.TensorType.create_from_tensor(torch.empty(0)))
+
+
+def _write_scopes(model: ir.Model, root: Any) -> None:
+    """This exporter records paths in node names and no classes. Record both as the other one does."""
+    modules = dict(root.named_modules()) if isinstance(root, torch.nn.Module) else {}
+    classes = {path: f"{type(m).__module__}.{type(m).__qualname__}" for path, m in modules.items()}
+    for node in all_nodes(model):
+        paths = [without_root(frame.path) for frame in scope_of(node)[1:]]
+        set_scope(node, tuple(Frame(path, classes.get(path, "")) for path in paths))
+        node.name = (node.name or "").removeprefix(f"/{ROOT}")
+    model.ir_version = max(model.ir_version, 10)  # The first in which a node can hold metadata.

@@ -1,0 +1,82 @@
+"""Finding the user's module and source line behind one of PyTorch's errors."""
+
+import sysconfig
+import traceback
+from collections.abc import Iterator
+from pathlib import Path
+from types import FrameType
+
+import numpy
+import onnx_ir as ir
+import onnxscript
+import sympy
+import torch
+
+from onnxpass.analysis.scopes import STACK_FRAME, STACK_TRACE, scope_of
+from onnxpass.errors import ExportError, one_line
+from onnxpass.exporter.capture.flat_module import without_root
+
+_PACKAGES = (torch, numpy, sympy, onnxscript, ir)
+_LIBRARIES = (*(str(Path(p.__file__ or "").parent) for p in _PACKAGES), str(Path(__file__).parents[1]))
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
+
+
+def is_library_file(file: str) -> bool:
+    """Whether the file is PyTorch's, ours or Python's, and so not the model's."""
+    if file.startswith("<") and not file.startswith(("<stdin", "<ipython")):
+        return True
+    is_standard = Path(file).is_relative_to(_STANDARD_LIBRARY) and "site-packages" not in file
+    return is_standard or any(Path(file).is_relative_to(folder) for folder in _LIBRARIES)
+
+
+def module_label(path: str, class_name: str) -> str:
+    return f"{path} ({class_name})" if path else class_name
+
+
+def export_error(error: BaseException, model: object, step: str, way_out: str) -> ExportError:
+    """An error that starts with the module and the line, and goes on with PyTorch's innermost complaint."""
+    paths = {id(m): path for path, m in model.named_modules()} if isinstance(model, torch.nn.Module) else {}
+    module, line = model if isinstance(model, str) else type(model).__name__, ""
+    chain = list(_chain(error))
+    for frame, number in (entry for link in chain for entry in traceback.walk_tb(link.__traceback__)):
+        owner, node = frame.f_locals.get("self"), _fx_node(frame)
+        if id(owner) in paths:
+            module = module_label(paths[id(owner)], type(owner).__name__)
+        if not is_library_file(frame.f_code.co_filename):
+            line = f"{frame.f_code.co_filename}:{number}"
+        elif node is not None:
+            for path, kind in list(node.meta.get("nn_module_stack", {}).values())[-1:]:
+                module = module_label(without_root(path), str(kind).rpartition(".")[2])
+            line = _users_line(node.meta["stack_trace"]) or line
+    if isinstance(last := chain[-1], ExportError):
+        kind, cause, way_out = "", last.problem, last.way_out or way_out
+    else:
+        kind, cause = f"{type(last).__name__}: ", str(last).strip().split("\n\n")[0]
+    reason = f"{kind}{one_line(Exception(cause), 300).rstrip('.')}"
+    return ExportError(
+        f"{module}{f' at {line}' if line else ''} could not be {step}: {reason}", way_out=way_out
+    )
+
+
+def origin_of(node: ir.Node) -> str:
+    """The module and the line that a translated node came from."""
+    path, class_name = (scope_of(node) or [("", "the model")])[-1]
+    line = _users_line(node.metadata_props.get(STACK_TRACE, ""))
+    return module_label(path, class_name.rpartition(".")[2]) + (f" at {line}" if line else "")
+
+
+def _users_line(stack_trace: str) -> str | None:
+    frames = reversed(STACK_FRAME.findall(stack_trace))
+    return next((f"{file}:{number}" for file, number in frames if not is_library_file(file)), None)
+
+
+def _chain(error: BaseException | None) -> Iterator[BaseException]:
+    while error is not None:
+        yield error
+        error = error.__cause__
+
+
+def _fx_node(frame: FrameType) -> torch.fx.Node | None:
+    """After capture the user's frames are gone, but the node being worked on remembers them."""
+    nodes = (frame.f_locals.get(name) for name in ("node", "n"))
+    return next((n for n in nodes if isinstance(n, torch.fx.Node) and n.meta.get("stack_trace")), None)

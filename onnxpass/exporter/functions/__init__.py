@@ -1,0 +1,1 @@
+"""Modules as ONNX functions, with the signatures of their `forward`."""

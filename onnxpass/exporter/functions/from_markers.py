@@ -1,0 +1,169 @@
+"""Turning the recorded calls into functions with their exact signatures."""
+
+import dataclasses
+import re
+from collections.abc import Iterator, Mapping, Sequence
+
+import onnx_ir as ir
+
+from onnxpass.analysis.effects import Purity
+from onnxpass.analysis.graphs import nested_graphs, nested_nodes, operands, subgraphs
+from onnxpass.analysis.scopes import Frame, Scope, scope_of
+from onnxpass.exporter.functions.markers import (
+    ARGUMENT,
+    DOMAIN,
+    RESULT,
+    RETURNED_STATE,
+    STATE,
+    Shown,
+    is_mark,
+    remove_marks,
+    shown_by,
+)
+from onnxpass.exporter.functions.selection import Selected, annotated_members
+from onnxpass.passes.editing import Names, remove_dead
+from onnxpass.passes.proof import proved
+from onnxpass.passes.to_functions.outline import Outliner
+from onnxpass.passes.to_functions.region import Region, Signature
+
+_INDEX = re.compile(r"\.\d+(?=\.|$)")
+
+
+@dataclasses.dataclass(eq=False)
+class Call:
+    """What lies between an opening and a closing mark. `own_nodes` leaves out those of inner calls."""
+
+    path: str
+    graph: ir.Graph
+    opening: ir.Node
+    closing: ir.Node | None = None
+    own_nodes: list[ir.Node] = dataclasses.field(default_factory=list)
+    inner: list["Call"] = dataclasses.field(default_factory=list)
+
+    def nodes(self) -> Iterator[ir.Node]:
+        yield from self.own_nodes
+        for call in self.inner:
+            yield from call.nodes()
+
+    def height(self) -> int:
+        return 1 + max((call.height() for call in self.inner), default=0)
+
+
+def shown_at(mark: ir.Node | None, *kinds: str) -> list[Shown]:
+    shown = shown_by(mark.attributes["labels"].as_string(), mark.inputs) if mark else []
+    return [item for item in shown if item.kind in kinds]
+
+
+def recorded_calls(graph: ir.Graph) -> list[Call]:
+    """The calls in the graph and its subgraphs, in the order in which they return."""
+    calls: list[Call] = []
+    stack: list[Call] = []
+    for node in graph:
+        if not is_mark(node):
+            inside = [call for inner in subgraphs(node) for call in recorded_calls(inner)]
+            calls += inside
+            if stack:
+                stack[-1].own_nodes.append(node)
+                stack[-1].inner += _outermost(inside)
+            continue
+        path = node.attributes["path"].as_string()
+        if not node.attributes["closes"].as_int():
+            stack.append(Call(path, graph, node))
+            continue
+        while stack[-1].path != path:  # Its forward raised, and its caller went on.
+            abandoned = stack.pop()
+            stack[-1].own_nodes += abandoned.own_nodes
+            stack[-1].inner += abandoned.inner
+        calls.append(stack.pop())
+        calls[-1].closing = node
+        if stack:
+            stack[-1].inner.append(calls[-1])
+    return calls
+
+
+def form_functions(model: ir.Model, selected: Mapping[str, Selected]) -> set[str]:
+    """Replace each recorded call, remove the marks, and return the paths of the modules that got one."""
+    calls = [call for call in recorded_calls(model.graph) if call.path in selected]
+    levels: dict[int, list[_Held]] = {}
+    for call in calls:
+        if _does_work(call, selected[call.path]):
+            levels.setdefault(call.height(), []).append(_Held(call, selected[call.path]))
+    holders = {held.holder for level in levels.values() for held in level}
+    remove_marks([node for node in nested_nodes(model.graph) if is_mark(node) and node not in holders])
+    model.opset_imports.pop(DOMAIN, None)
+
+    outliner = Outliner(model, separator=".")
+    for _, level in sorted(levels.items()):
+        places = {node: place for graph in nested_graphs(model.graph) for place, node in enumerate(graph)}
+        regions = [held.region(places) for held in level]
+        remove_marks([held.holder for held in level])
+        with proved(model):
+            made = outliner.outline(regions)
+        for held, region in zip(level, regions, strict=True):
+            held.call.own_nodes += [made[region]] if region in made else []
+    remove_dead([model.graph], Purity(model), list(model.graph.initializers.values()))
+    return {held.call.path for level in levels.values() for held in level}
+
+
+class _Held:
+    """A call's signature, held as the inputs of its closing mark.
+
+    Outlining an inner call replaces values and drops dead nodes. As inputs of a node, the signature's values
+    follow those replacements, and an argument that nothing else reads stays.
+    """
+
+    def __init__(self, call: Call, selected: Selected) -> None:
+        assert call.closing is not None
+        self.call, self.holder, self._selected = call, call.closing, selected
+        self._scope = _scope(call, selected)
+        arguments, results = _signature(call)
+        self._names, values = list(arguments), [*arguments.values(), *results]
+        self.holder.resize_inputs(len(values))
+        for index, value in enumerate(values):
+            self.holder.replace_input_with(index, value)
+
+    def region(self, places: Mapping[ir.Node, int]) -> Region:
+        call, selected = self.call, self._selected
+        values = [value for value in self.holder.inputs if value is not None]
+        arguments = dict(zip(self._names, values, strict=False))
+        signature = Signature(arguments, values[len(arguments) :], annotated_members(selected.module))
+        nodes = sorted((node for node in call.nodes() if node.graph is call.graph), key=places.__getitem__)
+        return Region(call.graph, self._scope, nodes, selected.name, selected.domain, signature)
+
+
+def _signature(call: Call) -> tuple[dict[str, ir.Value], list[ir.Value]]:
+    """Of a cache, only the tensors that the call reads or makes count, so that all layers are alike."""
+    nodes = set(call.nodes())
+    read = {value for node in nodes for value in operands(node)}
+    passed = shown_at(call.opening, ARGUMENT, STATE)
+    names, arguments = Names(), {}
+    for kind, name, value in passed:
+        if kind == ARGUMENT or value in read:
+            arguments[names.fresh(name if kind == ARGUMENT else _INDEX.sub("", name))] = value
+
+    returned = shown_at(call.closing, RESULT, RETURNED_STATE)
+    results = [value for kind, _, value in returned if kind == RESULT or value.producer() in nodes]
+    for _, _, value in shown_at(call.closing, ARGUMENT, STATE):
+        if value.producer() in nodes and value not in results:
+            results.append(value)
+    return arguments, results
+
+
+def _does_work(call: Call, selected: Selected) -> bool:
+    """Dropout in eval leaves at most an Identity. In a class that the user wrote and named, that counts."""
+    is_placeholder = selected.is_plugin or (selected.is_named and not selected.domain.startswith("torch."))
+    idle = ("Constant",) if is_placeholder else ("Constant", "Identity")
+    return any(node.domain != "" or node.op_type not in idle for node in call.nodes())
+
+
+def _scope(call: Call, selected: Selected) -> Scope:
+    scope = scope_of(call.opening)
+    if scope and scope[-1].path == call.path:
+        return scope
+    kind = type(selected.module)
+    return (*scope, Frame(call.path, f"{kind.__module__}.{kind.__qualname__}"))
+
+
+def _outermost(calls: Sequence[Call]) -> list[Call]:
+    inner = {inner for call in calls for inner in call.inner}
+    return [call for call in calls if call not in inner]

@@ -1,0 +1,160 @@
+"""Making each recorded call compute the sizes that it needs from its own arguments.
+
+torch.export computes a size once, from the graph's inputs or wherever it is first needed, and every later
+module reads it from there. Its symbolic shapes say which argument has the same size.
+"""
+
+import operator
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import torch
+from torch.fx import Node
+
+from onnxpass.exporter import torch_private
+from onnxpass.exporter.functions.markers import ARGUMENT, RESULT, STATE, mark, shown_by
+
+_SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+_COMMUTATIVE = (operator.add, operator.mul, torch.sym_max, torch.sym_min)
+
+
+class _Size(NamedTuple):
+    """`recipe` says how the call computes the size, in the same words for every call of one module."""
+
+    recipe: str
+    operand: Any
+
+
+def localize_sizes(module: torch.fx.GraphModule) -> None:
+    for inner in module.modules():
+        if any(node.target is mark for node in inner.graph.nodes):
+            _localize(inner.graph)
+
+
+def _localize(graph: torch.fx.Graph) -> None:
+    nodes = list(graph.nodes)
+    state_read = _state_read_by_calls(nodes)
+    scope = _Scope(None, None, [node for node in nodes if node.op == "placeholder"])
+    for node in nodes:
+        if node.target is mark:
+            tensors, _, labels, closes = node.args
+            shown = shown_by(labels, tensors)
+            if not closes:
+                # Another layer's cache has the right size too, but would become an input.
+                usable = [s.value for s in shown if s.kind == ARGUMENT]
+                usable += [s.value for s in shown if s.kind == STATE and s.value in state_read[node]]
+                scope = _Scope(scope, node, usable)
+            elif scope.parent is not None:
+                scope = scope.parent
+                scope.offer(s.value for s in shown if s.kind == RESULT)
+        elif _is_size(node) and not _is_arithmetic(node):
+            scope.own.add(node)
+        if node.op == "call_function" and not _is_size(node):
+            for size in filter(_is_size, node.all_input_nodes):
+                node.replace_input_with(size, scope.size(size, node).operand)
+
+
+class _Scope:
+    """One call, or the whole graph, and the sizes that it can read or has computed."""
+
+    def __init__(self, parent: "_Scope | None", start: Node | None, tensors: Iterable[Node]) -> None:
+        self.parent, self._start = parent, start
+        self.own: set[Node] = set()
+        self._axes: dict[Any, tuple[Node, int]] = {}
+        self._computed: dict[Any, _Size] = {}
+        self.offer(tensors)
+
+    def offer(self, tensors: Iterable[Node]) -> None:
+        for tensor in tensors:
+            for axis, size in enumerate(getattr(tensor.meta.get("val"), "shape", ())):
+                if isinstance(size, torch.SymInt) and not torch_private.expression(size).is_number:
+                    self._axes.setdefault(torch_private.expression(size), (tensor, axis))
+
+    def size(self, size: Node, reader: Node) -> _Size:
+        """The same number as `size`, computed as locally as can be, before `reader`."""
+        key = (
+            torch_private.expression(size.meta["val"]) if isinstance(size.meta["val"], torch.SymInt) else size
+        )
+        if key in self._axes:
+            return self._read(key, reader)
+        if key not in self._computed:
+            if _is_arithmetic(size):
+                self._computed[key] = self._copy(size, reader)
+            elif size in self.own or self.parent is None or self._start is None:
+                self._computed[key] = _Size(f"own {len(self._computed)}", size)
+            else:
+                solved = None if key is size else self._solve(key, size.meta["val"], reader)
+                self._computed[key] = solved or _Size("outer", self.parent.size(size, self._start).operand)
+        return self._computed[key]
+
+    def _read(self, key: Any, reader: Node) -> _Size:
+        if key.is_number:
+            return _Size(str(key), int(key))
+        if key not in self._computed:
+            tensor, axis = self._axes[key]
+            node = _insert(
+                torch.ops.aten.sym_size.int, (tensor, axis), tensor.meta["val"].shape[axis], reader
+            )
+            self._computed[key] = _Size(f"axis {list(self._axes).index(key)}", node)
+        return self._computed[key]
+
+    def _copy(self, size: Node, reader: Node) -> _Size:
+        parts = {operand: self.size(operand, reader) for operand in size.all_input_nodes}
+        args = list(size.args)
+        if size.target in _COMMUTATIVE:
+            args.sort(key=lambda arg: parts[arg].recipe if arg in parts else "~")
+        recipe = f"{size.target}{torch.fx.map_arg(args, lambda operand: parts[operand].recipe)}"
+        operands = torch.fx.map_arg(tuple(args), lambda operand: parts[operand].operand)
+        return _Size(recipe, _insert(size.target, operands, size.meta["val"], reader))
+
+    def _solve(self, symbol: Any, value: Any, reader: Node) -> _Size | None:
+        """From an axis of size `factor * symbol + rest`, where the call knows the factor and the rest."""
+        for total in self._axes if symbol.is_Symbol else ():
+            factor = total.coeff(symbol)
+            rest = total - factor * symbol
+            if factor == 0 or not all(term.is_Integer or term in self._axes for term in (factor, rest)):
+                continue
+            if symbol in rest.free_symbols | factor.free_symbols:
+                continue
+            result = self._read(total, reader)
+            for function, term, neutral in ((operator.sub, rest, 0), (operator.floordiv, factor, 1)):
+                if term != neutral:
+                    other = self._read(term, reader)
+                    node = _insert(function, (result.operand, other.operand), value, reader)
+                    result = _Size(f"{function}({result.recipe}, {other.recipe})", node)
+            return result
+        return None
+
+
+def _state_read_by_calls(nodes: list[Node]) -> dict[Node, set[Node]]:
+    """For each opening mark, the tensors whose data the call reads."""
+    reads: dict[Node, set[Node]] = {}
+    stack: list[set[Node]] = [set()]
+    for node in nodes:
+        if node.target is not mark:
+            stack[-1].update(() if _is_size(node) else node.all_input_nodes)
+        elif not node.args[3]:
+            stack.append(reads.setdefault(node, set()))
+        elif len(stack) > 1:
+            inner = stack.pop()
+            stack[-1].update(inner)
+    return reads
+
+
+def _is_size(node: Node) -> bool:
+    return isinstance(node.meta.get("val"), _SYMBOLIC)
+
+
+def _is_arithmetic(node: Node) -> bool:
+    operands = node.all_input_nodes
+    return node.op == "call_function" and bool(operands) and not node.kwargs and all(map(_is_size, operands))
+
+
+def _insert(target: Callable[..., Any], args: tuple[Any, ...], value: Any, reader: Node) -> Node:
+    with reader.graph.inserting_before(reader):
+        node = reader.graph.call_function(target, args)
+    node.meta.update(
+        {key: reader.meta[key] for key in ("nn_module_stack", "stack_trace") if key in reader.meta}
+    )
+    node.meta["val"] = value
+    return node

@@ -1,0 +1,122 @@
+"""Recording each call's true signature during capture.
+
+Hooks show a call's tensors to an op that returns nothing of use, once before `forward` and once after. The
+model never reads the op's result, so it cannot change what the model computes, even through in-place edits.
+The hooks keep no state, which lets them run inside `torch.cond` and under strict capture.
+"""
+
+import inspect
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import onnx_ir as ir
+import torch
+
+from onnxpass.exporter import torch_private
+from onnxpass.exporter.inputs import trees
+
+DOMAIN, MARK = "onnxpass.export", "Mark"
+# What a shown tensor is: in the arguments or in the result, each either plainly or inside an object.
+ARGUMENT, STATE, RESULT, RETURNED_STATE = "a", "s", "r", "o"
+
+_library = torch.library.Library("onnxpass", "FRAGMENT")
+_library.define(
+    "mark(Tensor[] tensors, str path, str labels, int closes) -> Tensor", alias_analysis="CONSERVATIVE"
+)
+_library.impl("mark", lambda *_: torch.empty(0), "CompositeExplicitAutograd")
+torch.library.register_fake("onnxpass::mark", lambda *_: torch.empty(0), lib=_library)
+mark = torch.fx.node.has_side_effect(torch.ops.onnxpass.mark.default)
+
+
+class Shown(NamedTuple):
+    kind: str
+    name: str
+    value: Any
+
+
+def shown_by(labels: str, values: Sequence[Any]) -> list[Shown]:
+    return [Shown(label[0], label[1:], v) for label, v in zip(labels.split("\n"), values, strict=False)]
+
+
+def translate_mark(tensors: Sequence[ir.Value], path: str, labels: str, closes: int) -> ir.Value:
+    attributes = [
+        ir.AttrString("path", path),
+        ir.AttrString("labels", labels),
+        ir.AttrInt64("closes", closes),
+    ]
+    return torch_private.emit(ir.Node(DOMAIN, MARK, tensors, attributes))[0]
+
+
+def is_mark(node: ir.Node) -> bool:
+    return node.op_type == MARK and node.domain == DOMAIN
+
+
+def remove_marks(marks: Sequence[ir.Node]) -> None:
+    for node in marks:
+        if node.graph is not None:
+            node.graph.remove(node, safe=True)
+
+
+def record_calls(
+    modules: Mapping[str, torch.nn.Module], plugins: Sequence[str] = (), sink: list[Any] | None = None
+) -> None:
+    """Inside `preserved`: hook the modules. `sink` collects the marks, for a tracer that would drop them."""
+    for path, module in modules.items():
+        hooks = _Hooks(path, module, path in plugins, sink)
+        # Inside the user's own hooks, so that these see what `forward` sees.
+        module.register_forward_pre_hook(hooks.enter, with_kwargs=True)
+        module.register_forward_hook(hooks.leave, with_kwargs=True, prepend=True)
+
+
+class Arguments:
+    """Names a call's arguments and puts them in `forward`'s order. Dynamo cannot trace `Signature.bind`."""
+
+    def __init__(self, module: torch.nn.Module) -> None:
+        try:
+            parameters = list(inspect.signature(module.forward).parameters.values())
+        except (TypeError, ValueError):
+            parameters = []
+        self._positional = [
+            p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)
+        ]
+        self._keywords = [p.name for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
+        self._rest = next((p.name for p in parameters if p.kind is p.VAR_POSITIONAL), "args")
+
+    def tensors(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[trees.Leaf]:
+        named = dict(zip(self._positional, args, strict=False))
+        named[self._rest + "*"] = tuple(args[len(self._positional) :])
+        for name in [*self._keywords, *sorted(kwargs)]:
+            if name in kwargs:
+                named[name] = kwargs[name]
+        return trees.tensors(named)
+
+
+class _Hooks:
+    def __init__(self, path: str, module: torch.nn.Module, is_plugin: bool, sink: list[Any] | None) -> None:
+        self._path, self._arguments, self._is_plugin, self._sink = path, Arguments(module), is_plugin, sink
+
+    def enter(self, module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self._show(self._arguments.tensors(args, kwargs), [], closes=0)
+
+    def leave(
+        self, module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any
+    ) -> Any:
+        arguments = self._arguments.tensors(args, kwargs)
+        if self._is_plugin:
+            # A placeholder that returns an argument must still have a result of its own.
+            returned = [r for r in trees.tensors(result) if any(r.value is a.value for a in arguments)]
+            if copies := {r.path: r.value.clone() for r in returned if not r.is_state}:
+                result = trees.rebuild(result, copies)
+        self._show(arguments, trees.tensors(result), closes=1)
+        return result
+
+    def _show(self, arguments: list[trees.Leaf], results: list[trees.Leaf], *, closes: int) -> None:
+        labels = [(STATE if leaf.is_state else ARGUMENT) + _name(leaf) for leaf in arguments]
+        labels += [RETURNED_STATE if leaf.is_state else RESULT for leaf in results]
+        shown = mark([leaf.value for leaf in (*arguments, *results)], self._path, "\n".join(labels), closes)
+        if self._sink is not None:
+            self._sink.append(shown)
+
+
+def _name(leaf: trees.Leaf) -> str:
+    return ".".join([str(key).replace("*", "").replace("\n", " ") for key in leaf.path])

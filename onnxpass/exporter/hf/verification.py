@@ -1,0 +1,175 @@
+"""Driving the exported parts as a user would, and comparing with the whole model in PyTorch."""
+
+import contextlib
+import dataclasses
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+import torch
+
+from onnxpass.errors import InputError, did_you_mean, one_line
+from onnxpass.exporter.hf.inputs import Maker, Tensors
+from onnxpass.exporter.hf.parts import FIRST_LOGITS, LATER_LOGITS, Plan, Run
+from onnxpass.exporter.verify.eager import as_array
+from onnxpass.verifier import Baseline
+from onnxpass.verifier.compare import Array, check_settings, compare, severity
+from onnxpass.verifier.inputs import read_npz
+from onnxpass.verifier.report import Comparison, OutputComparison, Verification
+from onnxpass.verifier.runtime import FilePath, Runtime, RuntimeFailure, Session
+from onnxpass.verifier.subject import Subject
+
+# PyTorch and onnxruntime share no kernel, so they differ more than two graphs in one runtime do.
+_RTOL = {torch.float32: 3e-3, torch.float16: 5e-2, torch.bfloat16: 0.2}
+_NO_KERNEL = "Could not find an implementation"
+_AGAINST_FLOAT32 = "{}: compared with the same weights run in float32, since PyTorch rounds too"
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Checker:
+    """The options are those of `onnxpass.verify`, but `inputs` are arguments of the model's `forward`."""
+
+    inputs: Mapping[str, Any] | FilePath | None = None
+    dims: Mapping[str, int] = dataclasses.field(default_factory=dict)
+    seed: int = 0
+    atol: float | None = None
+    rtol: float | None = None
+    provider: str | None = None
+    custom_ops: Iterable[FilePath] = ()
+
+    def __post_init__(self) -> None:
+        check_settings(atol=self.atol, rtol=self.rtol, seed=self.seed)
+        Runtime(self.provider, self.custom_ops)  # To refuse before the export, and not after.
+
+    def samples(self, plan: Plan) -> list[Tensors]:
+        for name, size in self.dims.items():
+            if name not in plan.trials[0] or size < 1:
+                hint = did_you_mean(name, plan.trials[0].keys() - {name})
+                raise InputError(f"--dim takes a size from 1 for one of {', '.join(plan.trials[0])}{hint}")
+        maker = Maker(plan.model, self.seed)
+        made = [plan.sample(maker, {**sizes, **self.dims}) for sizes in plan.trials]
+        if self.inputs is None:
+            return made
+        given = self.inputs if isinstance(self.inputs, Mapping) else read_npz(self.inputs)
+        if given.keys() != made[0].keys():
+            raise InputError(f"--inputs needs exactly the arrays {', '.join(made[0])}")
+        return [{name: torch.as_tensor(given[name]).to(like.dtype) for name, like in made[0].items()}]
+
+    def check(self, plan: Plan, samples: list[Tensors], models: Mapping[str, ir.Model]) -> Verification:
+        shapes = tuple({name: tuple(tensor.shape) for name, tensor in sample.items()} for sample in samples)
+        try:
+            expected = [plan.expected(sample) for sample in samples]
+        except (RuntimeError, ValueError, IndexError) as error:
+            reason = f"PyTorch cannot run the model on these inputs: {one_line(error)}"
+            return Verification(verdict="could not verify", reason=reason, samples=shapes)
+        if not all(tensor.numel() for results in expected for tensor in results.values()):
+            reason = "the inputs are too short to give every result; use longer --inputs"
+            return Verification(verdict="could not verify", reason=reason, samples=shapes)
+        if not all(tensor.isfinite().any() for results in expected for tensor in results.values()):
+            reason = "PyTorch's own results hold no finite number; try --inputs, or a wider --dtype"
+            return Verification(verdict="could not verify", reason=reason, samples=shapes)
+        subjects = {name: Subject(model, self.seed) for name, model in models.items()}
+        for name, subject in subjects.items():
+            if subject.objection:
+                reason = f"the ONNX checker rejects {name}.onnx: {subject.objection}"
+                return Verification(verdict="different", reason=reason)
+        try:
+            with self._opened(models, subjects) as run:
+                results = [plan.actual(run, *pair) for pair in zip(samples, expected, strict=True)]
+            actual = [{name: found[name] for name in expected[0]} for found in results]
+        except KeyError as error:
+            reason = f"a pass has renamed or removed {error}; rename with --rename"
+            return Verification(verdict="different", reason=reason, samples=shapes)
+        except RuntimeFailure as error:
+            verdict: Any = "could not verify" if _NO_KERNEL in str(error) else "different"
+            return Verification(verdict=verdict, reason=f"onnxruntime failed: {error}", samples=shapes)
+        except (RuntimeError, IndexError) as error:
+            reason = f"the parts' results do not fit together: {one_line(error)}"
+            return Verification(verdict="different", reason=reason, samples=shapes)
+
+        notes = []
+        worst = self._compare(expected, actual, plan.model.dtype)
+        is_default = self.atol is None and self.rtol is None
+        # Each side's rounding can be within the tolerance, and their sum beyond it. An overflow still counts.
+        doubtful = [name for name, output in worst.items() if not (output.close or output.nan_mismatches)]
+        if doubtful and is_default and plan.model.dtype in (torch.float16, torch.bfloat16):
+            with contextlib.suppress(RuntimeError):
+                again = self._compare(_in_float32(plan, samples, expected), actual, plan.model.dtype)
+                if passed := [name for name in doubtful if again[name].close]:
+                    worst |= {name: again[name] for name in passed}
+                    notes.append(_AGAINST_FLOAT32.format(", ".join(passed)))
+        wrong = [name for name, output in worst.items() if not output.close]
+        return Verification(
+            verdict="different" if wrong else "equal",
+            reason=f"PyTorch gives other numbers for {', '.join(wrong)}" if wrong else None,
+            identical=all(output.identical for output in worst.values()),
+            outputs=tuple(worst.values()),
+            notes=tuple(notes),
+            samples=shapes,
+        )
+
+    def _compare(
+        self, expected: list[Tensors], actual: list[Tensors], dtype: torch.dtype
+    ) -> dict[str, OutputComparison]:
+        """The worst comparison of each output."""
+        rtol = _RTOL.get(dtype) if self.rtol is None else self.rtol
+        worst: dict[str, OutputComparison] = {}
+        for index, (old, new) in enumerate(zip(expected, actual, strict=True)):
+            for name, tensor in old.items():
+                found = compare(as_array(tensor), as_array(new[name]), atol=self.atol, rtol=rtol)
+                if found.close and self.atol is None and name in (FIRST_LOGITS, LATER_LOGITS):
+                    found = _held_to_spread(found, tensor, new[name])
+                output = OutputComparison(name=name, sample=index, **dataclasses.asdict(found))
+                worst[name] = max(worst.get(name, output), output, key=severity)
+        return worst
+
+    def check_new_interface(self, old: ir.Model, new: ir.Model) -> Verification:
+        """For a part that can no longer be driven by its names, or at every size."""
+        options = {name: getattr(self, name) for name in ("seed", "atol", "rtol", "provider", "custom_ops")}
+        return Baseline(old, **options).check(new, same_interface=False)
+
+    @contextlib.contextmanager
+    def _opened(self, models: Mapping[str, ir.Model], subjects: Mapping[str, Subject]) -> Iterator[Run]:
+        runtime, sessions = Runtime(self.provider, self.custom_ops), dict[str, Session]()
+
+        def run(part: str, tensors: Tensors) -> Tensors:
+            names = {value.name for value in models[part].graph.inputs}
+            feeds = {name: as_array(tensor.contiguous()) for name, tensor in tensors.items() if name in names}
+            return {name: _as_tensor(array) for name, array in sessions[part].run(feeds).items()}
+
+        with contextlib.ExitStack() as stack:
+            sessions.update(
+                {name: stack.enter_context(part.open(runtime)) for name, part in subjects.items()}
+            )
+            yield run
+
+
+def _in_float32(plan: Plan, samples: list[Tensors], like: list[Tensors]) -> list[Tensors]:
+    """What the same weights give without rounding on the way, in the types of `like`."""
+    dtype, model = plan.model.dtype, plan.model
+    originals = [(w, w.data) for w in (*model.parameters(), *model.buffers()) if w.dtype == dtype]
+    try:
+        for weight, data in originals:
+            weight.data = data.float()
+        wide = ({name: x.float() if x.dtype == dtype else x for name, x in s.items()} for s in samples)
+        results = [plan.expected(sample) for sample in wide]
+    finally:
+        for weight, data in originals:
+            weight.data = data
+    return [{n: new[n].to(x.dtype) for n, x in old.items()} for old, new in zip(like, results, strict=True)]
+
+
+def _held_to_spread(found: Comparison, old: torch.Tensor, new: torch.Tensor) -> Comparison:
+    """A token's logits can share an offset many times their spread, which widens a relative tolerance."""
+    error, spread = (logits.std(-1) for logits in (new.double() - old.double(), old.double()))
+    if not (is_off := error > found.rtol * spread).any():
+        return found
+    mismatch = f"off by {(error / spread)[is_off].max():.2g} of their spread"
+    return dataclasses.replace(found, close=False, mismatch=mismatch)
+
+
+def _as_tensor(array: Array) -> torch.Tensor:
+    if array.dtype.name == "bfloat16":
+        return torch.from_numpy(array.astype(np.float32)).bfloat16()
+    return torch.from_numpy(array.copy())

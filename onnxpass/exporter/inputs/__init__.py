@@ -1,0 +1,1 @@
+"""The user's arguments: the example, its names and its dynamic axes."""

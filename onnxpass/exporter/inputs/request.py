@@ -1,0 +1,48 @@
+"""What `export` was asked for, checked and in one form."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import onnx_ir as ir
+
+from onnxpass.exporter.functions.selection import Selected
+from onnxpass.exporter.inputs.example import Example, Input
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Request:
+    """`training` is the mode to export in, or None for the module's own."""
+
+    model: Any
+    example: Example
+    output_axes: Mapping[str, Mapping[int, str]]
+    selected: Mapping[str, Selected]
+    opset: int
+    custom_opsets: Mapping[str, int]
+    translations: Mapping[Any, Callable[..., Any]]
+    training: bool | None
+    dynamo: bool
+    fallback: bool
+    script_options: Mapping[str, Any]
+
+    @property
+    def plugins(self) -> list[str]:
+        return [path for path, selected in self.selected.items() if selected.is_plugin]
+
+
+@dataclasses.dataclass
+class Traced:
+    """An unoptimized model that still holds the marks of the recorded calls.
+
+    Attributes:
+        inputs: The example's leaves that are the model's inputs, in order.
+        capture: "non-strict", "strict", "torchscript" or "exported-program".
+        fixed: The axes that were asked to be dynamic and that the model fixed, with their sizes.
+    """
+
+    model: ir.Model
+    inputs: list[Input]
+    capture: str
+    exported_program: Any = None
+    fixed: Mapping[str, int] = dataclasses.field(default_factory=dict)

@@ -1,0 +1,138 @@
+"""The example at other sizes: larger than 1 for capture, and larger or 1 for verification."""
+
+import itertools
+from collections.abc import Container, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import onnx_ir as ir
+import torch
+
+from onnxpass.exporter.inputs import trees
+from onnxpass.exporter.inputs.example import Axis, Example
+
+Sizes = dict[str, int]
+
+# Searching for sums, or for the one axis that cannot move, takes a power of the number of axes.
+_MAX_SEARCHED_AXES = 8
+
+
+class Sum(NamedTuple):
+    """A size that follows from others: a constant, plus a multiple of each."""
+
+    constant: int
+    factors: dict[str, int]
+
+    def of(self, sizes: Mapping[str, Any]) -> Any:
+        return sum([factor * sizes[name] for name, factor in self.factors.items()], self.constant)
+
+
+class Resizer:
+    """Changes the sizes of the example's dynamic axes, and keeps related ones in step.
+
+    Attributes:
+        sizes: The example's size for each axis name.
+        declared: The axes whose names are sums of other names, such as `past + sequence`.
+    """
+
+    def __init__(self, example: Example, fixed: Container[str] = ()) -> None:
+        self._example = example
+        self.axes: dict[str, Axis] = {}
+        self.sizes: Sizes = {}
+        inner = set()
+        for leaf in example.inputs:
+            for index, axis in ((i, axis) for i, axis in leaf.axes.items() if axis.name not in fixed):
+                self.axes.setdefault(axis.name, axis)
+                self.sizes[axis.name] = leaf.value.shape[index]
+                inner |= {axis.name} if index else set()
+        self.declared = {name: total for name in self.sizes if (total := _declared_sum(name, self.sizes))}
+        free = [name for name in self.sizes if name in inner and name not in self.declared]
+        self._guessed = _guessed_sums(free, self.sizes) if len(free) <= _MAX_SEARCHED_AXES else {}
+
+    def for_capture(self) -> list[Sizes]:
+        """What to try, in order. PyTorch treats 0 and 1 as special, so those sizes grow to 2 if they can."""
+        small = [name for name, size in self.sizes.items() if size < 2 and name not in self.declared]
+        groups = [small]
+        if 1 < len(small) <= _MAX_SEARCHED_AXES:
+            groups += [[name for name in small if name != kept] for kept in small]
+        grown = [
+            self.changed(dict.fromkeys(group, 2), guess=guess) for group in groups for guess in (True, False)
+        ]
+        return _distinct([*grown, self.sizes])
+
+    def larger(self) -> list[Sizes]:
+        """What to try, in order. Doubling keeps sums and multiples, so most models accept it."""
+        sizes = self.sizes.items()
+        tries = [
+            self.changed({name: 2 * size + 1 + rank for rank, (name, size) in enumerate(sizes)}),
+            self.changed({name: max(2 * size, 2) for name, size in sizes}),
+            self.changed({name: size + self.axes[name].step for name, size in sizes}),
+        ]
+        tries += [self.changed({name: max(2 * size, 2)}) for name, size in self._searched()]
+        return [sizes for sizes in _distinct(tries) if sizes != self.sizes]
+
+    def ones(self) -> list[Sizes]:
+        """All axes at size 1, then each alone."""
+        alone = [self.changed({name: 1}) for name, _ in self._searched()]
+        return [s for s in _distinct([self.changed(dict.fromkeys(self.sizes, 1)), *alone]) if s != self.sizes]
+
+    def values(self, sizes: Sizes) -> dict[trees.Path, Any]:
+        """Copies of the example's tensors, cut or repeated to size, so that ids and masks stay valid."""
+        values = {}
+        for leaf in self._example.inputs:
+            if leaf.is_tensor:
+                tensor = leaf.value.detach()
+                for index, axis in leaf.axes.items():
+                    tensor = _resized(tensor, index, sizes.get(axis.name, tensor.shape[index]))
+                values[leaf.path] = tensor.clone(memory_format=torch.contiguous_format)
+        return values
+
+    def _searched(self) -> Iterator[tuple[str, int]]:
+        return itertools.islice(self.sizes.items(), _MAX_SEARCHED_AXES)
+
+    def changed(self, changes: Sizes, *, guess: bool = True) -> Sizes:
+        """The example's sizes with these changes, as near as the axes' ranges allow."""
+        sizes = dict(self.sizes)
+        for name, size in changes.items():
+            axis = self.axes[name]
+            size = max(axis.least, size if axis.most is None else min(size, axis.most))
+            sizes[name] = size + (self.sizes[name] - size) % axis.step
+        for name, total in ((self._guessed if guess else {}) | self.declared).items():
+            if all(term in sizes for term in total.factors):
+                sizes[name] = total.of(sizes)
+        return sizes
+
+
+def _declared_sum(name: str, sizes: Sizes) -> Sum | None:
+    if name.isidentifier():
+        return None
+    try:
+        dimension = ir.SymbolicDim(name)
+        zero = dict.fromkeys(sorted(dimension.free_symbols()), 0)
+        constant = int(dimension.evaluate(zero))  # type: ignore[arg-type]
+        total = Sum(constant, {t: int(dimension.evaluate(zero | {t: 1})) - constant for t in zero})  # type: ignore[arg-type]
+        return total if total.factors and total.of(sizes) == sizes[name] else None
+    except (ValueError, TypeError, KeyError, ZeroDivisionError):  # A name is free text.
+        return None
+
+
+def _guessed_sums(names: list[str], sizes: Sizes) -> dict[str, Sum]:
+    """Axes that look like the sum of two others, as an attention mask's is of the past and the new tokens."""
+    sums = {}
+    ascending = sorted(names, key=sizes.__getitem__)
+    for rank, name in enumerate(ascending):
+        for first, second in itertools.combinations(ascending[:rank], 2):
+            if sizes[first] + sizes[second] == sizes[name]:
+                sums[name] = Sum(0, {first: 1, second: 1})
+    return sums
+
+
+def _resized(tensor: torch.Tensor, axis: int, size: int) -> torch.Tensor:
+    if tensor.shape[axis] == size:
+        return tensor
+    if tensor.shape[axis] == 0:
+        return tensor.new_ones([*tensor.shape[:axis], size, *tensor.shape[axis + 1 :]])
+    return tensor.index_select(axis, torch.arange(size, device=tensor.device) % tensor.shape[axis])
+
+
+def _distinct(tries: list[Sizes]) -> list[Sizes]:
+    return list({tuple(sizes.values()): sizes for sizes in tries}.values())

@@ -1,0 +1,1 @@
+"""From PyTorch operators to ONNX nodes."""

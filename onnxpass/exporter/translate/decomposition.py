@@ -1,0 +1,83 @@
+"""Rewriting a captured program into functional ops that all have a translation."""
+
+import contextlib
+import contextvars
+import dataclasses
+import operator
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from onnxpass.exporter import torch_private
+from onnxpass.exporter.translate.operators import Operators
+
+aten = torch.ops.aten
+
+# It rewrites a program in place, and returns whether that sufficed.
+Shortcut = Callable[[Any, Operators], bool]
+_shortcut = contextvars.ContextVar[Shortcut | None]("shortcut", default=None)
+
+_DROPOUTS = (
+    aten.dropout.default,
+    aten.feature_dropout.default,
+    aten.alpha_dropout.default,
+    aten.feature_alpha_dropout.default,
+)
+
+
+def decompose(program: Any, operators: Operators) -> Any:
+    def rewrite(program: Any) -> Any:
+        is_done = (shortcut := _shortcut.get()) is not None and shortcut(program, operators)
+        return program if is_done else program.run_decompositions(dict(operators.decompositions))
+
+    _alias_idle_dropouts(program.graph_module)
+    program = torch_private.decompose(program, operators.registry, rewrite)
+    for module in program.graph_module.modules():
+        _round_sizes_down(module.graph)
+    _follow_the_outputs(program)
+    return program
+
+
+@contextlib.contextmanager
+def decomposing_by(shortcut: Shortcut) -> Iterator[None]:
+    """Offer each program to the shortcut before torch's full decomposition."""
+    token = _shortcut.set(shortcut)
+    try:
+        with torch_private.without_fake_cache():
+            yield
+    finally:
+        _shortcut.reset(token)
+
+
+def _alias_idle_dropouts(module: torch.fx.GraphModule) -> None:
+    """An idle dropout returns its input itself. torch exports a copy, which loses later in-place edits."""
+    schemas = (torch_private.schema_of(node.target) for node in module.graph.nodes)
+    if not any(schema is not None and schema.is_mutable for schema in schemas):
+        return
+    for node in module.graph.nodes:
+        if node.target in _DROPOUTS and len(node.args) == 3 and (not node.args[2] or node.args[1] == 0):
+            node.target, node.args = aten.alias.default, node.args[:1]
+    module.recompile()
+
+
+def _follow_the_outputs(program: Any) -> None:
+    """Type promotion casts a float16 result back from float32, but leaves the signature as it was."""
+    results = program.graph.output_node().args[0]
+    for spec, result in zip(program.graph_signature.output_specs, results, strict=True):
+        if isinstance(result, torch.fx.Node):
+            spec.arg = dataclasses.replace(spec.arg, name=result.name)
+
+
+def _round_sizes_down(graph: torch.fx.Graph) -> None:
+    """ONNX's Div rounds toward zero, which breaks `-(-n // 4)`. So `a // b` becomes `(a - a % b) // b`."""
+    for node in graph.find_nodes(op="call_function", target=operator.floordiv):
+        dividend, divisor = node.args
+        a, b = torch.fx.map_arg(node.args, lambda operand: operand.meta["val"])
+        if isinstance(node.meta["val"], torch.SymInt) and not statically_known_true((a >= 0) & (b >= 0)):
+            with graph.inserting_before(node):
+                rest = graph.call_function(operator.mod, (dividend, divisor))
+                multiple = graph.call_function(operator.sub, (dividend, rest))
+            rest.meta, multiple.meta = node.meta | {"val": a % b}, node.meta | {"val": a - a % b}
+            node.args = multiple, divisor

@@ -1,0 +1,91 @@
+"""Corrections for whole kinds of argument, which come before those of each op."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from onnxpass.exporter.translate.operators.tables import aten, corrects_each, refuses
+
+_PER_AXIS = ("kernel_size", "stride", "padding", "dilation", "output_padding")
+_RANKS = {
+    op: rank
+    for rank in (2, 3)
+    for name in ("avg_pool{}d", "max_pool{}d", "max_pool{}d_with_indices", "conv{}d")
+    for op in [getattr(aten, name.format(rank)).default]
+}
+
+
+def _spread(op: Any, options: dict[str, Any]) -> dict[str, Any]:
+    rank = _RANKS.get(op) or options["weight"].ndim - 2
+    return {name: [*options[name]] * rank for name in _PER_AXIS if len(options.get(name, ())) == 1 < rank}
+
+
+@corrects_each(*_RANKS, aten.convolution.default, when=lambda call: _spread(call.op, dict(vars(call))))
+def _with_one_number_for_each_axis(op: Any, x: Tensor, **options: Any) -> Any:
+    """PyTorch takes `[2]` for `[2, 2]`."""
+    return op(x, **options | _spread(op, options))
+
+
+def _is_scalar(call: Any) -> bool:
+    return not call.x.ndim
+
+
+@corrects_each(
+    *(aten.all.dim, aten.amax.default, aten.amin.default, aten.linalg_vector_norm.default),
+    *(aten.max.dim, aten.min.dim, aten.prod.dim_int, aten.topk.default),
+    when=_is_scalar,
+)
+def _along_the_axis_of_a_scalar(op: Any, x: Tensor, **options: Any) -> Any:
+    """PyTorch lets a scalar have the axes 0 and -1, and ONNX does not."""
+    result = op(x.reshape(1), **options)
+    return result.reshape(()) if isinstance(result, Tensor) else tuple(y.reshape(()) for y in result)
+
+
+refuses(
+    aten.nonzero.default,
+    when=_is_scalar,
+    because="ONNX's NonZero needs an axis",
+    way_out="call it on `x.reshape(1)`",
+)
+
+
+def _computes_in_bool(call: Any) -> bool:
+    operands = [getattr(call, name, call.x) for name in ("other", "min", "max")]
+    return all(torch.result_type(call.x, operand) is torch.bool for operand in operands)
+
+
+@corrects_each(
+    *(aten.add.Tensor, aten.clamp_max.Tensor, aten.clamp_min.Tensor, aten.isclose.default, aten.sort.default),
+    *(aten.amax.default, aten.amin.default, aten.max.default, aten.min.default, aten.max.dim, aten.min.dim),
+    *(aten.scatter_add.default, aten.scatter_reduce.two),
+    when=_computes_in_bool,
+)
+def _in_integers(op: Any, x: Tensor, **options: Any) -> Any:
+    """ONNX neither adds nor orders booleans."""
+
+    def widened(value: Any) -> Any:
+        is_flags = isinstance(value, Tensor) and value.dtype is torch.bool
+        return value.int() if is_flags else value
+
+    result = op(x.int(), **{name: widened(value) for name, value in options.items()})
+    return result.bool() if isinstance(result, Tensor) else (result[0].bool(), result[1])
+
+
+@corrects_each(
+    *(aten.add.Scalar, aten.sub.Scalar, aten.mul.Scalar),
+    when=lambda call: isinstance(call.other, torch.SymInt | torch.SymFloat),
+)
+def _with_a_dynamic_number(op: Any, x: Tensor, other: Any, **options: Any) -> Any:
+    """These translations make a constant of the number."""
+    return op.overloadpacket.Tensor(x, other, **options)
+
+
+@corrects_each(
+    *(aten.scatter_add.default, aten.scatter_reduce.two, aten.index_put.default),
+    when=lambda call: call.x.dtype in (torch.float16, torch.bfloat16) and getattr(call, "accumulate", True),
+)
+def _accumulating_in_float32(op: Any, x: Tensor, **options: Any) -> Any:
+    """onnxruntime's scatters cannot combine half-precision numbers."""
+    sources = {name: options[name].float() for name in ("src", "values") if name in options}
+    return op(x.float(), **options | sources).to(x.dtype)

@@ -1,0 +1,1 @@
+"""Checks of an export, against the ONNX checker and against PyTorch."""

@@ -1,0 +1,173 @@
+"""Comparing the exported model with the eager module, and finding the first module that differs."""
+
+import collections
+import dataclasses
+import functools
+import itertools
+import logging
+import warnings
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import onnx_ir as ir
+import torch
+
+from onnxpass.errors import OnnxPassError, VerificationError, one_line
+from onnxpass.exporter import finishing
+from onnxpass.exporter.capture.flat_module import as_tensor
+from onnxpass.exporter.capture.module_state import preserved
+from onnxpass.exporter.capture.strategies import trace
+from onnxpass.exporter.errors import module_label
+from onnxpass.exporter.functions import selection
+from onnxpass.exporter.functions.from_markers import recorded_calls, shown_at
+from onnxpass.exporter.functions.markers import RESULT
+from onnxpass.exporter.inputs import trees
+from onnxpass.exporter.inputs.request import Request, Traced
+from onnxpass.exporter.inputs.resizing import Resizer, Sizes
+from onnxpass.exporter.verify.eager import as_array, run_eagerly
+from onnxpass.exporter.warning import warn
+from onnxpass.verifier.compare import Array, compare
+from onnxpass.verifier.report import Comparison
+from onnxpass.verifier.runtime import ModelOrPath, Runtime, RuntimeFailure
+
+logger = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Trial:
+    """One set of inputs, and what PyTorch makes of it."""
+
+    label: str
+    values: dict[trees.Path, Any]
+    expected: list[Array]
+
+
+def verify_export(saved: ModelOrPath, traced: Traced, request: Request, steps: finishing.Finish) -> None:
+    is_program = isinstance(request.model, torch.export.ExportedProgram)
+    module = request.model.module() if is_program else request.model
+    trials = _trials(
+        module, request, Resizer(request.example, traced.fixed), None if is_program else request.training
+    )
+    names = [value.name or "" for value in traced.model.graph.outputs]
+    try:
+        with Runtime().open(saved) as session:
+            for trial in trials:
+                logger.info("verifying %s", trial.label)
+                try:
+                    results = session.run(_feeds(traced, trial))
+                except RuntimeFailure as error:
+                    raise VerificationError(
+                        f"{trial.label}, PyTorch runs and the model fails: {error}"
+                    ) from None
+                if difference := _difference(names, trial.expected, [results[name] for name in names]):
+                    culprit = None if is_program else _first_module_that_differs(request, steps, trial)
+                    place = f"; the first module whose output differs is {culprit}" if culprit else ""
+                    raise VerificationError(
+                        f"{trial.label}, the model differs from PyTorch in {difference}{place}"
+                    )
+    except RuntimeFailure as error:
+        raise VerificationError(
+            f"onnxruntime cannot load the model, so it is not verified: {error}; a custom op or a plugin "
+            "without a body needs an implementation"
+        ) from None
+
+
+def _trials(module: Any, request: Request, resizer: Resizer, training: bool | None) -> list[_Trial]:
+    def run(sizes: Sizes) -> _Trial:
+        values, where = resizer.values(sizes), ", ".join(f"{name}={size}" for name, size in sizes.items())
+        expected = run_eagerly(module, request.example, resizer.values(sizes), training)
+        return _Trial("on the example" if sizes == resizer.sizes else f"at {where}", values, expected)
+
+    def accepted(tries: list[Sizes]) -> Iterator[_Trial]:
+        for sizes in tries:
+            try:
+                yield run(sizes)
+            except Exception as error:
+                logger.info("the module rejects %s: %s", sizes, one_line(error))
+
+    try:
+        trials = [run(resizer.sizes)]
+    except Exception as error:
+        raise VerificationError(
+            f"PyTorch cannot run the example, so nothing is verified: {one_line(error)}"
+        ) from error
+    larger, ones = resizer.larger(), resizer.ones()
+    at_larger = list(itertools.islice(accepted(larger), 1))
+    at_one = list(accepted(ones[:1])) or list(accepted(ones[1:]))
+    for what, tries, found in (("a larger size", larger, at_larger), ("size 1", ones, at_one)):
+        if tries and not found:
+            warn(f"the model is not verified at {what}, which the module itself rejects")
+    return [*trials, *at_larger, *at_one]
+
+
+def _feeds(traced: Traced, trial: _Trial) -> dict[str, Array]:
+    """By position, since a pass may have renamed the inputs."""
+    pairs = zip(traced.model.graph.inputs, traced.inputs, strict=False)
+    return {
+        value.name or "": as_array(as_tensor(trial.values.get(leaf.path, leaf.value)))
+        for value, leaf in pairs
+    }
+
+
+def _difference(names: Sequence[str], expected: Sequence[Array], actual: Sequence[Array]) -> str | None:
+    if len(expected) != len(actual):
+        return f"the number of outputs: {len(actual)} for {len(expected)}"
+    for name, old, new in zip(names, expected, actual, strict=True):
+        if not (comparison := compare(old, new)).close:
+            return f"output {name!r} ({_describe(comparison)})"
+    return None
+
+
+def _describe(comparison: Comparison) -> str:
+    if comparison.nan_mismatches:
+        return f"{comparison.nan_mismatches} elements are NaN or infinite on one side only"
+    return comparison.mismatch or f"by up to {comparison.max_abs_error:.3g}"
+
+
+def _first_module_that_differs(request: Request, steps: finishing.Finish, trial: _Trial) -> str | None:
+    """Export again with every module's results as outputs, and compare them in the order of their return."""
+    modules = {path: selected.module for path, selected in selection.select(request.model, True).items()}
+    eager: list[tuple[str, list[Array]]] = []
+
+    def note(path: str, module: torch.nn.Module, args: Any, result: Any) -> None:
+        eager.append((path, [as_array(leaf.value) for leaf in trees.tensors(result) if not leaf.is_state]))
+
+    if not modules:
+        return None
+    with preserved(request.model, training=None):
+        for path, module in modules.items():
+            module.register_forward_hook(functools.partial(note, path), prepend=True)
+        run_eagerly(request.model, request.example, trial.values, request.training)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            traced = trace(request, modules)
+            finishing.name(traced, request)
+            watched = _watch(traced.model)
+            finishing.finish(traced.model, request, steps)
+        (results,) = Runtime().run(traced.model, [_feeds(traced, trial)])
+    except OnnxPassError as error:
+        logger.info("could not find the module that differs: %s", error)
+        return None
+    outputs = [results[value.name or ""] for value in traced.model.graph.outputs]
+    for path, expected in eager:
+        places = watched[path].popleft() if watched[path] else None
+        if places is not None and not compare(expected, [outputs[place] for place in places]).close:
+            return module_label(path, type(modules[path]).__name__)
+    return module_label("", type(request.model).__name__)
+
+
+def _watch(model: ir.Model) -> dict[str, collections.deque[range]]:
+    """Add each call's results to the outputs, and return their places there."""
+    graph = model.graph
+    watched: dict[str, collections.deque[range]] = collections.defaultdict(collections.deque)
+    for call in recorded_calls(graph):
+        if call.graph is graph:
+            start = len(graph.outputs)
+            for _, _, value in shown_at(call.closing, RESULT):
+                copy = ir.Value(
+                    name=f"onnxpass.watched.{len(graph.outputs)}", type=value.type, shape=value.shape
+                )
+                graph.append(ir.Node("", "Identity", [value], outputs=[copy]))
+                graph.outputs.append(copy)
+            watched[call.path].append(range(start, len(graph.outputs)))
+    return watched

@@ -1,0 +1,58 @@
+import logging
+
+import numpy as np
+import pytest
+import torch
+
+import onnxpass
+from onnxpass.exporter.translate.quick_decomposition import TRANSLATIONS, quick_tracing
+
+
+def views_and_casts(x):
+    first, second = (x * 2).transpose(0, 1).chunk(2)
+    return first.flatten().to(torch.float64), second.to(torch.float32), x[:0].reshape(4, 0)
+
+
+def edits_a_tensor_that_nothing_else_sees(x):
+    y = x * 2
+    y += x
+    return y.masked_fill_(x > 0, 3.0)
+
+
+def edits_a_view(x):
+    y = x * 2
+    y[:, :2].add_(1)
+    return y
+
+
+def edits_under_a_view(x):
+    y = x * 2
+    view = y.reshape(-1)
+    y.add_(1)
+    return view + 1
+
+
+@pytest.mark.parametrize(
+    ("function", "is_quick"),
+    [
+        (views_and_casts, True),
+        (edits_a_tensor_that_nothing_else_sees, True),
+        (edits_a_view, False),
+        (edits_under_a_view, False),
+    ],
+)
+def test_the_results_are_pytorchs_on_either_way(function, is_quick, caplog):
+    module = torch.nn.Module()
+    module.forward = function
+    with quick_tracing(), caplog.at_level(logging.INFO, "onnxpass.exporter.translate.quick_decomposition"):
+        program = onnxpass.export(
+            module,
+            (torch.randn(3, 4),),
+            dynamic_axes={"x": {0: "rows"}},
+            custom_translation_table=TRANSLATIONS,
+        )
+    assert is_quick == ("decomposing in full" not in caplog.text)
+    x = torch.randn(5, 4)
+    expected = function(x)
+    for old, new in zip(expected if isinstance(expected, tuple) else [expected], program(x), strict=True):
+        np.testing.assert_allclose(new, old, atol=1e-5, strict=True)
