@@ -18,6 +18,8 @@ def parameter_name(value: ir.Value) -> str | None:
 def parameter_read_by(reader: ir.Node, value: ir.Value) -> str | None:
     """The parameter that `reader` means by `value`. Where equal weights were merged, readers disagree."""
     recorded = [name.lower() for name in fx_parameters(reader)]
+    if not recorded:
+        return None
     if value.name and _as_fx_name(value.name) in recorded:
         return value.name
     weights = [v for v in reader.inputs if v is not None and _is_weight(v)]

@@ -14,6 +14,7 @@ from onnxpass.analysis.graphs import (
     subgraphs,
     values_of,
 )
+from onnxpass.passes.rewiring import Rewiring, set_inputs
 
 
 class Names:
@@ -74,10 +75,10 @@ def successor_of(value: ir.Value) -> ir.Value:
 def detach(nodes: Iterable[ir.Node]) -> None:
     """Make the nodes, and those in their subgraphs, stop counting as users of their operands."""
     for node in nodes:
-        node.resize_inputs(0)
+        set_inputs(node, ())
         for top in subgraphs(node):
             for inner in nested_nodes(top):
-                inner.resize_inputs(0)
+                set_inputs(inner, ())
 
 
 def live_nodes(graph: ir.Graph, purity: Purity) -> list[ir.Node]:
@@ -108,12 +109,19 @@ def remove_dead(roots: Iterable[ir.Graph], purity: Purity, initializers: Iterabl
 
 def replace_values(graph: ir.Graph, replacements: Mapping[ir.Value, ir.Value]) -> None:
     """Redirect all uses, the graph's outputs included, in one sweep over those outputs."""
+    rewiring = Rewiring()
     for old, new in replacements.items():
-        for node, index in old.uses():
-            node.replace_input_with(index, new)
+        rewiring.redirect(old, new)
+    rewiring.finish()
     for index, output in enumerate(graph.outputs):
         if output in replacements:
             graph.outputs[index] = replacements[output]
+
+
+def forget_axis_names(value: ir.Value) -> None:
+    """For a value that moves to another graph, where its axis names may stand for other sizes."""
+    if value.shape is not None and not value.shape.is_static():
+        value.shape = ir.Shape([dim if isinstance(dim, int) else None for dim in value.shape])
 
 
 def common_shape(values: Sequence[ir.Value]) -> ir.Shape | None:

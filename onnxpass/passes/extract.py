@@ -7,7 +7,6 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes.common import ShapeInferencePass
 
-from onnxpass.analysis.constants import constant_value
 from onnxpass.analysis.graphs import (
     dependency_order,
     nested_graphs,
@@ -18,6 +17,7 @@ from onnxpass.analysis.graphs import (
 )
 from onnxpass.analysis.modules import Module, ModuleIndex
 from onnxpass.analysis.scopes import Scope, scope_of
+from onnxpass.analysis.shapes.dims import Dim
 from onnxpass.errors import InputError
 from onnxpass.passes.copying import Copier
 from onnxpass.passes.editing import Names, successor_of
@@ -63,10 +63,14 @@ def extract(model: ir.Model, selector: str) -> Extract:
 
 def _infer_types(model: ir.Model) -> None:
     InferShapes()(model)
-    if any(value.uses() and value.type is None for node in model.graph for value in node.outputs):
-        # ONNX's own inference also knows Loop, Scan, sequences and the ai.onnx.ml ops.
+    if any(value.uses() and _is_open(value) for node in model.graph for value in node.outputs):
+        # ONNX's own inference also knows Loop, Scan, sequences and rare ops. It only annotates.
         ShapeInferencePass(check_type=False, strict_mode=False, data_prop=False)(model)
         InferShapes()(model)
+
+
+def _is_open(value: ir.Value) -> bool:
+    return value.type is None or (isinstance(value.type, ir.TensorType) and value.shape is None)
 
 
 def _find_one(model: ir.Model, selector: str) -> tuple[Module, list[tuple[ir.Graph, Scope]]]:
@@ -139,8 +143,9 @@ class _Cutter(Copier):
         super().__init__()
         self._own, self._roles, self._names = dict.fromkeys(nodes), roles, Names.of_values(model)
         self._graph = ir.Graph([], [], nodes=[])
-        # For each named size, an axis of an input that has it.
-        self._axes: dict[str, tuple[ir.Value, int]] = {}
+        self._read = {v for node in nodes if roles.of_node(node) is not Role.SIZE for v in node.inputs}
+        # For each size, an axis of an input that surely has it.
+        self._axes: dict[Dim, tuple[ir.Value, int]] = {}
 
     def graph(self, results: Sequence[ir.Value], name: str) -> ir.Graph:
         live = set(self._ordered(results))
@@ -180,11 +185,8 @@ class _Cutter(Copier):
             return False
         if self._roles.is_size_read(value):
             source = _measured(value)
-            return source is not None and (source.producer() in self._own or self._is_read(source))
+            return source is not None and (source.producer() in self._own or source in self._read)
         return node in self._own or self._roles.of(value) is not Role.ACTIVATION
-
-    def _is_read(self, value: ir.Value) -> bool:
-        return any(node in self._own and not self._is_size(node.outputs[0]) for node in value.consumers())
 
     def _needs(self, value: ir.Value) -> list[ir.Value]:
         node = value.producer()
@@ -197,9 +199,8 @@ class _Cutter(Copier):
             self._graph.register_initializer(copy)
         if value.is_graph_input() or not value.is_initializer():
             self._graph.inputs.append(self._typed(value))
-            for axis, size in enumerate(value.shape or ()):
-                if not isinstance(size, int) and size.value:
-                    self._axes.setdefault(size.value, (copy, axis))
+            for axis, size in enumerate(self._roles.inference.fact(value).shape or ()):
+                self._axes.setdefault(size, (copy, axis))
 
     def _typed(self, value: ir.Value) -> ir.Value:
         copy = self.copies[value]
@@ -210,8 +211,8 @@ class _Cutter(Copier):
         return copy
 
     def _read_from_inputs(self, value: ir.Value) -> bool:
-        """Compute a size that was read from a tensor outside, if inputs declare axes of the same names."""
-        sizes = _sizes_read(value)
+        """Compute a size that was read from a tensor outside, if inputs surely have axes of that size."""
+        _, shape, sizes, _ = self._roles.inference.fact(value)
         if not sizes or not all(isinstance(size, int) or size in self._axes for size in sizes):
             return False
         parts = []
@@ -222,7 +223,7 @@ class _Cutter(Copier):
                 source, axis = self._axes[size]
                 parts.append(self._add("Gather", self._add("Shape", source), self._constant([axis])))
         result = self._add("Concat", *parts, axis=0)
-        if value.shape is not None and len(value.shape) == 0:
+        if shape == ():
             result = self._add("Gather", result, self._constant(0))
         result.name, result.type, result.shape = value.name, value.type, value.shape
         self.copies[value] = result
@@ -237,29 +238,9 @@ class _Cutter(Copier):
         return self._graph[-1].outputs[0]
 
 
-def _shape_node(value: ir.Value) -> ir.Node | None:
-    """The Shape or Size node of a size that is read from a tensor."""
+def _measured(value: ir.Value) -> ir.Value | None:
+    """The tensor that a size is read from, by Shape or Size and perhaps a Gather or Squeeze."""
     node = value.producer()
     if node is not None and node.op_type in ("Gather", "Squeeze") and node.inputs[0] is not None:
-        return node.inputs[0].producer()
-    return node
-
-
-def _measured(value: ir.Value) -> ir.Value | None:
-    node = _shape_node(value)
+        node = node.inputs[0].producer()
     return node.inputs[0] if node else None
-
-
-def _sizes_read(value: ir.Value) -> list[int | str]:
-    """The declared sizes that the value holds; none if they are unknown."""
-    node, shape_node, source = value.producer(), _shape_node(value), _measured(value)
-    if not (node and shape_node and source) or source.shape is None or shape_node.op_type != "Shape":
-        return []
-    start, end = shape_node.attributes.get_int("start"), shape_node.attributes.get_int("end")
-    sizes = [size if isinstance(size, int) else size.value or "" for size in source.shape][start:end]
-    if node.op_type == "Gather":
-        indices = None if node.inputs[1] is None else constant_value(node.inputs[1])
-        if indices is None or len(indices.shape) > 1:
-            return []
-        sizes = [sizes[index] for index in indices.numpy().flat]
-    return sizes if value.shape is not None else []

@@ -13,12 +13,11 @@ from onnxpass.passes.rewriting.driver import RewriteReport, run_steps
 from onnxpass.passes.rewriting.layers import fusable_producer
 from onnxpass.passes.rewriting.rewriter import Rewriter
 from onnxpass.passes.rewriting.steps import RuleStep
-from onnxpass.passes.rewriting.values import has_one_reader, made_by
+from onnxpass.passes.rewriting.values import has_one_reader
 from onnxpass.storage.tensors import SparseTensor
 
 _LINEAR = ("Conv", "ConvTranspose", "Gemm")
 _FLOATS = (ir.DataType.FLOAT, ir.DataType.DOUBLE, ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
-_FIRST_OPSET_WITHOUT_IS_TEST = 7
 
 
 class FuseConvolutions(Pass):
@@ -38,8 +37,11 @@ class Convolutions(RuleStep):
         self.rules = {"BatchNormalization": (_batch_norm,), "Conv": (_padding, _zero_bias)}
 
     def conclude(self, rewriter: Rewriter) -> int:
-        nodes = (node for f in rewriter.model.functions.values() for node in nested_nodes(f.graph))
-        if count := sum(map(_follows_passed_weight, nodes)):
+        count = 0
+        for function in rewriter.model.functions.values():
+            rewriter.enter(function.graph)
+            count += sum(_follows_passed_weight(rewriter, node) for node in nested_nodes(function.graph))
+        if count:
             self.notes = (
                 f"left {count} BatchNormalization in function bodies whose weights are inputs; "
                 "to fuse them, optimize before making the functions",
@@ -47,13 +49,14 @@ class Convolutions(RuleStep):
         return 0
 
 
-def _follows_passed_weight(node: ir.Node) -> bool:
-    first = made_by(node.inputs[0], *_LINEAR) if node.op_type == "BatchNormalization" else None
+def _follows_passed_weight(rewriter: Rewriter, node: ir.Node) -> bool:
+    is_norm = node.op_type == "BatchNormalization" and rewriter.understands(node)
+    first = rewriter.made_by(node.inputs[0], *_LINEAR) if is_norm else None
     return first is not None and any(value and value.is_graph_input() for value in first.inputs[1:2])
 
 
 def _padding(rewriter: Rewriter, node: ir.Node) -> bool:
-    pad = fusable_producer(node, "Pad")
+    pad = fusable_producer(rewriter, node, "Pad")
     padding, conv = rewriter.operation(pad), rewriter.operation(node)
     pads = known(padding.ints(1, "pads"))
     fill = (
@@ -73,13 +76,13 @@ def _padding(rewriter: Rewriter, node: ir.Node) -> bool:
 
 def _zero_bias(rewriter: Rewriter, node: ir.Node) -> bool:
     """The dynamo exporter expands a zero for a missing bias, which no fold removes from a shared body."""
-    expand = known(made_by(node.inputs[2] if len(node.inputs) > 2 else None, "Expand"))
+    expand = known(rewriter.made_by(node.inputs[2] if len(node.inputs) > 2 else None, "Expand"))
     fill = known(rewriter.fact(known(expand.inputs[0])).tensor)
     return fill.size == 1 and not fill.numpy().any() and rewriter.change(node, "Conv", node.inputs[:2])
 
 
 def _batch_norm(rewriter: Rewriter, node: ir.Node) -> bool:
-    first = known(made_by(node.inputs[0], *_LINEAR))
+    first = known(rewriter.made_by(node.inputs[0], *_LINEAR))
     norm, op = rewriter.operation(node), rewriter.operation(first)
     is_inference = (
         len(node.outputs) == 1 and not norm.attribute("training_mode") and norm.attribute("spatial", 1)
@@ -90,7 +93,7 @@ def _batch_norm(rewriter: Rewriter, node: ir.Node) -> bool:
         return False
     weight = known(known(op.operands[1]).tensor)
     is_dense_float = weight.dtype in _FLOATS and not isinstance(weight, SparseTensor)
-    if not is_dense_float or rewriter.opset < _FIRST_OPSET_WITHOUT_IS_TEST:
+    if not is_dense_float:
         return False
     scale, shift, mean, variance = (_doubles(fact) for fact in norm.operands[1:])
     bias = _doubles(op.operands[2]) * op.attribute("beta", 1.0) if op.has(2) else np.zeros(1)

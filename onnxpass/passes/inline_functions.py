@@ -13,6 +13,8 @@ from onnxpass.analysis.scopes import CLASSES, PATHS, absolute_scope, scope_of, s
 from onnxpass.errors import InputError, did_you_mean
 from onnxpass.passes.base import Pass, Result
 from onnxpass.passes.copying import Copier
+from onnxpass.passes.declarations import sure_declarations
+from onnxpass.passes.defaults import Defaults
 from onnxpass.passes.editing import Names, detach, replace_values, successor_of, without_number
 from onnxpass.passes.opsets import schema_version
 from onnxpass.passes.options import Selectors, read_selectors
@@ -47,6 +49,7 @@ def inline(model: ir.Model, chosen: Sequence[ir.Function]) -> dict[str, int]:
         del model.functions[function.identifier()]
     for root in root_graphs(model):
         inliner.inline_into(root)
+    inliner.defaults.finish()
     used = {node.domain for node in all_nodes(model)} | {f.domain for f in model.functions.values()}
     for domain in {function.domain for function in chosen} - used - {""}:
         for imports in (model.opset_imports, *(f.opset_imports for f in model.functions.values())):
@@ -88,6 +91,8 @@ class _Inliner:
         self.value_names = Names.of_values(model)
         self.node_names = Names(node.name for node in all_nodes(model))
         self.counts: collections.Counter[str] = collections.Counter()
+        self.declarations = sure_declarations(model, chosen)
+        self.defaults = Defaults(model)
 
     def inline_into(self, root: ir.Graph) -> None:
         # Both loops also reach what is inserted, so calls inside a body are inlined in their turn.
@@ -96,7 +101,7 @@ class _Inliner:
             calls = []
             for node in graph:
                 if (function := self.functions.get(node.op_identifier())) is not None:
-                    graph.insert_after(node, list(_Expansion(self, function, node).nodes(replacements)))
+                    graph.insert_after(node, list(_Expansion(self, function, node, root).nodes(replacements)))
                     calls.append(node)
                     self.counts[function.name] += 1
                     for domain, version in function.opset_imports.items():
@@ -112,15 +117,18 @@ class _Inliner:
 class _Expansion(Copier):
     """One call's copy of a body."""
 
-    def __init__(self, inliner: _Inliner, function: ir.Function, call: ir.Node) -> None:
+    def __init__(self, inliner: _Inliner, function: ir.Function, call: ir.Node, root: ir.Graph) -> None:
         super().__init__()
-        self._inliner, self._function, self._call = inliner, function, call
+        self._inliner, self._function, self._call, self._root = inliner, function, call, root
         self._scope = scope_of(call)
         self._prefix = call.name or function.name
         self.copies = dict.fromkeys(function.inputs) | dict(zip(function.inputs, call.inputs, strict=False))
 
     def nodes(self, replacements: dict[ir.Value, ir.Value]) -> Iterator[ir.Node]:
         made = [self.copy_node(node) for node in self._function]
+        for old, new in self.copies.items():
+            if new is not None and (declared := self._inliner.declarations.get(old)):
+                new.type, new.shape = declared.type, None if declared.shape is None else declared.shape.copy()
         yield from made
         free = {value for node in made for value in node.outputs}
         for formal, actual in zip(self._function.outputs, self._call.outputs, strict=False):
@@ -166,4 +174,7 @@ class _Expansion(Copier):
             raise InputError(
                 f"function {self._function.name!r} takes a graph as an attribute, and cannot be inlined"
             )
+        if given.ref_attr_name is not None and default is not None and default.value is not None:
+            name = self._inliner.defaults.reference(self._root, given.ref_attr_name, default)
+            return ir.RefAttr(attribute.name, name, given.type)
         return ir.Attr(attribute.name, given.type, given.value, given.ref_attr_name)

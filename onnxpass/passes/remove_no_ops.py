@@ -15,7 +15,7 @@ from onnxpass.passes.rewriting.driver import RewriteReport, run_steps
 from onnxpass.passes.rewriting.layers import role_of
 from onnxpass.passes.rewriting.rewriter import Rewriter
 from onnxpass.passes.rewriting.steps import RuleStep
-from onnxpass.passes.rewriting.values import is_needed, made_by
+from onnxpass.passes.rewriting.values import is_needed
 
 # For each op, the operand that changes nothing, and the positions in which it may stand.
 _NEUTRAL = {
@@ -27,7 +27,6 @@ _NEUTRAL = {
     "Pow": (1, (1,)),
     "Sub": (0, (1,)),
 }
-_FIRST_OPSET_WITHOUT_IS_TEST = 7
 
 
 class RemoveNoOps(Pass):
@@ -77,7 +76,8 @@ class NoOps(RuleStep):
         if (role := role_of(node)) is None:
             return False
         if self._active_roles is None:
-            self._active_roles = {role_of(peer) for peer in all_nodes(rewriter.model) if _is_scaling(peer)}
+            peers = (peer for peer in all_nodes(rewriter.model) if _is_scaling(rewriter, peer))
+            self._active_roles = set(map(role_of, peers))
         return role in self._active_roles
 
 
@@ -89,11 +89,11 @@ def _is_neutral(node: ir.Node, tensor: ir.TensorProtocol, neutral: int) -> bool:
     return bool(number == neutral)
 
 
-def _is_scaling(node: ir.Node) -> bool:
+def _is_scaling(rewriter: Rewriter, node: ir.Node) -> bool:
     """Whether the node is arithmetic with one number that does change the other operand."""
     for value in node.inputs if node.op_type in _NEUTRAL else ():
-        cast = made_by(value, "Cast", "CastLike")
-        source = cast.inputs[0] if cast and cast.inputs else value
+        cast = rewriter.made_by(value, "Cast", "CastLike")
+        source = cast.inputs[0] if cast else value
         tensor = None if source is None else constant_value(source)
         if tensor is not None and tensor.size == 1 and tensor.numpy().item() != _NEUTRAL[node.op_type][0]:
             return True
@@ -147,10 +147,7 @@ def _zero_pads(rewriter: Rewriter, node: ir.Node) -> bool:
 
 
 def _inference_dropout(rewriter: Rewriter, node: ir.Node) -> bool:
-    if is_random(node) or any(map(is_needed, node.outputs[1:])):
-        return False
-    is_test = rewriter.opset >= _FIRST_OPSET_WITHOUT_IS_TEST or rewriter.operation(node).attribute("is_test")
-    return bool(is_test) and _bypass(rewriter, node)
+    return not is_random(node) and not any(map(is_needed, node.outputs[1:])) and _bypass(rewriter, node)
 
 
 def _one_sided_choice(rewriter: Rewriter, node: ir.Node) -> bool:

@@ -7,6 +7,7 @@ from typing import Any
 import onnx_ir as ir
 
 from onnxpass.analysis.graphs import all_graphs, all_nodes
+from onnxpass.passes.rewiring import set_inputs
 
 
 @contextlib.contextmanager
@@ -58,9 +59,7 @@ class _Snapshot:
             _refill(value.metadata_props, metadata)
         for node, identifier, name, inputs, attributes, metadata in self.nodes:
             (node.domain, node.op_type, node.overload), node.name = identifier, name
-            node.resize_inputs(len(inputs))
-            for index, operand in enumerate(inputs):
-                node.replace_input_with(index, operand)
+            set_inputs(node, inputs)
             _refill(node.attributes, attributes)
             _refill(node.metadata_props, metadata)
         for graph, nodes, graph_inputs, outputs, initializers in self.graphs:
@@ -81,7 +80,7 @@ class _Snapshot:
         old = {node for node, *_ in self.nodes}
         readers = {use.node for value, *_ in self.values for use in value.uses()}
         for node in (readers | set(all_nodes(self.model))) - old:
-            node.resize_inputs(0)
+            set_inputs(node, ())
         for graph in {*all_graphs(self.model), *(graph for graph, *_ in self.graphs)}:
             graph.outputs.clear()
             graph.inputs.clear()

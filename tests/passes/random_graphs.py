@@ -20,10 +20,14 @@ def feeds_for(sizes):
     return {name: numbers.integers(-4, 5, shape).astype(np.float32) for name, shape in shapes.items()}
 
 
+def as_doubles(numbers):
+    return numpy_helper.from_array(np.clip(np.float64(numbers), -(2**40), 2**40))
+
+
 class Builder:
     def __init__(self, seed):
         self.random = random.Random(seed)
-        self.opset = self.random.choice([11, 13, 18, 21])
+        self.opset = self.random.choice([7, 8, 9, 10, 11, 12, 13, 14, 18, 18, 21, 21, 23])
         self.arrays = feeds_for(SIZES[0])
         self.nodes, self.data = [], ["x", "y"]
         for shape in [(4,), (4, 4), (2, 3, 4)]:
@@ -33,7 +37,11 @@ class Builder:
         name = f"v{len(self.arrays)}"
         self.arrays[name] = np.asarray(numbers, dtype)
         tensor = numpy_helper.from_array(self.arrays[name])
-        self.nodes.append(helper.make_node("Constant", [], [name], value=tensor))
+        if self.opset < 9 and self.arrays[name].dtype.kind != "f":  # A Constant held only floats.
+            self.nodes.append(helper.make_node("Constant", [], [f"{name}f"], value=as_doubles(numbers)))
+            self.nodes.append(helper.make_node("Cast", [f"{name}f"], [name], to=tensor.data_type))
+        else:
+            self.nodes.append(helper.make_node("Constant", [], [name], value=tensor))
         return name
 
     def ints(self, numbers):
@@ -70,7 +78,7 @@ class Builder:
 
     def axis(self, value):
         rank = self.arrays[value].ndim
-        return self.random.randrange(-rank, rank)
+        return self.random.randrange(-rank if self.opset >= 11 else 0, rank)
 
     def size(self, number):
         """A vector of one element that is `number` at the first sizes, and may not be at the others."""
@@ -86,7 +94,9 @@ class Builder:
             return self.add("Mul", self.size(factors[0]), self.size(number // factors[0]))
         if 0 < number < 5 and way < 0.7:
             op_type, a, b = self.random.choice(
-                [("Sub", number + 1, 1), ("Add", number - 1, 1), ("Div", 2 * number, 2), ("Mod", number, 7)]
+                [("Sub", number + 1, 1), ("Add", number - 1, 1), ("Div", 2 * number, 2), ("Mod", number, 7)][
+                    : 4 if self.opset >= 10 else 3
+                ]
             )
             return self.add(op_type, self.size(a), self.size(b))
         return self.ints([number])
@@ -104,7 +114,7 @@ class Builder:
         for axis, dim in enumerate(target):
             if old[axis : axis + 1] == (dim,) and not allows_zero and self.random.random() < 0.3:
                 target[axis] = 0
-        if self.random.random() < 0.4 and not allows_zero:
+        if self.random.random() < 0.4:
             target[self.random.randrange(len(target))] = -1
         return self.add("Reshape", value, self.sizes(target), **({"allowzero": 1} if allows_zero else {}))
 
@@ -114,16 +124,21 @@ class Builder:
 
     def swap_last_axes(self, value):
         *lead, rows, columns = self.arrays[value].shape
-        merged = self.add("Reshape", value, self.sizes([-1, rows, columns]))
+        zeros = {"allowzero": 1} if self.opset >= 14 and self.random.random() < 0.5 else {}
+        merged = self.add("Reshape", value, self.sizes([-1, rows, columns]), **zeros)
         swapped = self.add("Transpose", merged, perm=[0, 2, 1])
-        return self.add("Reshape", swapped, self.sizes([*lead, columns, rows]))
+        return self.add("Reshape", swapped, self.sizes([*lead, columns, rows]), **zeros)
 
     def slice(self, value):
         start, end = (
             self.random.choice([0, 0, 0, 1, -1, -9]),
             self.random.choice([END, END, 2, 3, 4, -1, -END]),
         )
-        step = self.random.choice([1, 1, 1, 2, -1])
+        step = self.random.choice(
+            [1, 1, 1, 2, 1 if end == END else -1]
+        )  # Runtimes disagree on going back to END.
+        if self.opset < 10:
+            return self.add("Slice", value, starts=[start], ends=[end], axes=[self.axis(value)])
         return self.add(
             "Slice", value, *map(self.size, (start, end)), *map(self.ints, ([self.axis(value)], [step]))
         )
@@ -149,13 +164,38 @@ class Builder:
         )
         return self.add("Where", test, value, self.pick())
 
+    def concat(self, first, second, axis):
+        """If an empty operand does not fit, onnxruntime returns stale memory. The Gather fails instead."""
+        mask = np.ones(self.arrays[first].ndim, np.int64)
+        mask[axis] = 0
+        misfit = self.add(
+            "Mul", self.add("Sub", self.add("Shape", first), self.add("Shape", second)), self.ints(mask)
+        )
+        self.add("Gather", self.ints([0]), self.add("Mul", misfit, misfit))
+        return self.add("Concat", first, second, axis=axis)
+
+    def scalar(self, number):
+        return self.with_axes("Squeeze", self.size(number), [0])
+
+    def through_a_sequence(self, value, axis):
+        """onnxruntime is asked only about tensors, so this one is not tried first."""
+        if self.opset < 11 or not self.arrays[value].shape[axis]:
+            raise ValueError("no such sequence")
+        position, keeps, name = self.ints(0), self.random.choice([0, 1]), f"v{len(self.arrays)}"
+        self.nodes.append(
+            helper.make_node("SplitToSequence", [value], [f"{name}s"], axis=axis, keepdims=keeps)
+        )
+        self.nodes.append(helper.make_node("SequenceAt", [f"{name}s", position], [name]))
+        self.arrays[name] = np.array(np.take(self.arrays[value], [0] if keeps else 0, axis))
+        return name
+
     def other(self, value):
         shape, axis = self.arrays[value].shape, self.axis(value)
         parts = {"num_outputs": 2} if self.opset >= 18 else {}
         return self.random.choice(
             [
                 lambda: self.add(self.random.choice(["Identity", "Neg", "Relu", "Dropout"]), value),
-                lambda: self.add("Concat", value, self.pick(), axis=axis),
+                lambda: self.concat(value, self.pick(), axis),
                 lambda: self.add("Flatten", value, axis=axis),
                 lambda: self.add("Split", value, outputs=2, axis=axis, **parts),
                 lambda: self.add(
@@ -163,6 +203,10 @@ class Builder:
                 ),
                 lambda: self.add("Pad", value, self.sizes(self.random.choices([0, 0, 2], k=2 * len(shape)))),
                 lambda: self.add("Tile", value, self.sizes(self.random.choices([1, 1, 2], k=len(shape)))),
+                lambda: self.add("Pad", value, pads=self.random.choices([0, 0, 2], k=2 * len(shape))),
+                lambda: self.through_a_sequence(value, axis),
+                lambda: self.add("Cast", self.add("Range", *map(self.scalar, (0, shape[axis], 1))), to=1),
+                lambda: self.add("Squeeze", value),
                 lambda: self.add("ConstantOfShape", self.add("Shape", value)),
                 lambda: self.add(
                     "Cast", self.add(self.random.choice(["Shape", "Size", "NonZero"]), value), to=1
@@ -170,7 +214,9 @@ class Builder:
                 lambda: self.with_axes("ReduceSum", value, [axis % len(shape)], keepdims=axis % 2),
                 lambda: self.with_axes("Squeeze", value, [shape.index(1)]),
                 lambda: self.with_axes("Unsqueeze", value, [axis]),
-                lambda: self.with_axes("Unsqueeze", self.with_axes("Unsqueeze", value, [axis]), [-2]),
+                lambda: self.with_axes(
+                    "Unsqueeze", self.with_axes("Unsqueeze", value, [axis]), [-2 if self.opset >= 11 else 1]
+                ),
             ]
         )()
 
@@ -183,14 +229,14 @@ class Builder:
             except Exception:  # Most random operands do not fit.
                 continue
 
-    def model(self):
+    def model(self, form=None):
         """The graph as it is, as a function that is called twice, or as both branches of an If."""
         results = list(dict.fromkeys([self.data[-1], *self.random.sample(self.data, 3)]))
         results = [self.add("Identity", name) for name in results]
         # Untied axes share a name, as they do in many files.
         inputs = [self.declare(name, ["N", "B", 4]) for name in "xy"]
         nodes, names, functions = self.nodes, results, []
-        form = self.random.choice(["flat", "flat", "function", "branch"])
+        form = form or self.random.choice(["flat", "flat", "function", "branch"])
         if form == "function":
             imports = [helper.make_opsetid("", self.opset)]
             functions = [helper.make_function("local", "Body", ["x", "y"], results, nodes, imports)]
@@ -202,7 +248,7 @@ class Builder:
         elif form == "branch":
             branch = helper.make_graph(nodes, "branch", [], [self.declare(name, None) for name in results])
             self.nodes, self.data, names = [], ["x", "y"], [f"p{name}" for name in results]
-            condition = self.add("Less", self.size(2), self.size(1))
+            condition = self.add("Less", *(self.add("Cast", self.size(n), to=1) for n in (2, 1)))
             nodes = [
                 *self.nodes,
                 helper.make_node("If", [condition], names, then_branch=branch, else_branch=branch),
@@ -214,7 +260,7 @@ class Builder:
         return self.wrap(helper.make_graph(nodes, "random", inputs, outputs), functions)
 
 
-def random_model(seed, steps=14):
+def random_model(seed, steps=14, form=None):
     builder = Builder(seed)
     builder.grow(steps)
-    return builder.model()
+    return builder.model(form)

@@ -5,6 +5,7 @@ import pytest
 
 import onnxpass
 from onnxpass import InputError
+from onnxpass.analysis.shapes.axes import RANGE_CONSTRAINTS
 from onnxpass.passes import ToFunctions
 from onnxpass.passes.extract import extract
 from tests.support import LLAMA, LLAMA_FEEDS, RAW_LLAMA, op_types, results, serialized
@@ -90,3 +91,24 @@ def test_it_warns_if_the_checker_will_reject_the_file(command, shape):
             onnx.checker.check_model("part.onnx")
     else:
         onnx.checker.check_model("part.onnx")
+
+
+@pytest.mark.parametrize("recorded", ["", "{s0: VR[0, int_oo]}"])
+def test_a_size_is_read_from_another_axis_of_its_name_only_if_the_exporter_tied_them(recorded):
+    model = unary(
+        "s = Shape(z) a = Neg(x) y = Expand(a, s)",
+        "(float[n] x, float[n] z) => (float[?] y)",
+        scopes={"s": "other", "a": "block", "y": "block"},
+    )
+    model.graph.metadata_props[RANGE_CONSTRAINTS] = recorded
+    part = extract(model, "block").model
+    assert [value.name for value in part.graph.inputs] == (["x"] if recorded else ["x", "s"])
+
+
+def test_a_stale_declared_size_is_not_baked_in():
+    model = unary(
+        "t = local.Swirl(x) s = Shape(t) a = Neg(x) y = Expand(a, s)",
+        "(float[1] x) => (float[?] y) <float[1] t>",
+        scopes={"t": "other", "s": "other", "a": "block", "y": "block"},
+    )
+    assert [value.name for value in extract(model, "block").model.graph.inputs] == ["x", "s"]

@@ -42,7 +42,7 @@ def unreadable(*shape):
         (
             13,
             "OneHot<axis=0>(i, d, v)",
-            {"i": np.float32([-1, 1.7, 9]), "d": np.float32(3), "v": np.float32([2, 5])},
+            {"i": np.float32([-1, 1, 9]), "d": np.float32(3), "v": np.float32([2, 5])},
         ),
         (13, "Div(w, z)", {"z": np.float32(0)}),
     ],
@@ -111,7 +111,16 @@ def test_a_resolved_branch_keeps_names_apart_and_takes_its_function_along():
         ("", "local.Mystery(w)", "Mystery: unknown op"),
         ("", "DequantizeLinear(q, half)", "DequantizeLinear: keeps a weight quantized"),
         ("", "Gather(w, far)", "Gather: evaluation failed"),
-        ("", "Div(far, zero)", "Div: evaluation failed"),
+        ("", "Div(far, zero)", "Div: no kernel for these values"),
+        ("", "Det(w)", "Det: no kernel"),
+        ("", "Neg(w, w)", "Neg: does not fit its schema"),
+        ("", "Cast<to=8>(w)", "Cast: no kernel for to=8"),
+        ("", "Erf(far)", "Erf: no kernel for int64"),
+        (
+            "",
+            'ScatterElements<reduction="add">(w, zero, w)',
+            "ScatterElements: no kernel for reduction='add'",
+        ),
         ("", "ConstantOfShape(far)", "ConstantOfShape: would exceed max_growth"),
         ("float[4] w", "Neg(w)", "Neg: a caller can override its operand"),
     ],
@@ -261,3 +270,30 @@ def test_the_weights_of_an_old_file_are_constant_though_listed_as_inputs():
     )
     assert rewritten(FoldConstants(), model).notes
     assert ops(model) == {"Add": 1}
+
+
+@pytest.mark.parametrize(("old", "new"), [(14, 34), (31, 17), (25, 15), (37, 16)])
+@pytest.mark.parametrize(
+    "settings",
+    [
+        'mode="nearest", coordinate_transformation_mode="asymmetric"',
+        'mode="linear", coordinate_transformation_mode="half_pixel"',
+        'mode="linear", coordinate_transformation_mode="align_corners"',
+        'mode="cubic", coordinate_transformation_mode="pytorch_half_pixel", cubic_coeff_a=-0.75',
+        'mode="cubic", antialias=1, exclude_outside=1, cubic_coeff_a=-0.5',
+        'mode="linear", antialias=1, exclude_outside=1',
+    ],
+)
+def test_a_table_of_positions_is_resized_as_pytorch_exports_it(settings, old, new):
+    graph = f'() => (float[1,8,{new},{new}] y) {{ y = Resize<{settings}, nearest_mode="floor">(w, , , s) }}'
+    model = parse(graph, w=floats(1, 8, old, old), s=ints(1, 8, new, new))
+    rewritten(FoldConstants(), model, tolerance=1e-4)
+    assert not ops(model)
+
+
+def test_each_large_part_of_a_split_is_a_recipe_of_its_own():
+    model = parse(
+        "() => (float[2,5000] a, float[1,5000] b) { a, b = Split(w, s) }", w=floats(3, 5000), s=ints(2, 1)
+    )
+    rewritten(FoldConstants(), model, tolerance=0)
+    assert all(isinstance(value.const_value, ir.LazyTensor) for value in model.graph.outputs)

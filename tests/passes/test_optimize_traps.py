@@ -12,6 +12,7 @@ from onnxpass.passes import FoldConstants, InferShapes, Optimize, SetDims
 from onnxpass.passes.fold_constants.growth import SPENT
 from onnxpass.storage.tensors import SparseTensor
 from tests.passes.optimizing import as_bytes, assert_same, floats, ops, parse, rewritten, session
+from tests.support import apply_exactly
 
 STATISTICS = {"s": floats(2), "o": floats(2), "m": floats(2), "v": floats(2) ** 2}
 
@@ -108,13 +109,9 @@ def folded_like_onnxruntime(nodes, opset=21):
         "one": np.float32(1),
         "least": np.int64([-(2**63)]),
         "large": np.int32([2**30] * 3),
-        "text": np.array(["0", "1"], object),
+        "hundred": np.float32(100),
+        "step": np.float32(0.7),
         "image": floats(1, 2, 10),
-        "kernel": floats(2, 1, 3),
-        "bias": floats(2),
-        "steps": floats(3, 2, 2),
-        "gates": floats(1, 8, 2),
-        "lengths": np.int32([1, 2]),
         "scale": np.float32([0.7]),
         "scales": np.float32([1, 1, 0.7]),
     }
@@ -125,27 +122,24 @@ def folded_like_onnxruntime(nodes, opset=21):
     return set(report.skipped)
 
 
-@pytest.mark.parametrize(
-    "nodes", ["y = Neg(least)", "y = Clip(special, , one)", "y = Clip(special)", "y = ReduceMean(large)"]
-)
+@pytest.mark.parametrize("nodes", ["y = Neg(least)", "y = Clip(special, , one)", "y = Clip(special)"])
 def test_extreme_numbers_fold(nodes):
     assert not folded_like_onnxruntime(nodes)
 
 
 @pytest.mark.parametrize(
-    ("op_type", "nodes", "opset"),
+    ("op_type", "nodes"),
     [
-        ("ArgMax", "y = ArgMax(special)", 21),
-        ("Cast", "y = Cast<to=9>(text)", 21),
-        ("ConvTranspose", "y = ConvTranspose<group=2>(image, kernel, bias)", 21),
-        ("Dropout", "d, y = Dropout(image)", 10),
-        ("LSTM", "y = LSTM<hidden_size=2, clip=0.1>(steps, gates, gates)", 21),
-        ("LSTM", "y = LSTM<hidden_size=2>(steps, gates, gates, , lengths)", 21),
-        ("NonZero", "y = NonZero(one)", 21),
+        ("ArgMax", "y = ArgMax(special)"),
+        ("Cast", "y = Cast<to=7>(special)"),
+        ("Cast", "a = Cast<to=22>(scale) y = Cast<to=1>(a)"),
+        ("NonZero", "y = NonZero(one)"),
+        ("Range", "y = Range(one, hundred, step)"),
+        ("ReduceMean", "y = ReduceMean(large)"),
     ],
 )
-def test_what_the_reference_computes_differently_is_skipped(op_type, nodes, opset):
-    assert folded_like_onnxruntime(nodes, opset) == {f"{op_type}: runtimes disagree on the result"}
+def test_values_on_which_runtimes_differ_are_skipped(op_type, nodes):
+    assert folded_like_onnxruntime(nodes) == {f"{op_type}: no kernel for these values"}
 
 
 @pytest.mark.parametrize(
@@ -153,9 +147,8 @@ def test_what_the_reference_computes_differently_is_skipped(op_type, nodes, opse
     [("Resize<axes=[2]>(image, , scale)", 21), ("Resize(image, scales)", 10)],
 )
 def test_a_scaled_size_that_depends_on_precision_is_not_folded(call, opset):
-    assert folded_like_onnxruntime(f"r = {call} y = Shape(r)", opset) == {
-        "Resize: size of the result unknown"
-    }
+    reason = "size of the result unknown" if opset > 10 else "no kernel for version 10"
+    assert folded_like_onnxruntime(f"r = {call} y = Shape(r)", opset) == {f"Resize: {reason}"}
 
 
 def with_sparse_weight(graph, shape, **weights):
@@ -230,3 +223,35 @@ def test_malformed_records_are_ignored(junk):
     rewritten(Optimize(), model, {"a": floats(1), "b": floats(3)})
     assert "ConstantOfShape" not in ops(model)
     onnx.checker.check_model(as_bytes(SetDims("n=2")(model).model), full_check=True)
+
+
+EMPTY = [{"x": floats(*shape)} for shape in [(2, 0, 2, 3), (2, 0, 0, 3), (0, 0, 2, 3), (2, 1, 2, 3)]]
+
+
+@pytest.mark.parametrize("result", ["y = Identity(r)", "s = Shape(r) y = ConstantOfShape(s)"])
+def test_minus_one_beside_a_size_that_may_be_zero_keeps_allowzero(result):
+    nodes = f"n = Shape<end=2>(x) t = Concat<axis=0>(n, rest) r = Reshape<allowzero=1>(x, t) {result}"
+    model = parse(f"(float[b,s,h,3] x) => (float[?,?,?] y) {{ {nodes} }}", rest=np.int64([-1]))
+    rewritten(Optimize(), model, *EMPTY)
+
+
+@pytest.mark.parametrize("rewrite", [FoldConstants(), Optimize()])
+def test_a_target_of_zero_and_minus_one_stays_computed(rewrite):
+    nodes = "n = Shape<end=1>(x) t = Concat<axis=0>(n, rest) c = Cast<to=7>(t) y = Reshape<allowzero=1>(x, c)"
+    model = parse(f"(float[0,h,3] x) => (float[?,?] y) {{ {nodes} }}", rest=np.int64([-1]))
+    rewritten(rewrite, model, {"x": floats(0, 2, 3)})
+
+
+def test_a_negative_axis_in_an_old_opset_gets_no_shape_that_the_checker_rejects():
+    graph = "(float[2] x) => (float y) { u = Unsqueeze<axes=[-1]>(x) y = ReduceSum<keepdims=0>(u) }"
+    rewritten(InferShapes(), parse(graph, opset=9))
+
+
+def test_a_resolved_branch_leaves_its_axis_names_behind():
+    model = parse("""(float[N] x, float[M] z) => (float y) <bool c = {1}> {
+        r = If(c) <then_branch = a () => (float t) <float[N] p, float[N] q> {
+                       p = Sin(z) q = Cos(p) t = ReduceSum<keepdims=0>(q) },
+                   else_branch = b () => (float e) { e = ReduceSum<keepdims=0>(z) }>
+        u = Add(x, r) v = Exp(u) y = ReduceSum<keepdims=0>(v) }""")
+    apply_exactly(FoldConstants(), model, {"x": floats(2), "z": floats(5)})
+    assert [list(node.outputs[0].shape) for node in model.graph[:2]] == [[ir.SymbolicDim(None)]] * 2

@@ -2,22 +2,36 @@
 
 import functools
 import itertools
+import math
 from collections.abc import Callable, Iterable
 
+import numpy as np
 import onnx_ir as ir
 
-from onnxpass.analysis.shapes.dims import Dim, Dims, Symbols, at_least, exact_quotient, symbols_in
-from onnxpass.analysis.shapes.facts import INDEX_TYPES, Fact, Operation, UnknownError, known, normal_axes
+from onnxpass.analysis.shapes.dims import Dim, Dims, Symbols, as_ints, at_least, exact_quotient, symbols_in
+from onnxpass.analysis.shapes.facts import (
+    INDEX_TYPES,
+    Fact,
+    Operation,
+    UnknownError,
+    data_type,
+    known,
+    normal_axes,
+    require,
+)
 
 Rule = Callable[[Operation], Fact | list[Fact]]
 
-_KEEP_SHAPE_AND_TYPE = """Abs Acos Acosh Asin Asinh Atan Atanh BitwiseNot Ceil Celu Clip Cos Cosh CumSum Elu
-Erf Exp Floor Gelu HardSigmoid HardSwish Hardmax InstanceNormalization LeakyRelu Log LogSoftmax Mish Neg Not
-Reciprocal Relu Round ScatterElements ScatterND Selu Sigmoid Sign Sin Sinh Softmax Softplus Softsign Sqrt Tan
-Tanh Trilu GroupNormalization MeanVarianceNormalization"""
-_BROADCAST = "Add And BitwiseAnd BitwiseOr BitwiseXor Div Max Mean Min Mod Mul Or Pow Sub Sum Where Xor"
+_KEEP_SHAPE_AND_TYPE = """Abs Acos Acosh Asin Asinh Atan Atanh BitwiseNot Ceil Celu Clip Cos Cosh CumProd
+CumSum Elu Erf Exp Floor Gelu GroupNormalization HardSigmoid HardSwish Hardmax InstanceNormalization LRN
+LeakyRelu Log LogSoftmax LpNormalization MeanVarianceNormalization Mish Neg Not Reciprocal Relu
+ReverseSequence RotaryEmbedding Round Scatter ScatterElements ScatterND Selu Shrink Sigmoid Sign Sin Sinh
+Softmax Softplus Softsign Sqrt Swish Tan Tanh TensorScatter ThresholdedRelu Trilu"""
+_BROADCAST = """Add And BitShift BitwiseAnd BitwiseOr BitwiseXor Div Max Mean Min Mod Mul Or PRelu Pow Sub Sum
+Where Xor"""
 _COMPARE = ("Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual")
 _REDUCE = "L1 L2 LogSum LogSumExp Max Mean Min Prod Sum SumSquare"
+_FIRST_OPSET_WITH_DEFINED_MASK = 12
 
 
 def broadcast(symbols: Symbols, shapes: Iterable[Dims]) -> Dims:
@@ -26,26 +40,26 @@ def broadcast(symbols: Symbols, shapes: Iterable[Dims]) -> Dims:
 
 
 def _unary(op: Operation) -> Fact:
-    dtype, shape, items, _ = known(op.operands[0])
+    dtype, shape, items, _ = op.operand()
     if items is not None and op.op_type in ("Neg", "Not"):
         negated = (int(op.op_type == "Not") - item for item in items)
         return Fact(dtype, shape, tuple(map(op.symbols.bounded, negated)))
     return Fact(dtype, shape)
 
 
-def _normalization(op: Operation) -> Fact:
-    if op.output_count > 1:
-        raise UnknownError
-    return _unary(op)
+def _dropout(op: Operation) -> list[Fact]:
+    """Before opset 12, runtimes disagree on the mask."""
+    mask = [Fact(ir.DataType.BOOL, op.operand().shape)] if op.opset >= _FIRST_OPSET_WITH_DEFINED_MASK else []
+    return [_unary(op), *mask]
 
 
 def _test(op: Operation) -> Fact:
-    return Fact(ir.DataType.BOOL, known(op.operands[0]).shape)
+    return Fact(ir.DataType.BOOL, op.operand().shape)
 
 
 def _cast(op: Operation) -> Fact:
-    dtype = op.dtype(1) if op.op_type == "CastLike" else ir.DataType(op.attribute("to"))
-    source, shape, items, _ = known(op.operands[0])
+    dtype = op.dtype(1) if op.op_type == "CastLike" else data_type(op.attribute("to"))
+    source, shape, items, _ = op.operand()
     is_kept = dtype in INDEX_TYPES and (dtype == source or not _may_wrap(items or ()))
     return Fact(dtype, shape, items if is_kept else None)
 
@@ -58,8 +72,6 @@ def _may_wrap(items: Iterable[Dim]) -> bool:
 def _elementwise(op: Operation) -> Fact:
     facts = [known(fact) for fact in op.operands]
     dtype = ir.DataType.BOOL if op.op_type in _COMPARE else facts[op.op_type == "Where"].dtype
-    if "broadcast" in op.attributes:  # Before opset 7, the second operand is aligned by `axis`.
-        return Fact(dtype, facts[0].shape)
     if any(fact.shape is None for fact in facts):
         return Fact(dtype)
     shape = broadcast(op.symbols, (known(fact.shape) for fact in facts))
@@ -67,6 +79,7 @@ def _elementwise(op: Operation) -> Fact:
         return Fact(dtype, shape)
     rows = [known(fact.items) for fact in facts]
     length = max(map(len, rows)) if all(rows) else 0
+    require(all(len(row) in (1, length) for row in rows))
     try:
         columns = zip(*(row * length if len(row) == 1 else row for row in rows), strict=True)
         return Fact(dtype, shape, tuple(op.symbols.bounded(_element(op, *column)) for column in columns))
@@ -121,17 +134,6 @@ def _divide(op: Operation, a: Dim, b: Dim) -> Dim:
     return op.symbols.derived(op.op_type, a, b)
 
 
-def _matmul(op: Operation) -> Fact:
-    a, b = op.shape(0), op.shape(1)
-    columns = b[-1:] if len(b) > 1 else ()
-    return Fact(op.dtype(), (*broadcast(op.symbols, (a[:-2], b[:-2])), *a[-2:-1], *columns))
-
-
-def _gemm(op: Operation) -> Fact:
-    rows, columns = op.shape(0)[bool(op.attribute("transA"))], op.shape(1)[not op.attribute("transB")]
-    return Fact(op.dtype(), (rows, columns))
-
-
 def _reduce(op: Operation) -> Fact:
     shape, given = op.shape(), op.ints(1, "axes")
     if not given and op.attribute("noop_with_empty_axes"):
@@ -139,28 +141,46 @@ def _reduce(op: Operation) -> Fact:
     axes = normal_axes(given, len(shape)) if given else range(len(shape))
     keeps = op.attribute("keepdims", 1)
     reduced = tuple(1 if axis in axes else dim for axis, dim in enumerate(shape) if keeps or axis not in axes)
-    items = known(op.operands[0]).items
+    items = op.operand().items
     is_product = items is not None and op.op_type == "ReduceProd"
     return Fact(op.dtype(), reduced, (op.symbols.product(known(items)),) if is_product else None)
 
 
 def _range(op: Operation) -> Fact:
-    (start,), (limit,), (step,) = (known(known(fact).items) for fact in op.operands)
-    if isinstance(start, int) and isinstance(limit, int) and isinstance(step, int):
-        return Fact(op.dtype(), (len(range(start, limit, step)),))
-    if step == 1 and at_least(limit - start, 0):
-        return Fact(op.dtype(), (limit - start,))
-    return Fact(op.dtype(), (op.symbols.derived("range", limit - start, step),))
+    require(all(as_ints(op.shape(index)) in ((), (1,)) for index in range(3)))
+    if op.dtype() not in INDEX_TYPES:
+        return Fact(op.dtype(), (_count_by_floats(op),))
+    (start,), (limit,), (step,) = (known(op.operand(index).items) for index in range(3))
+    span = op.symbols.bounded(limit - start)
+    if isinstance(span, int) and isinstance(step, int):
+        # Runtimes subtract in the operands' type and divide in double precision.
+        require(step != 0 and abs(span) < (2**31 if op.dtype() == ir.DataType.INT32 else 2**53))
+        return Fact(op.dtype(), (max(-(-span // step), 0),))
+    if step == 1 and at_least(span, 0):
+        return Fact(op.dtype(), (span,))
+    return Fact(op.dtype(), (op.symbols.derived("range", span, step),))
+
+
+def _count_by_floats(op: Operation) -> int:
+    """The length of a Range, if no choice of precision changes it."""
+    require(op.dtype(0) == op.dtype(1) == op.dtype(2) in (ir.DataType.FLOAT, ir.DataType.DOUBLE))
+    start, limit, step = (known(op.operand(index).tensor).numpy().reshape(()) for index in range(3))
+    with np.errstate(all="ignore"):
+        spans = (limit - start, np.float64(limit) - start)
+        quotients = [spans[0] / step, *(np.float64(span) / np.float64(step) for span in spans)]
+    require(all(abs(quotient) < 2**53 for quotient in quotients))
+    counts = {max(math.ceil(quotient), 0) for quotient in quotients}
+    require(len(counts) == 1)
+    return counts.pop()
 
 
 RULES: dict[str, Rule] = {
     **dict.fromkeys(_KEEP_SHAPE_AND_TYPE.split(), _unary),
     **dict.fromkeys((*_BROADCAST.split(), *_COMPARE), _elementwise),
     **dict.fromkeys((f"Reduce{kind}" for kind in _REDUCE.split()), _reduce),
-    **dict.fromkeys(("BatchNormalization", "Dropout", "LayerNormalization"), _normalization),
     **dict.fromkeys(("IsInf", "IsNaN"), _test),
     **dict.fromkeys(("Cast", "CastLike"), _cast),
-    "Gemm": _gemm,
-    "MatMul": _matmul,
+    "BatchNormalization": _unary,
+    "Dropout": _dropout,
     "Range": _range,
 }

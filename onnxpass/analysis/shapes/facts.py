@@ -13,10 +13,11 @@ T = TypeVar("T")
 # The elements of a vector are followed up to this length.
 MAX_ITEMS = 32
 INDEX_TYPES = (ir.DataType.INT64, ir.DataType.INT32)
+DATA_TYPES = {int(dtype): dtype for dtype in ir.DataType if dtype != ir.DataType.UNDEFINED}
 
 
 class UnknownError(Exception):
-    """A rule needs something that is not known before the model runs."""
+    """The only way in which a rule declines: it needs what is not known, or the node makes no sense."""
 
 
 class Fact(NamedTuple):
@@ -72,6 +73,16 @@ def known(something: T | None) -> T:
     return something
 
 
+def require(condition: object) -> None:
+    if not condition:
+        raise UnknownError
+
+
+def data_type(number: int) -> ir.DataType:
+    """The type that an attribute such as `to` names."""
+    return known(DATA_TYPES.get(number))
+
+
 class Operation(NamedTuple):
     """A standard op with the facts of its operands. An omitted operand is None."""
 
@@ -91,11 +102,14 @@ class Operation(NamedTuple):
     def has(self, index: int) -> bool:
         return index < len(self.operands) and self.operands[index] is not None
 
+    def operand(self, index: int = 0) -> Fact:
+        return known(self.operands[index])
+
     def dtype(self, index: int = 0) -> ir.DataType | None:
-        return known(self.operands[index]).dtype
+        return self.operand(index).dtype
 
     def shape(self, index: int = 0) -> Dims:
-        return known(known(self.operands[index]).shape)
+        return known(self.operand(index).shape)
 
     def argument(self, index: int, name: str) -> Dims | None:
         """Integers that older opsets take as an attribute and newer ones as an operand; None if omitted."""
@@ -103,7 +117,7 @@ class Operation(NamedTuple):
             return tuple(self.attribute(name))
         if not self.has(index):
             return None
-        fact = known(self.operands[index])
+        fact = self.operand(index)
         if fact.items is None and fact.tensor is not None and fact.dtype in INDEX_TYPES:
             return tuple(fact.tensor.numpy().ravel().tolist())
         return known(fact.items)
@@ -113,12 +127,11 @@ class Operation(NamedTuple):
         return None if argument is None else known(as_ints(argument))
 
     def axis(self, default: int | None = None) -> int:
-        return normal_axes([self.attribute("axis", default)], len(self.shape()))[0]
+        return normal_axes([known(self.attribute("axis", default))], len(self.shape()))[0]
 
 
 def normal_axes(axes: Sequence[int], rank: int) -> list[int]:
     """The axes counted from the front."""
     normal = [axis + rank if axis < 0 else axis for axis in axes]
-    if not all(0 <= axis < rank for axis in normal) or len(set(normal)) < len(normal):
-        raise UnknownError
+    require(all(0 <= axis < rank for axis in normal) and len(set(normal)) == len(normal))
     return normal

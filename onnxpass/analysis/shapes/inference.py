@@ -6,16 +6,16 @@ from collections.abc import Sequence
 import onnx_ir as ir
 
 from onnxpass.analysis.constants import constant_value
-from onnxpass.analysis.graphs import subgraphs
-from onnxpass.analysis.shapes import arithmetic, layout, windows
+from onnxpass.analysis.graphs import callees_first, describe, subgraphs
+from onnxpass.analysis.shapes import arithmetic, indexing, layers, layout, windows
 from onnxpass.analysis.shapes.axes import axis_names, names_tie_axes
 from onnxpass.analysis.shapes.dims import Dim, Dims, Symbols, as_ints, at_least, symbols_in
 from onnxpass.analysis.shapes.facts import INDEX_TYPES, UNKNOWN, Fact, Operation, UnknownError, is_short
 from onnxpass.analysis.shapes.schemas import infer_by_schema
+from onnxpass.analysis.shapes.signatures import conforms, is_understood
+from onnxpass.errors import PassError, one_line
 
-_RULES = arithmetic.RULES | layout.RULES | windows.RULES
-# What a rule raises on a node that is malformed, or about which too little is known.
-_RULE_ERRORS = (UnknownError, IndexError, ValueError, TypeError, OverflowError)
+RULES = arithmetic.RULES | indexing.RULES | layers.RULES | layout.RULES | windows.RULES
 
 
 def opset_of(root: ir.Graph) -> int:
@@ -24,25 +24,30 @@ def opset_of(root: ir.Graph) -> int:
 
 
 def infer_operation(op: Operation) -> list[Fact]:
-    if rule := _RULES.get(op.op_type):
+    """One fact for each output."""
+    is_known = conforms(op.op_type, op.opset, op.attributes, op.operands, op.output_count)
+    return [*(_infer(op) if is_known else ()), *[UNKNOWN] * op.output_count][: op.output_count]
+
+
+def _infer(op: Operation) -> list[Fact]:
+    if rule := RULES.get(op.op_type):
         try:
             found = rule(op)
-        except _RULE_ERRORS:
+        except UnknownError:
             pass
         else:
             return found if isinstance(found, list) else [found]
-    if any(attribute.is_ref() for attribute in op.attributes.values()):
-        return []
-    found = infer_by_schema(op)
-    if op.op_type in ("Concat", "Reshape", "Slice", "Squeeze"):
-        # Their rules decline where ONNX would guess, so no more than the rank is taken from it.
-        shape = found[0].shape if op.op_type != "Squeeze" or _has_axes(op) else None
-        return [Fact(found[0].dtype, shape and tuple(op.symbols.fresh() for _ in shape))]
-    return found
+    return infer_by_schema(op)
 
 
-def _has_axes(op: Operation) -> bool:
-    return bool(op.attribute("axes") or (op.has(1) and (op.operands[1] or UNKNOWN).items))
+def infer_model(model: ir.Model) -> "Inference":
+    """The facts of every value of a sorted model. Those of a body hold in all of its calls."""
+    inference = Inference(model)
+    inference.walk(model.graph, opset_of(model.graph))
+    for function in reversed(callees_first(model)):
+        inference.enter(function)
+        inference.walk(function.graph, opset_of(function.graph))
+    return inference
 
 
 class Inference:
@@ -86,7 +91,7 @@ class Inference:
         """Find the facts of the node's outputs. Its subgraphs must have been visited."""
         if (function := self._functions.get(node.op_identifier())) is not None:
             found = self._call(function, node)
-        elif node.domain:
+        elif not is_understood(node, opset):
             found = [self._declared_rank(value) for value in node.outputs]
         elif node.op_type == "Constant":
             tensor = constant_value(node.outputs[0])
@@ -96,7 +101,7 @@ class Inference:
             branches = ([self.fact(value) for value in graph.outputs] for graph in subgraphs(node))
             found = [self._join(facts, {}) for facts in zip(*branches, strict=False)]
         else:
-            found = [] if subgraphs(node) else infer_operation(self.operation(node, opset))
+            found = [] if subgraphs(node) else _infer(self.operation(node, opset))
         for index, value in enumerate(node.outputs):
             fact = found[index] if index < len(found) else UNKNOWN
             self._facts[value] = self._complete(fact, value)
@@ -105,7 +110,12 @@ class Inference:
         for node in graph:
             for inner in subgraphs(node):
                 self.walk(inner, opset)
-            self.visit(node, opset)
+            try:
+                self.visit(node, opset)
+            except PassError:
+                raise
+            except Exception as error:
+                raise PassError(f"shape inference failed at {describe(node)}: {one_line(error)}") from error
 
     def _enter_main(self, graph: ir.Graph, *, is_tied: bool) -> None:
         counts = Counter(axis_names(graph.inputs))

@@ -10,16 +10,17 @@ from onnxpass.analysis.shapes.facts import (
     INDEX_TYPES,
     Fact,
     Operation,
-    UnknownError,
     is_short,
     known,
     normal_axes,
+    require,
 )
 
 # Ops that keep the elements and their order.
 VIEWS = ("Flatten", "Reshape", "Squeeze", "Unsqueeze")
 
 _PAST_ANY_END = 2**62
+_FIRST_OPSET_WITH_NEGATIVE_AXES = 11
 
 
 class Cut(NamedTuple):
@@ -36,8 +37,7 @@ class Cut(NamedTuple):
 
     def indices(self, size: int) -> range:
         start, end = known(as_ints((self.start, self.end)))
-        if self.step < 0 and end in (2**31 - 1, 2**63 - 1):  # Runtimes disagree on where this ends.
-            raise UnknownError
+        require(self.step > 0 or end not in (2**31 - 1, 2**63 - 1))  # Runtimes disagree on where this ends.
         start, end = (bound + size if bound < 0 else bound for bound in (start, end))
         if self.step > 0:
             return range(min(max(start, 0), size), min(max(end, 0), size), self.step)
@@ -48,6 +48,7 @@ def cuts_of(op: Operation) -> dict[int, Cut]:
     starts, ends = known(op.argument(1, "starts")), known(op.argument(2, "ends"))
     axes = normal_axes(op.ints(3, "axes") or range(len(starts)), len(op.shape()))
     steps = op.ints(4, "steps") or (1,) * len(starts)
+    require(len(axes) == len(starts) == len(ends) == len(steps) and all(steps))
     return {
         axis: Cut(start, end, step) for axis, start, end, step in zip(axes, starts, ends, steps, strict=True)
     }
@@ -56,22 +57,22 @@ def cuts_of(op: Operation) -> dict[int, Cut]:
 def permutation_of(op: Operation) -> tuple[int, ...]:
     given = op.attribute("perm")
     permutation = tuple(reversed(range(len(op.shape()))) if given is None else given)
-    if sorted(permutation) != list(range(len(permutation))):
-        raise UnknownError
+    require(sorted(permutation) == list(range(len(permutation))))
     return permutation
 
 
 def _view(op: Operation, shape: Dims) -> Fact:
-    source = known(op.operands[0])
-    return Fact(source.dtype, shape, source.items)
+    source = op.operand()
+    is_whole = source.items is not None and (shape or (1,)) == (len(source.items),)
+    return Fact(source.dtype, shape, source.items if is_whole else None)
 
 
 def _identity(op: Operation) -> Fact:
-    return known(op.operands[0])._replace(tensor=None)
+    return op.operand()._replace(tensor=None)
 
 
 def _shape(op: Operation) -> Fact:
-    if known(op.operands[0]).shape is None:
+    if op.operand().shape is None:
         return Fact(ir.DataType.INT64, (op.symbols.fresh(),))
     dims = op.shape()[op.attribute("start") : op.attribute("end")]
     return Fact(ir.DataType.INT64, (len(dims),), dims)
@@ -82,8 +83,9 @@ def _size(op: Operation) -> Fact:
 
 
 def _reshape(op: Operation) -> Fact:
-    source, target = known(op.operands[0]).shape, known(op.argument(1, "shape"))
+    source, target = op.operand().shape, known(op.argument(1, "shape"))
     copies = not op.attribute("allowzero")
+    require(not copies or source is None or 0 not in target[len(source) :])
 
     def meaning(axis: int, entry: Dim) -> Dim:
         if entry == -1 or at_least(entry, 1):
@@ -97,6 +99,7 @@ def _reshape(op: Operation) -> Fact:
         return source[axis] if entry == 0 else op.symbols.derived("unless zero", entry, source[axis])
 
     dims = [meaning(axis, entry) for axis, entry in enumerate(target)]
+    require(dims.count(-1) <= 1)
     unsure = [
         axis for axis, dim in enumerate(dims) if dim == -1 or (dim != target[axis] and target[axis] != 0)
     ]
@@ -104,22 +107,25 @@ def _reshape(op: Operation) -> Fact:
         rest = [*dims[:axis], *dims[axis + 1 :]]
         # The count of elements settles one size, unless the others may multiply to zero.
         if source is not None and (dims[axis] == -1 or all(at_least(dim, 1) for dim in rest)):
-            dims[axis] = _remaining(op, source, rest)
+            dims[axis] = _remaining(op, source, rest, may_be_empty=not copies)
         elif dims[axis] == -1:
             dims[axis] = op.symbols.fresh()
     counts = as_ints((op.symbols.product(source), op.symbols.product(dims))) if source is not None else None
-    if counts and counts[0] != counts[1]:
-        raise UnknownError
+    require(not counts or counts[0] == counts[1])
     return _view(op, tuple(dims))
 
 
-def _remaining(op: Operation, source: Dims, others: list[Dim]) -> Dim:
+def _remaining(op: Operation, source: Dims, others: list[Dim], *, may_be_empty: bool) -> Dim:
+    """The size that -1 stands for. With `may_be_empty`, the node runs even if one of the others is 0."""
     left, right = list(source), []
     for dim in others:
         if dim in left and dim != 0:
             left.remove(dim)
         else:
             right.append(dim)
+    # Beside a zero, onnxruntime divides the products of the sizes that are not zero.
+    if may_be_empty and not any(all(at_least(dim, 1) for dim in dims) for dims in (others, (*left, *right))):
+        return op.symbols.derived("beside zero", source, tuple(others))
     total, part = op.symbols.product(left), op.symbols.product(right)
     quotient = exact_quotient(total, part)
     return op.symbols.derived("Div", total, part) if quotient is None else quotient
@@ -127,22 +133,29 @@ def _remaining(op: Operation, source: Dims, others: list[Dim]) -> Dim:
 
 def _flatten(op: Operation) -> Fact:
     shape, axis = op.shape(), op.attribute("axis", 1)
+    require(-len(shape) <= axis <= len(shape))
     return _view(op, (op.symbols.product(shape[:axis]), op.symbols.product(shape[axis:])))
 
 
+def _axes_of_ones(op: Operation) -> tuple[int, ...] | None:
+    """In old opsets onnxruntime takes a negative axis, but ONNX's checker would reject the shape it gives."""
+    axes = op.ints(1, "axes")
+    require(op.opset >= _FIRST_OPSET_WITH_NEGATIVE_AXES or min(axes or [0]) >= 0)
+    return axes
+
+
 def _squeeze(op: Operation) -> Fact:
-    shape, given = op.shape(), op.ints(1, "axes")
+    shape, given = op.shape(), _axes_of_ones(op)
     if given is None:
         return _view(op, tuple(dim for dim in known(as_ints(shape)) if dim != 1))
     axes = normal_axes(given, len(shape))
     # Runtimes disagree on an empty list of axes.
-    if not axes or any(isinstance(shape[axis], int) and shape[axis] != 1 for axis in axes):
-        raise UnknownError
+    require(axes and all(shape[axis] == 1 or not isinstance(shape[axis], int) for axis in axes))
     return _view(op, tuple(dim for axis, dim in enumerate(shape) if axis not in axes))
 
 
 def _unsqueeze(op: Operation) -> Fact:
-    dims, given = list(op.shape()), known(op.ints(1, "axes"))
+    dims, given = list(op.shape()), known(_axes_of_ones(op))
     for axis in sorted(normal_axes(given, len(dims) + len(given))):
         dims.insert(axis, 1)
     return _view(op, tuple(dims))
@@ -150,18 +163,19 @@ def _unsqueeze(op: Operation) -> Fact:
 
 def _transpose(op: Operation) -> Fact:
     shape, permutation = op.shape(), permutation_of(op)
-    if len(shape) != len(permutation):
-        raise UnknownError
+    require(len(shape) == len(permutation))
     return _view(op, tuple(shape[axis] for axis in permutation))
 
 
 def _concat(op: Operation) -> Fact:
     facts, axis = [known(fact) for fact in op.operands], op.axis()
     shapes = [known(fact.shape) for fact in facts]
-    # onnxruntime lets an empty operand differ on the other axes, so those surely filled are asked first.
-    filled = [shape for shape in shapes if at_least(shape[axis], 1)] or [s for s in shapes if s[axis] != 0]
-    columns = zip(*(filled or shapes), strict=True)
-    dims = [next((dim for dim in column if isinstance(dim, int)), column[-1]) for column in columns]
+    require(all(len(shape) == len(shapes[0]) for shape in shapes))
+    # onnxruntime lets an empty operand differ on the other axes, so only one that is surely filled decides.
+    filled = [shape for shape in shapes if all(at_least(dim, 1) for dim in shape)]
+    columns = zip(*(filled[:1] or shapes), strict=True)
+    recipe = ("concat", axis, *shapes)
+    dims = [c[0] if len(set(c)) == 1 else op.symbols.derived(at, recipe) for at, c in enumerate(columns)]
     dims[axis] = 0
     for shape in shapes:
         dims[axis] = op.symbols.bounded(dims[axis] + shape[axis])
@@ -171,7 +185,7 @@ def _concat(op: Operation) -> Fact:
 
 
 def _slice(op: Operation) -> Fact:
-    dims, items = list(op.shape()), known(op.operands[0]).items
+    dims, items = list(op.shape()), op.operand().items
     for axis, cut in cuts_of(op).items():
         size = dims[axis]
         if cut.is_whole(size):
@@ -197,22 +211,13 @@ def _split(op: Operation) -> list[Fact]:
         most = -(-total // count)
         sizes = (*[most] * (count - 1), total - most * (count - 1))
     sizes = sizes or (known(exact_quotient(total, count)),) * count
-    if len(sizes) != count or not all(at_least(size, 0) for size in sizes):
-        raise UnknownError
+    require(len(sizes) == count and all(at_least(size, 0) for size in sizes))
     return [Fact(op.dtype(), (*shape[:axis], size, *shape[axis + 1 :])) for size in sizes]
-
-
-def _gather(op: Operation) -> Fact:
-    shape, axis = op.shape(), op.axis(0)
-    items, indices = known(op.operands[0]).items, as_ints(known(op.operands[1]).items)
-    picked = None if items is None or indices is None else tuple(items[index] for index in indices)
-    return Fact(op.dtype(), (*shape[:axis], *op.shape(1), *shape[axis + 1 :]), picked)
 
 
 def _sizes(op: Operation, index: int) -> Dims:
     entries = known(op.argument(index, ""))
-    if any(isinstance(entry, int) and entry < 0 for entry in entries):
-        raise UnknownError
+    require(not any(isinstance(entry, int) and entry < 0 for entry in entries))
     return tuple(map(op.symbols.as_size, entries))
 
 
@@ -223,18 +228,21 @@ def _expand(op: Operation) -> Fact:
 
 def _constant_of_shape(op: Operation) -> Fact:
     fill, shape = op.attribute("value"), _sizes(op, 0)
+    require(fill is None or fill.size == 1)
     if fill is None or fill.dtype not in INDEX_TYPES or not is_short(shape):
         return Fact(ir.DataType.FLOAT if fill is None else fill.dtype, shape)
     return Fact(fill.dtype, shape, (fill.numpy().item(),) * known(as_ints(shape or (1,)))[0])
 
 
 def _tile(op: Operation) -> Fact:
+    require(len(op.shape()) == len(_sizes(op, 1)))
     return Fact(op.dtype(), tuple(map(op.symbols.product, zip(op.shape(), _sizes(op, 1), strict=True))))
 
 
 def _pad(op: Operation) -> Fact:
     dims, pads = list(op.shape()), known(op.argument(1, "pads"))
     axes = normal_axes(op.ints(3, "axes") or range(len(dims)), len(dims))
+    require(len(pads) == 2 * len(axes))
     for axis, before, after in zip(axes, pads[: len(axes)], pads[len(axes) :], strict=True):
         dims[axis] = op.symbols.as_size(op.symbols.bounded(dims[axis] + before + after))
     return Fact(op.dtype(), tuple(dims))
@@ -245,7 +253,6 @@ RULES: dict[str, Rule] = {
     "ConstantOfShape": _constant_of_shape,
     "Expand": _expand,
     "Flatten": _flatten,
-    "Gather": _gather,
     "Identity": _identity,
     "Pad": _pad,
     "Reshape": _reshape,

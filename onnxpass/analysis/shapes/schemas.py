@@ -1,4 +1,8 @@
-"""ONNX's own inference, asked about one node at a time, for the ops that have no rule here."""
+"""ONNX's own inference, asked about one node at a time, where no rule here applies.
+
+Its types are believed, since runtimes choose their kernels by them. Its ranks and sizes are often guesses,
+and are believed only for the ops below, which the tests compare with onnxruntime.
+"""
 
 import functools
 
@@ -7,11 +11,22 @@ import onnx
 import onnx_ir as ir
 
 from onnxpass.analysis.constants import SMALL_ELEMENTS
-from onnxpass.analysis.shapes.dims import Dim, as_ints
-from onnxpass.analysis.shapes.facts import UNKNOWN, Fact, Operation
+from onnxpass.analysis.shapes.dims import Dim, Dims, as_ints
+from onnxpass.analysis.shapes.facts import DATA_TYPES, UNKNOWN, Fact, Operation
 
 # Enough for the sizes, scales and axes that decide a shape.
 _MAX_ARGUMENT_ELEMENTS = SMALL_ELEMENTS // 16
+
+SIZES_BELIEVED = frozenset(
+    """ArgMax ArgMin BitCast DepthToSpace EyeLike GRU GlobalAveragePool GlobalMaxPool GridSample LSTM
+    NegativeLogLikelihoodLoss OneHot RNN RandomNormal RandomNormalLike RandomUniform RandomUniformLike
+    SoftmaxCrossEntropyLoss SpaceToDepth""".split()
+)
+# Most of these have a rule, which declines when an operand that decides the sizes is unknown.
+RANKS_BELIEVED = frozenset(
+    """Compress Concat ConstantOfShape Conv ConvTranspose DFT Expand Flatten Gemm NonMaxSuppression NonZero
+    Pad Range Reshape Resize RoiAlign STFT Slice Split Tile Unique Upsample""".split()
+)
 
 
 @functools.cache
@@ -22,7 +37,7 @@ def schema_of(op_type: str, opset: int) -> onnx.defs.OpSchema | None:
         return None
 
 
-def node_proto(op: Operation) -> onnx.NodeProto:
+def _node_proto(op: Operation) -> onnx.NodeProto:
     """The op on its own, reading `in0`, `in1`... and writing `out0`, `out1`..."""
     return onnx.NodeProto(
         op_type=op.op_type,
@@ -33,23 +48,24 @@ def node_proto(op: Operation) -> onnx.NodeProto:
 
 
 def infer_by_schema(op: Operation) -> list[Fact]:
-    schema, nothing = schema_of(op.op_type, op.opset), [UNKNOWN] * op.output_count
+    schema, nothing = onnx.defs.get_schema(op.op_type, op.opset), [UNKNOWN] * op.output_count
     facts = {f"in{index}": fact for index, fact in enumerate(op.operands) if fact is not None}
-    if schema is None or any(fact.dtype is None for fact in facts.values()):
+    if any(a.is_ref() for a in op.attributes.values()) or any(f.dtype is None for f in facts.values()):
         return nothing
     # ONNX can only hand a symbol through, so each goes in under a name of its own.
     names: dict[Dim, str] = {}
     types, data = {}, {}
+    is_shape_wanted = op.op_type in SIZES_BELIEVED or op.op_type in RANKS_BELIEVED
     for name, fact in facts.items():
         shape = [d if isinstance(d, int) else names.setdefault(d, f"d{len(names)}") for d in fact.shape or ()]
         types[name] = onnx.helper.make_tensor_type_proto(
-            int(fact.dtype or 0), None if fact.shape is None else shape
+            int(fact.dtype or 0), shape if is_shape_wanted and fact.shape is not None else None
         )
-        if (array := _argument(fact)) is not None:
+        if is_shape_wanted and (array := _argument(fact)) is not None:
             data[name] = onnx.numpy_helper.from_array(array)
     imports = [onnx.helper.make_opsetid("", op.opset)]
     try:
-        found = onnx.shape_inference.infer_node_outputs(schema, node_proto(op), types, data, None, imports)
+        found = onnx.shape_inference.infer_node_outputs(schema, _node_proto(op), types, data, None, imports)
     except Exception:  # It rejects a node with any of several unrelated classes.
         return nothing
     dims = {name: dim for dim, name in names.items()}
@@ -68,25 +84,14 @@ def _argument(fact: Fact) -> np.ndarray | None:
 def _read(op: Operation, found: onnx.TypeProto | None, symbols: dict[str, Dim]) -> Fact:
     if found is None or not found.tensor_type.elem_type:
         return UNKNOWN
-    dtype = ir.DataType(found.tensor_type.elem_type)
-    if not found.tensor_type.HasField("shape"):
-        return Fact(dtype)
-    dims = []
-    for axis, entry in enumerate(found.tensor_type.shape.dim):
-        is_number = entry.HasField("dim_value") and entry.dim_value >= 0
-        dim = entry.dim_value if is_number else symbols.get(entry.dim_param)
-        dims.append(op.symbols.fresh() if dim is None or _is_disputed(op, axis, dim) else dim)
-    return Fact(dtype, tuple(dims))
+    shape = (
+        _believed_shape(op, found.tensor_type.shape, symbols) if found.tensor_type.HasField("shape") else None
+    )
+    return Fact(DATA_TYPES.get(found.tensor_type.elem_type), shape)
 
 
-def _is_disputed(op: Operation, axis: int, dim: Dim) -> bool:
-    """Whether runtimes can give another size here than ONNX's inference does."""
-    if op.op_type == "Einsum":  # It takes a label's first size, which may be broadcast.
-        return dim == 1 or not isinstance(dim, int)
-    if op.op_type in ("STFT", "MaxUnpool"):
-        return axis > 0
-    if op.op_type == "Resize":
-        return bool(op.attribute("coordinate_transformation_mode") == "tf_crop_and_resize")
-    pads_itself = str(op.attribute("auto_pad")).startswith("SAME")
-    is_odd = op.op_type == "ConvTranspose" or any(step > 1 for step in op.attribute("dilations", ()))
-    return axis > 1 and bool(op.attribute("ceil_mode") or (pads_itself and is_odd))
+def _believed_shape(op: Operation, shape: onnx.TensorShapeProto, symbols: dict[str, Dim]) -> Dims | None:
+    if op.op_type not in SIZES_BELIEVED:
+        return tuple(op.symbols.fresh() for _ in shape.dim) if op.op_type in RANKS_BELIEVED else None
+    dims = (d.dim_value if d.HasField("dim_value") else symbols.get(d.dim_param, -1) for d in shape.dim)
+    return tuple(op.symbols.fresh() if isinstance(dim, int) and dim < 0 else dim for dim in dims)

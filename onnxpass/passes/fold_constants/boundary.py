@@ -13,7 +13,8 @@ from onnxpass.analysis.shapes.layout import VIEWS
 from onnxpass.passes.editing import generalize
 from onnxpass.passes.fold_constants.evaluation import evaluate
 from onnxpass.passes.fold_constants.growth import Budget, signature_of, stored_bytes
-from onnxpass.passes.fold_constants.limits import SkippedError, check_operation
+from onnxpass.passes.fold_constants.kernels.kernel import SkippedError
+from onnxpass.passes.fold_constants.limits import check_operation
 from onnxpass.passes.rewriting.rewriter import Rewriter
 from onnxpass.passes.rewriting.values import uses_of
 
@@ -53,10 +54,18 @@ class Boundaries:
         count = 0
         for function in callees_first(self._rewriter.model):
             for weight in function.inputs if function in self._calls else ():
-                while (readers := _rearranging_readers(weight)) and self._fold(function, weight, readers):
+                while (readers := self._readers(function, weight)) and self._fold(function, weight, readers):
                     count += 1
         self._rewriter.finish()
         return count
+
+    def _readers(self, function: ir.Function, weight: ir.Value) -> list[ir.Node]:
+        self._rewriter.enter(function.graph)
+        is_understood = all(
+            node.op_type in (*VIEWS, "Transpose") and self._rewriter.understands(node)
+            for node, _ in uses_of(weight)
+        )
+        return _rearranging_readers(weight) if is_understood else []
 
     def _fold(self, function: ir.Function, weight: ir.Value, readers: list[ir.Node]) -> bool:
         if (traced := self._trace(weight)) is None:
@@ -79,7 +88,7 @@ class Boundaries:
                 stored[old] = self._rewriter.own_constant(
                     place, tensors[old], self._name_after(old, readers[0])
                 )
-            argument.call.replace_input_with(argument.position, stored[old])
+            self._rewriter.rewiring.set_input(argument.call, argument.position, stored[old])
             self._rewriter.release([old])
         for formal in formals:
             self._rewriter.enter(self._owners[formal][0].graph)
@@ -136,9 +145,9 @@ class Boundaries:
 
 
 def _rearranging_readers(weight: ir.Value) -> list[ir.Node]:
-    """The weight's readers, if they all transpose or reshape it alike."""
+    """The weight's readers, if they all rearrange it alike."""
     readers = [node for node, _ in uses_of(weight)]
-    if weight.is_graph_output() or not all(node.op_type in (*VIEWS, "Transpose") for node in readers):
+    if weight.is_graph_output():
         return []
     signatures = set(map(signature_of, readers))
     is_inside = not any(node.outputs[0].is_graph_output() for node in readers)

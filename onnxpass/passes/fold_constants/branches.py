@@ -5,6 +5,7 @@ import onnx_ir as ir
 from onnxpass.analysis.graphs import graphs_in
 from onnxpass.analysis.scopes import PATHS, inherit_origin
 from onnxpass.analysis.shapes.facts import known
+from onnxpass.passes.editing import forget_axis_names
 from onnxpass.passes.rewriting.rewriter import Rewriter
 
 
@@ -25,12 +26,15 @@ def resolve_branch(rewriter: Rewriter, node: ir.Node) -> bool:
     for inner in moved:
         inner.name = rewriter.fresh_node_name(inner.name or inner.op_type)
     branch.remove(moved)
+    moved_weights = {}
     for weight in list(branch.initializers.values()):
         stored = rewriter.constant(node, known(weight.const_value), weight.name or "constant")
-        weight.replace_all_uses_with(stored)
-        results = [stored if result is weight else result for result in results]
+        rewriter.rewiring.redirect(weight, stored)
+        moved_weights[weight] = stored
+    results = [moved_weights.get(result, result) for result in results]
     for inner in moved:
         for value in inner.outputs:
+            forget_axis_names(value)
             if value.name and not is_unique[value]:
                 value.name = rewriter.fresh_name(value.name)
         if PATHS not in inner.metadata_props and not str(inner.name).startswith("/"):

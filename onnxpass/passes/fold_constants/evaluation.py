@@ -1,24 +1,20 @@
 """Computing an op's results: small ones at once, large ones as recipes that the writer streams."""
 
 import functools
-import warnings
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
 from onnxpass.analysis.shapes.dims import as_ints
 from onnxpass.analysis.shapes.facts import Fact, Operation, known
-from onnxpass.analysis.shapes.schemas import node_proto
-from onnxpass.passes.fold_constants.kernels import cannot_fail, kernel_for
-from onnxpass.passes.fold_constants.limits import SkippedError, check_operands
+from onnxpass.passes.fold_constants.kernels import KERNELS
+from onnxpass.passes.fold_constants.kernels.kernel import NOT_FOR_THESE_VALUES, SkippedError
+from onnxpass.passes.fold_constants.kernels.movement import split_windows
 
 _LAZY_BYTES = 16 * 1024
 # A recipe is run again by each that builds on it, so past this many ops the result is kept.
 _MAX_RECIPE_STEPS = 16
-
-_HALVES = (ir.DataType.FLOAT16.numpy(), ir.DataType.BFLOAT16.numpy())
 
 
 class Recipe(ir.LazyTensor):
@@ -44,10 +40,11 @@ def deferred(
 
 
 def evaluate(op: Operation, results: Sequence[Fact]) -> list[ir.TensorProtocol]:
+    """The results of an op that `check_operation` has let through."""
     op = op._replace(attributes=dict(op.attributes))
     compute = functools.partial(_compute, op, results)
     sources = [fact.tensor for fact in op.operands if fact is not None and fact.tensor is not None]
-    if not (_is_large(results[0]) and kernel_for(op, results) and cannot_fail(op)):
+    if not (_is_large(results[0]) and KERNELS[op.op_type].cannot_fail(op, results)):
         # The writer cannot skip a failure, so what may fail is tried now, even if its result is not kept.
         try:
             arrays = compute()
@@ -58,10 +55,15 @@ def evaluate(op: Operation, results: Sequence[Fact]) -> list[ir.TensorProtocol]:
         results = [fact._replace(shape=array.shape) for fact, array in zip(results, arrays, strict=True)]
         if not any(map(_is_large, results)):
             return [_as_tensor(np.array(a), known(f.dtype)) for a, f in zip(arrays, results, strict=True)]
-    return [
-        deferred(functools.partial(_pick, compute, index), fact, sources)
-        for index, fact in enumerate(results)
-    ]
+    if op.op_type == "Split":  # Were each part to make all the others, reading them would be quadratic.
+        parts = [functools.partial(_cut, sources[0], window) for window in split_windows(op, results)]
+    else:
+        parts = [functools.partial(_pick, compute, index) for index in range(len(results))]
+    return [deferred(part, fact, sources) for part, fact in zip(parts, results, strict=True)]
+
+
+def _cut(source: ir.TensorProtocol, window: tuple[slice, ...]) -> np.ndarray:
+    return source.numpy()[window]
 
 
 def _pick(compute: Callable[[], list[np.ndarray]], index: int) -> np.ndarray:
@@ -69,16 +71,17 @@ def _pick(compute: Callable[[], list[np.ndarray]], index: int) -> np.ndarray:
 
 
 def _is_large(fact: Fact) -> bool:
-    return fact.dtype != ir.DataType.STRING and (fact.nbytes or 0) > _LAZY_BYTES
+    return (fact.nbytes or 0) > _LAZY_BYTES
 
 
 def _compute(op: Operation, results: Sequence[Fact]) -> list[np.ndarray]:
-    operands = [None if fact is None else _as_array(fact) for fact in op.operands]
+    kernel = KERNELS[op.op_type]
+    operands = [None if fact is None else _as_array(fact, widen=not kernel.moves) for fact in op.operands]
     with np.errstate(all="ignore"):
-        check_operands(op, operands)
-        kernel = kernel_for(op, results)
-        found = kernel(op, results, *operands) if kernel else _run_reference(op, operands)
-        pairs = zip(found if isinstance(found, list) else [found], results, strict=True)
+        if kernel.values and not all(kernel.values(array) for array in operands if array is not None):
+            raise SkippedError(NOT_FOR_THESE_VALUES)
+        found = kernel.compute(op, results, *operands)
+        pairs = zip(found[: len(results)] if isinstance(found, list) else [found], results, strict=True)
         arrays = [np.asarray(array).astype(known(fact.dtype).numpy(), copy=False) for array, fact in pairs]
     for array, fact in zip(arrays, results, strict=True):
         if as_ints(fact.shape) not in (None, array.shape):
@@ -86,38 +89,13 @@ def _compute(op: Operation, results: Sequence[Fact]) -> list[np.ndarray]:
     return arrays
 
 
-def _run_reference(op: Operation, operands: Sequence[np.ndarray | None]) -> Any:
-    import onnx
-    from onnx.reference import ReferenceEvaluator  # Slow to import, and seldom needed.
-
-    node = node_proto(op)
-    given = {name: array for name, array in zip(node.input, operands, strict=True) if array is not None}
-    # The copy also guards against ops that write to their operands.
-    feeds = {name: array.astype(_working_type(op, array.dtype)) for name, array in given.items()}
-    inputs, outputs = ([onnx.ValueInfoProto(name=name) for name in names] for names in (feeds, node.output))
-    with warnings.catch_warnings(action="ignore"):
-        evaluator = ReferenceEvaluator(onnx.helper.make_graph([node], "op", inputs, outputs), {"": op.opset})
-        return evaluator.run(None, feeds)
-
-
-def _working_type(op: Operation, dtype: np.dtype) -> np.dtype:
-    """A type in which sums neither drift nor overflow on the way to a result that fits."""
-    if dtype in _HALVES and op.op_type not in ("BitCast", "Cast", "CastLike"):
-        return np.dtype(np.float32)
-    return np.dtype(np.int64) if dtype == np.int32 and op.op_type in ("ReduceL2", "ReduceMean") else dtype
-
-
-def _as_array(fact: Fact) -> np.ndarray:
+def _as_array(fact: Fact, *, widen: bool) -> np.ndarray:
+    """Arithmetic in float16 is done in float32 and rounded once, so that a sum does not drift."""
     if fact.tensor is None:
         return np.zeros((), known(fact.dtype).numpy())  # CastLike's second operand counts only for its type.
-    if fact.dtype != ir.DataType.STRING:
-        return fact.tensor.numpy()
-    texts = ir.serde.serialize_tensor(fact.tensor).string_data
-    return np.array([text.decode() for text in texts], object).reshape(fact.tensor.shape.numpy())
+    array = fact.tensor.numpy()
+    return array.astype(np.float32) if widen and fact.dtype == ir.DataType.FLOAT16 else array
 
 
 def _as_tensor(array: np.ndarray, dtype: ir.DataType) -> ir.TensorProtocol:
-    if dtype == ir.DataType.STRING:
-        texts = [text if isinstance(text, bytes) else str(text).encode() for text in array.flat]
-        return ir.StringTensor(texts, shape=ir.Shape(array.shape))
     return ir.Tensor(np.asarray(array, dtype.numpy(), order="C"), dtype)

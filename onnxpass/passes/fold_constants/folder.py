@@ -1,5 +1,6 @@
 """The step that folds: which nodes, at what price, under what names."""
 
+import itertools
 from collections import Counter
 from collections.abc import Hashable, Sequence
 
@@ -11,17 +12,21 @@ from onnxpass.analysis.effects import is_random, is_standard_op
 from onnxpass.analysis.graphs import subgraphs
 from onnxpass.analysis.shapes.dims import as_ints
 from onnxpass.analysis.shapes.facts import Fact, Operation, known
+from onnxpass.analysis.shapes.layout import VIEWS
+from onnxpass.analysis.versions import is_known
 from onnxpass.passes.fold_constants.boundary import Boundaries
 from onnxpass.passes.fold_constants.branches import resolve_branch
 from onnxpass.passes.fold_constants.evaluation import evaluate
 from onnxpass.passes.fold_constants.growth import Budget, growth_of, readers_that_replace
-from onnxpass.passes.fold_constants.limits import SkippedError, check_operation
+from onnxpass.passes.fold_constants.kernels.kernel import SkippedError
+from onnxpass.passes.fold_constants.limits import check_operation
 from onnxpass.passes.rewriting.layers import Peers
 from onnxpass.passes.rewriting.rewriter import Rewriter
 from onnxpass.passes.rewriting.steps import Step
-from onnxpass.passes.rewriting.values import has_one_reader, is_needed, is_scalar_or_sizes
+from onnxpass.passes.rewriting.values import has_one_reader, is_needed, is_scalar_or_sizes, uses_of
 
 _QUANTIZATION = ("DequantizeLinear", "DynamicQuantizeLinear", "QuantizeLinear")
+_MAX_HANDOVERS = 16
 
 
 class Folder(Step):
@@ -56,20 +61,22 @@ class Folder(Step):
     def rewrite(self, rewriter: Rewriter, node: ir.Node) -> bool:
         if is_constant_node(node) or node.op_identifier() in rewriter.model.functions:
             return False
-        if node.op_type == "If" and not node.domain:
+        if node.op_type == "If" and rewriter.understands(node):
             return resolve_branch(rewriter, node)
         results = [rewriter.fact(value) for value in node.outputs]
+        if _is_target_that_must_be_computed(rewriter, node, results):
+            self._reasons[node] = "a constant target may not have both 0 and -1"
+            return False
         can_store = all(rewriter.can_store(node, result.dtype) for result in results)
         if can_store and self._fold_sizes(rewriter, node, results):
             return True
-        if node.op_type != "CastLike" or node.domain or rewriter.fact(known(node.inputs[1])).dtype is None:
-            operands = [value for value in node.inputs if value is not None]
-        else:
-            operands = [known(node.inputs[0])]
+        operands = [value for value in node.inputs if value is not None]
+        if node.op_type == "CastLike" and rewriter.understands(node) and rewriter.fact(operands[1]).dtype:
+            del operands[1]
         if not all(value.is_initializer() or rewriter.fact(value).tensor is not None for value in operands):
             return False
         try:
-            _check_allowed(node, operands)
+            _check_allowed(rewriter, node, operands)
             if not can_store:
                 raise SkippedError(f"a Constant of opset {rewriter.opset} holds only floats")
             return self._fold(rewriter, node, results)
@@ -145,9 +152,13 @@ class Folder(Step):
         return name
 
 
-def _check_allowed(node: ir.Node, operands: Sequence[ir.Value]) -> None:
+def _check_allowed(rewriter: Rewriter, node: ir.Node, operands: Sequence[ir.Value]) -> None:
     if node.domain or not is_standard_op(node.domain, node.op_type):
         raise SkippedError("unknown op")
+    if not is_known(node.op_type, rewriter.opset):
+        raise SkippedError(f"not known in opset {rewriter.opset}")
+    if not rewriter.understands(node):
+        raise SkippedError("does not fit its schema")
     if is_random(node):
         raise SkippedError("random")
     if node.op_type in _QUANTIZATION:
@@ -158,6 +169,24 @@ def _check_allowed(node: ir.Node, operands: Sequence[ir.Value]) -> None:
         raise SkippedError("each call sets its attribute")
     if subgraphs(node):
         raise SkippedError("has a subgraph")
+
+
+def _is_target_that_must_be_computed(rewriter: Rewriter, node: ir.Node, results: Sequence[Fact]) -> bool:
+    """onnxruntime runs a Reshape with `allowzero` to [0, -1], but rejects such a constant when it loads."""
+    items = as_ints(results[0].items) if results else None
+    if not items or 0 not in items or -1 not in items:
+        return False
+    values = [node.outputs[0]]
+    for value in itertools.islice(values, _MAX_HANDOVERS):
+        for reader, index in uses_of(value):
+            if (function := rewriter.model.functions.get(reader.op_identifier())) is not None:
+                values.extend(function.inputs[index : index + 1])
+            elif reader.op_type == "Reshape" and index == 1:
+                if (flag := reader.attributes.get("allowzero")) is not None and flag.value != 0:
+                    return True
+            elif reader.op_type in (*VIEWS, "Cast", "CastLike", "Concat", "Identity"):
+                values.extend(reader.outputs)
+    return False
 
 
 def _weight_among(rewriter: Rewriter, values: Sequence[ir.Value | None]) -> ir.Value | None:

@@ -9,7 +9,7 @@ from onnxpass.analysis.fingerprints import node_key
 from onnxpass.analysis.shapes.facts import Fact
 from onnxpass.analysis.shapes.inference import infer_operation
 from onnxpass.analysis.shapes.layout import VIEWS
-from onnxpass.passes.fold_constants.limits import SkippedError
+from onnxpass.passes.fold_constants.kernels.kernel import SkippedError
 from onnxpass.passes.rewriting.rewriter import Rewriter
 from onnxpass.passes.rewriting.values import is_scalar_or_sizes, uses_of
 from onnxpass.storage.tensors import SparseTensor
@@ -72,7 +72,7 @@ def growth_of(node: ir.Node, operands: Sequence[Fact | None], results: Sequence[
     """The results' bytes, less those of the constants that only this node reads."""
     freed = {
         value: stored_bytes(fact)
-        for value, fact in zip(node.inputs, operands, strict=True)
+        for value, fact in dict(zip(node.inputs, operands, strict=True)).items()
         if value is not None and fact is not None and fact.tensor is not None and _is_only_reader(node, value)
     }
     return sum(result.nbytes or 0 for result in results) - sum(freed.values()) - _NODE_BYTES

@@ -8,7 +8,7 @@ from onnxpass.analysis.shapes.layout import cuts_of, permutation_of
 from onnxpass.passes.rewriting.layers import fusable_producer
 from onnxpass.passes.rewriting.rewriter import Rewriter
 from onnxpass.passes.rewriting.steps import Rule
-from onnxpass.passes.rewriting.values import has_one_reader, made_by
+from onnxpass.passes.rewriting.values import has_one_reader
 
 _T = ir.DataType
 # The types that hold every value of a type exactly.
@@ -23,7 +23,7 @@ _FIRST_OPSET_WITH_SLICE_OPERANDS = 10
 
 
 def _transposes(rewriter: Rewriter, node: ir.Node) -> bool:
-    first = fusable_producer(node, "Transpose")
+    first = fusable_producer(rewriter, node, "Transpose")
     inner, outer = (permutation_of(rewriter.operation(each)) for each in (first, node))
     if len(inner) != len(outer):
         return False
@@ -35,7 +35,7 @@ def _transposes(rewriter: Rewriter, node: ir.Node) -> bool:
 
 def _casts(rewriter: Rewriter, node: ir.Node) -> bool:
     """A Cast that loses nothing is not needed before another."""
-    first = fusable_producer(node, "Cast")
+    first = fusable_producer(rewriter, node, "Cast")
     source = known(rewriter.operation(first).dtype())
     middle, target = (rewriter.operation(each).attribute("to") for each in (first, node))
     if middle not in _WIDER.get(source, ()):
@@ -46,16 +46,16 @@ def _casts(rewriter: Rewriter, node: ir.Node) -> bool:
 
 
 def _involution(rewriter: Rewriter, node: ir.Node) -> bool:
-    return rewriter.replace(node, [known(fusable_producer(node, node.op_type).inputs[0])])
+    return rewriter.replace(node, [known(fusable_producer(rewriter, node, node.op_type).inputs[0])])
 
 
 def _idempotent(rewriter: Rewriter, node: ir.Node) -> bool:
-    return rewriter.replace(node, fusable_producer(node, node.op_type).outputs)
+    return rewriter.replace(node, fusable_producer(rewriter, node, node.op_type).outputs)
 
 
 def _slices(rewriter: Rewriter, node: ir.Node) -> bool:
     """Cuts along different axes."""
-    first = fusable_producer(node, "Slice")
+    first = fusable_producer(rewriter, node, "Slice")
     if not has_one_reader(first.outputs[0]) or rewriter.opset < _FIRST_OPSET_WITH_SLICE_OPERANDS:
         return False
     inner, outer = (cuts_of(rewriter.operation(each)) for each in (first, node))
@@ -70,7 +70,7 @@ def _slices(rewriter: Rewriter, node: ir.Node) -> bool:
 
 def _expands(rewriter: Rewriter, node: ir.Node) -> bool:
     """The first is not needed if the second's target alone gives the result."""
-    first = fusable_producer(node, "Expand")
+    first = fusable_producer(rewriter, node, "Expand")
     is_enough = known(rewriter.operation(node).argument(1, "")) == rewriter.fact(node.outputs[0]).shape
     return is_enough and rewriter.change(node, "Expand", [first.inputs[0], node.inputs[1]])
 
@@ -78,8 +78,8 @@ def _expands(rewriter: Rewriter, node: ir.Node) -> bool:
 def _broadcast_anyway(rewriter: Rewriter, node: ir.Node) -> bool:
     """An Expand is not needed if the other operand already has the result's shape."""
     for index, value in enumerate(node.inputs):
-        expand = made_by(value, "Expand")
-        if expand is None or "broadcast" in node.attributes:
+        expand = rewriter.made_by(value, "Expand")
+        if expand is None:
             continue
         if rewriter.operation(node).shape(1 - index) == rewriter.fact(node.outputs[0]).shape:
             inputs = [expand.inputs[0] if at == index else other for at, other in enumerate(node.inputs)]

@@ -9,7 +9,6 @@ from onnxpass.passes.rewriting.layers import fusable_producer
 from onnxpass.passes.rewriting.rewriter import Rewriter
 from onnxpass.passes.rewriting.steps import Rule
 
-_FIRST_OPSET_WITH_TARGET_OPERAND = 5
 _FIRST_OPSET_WITH_AXES_OPERAND = 13
 
 
@@ -20,15 +19,18 @@ def _fixed_target(rewriter: Rewriter, source: ir.Value, node: ir.Node) -> list[i
         dim if isinstance(dim, int) and dim > 0 else 0 if given[axis : axis + 1] == (dim,) else -1
         for axis, dim in enumerate(wanted)
     ]
-    # Beside a size that may be zero, -1 is undefined, which is no loss only if the node had it too.
-    is_safe = -1 not in target or 0 not in target or _has_minus_one_at(rewriter, node, target.index(-1))
-    if target.count(-1) > 1 or not is_safe or rewriter.opset < _FIRST_OPSET_WITH_TARGET_OPERAND:
+    # Beside a size that may be zero, -1 is undefined, which is no loss only if the node failed there too.
+    is_safe = -1 not in target or 0 not in target or _fails_beside_zero(rewriter, node, target.index(-1))
+    if target.count(-1) > 1 or not is_safe:
         raise UnknownError
     return target
 
 
-def _has_minus_one_at(rewriter: Rewriter, node: ir.Node, axis: int) -> bool:
-    return node.op_type == "Reshape" and known(rewriter.operation(node).argument(1, "shape"))[axis] == -1
+def _fails_beside_zero(rewriter: Rewriter, node: ir.Node, axis: int) -> bool:
+    """Whether the node has -1 on this axis. With `allowzero`, onnxruntime runs that beside a zero."""
+    op = rewriter.operation(node)
+    is_strict = op.op_type == "Reshape" and not op.attribute("allowzero")
+    return is_strict and known(op.argument(1, "shape"))[axis] == -1
 
 
 def _reshape_to(rewriter: Rewriter, node: ir.Node, source: ir.Value) -> bool:
@@ -38,31 +40,35 @@ def _reshape_to(rewriter: Rewriter, node: ir.Node, source: ir.Value) -> bool:
 
 def _constant_target(rewriter: Rewriter, node: ir.Node) -> bool:
     """`Reshape(x, [batch, seq, 12, 64])` needs no arithmetic if it can say `[0, 0, 12, 64]`."""
-    is_computed = len(node.inputs) > 1 and rewriter.fact(known(node.inputs[1])).tensor is None
+    is_computed = rewriter.fact(known(node.inputs[1])).tensor is None
     return is_computed and _reshape_to(rewriter, node, known(node.inputs[0]))
 
 
 def _undone(rewriter: Rewriter, node: ir.Node) -> bool:
-    source = known(fusable_producer(node, *VIEWS).inputs[0])
+    source = known(fusable_producer(rewriter, node, *VIEWS).inputs[0])
     is_back = known(rewriter.fact(source).shape) == rewriter.fact(node.outputs[0]).shape
     return is_back and rewriter.replace(node, [source])
 
 
 def _skip_view(rewriter: Rewriter, node: ir.Node) -> bool:
     """A Reshape whose target copies nothing does not care what shape its operand has."""
-    source, op = fusable_producer(node, *VIEWS).inputs[0], rewriter.operation(node)
-    is_absolute = op.attribute("allowzero") or all(
-        entry == -1 or at_least(entry, 1) for entry in known(op.argument(1, "shape"))
+    source, op = fusable_producer(rewriter, node, *VIEWS).inputs[0], rewriter.operation(node)
+    target = known(op.argument(1, "shape"))
+    is_absolute = all(entry == -1 or at_least(entry, 1) for entry in target) or (
+        op.attribute("allowzero") and all(at_least(entry, 0) for entry in target)
     )
     return is_absolute and rewriter.change(node, "Reshape", [source, *node.inputs[1:]])
 
 
 def _one_reshape(rewriter: Rewriter, node: ir.Node) -> bool:
-    return _reshape_to(rewriter, node, known(fusable_producer(node, *VIEWS).inputs[0]))
+    return _reshape_to(rewriter, node, known(fusable_producer(rewriter, node, *VIEWS).inputs[0]))
 
 
 def _one_unsqueeze(rewriter: Rewriter, node: ir.Node) -> bool:
-    first, rank = fusable_producer(node, "Unsqueeze"), len(known(rewriter.fact(node.outputs[0]).shape))
+    first, rank = (
+        fusable_producer(rewriter, node, "Unsqueeze"),
+        len(known(rewriter.fact(node.outputs[0]).shape)),
+    )
     outer = normal_axes(known(rewriter.operation(node).ints(1, "axes")), rank)
     others = [axis for axis in range(rank) if axis not in outer]
     inner = normal_axes(known(rewriter.operation(first).ints(1, "axes")), len(others))
@@ -74,8 +80,8 @@ def _one_unsqueeze(rewriter: Rewriter, node: ir.Node) -> bool:
 
 def _batched_transpose(rewriter: Rewriter, node: ir.Node) -> bool:
     """Merging the leading axes, swapping the last two and parting the leading axes again is one Transpose."""
-    swap = fusable_producer(node, "Transpose")
-    merge = fusable_producer(swap, "Reshape")
+    swap = fusable_producer(rewriter, node, "Transpose")
+    merge = fusable_producer(rewriter, swap, "Reshape")
     shape, target = rewriter.operation(merge).shape(), known(rewriter.operation(node).argument(1, "shape"))
     rank = len(shape)
     matches = (

@@ -3,10 +3,11 @@
 import onnx_ir as ir
 
 from onnxpass.analysis.shapes.dims import as_ints
-from onnxpass.analysis.shapes.facts import known
+from onnxpass.analysis.shapes.facts import known, require
+from onnxpass.analysis.versions import is_known
 from onnxpass.passes.rewriting.rewriter import Rewriter
 from onnxpass.passes.rewriting.steps import Rule
-from onnxpass.passes.rewriting.values import made_by, uses_of
+from onnxpass.passes.rewriting.values import uses_of
 
 _FIRST_OPSET_WITH_SPLIT_OPERAND = 13
 _MAX_PARTS = 1024
@@ -16,7 +17,7 @@ def _part_sizes(rewriter: Rewriter, node: ir.Node) -> list[int]:
     op = rewriter.operation(node)
     if op.has(1) and op.shape(1):
         return list(known(op.ints(1, "split")))
-    (total,), (size,) = known(as_ints([op.shape()[op.axis(0)]])), op.ints(1, "split") or (1,)
+    (total,), (size, *_) = known(as_ints([op.shape()[op.axis(0)]])), op.ints(1, "split") or (1,)
     if size < 1 or total > size * _MAX_PARTS:
         return []
     return [min(size, total - start) for start in range(0, total, size)]
@@ -25,7 +26,8 @@ def _part_sizes(rewriter: Rewriter, node: ir.Node) -> list[int]:
 def _split(rewriter: Rewriter, node: ir.Node) -> bool:
     """Turn SplitToSequence into Split and SequenceConstruct, which its readers then look through."""
     (sequence,), op = node.outputs, rewriter.operation(node)
-    is_taken_apart = all(reader.op_type == "SequenceAt" for reader, _ in uses_of(sequence))
+    require(all(is_known(op_type, rewriter.opset) for op_type in ("Split", "Squeeze", "SequenceConstruct")))
+    is_taken_apart = all(n.op_type == "SequenceAt" and rewriter.understands(n) for n, _ in uses_of(sequence))
     if rewriter.opset < _FIRST_OPSET_WITH_SPLIT_OPERAND or sequence.is_graph_output() or not is_taken_apart:
         return False
     axis, keeps_axis = op.axis(0), op.has(1) or op.attribute("keepdims", 1)
@@ -42,13 +44,14 @@ def _split(rewriter: Rewriter, node: ir.Node) -> bool:
 
 
 def _element(rewriter: Rewriter, node: ir.Node) -> bool:
-    parts = known(made_by(node.inputs[0], "SequenceConstruct")).inputs
+    parts = known(rewriter.made_by(node.inputs[0], "SequenceConstruct")).inputs
+    require(rewriter.operation(node).shape(1) in ((), (1,)))
     (position,) = known(rewriter.operation(node).ints(1, "position"))
     return -len(parts) <= position < len(parts) and rewriter.replace(node, [known(parts[position])])
 
 
 def _join(rewriter: Rewriter, node: ir.Node) -> bool:
-    parts, op = known(made_by(node.inputs[0], "SequenceConstruct")).inputs, rewriter.operation(node)
+    parts, op = known(rewriter.made_by(node.inputs[0], "SequenceConstruct")).inputs, rewriter.operation(node)
     if op.attribute("new_axis"):
         return False
     return rewriter.change(node, "Concat", parts, {"axis": op.attribute("axis")})

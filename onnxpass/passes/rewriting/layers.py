@@ -10,7 +10,7 @@ from onnxpass.analysis.modules import INDEX
 from onnxpass.analysis.scopes import scope_of, source_line
 from onnxpass.analysis.shapes.facts import UnknownError
 from onnxpass.errors import InputError
-from onnxpass.passes.rewriting.values import made_by
+from onnxpass.passes.rewriting.rewriter import Rewriter
 
 
 def _path_of(node: ir.Node) -> str | None:
@@ -47,9 +47,9 @@ class Peers:
         return (root, role, self._asked[place]), self._layer_counts[root, node.op_type][role] or 1
 
 
-def fusable_producer(node: ir.Node, *op_types: str) -> ir.Node:
+def fusable_producer(rewriter: Rewriter, node: ir.Node, *op_types: str) -> ir.Node:
     """The node that makes this one's first operand. The rule does not apply unless it is one of these ops."""
-    first = made_by(node.inputs[0], *op_types)
+    first = rewriter.made_by(node.inputs[0], *op_types)
     if first is None or not _in_one_layer(first, node):
         raise UnknownError
     return first

@@ -1,7 +1,5 @@
 """The edits that a step may make. Each costs no more than what it touches."""
 
-import functools
-from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -9,35 +7,19 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxpass.analysis.constants import tensor_key
-from onnxpass.analysis.effects import Purity
-from onnxpass.analysis.graphs import captures, nested_nodes, nested_values, subgraphs
+from onnxpass.analysis.graphs import captures, subgraphs
 from onnxpass.analysis.scopes import inherit_origin
-from onnxpass.analysis.shapes.facts import Operation, UnknownError, known
+from onnxpass.analysis.shapes.facts import Operation, UnknownError, known, require
 from onnxpass.analysis.shapes.inference import Inference, opset_of
-from onnxpass.passes.editing import Names, detach
+from onnxpass.analysis.shapes.signatures import is_understood
+from onnxpass.analysis.versions import is_known
+from onnxpass.passes.editing import detach
+from onnxpass.passes.rewiring import Rewiring, set_inputs
+from onnxpass.passes.rewriting.names import NameTable
+from onnxpass.passes.rewriting.purity import ReviewedPurity
 from onnxpass.passes.rewriting.values import is_needed, is_scalar_or_sizes
 
 _FIRST_OPSET_WITH_INTEGER_CONSTANTS = 9
-
-
-class _NameTable:
-    """The names under one root. Most rounds make no new ones, so they are collected on demand."""
-
-    def __init__(self, root: ir.Graph) -> None:
-        self._root = root
-
-    @functools.cached_property
-    def counts(self) -> Counter[str | None]:
-        values = set(nested_values(self._root))
-        return Counter(value.name for value in values)
-
-    @functools.cached_property
-    def of_values(self) -> Names:
-        return Names(self.counts)
-
-    @functools.cached_property
-    def of_nodes(self) -> Names:
-        return Names(node.name for node in nested_nodes(self._root))
 
 
 class Rewriter:
@@ -46,31 +28,48 @@ class Rewriter:
     def __init__(self, model: ir.Model) -> None:
         self.model = model
         self.inference = Inference(model)
-        self.purity = Purity(model)
+        self.purity = ReviewedPurity(model)
+        self.rewiring = Rewiring()
         self.fact = self.inference.fact
         # Nodes that were made or moved, and wait for their visit.
         self.added: list[ir.Node] = []
         # Removing one node from a graph costs as much as removing many, so they leave together.
         self.removed: dict[ir.Node, None] = {}
-        self._name_tables: dict[ir.Graph, _NameTable] = {}
+        self._name_tables: dict[ir.Graph, NameTable] = {}
         self._literals: dict[tuple[ir.Graph, Hashable], ir.Value] = {}
         self._output_positions: dict[ir.Graph, dict[ir.Value, list[int]]] = {}
+        # For a node with several outputs, the one that was last found to be needed.
+        self._needed_at: dict[ir.Node, int] = {}
+        self._understood: dict[ir.Node, bool] = {}
         self.enter(model.graph)
 
     def enter(self, root: ir.Graph) -> None:
         """Start on the main graph or a function's body."""
         self.root, self.opset = root, opset_of(root)
         if root not in self._name_tables:
-            self._name_tables[root] = _NameTable(root)
+            self._name_tables[root] = NameTable(root)
         self._names = self._name_tables[root]
 
     def finish(self) -> None:
+        self.rewiring.finish()
         by_graph: dict[ir.Graph, list[ir.Node]] = {}
         for node in self.removed:
             by_graph.setdefault(known(node.graph), []).append(node)
         for graph, nodes in by_graph.items():
             graph.remove(nodes)
         self.removed.clear()
+
+    def understands(self, node: ir.Node) -> bool:
+        """Whether the node is a well-formed standard op of a reviewed version. No rule sees any other."""
+        if node not in self._understood:  # Each of a wide node's readers may ask.
+            is_call = node.op_identifier() in self.model.functions
+            self._understood[node] = not is_call and is_understood(node, self.opset)
+        return self._understood[node]
+
+    def made_by(self, value: ir.Value | None, *op_types: str) -> ir.Node | None:
+        """The node that makes `value`, if it is one of these ops and is understood."""
+        node = None if value is None else value.producer()
+        return node if node is not None and node.op_type in op_types and self.understands(node) else None
 
     def operation(self, node: ir.Node) -> Operation:
         return self.inference.operation(node, self.opset)
@@ -122,11 +121,11 @@ class Rewriter:
         attributes: Mapping[str, Any] | None = None,
     ) -> bool:
         """Compute the node's outputs another way. Without `attributes`, it keeps its own."""
+        require(op_type == node.op_type or is_known(op_type, self.opset))
         old = node.inputs
+        self._understood.pop(node, None)
         node.op_type = op_type
-        node.resize_inputs(len(inputs))
-        for index, value in enumerate(inputs):
-            node.replace_input_with(index, value)
+        set_inputs(node, inputs)
         if attributes is not None:
             node.attributes.clear()
             node.attributes.update({a.name: a for a in ir.convenience.convert_attributes(attributes)})
@@ -189,9 +188,9 @@ class Rewriter:
             if old.is_graph_output():
                 new = self._store(graph, node, tensor, old.name or name)
                 self._take_output(graph, old, new)
-                self._redirect(old, new)
+                self.rewiring.redirect(old, new)
             elif is_needed(old):
-                self._redirect(old, self.constant(node, tensor, name))
+                self.rewiring.redirect(old, self.constant(node, tensor, name))
         self.remove(node)
         return True
 
@@ -207,7 +206,7 @@ class Rewriter:
                 self._take_output(graph, old, new)
             elif new.type is None or (new.shape is None and new.producer() is not None):
                 new.type, new.shape = new.type or old.type, old.shape
-            self._redirect(old, new)
+            self.rewiring.redirect(old, new)
         self.remove(node)
         return True
 
@@ -222,10 +221,6 @@ class Rewriter:
         self._output_positions[graph][new] = self._output_positions[graph].pop(old)
         for position in self._output_positions[graph][new]:
             graph.outputs[position] = new
-
-    def _redirect(self, old: ir.Value, new: ir.Value) -> None:
-        for reader, index in old.uses():
-            reader.replace_input_with(index, new)
 
     def remove(self, node: ir.Node) -> None:
         self.release(self._unlink(node))
@@ -244,7 +239,16 @@ class Rewriter:
                 pending.extend(self._unlink(node))
 
     def is_dead(self, node: ir.Node) -> bool:
-        return not any(map(is_needed, node.outputs)) and self.purity.is_pure(node)
+        outputs = node.outputs
+        if len(outputs) == 1:
+            return not is_needed(outputs[0]) and self.purity.is_pure(node)
+        # The search goes on where it stopped, or a Split that loses its readers in turn would be quadratic.
+        start = self._needed_at.get(node, 0)
+        for index in range(start - len(outputs), start):
+            if is_needed(outputs[index]):
+                self._needed_at[node] = index % len(outputs)
+                return False
+        return self.purity.is_pure(node)
 
     def _unlink(self, node: ir.Node) -> Sequence[ir.Value | None]:
         read = (*node.inputs, *captures(node)) if subgraphs(node) else node.inputs

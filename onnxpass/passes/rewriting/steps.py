@@ -32,12 +32,13 @@ class Step:
 
 
 class RuleStep(Step):
-    """Tries the rules for a node's op in order. A rule that raises `UnknownError` does not apply."""
+    """Tries the rules for a known op in order. A rule that raises `UnknownError` does not apply."""
 
     rules: Mapping[str, tuple[Rule, ...]]
 
     def rewrite(self, rewriter: Rewriter, node: ir.Node) -> bool:
-        for rule in () if node.domain else self.rules.get(node.op_type, ()):
+        rules = self.rules.get(node.op_type, ())
+        for rule in rules if rules and rewriter.understands(node) else ():
             try:
                 if rule(rewriter, node):
                     return True

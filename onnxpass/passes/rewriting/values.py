@@ -23,9 +23,3 @@ def has_one_reader(value: ir.Value) -> bool:
 def is_scalar_or_sizes(tensor: ir.TensorProtocol) -> bool:
     """A scalar, or a few axes or sizes. Other constants are weights, which stay apart even when equal."""
     return not tensor.shape.rank() or (tensor.dtype == ir.DataType.INT64 and tensor.size <= MAX_ITEMS)
-
-
-def made_by(value: ir.Value | None, *op_types: str) -> ir.Node | None:
-    """The node that makes `value`, if it is one of these standard ops."""
-    node = None if value is None else value.producer()
-    return node if node is not None and node.op_type in op_types and not node.domain else None

@@ -9,7 +9,6 @@ from onnxpass.analysis.tensorrt.ops import CONSTANT_OPERANDS
 from onnxpass.passes.fuse_chains import sequences
 from onnxpass.passes.rewriting.rewriter import Rewriter
 from onnxpass.passes.rewriting.steps import RuleStep
-from onnxpass.passes.rewriting.values import made_by
 
 _FIRST_OPSET_WITH_AXES_OPERAND = 13
 
@@ -18,7 +17,7 @@ def _store_operands(rewriter: Rewriter, node: ir.Node) -> bool:
     inputs = list(node.inputs)
     for index in CONSTANT_OPERANDS[node.op_type]:
         value = inputs[index] if index < len(inputs) else None
-        if value is None or value.producer() is None or made_by(value, "Constant"):
+        if value is None or value.producer() is None or rewriter.made_by(value, "Constant"):
             continue
         dtype, shape, items, _ = rewriter.fact(value)
         array = np.array(known(as_ints(items)), known(dtype).numpy()).reshape(known(as_ints(shape)))
@@ -28,7 +27,7 @@ def _store_operands(rewriter: Rewriter, node: ir.Node) -> bool:
 
 def _part_as_slice(rewriter: Rewriter, node: ir.Node) -> bool:
     """Part `i` of a split into pieces of one size is a Slice, also where the number of parts is unknown."""
-    split = known(made_by(node.inputs[0], "SplitToSequence"))
+    split = known(rewriter.made_by(node.inputs[0], "SplitToSequence"))
     op, (position,) = rewriter.operation(split), known(rewriter.operation(node).ints(1, "position"))
     is_by_size = op.has(1) and not op.shape(1) and op.dtype(1) == ir.DataType.INT64
     if not is_by_size or position < 0 or not op.attribute("keepdims", 1):
@@ -45,7 +44,7 @@ def _part_as_slice(rewriter: Rewriter, node: ir.Node) -> bool:
 
 
 def _stack(rewriter: Rewriter, node: ir.Node) -> bool:
-    parts, op = known(made_by(node.inputs[0], "SequenceConstruct")).inputs, rewriter.operation(node)
+    parts, op = known(rewriter.made_by(node.inputs[0], "SequenceConstruct")).inputs, rewriter.operation(node)
     if not op.attribute("new_axis") or rewriter.opset < _FIRST_OPSET_WITH_AXES_OPERAND:
         return False
     axes, name = rewriter.integers(node, [op.attribute("axis")], "axes"), f"{node.outputs[0].name}_part"

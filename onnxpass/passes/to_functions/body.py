@@ -11,6 +11,7 @@ from onnxpass.analysis.graphs import graphs_in, operands
 from onnxpass.analysis.scopes import CLASSES, FX_NODE, PATHS, relative_scope, scope_of, set_scope
 from onnxpass.passes.copying import Copier
 from onnxpass.passes.editing import Names, generalize
+from onnxpass.passes.rewiring import set_inputs
 from onnxpass.passes.to_functions import naming
 from onnxpass.passes.to_functions.roles import Role, Roles
 from onnxpass.passes.to_functions.share import Column, Group, Row
@@ -96,9 +97,8 @@ class Body(Copier):
         # One value of the first instance may stand in two columns, so the inputs are set again by position.
         self.copies = {old: new for old, new in zip(operands(node), resolved, strict=True) if old is not None}
         copy = self.copy_node(node, self._references(row))
-        for index in range(len(node.inputs)):
-            if copy.inputs[index] is not resolved[index]:
-                copy.replace_input_with(index, resolved[index])
+        if copy.inputs != (inputs := tuple(resolved[: len(node.inputs)])):
+            set_inputs(copy, inputs)
         for target, *values in zip(values_made_by(copy), *map(values_made_by, row), strict=True):
             generalize(target, values)
         self._values.update(zip(zip(*(n.outputs for n in row), strict=True), copy.outputs, strict=True))

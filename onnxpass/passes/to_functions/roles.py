@@ -59,14 +59,9 @@ class Roles:
     @functools.cached_property
     def inference(self) -> "Inference":
         """Types and shapes that are sure to hold. Few models need them, so they are found on demand."""
-        from onnxpass.analysis.shapes.inference import Inference, opset_of
+        from onnxpass.analysis.shapes.inference import infer_model
 
-        inference = Inference(self._model)
-        inference.walk(self._model.graph, opset_of(self._model.graph))
-        for function in reversed(callees_first(self._model)):
-            inference.enter(function)
-            inference.walk(function.graph, opset_of(function.graph))
-        return inference
+        return infer_model(self._model)
 
     def of(self, value: ir.Value | None) -> Role:
         return self._roles.get(value, Role.ACTIVATION)

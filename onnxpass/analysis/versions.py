@@ -1,0 +1,63 @@
+"""The versions of the standard ops that shape rules, rewrites and folds have been reviewed against.
+
+A new version can change anything: Gemm-29 takes operands of any rank. So the table is frozen, and does not
+follow the installed onnx. To move an op, read its changelog, and check each rule and kernel that names it.
+"""
+
+import functools
+
+import onnx
+
+# onnxruntime, the judge of every rule, runs nothing older.
+OLDEST_OPSET = 7
+
+_OPS_BY_NEWEST_VERSION = {
+    1: "Not",
+    7: "And Or Xor",
+    9: "Shrink TfIdfVectorizer",
+    10: "ConvInteger MatMulInteger QLinearConv StringNormalizer Upsample",
+    11: """ConcatFromSequence DynamicQuantizeLinear NonMaxSuppression Scatter SequenceAt SequenceConstruct
+        SequenceEmpty SequenceErase SequenceInsert SequenceLength""",
+    13: """Abs ArgMax ArgMin Ceil Clip Concat Erf Exp Expand Floor Gather GatherElements Gemm Greater Hardmax
+        LRN Less Log LogSoftmax MatMul Max Mean Min Neg NonZero Reciprocal ReduceSum Sigmoid Sign Slice
+        Softmax SoftmaxCrossEntropyLoss Sqrt Sum Tanh Tile""",
+    14: "Add CumSum Div Mul Relu Sub Trilu",
+    15: "BatchNormalization Pow",
+    16: "GreaterOrEqual LeakyRelu LessOrEqual PRelu Where",
+    17: "BlackmanWindow HannWindow LayerNormalization MelWeightMatrix STFT SequenceMap",
+    18: """BitwiseAnd BitwiseNot BitwiseOr BitwiseXor CenterCropPad Col2Im ReduceL1 ReduceL2 ReduceMean
+        ReduceProd ReduceSumSquare Split""",
+    19: "Equal Resize",
+    20: """AffineGrid DFT Gelu ImageDecoder IsInf IsNaN ReduceMax ReduceMin RegexFullMatch StringConcat
+        StringSplit""",
+    21: "GroupNormalization QLinearMatMul",
+    22: """Acos Acosh Asin Asinh Atan Atanh AveragePool Bernoulli Conv ConvTranspose Cos Cosh DeformConv Det
+        Dropout Elu EyeLike GRU GlobalAveragePool GlobalLpPool GlobalMaxPool GridSample HardSigmoid HardSwish
+        InstanceNormalization LSTM LpNormalization LpPool MaxPool MaxRoiPool MaxUnpool Mish Multinomial
+        NegativeLogLikelihoodLoss RNN RandomNormal RandomNormalLike RandomUniform RandomUniformLike RoiAlign
+        Round Selu Sin Sinh Softplus Softsign Tan ThresholdedRelu""",
+    23: "RMSNormalization RotaryEmbedding",
+    24: "SplitToSequence Swish TensorScatter TopK",
+    25: """Attention CastLike Constant ConstantOfShape Flatten Identity If Loop Pad Reshape Scan Shape Size
+        Squeeze Transpose Unsqueeze""",
+    26: "BitCast CumProd",
+    27: "CausalConvWithState LinearAttention Range",
+    28: """BitShift Cast Celu Compress DepthToSpace DequantizeLinear Einsum Mod OneHot Optional
+        OptionalGetElement OptionalHasElement QuantizeLinear ReduceLogSum ReduceLogSumExp ReverseSequence
+        SpaceToDepth SwiGLU Unique""",
+    29: "GatherND HammingWindow MeanVarianceNormalization ScatterElements ScatterND",
+}
+NEWEST_VERSIONS = {op: version for version, ops in _OPS_BY_NEWEST_VERSION.items() for op in ops.split()}
+
+
+@functools.cache
+def is_known(op_type: str, opset: int) -> bool:
+    """Whether the opset selects a reviewed version of this standard op.
+
+    An opset that the installed onnx does not define may have changed any op.
+    """
+    if op_type not in NEWEST_VERSIONS or not OLDEST_OPSET <= opset <= onnx.defs.onnx_opset_version():
+        return False
+    if not onnx.defs.has(op_type, opset, ""):
+        return False
+    return bool(onnx.defs.get_schema(op_type, opset).since_version <= NEWEST_VERSIONS[op_type])

@@ -1,0 +1,92 @@
+"""What a body declares and what its attributes default to, once it is inlined."""
+
+import random
+
+import onnx_ir as ir
+import pytest
+
+import onnxpass
+from onnxpass import InputError
+from onnxpass.analysis.graphs import PINNED
+from onnxpass.passes import InlineFunctions, Optimize, ToFunctions
+from tests.operators.drawing import ROUNDS
+from tests.passes.optimizing import assert_same, floats, parse
+from tests.support import LLAMA, apply_exactly, function_named, results
+
+INNER = "Inner <a: float = 0.5> (i) => (o) { o = LeakyRelu<alpha: float = @a>(i) }"
+OUTER = "Outer <a> (j) => (k) { t = local.Inner<a: float = @a>(j) k = Elu<alpha: float = @a>(t) }"
+
+
+def test_an_axis_name_of_a_body_does_not_tie_its_calls():
+    model = parse(
+        "(float[A] x, float[B] z) => (float y) { a = local.F(x) s = Add(z, a) y = local.F(s) }",
+        """F (i) => (o) <float[N] t, float[N] u, float[N] v> {
+            t = Sin(i) u = Cos(t) v = Exp(u) o = ReduceSum<keepdims=0>(v) }""",
+    )
+    apply_exactly(InlineFunctions(), model, {"x": floats(2), "z": floats(5)})
+
+
+def test_a_type_or_size_that_is_true_of_one_call_is_not_declared_of_the_other():
+    model = parse(
+        "(float[2] x, float[3] z) => (float[2] y, float[3] v) "
+        "{ y = local.F(x) d = Cast<to=11>(z) v = local.F(d) }",
+        "F (a) => (b) <float[2] t, float[2] b> { t = Neg(a) b = Cast<to=1>(t) }",
+    )
+    apply_exactly(InlineFunctions(), model)
+
+
+def test_what_holds_in_every_call_stays_declared():
+    model = InlineFunctions()(ToFunctions("MLP")(onnxpass.load(LLAMA)).model).model
+    shapes = [node.outputs[0].shape for node in model.graph if node.op_type == "Sigmoid"]
+    assert shapes
+    assert all(not shape.has_unknown_dim() and shape.is_dynamic() for shape in shapes)
+
+
+def test_an_inner_default_outlives_its_function():
+    graph = "(float[4] x) => (float[4] y) { h = local.Outer(x) y = local.Outer<a=2.0>(h) }"
+    model = parse(graph, INNER, OUTER)
+    apply_exactly(InlineFunctions("Inner"), model, {"x": -abs(floats(4))})
+
+
+def test_a_pinned_function_gets_no_new_attribute():
+    model = parse("(float[4] x) => (float[4] y) { y = local.Outer(x) }", INNER, OUTER)
+    function_named(model, "Outer").metadata_props[PINNED] = "true"
+    with pytest.raises(InputError, match="set the attribute on every call"):
+        InlineFunctions("Inner")(model)
+
+
+def nested_functions(rng):
+    """Four levels of calls. Each attribute is set, handed down or omitted, and may have a default."""
+
+    def setting(name, can_refer):
+        ways = [
+            "",
+            f"{name}={rng.choice([0.25, 2.0, 3.0])}",
+            *[f"{name}: float = @{r}" for r in "ab" * 2 * can_refer],
+        ]
+        return rng.choice(ways)
+
+    def call(op, names, can_refer=True):
+        given = ", ".join(filter(None, (setting(name, can_refer) for name in names)))
+        return f"{op}<{given}>" if given else op
+
+    functions = []
+    for level in range(4):
+        formals = ", ".join(rng.choice([name, f"{name}: float = {level + 1.5}"]) for name in "ab")
+        inner = [f"local.F{rng.randrange(level)}", "ab"] if level else ["Elu", ["alpha"]]
+        nodes = f"t = {call(*inner)}(i) u = {call('LeakyRelu', ['alpha'])}(i) o = Add(t, u)"
+        functions.append(f"F{level} <{formals}> (i) => (o) <float[N] t, float[7] u> {{ {nodes} }}")
+    calls = [call(f"local.F{rng.choice([2, 3])}", "ab", can_refer=False) for _ in range(2)]
+    graph = f"(float[A] x, float[B] z) => (float[A] y, float[B] v) {{ y = {calls[0]}(x) v = {calls[1]}(z) }}"
+    return parse(graph, *functions)
+
+
+@pytest.mark.parametrize("seed", range(40 * ROUNDS))
+def test_any_of_the_nested_functions_can_be_inlined(seed):
+    rng, feeds = random.Random(seed), {"x": -abs(floats(2)), "z": -abs(floats(5))}
+    model = nested_functions(rng)
+    expected = results(model, feeds)
+    chosen = rng.sample(["F0", "F1", "F2", "F3"], rng.randint(1, 3))
+    for step in (InlineFunctions(chosen), Optimize(), InlineFunctions()):
+        model = ir.from_proto(ir.to_proto(step(model).model))
+        assert_same(results(model, feeds), expected, 1e-6)
