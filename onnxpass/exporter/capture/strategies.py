@@ -73,7 +73,7 @@ def _capture_and_convert(
 
 def _convert(request: Request, captured: Captured, stand_ins: StandIns) -> Traced:
     try:
-        model, program = conversion.convert(captured.program, request.opset, request.translations)
+        model, program = conversion.convert(captured.program, request)
     except Exception as error:
         way_out = "change that line, or declare its op with onnxpass.custom_op"
         raise export_error(error, request.model, "converted to ONNX", way_out) from error

@@ -27,6 +27,10 @@ class Request:
     script_options: Mapping[str, Any]
 
     @property
+    def in_training(self) -> bool:
+        return bool(getattr(self.model, "training", False) if self.training is None else self.training)
+
+    @property
     def plugins(self) -> list[str]:
         return [path for path, selected in self.selected.items() if selected.is_plugin]
 

@@ -17,6 +17,7 @@ from onnxpass.exporter import torch_private
 from onnxpass.exporter.capture.flat_module import ROOT, Flat, without_root
 from onnxpass.exporter.functions import markers
 from onnxpass.exporter.functions.local_sizes import localize_sizes
+from onnxpass.exporter.inputs.request import Request
 from onnxpass.exporter.translate import older_opsets
 from onnxpass.exporter.translate.custom_ops import declared_functions
 from onnxpass.exporter.translate.decomposition import decompose
@@ -29,9 +30,10 @@ logger = logging.getLogger(__name__)
 Translations = Mapping[Any, Callable[..., Any]]
 
 
-def convert(program: Any, opset: int, translations: Translations) -> tuple[ir.Model, Any]:
+def convert(program: Any, request: Request) -> tuple[ir.Model, Any]:
     """The model, in torch's own opset, and the decomposed program that it was translated from."""
-    operators = Operators(opset, {markers.mark: markers.translate_mark, **translations})
+    translations = {markers.mark: markers.translate_mark, **request.translations}
+    operators = Operators(request.opset, translations, in_training=request.in_training)
     logger.info("decomposing")
     program = decompose(program, operators)
     _drop_root_from_scopes(program.graph_module)

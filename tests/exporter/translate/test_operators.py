@@ -308,6 +308,15 @@ def test_attention_with_a_wholly_hidden_row(opset):
     assert ("Attention" in ops_of(proto)) == (opset == 23)
 
 
+def test_attention_drops_weights_in_training():
+    module, x = (
+        Net(lambda _, x: F.scaled_dot_product_attention(x, x, x, dropout_p=0.5)),
+        torch.ones(64, 1, 1, 1),
+    )
+    (result,) = run(export(module, x, training=torch.onnx.TrainingMode.TRAINING), x)
+    assert set(result.flat) == {0, 2}
+
+
 def test_a_transformer_takes_any_mask():
     def masked(s, x, mask, padding):
         memory = s.transformer.encoder(x, mask=mask, src_key_padding_mask=padding)
@@ -377,6 +386,7 @@ def test_random_operators_have_pytorchs_distributions():
         (lambda x: x[:, 1:].as_strided((4,), (1,)), "call it on a contiguous copy"),
         (lambda x: x.unique_consecutive(), "one axis of int64"),
         (lambda x: x[x > 0].squeeze(0), "index it with 0"),
+        (lambda x: F.scaled_dot_product_attention(x, x, x, dropout_p=0.1), "if self.training else 0"),
         (lambda x: x.lgamma(), "lgamma.*custom_op"),
     ],
 )

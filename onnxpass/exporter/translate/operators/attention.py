@@ -5,7 +5,7 @@ from typing import Any
 
 import onnx_ir as ir
 
-from onnxpass.exporter.translate.operators.tables import aten, decomposes, is_same, op, translates
+from onnxpass.exporter.translate.operators.tables import aten, decomposes, is_same, op, refuses, translates
 
 
 def _is_unusual(call: Any) -> bool:
@@ -19,6 +19,12 @@ def _is_unusual(call: Any) -> bool:
     return not (fits and is_plain_scale and (is_grouped or is_same(query.shape[1], key.shape[1])))
 
 
+refuses(
+    aten.scaled_dot_product_attention.default,
+    when=lambda call: call.dropout_p and not call.in_training,
+    because="attention drops weights at random with a dropout_p, even in eval mode",
+    way_out="pass `dropout_p=p if self.training else 0.0`",
+)
 decomposes(aten.scaled_dot_product_attention.default, when=_is_unusual)
 
 

@@ -34,8 +34,8 @@ _translations: dict[Any, Function] = {}
 def corrects(*ops: Any, when: Condition = lambda call: True) -> Callable[[_F], _F]:
     """Register a function that computes the ops from others, without editing a tensor.
 
-    The function gets all of the schema's arguments by position. `when` gets them as attributes, with the op
-    as `op` and the first argument as `x`. A function may call its own op, with arguments that fail `when`.
+    The function gets all of the schema's arguments by position. `when` gets them as attributes, and also the
+    first as `x`, the `op`, and `in_training`. A function may call its own op, if that call fails `when`.
     """
 
     def register(rewrite: _F) -> _F:
@@ -97,7 +97,8 @@ class Operators:
         decompositions: For every other op, and for each with a correction, what rewrites a call of it.
     """
 
-    def __init__(self, opset: int, custom: Mapping[Any, Function]) -> None:
+    def __init__(self, opset: int, custom: Mapping[Any, Function], *, in_training: bool = False) -> None:
+        self._in_training = in_training
         standard = torch_private.standard_translations(opset)
         ours = {target: _bound(own, standard.get(target)) for target, own in _translations.items()}
         self.registry = torch_private.registry_for(opset, is_allowed, {**ours, **custom})
@@ -112,7 +113,8 @@ class Operators:
         if target not in self._corrections:
             return None
         named = _bind(target, args, kwargs)
-        call = types.SimpleNamespace(**named | {"op": target, "x": next(iter(named.values()))})
+        call = types.SimpleNamespace(op=target, in_training=self._in_training)
+        vars(call).update(named, x=next(iter(named.values())))
         found = next((c for c in self._corrections[target] if c.when(call)), None)
         if found is None or (rewrite := found.rewrite) is None:
             return found and self._pytorch[target]
