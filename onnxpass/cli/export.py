@@ -66,7 +66,7 @@ def execute(args: argparse.Namespace) -> int:
 @contextlib.contextmanager
 def _libraries_hushed(*, verbose: bool) -> Iterator[list[str]]:
     """Hide the libraries' logs, warnings and prints unless `verbose`. Our own warnings go to the list."""
-    from onnxpass.exporter.warning import ExportWarning
+    from onnxpass.exporter.errors import ExportWarning
 
     ours: list[str] = []
     show = warnings.showwarning

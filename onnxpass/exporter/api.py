@@ -13,6 +13,7 @@ from onnxpass.errors import InputError
 from onnxpass.exporter import finishing, torch_private
 from onnxpass.exporter.capture.strategies import trace
 from onnxpass.exporter.diagnostics import diagnosed
+from onnxpass.exporter.errors import warn
 from onnxpass.exporter.functions import selection
 from onnxpass.exporter.inputs import dynamic_dims
 from onnxpass.exporter.inputs.example import Example
@@ -20,7 +21,6 @@ from onnxpass.exporter.inputs.request import Request
 from onnxpass.exporter.program import Destination, ONNXProgram, check_destination
 from onnxpass.exporter.translate.custom_ops import declared_translations
 from onnxpass.exporter.verify.onnx_checker import warn_if_invalid
-from onnxpass.exporter.warning import warn
 from onnxpass.passes.as_plugin import AsPlugin
 from onnxpass.passes.to_functions import ToFunctions
 from onnxpass.pipeline.runner import Pipeline

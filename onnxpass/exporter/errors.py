@@ -1,7 +1,9 @@
-"""Finding the user's module and source line behind one of PyTorch's errors."""
+"""Warnings that point at the user's call, and errors that name the user's module and line."""
 
+import sys
 import sysconfig
 import traceback
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from types import FrameType
@@ -16,9 +18,20 @@ from onnxpass.analysis.scopes import STACK_FRAME, STACK_TRACE, scope_of
 from onnxpass.errors import ExportError, one_line
 from onnxpass.exporter.capture.flat_module import without_root
 
-_PACKAGES = (torch, numpy, sympy, onnxscript, ir)
-_LIBRARIES = (*(str(Path(p.__file__ or "").parent) for p in _PACKAGES), str(Path(__file__).parents[1]))
+_OURS = Path(__file__).parents[1]
+_LIBRARIES = (_OURS, *(Path(p.__file__ or "").parent for p in (torch, numpy, sympy, onnxscript, ir)))
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
+
+
+class ExportWarning(UserWarning):
+    """One of our own warnings, as opposed to those of the libraries."""
+
+
+def warn(warning: str | ExportWarning) -> None:
+    frame, level = sys._getframe(), 1
+    while frame.f_back is not None and Path(frame.f_code.co_filename).is_relative_to(_OURS):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(warning, ExportWarning, stacklevel=level)
 
 
 def is_library_file(file: str) -> bool:

@@ -8,10 +8,10 @@ import onnx_ir as ir
 
 from onnxpass import passes
 from onnxpass.errors import ExportError, one_line
+from onnxpass.exporter.errors import warn
 from onnxpass.exporter.functions.from_markers import form_functions
 from onnxpass.exporter.inputs.request import Request, Traced
 from onnxpass.exporter.translate import naming
-from onnxpass.exporter.warning import warn
 from onnxpass.passes.rollback import restored_on_error
 
 logger = logging.getLogger(__name__)

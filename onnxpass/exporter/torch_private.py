@@ -46,7 +46,10 @@ def capture(module: torch.nn.Module, args: tuple[Any, ...], shapes: Any, *, stri
     """`torch.export.export`, with the settings and patches of torch's own ONNX exporter."""
     strategies = _capture_strategies
     strategy = strategies.TorchExportStrictStrategy if strict else strategies.TorchExportNonStrictStrategy
-    with _exporting(), without_fast_attention(), _masks_as_given():
+    masks_as_given = mock.patch.object(
+        torch.nn.modules.transformer, "_detect_is_causal_mask", _is_declared_causal
+    )
+    with _exporting(), without_fast_attention(), masks_as_given:
         return strategy()._capture(module, args, {}, shapes)
 
 
@@ -272,12 +275,8 @@ def without_fast_attention() -> Any:
     return mock.patch.object(torch.backends.mha, "_is_fastpath_enabled", False)
 
 
-def _masks_as_given() -> Any:
-    """nn.Transformer reads its mask's values to guess `is_causal`, which is only a hint for speed."""
-    return mock.patch.object(torch.nn.modules.transformer, "_detect_is_causal_mask", _is_declared_causal)
-
-
 def _is_declared_causal(mask: Any, is_causal: bool | None = None, size: Any = None) -> bool:
+    """nn.Transformer would read its mask's values to guess `is_causal`, which is only a hint for speed."""
     return is_causal is True
 
 

@@ -35,6 +35,8 @@ _NOISE = re.compile(
 class RuntimeFailure(InputError):
     """onnxruntime could not load a model, or not run it on these inputs."""
 
+    lacks_kernel = False
+
 
 class Session:
     """A loaded model. Get one from `Runtime.open`."""
@@ -154,7 +156,11 @@ def _as_runtime_failure() -> Iterator[None]:
     try:
         yield
     except Exception as error:  # onnxruntime's errors share no narrower base.
-        raise RuntimeFailure(_message(error)) from None
+        from onnxruntime.capi import onnxruntime_pybind11_state as errors
+
+        failure = RuntimeFailure(_message(error))
+        failure.lacks_kernel = isinstance(error, errors.NotImplemented)
+        raise failure from None
 
 
 def _message(error: Exception) -> str:

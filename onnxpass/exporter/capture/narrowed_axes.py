@@ -10,15 +10,23 @@ import torch
 
 from onnxpass.exporter.capture.flat_module import flat_inputs
 from onnxpass.exporter.capture.torch_export import Captured
-from onnxpass.exporter.errors import is_library_file
+from onnxpass.exporter.errors import ExportWarning, is_library_file, warn
 from onnxpass.exporter.inputs.request import Request
 from onnxpass.exporter.inputs.resizing import Resizer, Sizes
 from onnxpass.exporter.verify.eager import as_array, run_eagerly
-from onnxpass.exporter.warning import warn
 from onnxpass.verifier.compare import compare
 
 # A bound above this is an artefact, such as the end of an open slice.
 _HUGE = 2**30
+
+
+class NarrowedAxis(ExportWarning):
+    def __init__(self, axis: str, reason: str) -> None:
+        super().__init__(axis, reason)
+        self.axis, self.reason = axis, reason
+
+    def __str__(self) -> str:
+        return f"axis {self.axis!r} was asked to be dynamic, but {self.reason}"
 
 
 def warn_of_narrowed_axes(request: Request, captured: Captured, decomposed: Any) -> None:
@@ -27,7 +35,7 @@ def warn_of_narrowed_axes(request: Request, captured: Captured, decomposed: Any)
     for name, size in captured.fixed.items():
         if name in required:
             cause = f"{captured.static[name]} it, which " if name in captured.static else ""
-            _warn(name, f"the model {cause}fixes it at {size}")
+            warn(NarrowedAxis(name, f"the model {cause}fixes it at {size}"))
 
     # Of the axes that share a symbol, one stands for all.
     names: dict[Any, str] = {}
@@ -41,7 +49,7 @@ def warn_of_narrowed_axes(request: Request, captured: Captured, decomposed: Any)
         return from_model or _is_a_limit(condition)
 
     for name in sorted(required & {name for _, axes in captured.squeezed_axes() for name in axes}):
-        _warn(name, "the model squeezes it, and the ONNX model keeps it also at size 1")
+        warn(NarrowedAxis(name, "the model squeezes it, and the ONNX model keeps it also at size 1"))
 
     for symbol, name in names.items():
         for condition, file, line in captured.assumptions if name in required else ():
@@ -52,7 +60,11 @@ def warn_of_narrowed_axes(request: Request, captured: Captured, decomposed: Any)
             if bad := next((s for s in sizes if matters(name, s, condition, from_model=from_model)), None):
                 text = condition.xreplace({s: type(s)(n) for s, n in names.items()})
                 place = f" ({file}:{line})" if from_model else ""
-                _warn(name, f"the model was captured assuming {text}{place}, which is false at size {bad}")
+                warn(
+                    NarrowedAxis(
+                        name, f"the model was captured assuming {text}{place}, which is false at size {bad}"
+                    )
+                )
                 break
 
 
@@ -96,7 +108,3 @@ def _excluded_sizes(
             with contextlib.suppress(ZeroDivisionError, TypeError, AssertionError):  # sympy's, on no value.
                 if not condition.subs({symbol: sizes[other] for symbol, other in names.items()}):
                     yield size
-
-
-def _warn(name: str, reason: str) -> None:
-    warn(f"axis {name!r} was asked to be dynamic, but {reason}")

@@ -14,7 +14,7 @@ from onnxpass.exporter.capture.module_state import preserved
 from onnxpass.exporter.capture.narrowed_axes import warn_of_narrowed_axes
 from onnxpass.exporter.capture.placeholders import StandIns
 from onnxpass.exporter.capture.torch_export import Captured, capture
-from onnxpass.exporter.errors import export_error
+from onnxpass.exporter.errors import export_error, warn
 from onnxpass.exporter.functions.markers import record_calls
 from onnxpass.exporter.inputs import trees
 from onnxpass.exporter.inputs.example import Axis, Example, Input, name_arguments
@@ -22,7 +22,6 @@ from onnxpass.exporter.inputs.request import Request, Traced
 from onnxpass.exporter.inputs.resizing import Resizer
 from onnxpass.exporter.translate import conversion, naming
 from onnxpass.exporter.verify.onnx_checker import require_valid_translation
-from onnxpass.exporter.warning import warn
 
 logger = logging.getLogger(__name__)
 

@@ -13,9 +13,9 @@ from onnxpass.errors import ExportError, one_line
 from onnxpass.exporter import torch_private
 from onnxpass.exporter.capture.flat_module import Flat, flat_inputs
 from onnxpass.exporter.capture.module_state import detach_weights, preserved
+from onnxpass.exporter.errors import warn
 from onnxpass.exporter.inputs.example import Example, Input
 from onnxpass.exporter.inputs.resizing import Resizer, Sizes
-from onnxpass.exporter.warning import warn
 
 logger = logging.getLogger(__name__)
 

@@ -16,7 +16,7 @@ from onnxpass.analysis.constants import SMALL_ELEMENTS
 from onnxpass.analysis.modules import Module
 from onnxpass.errors import InputError
 from onnxpass.exporter import torch_private
-from onnxpass.exporter.warning import warn
+from onnxpass.exporter.errors import warn
 from onnxpass.passes.options import read_selectors
 from onnxpass.passes.to_functions.select import AUTO, Selector, find, outermost
 

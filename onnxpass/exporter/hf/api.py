@@ -17,6 +17,7 @@ from onnxpass.analysis.summary import summarize_functions
 from onnxpass.collector import collection_paused
 from onnxpass.errors import ExportError, InputError, VerificationError, did_you_mean, one_line
 from onnxpass.exporter.capture.module_state import preserved
+from onnxpass.exporter.capture.narrowed_axes import NarrowedAxis
 from onnxpass.exporter.hf import pipelines, side_files
 from onnxpass.exporter.hf.inputs import HEIGHT, WIDTH, Tensors
 from onnxpass.exporter.hf.loading import Source, load
@@ -143,13 +144,20 @@ class Job:
                 f"({type(error).__name__}: {one_line(error, 200)}); use onnxpass.export with an example"
             ) from error
         if plan.has_dynamic_image:
-            try:
-                with warnings.catch_warnings():
-                    warnings.filterwarnings("error", f"axis '({HEIGHT}|{WIDTH})'", UserWarning)
-                    return self._export_parts(plan)
-            except (UserWarning, ExportError) as error:
-                notes.append(f"the image has a fixed size: {one_line(error, 300)}")
-                plan = plan.with_fixed_image_size()
+            with warnings.catch_warnings(record=True, action="always", category=NarrowedAxis) as caught:
+                try:
+                    exported = self._export_parts(plan)
+                    failures: list[Any] = [
+                        w.message for w in caught if getattr(w.message, "axis", "") in (HEIGHT, WIDTH)
+                    ]
+                except ExportError as error:
+                    failures = [error]
+            if not failures:
+                for w in caught:
+                    warnings.warn_explicit(w.message, w.category, w.filename, w.lineno)
+                return exported
+            notes.append(f"the image has a fixed size: {one_line(failures[0], 300)}")
+            plan = plan.with_fixed_image_size()
         return self._export_parts(plan)
 
     def _export_parts(self, plan: Plan) -> tuple[Plan, list[Tensors], dict[str, ir.Model]]:

@@ -14,12 +14,13 @@ import torch
 import transformers
 
 from onnxpass.errors import InputError, OnnxPassError, one_line
+from onnxpass.exporter.errors import warn
 from onnxpass.exporter.hf import tasks
 from onnxpass.exporter.hf.checkpoints import folder_of_model, folder_of_name
-from onnxpass.exporter.warning import warn
 
 DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
+_NEEDS_TRUST = "{} needs its own Python code to run; read that code, then pass --trust-remote-code"
 _DTYPE_ALIASES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 
 
@@ -106,6 +107,10 @@ def _from_files(name: str, task: tasks.Task | None, dtype: Any, trust: bool) -> 
     if not (path / "config.json").is_file() and (path.is_dir() or not _HUB_ID.fullmatch(name)):
         raise InputError(f"there is no {path / 'config.json'}; give a model's folder, or a hub id")
     with _as_input_error(name):
+        settings, _ = transformers.PreTrainedConfig.get_config_dict(name)
+        needs_trust = "auto_map" in settings and not trust
+        if needs_trust and settings.get("model_type") not in transformers.CONFIG_MAPPING:
+            raise InputError(_NEEDS_TRUST.format(name))
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=trust)
         task = task or tasks.infer_task(config.architectures or (), config)
         loader = task and tasks.auto_class(task, config)
@@ -114,6 +119,8 @@ def _from_files(name: str, task: tasks.Task | None, dtype: Any, trust: bool) -> 
             choices = ", ".join(task.name for task in tasks.tasks_of(config))
             way_out = f"pass --task with one of {choices}" if choices else "load it, and use onnxpass.export"
             raise InputError(f"{name} {problem}; {way_out}")
+        if needs_trust and type(config) not in getattr(transformers, loader)._model_mapping:
+            raise InputError(_NEEDS_TRUST.format(name))
         with torch.random.fork_rng([]):
             torch.manual_seed(0)  # For the weights that the files lack.
             model, report = getattr(transformers, loader).from_pretrained(
@@ -135,9 +142,5 @@ def _as_input_error(name: str) -> Iterator[None]:
     except OnnxPassError:
         raise
     except Exception as error:  # The hub's, the file formats' and transformers' errors share no base.
-        if "trust_remote_code" in str(error):
-            raise InputError(
-                f"{name} needs its own Python code to run; read that code, then pass --trust-remote-code"
-            ) from error
         place = "" if Path(name).is_dir() else ", which is no folder, from the hub"
         raise InputError(f"cannot load {name}{place}: {one_line(error, 300)}") from error

@@ -13,7 +13,7 @@ from onnxpass.exporter.api import export
 from onnxpass.exporter.hf.inputs import HEIGHT, Input, Maker, Sizes, Tensors
 from onnxpass.exporter.hf.loading import Source
 from onnxpass.exporter.hf.patches import dense_experts, symbolic_builtins
-from onnxpass.exporter.translate.quick_decomposition import TRANSLATIONS, quick_tracing
+from onnxpass.exporter.translate.decomposition import quick_decomposition
 from onnxpass.passes.remove_dead_code import RemoveDeadCode
 
 Run = Callable[[str, Tensors], Tensors]
@@ -76,7 +76,7 @@ def export_part(model: Any, part: Part, opset: int | None) -> ir.Model:
     # A shallow copy and not a wrapper, so that weights and scopes keep their paths in the model.
     view = copy.copy(model)
     view.forward = lambda **inputs: tuple(part.call(inputs).values())
-    with dense_experts(model), symbolic_builtins(model), quick_tracing():
+    with dense_experts(model), symbolic_builtins(model), quick_decomposition():
         exported: ir.Model = export(
             view,
             kwargs=part.example,
@@ -84,7 +84,6 @@ def export_part(model: Any, part: Part, opset: int | None) -> ir.Model:
             output_names=outputs,
             dynamic_shapes={spec.name: spec.axes for spec in part.inputs},
             opset_version=opset,
-            custom_translation_table=TRANSLATIONS,
             optimize=False,
         ).model
     RemoveDeadCode()(exported)  # The other parts' weights.

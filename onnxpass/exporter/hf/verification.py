@@ -22,7 +22,6 @@ from onnxpass.verifier.subject import Subject
 
 # PyTorch and onnxruntime share no kernel, so they differ more than two graphs in one runtime do.
 _RTOL = {torch.float32: 3e-3, torch.float16: 5e-2, torch.bfloat16: 0.2}
-_NO_KERNEL = "Could not find an implementation"
 _AGAINST_FLOAT32 = "{}: compared with the same weights run in float32, since PyTorch rounds too"
 
 
@@ -82,7 +81,7 @@ class Checker:
             reason = f"a pass has renamed or removed {error}; rename with --rename"
             return Verification(verdict="different", reason=reason, samples=shapes)
         except RuntimeFailure as error:
-            verdict: Any = "could not verify" if _NO_KERNEL in str(error) else "different"
+            verdict: Any = "could not verify" if error.lacks_kernel else "different"
             return Verification(verdict=verdict, reason=f"onnxruntime failed: {error}", samples=shapes)
         except (RuntimeError, IndexError) as error:
             reason = f"the parts' results do not fit together: {one_line(error)}"

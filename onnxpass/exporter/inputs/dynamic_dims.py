@@ -5,10 +5,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from onnxpass.errors import InputError
+from onnxpass.exporter.errors import warn
 from onnxpass.exporter.inputs import trees
 from onnxpass.exporter.inputs.axis_specs import SpecReader, by_parameter, default_axis_name, is_axis_name
 from onnxpass.exporter.inputs.example import Example, Input
-from onnxpass.exporter.warning import warn
 from onnxpass.passes.editing import Names
 
 DynamicAxes = Mapping[str, Mapping[int, str] | Sequence[int]]

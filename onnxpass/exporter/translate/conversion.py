@@ -15,6 +15,7 @@ from onnxpass.analysis.shapes.schemas import schema_of
 from onnxpass.errors import ExportError
 from onnxpass.exporter import torch_private
 from onnxpass.exporter.capture.flat_module import ROOT, Flat, without_root
+from onnxpass.exporter.errors import warn
 from onnxpass.exporter.functions import markers
 from onnxpass.exporter.functions.local_sizes import localize_sizes
 from onnxpass.exporter.inputs.request import Request
@@ -23,7 +24,6 @@ from onnxpass.exporter.translate.custom_ops import declared_functions
 from onnxpass.exporter.translate.decomposition import decompose
 from onnxpass.exporter.translate.operators import Operators
 from onnxpass.exporter.translate.symbolic_methods import add_function
-from onnxpass.exporter.warning import warn
 
 logger = logging.getLogger(__name__)
 

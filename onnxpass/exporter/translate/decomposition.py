@@ -4,7 +4,7 @@ import contextlib
 import contextvars
 import dataclasses
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -12,12 +12,11 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from onnxpass.exporter import torch_private
 from onnxpass.exporter.translate.operators import Operators
+from onnxpass.exporter.translate.quick_decomposition import decompose_quickly
 
 aten = torch.ops.aten
 
-# It rewrites a program in place, and returns whether that sufficed.
-Shortcut = Callable[[Any, Operators], bool]
-_shortcut = contextvars.ContextVar[Shortcut | None]("shortcut", default=None)
+_is_quick = contextvars.ContextVar("is_quick", default=False)
 
 _DROPOUTS = (
     aten.dropout.default,
@@ -29,7 +28,7 @@ _DROPOUTS = (
 
 def decompose(program: Any, operators: Operators) -> Any:
     def rewrite(program: Any) -> Any:
-        is_done = (shortcut := _shortcut.get()) is not None and shortcut(program, operators)
+        is_done = _is_quick.get() and decompose_quickly(program, operators)
         return program if is_done else program.run_decompositions(dict(operators.decompositions))
 
     _alias_idle_dropouts(program.graph_module)
@@ -41,14 +40,14 @@ def decompose(program: Any, operators: Operators) -> Any:
 
 
 @contextlib.contextmanager
-def decomposing_by(shortcut: Shortcut) -> Iterator[None]:
-    """Offer each program to the shortcut before torch's full decomposition."""
-    token = _shortcut.set(shortcut)
+def quick_decomposition() -> Iterator[None]:
+    """Try the node-by-node decomposition first, on each export in the block."""
+    token = _is_quick.set(True)
     try:
         with torch_private.without_fake_cache():
             yield
     finally:
-        _shortcut.reset(token)
+        _is_quick.reset(token)
 
 
 def _alias_idle_dropouts(module: torch.fx.GraphModule) -> None:

@@ -5,18 +5,15 @@ have no translation. That is nearly half of an export. A transformer has few suc
 every layer, so each kind is traced once here and pasted in. Any other program takes torch's way.
 """
 
-import contextlib
 import logging
 import operator
 from typing import Any
 
 import torch
-from onnxscript.function_libs.torch_lib.ops.core import aten_all, aten_view
 from torch import fx
 
 from onnxpass.exporter import torch_private
 from onnxpass.exporter.torch_private import schema_of
-from onnxpass.exporter.translate.decomposition import decomposing_by
 from onnxpass.exporter.translate.operators import Operators
 
 logger = logging.getLogger(__name__)
@@ -24,19 +21,14 @@ logger = logging.getLogger(__name__)
 aten = torch.ops.aten
 # Whether these copy matters only to PyTorch, and finding out is costly.
 _LEFT_AS_THEY_ARE = (aten.reshape.default, aten.contiguous.default)
-# onnxscript's own `reshape` takes a size of 0 to mean "as before", and it lacks the op of a tensor's check.
-TRANSLATIONS = {aten.reshape.default: aten_view, aten._is_all_true.default: aten_all}
 
 
 class _NeedsTorch(Exception):
     """The program needs the full decomposition. What was pasted so far has not changed its meaning."""
 
 
-def quick_tracing() -> contextlib.AbstractContextManager[None]:
-    return decomposing_by(_decompose)
-
-
-def _decompose(program: Any, operators: Operators) -> bool:
+def decompose_quickly(program: Any, operators: Operators) -> bool:
+    """Rewrite the program in place. False means that it still needs torch's full decomposition."""
     try:
         _decompose_in_place(program.graph, operators)
     except _NeedsTorch as reason:

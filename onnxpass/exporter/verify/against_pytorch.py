@@ -17,7 +17,7 @@ from onnxpass.exporter import finishing
 from onnxpass.exporter.capture.flat_module import as_tensor
 from onnxpass.exporter.capture.module_state import preserved
 from onnxpass.exporter.capture.strategies import trace
-from onnxpass.exporter.errors import module_label
+from onnxpass.exporter.errors import module_label, warn
 from onnxpass.exporter.functions import selection
 from onnxpass.exporter.functions.from_markers import recorded_calls, shown_at
 from onnxpass.exporter.functions.markers import RESULT
@@ -25,7 +25,6 @@ from onnxpass.exporter.inputs import trees
 from onnxpass.exporter.inputs.request import Request, Traced
 from onnxpass.exporter.inputs.resizing import Resizer, Sizes
 from onnxpass.exporter.verify.eager import as_array, run_eagerly
-from onnxpass.exporter.warning import warn
 from onnxpass.verifier.compare import Array, compare
 from onnxpass.verifier.report import Comparison
 from onnxpass.verifier.runtime import ModelOrPath, Runtime, RuntimeFailure

@@ -18,7 +18,7 @@ from onnxpass.exporter.translate.operators import Operators
 from onnxpass.exporter.translate.operators.allowed import ALLOWED, is_allowed
 from tests.exporter.support import Net, assert_gives, export, run
 
-pytestmark = pytest.mark.filterwarnings("error::onnxpass.exporter.warning.ExportWarning")
+pytestmark = pytest.mark.filterwarnings("error::onnxpass.exporter.errors.ExportWarning")
 
 aten, inf, nan = torch.ops.aten, math.inf, math.nan
 torch.manual_seed(0)

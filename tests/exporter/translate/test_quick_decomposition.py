@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import onnxpass
-from onnxpass.exporter.translate.quick_decomposition import TRANSLATIONS, quick_tracing
+from onnxpass.exporter.translate.decomposition import quick_decomposition
 
 
 def views_and_casts(x):
@@ -44,12 +44,14 @@ def edits_under_a_view(x):
 def test_the_results_are_pytorchs_on_either_way(function, is_quick, caplog):
     module = torch.nn.Module()
     module.forward = function
-    with quick_tracing(), caplog.at_level(logging.INFO, "onnxpass.exporter.translate.quick_decomposition"):
+    with (
+        quick_decomposition(),
+        caplog.at_level(logging.INFO, "onnxpass.exporter.translate.quick_decomposition"),
+    ):
         program = onnxpass.export(
             module,
             (torch.randn(3, 4),),
             dynamic_axes={"x": {0: "rows"}},
-            custom_translation_table=TRANSLATIONS,
         )
     assert is_quick == ("decomposing in full" not in caplog.text)
     x = torch.randn(5, 4)

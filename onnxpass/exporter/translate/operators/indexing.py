@@ -6,6 +6,7 @@ from typing import Any
 
 import onnx_ir as ir
 import torch
+from onnxscript.function_libs.torch_lib.ops import core
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statically_known_true
 
@@ -114,6 +115,12 @@ def _scatter_into_view(scatter: Any, x: Tensor, src: Tensor, **options: Any) -> 
 def _masked_select(standard: None, x: ir.Value, mask: ir.Value) -> Any:
     x, mask = (op.Reshape(op.Expand(a, op.Shape(b)), [-1]) for a, b in ((x, mask), (mask, x)))
     return op.Gather(x, op.Squeeze(op.NonZero(mask), [0]))
+
+
+@translates(aten.reshape.default)
+def _reshape(standard: Any, x: ir.Value, shape: Any) -> Any:
+    """The translation takes a size of 0 to mean "as before"."""
+    return core.aten_view(x, shape)
 
 
 @translates(aten.sym_numel.default)

@@ -104,6 +104,9 @@ def _any(standard: Any, x: ir.Value, dim: int | None = None, keepdim: bool = Fal
     return op.Greater(op.ReduceMax(flags, axes, keepdims=keepdim), 0)
 
 
+corrects(aten._is_all_true.default)(torch.all)
+
+
 @corrects_each(aten.any.dims, aten.all.dims)
 def _logical_over_axes(reduce: Any, x: Tensor, dim: list[int] | None, keepdim: bool) -> Tensor:
     flags = x.bool()
