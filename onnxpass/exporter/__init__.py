@@ -1,10 +1,19 @@
 """PyTorch modules in, ONNX models out. The only package that imports torch."""
 
+from onnxpass.errors import InputError
 from onnxpass.lazy import require
 
-require("torch", extra="torch", purpose="exporting", hint=", or [hf] for Hugging Face models")
 
-from onnxpass.exporter.torch_version import check_torch  # noqa: E402
+def check_torch(oldest: tuple[int, int] = (2, 13)) -> None:
+    require("torch", extra="torch", purpose="exporting", hint=", or [hf] for Hugging Face models")
+    from torch import __version__ as version
+
+    if tuple(map(int, version.split(".")[:2])) < oldest:
+        raise InputError(
+            f"exporting needs torch {oldest[0]}.{oldest[1]} or later, and this is {version}; "
+            "run `pip install --upgrade torch`, or export with torch.onnx.export and rewrite the file"
+        )
+
 
 check_torch()
 

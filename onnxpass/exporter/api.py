@@ -102,11 +102,9 @@ def export(
         dynamo=_uses_dynamo(model, dynamo, fallback),
         fallback=fallback,
         script_options={"operator_export_type": operator_export_type, "autograd_inlining": autograd_inlining},
-    )
-    steps = finishing.Finish(
         from_metadata=_from_metadata(model, export_modules_as_functions) if is_program else None,
         weights_are_inputs=bool(keep_initializers_as_inputs) or not export_params,
-        optimizer=_optimizer(do_constant_folding) if optimize else None,
+        optimizer=Pipeline("optimize" if do_constant_folding else _WITHOUT_FOLDING) if optimize else None,
         pipeline=pipeline,
     )
 
@@ -115,7 +113,7 @@ def export(
         with collection_paused():
             traced = trace(request, {path: selected.module for path, selected in request.selected.items()})
             finishing.name(traced, request)
-            finishing.finish(traced.model, request, steps)
+            finishing.finish(traced.model, request)
         warn_if_invalid(traced.model)
         program, by_script = ONNXProgram(traced, example), traced.capture == "torchscript"
         _warn_without_effect(
@@ -138,7 +136,7 @@ def export(
             from onnxpass.exporter.verify.against_pytorch import verify_export  # It needs onnxruntime.
 
             saved = f if isinstance(f, str | os.PathLike) and export_params else traced.model
-            verify_export(saved, traced, request, steps)
+            verify_export(saved, traced, request)
     return program
 
 
@@ -167,10 +165,6 @@ def _example(model: Any, args: Any, kwargs: Any, input_names: Any, output_names:
 def _plugins(pipeline: Pipeline) -> list[AsPlugin]:
     nested = [plugin for step in pipeline.passes if isinstance(step, Pipeline) for plugin in _plugins(step)]
     return [step for step in pipeline.passes if isinstance(step, AsPlugin)] + nested
-
-
-def _optimizer(folds: bool) -> Pipeline:
-    return Pipeline("optimize" if folds else _WITHOUT_FOLDING)
 
 
 def _from_metadata(program: Any, wanted: Any) -> Any:

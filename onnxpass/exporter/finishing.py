@@ -1,8 +1,6 @@
 """From a traced model to the user's: names, functions, the optimizer, and the user's passes."""
 
-import dataclasses
 import logging
-from collections.abc import Sequence
 
 import onnx_ir as ir
 
@@ -17,16 +15,6 @@ from onnxpass.passes.rollback import restored_on_error
 logger = logging.getLogger(__name__)
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Finish:
-    """`from_metadata` makes the functions of a program that was captured without marks."""
-
-    from_metadata: ir.passes.PassBase | None
-    weights_are_inputs: bool
-    optimizer: ir.passes.PassBase | None
-    pipeline: ir.passes.PassBase
-
-
 def name(traced: Traced, request: Request) -> None:
     if not traced.model.graph.outputs:
         raise ExportError(f"{type(request.model).__name__} returns no tensor; return those that you need")
@@ -38,40 +26,34 @@ def name(traced: Traced, request: Request) -> None:
     naming.name_input_axes(traced.model, axes)
 
 
-def finish(model: ir.Model, request: Request, steps: Finish) -> None:
+def finish(model: ir.Model, request: Request) -> None:
     logger.info("forming functions")
     formed = form_functions(model, request.selected)
     named = {selected.name for selected in request.selected.values() if selected.is_named}
     for missing in sorted(named - {request.selected[path].name for path in formed}):
         warn(f"{missing} is not a function: the example never calls it, or it does nothing")
-    if steps.from_metadata is not None:
-        _run(steps.from_metadata, model)
+    if request.from_metadata is not None:
+        _run(request.from_metadata, model)
     _set_custom_opsets(model, request)
-    if steps.weights_are_inputs:  # Before the optimizer, which then leaves them alone.
+    if request.weights_are_inputs:  # Before the optimizer, which then leaves them alone.
         model.graph.inputs.extend(list(model.graph.initializers.values()))
-    if steps.optimizer is not None:
+    if request.optimizer is not None:
         logger.info("optimizing")
         try:
             with restored_on_error(model):
-                _run(steps.optimizer, model)
+                _run(request.optimizer, model)
         except Exception as error:
-            cause = one_line(error)
-            warn(f"the optimizer failed, so the model is not optimized: {cause}")
+            warn(f"the optimizer failed, so the model is not optimized: {one_line(error)}")
     # Only now, since the optimizer trusts that equal names are equal sizes.
     naming.name_output_axes(model, request.output_axes)
-    _run(steps.pipeline, model)
+    _run(request.pipeline, model)
 
 
 def _run(step: ir.passes.PassBase, model: ir.Model) -> None:
-    for text in _warnings_of(step(model)):
-        warn(text)
-
-
-def _warnings_of(result: ir.passes.PassResult) -> Sequence[str]:
-    if not isinstance(result, passes.Result):
-        return ()
-    reports = [result.report, *(step.report for step in getattr(result.report, "steps", ()))]
-    return [text for report in reports for text in report.warnings]
+    if isinstance(result := step(model), passes.Result):
+        reports = [result.report, *(inner.report for inner in getattr(result.report, "steps", ()))]
+        for text in (text for report in reports for text in report.warnings):
+            warn(text)
 
 
 def _set_custom_opsets(model: ir.Model, request: Request) -> None:

@@ -12,7 +12,7 @@ from torch import nn, randn
 from torch.export import Dim
 
 import onnxpass
-from onnxpass.exporter import torch_version
+from onnxpass.exporter import check_torch
 from tests.exporter.support import (
     Net,
     assert_agrees,
@@ -264,7 +264,7 @@ def test_verify_says_which_sizes_the_module_rejects():
 def test_an_old_torch_is_refused(monkeypatch):
     monkeypatch.setattr(torch, "__version__", "2.9.1+cpu")
     with pytest.raises(onnxpass.InputError, match=r"torch 2\.13 or later, and this is 2\.9\.1"):
-        torch_version.check_torch()
+        check_torch()
 
 
 def test_without_torch_one_line_says_what_to_install():

@@ -61,11 +61,8 @@ def _recipe(value: Any, rule: Callable[[int, int], int]) -> Callable[[], Any]:
     if not isinstance(value, torch.Tensor):
         known = torch_private.size_with(value, rule)
         return lambda: known
-    shape, dtype, device = (
-        [torch_private.size_with(size, rule) for size in value.shape],
-        value.dtype,
-        value.device,
-    )
+    shape = [torch_private.size_with(size, rule) for size in value.shape]
+    dtype, device = value.dtype, value.device
     # Zero is a valid index, and ones divide and leave a mask open.
     fill = 1 if dtype.is_floating_point or dtype == torch.bool else 0
     return lambda: torch.full(shape, fill, dtype=dtype, device=device)

@@ -9,17 +9,8 @@ import onnx_ir as ir
 from onnxpass.analysis.effects import Purity
 from onnxpass.analysis.graphs import nested_graphs, nested_nodes, operands, subgraphs
 from onnxpass.analysis.scopes import Frame, Scope, scope_of
-from onnxpass.exporter.functions.markers import (
-    ARGUMENT,
-    DOMAIN,
-    RESULT,
-    RETURNED_STATE,
-    STATE,
-    Shown,
-    is_mark,
-    remove_marks,
-    shown_by,
-)
+from onnxpass.exporter.functions import markers
+from onnxpass.exporter.functions.markers import ARGUMENT, RESULT, RETURNED_STATE, STATE
 from onnxpass.exporter.functions.selection import Selected, annotated_members
 from onnxpass.passes.editing import Names, remove_dead
 from onnxpass.passes.proof import proved
@@ -49,8 +40,8 @@ class Call:
         return 1 + max((call.height() for call in self.inner), default=0)
 
 
-def shown_at(mark: ir.Node | None, *kinds: str) -> list[Shown]:
-    shown = shown_by(mark.attributes["labels"].as_string(), mark.inputs) if mark else []
+def shown_at(mark: ir.Node | None, *kinds: str) -> list[markers.Shown]:
+    shown = markers.shown_by(mark.attributes["labels"].as_string(), mark.inputs) if mark else []
     return [item for item in shown if item.kind in kinds]
 
 
@@ -59,7 +50,7 @@ def recorded_calls(graph: ir.Graph) -> list[Call]:
     calls: list[Call] = []
     stack: list[Call] = []
     for node in graph:
-        if not is_mark(node):
+        if not markers.is_mark(node):
             inside = [call for inner in subgraphs(node) for call in recorded_calls(inner)]
             calls += inside
             if stack:
@@ -89,14 +80,16 @@ def form_functions(model: ir.Model, selected: Mapping[str, Selected]) -> set[str
         if _does_work(call, selected[call.path]):
             levels.setdefault(call.height(), []).append(_Held(call, selected[call.path]))
     holders = {held.holder for level in levels.values() for held in level}
-    remove_marks([node for node in nested_nodes(model.graph) if is_mark(node) and node not in holders])
-    model.opset_imports.pop(DOMAIN, None)
+    markers.remove_marks(
+        [node for node in nested_nodes(model.graph) if markers.is_mark(node) and node not in holders]
+    )
+    model.opset_imports.pop(markers.DOMAIN, None)
 
     outliner = Outliner(model, separator=".")
     for _, level in sorted(levels.items()):
         places = {node: place for graph in nested_graphs(model.graph) for place, node in enumerate(graph)}
         regions = [held.region(places) for held in level]
-        remove_marks([held.holder for held in level])
+        markers.remove_marks([held.holder for held in level])
         with proved(model):
             made = outliner.outline(regions)
         for held, region in zip(level, regions, strict=True):

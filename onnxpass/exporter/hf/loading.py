@@ -3,7 +3,6 @@
 import contextlib
 import copy
 import dataclasses
-import json
 import os
 import re
 from collections.abc import Iterator
@@ -17,6 +16,7 @@ from onnxpass.errors import InputError, OnnxPassError, one_line
 from onnxpass.exporter.errors import warn
 from onnxpass.exporter.hf import tasks
 from onnxpass.exporter.hf.checkpoints import folder_of_model, folder_of_name
+from onnxpass.exporter.hf.tokenizer_files import read_settings
 
 DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
@@ -40,8 +40,7 @@ class Source:
             settings = getattr(self.processor, "image_processor", self.processor)
             settings = settings.to_dict() if hasattr(settings, "to_dict") else {}
         elif self.folder:
-            with contextlib.suppress(OSError, ValueError):
-                settings = json.loads((self.folder / "preprocessor_config.json").read_bytes())
+            settings = read_settings(self.folder / transformers.utils.IMAGE_PROCESSOR_NAME)
         size = settings.get("crop_size") if settings.get("do_center_crop") else settings.get("size")
         if isinstance(size, dict) and size.get("height") and size.get("width"):
             return size["height"], size["width"]

@@ -10,10 +10,11 @@ from typing import Any
 from onnxpass.errors import InputError, one_line
 from onnxpass.exporter.hf.checkpoints import WEIGHT_FILES
 from onnxpass.exporter.hf.loading import Source
-from onnxpass.exporter.hf.tokenizer_files import tokenizer_file_names, tokenizer_files
+from onnxpass.exporter.hf.tokenizer_files import read_settings, tokenizer_file_names, tokenizer_files
 from onnxpass.storage.options import output_file
 
 _CONFIG, _GENERATION_CONFIG = "config.json", "generation_config.json"
+_ANY_VERSION = {"transformers_version": None}
 
 
 def gather(source: Source, output: Path) -> dict[Path, bytes]:
@@ -35,7 +36,7 @@ def gather(source: Source, output: Path) -> dict[Path, bytes]:
         contents = {output_file(output / name): file.read_bytes() for name, file in files.items()}
     old = output / _CONFIG
     is_a_checkpoint = old.exists() and any(any(output.glob(pattern)) for pattern in WEIGHT_FILES)
-    if is_a_checkpoint and _settings(old.read_bytes()) != _settings(contents[old]):
+    if is_a_checkpoint and read_settings(old) | _ANY_VERSION != json.loads(contents[old]) | _ANY_VERSION:
         raise InputError(f"{output} holds a checkpoint with another {_CONFIG}; choose another output")
     return dict(sorted(contents.items()))
 
@@ -60,10 +61,3 @@ def leftovers(output: Path, config: Any, models: Collection[Path], companions: C
     files = {file for pattern in patterns for file in output.glob(pattern)} - {*models, *companions}
     names = ", ".join(sorted(file.relative_to(output).as_posix() for file in files))
     return [f"{output} also holds files that this export did not write: {names}"] if names else []
-
-
-def _settings(config: bytes) -> Any:
-    try:
-        return json.loads(config) | {"transformers_version": None}
-    except (ValueError, TypeError):
-        return config

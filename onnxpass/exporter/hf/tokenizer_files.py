@@ -48,7 +48,7 @@ def tokenizer_files(folder: Path, config: Any) -> dict[str, Path]:
 
 def tokenizer_file_names(folder: Path, config: Any) -> set[str]:
     """What transformers would look for, given the settings that are in the folder so far."""
-    settings = [_read_settings(folder / name) for name in _SETTINGS]
+    settings = [read_settings(folder / name) for name in _SETTINGS]
     names = {*_OF_ANY_CLASS, *settings[0].get("fast_tokenizer_files", ())}
     classes = {settings[0].get("tokenizer_class"), getattr(config, "tokenizer_class", None)}
     classes.add(tokenization_auto.TOKENIZER_MAPPING_NAMES.get(config.model_type))
@@ -74,7 +74,7 @@ def _is_plain_name(name: object) -> bool:
     )
 
 
-def _read_settings(file: Path) -> dict[str, Any]:
+def read_settings(file: Path) -> dict[str, Any]:
     with contextlib.suppress(OSError, ValueError, TypeError):
         return dict(json.loads(file.read_bytes()))
     return {}

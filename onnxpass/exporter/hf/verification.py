@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -57,35 +58,32 @@ class Checker:
 
     def check(self, plan: Plan, samples: list[Tensors], models: Mapping[str, ir.Model]) -> Verification:
         shapes = tuple({name: tuple(tensor.shape) for name, tensor in sample.items()} for sample in samples)
+        unsure = functools.partial(Verification, verdict="could not verify", samples=shapes)
+        different = functools.partial(Verification, verdict="different", samples=shapes)
         try:
             expected = [plan.expected(sample) for sample in samples]
         except (RuntimeError, ValueError, IndexError) as error:
-            reason = f"PyTorch cannot run the model on these inputs: {one_line(error)}"
-            return Verification(verdict="could not verify", reason=reason, samples=shapes)
+            return unsure(reason=f"PyTorch cannot run the model on these inputs: {one_line(error)}")
         if not all(tensor.numel() for results in expected for tensor in results.values()):
-            reason = "the inputs are too short to give every result; use longer --inputs"
-            return Verification(verdict="could not verify", reason=reason, samples=shapes)
+            return unsure(reason="the inputs are too short to give every result; use longer --inputs")
         if not all(tensor.isfinite().any() for results in expected for tensor in results.values()):
-            reason = "PyTorch's own results hold no finite number; try --inputs, or a wider --dtype"
-            return Verification(verdict="could not verify", reason=reason, samples=shapes)
+            return unsure(
+                reason="PyTorch's own results hold no finite number; try --inputs, or a wider --dtype"
+            )
         subjects = {name: Subject(model, self.seed) for name, model in models.items()}
         for name, subject in subjects.items():
             if subject.objection:
-                reason = f"the ONNX checker rejects {name}.onnx: {subject.objection}"
-                return Verification(verdict="different", reason=reason)
+                return different(reason=f"the ONNX checker rejects {name}.onnx: {subject.objection}")
         try:
             with self._opened(models, subjects) as run:
                 results = [plan.actual(run, *pair) for pair in zip(samples, expected, strict=True)]
             actual = [{name: found[name] for name in expected[0]} for found in results]
         except KeyError as error:
-            reason = f"a pass has renamed or removed {error}; rename with --rename"
-            return Verification(verdict="different", reason=reason, samples=shapes)
+            return different(reason=f"a pass has renamed or removed {error}; rename with --rename")
         except RuntimeFailure as error:
-            verdict: Any = "could not verify" if error.lacks_kernel else "different"
-            return Verification(verdict=verdict, reason=f"onnxruntime failed: {error}", samples=shapes)
+            return (unsure if error.lacks_kernel else different)(reason=f"onnxruntime failed: {error}")
         except (RuntimeError, IndexError) as error:
-            reason = f"the parts' results do not fit together: {one_line(error)}"
-            return Verification(verdict="different", reason=reason, samples=shapes)
+            return different(reason=f"the parts' results do not fit together: {one_line(error)}")
 
         notes = []
         worst = self._compare(expected, actual, plan.model.dtype)

@@ -25,6 +25,10 @@ class Request:
     dynamo: bool
     fallback: bool
     script_options: Mapping[str, Any]
+    from_metadata: ir.passes.PassBase | None  # Forms the functions of a program that has no markers.
+    weights_are_inputs: bool
+    optimizer: ir.passes.PassBase | None
+    pipeline: ir.passes.PassBase
 
     @property
     def in_training(self) -> bool:

@@ -120,10 +120,8 @@ def _kind(operand: fx.Node, operands: list[fx.Node]) -> object:
 
 
 def _paste(traced: fx.Graph, node: fx.Node) -> None:
-    graph, copies = (
-        node.graph,
-        dict(zip(traced.find_nodes(op="placeholder"), node.all_input_nodes, strict=True)),
-    )
+    graph = node.graph
+    copies = dict(zip(traced.find_nodes(op="placeholder"), node.all_input_nodes, strict=True))
     with graph.inserting_before(node):
         for inner in (inner for inner in traced.nodes if inner.op == "call_function"):
             copies[inner] = graph.node_copy(inner, copies.__getitem__)

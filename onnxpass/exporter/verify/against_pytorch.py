@@ -41,7 +41,7 @@ class _Trial:
     expected: list[Array]
 
 
-def verify_export(saved: ModelOrPath, traced: Traced, request: Request, steps: finishing.Finish) -> None:
+def verify_export(saved: ModelOrPath, traced: Traced, request: Request) -> None:
     is_program = isinstance(request.model, torch.export.ExportedProgram)
     module = request.model.module() if is_program else request.model
     trials = _trials(
@@ -59,7 +59,7 @@ def verify_export(saved: ModelOrPath, traced: Traced, request: Request, steps: f
                         f"{trial.label}, PyTorch runs and the model fails: {error}"
                     ) from None
                 if difference := _difference(names, trial.expected, [results[name] for name in names]):
-                    culprit = None if is_program else _first_module_that_differs(request, steps, trial)
+                    culprit = None if is_program else _first_module_that_differs(request, trial)
                     place = f"; the first module whose output differs is {culprit}" if culprit else ""
                     raise VerificationError(
                         f"{trial.label}, the model differs from PyTorch in {difference}{place}"
@@ -123,7 +123,7 @@ def _describe(comparison: Comparison) -> str:
     return comparison.mismatch or f"by up to {comparison.max_abs_error:.3g}"
 
 
-def _first_module_that_differs(request: Request, steps: finishing.Finish, trial: _Trial) -> str | None:
+def _first_module_that_differs(request: Request, trial: _Trial) -> str | None:
     """Export again with every module's results as outputs, and compare them in the order of their return."""
     modules = {path: selected.module for path, selected in selection.select(request.model, True).items()}
     eager: list[tuple[str, list[Array]]] = []
@@ -142,7 +142,7 @@ def _first_module_that_differs(request: Request, steps: finishing.Finish, trial:
             traced = trace(request, modules)
             finishing.name(traced, request)
             watched = _watch(traced.model)
-            finishing.finish(traced.model, request, steps)
+            finishing.finish(traced.model, request)
         (results,) = Runtime().run(traced.model, [_feeds(traced, trial)])
     except OnnxPassError as error:
         logger.info("could not find the module that differs: %s", error)

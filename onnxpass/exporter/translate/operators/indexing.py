@@ -11,30 +11,21 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statically_known_true
 
 from onnxpass.errors import ExportError
-from onnxpass.exporter.translate.operators.tables import (
-    aten,
-    corrects,
-    corrects_each,
-    decomposes,
-    is_same,
-    is_same_shape,
-    op,
-    refuses,
-    translates,
-)
+from onnxpass.exporter.translate.operators import tables
+from onnxpass.exporter.translate.operators.tables import aten, corrects, corrects_each, is_same, op
 
 Indices = Sequence[Tensor | None]
 _MASKS = (torch.bool, torch.uint8)
 
 
-@corrects(aten.copy.default, when=lambda call: not is_same_shape(call.x.shape, call.src.shape))
+@corrects(aten.copy.default, when=lambda call: not tables.is_same_shape(call.x.shape, call.src.shape))
 def _copy(x: Tensor, source: Tensor, non_blocking: bool) -> Any:
     return aten.copy(x, source.expand(x.shape))
 
 
 def _is_legacy_empty(x: Tensor) -> bool:
     """`cat` skips a tensor of shape (0,), whatever the rank of the others."""
-    return is_same_shape(x.shape, [0])
+    return tables.is_same_shape(x.shape, [0])
 
 
 @corrects(aten.cat.default, when=lambda call: any(map(_is_legacy_empty, call.x)))
@@ -44,7 +35,7 @@ def _cat(tensors: Sequence[Tensor], dim: int) -> Tensor:
     return torch.cat(kept, dim) if kept else tensors[0].to(dtype, copy=True)
 
 
-refuses(
+tables.refuses(
     aten.squeeze.dim,
     when=lambda call: call.x.ndim and free_unbacked_symbols(call.x.shape[call.dim]),
     because="the size of the squeezed axis depends on data, and so would the rank",
@@ -65,7 +56,9 @@ def _squeeze_axes(x: Tensor, dims: Sequence[int]) -> Any:
     )
 
 
-decomposes(aten.roll.default, when=lambda call: not all(isinstance(shift, int) for shift in call.shifts))
+tables.decomposes(
+    aten.roll.default, when=lambda call: not all(isinstance(shift, int) for shift in call.shifts)
+)
 
 
 @corrects(aten.diagonal.default)
@@ -111,19 +104,19 @@ def _scatter_into_view(scatter: Any, x: Tensor, src: Tensor, **options: Any) -> 
     return x.flatten().index_put([places], src.to(x.dtype)).reshape(x.shape)
 
 
-@translates(aten.masked_select.default)
+@tables.translates(aten.masked_select.default)
 def _masked_select(standard: None, x: ir.Value, mask: ir.Value) -> Any:
     x, mask = (op.Reshape(op.Expand(a, op.Shape(b)), [-1]) for a, b in ((x, mask), (mask, x)))
     return op.Gather(x, op.Squeeze(op.NonZero(mask), [0]))
 
 
-@translates(aten.reshape.default)
+@tables.translates(aten.reshape.default)
 def _reshape(standard: Any, x: ir.Value, shape: Any) -> Any:
     """The translation takes a size of 0 to mean "as before"."""
     return core.aten_view(x, shape)
 
 
-@translates(aten.sym_numel.default)
+@tables.translates(aten.sym_numel.default)
 def _numel(standard: None, x: ir.Value) -> Any:
     return op.Size(x)
 
@@ -185,7 +178,7 @@ def _scatter_scalars(scatter: Any, x: Tensor, **options: Any) -> Any:
 
 @corrects_each(
     *(aten.scatter.src, aten.scatter_add.default, aten.scatter_reduce.two),
-    when=lambda call: not is_same_shape(call.src.shape, call.index.shape),
+    when=lambda call: not tables.is_same_shape(call.src.shape, call.index.shape),
 )
 def _scatter_a_corner(scatter: Any, x: Tensor, src: Tensor, index: Tensor, **options: Any) -> Any:
     """PyTorch reads only as much of the source as the index covers, and ONNX wants equal shapes."""
@@ -230,7 +223,7 @@ def _put(x: Tensor, index: Tensor, source: Tensor, accumulate: bool) -> Tensor:
     return x.flatten().index_put([index.flatten()], source.flatten(), accumulate).reshape(x.shape)
 
 
-@translates(aten.repeat_interleave.Tensor)
+@tables.translates(aten.repeat_interleave.Tensor)
 def _repeat_interleave(standard: Any, repeats: ir.Value, output_size: Any = None) -> Any:
     """The translation does not take the hint of the result's size."""
     return standard(repeats)
