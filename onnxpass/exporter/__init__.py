@@ -1,4 +1,7 @@
-"""PyTorch modules in, ONNX models out. The only package that imports torch."""
+"""PyTorch modules in, ONNX models out. The only package that imports torch.
+
+`api.py` runs the stages: inputs/, capture/, translate/, functions/, then `finishing.py` and verify/.
+"""
 
 from onnxpass.errors import InputError
 from onnxpass.lazy import require

@@ -12,7 +12,7 @@ from onnxpass.collector import collection_paused
 from onnxpass.errors import InputError
 from onnxpass.exporter import finishing, torch_private
 from onnxpass.exporter.capture.strategies import trace
-from onnxpass.exporter.diagnostics import diagnosed
+from onnxpass.exporter.diagnostics import with_diagnostics
 from onnxpass.exporter.errors import warn
 from onnxpass.exporter.functions import selection
 from onnxpass.exporter.inputs import dynamic_dims
@@ -109,7 +109,7 @@ def export(
     )
 
     folder = Path(artifacts_dir)
-    with diagnosed(folder, verbose=bool(verbose), report=report, profile=profile):
+    with with_diagnostics(folder, verbose=bool(verbose), report=report, profile=profile):
         with collection_paused():
             traced = trace(request, {path: selected.module for path, selected in request.selected.items()})
             finishing.name(traced, request)

@@ -1,4 +1,4 @@
-"""`verbose`, `report`, `profile` and `dump_exported_program`."""
+"""The `verbose`, `report` and `profile` options."""
 
 import contextlib
 import cProfile
@@ -12,7 +12,7 @@ _LOGGER = logging.getLogger("onnxpass.exporter")
 
 
 @contextlib.contextmanager
-def diagnosed(folder: Path, *, verbose: bool, report: bool, profile: bool) -> Iterator[None]:
+def with_diagnostics(folder: Path, *, verbose: bool, report: bool, profile: bool) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         if report or profile:
             folder.mkdir(parents=True, exist_ok=True)

@@ -1,4 +1,4 @@
-"""From a traced model to the user's: names, functions, the optimizer, and the user's passes."""
+"""The steps after translation: names, functions, the optimizer, and the user's passes."""
 
 import logging
 

@@ -1,4 +1,4 @@
-"""What leans on PyTorch's private API. A new release should break only this file."""
+"""Every use of PyTorch's private API, so that a new release should break only this file."""
 
 import contextlib
 import copy
@@ -177,7 +177,7 @@ def expression(size: Any) -> Any:
 
 
 def size_with(size: Any, example_size: Callable[[int, int], int]) -> Any:
-    """A size as a number, where each symbol has `example_size(its size in the example, its rank)`."""
+    """Evaluate a symbolic size, with `example_size(hint, index of the symbol)` for each symbol."""
     if not isinstance(size, torch.SymInt | torch.SymFloat | torch.SymBool):
         return size
     hints = size.node.shape_env.backed_var_to_val
@@ -194,13 +194,13 @@ def fresh_size() -> Any:
 
 
 def bounds(size: Any) -> tuple[int, int | None]:
-    """The least and the most that capture left a symbolic size."""
+    """The lower and upper bound of a symbolic size."""
     known = size.node.shape_env.bound_sympy(size.node.expr)
     return int(max(known.lower, 0)), int(known.upper) if known.upper.is_Integer else None
 
 
 def assumptions(size: Any) -> list[tuple[Any, str, int]]:
-    """What capture assumed about the sizes: each as a sympy condition, with the file and line that did."""
+    """Capture's guards, ranges and runtime asserts, as sympy conditions with their file and line."""
     environment = size.node.shape_env
     found = [(guard.expr, guard.sloc.framework_loc) for guard in environment.guards]
     for symbol, known in environment.var_to_range.items():

@@ -1,4 +1,7 @@
-"""The user's module behind a flat signature: a list of inputs in, a tuple of tensors out."""
+"""A wrapper that gives the user's module a flat signature, which torch.export handles reliably.
+
+forward(x, *, extra={"mask": m}) -> {"y": y}   ->   forward(x, m) -> (y,)
+"""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -47,12 +50,12 @@ class Flat(torch.nn.Module):  # type: ignore[misc]
         args, kwargs = self.arguments(inputs)
         if torch.compiler.is_dynamo_compiling() or not torch_private.is_capturing():
             return flat_outputs(getattr(self, ROOT)(*args, **kwargs))
-        with _DataAsDetach():
+        with _CaptureWorkarounds():
             return flat_outputs(getattr(self, ROOT)(*args, **kwargs))
 
 
-class _DataAsDetach(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
-    """Older code writes `weight.data` for `weight.detach()`, and capture loses track of the former."""
+class _CaptureWorkarounds(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
+    """Reads `.data` as `.detach()`, since capture loses track of the former, and skips a check on values."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func == _WRITE_DATA:  # Capture would not see it, and go on with the old values.

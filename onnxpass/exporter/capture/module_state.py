@@ -1,4 +1,4 @@
-"""Leaving the user's module as it was."""
+"""Saving and restoring the state of the user's module around capture and eager runs."""
 
 import collections
 import contextlib
@@ -12,7 +12,7 @@ import torch
 
 from onnxpass.exporter.inputs import trees
 
-# How far below a module its state is sought. A member can lead to a whole trainer and its data.
+# The search for a module's state is shallow, since a member can lead to a whole trainer and its data.
 _DEPTH = 4
 _CONTAINERS = (dict, list, set, tuple, collections.OrderedDict, collections.defaultdict, collections.deque)
 _NOT_THE_USERS = {*sys.stdlib_module_names, "torch"}
@@ -75,7 +75,7 @@ def _is_plain(tensor: object) -> bool:
 
 
 def _containers(modules: list[torch.nn.Module]) -> list[Any]:
-    """Wherever the modules keep state. An object counts as the dict of its members."""
+    """The dicts, lists and sets that hold the modules' state, with the `__dict__` of each user's object."""
     found, level = dict[int, Any](), [vars(module) for module in modules]
     for _ in range(_DEPTH):
         found.update((id(container), container) for container in level)

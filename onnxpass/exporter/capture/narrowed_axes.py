@@ -1,4 +1,7 @@
-"""Telling the user where the model fixed or narrowed an axis that was asked to be dynamic."""
+"""Warning of dynamic axes that capture specialized or guarded. Each guard is evaluated at a few likely sizes.
+
+if x.shape[1] > 512: ...   ->   "captured assuming length <= 512 (model.py:9), which is false at size 513"
+"""
 
 import contextlib
 import functools
@@ -46,7 +49,7 @@ def warn_of_narrowed_axes(request: Request, captured: Captured, decomposed: Any)
     def matters(name: str, size: int, condition: Any, *, from_model: bool) -> bool:
         if size == 1:  # Models and kernels branch on it all the time, mostly to take a shortcut.
             return from_model and not is_harmless(name)
-        return from_model or _is_a_limit(condition)
+        return from_model or _is_size_limit(condition)
 
     for name in sorted(required & {name for _, axes in captured.squeezed_axes() for name in axes}):
         warn(NarrowedAxis(name, "the model squeezes it, and the ONNX model keeps it also at size 1"))
@@ -69,7 +72,7 @@ def warn_of_narrowed_axes(request: Request, captured: Captured, decomposed: Any)
 
 
 def _agrees_at_size_one(request: Request, captured: Captured, decomposed: Any, axis: str) -> bool:
-    """Whether the captured side of a branch gives what the side that the module takes does."""
+    """Whether the captured program and the eager module give the same results when the axis has size 1."""
     resizer = Resizer(request.example)
     sizes = resizer.changed({axis: 1})
     inputs = flat_inputs(captured.inputs, resizer.values(sizes))
@@ -89,7 +92,7 @@ def _run(program: Any, inputs: Sequence[Any]) -> list[Any]:
     return [result for spec, result in results if spec.kind.name == "USER_OUTPUT"]
 
 
-def _is_a_limit(condition: Any) -> bool:
+def _is_size_limit(condition: Any) -> bool:
     """PyTorch's own kernels also compare sizes with each other to pick a layout, which limits nothing."""
     return len(condition.free_symbols) == 1 and getattr(condition, "rel_op", "!=") != "!="
 

@@ -1,7 +1,8 @@
-"""Code that is exported as a node of its own, and not as what it does.
+"""Code that exports as given nodes: `symbolic` methods, and plugins whose body cannot be traced.
 
-During capture, such code is replaced by one placeholder op with results of the right shapes. After
-translation each placeholder is replaced by the nodes that it stands for.
+Capture sees one placeholder op with results of the right shapes. It is expanded after translation.
+
+    Quantize.apply(x)   ->   StandIn<key=0>(x)   ->   the nodes that `Quantize.symbolic(g, x)` builds
 """
 
 import contextlib
@@ -29,7 +30,7 @@ OPAQUE = ("onnxpass.opaque", "Opaque")
 Expansion = Callable[[Builder, Sequence[ir.Value], int], Sequence[ir.Value]]
 
 
-class StandIns:
+class Placeholders:
     def __init__(self) -> None:
         self._expansions: list[Expansion] = []
 
@@ -54,7 +55,7 @@ class StandIns:
         ]
 
         def on_real_weights(*args: Any, **kwargs: Any) -> Any:
-            """The result, and by their places the arguments that were edited."""
+            """The result, and the arguments that were mutated, by index."""
             fakes = [(store, dict(store)) for store, _ in stores]
             try:
                 for store, real in stores:
@@ -97,7 +98,7 @@ class StandIns:
         skipped = 1 if kind.setup_context is torch.autograd.Function.setup_context else 0  # The context.
 
         @functools.wraps(forward)
-        def stand_in(*all_args: Any) -> Any:
+        def with_placeholder(*all_args: Any) -> Any:
             if torch.compiler.is_dynamo_compiling():
                 raise ExportError(
                     "a symbolic method cannot be used under strict capture or inside torch.cond"
@@ -134,7 +135,7 @@ class StandIns:
             news = (leaf for leaf in trees.tensors(result) if leaf.path in edited)
             return trees.rebuild(result, {new.path: edited[new.path].copy_(new.value) for new in news})
 
-        return stand_in
+        return with_placeholder
 
     def _placeholder(self, inputs: Sequence[torch.Tensor], like: Any, expansion: Expansion) -> Any:
         results = trees.tensors(like)
@@ -155,7 +156,7 @@ def _opaque_node(builder: Builder, inputs: Sequence[ir.Value], count: int) -> Se
 
 
 def _run_untraced(run: Callable[..., Any], args: Sequence[Any]) -> tuple[Any, dict[trees.Path, torch.Tensor]]:
-    """The fake result, or None. With it, by their paths in it, the arguments that it returns edited."""
+    """The fake result or None, and the arguments that were mutated and returned, by path in the result."""
     leaves = trees.tensors(args)
     try:
         with torch_private.untraced():

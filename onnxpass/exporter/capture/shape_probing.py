@@ -1,7 +1,8 @@
-"""The shapes of the results of code that cannot run on fake tensors.
+"""Shape inference for code that cannot run on fake tensors, by running it on real ones of three sizes.
 
-The code runs on made-up real tensors of three sizes. Each axis of a result is then explained as a constant,
-or as a multiple, sum or product of the arguments' axes. One that nothing explains depends on data.
+Each axis of a result is fitted to a formula in the arguments' axes. One that fits none depends on data.
+
+    (3, 5) gives (3, 10), (6, 10) gives (6, 20), (9, 20) gives (9, 40)   ->   (a, b) gives (a, 2 * b)
 """
 
 import concurrent.futures
@@ -30,11 +31,11 @@ def probe(name: str, function: Callable[..., Any], args: Sequence[Any], kwargs: 
     runs: list[list[int]] = []
     results = []
     for rule in _SIZES if sizes else _SIZES[:1]:
-        recipes = {leaf.path: _recipe(leaf.value, rule) for leaf in leaves}
+        factories = {leaf.path: _factory(leaf.value, rule) for leaf in leaves}
         # Another thread has none of the capture's modes.
         with concurrent.futures.ThreadPoolExecutor(1) as pool:
             try:
-                results.append(pool.submit(_run, function, (args, kwargs), recipes).result())
+                results.append(pool.submit(_run, function, (args, kwargs), factories).result())
             except Exception as error:
                 if runs:
                     continue
@@ -48,7 +49,7 @@ def probe(name: str, function: Callable[..., Any], args: Sequence[Any], kwargs: 
     for column in zip(*map(trees.tensors, results), strict=True):
         shapes, first = [leaf.value.shape for leaf in column], column[0].value
         is_certain = len(runs) > 1 or not sizes
-        shape = [_explain(seen, sizes, runs, is_certain) for seen in zip(*shapes, strict=True)]
+        shape = [_fit_size(seen, sizes, runs, is_certain) for seen in zip(*shapes, strict=True)]
         fakes[column[0].path] = torch.empty(shape, dtype=first.dtype, device=first.device)
     return trees.rebuild(results[0], fakes)
 
@@ -57,7 +58,7 @@ def _sizes_of(value: Any) -> Sequence[Any]:
     return value.shape if isinstance(value, torch.Tensor) else (value,)
 
 
-def _recipe(value: Any, rule: Callable[[int, int], int]) -> Callable[[], Any]:
+def _factory(value: Any, rule: Callable[[int, int], int]) -> Callable[[], Any]:
     if not isinstance(value, torch.Tensor):
         known = torch_private.size_with(value, rule)
         return lambda: known
@@ -68,22 +69,24 @@ def _recipe(value: Any, rule: Callable[[int, int], int]) -> Callable[[], Any]:
     return lambda: torch.full(shape, fill, dtype=dtype, device=device)
 
 
-def _run(function: Callable[..., Any], arguments: Any, recipes: dict[trees.Path, Callable[[], Any]]) -> Any:
-    args, kwargs = trees.rebuild(arguments, {path: make() for path, make in recipes.items()})
+def _run(function: Callable[..., Any], arguments: Any, factories: dict[trees.Path, Callable[[], Any]]) -> Any:
+    args, kwargs = trees.rebuild(arguments, {path: make() for path, make in factories.items()})
     with torch.no_grad():
         return function(*args, **kwargs)
 
 
-def _explain(seen: Sequence[int], sizes: Sequence[Any], runs: list[list[int]], is_certain: bool) -> Any:
+def _fit_size(seen: Sequence[int], sizes: Sequence[Any], runs: list[list[int]], is_certain: bool) -> Any:
     if is_certain and len(set(seen)) == 1:
         return seen[0]
-    for rule in _rules(len(sizes), seen[0], runs[0]) if is_certain else ():
+    for rule in _candidate_formulas(len(sizes), seen[0], runs[0]) if is_certain else ():
         if all(rule(run) == size for run, size in zip(runs, seen, strict=True)):
             return rule(sizes)
     return torch_private.fresh_size()
 
 
-def _rules(count: int, size: int, example: list[int]) -> Iterator[Callable[[Sequence[Any]], Any]]:
+def _candidate_formulas(
+    count: int, size: int, example: list[int]
+) -> Iterator[Callable[[Sequence[Any]], Any]]:
     """Ways to compute a size from the arguments' sizes, the simplest first."""
     for a in range(count):
         yield lambda s, a=a: s[a]  # type: ignore[misc]

@@ -1,4 +1,4 @@
-"""From the user's module to an ONNX model with marks, by the first way that works."""
+"""The order of attempts: torch.export, again without the plugins' bodies, then TorchScript if allowed."""
 
 import dataclasses
 import logging
@@ -12,7 +12,7 @@ from onnxpass.exporter import torch_private
 from onnxpass.exporter.capture import torchscript
 from onnxpass.exporter.capture.module_state import preserved
 from onnxpass.exporter.capture.narrowed_axes import warn_of_narrowed_axes
-from onnxpass.exporter.capture.placeholders import StandIns
+from onnxpass.exporter.capture.placeholders import Placeholders
 from onnxpass.exporter.capture.torch_export import Captured, capture
 from onnxpass.exporter.errors import export_error, warn
 from onnxpass.exporter.functions.markers import record_calls
@@ -27,11 +27,11 @@ logger = logging.getLogger(__name__)
 
 
 def trace(request: Request, recorded: Mapping[str, torch.nn.Module]) -> Traced:
-    """`recorded` has the modules whose calls get marks."""
+    """`recorded` has the modules whose calls get markers."""
     if not request.dynamo:
         return torchscript.trace(request, recorded)
     if isinstance(request.model, torch.export.ExportedProgram):
-        return _convert(request, _as_captured(request), StandIns())
+        return _convert(request, _as_captured(request), Placeholders())
     bodiless = [selected.module for selected in request.selected.values() if selected.is_bodiless]
     try:
         try:
@@ -55,10 +55,10 @@ def trace(request: Request, recorded: Mapping[str, torch.nn.Module]) -> Traced:
 def _capture_and_convert(
     request: Request, recorded: Mapping[str, torch.nn.Module], opaque: list[torch.nn.Module]
 ) -> Traced:
-    stand_ins = StandIns()
-    with preserved(request.model, training=request.training), stand_ins.for_symbolic_functions():
+    placeholders = Placeholders()
+    with preserved(request.model, training=request.training), placeholders.for_symbolic_functions():
         for module in opaque:
-            stand_ins.make_opaque(module)
+            placeholders.make_opaque(module)
         record_calls(recorded, request.plugins)
         try:
             captured = capture(request.model, request.example)
@@ -67,10 +67,10 @@ def _capture_and_convert(
                 "" if request.fallback else ", or pass fallback=True to try TorchScript"
             )
             raise export_error(error, request.model, "captured", way_out) from error
-    return _convert(request, captured, stand_ins)
+    return _convert(request, captured, placeholders)
 
 
-def _convert(request: Request, captured: Captured, stand_ins: StandIns) -> Traced:
+def _convert(request: Request, captured: Captured, placeholders: Placeholders) -> Traced:
     try:
         model, program = conversion.convert(captured.program, request)
     except Exception as error:
@@ -79,7 +79,7 @@ def _convert(request: Request, captured: Captured, stand_ins: StandIns) -> Trace
     captured = dataclasses.replace(captured)  # Decomposing can add assumptions, so forget the cached ones.
     warn_of_narrowed_axes(request, captured, program)
     conversion.set_opset(model, request.opset)
-    stand_ins.expand(model)
+    placeholders.expand(model)
     conversion.adopt_functions(model, request.translations)
     naming.drop_root(model)
     require_valid_translation(model, request.translations)
@@ -90,7 +90,7 @@ def _as_captured(request: Request) -> Captured:
     """Match a given program's inputs with the example's leaves, and take its dynamic axes from it."""
     program, example = request.model, request.example
     values = torch_private.user_inputs(program)
-    leaves = _in_programs_order(program, example)
+    leaves = _in_program_order(program, example)
     leaves = leaves if len(leaves) == len(values) else [leaf for leaf in leaves if leaf.is_tensor]
     values = values if len(leaves) == len(values) else [v for v in values if isinstance(v, torch.Tensor)]
     if len(leaves) != len(values):
@@ -116,7 +116,7 @@ def _as_captured(request: Request) -> Captured:
     return Captured(program, "exported-program", [leaf for leaf, _ in pairs], Resizer(example).sizes)
 
 
-def _in_programs_order(program: Any, example: Example) -> list[Input]:
+def _in_program_order(program: Any, example: Example) -> list[Input]:
     """The example may list a dict's items in another order than the one that the program was made with."""
     if program.example_inputs is None:
         return example.inputs

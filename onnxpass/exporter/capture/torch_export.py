@@ -1,4 +1,9 @@
-"""Capturing the module as an ExportedProgram: non-strict, then strict."""
+"""Capturing the module with torch.export: non-strict first, then strict.
+
+torch specializes on sizes 0 and 1, so those are captured at 2 if the model allows it.
+
+    x of (1, 7), both axes dynamic   ->   captured at (2, 7), as (batch, length)
+"""
 
 import dataclasses
 import functools
@@ -75,7 +80,7 @@ class Captured:
                         yield size, [name for name, s in self.symbols.items() if s in size.free_symbols]
 
     def holds_at_its_sizes(self) -> bool:
-        """Capture defers a kernel's checks, so it can succeed at sizes that the model rejects."""
+        """Whether the guards hold at the captured sizes. torch defers some checks, so they may not."""
         sizes = {symbol: self.sizes[name] for name, symbol in self.symbols.items()}
         return all(c.subs(sizes) for c, _, _ in self.assumptions if c.free_symbols <= sizes.keys())
 

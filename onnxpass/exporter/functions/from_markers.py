@@ -1,4 +1,9 @@
-"""Turning the recorded calls into functions with their exact signatures."""
+"""Outlining the nodes between each pair of markers into a function, innermost calls first.
+
+The markers give the order of the inputs and outputs, unused arguments included.
+
+    Mark(x, mask);  a = MatMul(x, w);  y = Relu(a);  Mark(x, mask, y)   ->   y = Block(x, mask, w)
+"""
 
 import dataclasses
 import re
@@ -22,7 +27,7 @@ _INDEX = re.compile(r"\.\d+(?=\.|$)")
 
 @dataclasses.dataclass(eq=False)
 class Call:
-    """What lies between an opening and a closing mark. `own_nodes` leaves out those of inner calls."""
+    """The nodes between an opening and a closing marker. `own_nodes` excludes those of nested calls."""
 
     path: str
     graph: ir.Graph
@@ -40,9 +45,9 @@ class Call:
         return 1 + max((call.height() for call in self.inner), default=0)
 
 
-def shown_at(mark: ir.Node | None, *kinds: str) -> list[markers.Shown]:
-    shown = markers.shown_by(mark.attributes["labels"].as_string(), mark.inputs) if mark else []
-    return [item for item in shown if item.kind in kinds]
+def recorded_at(mark: ir.Node | None, *kinds: str) -> list[markers.Recorded]:
+    recorded = markers.recorded_tensors(mark.attributes["labels"].as_string(), mark.inputs) if mark else []
+    return [item for item in recorded if item.kind in kinds]
 
 
 def recorded_calls(graph: ir.Graph) -> list[Call]:
@@ -75,11 +80,11 @@ def recorded_calls(graph: ir.Graph) -> list[Call]:
 def form_functions(model: ir.Model, selected: Mapping[str, Selected]) -> set[str]:
     """Replace each recorded call, remove the marks, and return the paths of the modules that got one."""
     calls = [call for call in recorded_calls(model.graph) if call.path in selected]
-    levels: dict[int, list[_Held]] = {}
+    levels: dict[int, list[_PendingCall]] = {}
     for call in calls:
-        if _does_work(call, selected[call.path]):
-            levels.setdefault(call.height(), []).append(_Held(call, selected[call.path]))
-    holders = {held.holder for level in levels.values() for held in level}
+        if _has_real_nodes(call, selected[call.path]):
+            levels.setdefault(call.height(), []).append(_PendingCall(call, selected[call.path]))
+    holders = {pending.holder for level in levels.values() for pending in level}
     markers.remove_marks(
         [node for node in nested_nodes(model.graph) if markers.is_mark(node) and node not in holders]
     )
@@ -88,18 +93,18 @@ def form_functions(model: ir.Model, selected: Mapping[str, Selected]) -> set[str
     outliner = Outliner(model, separator=".")
     for _, level in sorted(levels.items()):
         places = {node: place for graph in nested_graphs(model.graph) for place, node in enumerate(graph)}
-        regions = [held.region(places) for held in level]
-        markers.remove_marks([held.holder for held in level])
+        regions = [pending.region(places) for pending in level]
+        markers.remove_marks([pending.holder for pending in level])
         with proved(model):
             made = outliner.outline(regions)
-        for held, region in zip(level, regions, strict=True):
-            held.call.own_nodes += [made[region]] if region in made else []
+        for pending, region in zip(level, regions, strict=True):
+            pending.call.own_nodes += [made[region]] if region in made else []
     remove_dead([model.graph], Purity(model), list(model.graph.initializers.values()))
-    return {held.call.path for level in levels.values() for held in level}
+    return {pending.call.path for level in levels.values() for pending in level}
 
 
-class _Held:
-    """A call's signature, held as the inputs of its closing mark.
+class _PendingCall:
+    """A call that is not yet outlined. Its closing marker keeps the signature's values as inputs.
 
     Outlining an inner call replaces values and drops dead nodes. As inputs of a node, the signature's values
     follow those replacements, and an argument that nothing else reads stays.
@@ -128,22 +133,22 @@ def _signature(call: Call) -> tuple[dict[str, ir.Value], list[ir.Value]]:
     """Of a cache, only the tensors that the call reads or makes count, so that all layers are alike."""
     nodes = set(call.nodes())
     read = {value for node in nodes for value in operands(node)}
-    passed = shown_at(call.opening, ARGUMENT, STATE)
+    passed = recorded_at(call.opening, ARGUMENT, STATE)
     names, arguments = Names(), {}
     for kind, name, value in passed:
         if kind == ARGUMENT or value in read:
             arguments[names.fresh(name if kind == ARGUMENT else _INDEX.sub("", name))] = value
 
-    returned = shown_at(call.closing, RESULT, RETURNED_STATE)
+    returned = recorded_at(call.closing, RESULT, RETURNED_STATE)
     results = [value for kind, _, value in returned if kind == RESULT or value.producer() in nodes]
-    for _, _, value in shown_at(call.closing, ARGUMENT, STATE):
+    for _, _, value in recorded_at(call.closing, ARGUMENT, STATE):
         if value.producer() in nodes and value not in results:
             results.append(value)
     return arguments, results
 
 
-def _does_work(call: Call, selected: Selected) -> bool:
-    """Dropout in eval leaves at most an Identity. In a class that the user wrote and named, that counts."""
+def _has_real_nodes(call: Call, selected: Selected) -> bool:
+    """An Identity alone, as from Dropout in eval, counts only in a user's class that was selected by name."""
     is_placeholder = selected.is_plugin or (selected.is_named and not selected.domain.startswith("torch."))
     idle = ("Constant",) if is_placeholder else ("Constant", "Identity")
     return any(node.domain != "" or node.op_type not in idle for node in call.nodes())

@@ -1,7 +1,8 @@
-"""Making each recorded call compute the sizes that it needs from its own arguments.
+"""Rematerializing sizes inside each module call, so that they do not become inputs of its function.
 
-torch.export computes a size once, from the graph's inputs or wherever it is first needed, and every later
-module reads it from there. Its symbolic shapes say which argument has the same size.
+torch.export computes a size once, for all later modules. The symbolic shapes say which argument has it too.
+
+    n = ids.size(1);  mark([h]);  h.view(n, -1)   ->   mark([h]);  h.view(h.size(1), -1)
 """
 
 import operator
@@ -12,16 +13,16 @@ import torch
 from torch.fx import Node
 
 from onnxpass.exporter import torch_private
-from onnxpass.exporter.functions.markers import ARGUMENT, RESULT, STATE, mark, shown_by
+from onnxpass.exporter.functions.markers import ARGUMENT, RESULT, STATE, mark, recorded_tensors
 
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _COMMUTATIVE = (operator.add, operator.mul, torch.sym_max, torch.sym_min)
 
 
 class _Size(NamedTuple):
-    """`recipe` says how the call computes the size, in the same words for every call of one module."""
+    """`formula` is a canonical form of the computation, equal for every call of one module."""
 
-    recipe: str
+    formula: str
     operand: Any
 
 
@@ -38,15 +39,15 @@ def _localize(graph: torch.fx.Graph) -> None:
     for node in nodes:
         if node.target is mark:
             tensors, _, labels, closes = node.args
-            shown = shown_by(labels, tensors)
+            recorded = recorded_tensors(labels, tensors)
             if not closes:
                 # Another layer's cache has the right size too, but would become an input.
-                usable = [s.value for s in shown if s.kind == ARGUMENT]
-                usable += [s.value for s in shown if s.kind == STATE and s.value in state_read[node]]
+                usable = [s.value for s in recorded if s.kind == ARGUMENT]
+                usable += [s.value for s in recorded if s.kind == STATE and s.value in state_read[node]]
                 scope = _Scope(scope, node, usable)
             elif scope.parent is not None:
                 scope = scope.parent
-                scope.offer(s.value for s in shown if s.kind == RESULT)
+                scope.offer(s.value for s in recorded if s.kind == RESULT)
         elif _is_size(node) and not _is_arithmetic(node):
             scope.own.add(node)
         if node.op == "call_function" and not _is_size(node):
@@ -71,7 +72,7 @@ class _Scope:
                     self._axes.setdefault(torch_private.expression(size), (tensor, axis))
 
     def size(self, size: Node, reader: Node) -> _Size:
-        """The same number as `size`, computed as locally as can be, before `reader`."""
+        """A node before `reader` that equals `size`, computed from the innermost scope that can."""
         key = (
             torch_private.expression(size.meta["val"]) if isinstance(size.meta["val"], torch.SymInt) else size
         )
@@ -83,7 +84,7 @@ class _Scope:
             elif size in self.own or self.parent is None or self._start is None:
                 self._computed[key] = _Size(f"own {len(self._computed)}", size)
             else:
-                solved = None if key is size else self._solve(key, size.meta["val"], reader)
+                solved = None if key is size else self._solve_from_axis(key, size.meta["val"], reader)
                 self._computed[key] = solved or _Size("outer", self.parent.size(size, self._start).operand)
         return self._computed[key]
 
@@ -102,12 +103,12 @@ class _Scope:
         parts = {operand: self.size(operand, reader) for operand in size.all_input_nodes}
         args = list(size.args)
         if size.target in _COMMUTATIVE:
-            args.sort(key=lambda arg: parts[arg].recipe if arg in parts else "~")
-        recipe = f"{size.target}{torch.fx.map_arg(args, lambda operand: parts[operand].recipe)}"
+            args.sort(key=lambda arg: parts[arg].formula if arg in parts else "~")
+        formula = f"{size.target}{torch.fx.map_arg(args, lambda operand: parts[operand].formula)}"
         operands = torch.fx.map_arg(tuple(args), lambda operand: parts[operand].operand)
-        return _Size(recipe, _insert(size.target, operands, size.meta["val"], reader))
+        return _Size(formula, _insert(size.target, operands, size.meta["val"], reader))
 
-    def _solve(self, symbol: Any, value: Any, reader: Node) -> _Size | None:
+    def _solve_from_axis(self, symbol: Any, value: Any, reader: Node) -> _Size | None:
         """From an axis of size `factor * symbol + rest`, where the call knows the factor and the rest."""
         for total in self._axes if symbol.is_Symbol else ():
             factor = total.coeff(symbol)
@@ -121,13 +122,13 @@ class _Scope:
                 if term != neutral:
                     other = self._read(term, reader)
                     node = _insert(function, (result.operand, other.operand), value, reader)
-                    result = _Size(f"{function}({result.recipe}, {other.recipe})", node)
+                    result = _Size(f"{function}({result.formula}, {other.formula})", node)
             return result
         return None
 
 
 def _state_read_by_calls(nodes: list[Node]) -> dict[Node, set[Node]]:
-    """For each opening mark, the tensors whose data the call reads."""
+    """For each opening marker, the tensors whose data the call reads."""
     reads: dict[Node, set[Node]] = {}
     stack: list[set[Node]] = [set()]
     for node in nodes:

@@ -1,8 +1,9 @@
-"""Recording each call's true signature during capture.
+"""Recording the signature of each module call during capture.
 
-Hooks show a call's tensors to an op that returns nothing of use, once before `forward` and once after. The
-model never reads the op's result, so it cannot change what the model computes, even through in-place edits.
-The hooks keep no state, which lets them run inside `torch.cond` and under strict capture.
+Hooks pass a call's tensors to a marker op, before and after `forward`. Nothing reads a marker's result, so
+it cannot change the model. The hooks keep no state, so they work inside `torch.cond` and strict capture.
+
+    y = block(x, mask)   ->   mark([x, mask], closes=0);  y = ...;  mark([x, mask, y], closes=1)
 """
 
 import inspect
@@ -16,7 +17,7 @@ from onnxpass.exporter import torch_private
 from onnxpass.exporter.inputs import trees
 
 DOMAIN, MARK = "onnxpass.export", "Mark"
-# What a shown tensor is: in the arguments or in the result, each either plainly or inside an object.
+# A recorded tensor's role. State is a tensor inside an object, such as a cache.
 ARGUMENT, STATE, RESULT, RETURNED_STATE = "a", "s", "r", "o"
 
 _library = torch.library.Library("onnxpass", "FRAGMENT")
@@ -28,14 +29,14 @@ torch.library.register_fake("onnxpass::mark", lambda *_: torch.empty(0), lib=_li
 mark = torch.fx.node.has_side_effect(torch.ops.onnxpass.mark.default)
 
 
-class Shown(NamedTuple):
+class Recorded(NamedTuple):
     kind: str
     name: str
     value: Any
 
 
-def shown_by(labels: str, values: Sequence[Any]) -> list[Shown]:
-    return [Shown(label[0], label[1:], v) for label, v in zip(labels.split("\n"), values, strict=False)]
+def recorded_tensors(labels: str, values: Sequence[Any]) -> list[Recorded]:
+    return [Recorded(label[0], label[1:], v) for label, v in zip(labels.split("\n"), values, strict=False)]
 
 
 def translate_mark(tensors: Sequence[ir.Value], path: str, labels: str, closes: int) -> ir.Value:
@@ -96,7 +97,7 @@ class _Hooks:
         self._path, self._arguments, self._is_plugin, self._sink = path, Arguments(module), is_plugin, sink
 
     def enter(self, module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self._show(self._arguments.tensors(args, kwargs), [], closes=0)
+        self._record(self._arguments.tensors(args, kwargs), [], closes=0)
 
     def leave(
         self, module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any
@@ -107,15 +108,15 @@ class _Hooks:
             returned = [r for r in trees.tensors(result) if any(r.value is a.value for a in arguments)]
             if copies := {r.path: r.value.clone() for r in returned if not r.is_state}:
                 result = trees.rebuild(result, copies)
-        self._show(arguments, trees.tensors(result), closes=1)
+        self._record(arguments, trees.tensors(result), closes=1)
         return result
 
-    def _show(self, arguments: list[trees.Leaf], results: list[trees.Leaf], *, closes: int) -> None:
+    def _record(self, arguments: list[trees.Leaf], results: list[trees.Leaf], *, closes: int) -> None:
         labels = [(STATE if leaf.is_state else ARGUMENT) + _name(leaf) for leaf in arguments]
         labels += [RETURNED_STATE if leaf.is_state else RESULT for leaf in results]
-        shown = mark([leaf.value for leaf in (*arguments, *results)], self._path, "\n".join(labels), closes)
+        marker = mark([leaf.value for leaf in (*arguments, *results)], self._path, "\n".join(labels), closes)
         if self._sink is not None:
-            self._sink.append(shown)
+            self._sink.append(marker)
 
 
 def _name(leaf: trees.Leaf) -> str:

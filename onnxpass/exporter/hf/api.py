@@ -111,8 +111,8 @@ class Job:
         with torch.no_grad(), preserved(model, training=False), implementation(model, "attn", "eager"):
             with collection_paused():
                 plan, samples, models = self._export(source, notes)
-                steps, drivable = self._rewrite(models)
-            verification = self._verify(plan, samples, models, drivable)
+                steps, originals = self._rewrite(models)
+            verification = self._verify(plan, samples, models, originals)
         is_written = verification is None or bool(verification)
         saved = self._save(models) if is_written else dict.fromkeys(models, storage.Saved((), 0))
         other_files = side_files.write(beside) if is_written else ()
@@ -173,26 +173,26 @@ class Job:
     def _rewrite(self, models: dict[str, ir.Model]) -> tuple[dict[str, list[Step]], dict[str, ir.Model]]:
         """The steps of each part, and the part as it was while it still had the plan's interface."""
         pipeline = pipelines.with_optimizer(self.pipeline) if self.optimize else self.pipeline
-        steps, drivable = {name: list[Step]() for name in models}, dict(models)
+        steps, originals = {name: list[Step]() for name in models}, dict(models)
         for name, own in pipelines.for_each_part(pipeline, models).items():
             for step in own.passes:
                 self.announce(f"{name}.onnx: {Pipeline(step)}")
-                if self.checker and pipelines.changes_interface(step) and drivable[name] is models[name]:
-                    drivable[name] = models[name].clone()
+                if self.checker and pipelines.changes_interface(step) and originals[name] is models[name]:
+                    originals[name] = models[name].clone()
                 steps[name] += run(Pipeline(step), models[name]).report.steps
             warn_if_invalid(models[name], f"{name}.onnx")
-        return steps, drivable
+        return steps, originals
 
     def _verify(
-        self, plan: Plan, samples: list[Tensors], models: dict[str, ir.Model], drivable: dict[str, ir.Model]
+        self, plan: Plan, samples: list[Tensors], models: dict[str, ir.Model], originals: dict[str, ir.Model]
     ) -> Verification | None:
         if self.checker is None:
             return None
         self.announce("verifying")
-        verification = self.checker.check(plan, samples, drivable)
+        verification = self.checker.check(plan, samples, originals)
         for name, model in models.items():
-            if verification and drivable[name] is not model:
-                again = self.checker.check_new_interface(drivable[name], model)
+            if verification and originals[name] is not model:
+                again = self.checker.check_new_interface(originals[name], model)
                 verification = verification if again else again
         return verification
 

@@ -17,7 +17,7 @@ class _AnyStepCache(cache_utils.DynamicCache):  # type: ignore[misc]
 
     @property
     def is_initialized(self) -> bool:
-        """Models ask this to skip what only a prompt needs, and the one graph must serve prompts too."""
+        """Always false, so that the model keeps its prefill logic: one graph serves prefill and decoding."""
         return False
 
 

@@ -1,4 +1,4 @@
-"""What a family of models needs that neither its config nor its signature tells."""
+"""Facts about model families that neither their config nor their signature gives."""
 
 from typing import Any, Literal, NamedTuple
 

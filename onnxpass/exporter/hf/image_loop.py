@@ -1,4 +1,7 @@
-"""From a graph for one image to a graph for a padded batch of them."""
+"""Wrapping a graph for one image in a Loop over a padded batch.
+
+encode(image)   ->   Concat(encode(pixel_values[i, :, :h, :w]) for i, (h, w) in enumerate(image_sizes))
+"""
 
 import numpy as np
 import onnx_ir as ir

@@ -1,4 +1,4 @@
-"""What changes in a model while it is captured. None of it depends on the family."""
+"""Temporary patches that make a transformers model capturable. None depends on the family."""
 
 import contextlib
 import sys
@@ -47,7 +47,7 @@ def _len(sized: Any) -> Any:
 
 
 def _max(*items: Any, **options: Any) -> Any:
-    """Capture cannot see that an axis cut at a symbolic maximum has size 1, so settle it where possible."""
+    """Resolve a maximum of symbolic sizes statically if possible, so that later slices keep known sizes."""
     if len(items) > 1 and not options and all(isinstance(item, int | torch.SymInt) for item in items):
         for item in items:
             if all(statically_known_true(item >= other) for other in items):

@@ -40,11 +40,11 @@ def for_each_part(pipeline: Pipeline, models: Mapping[str, ir.Model]) -> dict[st
     steps: dict[str, list[ir.passes.PassBase]] = {name: [] for name in models}
     for step in Pipeline(pipeline).passes:
         for name, model in models.items():
-            steps[name] += _narrowed(step, model, models.values()) if len(models) > 1 else [step]
+            steps[name] += _restricted_to_part(step, model, models.values()) if len(models) > 1 else [step]
     return {name: Pipeline(own) for name, own in steps.items()}
 
 
-def _narrowed(
+def _restricted_to_part(
     step: ir.passes.PassBase, model: ir.Model, models: Collection[ir.Model]
 ) -> list[ir.passes.PassBase]:
     def applies(key: str, has: Callable[[ir.Model, str], bool]) -> bool:
@@ -56,7 +56,7 @@ def _narrowed(
     if isinstance(step, AsPlugin):
         return [step] if any(applies(text, _has_module) for text in read_selectors(step.select)) else []
     if isinstance(step, Rename):
-        names = {old: new for old, new in step.names.items() if applies(old, _has_port)}
+        names = {old: new for old, new in step.names.items() if applies(old, _has_input_or_output)}
         return [Rename(names)] if names else []
     if isinstance(step, SetDims):
         dims = {key: size for key, size in step.dims.items() if applies(key, _has_axis)}
@@ -72,7 +72,7 @@ def _has_module(model: ir.Model, selector: str) -> bool:
         return False
 
 
-def _has_port(model: ir.Model, name: str) -> bool:
+def _has_input_or_output(model: ir.Model, name: str) -> bool:
     return any(value.name == name for value in (*model.graph.inputs, *model.graph.outputs))
 
 

@@ -1,4 +1,4 @@
-"""Driving the exported parts as a user would, and comparing with the whole model in PyTorch."""
+"""Running the exported parts together as a user would, and comparing with the whole model in PyTorch."""
 
 import contextlib
 import dataclasses
@@ -116,13 +116,13 @@ class Checker:
             for name, tensor in old.items():
                 found = compare(as_array(tensor), as_array(new[name]), atol=self.atol, rtol=rtol)
                 if found.close and self.atol is None and name in (FIRST_LOGITS, LATER_LOGITS):
-                    found = _held_to_spread(found, tensor, new[name])
+                    found = _compare_to_spread(found, tensor, new[name])
                 output = OutputComparison(name=name, sample=index, **dataclasses.asdict(found))
                 worst[name] = max(worst.get(name, output), output, key=severity)
         return worst
 
     def check_new_interface(self, old: ir.Model, new: ir.Model) -> Verification:
-        """For a part that can no longer be driven by its names, or at every size."""
+        """Compare a part with its form from before a pass renamed its inputs or fixed its sizes."""
         options = {name: getattr(self, name) for name in ("seed", "atol", "rtol", "provider", "custom_ops")}
         return Baseline(old, **options).check(new, same_interface=False)
 
@@ -157,7 +157,7 @@ def _in_float32(plan: Plan, samples: list[Tensors], like: list[Tensors]) -> list
     return [{n: new[n].to(x.dtype) for n, x in old.items()} for old, new in zip(like, results, strict=True)]
 
 
-def _held_to_spread(found: Comparison, old: torch.Tensor, new: torch.Tensor) -> Comparison:
+def _compare_to_spread(found: Comparison, old: torch.Tensor, new: torch.Tensor) -> Comparison:
     """A token's logits can share an offset many times their spread, which widens a relative tolerance."""
     error, spread = (logits.std(-1) for logits in (new.double() - old.double(), old.double()))
     if not (is_off := error > found.rtol * spread).any():

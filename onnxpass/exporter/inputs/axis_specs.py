@@ -1,4 +1,7 @@
-"""Reading a description of axes, however it is keyed and nested, onto the example's inputs."""
+"""Matching a nested `dynamic_axes` or `dynamic_shapes` to the example's flattened inputs.
+
+{"batch": {"mask": {-1: "length"}}}   ->   axis 1 of the input batch_mask is "length"
+"""
 
 import inspect
 import sys

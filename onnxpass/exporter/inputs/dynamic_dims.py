@@ -113,7 +113,7 @@ def read_shapes(example: Example, dynamic_shapes: Any, model: Any) -> None:
 def read_both(
     example: Example, dynamic_axes: DynamicAxes | None, dynamic_shapes: Any, model: Any
 ) -> dict[str, dict[int, str]]:
-    """Mark the axes of either, and return the outputs'. Where both have an axis, `dynamic_shapes` leads."""
+    """Mark the inputs' axes from both, and return the outputs'. `dynamic_shapes` wins a conflict."""
     outputs = {} if dynamic_axes is None else read_axes(example, dynamic_axes)
     if dynamic_shapes is None:
         return outputs
@@ -135,7 +135,7 @@ def read_both(
 
 
 def separate_unequal_axes(example: Example) -> None:
-    """One name means one size to a runtime, so axes whose examples differ cannot share theirs."""
+    """Rename axes that share a name but differ in the example, since a runtime takes them to be equal."""
     free = Names(axis.name for leaf in example.inputs for axis in leaf.axes.values())
     names: dict[str, dict[int, str]] = {}
     for leaf in example.inputs:

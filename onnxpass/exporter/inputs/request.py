@@ -1,4 +1,4 @@
-"""What `export` was asked for, checked and in one form."""
+"""The validated arguments of `export`, and the result of capture and translation."""
 
 import dataclasses
 from collections.abc import Callable, Mapping
@@ -41,7 +41,7 @@ class Request:
 
 @dataclasses.dataclass
 class Traced:
-    """An unoptimized model that still holds the marks of the recorded calls.
+    """An unoptimized model that still holds the markers of the recorded calls.
 
     Attributes:
         inputs: The example's leaves that are the model's inputs, in order.

@@ -1,4 +1,7 @@
-"""The example at other sizes: larger than 1 for capture, and larger or 1 for verification."""
+"""The example at other sizes, for capture and for verification. Axes that are sums of others follow them.
+
+ids (1, 5), cache (1, 3), mask (1, 8)   ->   ids (2, 10), cache (2, 6), mask (2, 16)
+"""
 
 import itertools
 from collections.abc import Container, Iterator, Mapping
@@ -49,7 +52,7 @@ class Resizer:
         self._guessed = _guessed_sums(free, self.sizes) if len(free) <= _MAX_SEARCHED_AXES else {}
 
     def for_capture(self) -> list[Sizes]:
-        """What to try, in order. PyTorch treats 0 and 1 as special, so those sizes grow to 2 if they can."""
+        """Candidate sizes, best first. torch specializes on 0 and 1, so those grow to 2 if they can."""
         small = [name for name, size in self.sizes.items() if size < 2 and name not in self.declared]
         groups = [small]
         if 1 < len(small) <= _MAX_SEARCHED_AXES:
@@ -60,7 +63,7 @@ class Resizer:
         return _distinct([*grown, self.sizes])
 
     def larger(self) -> list[Sizes]:
-        """What to try, in order. Doubling keeps sums and multiples, so most models accept it."""
+        """Candidate sizes, best first. Doubling keeps sums and multiples, so most models accept it."""
         sizes = self.sizes.items()
         tries = [
             self.changed({name: 2 * size + 1 + rank for rank, (name, size) in enumerate(sizes)}),

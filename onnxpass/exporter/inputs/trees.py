@@ -36,7 +36,7 @@ def is_scalar(value: object) -> bool:
 
 
 def is_object(value: object) -> bool:
-    """Whether the value's members are its state."""
+    """Whether the value is an instance, such as a cache, whose attributes are its children."""
     if value is None or isinstance(value, (*_ATOMS, Mapping, list, tuple)) or callable(value):
         return False
     return hasattr(value, "__dict__") and not dataclasses.is_dataclass(value)

@@ -103,7 +103,7 @@ def _require_unchanged_ops(function: ir.Function, opset: int) -> None:
 
 
 def _interface(op_type: str, opset: int) -> object:
-    """What changes when an op does more than gain types or options: its inputs and its default axis."""
+    """The parts of an op's schema whose change would alter a node's meaning: inputs and default axis."""
     if (schema := schema_of(op_type, opset)) is None:
         return None
     axis = schema.attributes["axis"].default_value.i if "axis" in schema.attributes else None

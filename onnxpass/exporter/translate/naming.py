@@ -1,4 +1,4 @@
-"""Giving the model's inputs, outputs, weights and axes the user's names."""
+"""Giving the model's inputs, outputs, weights and axes the user's names, in place of torch's."""
 
 import functools
 import re
@@ -31,7 +31,7 @@ def drop_root(model: ir.Model) -> None:
 
 
 def name_interface(model: ir.Model, input_names: Sequence[str], output_names: Sequence[str]) -> None:
-    """Each output gets a value of its own, since one that is repeated, or an input, has only one name."""
+    """Name the inputs and outputs. An output that is repeated, or is an input, gets an Identity."""
     graph = model.graph
     for argument, names, values in (
         ("input", input_names, graph.inputs),

@@ -1,8 +1,9 @@
-"""Decomposing a captured program node by node.
+"""Functionalizing and decomposing a captured program node by node.
 
-torch runs the whole program twice more on fake tensors, to remove in-place ops and to spell out the ops that
-have no translation. That is nearly half of an export. A transformer has few such nodes, and the same ones in
-every layer, so each kind is traced once here and pasted in. Any other program takes torch's way.
+torch traces the whole program twice more for this, which is nearly half of an export. A transformer has few
+such nodes, the same in every layer, so each kind is traced once and inlined. Other programs take torch's way.
+
+    y += x;  z = y.flatten(1)   ->   y2 = add(y, x);  z = view(y2, [n, -1])
 """
 
 import logging
@@ -24,7 +25,7 @@ _LEFT_AS_THEY_ARE = (aten.reshape.default, aten.contiguous.default)
 
 
 class _NeedsTorch(Exception):
-    """The program needs the full decomposition. What was pasted so far has not changed its meaning."""
+    """The program needs the full decomposition. The rewrites so far have kept its meaning."""
 
 
 def decompose_quickly(program: Any, operators: Operators) -> bool:
@@ -43,10 +44,10 @@ def _decompose_in_place(graph: fx.Graph, operators: Operators) -> None:
     for node in graph.nodes:
         if torch_private.is_higher_order(node.target) or node.meta.get("unbacked_bindings"):
             raise _NeedsTorch(node.target)
-    speller = _Speller(operators)
-    speller.spell_out(graph)  # First, so that every op's schema tells whether it makes a view.
+    decomposer = _Decomposer(operators)
+    decomposer.decompose(graph)  # First, so that every op's schema tells whether it makes a view.
     _remove_mutations(graph)
-    speller.spell_out(graph)
+    decomposer.decompose(graph)
     graph.eliminate_dead_code()
 
 
@@ -58,20 +59,20 @@ def _may_alias(op: Any) -> bool:
     return torch.Tag.maybe_aliasing_or_mutating in op.tags or any(r.alias_info for r in schema_of(op).returns)
 
 
-class _Speller:
+class _Decomposer:
     def __init__(self, operators: Operators) -> None:
         self._operators, self._translated = operators, operators.translated
         self._traced: dict[str, fx.Graph] = {}
 
-    def spell_out(self, graph: fx.Graph) -> None:
-        for node in filter(self._needs_spelling, list(graph.nodes)):
+    def decompose(self, graph: fx.Graph) -> None:
+        for node in filter(self._needs_decomposing, list(graph.nodes)):
             operands = node.all_input_nodes
-            key = repr((node.target, fx.map_arg((node.args, node.kwargs), lambda n: _kind(n, operands))))  # noqa: B023
+            key = repr((node.target, fx.map_arg((node.args, node.kwargs), lambda n: _cache_key(n, operands))))  # noqa: B023
             if key not in self._traced:
                 self._traced[key] = self._trace(node)
-            _paste(self._traced[key], node)
+            _inline(self._traced[key], node)
 
-    def _needs_spelling(self, node: fx.Node) -> bool:
+    def _needs_decomposing(self, node: fx.Node) -> bool:
         op = node.target
         if (
             not _is_op(node)
@@ -112,14 +113,14 @@ class _Speller:
         return graph
 
 
-def _kind(operand: fx.Node, operands: list[fx.Node]) -> object:
+def _cache_key(operand: fx.Node, operands: list[fx.Node]) -> object:
     """All that a decomposition can know about an operand."""
     value = operand.meta.get("val")
     facts = (value.dtype, value.shape, value.stride()) if isinstance(value, torch.Tensor) else value
     return "operand", operands.index(operand), facts
 
 
-def _paste(traced: fx.Graph, node: fx.Node) -> None:
+def _inline(traced: fx.Graph, node: fx.Node) -> None:
     graph = node.graph
     copies = dict(zip(traced.find_nodes(op="placeholder"), node.all_input_nodes, strict=True))
     with graph.inserting_before(node):
@@ -146,7 +147,7 @@ def _replace(old: fx.Node, new: fx.Node) -> None:
 
 
 def _remove_mutations(graph: fx.Graph) -> None:
-    """An in-place op becomes its plain form if nothing reads the old tensor, or a view of it, afterwards."""
+    """An in-place op becomes functional if nothing reads the old tensor, or a view of it, afterwards."""
     places = {node: index for index, node in enumerate(graph.nodes)}
     sharing: dict[fx.Node, list[fx.Node]] = {}
     for node in graph.nodes:

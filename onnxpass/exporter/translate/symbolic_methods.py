@@ -1,4 +1,4 @@
-"""The `g` that an `autograd.Function`'s `symbolic` method builds on, and the values that it sees."""
+"""TorchScript's graph-building API (`g.op`, values and types) for `autograd.Function.symbolic` methods."""
 
 import dataclasses
 import re
@@ -95,7 +95,7 @@ class ScriptValue:
 
 
 class Builder:
-    """Collects the nodes that stand for one call."""
+    """The `g` of a symbolic method. It collects the nodes that replace one call."""
 
     def __init__(self, model: ir.Model, opset: int, names: Names) -> None:
         self.opset = opset
@@ -145,7 +145,7 @@ def replace_nodes(
     new_builder: Callable[[], Builder],
     build: Callable[[Builder, ir.Node], Sequence[ir.Value] | None],
 ) -> None:
-    """Put in each node's place what `build` makes of it, unless that is None."""
+    """Replace each node by the values that `build` returns for it. None keeps the node."""
     replaced, replacements = [], dict[ir.Value, ir.Value]()
     for node in list(graph):
         builder = new_builder()

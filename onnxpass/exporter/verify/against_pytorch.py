@@ -19,7 +19,7 @@ from onnxpass.exporter.capture.module_state import preserved
 from onnxpass.exporter.capture.strategies import trace
 from onnxpass.exporter.errors import module_label, warn
 from onnxpass.exporter.functions import selection
-from onnxpass.exporter.functions.from_markers import recorded_calls, shown_at
+from onnxpass.exporter.functions.from_markers import recorded_at, recorded_calls
 from onnxpass.exporter.functions.markers import RESULT
 from onnxpass.exporter.inputs import trees
 from onnxpass.exporter.inputs.request import Request, Traced
@@ -162,7 +162,7 @@ def _watch(model: ir.Model) -> dict[str, collections.deque[range]]:
     for call in recorded_calls(graph):
         if call.graph is graph:
             start = len(graph.outputs)
-            for _, _, value in shown_at(call.closing, RESULT):
+            for _, _, value in recorded_at(call.closing, RESULT):
                 copy = ir.Value(
                     name=f"onnxpass.watched.{len(graph.outputs)}", type=value.type, shape=value.shape
                 )

@@ -67,14 +67,14 @@ class Decoder:
         rows, length = sample["attention_mask"].shape
         past, logits = Maker(self._model).make(self._past, {BATCH: rows, PAST: 0}), []
         for start, end in steps(length):
-            new = {name: _window(name, sample[name], start, end) for name in self.names}
+            new = {name: _step_slice(name, sample[name], start, end) for name in self.names}
             results = run(self.part.name, new | past)
             past = caches.as_past(results)
             logits.append(results["logits"])
         return _by_step(torch.cat(logits, 1), sample["attention_mask"])
 
 
-def _window(name: str, tensor: torch.Tensor, start: int, end: int) -> torch.Tensor:
+def _step_slice(name: str, tensor: torch.Tensor, start: int, end: int) -> torch.Tensor:
     if name == "position_ids":
         return tensor[..., start:end]
     return tensor[:, 0 if name in _CUMULATIVE else start : end]

@@ -23,7 +23,7 @@ class _Projected(Exception):
     """Carries the projector's result out of `get_image_features`."""
 
 
-class _Last:
+class _StopAfter:
     """Stands in for the projector, and ends the call with its result. From a hook, that breaks capture."""
 
     def __init__(self, module: torch.nn.Module) -> None:
@@ -75,7 +75,7 @@ class VisionLanguage(Plan):
     def _encode(self, images: Tensors) -> Tensors:
         base = copy.copy(self._base)
         if self._projector:
-            vars(base)[self._projector] = _Last(getattr(base, self._projector))
+            vars(base)[self._projector] = _StopAfter(getattr(base, self._projector))
         with self._images.capturable(images) as arguments:
             try:
                 return {_FEATURES: _features(base, arguments)}
