@@ -170,7 +170,7 @@ def test_only_the_size_one_axis_that_the_model_needs_is_fixed():
     [
         (lambda _, x: x + torch.ones(6, 3), "fixes it at 6"),
         (lambda _, x: x * int(x.shape[0]), "fixes it at 6"),
-        (lambda _, x: x if x.shape[0] < 9 else -x, "rows <= 8.*test_dynamic.py"),
+        (lambda _, x: x if x.shape[0] < 9 else -x, "rows <= 8.*test_dynamic_dims.py"),
         (lambda _, x: x if x.shape[0] != 4 else -x, "false at size 4"),
         (lambda _, x: x if x.shape[0] % 2 == 0 else -x, "Mod"),
         (lambda _, x: x if x.shape[0] > 1 else -x, "false at size 1"),
