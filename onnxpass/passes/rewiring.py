@@ -1,7 +1,7 @@
 """Changing a node's operands in time that does not depend on how many it has.
 
 onnx-ir keeps them in a tuple, which it rebuilds for each change. For a Concat of 10,000 operands that is
-quadratic, so wide nodes are edited through its private fields, here and nowhere else.
+quadratic, so operands are set through its private fields, here and nowhere else.
 """
 
 from collections.abc import Iterable
@@ -12,14 +12,9 @@ import onnx_ir as ir
 _WIDE = 32
 
 
-def _is_narrow(node: ir.Node, count: int) -> bool:
-    # Only the public way keeps a node's sharding in step with its operands.
-    return count <= _WIDE or bool(node.device_configurations)
-
-
 def set_inputs(node: ir.Node, values: Iterable[ir.Value | None]) -> None:
     new = tuple(values)
-    if _is_narrow(node, max(len(node.inputs), len(new))):
+    if node.device_configurations:  # Only the public way keeps a node's sharding in step with its operands.
         node.resize_inputs(len(new))
         for index, value in enumerate(new):
             node.replace_input_with(index, value)
@@ -40,7 +35,7 @@ class Rewiring:
         self._opened: list[ir.Node] = []
 
     def set_input(self, node: ir.Node, index: int, value: ir.Value) -> None:
-        if _is_narrow(node, len(node.inputs)):
+        if len(node.inputs) <= _WIDE or node.device_configurations:
             node.replace_input_with(index, value)
             return
         inputs: Any = node.inputs

@@ -60,6 +60,7 @@ class Inference:
         self._arguments: dict[ir.Function, dict[tuple[Fact, ...], list[Fact] | None]] = {}
         # In a function's body, the facts of the attributes that its Constants refer to.
         self._attributes: dict[str, Fact] | None = None
+        self._understood: dict[ir.Node, bool] = {}
         self._enter_main(model.graph, is_tied=names_tie_axes(model))
 
     def fact(self, value: ir.Value) -> Fact:
@@ -71,6 +72,13 @@ class Inference:
 
     def forget(self, value: ir.Value) -> None:
         self._facts.pop(value, None)
+
+    def understands(self, node: ir.Node, opset: int) -> bool:
+        """`is_understood`, as of the node's last visit. Each of a wide node's readers may ask."""
+        if node not in self._understood:
+            is_call = node.op_identifier() in self._functions
+            self._understood[node] = not is_call and is_understood(node, opset)
+        return self._understood[node]
 
     def operation(self, node: ir.Node, opset: int) -> Operation:
         operands = [None if value is None else self.fact(value) for value in node.inputs]
@@ -89,9 +97,11 @@ class Inference:
 
     def visit(self, node: ir.Node, opset: int) -> None:
         """Find the facts of the node's outputs. Its subgraphs must have been visited."""
-        if (function := self._functions.get(node.op_identifier())) is not None:
+        function = self._functions.get(node.op_identifier())
+        self._understood[node] = function is None and is_understood(node, opset)
+        if function is not None:
             found = self._call(function, node)
-        elif not is_understood(node, opset):
+        elif not self._understood[node]:
             found = [self._declared_rank(value) for value in node.outputs]
         elif node.op_type == "Constant":
             tensor = constant_value(node.outputs[0])

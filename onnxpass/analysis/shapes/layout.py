@@ -1,5 +1,6 @@
 """Shape rules for ops that read shapes, or select and rearrange elements."""
 
+import math
 from typing import NamedTuple
 
 import onnx_ir as ir
@@ -110,8 +111,8 @@ def _reshape(op: Operation) -> Fact:
             dims[axis] = _remaining(op, source, rest, may_be_empty=not copies)
         elif dims[axis] == -1:
             dims[axis] = op.symbols.fresh()
-    counts = as_ints((op.symbols.product(source), op.symbols.product(dims))) if source is not None else None
-    require(not counts or counts[0] == counts[1])
+    old, new = as_ints(source), as_ints(dims)
+    require(old is None or new is None or math.prod(old) == math.prod(new))
     return _view(op, tuple(dims))
 
 

@@ -11,7 +11,6 @@ from onnxpass.analysis.graphs import captures, subgraphs
 from onnxpass.analysis.scopes import inherit_origin
 from onnxpass.analysis.shapes.facts import Operation, UnknownError, known, require
 from onnxpass.analysis.shapes.inference import Inference, opset_of
-from onnxpass.analysis.shapes.signatures import is_understood
 from onnxpass.analysis.versions import is_known
 from onnxpass.passes.editing import detach
 from onnxpass.passes.rewiring import Rewiring, set_inputs
@@ -40,7 +39,6 @@ class Rewriter:
         self._output_positions: dict[ir.Graph, dict[ir.Value, list[int]]] = {}
         # For a node with several outputs, the one that was last found to be needed.
         self._needed_at: dict[ir.Node, int] = {}
-        self._understood: dict[ir.Node, bool] = {}
         self.enter(model.graph)
 
     def enter(self, root: ir.Graph) -> None:
@@ -61,10 +59,7 @@ class Rewriter:
 
     def understands(self, node: ir.Node) -> bool:
         """Whether the node is a well-formed standard op of a reviewed version. No rule sees any other."""
-        if node not in self._understood:  # Each of a wide node's readers may ask.
-            is_call = node.op_identifier() in self.model.functions
-            self._understood[node] = not is_call and is_understood(node, self.opset)
-        return self._understood[node]
+        return self.inference.understands(node, self.opset)
 
     def made_by(self, value: ir.Value | None, *op_types: str) -> ir.Node | None:
         """The node that makes `value`, if it is one of these ops and is understood."""
@@ -123,7 +118,6 @@ class Rewriter:
         """Compute the node's outputs another way. Without `attributes`, it keeps its own."""
         require(op_type == node.op_type or is_known(op_type, self.opset))
         old = node.inputs
-        self._understood.pop(node, None)
         node.op_type = op_type
         set_inputs(node, inputs)
         if attributes is not None:

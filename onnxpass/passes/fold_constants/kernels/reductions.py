@@ -40,7 +40,7 @@ def _reduction(
             only_if(op.op_type in ("ReduceMax", "ReduceMean", "ReduceMin", "ReduceProd", "ReduceSum"))
             return data
         axes = tuple(normal_axes(given, data.ndim) if given else range(data.ndim))
-        # Of an empty tensor, onnxruntime reduces only axes that are counted from the front.
+        # Of an empty tensor, onnxruntime 1.23 reduces only axes that are counted from the front.
         only_if(data.size or (given and min(given) >= 0))
         return np.reshape(function(data, axes), shape_of(results[0]))
 
