@@ -331,6 +331,8 @@ def gemm(d):
 def einsum(d):
     sizes, batch = dict(zip("ijkL", d.shape(4, 4), strict=True)), d.shape(0, 2) if d.chance(0.3) else None
     terms = [d.random.choices("ijkL", k=d.between(0, 3)) for _ in range(d.between(1, 3))]
+    if any(len(set(term)) < len(term) for term in terms):  # An empty diagonal crashes onnxruntime.
+        sizes, batch = {label: size or 1 for label, size in sizes.items()}, None
     labels, dots = sorted({label for term in terms for label in term}), "" if batch is None else "..."
     result = "".join(d.random.sample(labels, d.between(0, len(labels))))
     left = d.choice([",", ", "]).join(dots + "".join(term) for term in terms)

@@ -8,7 +8,7 @@ import pytest
 from onnxpass.passes import FoldConstants
 from onnxpass.passes.fold_constants.kernels import KERNELS
 from onnxpass.passes.fold_constants.kernels.kernel import ANY, NARROW
-from tests.operators.drawing import NO_KERNEL, ROUNDS, Draw, T, opsets_of, types_in
+from tests.operators.drawing import NO_KERNEL, ROUNDS, Draw, T, newest_opset, opsets_of, types_in
 from tests.operators.samples import SAMPLES
 from tests.passes.optimizing import as_bytes, session
 
@@ -45,7 +45,8 @@ def allowed_by(op_type):
                 allowed |= {(name, ANY)} if values is ANY else {(name, value) for value in values}
     exists = set(onnx.TensorProto.DataType.values())
     allowed |= {("opset", opset) for opset, _ in pairs} | {("outputs", min(kernel.outputs, 3))}
-    allowed |= {("type", t) for t in kernel.types if t in exists}
+    is_judge_older = newest_opset() < kernel.versions[-1]
+    allowed |= {("type", t) for t in ([t for _, t in pairs] if is_judge_older else kernel.types)}
     allowed |= {("other type", t) for t in kernel.other_types if t in exists}
     return {item for item in allowed if item[0] != "to" or item[1] in exists}, pairs
 

@@ -24,8 +24,8 @@ SIZES_BELIEVED = frozenset(
 )
 # Most of these have a rule, which declines when an operand that decides the sizes is unknown.
 RANKS_BELIEVED = frozenset(
-    """Compress Concat ConstantOfShape Conv ConvTranspose DFT Expand Flatten Gemm NonMaxSuppression NonZero
-    Pad Range Reshape Resize RoiAlign STFT Slice Split Tile Unique Upsample""".split()
+    """Compress Concat ConstantOfShape DFT Expand Flatten Gemm NonMaxSuppression NonZero Pad Range Reshape
+    Resize RoiAlign STFT Slice Split Tile Unique Upsample""".split()
 )
 
 

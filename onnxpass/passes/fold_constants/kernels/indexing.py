@@ -96,7 +96,7 @@ def _non_zero(op: Operation, results: Sequence[Fact], data: np.ndarray) -> np.nd
 _ONE_HOT_TYPES = INDICES | {T.FLOAT}
 
 KERNELS = {
-    "Compress": Kernel(_compress, MOVABLE, BOOL, {"axis": ANY}, moves=True, sized_by_data=True),
+    "Compress": Kernel(_compress, MOVABLE, BOOL, {"axis": ANY}, since(11), moves=True, sized_by_data=True),
     "Gather": Kernel(_gather, MOVABLE, INDICES, {"axis": ANY}, moves=True),
     "GatherElements": Kernel(
         lambda op, results, data, indices: data[_places_along(op, indices)],
