@@ -14,7 +14,7 @@ from onnxpass.passes.rewriting.layers import fusable_producer
 from onnxpass.passes.rewriting.rewriter import Rewriter
 from onnxpass.passes.rewriting.steps import RuleStep
 from onnxpass.passes.rewriting.values import has_one_reader
-from onnxpass.storage.tensors import SparseTensor
+from onnxpass.tensors.files import SparseTensor
 
 _LINEAR = ("Conv", "ConvTranspose", "Gemm")
 _FLOATS = (ir.DataType.FLOAT, ir.DataType.DOUBLE, ir.DataType.FLOAT16, ir.DataType.BFLOAT16)

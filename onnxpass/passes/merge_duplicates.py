@@ -13,7 +13,7 @@ from onnxpass.passes.rewriting.driver import RewriteReport, run_steps
 from onnxpass.passes.rewriting.rewriter import Rewriter
 from onnxpass.passes.rewriting.steps import Step
 from onnxpass.passes.rewriting.values import is_scalar_or_sizes
-from onnxpass.storage.tensors import SparseTensor
+from onnxpass.tensors.files import SparseTensor
 
 # A quantized graph repeats these on purpose, so that a runtime can fuse each with its own reader.
 _KEPT_APART = ("DequantizeLinear", "QuantizeLinear", "Identity")

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from onnxpass.storage.tensors import FileTensor
 from onnxpass.storage.write.layout import Layout
+from onnxpass.tensors.files import FileTensor
 
 _KEY = "onnxpass.origin"
 

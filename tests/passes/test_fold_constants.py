@@ -6,7 +6,7 @@ import pytest
 import onnxpass
 from onnxpass.analysis.graphs import PINNED
 from onnxpass.passes import FoldConstants
-from onnxpass.passes.fold_constants.transposing import transposed
+from onnxpass.tensors.transposing import transposed
 from tests.passes.optimizing import as_bytes, assert_same, floats, ops, parse, rewritten, session
 
 PROJECT = "Project (a, w) => (b) { t = Transpose(w) b = MatMul(a, t) }"

@@ -10,7 +10,7 @@ from onnxpass.analysis.scopes import Frame, set_scope
 from onnxpass.analysis.shapes.axes import FIXED_DIMS, RANGE_CONSTRAINTS
 from onnxpass.passes import FoldConstants, InferShapes, Optimize, SetDims
 from onnxpass.passes.fold_constants.growth import SPENT
-from onnxpass.storage.tensors import SparseTensor
+from onnxpass.tensors.files import SparseTensor
 from tests.passes.optimizing import as_bytes, assert_same, floats, ops, parse, rewritten, session
 from tests.support import apply_exactly
 

@@ -12,7 +12,7 @@ from onnxpass.analysis.shapes.layout import VIEWS
 from onnxpass.passes.fold_constants.kernels.kernel import SkippedError
 from onnxpass.passes.rewriting.rewriter import Rewriter
 from onnxpass.passes.rewriting.values import is_scalar_or_sizes, uses_of
-from onnxpass.storage.tensors import SparseTensor
+from onnxpass.tensors.files import SparseTensor
 
 # Once the limit has stopped a fold, the model records what was spent. A second run would spend it again.
 SPENT = "onnxpass.folded_growth"

@@ -8,7 +8,7 @@ import onnx
 from onnxpass.analysis.shapes.facts import Fact, Operation
 from onnxpass.passes.fold_constants.kernels import KERNELS
 from onnxpass.passes.fold_constants.kernels.kernel import ANY, Kernel, SkippedError
-from onnxpass.storage.tensors import SparseTensor
+from onnxpass.tensors.files import SparseTensor
 
 # A sparse operand is computed on in its dense form, which a small file can make as large as it likes.
 _MAX_SPARSE_ELEMENTS = 1 << 24

@@ -17,10 +17,10 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from onnxpass.storage.ranges import DataFile, HeldFile, Range, Stamp
-from onnxpass.storage.tensors import FileTensor, is_in_memory
 from onnxpass.storage.write.plan import Plan
 from onnxpass.storage.write.skeleton import Hole
+from onnxpass.tensors.files import FileTensor, is_in_memory
+from onnxpass.tensors.ranges import DataFile, HeldFile, Range, Stamp
 
 _MOST_HELD_FILES = 24 if os.name == "posix" else 0  # Windows cannot remove a file that is open.
 _WORTH_HOLDING = 16 << 20

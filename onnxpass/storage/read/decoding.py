@@ -16,7 +16,7 @@ from onnxpass.storage.map_types import hide_maps
 from onnxpass.storage.read.references import References
 from onnxpass.storage.read.ssa import check_wiring
 from onnxpass.storage.slots import Parts, is_constant_proto, tensor_slots
-from onnxpass.storage.tensors import FileTensor, SparseTensor
+from onnxpass.tensors.files import FileTensor, SparseTensor
 
 # Measuring a tensor in protobuf copies it, so larger ones are checked only when they are written out.
 _MEASURED_ELEMENTS = 1 << 16

@@ -12,12 +12,12 @@ from onnxpass.collector import collection_paused
 from onnxpass.errors import InputError
 from onnxpass.storage.options import as_path
 from onnxpass.storage.origin import Origin, remember_origin
-from onnxpass.storage.ranges import Stamp
 from onnxpass.storage.read.decoding import decode, root_cause
 from onnxpass.storage.read.references import LFS_ADVICE, LFS_HEADER, References
 from onnxpass.storage.slots import tensor_slots
-from onnxpass.storage.tensors import FileTensor, SparseTensor
 from onnxpass.storage.write.layout import MAX_GRAPH_BYTES
+from onnxpass.tensors.files import FileTensor, SparseTensor
+from onnxpass.tensors.ranges import Stamp
 from onnxpass.units import format_size
 
 _NOT_ONNX = "the file is not an ONNX model; give the .onnx file that the exporter wrote"

@@ -5,9 +5,9 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from onnxpass.errors import InputError
-from onnxpass.storage.ranges import Range, Stamp
-from onnxpass.storage.tensors import FileTensor
 from onnxpass.storage.write.skeleton import Hole
+from onnxpass.tensors.files import FileTensor
+from onnxpass.tensors.ranges import Range, Stamp
 
 
 def has_checksum(hole: Hole) -> bool:

@@ -6,8 +6,8 @@ from collections.abc import Callable, Hashable, Iterable
 import onnx_ir as ir
 
 from onnxpass.storage.slots import InitializerSlot
-from onnxpass.storage.tensors import FileTensor
 from onnxpass.storage.write.skeleton import Hole, Skeleton, reading, remove_named
+from onnxpass.tensors.files import FileTensor
 
 _SAMPLE = 1024
 

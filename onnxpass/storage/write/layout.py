@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 import onnx_ir as ir
 
 from onnxpass.analysis.constants import SMALL_ELEMENTS
-from onnxpass.storage.tensors import FileTensor
+from onnxpass.tensors.files import FileTensor
 
 MAX_GRAPH_BYTES = 2**31 - 1
 

@@ -10,13 +10,13 @@ import onnx_ir as ir
 from onnxpass.errors import InputError
 from onnxpass.storage.options import DEFAULT_SIZE_THRESHOLD, Options
 from onnxpass.storage.origin import Origin, origin_of
-from onnxpass.storage.ranges import HeldFile, Range
 from onnxpass.storage.read.references import References
-from onnxpass.storage.tensors import FileTensor
 from onnxpass.storage.write.checksums import check_extras, has_checksum
 from onnxpass.storage.write.duplicates import merge_initializers, same_content, same_storage
 from onnxpass.storage.write.layout import MAX_GRAPH_BYTES, Blob, Layout, must_stay_in_graph, pack
 from onnxpass.storage.write.skeleton import Hole, Skeleton
+from onnxpass.tensors.files import FileTensor
+from onnxpass.tensors.ranges import HeldFile, Range
 from onnxpass.units import format_size
 
 

@@ -16,7 +16,7 @@ from onnxpass.errors import InputError, OnnxPassError
 from onnxpass.storage import map_types
 from onnxpass.storage.read.decoding import root_cause
 from onnxpass.storage.slots import InitializerSlot, Parts, Slot, is_constant_proto, tensor_slots
-from onnxpass.storage.tensors import SparseTensor
+from onnxpass.tensors.files import SparseTensor
 
 
 @dataclasses.dataclass(eq=False, slots=True)

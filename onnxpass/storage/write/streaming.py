@@ -5,9 +5,9 @@ import os
 from collections.abc import Callable, Sequence
 from typing import BinaryIO
 
-from onnxpass.storage.tensors import FileTensor
 from onnxpass.storage.write.layout import Blob, Shard
 from onnxpass.storage.write.skeleton import check_length, reading
+from onnxpass.tensors.files import FileTensor
 
 Progress = Callable[[int, int], None]
 

@@ -24,7 +24,7 @@ from onnxpass.passes.fold_constants.kernels.kernel import (
     only_if,
     shape_of,
 )
-from onnxpass.passes.fold_constants.transposing import transposed
+from onnxpass.tensors.transposing import transposed
 
 _EYE_TYPES = INDICES | {T.FLOAT, T.DOUBLE}
 

@@ -10,7 +10,7 @@ import onnx
 import onnx_ir as ir
 
 from onnxpass.errors import InputError
-from onnxpass.storage.ranges import Range
+from onnxpass.tensors.ranges import Range
 
 
 class FileTensor(ir.ExternalTensor):
