@@ -7,7 +7,18 @@ import pytest
 
 from tests.support import ROOT
 
-TOP_DOWN = ["testing", "cli", "views", "exporter", "pipeline", "verifier", "passes", "storage", "analysis"]
+TOP_DOWN = [
+    "testing",
+    "cli",
+    "views",
+    "exporter",
+    "pipeline",
+    "verifier",
+    "passes",
+    "storage",
+    "analysis",
+    "tensors",
+]
 ONLY_IN = {
     "torch": {"exporter"},
     "transformers": {"exporter"},

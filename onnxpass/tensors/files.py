@@ -10,6 +10,7 @@ import onnx
 import onnx_ir as ir
 
 from onnxpass.errors import InputError
+from onnxpass.tensors import tiles
 from onnxpass.tensors.ranges import Range
 
 
@@ -79,10 +80,14 @@ class FileTensor(ir.ExternalTensor):
         if self.dtype.bitwidth < 8:
             packed = onnx.TensorProto(data_type=self.dtype, dims=dims, raw_data=self.tobytes())
             return ir.serde.TensorProtoTensor(packed).numpy()
-        source = self.source
-        data = np.empty(source.length, np.uint8)
-        source.read_into(data.data)
-        return data.view(self.dtype.numpy().newbyteorder("<")).reshape(dims)
+        return self.read(tiles.whole(dims))
+
+    def read(self, box: tiles.Box) -> npt.NDArray[Any]:
+        """The elements in a box, for types of whole bytes."""
+        (starts, length), width = tiles.runs(self.shape.numpy(), box), self.dtype.bitwidth // 8
+        data = np.empty((len(starts), length * width), np.uint8)
+        self.source.read_into((start * width, row.data) for start, row in zip(starts, data, strict=True))
+        return data.reshape(-1).view(self.dtype.numpy().newbyteorder("<")).reshape(tiles.shape_of(box))
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> npt.NDArray[Any]:
         return np.asarray(self.numpy(), dtype)

@@ -5,7 +5,7 @@ import errno
 import os
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
@@ -92,11 +92,13 @@ class Range(NamedTuple):
             stream.seek(self.offset)
             return stream.read(self.length)
 
-    def read_into(self, buffer: memoryview) -> None:
+    def read_into(self, buffers: Iterable[tuple[int, memoryview]]) -> None:
+        """Fill each buffer from its offset in the range."""
         with self.file.reading() as stream:
-            stream.seek(self.offset)
-            if stream.readinto(buffer) != self.length:  # type: ignore[attr-defined]
-                raise self.file.changed()
+            for start, buffer in buffers:
+                stream.seek(self.offset + start)
+                if stream.readinto(buffer) != len(buffer):  # type: ignore[attr-defined]
+                    raise self.file.changed()
 
     def chunks(self, start: int = 0) -> Iterator[bytes]:
         with self.file.reading() as stream:

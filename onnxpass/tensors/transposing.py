@@ -13,17 +13,16 @@ _TILED_ELEMENTS = 1 << 18
 _MAX_THREADS = 8
 
 
-def transposed(array: np.ndarray, permutation: tuple[int, ...]) -> np.ndarray:
-    """`array.transpose(permutation)`, in contiguous memory."""
-    view = array.transpose(permutation)
-    if view.size < _TILED_ELEMENTS or array.dtype.hasobject:
-        return view.copy()
+def contiguous(view: np.ndarray) -> np.ndarray:
+    """The array in row-major order."""
+    if view.flags.c_contiguous or view.size < _TILED_ELEMENTS or view.dtype.hasobject or view.itemsize > 8:
+        return np.asarray(view, order="C")
     # Elements are only moved, so any type is copied as plain integers of its width.
-    plain = view.view(f"u{view.itemsize}") if view.itemsize <= 8 else view
+    plain = view.view(f"u{view.itemsize}")
     result = np.empty(plain.shape, plain.dtype)
     # The axis that is contiguous in the source goes next to the one that is contiguous in the result.
-    dense = permutation.index(array.ndim - 1)
-    if dense == array.ndim - 1 or min(view.shape[dense], view.shape[-1]) < _TILE // 4:
+    dense = min(range(view.ndim), key=lambda axis: (view.shape[axis] == 1, abs(view.strides[axis])))
+    if dense == view.ndim - 1 or min(view.shape[dense], view.shape[-1]) < _TILE // 4:
         result[...] = plain
     else:
         _copy_in_tiles(np.moveaxis(plain, dense, -2), np.moveaxis(result, dense, -2))

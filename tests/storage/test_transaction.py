@@ -18,6 +18,7 @@ import onnx_ir as ir
 import pytest
 
 from onnxpass import InputError, load, save
+from onnxpass.tensors.layouts import transposed
 from tests.storage.models import chain, contents, names, results, set_entry, write
 
 OPERATIONS = [(io, "open"), (builtins, "open")] + [
@@ -358,7 +359,8 @@ def test_models_in_memory_outlive_their_source(tmp_path, monkeypatch, options, w
 def test_a_model_from_onnx_ir_outlives_its_source(tmp_path, options):
     path = write(tmp_path / "m.onnx")
     model = changed(ir.load(path))
-    recipe = model.graph.initializers["w1"].const_value
+    weight = model.graph.initializers["w2"]
+    weight.const_value = recipe = transposed(weight.const_value, (1, 0))
     save(model, tmp_path / "expected.onnx")
     save(model, path, **options)
     save(model, tmp_path / "again.onnx")
@@ -367,17 +369,13 @@ def test_a_model_from_onnx_ir_outlives_its_source(tmp_path, options):
         recipe.numpy()
 
 
-@pytest.mark.parametrize("saved_too", [False, True])
-def test_a_recipe_over_a_tensor_of_onnx_ir_never_reads_the_new_file(tmp_path, saved_too):
+def test_a_lazy_tensor_of_another_library_never_reads_the_new_file(tmp_path):
     path = write(tmp_path / "m.onnx")
-    model, recipe = load(path), changed(ir.load(path)).graph.initializers["w1"].const_value
-    if saved_too:
-        model.graph.initializers["w1"].const_value = recipe
+    model = load(path)
+    model.graph.initializers["w1"].const_value = changed(ir.load(path)).graph.initializers["w1"].const_value
     save(model, tmp_path / "expected.onnx")
     model.graph.initializers.add(model.graph.initializers.pop("w3"))
     save(model, path)
-    with pytest.raises(ValueError, match="invalidated"):
-        recipe.numpy()
     save(model, tmp_path / "again.onnx")
     assert results(path) == results(tmp_path / "again.onnx") == results(tmp_path / "expected.onnx")
 

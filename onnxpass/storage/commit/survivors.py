@@ -8,7 +8,6 @@ there are too many files, gets a copy in one nameless file.
 import collections
 import contextlib
 import functools
-import gc
 import itertools
 import os
 import tempfile
@@ -19,8 +18,9 @@ import onnx_ir as ir
 
 from onnxpass.storage.write.plan import Plan
 from onnxpass.storage.write.skeleton import Hole
-from onnxpass.tensors.files import FileTensor, is_in_memory
+from onnxpass.tensors.files import FileTensor, SparseTensor, is_in_memory
 from onnxpass.tensors.ranges import DataFile, HeldFile, Range, Stamp
+from onnxpass.tensors.recipes import leaves
 
 _MOST_HELD_FILES = 24 if os.name == "posix" else 0  # Windows cannot remove a file that is open.
 _WORTH_HOLDING = 16 << 20
@@ -45,6 +45,7 @@ class Survivors:
         }
         self._kept = self._keep(t.source for t in self._readers if t.source.key not in self._copies)
         self._strangers = _foreign_readers(plan, stamps.keys() - {str(out)})
+        self._replaces_source = bool(self._strangers) or not doomed.isdisjoint(plan.origin.data_files)
 
     def move(self, data: list[Path], checksums: list[str]) -> None:
         for stranger in self._strangers:
@@ -68,7 +69,11 @@ class Survivors:
     def _needs_successor(self, hole: Hole, tensor: ir.TensorProtocol, moved: set[FileTensor]) -> bool:
         if isinstance(hole.tensor, FileTensor):  # Once it is in the graph, the old file can be let go.
             return hole.tensor in moved and (tensor is not hole.tensor or hole not in self._plan.written)
-        return bool(self._strangers) and not is_in_memory(tensor)  # A recipe, which may read one of them.
+        # Nothing tells what a lazy tensor of another library reads.
+        is_safe = all(
+            is_in_memory(leaf) or isinstance(leaf, FileTensor | SparseTensor) for leaf in leaves(tensor)
+        )
+        return self._replaces_source and not is_safe
 
     def _as_saved(self, hole: Hole, files: list[DataFile]) -> ir.TensorProtocol:
         hole = self._plan.merged.get(hole, hole)
@@ -106,18 +111,12 @@ def _total(ranges: list[Range]) -> int:
 
 
 def _foreign_readers(plan: Plan, paths: set[str]) -> list[ir.ExternalTensor]:
-    """onnx-ir's own tensors that read these files. Only the collector knows those inside a recipe."""
-    if not paths:
-        return []
+    """The tensors of `onnx_ir.load` in the model, also behind its recipes, that read these files."""
     real, found = functools.cache(os.path.realpath), []
-    for item in gc.get_referrers(ir.ExternalTensor):
-        with contextlib.suppress(AttributeError):  # Another thread has not finished making it.
-            if type(item) is ir.ExternalTensor and item.valid() and real(item.path) in paths:
-                found.append(item)
-    # Those in functions do not know their folder, but the tensors that stand in for them do.
-    return found + [
-        hole.slot.tensor
-        for hole in plan.holes
-        if hole.slot and isinstance(hole.tensor, FileTensor) and hole.tensor is not hole.slot.tensor
-        if hole.tensor.path in paths and isinstance(hole.slot.tensor, ir.ExternalTensor)
-    ]
+    for hole in plan.holes if paths else ():
+        for tensor in leaves(hole.slot.tensor) if hole.slot else ():
+            # One in a function does not know its folder, but the tensor that stands in for it does.
+            located = hole.tensor if isinstance(hole.tensor, FileTensor) else tensor
+            if type(tensor) is ir.ExternalTensor and real(located.path) in paths:  # type: ignore[attr-defined]
+                found.append(tensor)
+    return found

@@ -1,13 +1,20 @@
-"""Writing data files, one tensor at a time."""
+"""Writing data files, one tile of one tensor at a time."""
 
 import contextlib
+import itertools
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import BinaryIO
+
+import numpy as np
+import onnx_ir as ir
 
 from onnxpass.storage.write.layout import Blob, Shard
 from onnxpass.storage.write.skeleton import check_length, reading
+from onnxpass.tensors import tiles
 from onnxpass.tensors.files import FileTensor
+from onnxpass.tensors.recipes import Recipe, read, tile_of
+from onnxpass.tensors.transposing import contiguous
 
 Progress = Callable[[int, int], None]
 
@@ -23,23 +30,30 @@ class ShardWriter:
 
     def write(self, shard: Shard, stream: BinaryIO) -> None:
         self._advance(stream.write(shard.header))
+        self._done += shard.size - len(shard.header) - sum(blob.length for blob in shard.blobs)  # Padding.
         self._flushed = 0
+        jobs: dict[object, list[Blob]] = {}
         for blob in shard.blobs:
-            self._done += stream.write(bytes(blob.offset - stream.tell()))
-            if isinstance(blob.tensor, FileTensor):
-                for step in blob.tensor.source.copy_to(stream):
-                    self._advance(step)
-                    self._start_flushing(stream)
+            jobs.setdefault(getattr(blob.tensor, "job", None) or blob, []).append(blob)
+        for blobs in jobs.values():
+            stream.seek((first := blobs[0]).offset)
+            if isinstance(first.tensor, FileTensor):
+                steps = first.tensor.source.copy_to(stream)
             else:
-                _evaluate(blob, stream)
-                self._advance(blob.length)
-                self._start_flushing(stream)
-            # Ask the file itself: numpy's `tofile` can lose its last bytes to a full disk without a word.
-            check_length(blob.name, stream.seek(0, os.SEEK_END) - blob.offset, blob.length)
+                steps = (
+                    _write_tiles(blobs, stream)
+                    if isinstance(first.tensor, Recipe)
+                    else _write_whole(first, stream)
+                )
+            for step in steps:
+                self._advance(step)
+                self._start_flushing(
+                    stream, first.offset if isinstance(first.tensor, Recipe) else stream.tell()
+                )
+        stream.flush()
 
-    def _start_flushing(self, stream: BinaryIO) -> None:
-        """Let the disk work while the next bytes are copied. On Linux this advice starts the write."""
-        end = os.fstat(stream.fileno()).st_size
+    def _start_flushing(self, stream: BinaryIO, end: int) -> None:
+        """Let the disk work on what is final while more is made. On Linux this advice starts the write."""
         if end - self._flushed >= _FLUSH_STEP and hasattr(os, "posix_fadvise"):
             with contextlib.suppress(OSError):
                 os.posix_fadvise(stream.fileno(), self._flushed, end - self._flushed, os.POSIX_FADV_DONTNEED)
@@ -51,10 +65,44 @@ class ShardWriter:
             self._progress(self._done, self._total)
 
 
-def _evaluate(blob: Blob, stream: BinaryIO) -> None:
+def _write_whole(blob: Blob, stream: BinaryIO) -> Iterator[int]:
     with reading(blob.name):
-        if hasattr(blob.tensor, "tofile"):
-            blob.tensor.tofile(stream)
-        else:
-            stream.write(blob.tensor.tobytes())
-    stream.flush()
+        array = (
+            blob.tensor.numpy()
+            if isinstance(blob.tensor, ir.Tensor) and blob.tensor.dtype.bitwidth >= 8
+            else None
+        )
+        data = blob.tensor.tobytes() if array is None else _bytes_of(array, blob.tensor.dtype)
+    check_length(blob.name, len(data), blob.length)
+    yield stream.write(data)
+
+
+def _write_tiles(blobs: Sequence[Blob], stream: BinaryIO) -> Iterator[int]:
+    """The results of one job, tile by tile in step, so that each of its tiles is computed once."""
+    for boxes in itertools.zip_longest(*(_boxes_of(blob.tensor) for blob in blobs)):
+        for blob, box in zip(blobs, boxes, strict=True):
+            if box is None:
+                continue
+            with reading(blob.name):
+                data = _bytes_of(read(blob.tensor, box), blob.tensor.dtype)
+            (starts, length), bits = tiles.runs(blob.tensor.shape.numpy(), box), blob.tensor.dtype.bitwidth
+            size = (length * bits + 7) // 8
+            check_length(blob.name, len(data), size * len(starts))
+            for index, start in enumerate(starts):
+                stream.seek(blob.offset + start * bits // 8)
+                stream.write(data[index * size : (index + 1) * size])
+            yield len(data)
+
+
+def _boxes_of(tensor: ir.TensorProtocol) -> Iterator[tiles.Box]:
+    """Elements of less than a byte are written in tiles only if no run starts inside a byte."""
+    shape, tile, bits = tensor.shape.numpy(), tile_of(tensor), tensor.dtype.bitwidth
+    is_aligned = all(size * bits % 8 == 0 for size in (*shape[-1:], *tile[-1:]))
+    return tiles.boxes(shape, tile if is_aligned else shape)
+
+
+def _bytes_of(array: tiles.Array, dtype: ir.DataType) -> memoryview:
+    if dtype.bitwidth < 8:
+        return memoryview(ir.Tensor(contiguous(array), dtype).tobytes())
+    little_endian = contiguous(array).astype(array.dtype.newbyteorder("<"), copy=False)
+    return little_endian.reshape(-1).view(np.uint8).data

@@ -24,7 +24,7 @@ from onnxpass.passes.fold_constants.kernels.kernel import (
     only_if,
     shape_of,
 )
-from onnxpass.tensors.transposing import transposed
+from onnxpass.tensors.transposing import contiguous
 
 _EYE_TYPES = INDICES | {T.FLOAT, T.DOUBLE}
 
@@ -38,7 +38,7 @@ def _viewing(other_types: Types = frozenset(), **attributes: Any) -> Kernel:
 
 
 def _transpose(op: Operation, results: Sequence[Fact], data: np.ndarray) -> np.ndarray:
-    return transposed(data, permutation_of(op))
+    return contiguous(data.transpose(permutation_of(op)))
 
 
 def _slice(op: Operation, results: Sequence[Fact], data: np.ndarray, *bounds: object) -> np.ndarray:

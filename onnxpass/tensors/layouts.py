@@ -1,0 +1,117 @@
+"""Recipes that only move elements: transposing, reshaping, slicing and joining."""
+
+import itertools
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxpass.tensors import tiles
+from onnxpass.tensors.files import FileTensor
+from onnxpass.tensors.recipes import Recipe, Tensor, read, tile_of
+from onnxpass.tensors.tiles import Array, Box
+
+# A transposed tile is read and written in short runs, so it is larger than others.
+_TRANSPOSED_TILES = 4
+
+
+class _Transposed(Recipe):
+    def __init__(self, source: Tensor, permutation: Sequence[int]) -> None:
+        self.permutation, shape = tuple(permutation), [source.shape.numpy()[axis] for axis in permutation]
+        inverse, tile = np.argsort(permutation), list(tiles.band(shape))
+        if (dense := int(inverse[-1])) != len(shape) - 1:
+            # About square on the axes that are contiguous in the source and in the result.
+            room = _TRANSPOSED_TILES * tiles.TILE_ELEMENTS
+            last = max(1, min(shape[-1], max(math.isqrt(room), room // max(shape[dense], 1))))
+            others = [size for axis, size in enumerate(shape[:-1]) if axis != dense]
+            *tile, rows, _ = tiles.band([*others, shape[dense], last], room)
+            tile.insert(dense, rows)
+            tile.append(last)
+
+        def compute(box: Box) -> Array:
+            return read(source, tuple(box[axis] for axis in inverse)).transpose(permutation)
+
+        super().__init__(compute, source.dtype, shape, [source], tuple(tile))
+
+
+def transposed(tensor: Tensor, permutation: Sequence[int]) -> Tensor:
+    """`tensor.transpose(permutation)`. Two that undo each other give the source back."""
+    if isinstance(tensor, _Transposed):
+        permutation = [tensor.permutation[axis] for axis in permutation]
+        tensor = tensor.sources[0]
+    return tensor if list(permutation) == sorted(permutation) else _Transposed(tensor, permutation)
+
+
+def reshaped(tensor: Tensor, shape: Sequence[int]) -> Tensor:
+    """The same elements in another shape. Of a tensor in a file, it is the same range."""
+    old = tensor.shape.numpy()
+    if tuple(shape) == old:
+        return tensor
+    if isinstance(tensor, FileTensor):
+        return FileTensor(_like(tensor, shape), tensor.source)
+    if not (old and tensor.size):
+        return Recipe(lambda box: tensor.numpy().reshape(shape)[box], tensor.dtype, shape, [tensor])
+
+    def compute(box: Box) -> Array:
+        # The contiguous stretch that holds the box, and then the least box of the source that holds that.
+        stretch, start = _stretch(shape, [part.start for part in box], [part.stop - 1 for part in box])
+        count = math.prod(tiles.shape_of(stretch))
+        source_box, source_start = _stretch(
+            old, *(np.unravel_index(i, old) for i in (start, start + count - 1))
+        )
+        flat = read(tensor, source_box).reshape(-1)[start - source_start :][:count]
+        inner = (slice(b.start - s.start, b.stop - s.start) for b, s in zip(box, stretch, strict=True))
+        return flat.reshape(tiles.shape_of(stretch))[tuple(inner)]
+
+    return Recipe(compute, tensor.dtype, shape, [tensor], tiles.band(shape))
+
+
+def _stretch(
+    shape: Sequence[int], first: Sequence[int | np.intp], last: Sequence[int | np.intp]
+) -> tuple[Box, int]:
+    """The least contiguous box that holds two elements, and where it starts in the flattened tensor."""
+    split = next((axis for axis in range(len(shape)) if first[axis] != last[axis]), len(shape))
+    ends = (slice(int(a), int(b) + 1) for a, b in zip(first[: split + 1], last, strict=False))
+    box = (*ends, *tiles.whole(shape[split + 1 :]))
+    return box, sum(part.start * math.prod(shape[axis + 1 :]) for axis, part in enumerate(box))
+
+
+def sliced(tensor: Tensor, window: Box) -> Tensor:
+    """`tensor[window]`. Whole rows of a tensor in a file are a range of that file."""
+    shape = tiles.shape_of(window)
+    if isinstance(tensor, FileTensor) and tensor.dtype.bitwidth >= 8:
+        starts, length = tiles.runs(tensor.shape.numpy(), window)
+        if len(starts) == 1:
+            width, source = tensor.dtype.bitwidth // 8, tensor.source
+            part = source._replace(offset=source.offset + starts[0] * width, length=length * width)
+            return FileTensor(_like(tensor, shape), part)
+
+    def compute(box: Box) -> Array:
+        moved = (slice(w.start + b.start, w.start + b.stop) for w, b in zip(window, box, strict=True))
+        return read(tensor, tuple(moved))
+
+    tile = tuple(max(1, min(pair)) for pair in zip(tile_of(tensor), shape, strict=True))
+    return Recipe(compute, tensor.dtype, shape, [tensor], tile)
+
+
+def concatenated(parts: Sequence[Tensor], axis: int) -> Tensor:
+    """`np.concatenate(parts, axis)`, for an axis counted from the front."""
+    edges = [0, *itertools.accumulate(part.shape.numpy()[axis] for part in parts)]
+    shape = [edges[-1] if at == axis else size for at, size in enumerate(parts[0].shape.numpy())]
+
+    def compute(box: Box) -> Array:
+        found = []
+        for part, (low, high) in zip(parts, itertools.pairwise(edges), strict=True):
+            start, stop = max(box[axis].start, low) - low, min(box[axis].stop, high) - low
+            if start < stop:
+                found.append(read(part, (*box[:axis], slice(start, stop), *box[axis + 1 :])))
+        if not found:
+            return np.empty(tiles.shape_of(box), parts[0].dtype.numpy())
+        return found[0] if len(found) == 1 else np.concatenate(found, axis)
+
+    return Recipe(compute, parts[0].dtype, shape, parts, max(map(tile_of, parts), key=math.prod))
+
+
+def _like(tensor: Tensor, shape: Sequence[int]) -> Tensor:
+    return ir.LazyTensor(lambda: tensor, tensor.dtype, ir.Shape(shape))
