@@ -11,7 +11,7 @@ from pathlib import Path
 
 from onnxpass.cli.pass_flags import add_pass_flags, build_pipeline
 from onnxpass.cli.storage_flags import add_storage_flags, storage_options
-from onnxpass.cli.verify import add_verify_flags, verify_options
+from onnxpass.cli.verify import add_verify_flags, verify_settings
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -30,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(args: argparse.Namespace) -> int:
-    layout, verifying = storage_options(args), verify_options(args, wanted=args.verify)
+    layout, verifying = storage_options(args), verify_settings(args, wanted=args.verify)
 
     from onnxpass.views.export import progress, show_export
     from onnxpass.views.output import as_json, print_json, stderr, stdout
@@ -50,7 +50,7 @@ def execute(args: argparse.Namespace) -> int:
             opset=args.opset,
             pipeline=pipeline,
             optimize=not args.no_optimize,
-            checker=Checker(**verifying) if verifying else None,
+            checker=Checker(verifying) if verifying else None,
             layout=layout,
             announce=announce,
         )

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from onnxpass.cli.pass_flags import add_pass_flags, build_pipeline
 from onnxpass.cli.storage_flags import add_storage_flags, storage_options
-from onnxpass.cli.verify import add_verify_flags, verify_options
+from onnxpass.cli.verify import add_verify_flags, verify_settings
 from onnxpass.errors import InputError, PassError
 from onnxpass.storage.options import output_file
 
@@ -41,7 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def execute(args: argparse.Namespace) -> int:
     start = time.perf_counter()
     output, layout = _output_path(args), storage_options(args)
-    verifying = verify_options(args, wanted=args.verify or args.verify_each)
+    verifying = verify_settings(args, wanted=args.verify or args.verify_each)
 
     from onnxpass.analysis.graphs import count_nodes
     from onnxpass.collector import collection_paused
@@ -59,7 +59,7 @@ def execute(args: argparse.Namespace) -> int:
         pipeline = build_pipeline(args)
         with spinner.showing(f"reading {args.model}"):
             model = load(args.model)
-            verifier = Verifier(args.model, verifying, after_each=args.verify_each) if verifying else None
+            verifier = Verifier(args.model, model, verifying, after_each=args.verify_each) if verifying else None
         nodes_before = count_nodes(model)
         warnings: tuple[str, ...] = ()
         hooks: list[Hook | None] = [trail, args.dump_after and Dump(args.dump_after), verifier, spinner]

@@ -1,9 +1,10 @@
 """`onnxpass verify`, and the flags that it shares with `--verify`."""
 
 import argparse
-from typing import Any
+import dataclasses
 
 from onnxpass.errors import InputError
+from onnxpass.verifier.settings import Settings
 
 
 def add_verify_flags(parser: argparse.ArgumentParser) -> None:
@@ -17,21 +18,34 @@ def add_verify_flags(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--atol", type=float, metavar="X", help="absolute tolerance (default: rtol times a typical element)"
     )
+    group.add_argument(
+        "--max-error",
+        type=float,
+        metavar="X",
+        help="for a lossy model: each output's relative error (default: by pass)",
+    )
+    group.add_argument(
+        "--max-kl", type=float, metavar="X", help="for a lossy model: the KL divergence of logits"
+    )
+    group.add_argument("--by-module", action="store_true", help="show the error that each module adds")
+    group.add_argument(
+        "--outputs", action="append", default=[], metavar="NAMES", help="compare only these outputs"
+    )
     group.add_argument("--provider", metavar="NAME", help="onnxruntime's execution provider (default: cpu)")
     group.add_argument(
         "--custom-ops", action="append", default=[], metavar="LIB", help="a library of ops for onnxruntime"
     )
 
 
-def verify_options(args: argparse.Namespace, *, wanted: bool = True) -> dict[str, Any]:
-    """The keywords for `verify` and `Baseline`, or none if no verification is `wanted`."""
-    dims = dict(_read_dim(item) for text in args.dim for item in text.split(","))
-    names = ("inputs", "seed", "atol", "rtol", "provider", "custom_ops")
-    options = {"dims": dims} | {name: getattr(args, name) for name in names}
-    # A tolerance of 0 is a request too.
-    if not wanted and (any(options.values()) or 0 in (args.atol, args.rtol)):
+def verify_settings(args: argparse.Namespace, *, wanted: bool = True) -> Settings | None:
+    """None if no verification is `wanted`."""
+    given = {field.name: getattr(args, field.name, None) for field in dataclasses.fields(Settings)}
+    given["dims"] = dict(_read_dim(item) for text in args.dim for item in text.split(",")) or None
+    given["outputs"] = [name.strip() for text in args.outputs for name in text.split(",")] or None
+    settings = Settings(**given | {"custom_ops": tuple(args.custom_ops)})  # type: ignore[arg-type]
+    if not wanted and settings != Settings():
         raise InputError("the verification flags do nothing without --verify; add it")
-    return options if wanted else {}
+    return settings if wanted else None
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -45,11 +59,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(args: argparse.Namespace) -> int:
-    from onnxpass.verifier import verify
+    from onnxpass.verifier import Baseline
     from onnxpass.views.output import print_json, stdout
     from onnxpass.views.verification import show_verification
 
-    verification = verify(args.first, args.second, **verify_options(args))
+    verification = Baseline(args.first, verify_settings(args)).check(args.second)
     if args.json:
         print_json(verification)
     else:

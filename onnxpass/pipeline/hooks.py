@@ -1,5 +1,6 @@
 """Hooks that record, dump and verify what a run goes through."""
 
+from onnxpass.verifier.settings import Settings
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -46,15 +47,16 @@ class Unverified(Exception):
 class Verifier(Hook):
     """Compares the model with the file that it came from, at the end or after every pass."""
 
-    def __init__(self, source: Path, options: dict[str, Any], *, after_each: bool) -> None:
+    def __init__(self, source: Path, model: ir.Model, settings: Settings, *, after_each: bool) -> None:
         from onnxpass.verifier import Baseline
 
-        self._baseline, self._after_each, self._same_interface = Baseline(source, **options), after_each, True
+        self.baseline, self._after_each, self._ports = Baseline(source, settings), after_each, Ports(model)
         self.verification: Verification | None = None
         self.culprit: str | None = None
 
     def after(self, step: Step, model: ir.Model) -> None:
-        self._same_interface &= step.name not in _CHANGE_THE_INTERFACE
+        if step.name in _CHANGE_THE_INTERFACE:
+            self._ports.follow(model)
         if self._after_each:  # Also if the pass says that it changed nothing: it may be wrong about that too.
             self._check(model, step.text)
 
@@ -63,7 +65,31 @@ class Verifier(Hook):
             self._check(model, None)
 
     def _check(self, model: ir.Model, suspect: str | None) -> None:
-        self.verification = self._baseline.check(model, same_interface=self._same_interface)
+        self.verification = self.baseline.check(model, names=self._ports.names)
         if self.verification.verdict != "equal":
             self.culprit = suspect if self.verification.verdict == "different" else None
             raise Unverified
+
+
+class Ports:
+    """Follows a model's inputs and outputs through the passes that rename, add or drop some.
+
+    Attributes:
+        names: What each of the first ones is called now, if it is still there. None until one changes.
+    """
+
+    def __init__(self, model: ir.Model) -> None:
+        self._present = _port_names(model)
+        self.names: dict[str, str] | None = None
+
+    def follow(self, model: ir.Model) -> None:
+        """A pass that keeps their number may rename them. One that changes it keeps their names."""
+        old, new = self._present, _port_names(model)
+        step = dict(zip(old, new, strict=True)) if len(old) == len(new) else {name: name for name in new}
+        earlier = {name: name for name in old} if self.names is None else self.names
+        self.names, self._present = {first: step[n] for first, n in earlier.items() if n in step}, new
+
+
+def _port_names(model: ir.Model) -> list[str]:
+    inputs = (value for value in model.graph.inputs if not value.is_initializer())
+    return [value.name or "" for value in (*inputs, *model.graph.outputs)]

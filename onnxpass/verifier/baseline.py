@@ -5,22 +5,27 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
+from onnxpass.errors import InputError, did_you_mean
 from onnxpass.verifier import reasons
+from onnxpass.verifier.by_module import errors_by_module
 from onnxpass.verifier.compare import (
     arrays_in,
-    check_settings,
-    compare,
     default_rtol,
     responsiveness,
     severity,
 )
-from onnxpass.verifier.inputs import Inputs, read_dims, read_inputs
-from onnxpass.verifier.interface import Axis
+from onnxpass.verifier.inputs import read_dims, read_inputs
+from onnxpass.verifier.interface import Axis, Port
+from onnxpass.verifier.judging import judge
 from onnxpass.verifier.locate import failing_node, first_difference
+from onnxpass.verifier.overflow import first_nan, first_overflow
+from onnxpass.verifier.pairing import Pairing
 from onnxpass.verifier.report import OutputComparison, Verification
-from onnxpass.verifier.runtime import Feeds, FilePath, ModelOrPath, Runtime, RuntimeFailure
+from onnxpass.verifier.runtime import ModelOrPath, Runtime, RuntimeFailure
 from onnxpass.verifier.samples import Sample, Sampler
+from onnxpass.verifier.settings import Feeds, FilePath, Inputs, Settings
 from onnxpass.verifier.subject import Subject
+from onnxpass.verifier.usage import Kind, usages
 
 
 def verify(
@@ -34,6 +39,10 @@ def verify(
     rtol: float | None = None,
     provider: str | None = None,
     custom_ops: Iterable[FilePath] = (),
+    outputs: Sequence[str] | None = None,
+    max_error: float | None = None,
+    max_kl: float | None = None,
+    by_module: bool = False,
 ) -> Verification:
     """Run two models in onnxruntime, one after the other, and say whether and where they differ.
 
@@ -47,52 +56,58 @@ def verify(
         rtol: The relative tolerance. By default it follows the output's type.
         provider: An execution provider of onnxruntime, such as `"cuda"`.
         custom_ops: Shared libraries of ops for onnxruntime.
+        outputs: Compare only the outputs of these names. The models' other outputs may differ.
+        max_error: For a lossy model: judge each output as a whole, and allow this relative error.
+        max_kl: For a lossy model: the KL divergence that logits may have.
+        by_module: Also measure the error that each module adds.
 
     Raises:
         InputError: A file or an option cannot be used. Models that differ or cannot run raise nothing.
     """
-    baseline = Baseline(
-        a, inputs=inputs, dims=dims, seed=seed, atol=atol, rtol=rtol, provider=provider, custom_ops=custom_ops
-    )
-    return baseline.check(b)
+    settings = Settings(
+        inputs=inputs, dims=dims, seed=seed, atol=atol, rtol=rtol, provider=provider, custom_ops=custom_ops,
+        outputs=outputs, max_error=max_error, max_kl=max_kl, by_module=by_module,
+    )  # fmt: skip
+    return Baseline(a, settings).check(b)
 
 
 class Baseline:
-    """A model's results, to check others against. The options are those of `verify`.
+    """A model's results, to check others against.
 
     The model is read again to locate a difference, so it must not change: give a clone, or a path.
     """
 
-    def __init__(
-        self,
-        model: ModelOrPath,
-        *,
-        inputs: Inputs | None = None,
-        dims: Mapping[str, int] | None = None,
-        seed: int = 0,
-        atol: float | None = None,
-        rtol: float | None = None,
-        provider: str | None = None,
-        custom_ops: Iterable[FilePath] = (),
-    ) -> None:
-        check_settings(atol=atol, rtol=rtol, seed=seed)
-        self._seed, self._atol, self._rtol = seed, atol, rtol
-        self._runtime = Runtime(provider, custom_ops)
-        self._first = Subject(model, seed)
+    def __init__(self, model: ModelOrPath, settings: Settings | None = None) -> None:
+        self.settings = settings = settings or Settings()
+        self.runtime = Runtime(settings.provider, settings.custom_ops)
+        self._first = Subject(model, settings.seed)
         interface = self._first.interface
-        self._given = [{}] if inputs is None else read_inputs(inputs, interface)
-        self._dims = read_dims(dims or {}, interface)
+        self._given = [{}] if settings.inputs is None else read_inputs(settings.inputs, interface)
+        self._dims = read_dims(settings.dims or {}, interface)
         self._runs: dict[frozenset[tuple[Axis, int]], list[Sample] | Verification] = {}
+        self._vocabularies: set[int | None] = set()
+        for name in settings.outputs or ():
+            if name not in (known := [port.name for port in interface.outputs]):
+                hint = did_you_mean(name, known) or f"; it has {', '.join(known[:8])}"
+                raise InputError(f"the first model has no output {name!r}{hint}")
         self._samples({})
 
-    def check(self, model: ModelOrPath, *, same_interface: bool = True) -> Verification:
+    def feeds(self) -> list[Feeds]:
+        """The inputs on which the model ran."""
+        samples = self._samples({})
+        if isinstance(samples, Verification):
+            raise InputError(str(samples.reason))
+        return [sample.feeds for sample in samples]
+
+    def check(self, model: ModelOrPath, *, names: Mapping[str, str] | None = None) -> Verification:
         """Compare a model with the baseline.
 
-        Without `same_interface`, inputs and outputs are paired by position, and where `model` fixes the size
-        of a dynamic axis, the baseline is run again at that size.
+        Args:
+            names: For a model whose interface was changed on purpose: what it calls each input and output
+                that it still has. Where it fixes a dynamic axis, the baseline is run again at that size.
         """
-        first, second = self._first, Subject(model, self._seed)
-        result = self._verdict(second, same_interface)
+        first, second = self._first, Subject(model, self.settings.seed)
+        result = self._verdict(Pairing(first, second, names, self.settings.outputs))
         notes = list(result.notes)
         if first.objection:
             notes.append(f"the ONNX checker rejects the first model: {first.objection}")
@@ -104,17 +119,18 @@ class Baseline:
             notes.append(f"the random ops ({', '.join(random_ops)}) were given the same seeds in both models")
         if result and (first.has_branches or second.has_branches):
             notes.append("of each If, only the branches that these inputs take were compared")
-        return dataclasses.replace(result, random_ops=random_ops, notes=tuple(notes))
+        limits = {"max_error": self.settings.max_error, "max_kl": self.settings.max_kl}
+        return dataclasses.replace(result, random_ops=random_ops, notes=tuple(notes), **limits)  # type: ignore[arg-type]
 
-    def _verdict(self, second: Subject, same_interface: bool) -> Verification:
+    def _verdict(self, pairing: Pairing) -> Verification:
         interface = self._first.interface
-        if mismatch := interface.mismatch(second.interface, same_names=same_interface):
-            return Verification(verdict="different", reason=mismatch)
-        fixed = interface.fixed_by(second.interface)
+        if pairing.mismatch:
+            return Verification(verdict="different", reason=pairing.mismatch)
+        fixed = pairing.old.fixed_by(pairing.new)
         for axis, size in fixed.items():
             label, asked = interface.dynamic_axes()[axis] or axis, self._sizes_asked(axis)
             change = f"the second model fixes the axis {label} at {size}"
-            if same_interface and asked != {size}:
+            if not pairing.is_changed and asked != {size}:
                 reason = f"{change}; to compare them at that size, pass --dim {label}={size}"
                 return Verification(verdict="different", reason=reason)
             if asked - {size, None}:
@@ -125,7 +141,8 @@ class Baseline:
         shapes = tuple({name: _shape(array) for name, array in sample.feeds.items()} for sample in samples)
         notes = () if fixed or self._dims or any(self._given) else reasons.untried_sizes(interface, shapes)
         notes += () if any(self._given) else reasons.idle_outputs(samples)
-        return dataclasses.replace(self._compare(second, samples), samples=shapes, notes=notes)
+        result = self._compare(pairing, samples)
+        return dataclasses.replace(result, samples=shapes, notes=notes + result.notes)
 
     def _sizes_asked(self, axis: Axis) -> set[int | None]:
         return {
@@ -143,15 +160,16 @@ class Baseline:
 
     def _run_first(self, pins: Mapping[Axis, int]) -> list[Sample] | Verification:
         first, model = self._first, self._first.flattened()
-        samplers = [Sampler(model, given, pins, self._seed) for given in self._given]
+        samplers = [Sampler(model, given, pins, self.settings.seed) for given in self._given]
+        self._vocabularies = {usage.rows for usage in usages(model) if usage.kind is Kind.DATA}
         del model
         is_loaded = False
         try:
-            with first.open(self._runtime) as session:
+            with first.open(self.runtime) as session:
                 is_loaded = True
                 samples = [sample for sampler in samplers for sample in sampler.samples(session)]
             if first.random_ops:  # The trials have advanced its generators, and not the second model's.
-                with first.open(self._runtime) as session:
+                with first.open(self.runtime) as session:
                     samples = [Sample(sample.feeds, session.run(sample.feeds)) for sample in samples]
         except RuntimeFailure as failure:
             if (gap := reasons.runtime_gap(first, "first", failure)) is not None:
@@ -161,60 +179,75 @@ class Baseline:
             return reasons.unverified(f"onnxruntime cannot load the first model: {failure}")
         return samples
 
-    def _compare(self, second: Subject, samples: Sequence[Sample]) -> Verification:
-        feeds = [self._feeds_for(second, sample.feeds) for sample in samples]
+    def _compare(self, pairing: Pairing, samples: Sequence[Sample]) -> Verification:
+        second, feeds = pairing.second, [pairing.feeds(sample.feeds) for sample in samples]
         try:
-            with second.open(self._runtime) as session:
+            with second.open(self.runtime) as session:
                 results = [session.run(one) for one in feeds]
         except RuntimeFailure as failure:
             if (gap := reasons.runtime_gap(second, "second", failure)) is not None:
                 return gap
             reason = f"the second model fails where the first runs: {failure}"
-            where = failing_node(self._runtime, second, feeds)
+            where = failing_node(self.runtime, second, feeds)
             return Verification(verdict="different", reason=reason, first_difference=where)
-
-        ports = list(zip(self._first.interface.outputs, second.interface.outputs, strict=True))
+        ports = list(zip(pairing.old.outputs, pairing.new.outputs, strict=True))
         outputs = tuple(
-            self._output(a.name, [s.outputs[a.name] for s in samples], [r[b.name] for r in results])
+            self._output(a, [s.outputs[a.name] for s in samples], [a.converted(r[b.name]) for r in results])
             for a, b in ports
         )
         false_shapes = (reasons.false_shape(a, b, [r[b.name] for r in results]) for a, b in ports)
-        result = Verification(verdict="equal")
-        if not all(output.close for output in outputs):
-            worst = max(outputs, key=severity).sample
-            result = self._locate(second, samples[worst].feeds, reasons.difference(outputs))
+        worst = samples[max(outputs, key=severity).sample].feeds
+        result, is_lossy = Verification(verdict="equal"), self.settings.is_lossy
+        if is_lossy and (overflow := first_overflow(self.runtime, second, feeds)):
+            reason = (
+                f"{overflow.module or 'the model'} overflows float16; keep it in float32, or use --calibrate"
+            )
+            result = Verification(verdict="different", reason=reason, first_difference=overflow)
+        elif is_lossy and not all(output.close or output.nan_mismatches for output in outputs):
+            result = Verification(verdict="different", reason=reasons.difference(outputs, self.settings))
+        elif not all(output.close for output in outputs):
+            result = self._locate(pairing, worst, reasons.difference(outputs, self.settings))
         elif false_shape := next(filter(None, false_shapes), None):
             result = Verification(verdict="different", reason=false_shape)
         elif blank := reasons.blank_results(samples):
             result = reasons.unverified(self._blame_inputs(f"gives {blank}"))
+        if self.settings.by_module or (is_lossy and not result and not result.first_difference):
+            result = self._by_module(pairing, worst, result)
         return dataclasses.replace(result, outputs=outputs, identical=all(o.identical for o in outputs))
 
-    def _locate(self, second: Subject, feeds: Feeds, reason: str) -> Verification:
-        where = first_difference(
-            self._runtime, (self._first, second), (feeds, self._feeds_for(second, feeds))
-        )
-        random_ops = self._first.random_ops | second.random_ops
+    def _locate(self, pairing: Pairing, feeds: Feeds, reason: str) -> Verification:
+        models, both = pairing.runnable(self.runtime), (feeds, pairing.feeds(feeds))
+        if self.settings.is_lossy:
+            where = first_nan(self.runtime, models, both)
+        else:
+            where = first_difference(self.runtime, models, both, max(self._first.rtol, pairing.second.rtol))
+        random_ops = self._first.random_ops | pairing.second.random_ops
         if random_ops and (where is None or (where.model == "second" and where.op_type in random_ops)):
             reason += f", but so may what {', '.join(sorted(random_ops))} drew; make the noise an input"
             return Verification(verdict="could not verify", reason=reason, first_difference=where)
         return Verification(verdict="different", reason=reason, first_difference=where)
 
-    def _output(self, name: str, expected: Sequence[object], actual: Sequence[object]) -> OutputComparison:
-        rtol = self._rtol
-        by_type = max((default_rtol(array.dtype) for array in arrays_in(expected[0])), default=0.0)
-        if rtol is None and by_type:  # A float32 output of float16 arithmetic is no more exact than that.
-            rtol = max(by_type, self._first.rtol)
+    def _by_module(self, pairing: Pairing, feeds: Feeds, result: Verification) -> Verification:
+        try:
+            modules = errors_by_module(
+                self.runtime, pairing.runnable(self.runtime), (feeds, pairing.feeds(feeds))
+            )
+        except RuntimeFailure as failure:
+            return dataclasses.replace(
+                result, notes=(f"the modules' errors could not be measured: {failure}",)
+            )
+        return dataclasses.replace(result, modules=modules)
+
+    def _output(self, port: Port, expected: Sequence[object], actual: Sequence[object]) -> OutputComparison:
+        rtol = max((default_rtol(array.dtype) for array in arrays_in(expected[0])), default=0.0) or None
+        if rtol is not None:  # A float32 output of float16 arithmetic is no more exact than that.
+            rtol = max(rtol, self._first.rtol)
             if rtol <= default_rtol(np.dtype(np.float32)):  # Narrower types have no digits to spare.
                 rtol *= max(map(responsiveness, expected))
-        pairs = zip(expected, actual, strict=True)
-        comparisons = [compare(a, b, atol=self._atol, rtol=rtol) for a, b in pairs]
-        worst = max(comparisons, key=severity)
-        return OutputComparison(name=name, sample=comparisons.index(worst), **dataclasses.asdict(worst))
-
-    def _feeds_for(self, second: Subject, feeds: Feeds) -> Feeds:
-        pairs = zip(self._first.interface.inputs, second.interface.inputs, strict=True)
-        names = {a.name: b.name for a, b in pairs}
-        return {names.get(name, name): array for name, array in feeds.items()}
+        is_logits = "logit" in port.name.lower() or _shape(expected[0])[1:][-1:] in {
+            (n,) for n in self._vocabularies
+        }
+        return judge(port.name, expected, actual, self.settings, rtol=rtol, is_logits=is_logits)
 
     def _blame_inputs(self, what_happens: str) -> str:
         inputs = "the inputs given" if any(self._given) else "made inputs"

@@ -1,14 +1,12 @@
 """Comparing a result with its reference, with tolerances by type."""
 
 import dataclasses
-import math
 from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 import numpy.typing as npt
 
-from onnxpass.errors import InputError
 from onnxpass.verifier.report import Comparison
 
 Array = npt.NDArray[Any]
@@ -25,13 +23,6 @@ _NARROW_FLOAT_RTOL = 0.25
 _LEAST_SPREAD, _LEAST_FACTOR = 1e-2, 0.1
 # Masks are filled with numbers from here up, which say nothing about the size of the others.
 FILL_MAGNITUDE = 9e3
-
-
-def check_settings(**numbers: float | None) -> None:
-    """Refuse a tolerance or a seed that cannot be used, by the name of its flag."""
-    for name, number in numbers.items():
-        if number is not None and not 0 <= number < math.inf:
-            raise InputError(f"--{name} must be a finite number, zero or more, not {number}")
 
 
 def default_rtol(dtype: np.dtype[Any]) -> float:

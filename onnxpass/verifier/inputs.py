@@ -14,11 +14,9 @@ from onnxpass.analysis.shapes.axes import read_position
 from onnxpass.errors import InputError, did_you_mean, one_line
 from onnxpass.verifier.compare import Array, is_float
 from onnxpass.verifier.interface import Axis, Interface, Port
-from onnxpass.verifier.runtime import Feeds, FilePath
+from onnxpass.verifier.settings import FilePath, Inputs
 from onnxpass.verifier.sizes import Plan, Role
 from onnxpass.verifier.usage import Kind, Usage
-
-Inputs = FilePath | Feeds | Sequence[Feeds]
 
 _WORDS = np.array(["one", "two words", "Three", "and four more words", "5"], object)
 

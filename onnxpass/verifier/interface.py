@@ -1,8 +1,8 @@
 """What a model takes and gives, and whether another can stand in for it."""
 
 import dataclasses
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
 
 import onnx_ir as ir
 
@@ -39,6 +39,15 @@ class Port(NamedTuple):
         return isinstance(inner, ir.SequenceType)
 
     @property
+    def is_float(self) -> bool:
+        return isinstance(self.type, ir.TensorType) and self.type.dtype.is_floating_point()
+
+    def converted(self, array: Any) -> Any:
+        """An array of floats in this port's type. Anything else is left as it is."""
+        dtype = self.type.dtype if self.type and self.is_float else None
+        return array if dtype is None else array.astype(dtype.numpy(), copy=False)
+
+    @property
     def type_text(self) -> str:
         return self.type.dtype.name if isinstance(self.type, ir.TensorType) else str(self.type)
 
@@ -73,8 +82,19 @@ class Interface:
         """What `--dim` calls the dynamic axes."""
         return list(dict.fromkeys(name or str(axis) for axis, name in self.dynamic_axes().items()))
 
+    def narrowed(self, inputs: Iterable[str], outputs: Iterable[str]) -> "Interface":
+        """Only the ports of these names that it has, in this order."""
+        ins, outs = ({port.name: port for port in ports} for ports in (self.inputs, self.outputs))
+        kept = (
+            tuple(ports[n] for n in names if n in ports) for ports, names in ((ins, inputs), (outs, outputs))
+        )
+        return Interface(next(kept), self.defaulted, next(kept))
+
     def mismatch(self, other: "Interface", *, same_names: bool) -> str | None:
-        """Why the two cannot be run side by side, with inputs and outputs paired by position."""
+        """Why the two cannot be run side by side, with inputs and outputs paired by position.
+
+        Without `same_names`, one type of float may also stand for another.
+        """
         return next(self._mismatches(other, same_names), None)
 
     def fixed_by(self, other: "Interface") -> dict[Axis, int]:
@@ -93,7 +113,8 @@ class Interface:
                 yield _name_change(kind, old_names, new_names)
             for a, b in zip(old, new, strict=False):
                 change = f"{kind} {a.name!r} is"
-                if a.type is not None and b.type is not None and a.type != b.type:
+                is_excused = not same_names and a.is_float and b.is_float
+                if a.type is not None and b.type is not None and a.type != b.type and not is_excused:
                     yield f"{change} {a.type_text} in the first model and {b.type_text} in the second"
                 if kind == "input" and _shapes_conflict(a, b):
                     yield f"{change} {a.shape_text} in the first model and {b.shape_text} in the second"

@@ -21,11 +21,11 @@ import onnx_ir as ir
 
 from onnxpass.analysis.fingerprints import node_key
 from onnxpass.analysis.graphs import all_nodes, operands, subgraphs
-from onnxpass.analysis.scopes import PATHS, Scope, scope_of, source_line
-from onnxpass.errors import InputError
+from onnxpass.analysis.scopes import Scope, scope_of, source_line
 from onnxpass.verifier.compare import compare
 from onnxpass.verifier.report import Difference
-from onnxpass.verifier.runtime import Feeds, Runtime, RuntimeFailure
+from onnxpass.verifier.runtime import Runtime, RuntimeFailure
+from onnxpass.verifier.settings import Feeds
 from onnxpass.verifier.subject import FUNCTION, NAME_IN_FUNCTION, Subject
 from onnxpass.verifier.traces import Trace, distance, rounding
 
@@ -44,39 +44,27 @@ class _Pair(NamedTuple):
 
 
 def first_difference(
-    runtime: Runtime, subjects: Sequence[Subject], feeds: Sequence[Feeds]
+    runtime: Runtime, models: Sequence[ir.Model], feeds: Sequence[Feeds], working_rtol: float
 ) -> Difference | None:
     """Where the second model leaves the first on these inputs, or None if that cannot be found."""
     try:
-        models = (_searchable(subject, runtime) for subject in subjects)
         old, new = (Trace(runtime, model, given) for model, given in zip(models, feeds, strict=True))
     except RuntimeFailure:
         return None
-    return _Search(old, new, max(subject.rtol for subject in subjects)).run()
+    return _Search(old, new, working_rtol).run()
 
 
 def failing_node(runtime: Runtime, subject: Subject, feeds: Sequence[Feeds]) -> Difference | None:
     """The node at which the second model fails. It runs again, as the runtime renames what it inlines."""
-    model = _searchable(subject, runtime)
+    model = subject.runnable(runtime)
     try:
         runtime.run(model, feeds)
     except RuntimeFailure as failure:
         names = {name for groups in _NODE_IN_MESSAGE.findall(str(failure)) for name in groups if name}
         for node in all_nodes(model):
             if node.name in names:
-                return _difference("second", node, scope_of(node), "onnxruntime fails here")
+                return difference_at("second", node, scope_of(node), "onnxruntime fails here")
     return None
-
-
-def _searchable(subject: Subject, runtime: Runtime) -> ir.Model:
-    """The flattened model. Malformed module metadata costs the module's name, not the verdict."""
-    model = subject.runnable(runtime)
-    for node in all_nodes(model):
-        try:
-            scope_of(node)
-        except InputError:
-            del node.metadata_props[PATHS]
-    return model
 
 
 class _Search:
@@ -209,11 +197,11 @@ class _Search:
                 if (lost := start.old.producer()) is None:
                     return None
                 cause = "the second model lacks this step"
-                return _difference("first", lost, self._old.scope(lost), cause, error.max_abs_error)
+                return difference_at("first", lost, self._old.scope(lost), cause, error.max_abs_error)
         node = self._new.node(start.new)
         scope = scope_of(node) or (scope_of(before) if before else ()) or self._new.scope(node)
         cause = self._cause(start.old.producer(), node)
-        return _difference("second", node, scope, error.mismatch or cause, error.max_abs_error)
+        return difference_at("second", node, scope, error.mismatch or cause, error.max_abs_error)
 
     def _is_dropped(self, start: _Pair) -> bool:
         """Whether the second model's node is no stand-in for the first's: it is right, or elsewhere."""
@@ -251,7 +239,7 @@ def _first_step(value: ir.Value, trace: Trace, suspects: Suspects) -> ir.Value:
     return first
 
 
-def _difference(
+def difference_at(
     side: Side, node: ir.Node, scope: Scope, cause: str, error: float | None = None
 ) -> Difference:
     name = node.metadata_props.get(NAME_IN_FUNCTION, node.name)

@@ -11,6 +11,7 @@ from onnxpass.verifier.interface import Interface, Port
 from onnxpass.verifier.report import OutputComparison, Verification
 from onnxpass.verifier.runtime import RuntimeFailure, known_ops
 from onnxpass.verifier.samples import Sample
+from onnxpass.verifier.settings import Settings
 from onnxpass.verifier.subject import Subject
 
 _LACKS_OP = re.compile(
@@ -67,12 +68,16 @@ def false_shape(old: Port, new: Port, results: Sequence[object]) -> str | None:
     return None
 
 
-def difference(outputs: Sequence[OutputComparison]) -> str:
+def difference(outputs: Sequence[OutputComparison], settings: Settings) -> str:
     worst, wrong = max(outputs, key=severity), sum(not output.close for output in outputs)
     if worst.mismatch:
         how = f"differs: {worst.mismatch}"
     elif worst.nan_mismatches:
         how = f"has NaN or infinity in other places ({worst.nan_mismatches:,} elements)"
+    elif settings.max_error is not None and (worst.relative_error or 0) > settings.max_error:
+        how = f"has a relative error of {worst.relative_error:.3g}, over --max-error {settings.max_error:g}"
+    elif worst.kl_divergence is not None:
+        how = f"has a KL divergence of {worst.kl_divergence:.3g}, over --max-kl {settings.max_kl:g}"
     else:
         how = f"differs by up to {worst.max_abs_error:.3g}"
     return f"output {worst.name!r} {how}" + (

@@ -36,10 +36,38 @@ class Comparison:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class OutputComparison(Comparison):
-    """One output's worst comparison, which is that on the inputs `samples[sample]`."""
+    """One output's worst comparison, which is that on the inputs `samples[sample]`.
+
+    The last three fields are set if a lossy model was judged, and `close` then follows from them.
+
+    Attributes:
+        relative_error: The length of the difference over the reference's, on the worst sample.
+        top1_agreement: For logits, the share of rows whose largest element is the same.
+        kl_divergence: For logits, the mean over all rows, in nats.
+    """
 
     name: str
     sample: int
+    relative_error: float | None = None
+    top1_agreement: float | None = None
+    kl_divergence: float | None = None
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ModuleError:
+    """The relative error that a module adds to exact inputs.
+
+    Attributes:
+        module: Its path, with `*` for the indices of `count` modules that repeat.
+        error: That of the worst of them, whose path is `worst`.
+    """
+
+    module: str
+    module_class: str | None
+    count: int
+    error: float
+    mean_error: float
+    worst: str
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -75,6 +103,8 @@ class Verification:
         samples: For each set of inputs that was tried, the shape of each input.
         random_ops: The kinds of random op in either model.
         unsupported_ops: The kinds of op that onnxruntime could not run.
+        max_error, max_kl: The limits by which a lossy model was judged.
+        modules: The error that each module adds, worst first, if that was asked for.
     """
 
     verdict: Verdict
@@ -86,6 +116,9 @@ class Verification:
     random_ops: tuple[str, ...] = ()
     unsupported_ops: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
+    max_error: float | None = None
+    max_kl: float | None = None
+    modules: tuple[ModuleError, ...] = ()
 
     def __bool__(self) -> bool:
         return self.verdict == "equal"

@@ -10,9 +10,11 @@ import onnx_ir as ir
 
 from onnxpass.analysis.graphs import all_graphs, nested_nodes, subgraphs, values_of
 from onnxpass.analysis.shapes.inference import Inference, opset_of
+from onnxpass.passes.builder import Builder
 from onnxpass.passes.editing import Names, replace_values, successor_of
 
 HALVES = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
+UNROUNDED = ".unrounded"
 _AS_THEY_ARE = ("BitCast", "Cast", "CastLike", "Constant", "Shape", "Size")
 _DOMAINS = ("", "com.microsoft")
 _TYPE_ATTRIBUTES = ("dtype", "output_dtype", "to")
@@ -31,6 +33,7 @@ def has_halves(model: ir.Model) -> bool:
 def round_each_op(model: ir.Model) -> None:
     """Change a model without functions. Every value keeps its name and its type."""
     inference, names = Inference(model), Names.of_values(model)
+    build = Builder(names)
     inference.walk(model.graph, opset_of(model.graph))
     successors: dict[ir.Graph, dict[ir.Value, ir.Value]] = {}
     for node in list(nested_nodes(model.graph)):
@@ -45,9 +48,7 @@ def round_each_op(model: ir.Model) -> None:
             continue
         for index, (value, dtype) in enumerate(zip(node.inputs, inputs, strict=True)):
             if value is not None and dtype in HALVES:
-                wide = ir.Value(name=names.fresh(f"{value.name}.float32"))
-                node.prepend(_cast(value, ir.DataType.FLOAT, wide, node))
-                node.replace_input_with(index, wide)
+                node.replace_input_with(index, build.before(node).op("Cast", value, to=ir.DataType.FLOAT))
         for attribute in _half_attributes(node):
             wide_value = (
                 ir.tensor(attribute.value.numpy().astype("float32")) if attribute.name == "value" else 1
@@ -60,9 +61,9 @@ def round_each_op(model: ir.Model) -> None:
     for graph, replacements in successors.items():
         replace_values(graph, replacements)
         for value, rounded in replacements.items():
-            value.name, value.type = names.fresh(f"{value.name}.unrounded"), None
+            value.name, value.type = names.fresh(f"{value.name}{UNROUNDED}"), None
             if (maker := value.producer()) is not None and rounded.dtype is not None:
-                maker.append(_cast(value, rounded.dtype, rounded, maker))
+                build.after(maker).node("Cast", value, to=rounded.dtype, outputs=[rounded])
 
 
 def _half_attributes(node: ir.Node) -> list[ir.Attr]:
@@ -72,8 +73,3 @@ def _half_attributes(node: ir.Node) -> list[ir.Attr]:
         if (name in _TYPE_ATTRIBUTES and attribute.value in HALVES)
         or (name == "value" and getattr(attribute.value, "dtype", None) in HALVES)
     ]
-
-
-def _cast(value: ir.Value, to: ir.DataType, output: ir.Value, origin: ir.Node) -> ir.Node:
-    name, metadata = f"{output.name}.cast", dict(origin.metadata_props)
-    return ir.node("Cast", [value], {"to": to}, outputs=[output], name=name, metadata_props=metadata)

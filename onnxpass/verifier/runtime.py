@@ -5,7 +5,7 @@ import ctypes
 import os
 import re
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -17,10 +17,9 @@ from onnxpass import storage
 from onnxpass.errors import InputError, one_line
 from onnxpass.lazy import require
 from onnxpass.verifier.compare import Array
+from onnxpass.verifier.settings import Feeds, FilePath
 
-FilePath = str | os.PathLike[str]
 ModelOrPath = ir.Model | FilePath
-Feeds = Mapping[str, Any]
 
 _CPU = "CPUExecutionProvider"
 _FATAL_ONLY = 4

@@ -14,7 +14,8 @@ from onnxpass.analysis.graphs import all_nodes
 from onnxpass.verifier.compare import arrays_in, is_float, widened
 from onnxpass.verifier.inputs import Style, is_flag, make_array, padded
 from onnxpass.verifier.interface import Axis
-from onnxpass.verifier.runtime import Feeds, RuntimeFailure, Session
+from onnxpass.verifier.runtime import RuntimeFailure, Session
+from onnxpass.verifier.settings import Feeds
 from onnxpass.verifier.sizes import Plan, Planner, Role
 from onnxpass.verifier.usage import Kind, usages
 

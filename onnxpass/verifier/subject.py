@@ -12,6 +12,7 @@ from onnxpass import storage
 from onnxpass.analysis.effects import is_random
 from onnxpass.analysis.graphs import all_nodes, nested_nodes, producers, subgraphs
 from onnxpass.analysis.validity import objection_to
+from onnxpass.analysis.scopes import PATHS, scope_of
 from onnxpass.errors import InputError, OnnxPassError, one_line
 from onnxpass.passes.inline_functions import InlineFunctions
 from onnxpass.verifier.compare import default_rtol
@@ -50,18 +51,23 @@ class Subject:
         self.has_branches = any(node.op_type == "If" for node in all_nodes(model))
         self.rtol = max(map(_working_rtol, all_nodes(model)), default=0.0)
         self.objection = _objection(source, model)
-        self._has_halves = has_halves(model)
+        self.has_halves = has_halves(model)
 
     def open(self, runtime: Runtime) -> contextlib.AbstractContextManager[Session]:
         """Load the model as it is, unless its random ops need seeds or its ops need rounding."""
-        if self.random_ops or (self._has_halves and runtime.is_cpu):
+        if self.random_ops or (self.has_halves and runtime.is_cpu):
             return runtime.open(self.runnable(runtime))
         return runtime.open(self._source)
 
     def runnable(self, runtime: Runtime) -> ir.Model:
         """A flattened copy that this runtime computes as the model says."""
         model = self.flattened()
-        if self._has_halves and runtime.is_cpu:
+        for node in all_nodes(model):
+            try:
+                scope_of(node)
+            except InputError:  # Malformed metadata costs the module's name, not the verdict.
+                del node.metadata_props[PATHS]
+        if self.has_halves and runtime.is_cpu:
             round_each_op(model)
         return model
 

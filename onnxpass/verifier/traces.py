@@ -22,7 +22,8 @@ from onnxpass.verifier.compare import (
     typical_magnitude,
     widened,
 )
-from onnxpass.verifier.runtime import Feeds, Runtime
+from onnxpass.verifier.runtime import Runtime
+from onnxpass.verifier.settings import Feeds
 
 _PROBES = 32
 _PROBE_WEIGHTS = np.linspace(1, 2, _PROBES)

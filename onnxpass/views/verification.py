@@ -1,19 +1,41 @@
 """A verification's verdict, its errors and the place of the first difference."""
 
+from collections.abc import Sequence
+
 from rich.console import Console
 from rich.table import Table
+from rich.text import Text
 
 from onnxpass.verifier.compare import severity
-from onnxpass.verifier.report import Difference, OutputComparison, Verification
+from onnxpass.verifier.report import Difference, ModuleError, OutputComparison, Verification
 from onnxpass.views.output import count, plain, show_line, table
 
 _STYLES = {"equal": "bold green", "different": "bold red", "could not verify": "bold yellow"}
 _MOST_ROWS = 8
+_MOST_MODULES = 16
+# A table's columns: the heading, the field and its format.
+_COSINE, _NAN = ("cosine", "cosine_similarity", ".6f"), ("NaN mismatches", "nan_mismatches", ",")
+_ELEMENTWISE = (
+    ("max abs error", "max_abs_error", ".2e"),
+    ("max rel error", "max_rel_error", ".2e"),
+    _COSINE,
+    _NAN,
+)
+_LOSSY = (
+    ("relative error", "relative_error", ".2e"),
+    _COSINE,
+    ("top-1 agreement", "top1_agreement", ".1%"),
+    ("KL divergence", "kl_divergence", ".2e"),
+    _NAN,
+)
 
 
 def show_verification(console: Console, verification: Verification) -> None:
     if verification.outputs and not verification.identical:
-        console.print(_errors(verification.outputs))
+        is_lossy = any(output.relative_error is not None for output in verification.outputs)
+        console.print(_errors(verification.outputs, _LOSSY if is_lossy else _ELEMENTWISE))
+    if verification.modules:
+        console.print("", _modules(verification.modules), "", sep="\n")
     for note in verification.notes:
         show_line(console, "note", "dim", note)
     verdict = verification.verdict
@@ -23,26 +45,52 @@ def show_verification(console: Console, verification: Verification) -> None:
 
 
 def _agreement(verification: Verification) -> str:
-    how = "bit for bit" if verification.identical else "within tolerance"
+    limits = {"a relative error": verification.max_error, "a KL divergence": verification.max_kl}
+    allowed = " and ".join(f"{what} of {limit:g}" for what, limit in limits.items() if limit is not None)
+    how = "bit for bit" if verification.identical else f"within {allowed or 'tolerance'}"
     outputs, samples = len(verification.outputs), len(verification.samples)
     return f"{count(outputs, 'output')}, {how}, on {count(samples, 'set')} of inputs"
 
 
-def _errors(outputs: tuple[OutputComparison, ...]) -> Table:
-    numbers = ("max abs error", "max rel error", "cosine", "NaN mismatches")
-    errors = table("output", *numbers, "", numbers=numbers)
-    shown = sorted(outputs, key=severity, reverse=True)[:_MOST_ROWS]
+def _errors(outputs: tuple[OutputComparison, ...], columns: Sequence[tuple[str, str, str]]) -> Table:
+    headings = [heading for heading, _, _ in columns]
+    errors = table("output", *headings, "", numbers=headings)
+    shown = sorted(
+        outputs, key=lambda o: (not o.close, o.kl_divergence or 0, o.relative_error or 0, severity(o))
+    )[-_MOST_ROWS:]
     for output in (output for output in outputs if output in shown):
-        errors.add_row(
-            plain(output.name),
-            _number(output.max_abs_error, ".2e"),
-            _number(output.max_rel_error, ".2e"),
-            _number(output.cosine_similarity, ".6f"),
-            f"{output.nan_mismatches:,}",
-            plain("ok", "green") if output.close else plain(output.mismatch or "differs", "red"),
-        )
+        numbers = (_number(getattr(output, field), style) for _, field, style in columns)
+        errors.add_row(plain(output.name), *numbers, _verdict(output))
     if len(outputs) > len(shown):
         errors.add_row(plain(f"and {len(outputs) - len(shown)} closer ones", "dim"))
+    return errors
+
+
+def _verdict(output: OutputComparison) -> Text:
+    if not output.close:
+        return plain(output.mismatch or "differs", "red")
+    if output.relative_error is None and (output.max_rel_error or 0) > output.rtol:
+        return plain(
+            f"ok: what exceeds rtol {output.rtol:.0e} is near zero, within atol {output.atol:.0e}", "green"
+        )
+    if output.relative_error is None and (output.max_abs_error or 0) > output.atol:
+        return plain(f"ok: within rtol {output.rtol:.0e}", "green")
+    return plain("ok", "green")
+
+
+def _modules(modules: Sequence[ModuleError]) -> Table:
+    numbers = ("count", "error added", "mean")
+    errors = table("module", "class", *numbers, "worst", numbers=numbers)
+    for row in modules[:_MOST_MODULES]:
+        figures = (f"{row.count:,}", f"{row.error:.2e}", f"{row.mean_error:.2e}")
+        errors.add_row(
+            plain(row.module or "(root)"),
+            plain(row.module_class or "", "magenta"),
+            *figures,
+            plain(row.worst * (row.count > 1)),
+        )
+    if modules[_MOST_MODULES:]:
+        errors.add_row(plain(f"and {len(modules) - _MOST_MODULES} that add less (--json lists all)", "dim"))
     return errors
 
 

@@ -1,5 +1,8 @@
 """Running the exported parts together as a user would, and comparing with the whole model in PyTorch."""
 
+import os
+from onnxpass.verifier.judging import judge
+from onnxpass.framework.traits import Goal
 import contextlib
 import dataclasses
 import functools
@@ -15,10 +18,11 @@ from onnxpass.exporter.hf.inputs import Maker, Tensors
 from onnxpass.exporter.hf.parts import FIRST_LOGITS, LATER_LOGITS, Plan, Run
 from onnxpass.exporter.verify.eager import as_array
 from onnxpass.verifier import Baseline
-from onnxpass.verifier.compare import Array, check_settings, compare, severity
+from onnxpass.verifier.compare import Array, severity
 from onnxpass.verifier.inputs import read_npz
-from onnxpass.verifier.report import Comparison, OutputComparison, Verification
-from onnxpass.verifier.runtime import FilePath, Runtime, RuntimeFailure, Session
+from onnxpass.verifier.report import OutputComparison, Verification
+from onnxpass.verifier.runtime import Runtime, RuntimeFailure, Session
+from onnxpass.verifier.settings import Settings
 from onnxpass.verifier.subject import Subject
 
 # PyTorch and onnxruntime share no kernel, so they differ more than two graphs in one runtime do.
@@ -26,32 +30,26 @@ _RTOL = {torch.float32: 3e-3, torch.float16: 5e-2, torch.bfloat16: 0.2}
 _AGAINST_FLOAT32 = "{}: compared with the same weights run in float32, since PyTorch rounds too"
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
 class Checker:
-    """The options are those of `onnxpass.verify`, but `inputs` are arguments of the model's `forward`."""
+    """The settings' `inputs` are arguments of the model's `forward`."""
 
-    inputs: Mapping[str, Any] | FilePath | None = None
-    dims: Mapping[str, int] = dataclasses.field(default_factory=dict)
-    seed: int = 0
-    atol: float | None = None
-    rtol: float | None = None
-    provider: str | None = None
-    custom_ops: Iterable[FilePath] = ()
-
-    def __post_init__(self) -> None:
-        check_settings(atol=self.atol, rtol=self.rtol, seed=self.seed)
-        Runtime(self.provider, self.custom_ops)  # To refuse before the export, and not after.
+    def __init__(self, settings: Settings) -> None:
+        if settings.outputs:
+            raise InputError("an export is verified whole; leave out --outputs, or use `onnxpass verify`")
+        self.settings = settings
+        self._runtime = Runtime(settings.provider, settings.custom_ops)  # It refuses before the export.
 
     def samples(self, plan: Plan) -> list[Tensors]:
-        for name, size in self.dims.items():
+        dims, inputs = self.settings.dims or {}, self.settings.inputs
+        for name, size in dims.items():
             if name not in plan.trials[0] or size < 1:
                 hint = did_you_mean(name, plan.trials[0].keys() - {name})
                 raise InputError(f"--dim takes a size from 1 for one of {', '.join(plan.trials[0])}{hint}")
-        maker = Maker(plan.model, self.seed)
-        made = [plan.sample(maker, {**sizes, **self.dims}) for sizes in plan.trials]
-        if self.inputs is None:
+        maker = Maker(plan.model, self.settings.seed)
+        made = [plan.sample(maker, {**sizes, **dims}) for sizes in plan.trials]
+        if inputs is None:
             return made
-        given = self.inputs if isinstance(self.inputs, Mapping) else read_npz(self.inputs)
+        given = read_npz(inputs) if isinstance(inputs, str | os.PathLike) else dict(inputs)  # type: ignore[arg-type]
         if given.keys() != made[0].keys():
             raise InputError(f"--inputs needs exactly the arrays {', '.join(made[0])}")
         return [{name: torch.as_tensor(given[name]).to(like.dtype) for name, like in made[0].items()}]
@@ -70,7 +68,7 @@ class Checker:
             return unsure(
                 reason="PyTorch's own results hold no finite number; try --inputs, or a wider --dtype"
             )
-        subjects = {name: Subject(model, self.seed) for name, model in models.items()}
+        subjects = {name: Subject(model, self.settings.seed) for name, model in models.items()}
         for name, subject in subjects.items():
             if subject.objection:
                 return different(reason=f"the ONNX checker rejects {name}.onnx: {subject.objection}")
@@ -87,7 +85,7 @@ class Checker:
 
         notes = []
         worst = self._compare(expected, actual, plan.model.dtype)
-        is_default = self.atol is None and self.rtol is None
+        is_default = not (self.settings.is_elementwise or self.settings.is_lossy)
         # Each side's rounding can be within the tolerance, and their sum beyond it. An overflow still counts.
         doubtful = [name for name, output in worst.items() if not (output.close or output.nan_mismatches)]
         if doubtful and is_default and plan.model.dtype in (torch.float16, torch.bfloat16):
@@ -103,6 +101,8 @@ class Checker:
             identical=all(output.identical for output in worst.values()),
             outputs=tuple(worst.values()),
             notes=tuple(notes),
+            max_error=self.settings.max_error,
+            max_kl=self.settings.max_kl,
             samples=shapes,
         )
 
@@ -110,25 +110,24 @@ class Checker:
         self, expected: list[Tensors], actual: list[Tensors], dtype: torch.dtype
     ) -> dict[str, OutputComparison]:
         """The worst comparison of each output."""
-        rtol = _RTOL.get(dtype) if self.rtol is None else self.rtol
-        worst: dict[str, OutputComparison] = {}
-        for index, (old, new) in enumerate(zip(expected, actual, strict=True)):
-            for name, tensor in old.items():
-                found = compare(as_array(tensor), as_array(new[name]), atol=self.atol, rtol=rtol)
-                if found.close and self.atol is None and name in (FIRST_LOGITS, LATER_LOGITS):
-                    found = _compare_to_spread(found, tensor, new[name])
-                output = OutputComparison(name=name, sample=index, **dataclasses.asdict(found))
-                worst[name] = max(worst.get(name, output), output, key=severity)
+        worst, is_elementwise = {}, self.settings.atol is None and not self.settings.is_lossy
+        for name in expected[0]:
+            old, new = ([results[name] for results in side] for side in (expected, actual))
+            arrays = (list(map(as_array, side)) for side in (old, new))
+            found = judge(name, *arrays, self.settings, rtol=_RTOL.get(dtype), is_logits="logits" in name)
+            for pair in zip(old, new, strict=True) if is_elementwise and name in (FIRST_LOGITS, LATER_LOGITS) else ():
+                found = _held_to_spread(found, *pair) if found.close else found
+            worst[name] = found
         return worst
 
-    def check_new_interface(self, old: ir.Model, new: ir.Model) -> Verification:
-        """Compare a part with its form from before a pass renamed its inputs or fixed its sizes."""
-        options = {name: getattr(self, name) for name in ("seed", "atol", "rtol", "provider", "custom_ops")}
-        return Baseline(old, **options).check(new, same_interface=False)
+    def check_rewritten(self, old: ir.Model, new: ir.Model, names: Mapping[str, str] | None, goal: Goal) -> Verification:
+        """For a part that has lost precision, or can no longer be driven by its names or at every size."""
+        settings = dataclasses.replace(self.settings, inputs=None, dims=None).allowing(*goal.loss)
+        return Baseline(old, settings).check(new, names=names)
 
     @contextlib.contextmanager
     def _opened(self, models: Mapping[str, ir.Model], subjects: Mapping[str, Subject]) -> Iterator[Run]:
-        runtime, sessions = Runtime(self.provider, self.custom_ops), dict[str, Session]()
+        sessions: dict[str, Session] = {}
 
         def run(part: str, tensors: Tensors) -> Tensors:
             names = {value.name for value in models[part].graph.inputs}
@@ -137,7 +136,7 @@ class Checker:
 
         with contextlib.ExitStack() as stack:
             sessions.update(
-                {name: stack.enter_context(part.open(runtime)) for name, part in subjects.items()}
+                {name: stack.enter_context(part.open(self._runtime)) for name, part in subjects.items()}
             )
             yield run
 
@@ -157,7 +156,7 @@ def _in_float32(plan: Plan, samples: list[Tensors], like: list[Tensors]) -> list
     return [{n: new[n].to(x.dtype) for n, x in old.items()} for old, new in zip(like, results, strict=True)]
 
 
-def _compare_to_spread(found: Comparison, old: torch.Tensor, new: torch.Tensor) -> Comparison:
+def _compare_to_spread(found: OutputComparison, old: torch.Tensor, new: torch.Tensor) -> OutputComparison:
     """A token's logits can share an offset many times their spread, which widens a relative tolerance."""
     error, spread = (logits.std(-1) for logits in (new.double() - old.double(), old.double()))
     if not (is_off := error > found.rtol * spread).any():

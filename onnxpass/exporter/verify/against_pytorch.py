@@ -1,5 +1,8 @@
 """Comparing the exported model with the eager module, and finding the first module that differs."""
 
+from onnxpass.verifier.judging import judge
+from onnxpass.verifier.settings import Settings
+from onnxpass.verifier.subject import Subject
 import collections
 import dataclasses
 import functools
@@ -49,7 +52,7 @@ def verify_export(saved: ModelOrPath, traced: Traced, request: Request) -> None:
     )
     names = [value.name or "" for value in traced.model.graph.outputs]
     try:
-        with Runtime().open(saved) as session:
+        with Subject(saved, 0).open(Runtime()) as session:
             for trial in trials:
                 logger.info("verifying %s", trial.label)
                 try:
@@ -112,7 +115,7 @@ def _difference(names: Sequence[str], expected: Sequence[Array], actual: Sequenc
     if len(expected) != len(actual):
         return f"the number of outputs: {len(actual)} for {len(expected)}"
     for name, old, new in zip(names, expected, actual, strict=True):
-        if not (comparison := compare(old, new)).close:
+        if not (comparison := judge(name, [old], [new], Settings())).close:
             return f"output {name!r} ({_describe(comparison)})"
     return None
 

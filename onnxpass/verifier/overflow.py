@@ -1,0 +1,83 @@
+"""Finding the values that are too large for float16, by watching every cast to it.
+
+`rounding.py` has given each float16 op a cast of its result, so these casts are the only places where a
+finite number can become infinite.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxpass.analysis.scopes import scope_of
+from onnxpass.passes.builder import Builder
+from onnxpass.passes.editing import Names
+from onnxpass.verifier.compare import is_float, widened
+from onnxpass.verifier.locate import difference_at
+from onnxpass.verifier.report import Difference
+from onnxpass.verifier.rounding import UNROUNDED
+from onnxpass.verifier.runtime import Runtime
+from onnxpass.verifier.settings import Feeds
+from onnxpass.verifier.subject import Subject
+from onnxpass.verifier.traces import Trace
+
+FLOAT16_MAX = float(np.finfo(np.float16).max)
+
+
+class Peak(NamedTuple):
+    """The largest finite magnitude that a node's result, or a cast's operand, has reached."""
+
+    node: ir.Node
+    magnitude: float
+
+
+def peaks(runtime: Runtime, model: ir.Model, samples: Sequence[Feeds], *, rounds: bool = True) -> list[Peak]:
+    """In running order, for the main graph of a rounded model, which this takes over.
+
+    Without `rounds`, nothing is narrowed on the way, so that one overflow does not hide the next.
+    """
+    graph, build = model.graph, Builder(Names.of_values(model))
+    watched: list[tuple[ir.Node, ir.Value]] = []
+    for cast in [node for node in graph if node.op_type == "Cast" and not node.domain]:
+        source = cast.inputs[0]
+        if source is None or cast.attributes.get_int("to") != ir.DataType.FLOAT16:
+            continue
+        size = build.before(cast).op("Abs", wide := build.op("Cast", source, to=ir.DataType.FLOAT))
+        finite = build.op("Where", build.op("Less", size, build.constant(np.inf)), size, build.constant(0.0))
+        row = build.op(
+            "Concat", build.op("Reshape", finite, build.constant([-1])), build.constant([0.0]), axis=0
+        )
+        maker = source.producer() if str(source.name).endswith(UNROUNDED) else None
+        watched.append((maker or cast, build.op("ReduceMax", row, keepdims=0)))
+        for reader in () if rounds else cast.outputs[0].consumers():
+            if reader.op_type == "Cast" and reader.attributes.get_int("to") == ir.DataType.FLOAT:
+                reader.replace_input_with(0, wide)
+    if not watched:
+        return []
+    graph.outputs.extend(value for _, value in watched)
+    results = runtime.run(model, samples)
+    return [Peak(node, max(float(result[value.name or ""]) for result in results)) for node, value in watched]
+
+
+def first_overflow(runtime: Runtime, subject: Subject, samples: Sequence[Feeds]) -> Difference | None:
+    """The first node whose result is too large, also if what follows makes it finite again."""
+    found = peaks(runtime, subject.runnable(runtime), samples) if subject.has_halves else []
+    if (peak := next((peak for peak in found if peak.magnitude > FLOAT16_MAX), None)) is None:
+        return None
+    cause = f"it reaches {peak.magnitude:.3g}, and float16 ends at {FLOAT16_MAX:,.0f}"
+    return difference_at("second", peak.node, scope_of(peak.node), cause)
+
+
+def first_nan(runtime: Runtime, models: Sequence[ir.Model], feeds: Sequence[Feeds]) -> Difference | None:
+    """The second model's first node that gives NaN, or else infinity, where the first model does not."""
+    old, new = (Trace(runtime, model, given) for model, given in zip(models, feeds, strict=True))
+    for test, word in ((np.isnan, "NaN"), (np.isinf, "infinity")):
+        excused, found = (
+            [v for v in trace.computed if is_float(trace.result(v)) and test(widened(trace.result(v))).any()]
+            for trace in (old, new)
+        )
+        modules = {old.origin(value)[0] for value in excused}
+        for node in (new.node(value) for value in found if new.origin(value)[0] not in modules):
+            return difference_at("second", node, new.scope(node), f"it gives {word}")
+    return None
