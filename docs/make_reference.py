@@ -102,7 +102,9 @@ def json_keys():
     known = {
         name: item
         for info in pkgutil.walk_packages(onnxpass.__path__, "onnxpass.")
-        if re.search(r"\.(passes|pipeline|views|summary|report|compare)\b", info.name)
+        if re.search(
+            r"\.(passes|framework|outlining|rewrite|pipeline|views|summary|report|compare)\b", info.name
+        )
         for name, item in vars(importlib.import_module(info.name)).items()
         if inspect.isclass(item) and dataclasses.is_dataclass(item)
     }

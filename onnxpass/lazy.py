@@ -9,15 +9,18 @@ from onnxpass.errors import InputError
 
 
 def lazy_names(
-    package: str, homes: Mapping[str, str | None]
+    package: str, homes: Mapping[str, str | None], root: str | None = None
 ) -> tuple[Callable[[str], object], Callable[[], list[str]]]:
-    """Return a package's `__getattr__` and `__dir__`. A home of None means that the name is a submodule."""
+    """Return a package's `__getattr__` and `__dir__`.
+
+    A name's home is a module under `root`, or else under the package. With None, the name is a submodule.
+    """
 
     def get(name: str) -> object:
         if name not in homes:
             raise AttributeError(f"module {package!r} has no attribute {name!r}")
         try:
-            module = importlib.import_module(f"{package}.{homes[name] or name}")
+            module = importlib.import_module(f"{root or package}.{homes[name] or name}")
         except InputError as missing_extra:  # Not yet: help() and `import *` touch every name.
             return functools.partial(_refuse, str(missing_extra))
         return getattr(module, name) if homes[name] else module

@@ -7,18 +7,8 @@ import pytest
 
 from tests.support import ROOT
 
-TOP_DOWN = [
-    "testing",
-    "cli",
-    "views",
-    "exporter",
-    "pipeline",
-    "verifier",
-    "passes",
-    "storage",
-    "analysis",
-    "tensors",
-]
+TOP_DOWN = """testing cli views exporter pipeline verifier passes outlining opsets rewrite framework storage
+analysis tensors""".split()
 ONLY_IN = {
     "torch": {"exporter"},
     "transformers": {"exporter"},

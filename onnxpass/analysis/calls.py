@@ -2,8 +2,8 @@
 
 import onnx_ir as ir
 
-from onnxpass.analysis.effects import is_standard_op
 from onnxpass.analysis.graphs import all_nodes, callees_first, nested_nodes, subgraphs
+from onnxpass.analysis.ops import is_standard_op
 
 
 def calls_in(function: ir.Function, model: ir.Model) -> list[ir.Node]:

@@ -24,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def execute(args: argparse.Namespace) -> int:
     layout, chosen = storage_options(args), args.output and output_file(args.output)
 
-    from onnxpass.passes.extract import extract
+    from onnxpass.outlining.extract import extract
     from onnxpass.storage import load, save
     from onnxpass.views.extract import show_extract
     from onnxpass.views.output import stderr, stdout

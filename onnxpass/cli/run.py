@@ -59,7 +59,9 @@ def execute(args: argparse.Namespace) -> int:
         pipeline = build_pipeline(args)
         with spinner.showing(f"reading {args.model}"):
             model = load(args.model)
-            verifier = Verifier(args.model, model, verifying, after_each=args.verify_each) if verifying else None
+            verifier = (
+                Verifier(args.model, model, verifying, after_each=args.verify_each) if verifying else None
+            )
         nodes_before = count_nodes(model)
         warnings: tuple[str, ...] = ()
         hooks: list[Hook | None] = [trail, args.dump_after and Dump(args.dump_after), verifier, spinner]

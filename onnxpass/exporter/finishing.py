@@ -10,7 +10,7 @@ from onnxpass.exporter.errors import warn
 from onnxpass.exporter.functions.from_markers import form_functions
 from onnxpass.exporter.inputs.request import Request, Traced
 from onnxpass.exporter.translate import naming
-from onnxpass.passes.rollback import restored_on_error
+from onnxpass.framework.rollback import restored_on_error
 
 logger = logging.getLogger(__name__)
 

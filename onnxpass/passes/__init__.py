@@ -6,9 +6,9 @@ from onnxpass.lazy import lazy_names
 from onnxpass.passes.catalog import CATALOG
 
 if TYPE_CHECKING:
+    from onnxpass.framework.adapters import as_pass
+    from onnxpass.framework.base import Pass, Report, Result
     from onnxpass.passes.as_plugin import AsPlugin
-    from onnxpass.passes.base import Pass, Report, Result
-    from onnxpass.passes.custom import as_pass
     from onnxpass.passes.fold_constants import FoldConstants
     from onnxpass.passes.fuse_chains import FuseChains
     from onnxpass.passes.fuse_convolutions import FuseConvolutions
@@ -55,7 +55,8 @@ __all__ = [
 if not TYPE_CHECKING:
     __getattr__, __dir__ = lazy_names(
         __name__,
-        dict.fromkeys(("Pass", "Report", "Result"), "base")
-        | {"as_pass": "custom"}
-        | {entry.class_name: entry.module for entry in CATALOG.values()},
+        dict.fromkeys(("Pass", "Report", "Result"), "framework.base")
+        | {"as_pass": "framework.adapters"}
+        | {entry.class_name: f"passes.{entry.module}" for entry in CATALOG.values()},
+        root="onnxpass",
     )

@@ -5,15 +5,15 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
+from onnxpass.analysis.evaluation.evaluate import deferred
 from onnxpass.analysis.graphs import nested_nodes
 from onnxpass.analysis.shapes.facts import Fact, known
-from onnxpass.passes.base import Pass, Result
-from onnxpass.passes.fold_constants.evaluation import deferred
-from onnxpass.passes.rewriting.driver import RewriteReport, run_steps
-from onnxpass.passes.rewriting.layers import fusable_producer
-from onnxpass.passes.rewriting.rewriter import Rewriter
-from onnxpass.passes.rewriting.steps import RuleStep
-from onnxpass.passes.rewriting.values import has_one_reader
+from onnxpass.framework.base import Pass, Result
+from onnxpass.rewrite.driver import RewriteReport, run_steps
+from onnxpass.rewrite.layers import fusable_producer
+from onnxpass.rewrite.rewriter import Rewriter
+from onnxpass.rewrite.steps import RuleStep
+from onnxpass.rewrite.values import has_one_reader
 from onnxpass.tensors.files import SparseTensor
 
 _LINEAR = ("Conv", "ConvTranspose", "Gemm")

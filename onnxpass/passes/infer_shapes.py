@@ -5,10 +5,10 @@ import onnx_ir as ir
 from onnxpass.analysis.graphs import all_nodes
 from onnxpass.analysis.shapes.dims import Dim, dim_text
 from onnxpass.analysis.shapes.facts import Fact
-from onnxpass.passes.base import Pass, Result
-from onnxpass.passes.rewriting.driver import RewriteReport, run_steps
-from onnxpass.passes.rewriting.rewriter import Rewriter
-from onnxpass.passes.rewriting.steps import Step
+from onnxpass.framework.base import Pass, Result
+from onnxpass.rewrite.driver import RewriteReport, run_steps
+from onnxpass.rewrite.rewriter import Rewriter
+from onnxpass.rewrite.steps import Step
 
 
 class InferShapes(Pass):

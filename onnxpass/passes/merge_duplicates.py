@@ -8,11 +8,11 @@ from onnxpass.analysis.constants import is_constant_node, tensor_key
 from onnxpass.analysis.fingerprints import node_key
 from onnxpass.analysis.graphs import subgraphs
 from onnxpass.analysis.shapes.facts import Fact
-from onnxpass.passes.base import Pass, Result
-from onnxpass.passes.rewriting.driver import RewriteReport, run_steps
-from onnxpass.passes.rewriting.rewriter import Rewriter
-from onnxpass.passes.rewriting.steps import Step
-from onnxpass.passes.rewriting.values import is_scalar_or_sizes
+from onnxpass.framework.base import Pass, Result
+from onnxpass.rewrite.driver import RewriteReport, run_steps
+from onnxpass.rewrite.rewriter import Rewriter
+from onnxpass.rewrite.steps import Step
+from onnxpass.rewrite.values import is_scalar_or_sizes
 from onnxpass.tensors.files import SparseTensor
 
 # A quantized graph repeats these on purpose, so that a runtime can fuse each with its own reader.

@@ -7,9 +7,9 @@ import onnx_ir as ir
 
 from onnxpass.analysis.fingerprints import attribute_key, graph_key, matching_values
 from onnxpass.analysis.graphs import callees_first, is_pinned, nested_nodes
-from onnxpass.passes.base import Pass, Result
-from onnxpass.passes.editing import generalize
-from onnxpass.passes.proof import ProvedReport, proved
+from onnxpass.framework.base import Pass, Result
+from onnxpass.framework.proof import ProvedReport, proved
+from onnxpass.rewrite.editing import generalize
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

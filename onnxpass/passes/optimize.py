@@ -4,7 +4,7 @@ from typing import Annotated
 
 import onnx_ir as ir
 
-from onnxpass.passes.base import Pass, Result
+from onnxpass.framework.base import Pass, Result
 from onnxpass.passes.fold_constants import DEFAULT_MAX_GROWTH, FoldReport, MaxGrowth, run_with_folding
 from onnxpass.passes.fuse_chains import Chains
 from onnxpass.passes.fuse_convolutions import Convolutions

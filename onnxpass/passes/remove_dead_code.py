@@ -5,11 +5,11 @@ import itertools
 import onnx_ir as ir
 
 from onnxpass.analysis.graphs import all_graphs, all_nodes, is_pinned
-from onnxpass.passes.base import Pass, Result
-from onnxpass.passes.rewriting.driver import RewriteReport, run_steps
-from onnxpass.passes.rewriting.rewriter import Rewriter
-from onnxpass.passes.rewriting.steps import Step
-from onnxpass.passes.rewriting.values import is_needed
+from onnxpass.framework.base import Pass, Result
+from onnxpass.rewrite.driver import RewriteReport, run_steps
+from onnxpass.rewrite.rewriter import Rewriter
+from onnxpass.rewrite.steps import Step
+from onnxpass.rewrite.values import is_needed
 
 
 class RemoveDeadCode(Pass):

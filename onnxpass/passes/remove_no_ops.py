@@ -6,16 +6,16 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxpass.analysis.constants import SMALL_ELEMENTS, constant_value
-from onnxpass.analysis.effects import is_random
 from onnxpass.analysis.graphs import all_nodes
+from onnxpass.analysis.ops import is_random
 from onnxpass.analysis.shapes.facts import known
 from onnxpass.analysis.shapes.layout import VIEWS, cuts_of, permutation_of
-from onnxpass.passes.base import Pass, Result
-from onnxpass.passes.rewriting.driver import RewriteReport, run_steps
-from onnxpass.passes.rewriting.layers import role_of
-from onnxpass.passes.rewriting.rewriter import Rewriter
-from onnxpass.passes.rewriting.steps import RuleStep
-from onnxpass.passes.rewriting.values import is_needed
+from onnxpass.framework.base import Pass, Result
+from onnxpass.rewrite.driver import RewriteReport, run_steps
+from onnxpass.rewrite.layers import role_of
+from onnxpass.rewrite.rewriter import Rewriter
+from onnxpass.rewrite.steps import RuleStep
+from onnxpass.rewrite.values import is_needed
 
 # For each op, the operand that changes nothing, and the positions in which it may stand.
 _NEUTRAL = {

@@ -8,8 +8,8 @@ from typing import Annotated
 import onnx_ir as ir
 
 from onnxpass.errors import InputError, did_you_mean
-from onnxpass.passes.base import Pass, Report, Result
-from onnxpass.passes.editing import rename_values
+from onnxpass.framework.base import Pass, Report, Result
+from onnxpass.rewrite.editing import rename_values
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -12,13 +12,13 @@ from onnxpass.analysis.fingerprints import graph_key
 from onnxpass.analysis.graphs import called_functions, callees_first, nested_nodes, root_graphs
 from onnxpass.analysis.scopes import scope_of, set_scope
 from onnxpass.errors import InputError, did_you_mean
-from onnxpass.passes.base import Pass, Report, Result
-from onnxpass.passes.custom import is_script_function
-from onnxpass.passes.editing import detach, successor_of
-from onnxpass.passes.inline_functions import find_functions, inline
-from onnxpass.passes.opsets import raise_opset
-from onnxpass.passes.options import Reader
-from onnxpass.passes.rollback import restored_on_error
+from onnxpass.framework.adapters import is_script_function
+from onnxpass.framework.base import Pass, Report, Result
+from onnxpass.framework.options import Reader
+from onnxpass.framework.rollback import restored_on_error
+from onnxpass.opsets.conversion import raise_opset
+from onnxpass.rewrite.editing import detach, successor_of
+from onnxpass.rewrite.inlining import find_functions, inline
 
 _UNPROVED = "nothing proves that the new body computes the same; check it with --verify"
 

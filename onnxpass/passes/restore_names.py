@@ -9,9 +9,9 @@ import onnx_ir as ir
 from onnxpass.analysis.graphs import nested_graphs
 from onnxpass.analysis.parameters import parameter_name
 from onnxpass.analysis.scopes import FX_NODE, scope_of
-from onnxpass.passes.base import Pass, Report, Result
-from onnxpass.passes.editing import Names
-from onnxpass.passes.rewriting.values import is_scalar_or_sizes
+from onnxpass.framework.base import Pass, Report, Result
+from onnxpass.rewrite.editing import Names
+from onnxpass.rewrite.values import is_scalar_or_sizes
 
 # What the dynamo and the TorchScript exporter call a value that has no name of its own.
 _MADE_UP = re.compile(r"(val_|onnx::\w+_|_v_)?\d+(_\w+)?")

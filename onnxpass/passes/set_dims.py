@@ -9,9 +9,9 @@ import onnx_ir as ir
 
 from onnxpass.analysis.shapes.axes import FIXED_DIMS, axis_names, fixed_dims, read_position
 from onnxpass.errors import InputError, did_you_mean
-from onnxpass.passes.base import Pass, Report, Result
+from onnxpass.framework.base import Pass, Report, Result
+from onnxpass.framework.rollback import restored_on_error
 from onnxpass.passes.infer_shapes import InferShapes
-from onnxpass.passes.rollback import restored_on_error
 
 _Axis = tuple[ir.Value, int]
 

@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from onnxpass.analysis.graphs import PINNED, all_graphs, values_of
 from onnxpass.analysis.scopes import CLASSES, MODULE_CALL, PATHS
-from onnxpass.passes.base import Pass, Report, Result
+from onnxpass.framework.base import Pass, Report, Result
 
 _EXPORTER_PREFIX = "pkg."
 

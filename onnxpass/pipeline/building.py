@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 import onnx_ir as ir
 
 from onnxpass.errors import InputError, did_you_mean, one_line
-from onnxpass.passes.options import Option, options_of, read_option
+from onnxpass.framework.options import Option, options_of, read_option
 from onnxpass.pipeline import registry
 from onnxpass.pipeline.text import Invocation, Source, format_invocation
 

@@ -1,13 +1,13 @@
 """Hooks that record, dump and verify what a run goes through."""
 
-from onnxpass.verifier.settings import Settings
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import onnx_ir as ir
 
 from onnxpass.pipeline.runner import Hook, Step
 from onnxpass.storage import save
+from onnxpass.verifier.settings import Settings
 
 if TYPE_CHECKING:
     from onnxpass.verifier import Verification

@@ -11,7 +11,7 @@ from pathlib import Path
 import onnx_ir as ir
 
 from onnxpass.errors import InputError, one_line
-from onnxpass.passes.custom import as_pass_class, is_rewrite_rule, is_script_function
+from onnxpass.framework.adapters import as_pass_class, is_rewrite_rule, is_script_function
 from onnxpass.pipeline import registry
 
 _MAX_PIPELINE_BYTES = 1 << 20

@@ -3,8 +3,8 @@
 import dataclasses
 
 from onnxpass.errors import InputError
+from onnxpass.framework.options import Option, options_of
 from onnxpass.passes.catalog import CATALOG
-from onnxpass.passes.options import Option, options_of
 from onnxpass.pipeline import registry
 from onnxpass.pipeline.text import format_value
 

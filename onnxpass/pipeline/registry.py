@@ -12,9 +12,9 @@ import onnx_ir as ir
 
 from onnxpass import passes
 from onnxpass.errors import InputError, did_you_mean, one_line
-from onnxpass.passes.base import Pass
+from onnxpass.framework.adapters import as_pass_class
+from onnxpass.framework.base import Pass
 from onnxpass.passes.catalog import CATALOG
-from onnxpass.passes.custom import as_pass_class
 
 ENTRY_POINTS = "onnxpass.passes"
 _IR_PREFIX = "ir-"

@@ -11,9 +11,9 @@ import onnx_ir as ir
 
 from onnxpass.analysis.graphs import all_graphs, count_nodes, nested_nodes, root_graphs, sorted_nodes
 from onnxpass.errors import InputError, OnnxPassError, PassError, one_line
-from onnxpass.passes.base import Report, Result
-from onnxpass.passes.custom import as_pass_class
-from onnxpass.passes.options import Option, reader_for
+from onnxpass.framework.adapters import as_pass_class
+from onnxpass.framework.base import Report, Result
+from onnxpass.framework.options import Option, reader_for
 from onnxpass.pipeline import registry
 from onnxpass.pipeline.building import build_pass, read_arguments, text_of
 from onnxpass.pipeline.text import Invocation, Source

@@ -11,8 +11,8 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxpass.analysis.scopes import scope_of
-from onnxpass.passes.builder import Builder
-from onnxpass.passes.editing import Names
+from onnxpass.rewrite.builder import Builder
+from onnxpass.rewrite.editing import Names
 from onnxpass.verifier.compare import is_float, widened
 from onnxpass.verifier.locate import difference_at
 from onnxpass.verifier.report import Difference

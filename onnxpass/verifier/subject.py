@@ -9,10 +9,10 @@ import onnx
 import onnx_ir as ir
 
 from onnxpass import storage
-from onnxpass.analysis.effects import is_random
 from onnxpass.analysis.graphs import all_nodes, nested_nodes, producers, subgraphs
-from onnxpass.analysis.validity import objection_to
+from onnxpass.analysis.ops import is_random
 from onnxpass.analysis.scopes import PATHS, scope_of
+from onnxpass.analysis.validity import objection_to
 from onnxpass.errors import InputError, OnnxPassError, one_line
 from onnxpass.passes.inline_functions import InlineFunctions
 from onnxpass.verifier.compare import default_rtol

@@ -9,10 +9,10 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxpass.analysis.constants import constant_value
-from onnxpass.analysis.effects import is_random
 from onnxpass.analysis.graphs import operands, producers, subgraphs
+from onnxpass.analysis.ops import is_random
 from onnxpass.analysis.scopes import Scope, scope_of, set_scope
-from onnxpass.passes.editing import Names, detach, replace_values
+from onnxpass.rewrite.editing import Names, detach, replace_values
 from onnxpass.verifier.compare import (
     FILL_MAGNITUDE,
     Array,

@@ -3,7 +3,7 @@
 import onnx_ir as ir
 from rich.console import Console
 
-from onnxpass.passes.extract import Extract
+from onnxpass.outlining.extract import Extract
 from onnxpass.storage import Saved
 from onnxpass.units import format_size
 from onnxpass.verifier.interface import Port

@@ -9,13 +9,13 @@ import onnx_ir as ir
 from rich.console import Console
 from rich.status import Status
 
-from onnxpass.passes.base import Report
-from onnxpass.passes.proof import ProvedReport
+from onnxpass.framework.base import Report
+from onnxpass.framework.proof import ProvedReport
 from onnxpass.pipeline.runner import Hook, Step
 from onnxpass.views.output import count, plain, show_line, table
 
 if TYPE_CHECKING:
-    from onnxpass.passes.to_functions.outline import MadeFunction
+    from onnxpass.outlining.outline import MadeFunction
 
 _MOST_LISTED = 8
 

@@ -5,9 +5,9 @@ import onnx
 import onnx_ir as ir
 import pytest
 
+from onnxpass.analysis.evaluation.kernels import KERNELS
+from onnxpass.analysis.evaluation.kernels.kernel import ANY, NARROW
 from onnxpass.passes import FoldConstants
-from onnxpass.passes.fold_constants.kernels import KERNELS
-from onnxpass.passes.fold_constants.kernels.kernel import ANY, NARROW
 from tests.operators.drawing import NO_KERNEL, ROUNDS, Draw, T, newest_opset, opsets_of, types_in
 from tests.operators.samples import SAMPLES
 from tests.passes.optimizing import as_bytes, session

@@ -8,13 +8,13 @@ import onnx_ir as ir
 import pytest
 
 import onnxpass
+from onnxpass.analysis.evaluation.kernels import KERNELS
+from onnxpass.analysis.evaluation.kernels.kernel import ANY, BOOL, FLOATS, INDICES
 from onnxpass.analysis.shapes.axes import RANGE_CONSTRAINTS
 from onnxpass.analysis.shapes.dims import symbols_in
 from onnxpass.analysis.shapes.inference import RULES, infer_model
 from onnxpass.analysis.shapes.schemas import RANKS_BELIEVED, SIZES_BELIEVED
 from onnxpass.passes import Optimize
-from onnxpass.passes.fold_constants.kernels import KERNELS
-from onnxpass.passes.fold_constants.kernels.kernel import ANY, BOOL, FLOATS, INDICES
 from tests.operators.drawing import REJECTED, ROUNDS, Draw, T, opsets_of, types_in
 from tests.operators.samples import SAMPLES
 from tests.passes.optimizing import as_bytes, parse, session

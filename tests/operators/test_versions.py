@@ -5,10 +5,10 @@ import onnx
 import pytest
 
 from onnxpass.analysis import versions
+from onnxpass.analysis.evaluation.kernels import KERNELS
 from onnxpass.analysis.shapes import signatures
 from onnxpass.analysis.shapes.inference import RULES
 from onnxpass.passes import Optimize
-from onnxpass.passes.fold_constants.kernels import KERNELS
 from tests.passes.optimizing import as_bytes, floats, ops, parse
 
 NEWEST = onnx.defs.onnx_opset_version()

@@ -10,8 +10,8 @@ from collections.abc import Iterator
 import onnx_ir as ir
 
 from onnxpass.analysis.calls import references_of
-from onnxpass.analysis.effects import is_standard_op
 from onnxpass.analysis.graphs import nested_nodes
+from onnxpass.analysis.ops import is_standard_op
 
 MAX_DEPTH = 24
 NAMESPACE, VERSION = "plugin_namespace", "plugin_version"

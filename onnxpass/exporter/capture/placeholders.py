@@ -21,7 +21,7 @@ from onnxpass.exporter.errors import export_error
 from onnxpass.exporter.functions.markers import DOMAIN, Arguments
 from onnxpass.exporter.inputs import trees
 from onnxpass.exporter.translate.symbolic_methods import Builder, ScriptValue, replace_nodes
-from onnxpass.passes.editing import Names
+from onnxpass.rewrite.editing import Names
 
 _PLACEHOLDER = "StandIn"
 # The whole body of a plugin's function, where the module's own cannot be exported.

@@ -11,16 +11,16 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import onnx_ir as ir
 
-from onnxpass.analysis.effects import Purity
 from onnxpass.analysis.graphs import nested_graphs, nested_nodes, operands, subgraphs
+from onnxpass.analysis.ops import Purity
+from onnxpass.analysis.regions import Region, Signature
 from onnxpass.analysis.scopes import Frame, Scope, scope_of
 from onnxpass.exporter.functions import markers
 from onnxpass.exporter.functions.markers import ARGUMENT, RESULT, RETURNED_STATE, STATE
 from onnxpass.exporter.functions.selection import Selected, annotated_members
-from onnxpass.passes.editing import Names, remove_dead
-from onnxpass.passes.proof import proved
-from onnxpass.passes.to_functions.outline import Outliner
-from onnxpass.passes.to_functions.region import Region, Signature
+from onnxpass.framework.proof import proved
+from onnxpass.outlining.outline import Outliner
+from onnxpass.rewrite.editing import Names, remove_dead
 
 _INDEX = re.compile(r"\.\d+(?=\.|$)")
 

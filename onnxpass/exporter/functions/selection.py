@@ -14,11 +14,11 @@ import torch
 
 from onnxpass.analysis.constants import SMALL_ELEMENTS
 from onnxpass.analysis.modules import Module
+from onnxpass.analysis.selectors import AUTO, Selector, find, outermost
 from onnxpass.errors import InputError
 from onnxpass.exporter import torch_private
 from onnxpass.exporter.errors import warn
-from onnxpass.passes.options import read_selectors
-from onnxpass.passes.to_functions.select import AUTO, Selector, find, outermost
+from onnxpass.framework.options import read_selectors
 
 
 @dataclasses.dataclass(frozen=True)

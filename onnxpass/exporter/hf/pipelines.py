@@ -7,14 +7,14 @@ from collections.abc import Callable, Collection, Mapping
 import onnx_ir as ir
 
 from onnxpass.analysis.modules import module_tree
+from onnxpass.analysis.selectors import AUTO, Selector, find
 from onnxpass.errors import InputError
+from onnxpass.framework.options import read_selectors
 from onnxpass.passes.as_plugin import AsPlugin
 from onnxpass.passes.optimize import Optimize
-from onnxpass.passes.options import read_selectors
 from onnxpass.passes.rename import Rename
 from onnxpass.passes.set_dims import SetDims
 from onnxpass.passes.to_functions import ToFunctions
-from onnxpass.passes.to_functions.select import AUTO, Selector, find
 from onnxpass.pipeline.runner import Pipeline
 
 

@@ -1,13 +1,10 @@
 """Running the exported parts together as a user would, and comparing with the whole model in PyTorch."""
 
-import os
-from onnxpass.verifier.judging import judge
-from onnxpass.framework.traits import Goal
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+import os
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 import onnx_ir as ir
@@ -17,9 +14,11 @@ from onnxpass.errors import InputError, did_you_mean, one_line
 from onnxpass.exporter.hf.inputs import Maker, Tensors
 from onnxpass.exporter.hf.parts import FIRST_LOGITS, LATER_LOGITS, Plan, Run
 from onnxpass.exporter.verify.eager import as_array
+from onnxpass.framework.traits import Goal
 from onnxpass.verifier import Baseline
-from onnxpass.verifier.compare import Array, severity
+from onnxpass.verifier.compare import Array
 from onnxpass.verifier.inputs import read_npz
+from onnxpass.verifier.judging import judge
 from onnxpass.verifier.report import OutputComparison, Verification
 from onnxpass.verifier.runtime import Runtime, RuntimeFailure, Session
 from onnxpass.verifier.settings import Settings
@@ -115,12 +114,16 @@ class Checker:
             old, new = ([results[name] for results in side] for side in (expected, actual))
             arrays = (list(map(as_array, side)) for side in (old, new))
             found = judge(name, *arrays, self.settings, rtol=_RTOL.get(dtype), is_logits="logits" in name)
-            for pair in zip(old, new, strict=True) if is_elementwise and name in (FIRST_LOGITS, LATER_LOGITS) else ():
+            for pair in (
+                zip(old, new, strict=True) if is_elementwise and name in (FIRST_LOGITS, LATER_LOGITS) else ()
+            ):
                 found = _held_to_spread(found, *pair) if found.close else found
             worst[name] = found
         return worst
 
-    def check_rewritten(self, old: ir.Model, new: ir.Model, names: Mapping[str, str] | None, goal: Goal) -> Verification:
+    def check_rewritten(
+        self, old: ir.Model, new: ir.Model, names: Mapping[str, str] | None, goal: Goal
+    ) -> Verification:
         """For a part that has lost precision, or can no longer be driven by its names or at every size."""
         settings = dataclasses.replace(self.settings, inputs=None, dims=None).allowing(*goal.loss)
         return Baseline(old, settings).check(new, names=names)

@@ -10,7 +10,7 @@ from onnxpass.analysis.graphs import all_graphs, all_nodes, values_of
 from onnxpass.analysis.scopes import FX_NODE
 from onnxpass.errors import InputError
 from onnxpass.exporter.capture.flat_module import ROOT
-from onnxpass.passes.editing import Names, rename_values
+from onnxpass.rewrite.editing import Names, rename_values
 
 _SYMBOL = re.compile(r"[A-Za-z_]\w*")
 _ORIGINAL_NAME = "pkg.torch.onnx.original_node_name"

@@ -19,9 +19,9 @@ from onnxpass.analysis.constants import constant_value
 from onnxpass.analysis.graphs import nested_graphs
 from onnxpass.analysis.shapes.schemas import schema_of
 from onnxpass.exporter.translate.symbolic_methods import Builder, ScriptValue, replace_nodes
-from onnxpass.passes.editing import Names
+from onnxpass.framework.rollback import restored_on_error
 from onnxpass.passes.infer_shapes import InferShapes
-from onnxpass.passes.rollback import restored_on_error
+from onnxpass.rewrite.editing import Names
 
 OLDEST_OPSET = 11
 _END = np.iinfo(np.int64).max

@@ -14,7 +14,7 @@ from onnxpass.errors import ExportError
 from onnxpass.exporter import torch_private
 from onnxpass.exporter.functions.selection import as_attribute
 from onnxpass.exporter.inputs import trees
-from onnxpass.passes.editing import Names, replace_values
+from onnxpass.rewrite.editing import Names, replace_values
 
 _TYPED_ATTRIBUTE = re.compile(r"(.+)_([ifstgz]|ty)")
 _CONVERSIONS: dict[str, Callable[[Any], Any]] = {"i": int, "f": float}

@@ -1,8 +1,5 @@
 """Comparing the exported model with the eager module, and finding the first module that differs."""
 
-from onnxpass.verifier.judging import judge
-from onnxpass.verifier.settings import Settings
-from onnxpass.verifier.subject import Subject
 import collections
 import dataclasses
 import functools
@@ -29,8 +26,11 @@ from onnxpass.exporter.inputs.request import Request, Traced
 from onnxpass.exporter.inputs.resizing import Resizer, Sizes
 from onnxpass.exporter.verify.eager import as_array, run_eagerly
 from onnxpass.verifier.compare import Array, compare
+from onnxpass.verifier.judging import judge
 from onnxpass.verifier.report import Comparison
 from onnxpass.verifier.runtime import ModelOrPath, Runtime, RuntimeFailure
+from onnxpass.verifier.settings import Settings
+from onnxpass.verifier.subject import Subject
 
 logger = logging.getLogger(__name__)
 

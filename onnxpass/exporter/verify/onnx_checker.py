@@ -10,14 +10,14 @@ from typing import Any
 
 import onnx_ir as ir
 
-from onnxpass.analysis.effects import Purity
 from onnxpass.analysis.graphs import nested_nodes
+from onnxpass.analysis.ops import Purity
 from onnxpass.analysis.scopes import CLASSES
 from onnxpass.analysis.validity import first_rejected_node, objection_to, without_weights
 from onnxpass.errors import ExportError
 from onnxpass.exporter.errors import origin_of, warn
 from onnxpass.exporter.functions.markers import is_mark, remove_marks
-from onnxpass.passes.editing import remove_dead
+from onnxpass.rewrite.editing import remove_dead
 
 _SYMBOLIC_NAMESPACE = "onnx_symbolic."
 

@@ -14,18 +14,18 @@ import onnx_ir as ir
 
 from onnxpass.analysis.calls import referenced_names
 from onnxpass.analysis.graphs import PINNED, all_nodes, callees_first, is_pinned
+from onnxpass.analysis.selectors import Selector
 from onnxpass.analysis.tensorrt.functions import NAMESPACE, VERSION
 from onnxpass.errors import InputError, PassError
+from onnxpass.framework.base import Pass, Report, Result
+from onnxpass.framework.options import Selectors, read_selectors
+from onnxpass.framework.rollback import restored_on_error
 from onnxpass.passes.as_plugin.contract import (
     field_warnings,
     follow_from_the_rest,
     require_one_signature,
 )
 from onnxpass.passes.as_plugin.finding import calls_for
-from onnxpass.passes.base import Pass, Report, Result
-from onnxpass.passes.options import Selectors, read_selectors
-from onnxpass.passes.rollback import restored_on_error
-from onnxpass.passes.to_functions.select import Selector
 
 
 @dataclasses.dataclass(frozen=True)

@@ -9,11 +9,11 @@ from onnxpass.analysis.constants import constant_value
 from onnxpass.analysis.graphs import all_graphs, all_nodes, describe, is_pinned, values_of
 from onnxpass.analysis.modules import ModuleIndex
 from onnxpass.analysis.scopes import FX_NODE, MODULE_CALL, scope_of
+from onnxpass.analysis.selectors import Selector, find, function_name, outermost
 from onnxpass.analysis.tensorrt.functions import NAMESPACE
 from onnxpass.errors import InputError
-from onnxpass.passes.editing import without_number
 from onnxpass.passes.to_functions import ToFunctions
-from onnxpass.passes.to_functions.select import Selector, find, function_name, outermost
+from onnxpass.rewrite.editing import without_number
 
 _FX_NAME = re.compile(r"%(\w+)")
 # The PyTorch ops that optimizers merge with their like.

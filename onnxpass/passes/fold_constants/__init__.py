@@ -6,12 +6,12 @@ from typing import Annotated
 
 import onnx_ir as ir
 
-from onnxpass.passes.base import Pass, Result
+from onnxpass.framework.base import Pass, Result
+from onnxpass.framework.options import Size
 from onnxpass.passes.fold_constants.folder import Folder
 from onnxpass.passes.fold_constants.growth import Budget
-from onnxpass.passes.options import Size
-from onnxpass.passes.rewriting.driver import RewriteReport, run_steps
-from onnxpass.passes.rewriting.steps import Step
+from onnxpass.rewrite.driver import RewriteReport, run_steps
+from onnxpass.rewrite.steps import Step
 
 MaxGrowth = Annotated[Size, "how much folding may add to the model, in total"]
 DEFAULT_MAX_GROWTH = 2**20

@@ -6,17 +6,17 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from onnxpass.analysis.constants import constant_value
+from onnxpass.analysis.evaluation.evaluate import evaluate
+from onnxpass.analysis.evaluation.kernels.kernel import SkippedError
+from onnxpass.analysis.evaluation.limits import check_operation
 from onnxpass.analysis.graphs import callees_first, is_pinned, nested_nodes, root_graphs
 from onnxpass.analysis.shapes.facts import Fact, known
 from onnxpass.analysis.shapes.inference import infer_operation, opset_of
 from onnxpass.analysis.shapes.layout import VIEWS
-from onnxpass.passes.editing import generalize
-from onnxpass.passes.fold_constants.evaluation import evaluate
 from onnxpass.passes.fold_constants.growth import Budget, signature_of, stored_bytes
-from onnxpass.passes.fold_constants.kernels.kernel import SkippedError
-from onnxpass.passes.fold_constants.limits import check_operation
-from onnxpass.passes.rewriting.rewriter import Rewriter
-from onnxpass.passes.rewriting.values import uses_of
+from onnxpass.rewrite.editing import generalize
+from onnxpass.rewrite.rewriter import Rewriter
+from onnxpass.rewrite.values import uses_of
 
 
 class _Argument(NamedTuple):

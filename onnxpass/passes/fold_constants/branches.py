@@ -5,8 +5,8 @@ import onnx_ir as ir
 from onnxpass.analysis.graphs import graphs_in
 from onnxpass.analysis.scopes import PATHS, inherit_origin
 from onnxpass.analysis.shapes.facts import known
-from onnxpass.passes.editing import forget_axis_names
-from onnxpass.passes.rewriting.rewriter import Rewriter
+from onnxpass.rewrite.editing import forget_axis_names
+from onnxpass.rewrite.rewriter import Rewriter
 
 
 def resolve_branch(rewriter: Rewriter, node: ir.Node) -> bool:

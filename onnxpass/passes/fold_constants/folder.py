@@ -8,22 +8,22 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxpass.analysis.constants import constant_value, is_constant_node
-from onnxpass.analysis.effects import is_random, is_standard_op
+from onnxpass.analysis.evaluation.evaluate import evaluate
+from onnxpass.analysis.evaluation.kernels.kernel import SkippedError
+from onnxpass.analysis.evaluation.limits import check_operation
 from onnxpass.analysis.graphs import subgraphs
+from onnxpass.analysis.ops import is_random, is_standard_op
 from onnxpass.analysis.shapes.dims import as_ints
 from onnxpass.analysis.shapes.facts import Fact, Operation, known
 from onnxpass.analysis.shapes.layout import VIEWS
 from onnxpass.analysis.versions import is_known
 from onnxpass.passes.fold_constants.boundary import Boundaries
 from onnxpass.passes.fold_constants.branches import resolve_branch
-from onnxpass.passes.fold_constants.evaluation import evaluate
 from onnxpass.passes.fold_constants.growth import Budget, growth_of, readers_that_replace
-from onnxpass.passes.fold_constants.kernels.kernel import SkippedError
-from onnxpass.passes.fold_constants.limits import check_operation
-from onnxpass.passes.rewriting.layers import Peers
-from onnxpass.passes.rewriting.rewriter import Rewriter
-from onnxpass.passes.rewriting.steps import Step
-from onnxpass.passes.rewriting.values import has_one_reader, is_needed, is_scalar_or_sizes, uses_of
+from onnxpass.rewrite.layers import Peers
+from onnxpass.rewrite.rewriter import Rewriter
+from onnxpass.rewrite.steps import Step
+from onnxpass.rewrite.values import has_one_reader, is_needed, is_scalar_or_sizes, uses_of
 
 _QUANTIZATION = ("DequantizeLinear", "DynamicQuantizeLinear", "QuantizeLinear")
 _MAX_HANDOVERS = 16

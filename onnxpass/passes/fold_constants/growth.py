@@ -5,13 +5,13 @@ from collections.abc import Hashable, Sequence
 import onnx_ir as ir
 
 from onnxpass.analysis.constants import constant_value, tensor_key
+from onnxpass.analysis.evaluation.kernels.kernel import SkippedError
 from onnxpass.analysis.fingerprints import node_key
 from onnxpass.analysis.shapes.facts import Fact
 from onnxpass.analysis.shapes.inference import infer_operation
 from onnxpass.analysis.shapes.layout import VIEWS
-from onnxpass.passes.fold_constants.kernels.kernel import SkippedError
-from onnxpass.passes.rewriting.rewriter import Rewriter
-from onnxpass.passes.rewriting.values import is_scalar_or_sizes, uses_of
+from onnxpass.rewrite.rewriter import Rewriter
+from onnxpass.rewrite.values import is_scalar_or_sizes, uses_of
 from onnxpass.tensors.files import SparseTensor
 
 # Once the limit has stopped a fold, the model records what was spent. A second run would spend it again.

@@ -2,10 +2,10 @@
 
 import onnx_ir as ir
 
-from onnxpass.passes.base import Pass, Result
+from onnxpass.framework.base import Pass, Result
 from onnxpass.passes.fuse_chains import pairs, reshapes, sequences
-from onnxpass.passes.rewriting.driver import RewriteReport, run_steps
-from onnxpass.passes.rewriting.steps import RuleStep
+from onnxpass.rewrite.driver import RewriteReport, run_steps
+from onnxpass.rewrite.steps import RuleStep
 
 
 class FuseChains(Pass):

@@ -5,10 +5,10 @@ import onnx_ir as ir
 from onnxpass.analysis.shapes.dims import as_ints
 from onnxpass.analysis.shapes.facts import known
 from onnxpass.analysis.shapes.layout import cuts_of, permutation_of
-from onnxpass.passes.rewriting.layers import fusable_producer
-from onnxpass.passes.rewriting.rewriter import Rewriter
-from onnxpass.passes.rewriting.steps import Rule
-from onnxpass.passes.rewriting.values import has_one_reader
+from onnxpass.rewrite.layers import fusable_producer
+from onnxpass.rewrite.rewriter import Rewriter
+from onnxpass.rewrite.steps import Rule
+from onnxpass.rewrite.values import has_one_reader
 
 _T = ir.DataType
 # The types that hold every value of a type exactly.

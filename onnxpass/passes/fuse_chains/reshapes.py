@@ -5,9 +5,9 @@ import onnx_ir as ir
 from onnxpass.analysis.shapes.dims import at_least
 from onnxpass.analysis.shapes.facts import UnknownError, known, normal_axes
 from onnxpass.analysis.shapes.layout import VIEWS, permutation_of
-from onnxpass.passes.rewriting.layers import fusable_producer
-from onnxpass.passes.rewriting.rewriter import Rewriter
-from onnxpass.passes.rewriting.steps import Rule
+from onnxpass.rewrite.layers import fusable_producer
+from onnxpass.rewrite.rewriter import Rewriter
+from onnxpass.rewrite.steps import Rule
 
 _FIRST_OPSET_WITH_AXES_OPERAND = 13
 

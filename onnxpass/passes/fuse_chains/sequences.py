@@ -5,9 +5,9 @@ import onnx_ir as ir
 from onnxpass.analysis.shapes.dims import as_ints
 from onnxpass.analysis.shapes.facts import known, require
 from onnxpass.analysis.versions import is_known
-from onnxpass.passes.rewriting.rewriter import Rewriter
-from onnxpass.passes.rewriting.steps import Rule
-from onnxpass.passes.rewriting.values import uses_of
+from onnxpass.rewrite.rewriter import Rewriter
+from onnxpass.rewrite.steps import Rule
+from onnxpass.rewrite.values import uses_of
 
 _FIRST_OPSET_WITH_SPLIT_OPERAND = 13
 _MAX_PARTS = 1024

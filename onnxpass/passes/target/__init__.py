@@ -7,15 +7,15 @@ from typing import Annotated, Literal, NamedTuple
 import onnx_ir as ir
 
 from onnxpass.analysis.calls import bodiless_ops
-from onnxpass.passes.base import Pass, Result
-from onnxpass.passes.inline_functions import inline
-from onnxpass.passes.proof import ProvedReport, proved
-from onnxpass.passes.rewriting.driver import run_steps
-from onnxpass.passes.rewriting.steps import Step
-from onnxpass.passes.rollback import restored_on_error
+from onnxpass.framework.base import Pass, Result
+from onnxpass.framework.proof import ProvedReport, proved
+from onnxpass.framework.rollback import restored_on_error
 from onnxpass.passes.target import tensorrt
 from onnxpass.passes.target.functions import give_unique_names, separate_outputs
 from onnxpass.passes.target.lowering import Lowering
+from onnxpass.rewrite.driver import run_steps
+from onnxpass.rewrite.inlining import inline
+from onnxpass.rewrite.steps import Step
 
 _ONNXRUNTIME_DOMAINS = ("", "com.microsoft")
 

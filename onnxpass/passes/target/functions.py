@@ -5,9 +5,9 @@ from collections.abc import Iterator
 import onnx_ir as ir
 
 from onnxpass.analysis.calls import bodiless_ops, calls_in
-from onnxpass.analysis.effects import is_standard_op
 from onnxpass.analysis.graphs import all_nodes, callees_first, is_pinned, nested_values
-from onnxpass.passes.editing import Names, successor_of
+from onnxpass.analysis.ops import is_standard_op
+from onnxpass.rewrite.editing import Names, successor_of
 
 
 def give_unique_names(model: ir.Model, *, avoid_standard_ops: bool) -> Iterator[str]:

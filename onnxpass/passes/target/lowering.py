@@ -7,8 +7,8 @@ from onnxpass.analysis.shapes.dims import as_ints
 from onnxpass.analysis.shapes.facts import known
 from onnxpass.analysis.tensorrt.ops import CONSTANT_OPERANDS
 from onnxpass.passes.fuse_chains import sequences
-from onnxpass.passes.rewriting.rewriter import Rewriter
-from onnxpass.passes.rewriting.steps import RuleStep
+from onnxpass.rewrite.rewriter import Rewriter
+from onnxpass.rewrite.steps import RuleStep
 
 _FIRST_OPSET_WITH_AXES_OPERAND = 13
 

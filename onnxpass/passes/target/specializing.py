@@ -13,7 +13,7 @@ from onnxpass.analysis.calls import calls_by_function, calls_in, referenced_name
 from onnxpass.analysis.fingerprints import attribute_key
 from onnxpass.analysis.graphs import all_nodes, callees_first, is_pinned, nested_nodes
 from onnxpass.analysis.tensorrt.functions import is_plugin
-from onnxpass.passes.editing import Names, without_number
+from onnxpass.rewrite.editing import Names, without_number
 
 
 def specialize(

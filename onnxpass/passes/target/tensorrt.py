@@ -7,15 +7,15 @@ import onnx_ir as ir
 
 from onnxpass.analysis.calls import bodiless_ops, call_depths, calls_by_function, calls_in, references_of
 from onnxpass.analysis.constants import is_constant_node
-from onnxpass.analysis.effects import is_standard_op
 from onnxpass.analysis.graphs import callees_first, describe, is_pinned, nested_nodes
+from onnxpass.analysis.ops import is_standard_op
 from onnxpass.analysis.shapes.inference import Inference, opset_of
 from onnxpass.analysis.tensorrt.functions import MAX_DEPTH, hazards, misread_references
 from onnxpass.analysis.tensorrt.ops import CONSTANT_OPERANDS, objection
-from onnxpass.passes.editing import Names
-from onnxpass.passes.inline_functions import inline
 from onnxpass.passes.target.functions import give_unique_names, separate_input_names, separate_outputs
 from onnxpass.passes.target.specializing import specialize
+from onnxpass.rewrite.editing import Names
+from onnxpass.rewrite.inlining import inline
 
 
 def adapt(model: ir.Model) -> Iterator[str]:

@@ -6,8 +6,8 @@ import pytest
 import onnxpass
 from onnxpass import PassError
 from onnxpass.analysis.scopes import CLASSES, PATHS
+from onnxpass.outlining.body import Body
 from onnxpass.passes import ToFunctions
-from onnxpass.passes.to_functions.body import Body
 from onnxpass.testing import parse_model
 from tests.support import LLAMA, LLAMA_FEEDS, apply_exactly, function_named, op_types, serialized
 

@@ -1,0 +1,1 @@
+"""Computing ahead, in numpy, the ops whose operands are constant."""

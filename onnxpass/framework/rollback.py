@@ -1,0 +1,88 @@
+"""Undoing a failed rewrite, for less than a copy of the model would cost."""
+
+import contextlib
+from collections.abc import Iterator, MutableMapping
+from typing import Any
+
+import onnx_ir as ir
+
+from onnxpass.analysis.graphs import all_graphs, all_nodes
+from onnxpass.framework.rewiring import set_inputs
+
+
+@contextlib.contextmanager
+def restored_on_error(model: ir.Model) -> Iterator[None]:
+    """If the block raises, put the same node and value objects back as they were.
+
+    The block may add, remove, rewire and rename, and replace attributes, types, shapes and tensors. It must
+    not shrink a node's outputs, or edit a Shape, a type or an Attr in place.
+    """
+    snapshot = _Snapshot(model)
+    try:
+        yield
+    except BaseException:
+        snapshot.restore()
+        raise
+
+
+def _refill(mapping: MutableMapping[Any, Any], content: dict[Any, Any]) -> None:
+    mapping.clear()
+    mapping.update(content)
+
+
+class _Snapshot:
+    def __init__(self, model: ir.Model) -> None:
+        self.model, self.main, self.ir_version = model, model.graph, model.ir_version
+        self.functions = dict(model.functions)
+        self.signatures = [(f, f.identifier(), dict(f.attributes)) for f in model.functions.values()]
+        self.graphs = [
+            (g, list(g), list(g.inputs), list(g.outputs), list(g.initializers.values()))
+            for g in all_graphs(model)
+        ]
+        self.tables = [(t, dict(t)) for g, *_ in self.graphs for t in (g.opset_imports, g.metadata_props)]
+        self.nodes = [
+            (n, n.op_identifier(), n.name, n.inputs, n.attributes.data.copy(), n.metadata_props.copy())
+            for _, nodes, *_ in self.graphs
+            for n in nodes
+        ]
+        self.values = [
+            (v, v.name, v.type, v.shape, v.const_value, v.doc_string, v.metadata_props.copy())
+            for _, nodes, inputs, _, initializers in self.graphs
+            for v in (*inputs, *initializers, *(output for n in nodes for output in n.outputs))
+        ]
+
+    def restore(self) -> None:
+        self._take_apart()
+        for value, name, kind, shape, tensor, doc_string, metadata in self.values:
+            value.type, value.shape, value.const_value, value.name = kind, shape, tensor, name
+            value.doc_string = doc_string
+            _refill(value.metadata_props, metadata)
+        for node, identifier, name, inputs, attributes, metadata in self.nodes:
+            (node.domain, node.op_type, node.overload), node.name = identifier, name
+            set_inputs(node, inputs)
+            _refill(node.attributes, attributes)
+            _refill(node.metadata_props, metadata)
+        for graph, nodes, graph_inputs, outputs, initializers in self.graphs:
+            graph.inputs.extend(graph_inputs)
+            graph.initializers.update({value.name or "": value for value in initializers})
+            graph.extend(nodes)
+            graph.outputs.extend(outputs)
+        for table, content in self.tables:
+            _refill(table, content)
+        for function, identifier, attributes in self.signatures:
+            function.domain, function.name, function.overload = identifier
+            _refill(function.attributes, attributes)
+        _refill(self.model.functions, self.functions)
+        self.model.graph, self.model.ir_version = self.main, self.ir_version
+
+    def _take_apart(self) -> None:
+        """Empty every graph, old or new, and forget the uses that new nodes make of old values."""
+        old = {node for node, *_ in self.nodes}
+        readers = {use.node for value, *_ in self.values for use in value.uses()}
+        for node in (readers | set(all_nodes(self.model))) - old:
+            set_inputs(node, ())
+        for graph in {*all_graphs(self.model), *(graph for graph, *_ in self.graphs)}:
+            graph.outputs.clear()
+            graph.inputs.clear()
+            graph.initializers.clear()
+            graph.remove(list(graph))

@@ -1,0 +1,163 @@
+"""Deciding which instances share a body, and lining them up node by node."""
+
+import dataclasses
+from collections.abc import Hashable, Iterable, Sequence
+
+import onnx_ir as ir
+
+from onnxpass.analysis.constants import tensor_key
+from onnxpass.analysis.fingerprints import node_key
+from onnxpass.analysis.regions import Region
+from onnxpass.analysis.roles import Roles
+from onnxpass.outlining.completion import complete
+from onnxpass.outlining.wiring import Instance, Wiring
+
+# One node, or one value, of the shared body: what it is in each instance.
+Row = tuple[ir.Node, ...]
+Column = tuple[ir.Value, ...]
+
+
+class Group:
+    """Instances with one wiring.
+
+    Attributes:
+        rows: The body's nodes in running order: the instances' own, and size arithmetic that is cloned in.
+        arguments: The recorded arguments, if the instances have signatures.
+        results: The recorded results, likewise.
+        slots: The other outside values, each with the first instance's node that reads it.
+        difference: How the group first differs from the first one of its name.
+    """
+
+    def __init__(self, instances: Sequence[Instance], wiring: Wiring) -> None:
+        self.instances, self.template, self._wiring = instances, instances[0], wiring
+        signatures = [i.region.signature for i in instances if i.region.signature is not None]
+        self.arguments: list[Column] = list(zip(*(s.arguments.values() for s in signatures), strict=True))
+        self.results: list[Column] = list(zip(*(s.results for s in signatures), strict=True))
+        self.rows: list[Row] = []
+        self.slots: dict[Column, ir.Node | None] = {}
+        self.difference: str | None = None
+        self._seen = set(self.arguments)
+        rows = {row[0]: row for row in zip(*(instance.order for instance in instances), strict=True)}
+        for node in self.template.core:
+            self._add_row(rows[node])
+        for column in self.results:
+            self._add_operand(column, None)
+
+    def operands_of(self, row: Row) -> list[Column | None]:
+        lists = (i.core.get(node) or node.inputs for i, node in zip(self.instances, row, strict=True))
+        return [None if column[0] is None else column for column in zip(*lists, strict=True)]
+
+    def is_literal(self, column: Column) -> bool:
+        return all(value in self._wiring.roles.literals for value in column)
+
+    def count_stranded(self) -> int:
+        """How much size arithmetic stays outside because the instances compute a size in different ways."""
+        stranded: set[ir.Value] = set()
+        pending: list[ir.Value | None] = [value for column in self.slots for value in column]
+        while pending:
+            value = pending.pop()
+            if value is not None and value not in stranded and self._wiring.roles.is_arithmetic(value):
+                stranded.add(value)
+                pending.extend(node.inputs if (node := value.producer()) else ())
+        return len(stranded)
+
+    def _add_row(self, row: Row) -> None:
+        for column in self.operands_of(row):
+            if column is not None:
+                self._add_operand(column, row[0])
+        self.rows.append(row)
+
+    def _add_operand(self, column: Column, reader: ir.Node | None) -> None:
+        if column[0].producer() in self.template.core or column in self._seen or self.is_literal(column):
+            return
+        self._seen.add(column)
+        row = tuple(node for value in column if (node := value.producer()) is not None)
+        if len(row) == len(column) and self._is_cloned(column, row):
+            self._add_row(row)
+        else:
+            self.slots[column] = reader
+
+    def _is_cloned(self, column: Column, row: Row) -> bool:
+        """Size arithmetic is, whoever owns it. A read of a size is only if the instances do it themselves."""
+        roles = self._wiring.roles
+        if all(map(roles.is_arithmetic, column)):
+            return len({self._outline_of(node) for node in row}) == 1
+        if not all(map(roles.is_size_read, column)):
+            return False
+        own = sum(node in instance.owned for instance, node in zip(self.instances, row, strict=True))
+        reads = {
+            (node_key(n), *(tensor_key(roles.literals[v]) for v in n.inputs if v in roles.literals))
+            for n in row
+        }
+        return 2 * own > len(row) and len(reads) == 1
+
+    def _outline_of(self, node: ir.Node) -> Hashable:
+        literals = self._wiring.roles.literals
+        parts = (
+            self._wiring.literal(v) if v is not None and v in literals else v is None for v in node.inputs
+        )
+        return self._wiring.label(node), *parts
+
+
+@dataclasses.dataclass
+class Sharing:
+    """The groups, and the nodes made to complete their instances, which belong to no graph."""
+
+    groups: list[Group]
+    stand_ins: list[ir.Node]
+
+
+def share(regions: Iterable[Region], roles: Roles, *, exact: bool) -> Sharing:
+    wiring, sharing = Wiring(roles, exact=exact), Sharing([], [])
+    families: dict[tuple[str, str], list[Instance]] = {}
+    for region in regions:
+        instance = Instance(region, roles)
+        wiring.arrange(instance)
+        families.setdefault((region.name, region.domain), []).append(instance)
+
+    for family in families.values():
+        recorded = any(instance.region.signature for instance in family)
+        alike = _partition(family, wiring, with_sizes=exact or recorded)
+        if len(alike) > 1 and not recorded and (stand_ins := complete(alike, wiring)):
+            sharing.stand_ins += stand_ins
+            alike = _partition(family, wiring, with_sizes=exact)
+        groups = []
+        for instances in alike:
+            group = Group(instances, wiring)
+            if len(instances) > 1 and 2 * group.count_stranded() > len(group.rows):
+                groups += [Group(part, wiring) for part in _partition(instances, wiring, with_sizes=True)]
+            else:
+                groups.append(group)
+        for group in groups[1:]:
+            group.difference = _first_difference(groups[0].template, group.template, wiring)
+        sharing.groups += groups
+    return sharing
+
+
+def _partition(instances: Iterable[Instance], wiring: Wiring, *, with_sizes: bool) -> list[list[Instance]]:
+    parts: dict[Hashable, list[Instance]] = {}
+    for instance in instances:
+        parts.setdefault(wiring.key(instance, instance.order, with_sizes=with_sizes), []).append(instance)
+    return list(parts.values())
+
+
+def _first_difference(first: Instance, other: Instance, wiring: Wiring) -> str:
+    here, there = (instance.region.path or "the root" for instance in (other, first))
+    if here == there:
+        here, there = f"this call of {here}", "its first call"
+    for with_sizes in (False, True):
+        keys = (wiring.key(instance, instance.order, with_sizes=with_sizes) for instance in (first, other))
+        for theirs, ours, their_step, our_step in zip(first.order, other.order, *keys, strict=False):
+            if their_step == our_step:
+                continue
+            sub_path = other.region.sub_path(ours)
+            node = f"{ours.op_type} in {sub_path}" if sub_path else ours.op_type
+            if theirs.op_type != ours.op_type:
+                return f"{here} has {node} where {there} has {theirs.op_type}"
+            if their_step[0] != our_step[0]:
+                return f"in {here}, {node} has other attributes, inputs or outputs than in {there}"
+            what = "computes the sizes for" if with_sizes else "gives other operands to"
+            return f"{here} {what} {node}, unlike {there}"
+        if len(first.order) != len(other.order):
+            return f"{here} has {len(other.order)} nodes where {there} has {len(first.order)}"
+    return f"{here} has other arguments, results or attributes than {there}"

@@ -1,0 +1,132 @@
+"""Turning modules into calls to shared functions. `outlining/` does the work."""
+
+import collections
+import dataclasses
+import itertools
+from collections.abc import Iterator, Mapping
+from typing import Annotated, Literal
+
+import onnx_ir as ir
+
+from onnxpass.analysis.modules import Module, ModuleIndex, Site, kind_of
+from onnxpass.analysis.roles import Roles
+from onnxpass.analysis.selectors import (
+    Selector,
+    find,
+    function_domain,
+    function_name,
+    is_outlined,
+    means_auto,
+    outermost,
+)
+from onnxpass.errors import InputError
+from onnxpass.framework.base import Pass, Result
+from onnxpass.framework.options import Selectors, read_selectors
+from onnxpass.framework.proof import ProvedReport, proved
+from onnxpass.outlining.auto import repeated_blocks
+from onnxpass.outlining.cut import Target, cut
+from onnxpass.outlining.outline import MadeFunction, Outliner
+
+_NO_SCOPES = (
+    "the model records no module scopes; export it with torch.onnx.export(dynamo=True), and run onnxpass "
+    "before any tool that strips node metadata (onnxslim, onnxsim, --strip-metadata)"
+)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ToFunctionsReport(ProvedReport):
+    """`splits` has each module whose nodes were taken to be several calls, and how many."""
+
+    functions: tuple[MadeFunction, ...]
+    splits: Mapping[str, int]
+
+
+class ToFunctions(Pass):
+    """Turn modules into calls to shared functions."""
+
+    select: Annotated[Selectors, "classes, paths or globs, each with an optional =NewName, or auto"]
+    _: dataclasses.KW_ONLY
+    share: Annotated[
+        Literal["parameters", "exact"], "pass differing constants as attributes, or keep separate bodies"
+    ] = "parameters"
+    domain: Annotated[str | None, "the functions' domain, in place of their class's Python module"] = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not self._selectors():
+            raise InputError("to-functions needs a selector, such as Attention or auto")
+        if self.domain is not None and (
+            not self.domain or self.domain.startswith(("ai.onnx", "com.microsoft"))
+        ):
+            raise InputError(
+                f"the domain {self.domain!r} belongs to ONNX or its runtime; choose one such as com.example"
+            )
+
+    def call(self, model: ir.Model) -> Result[ToFunctionsReport]:
+        notes: list[str] = []
+        splits: dict[str, int] = {}
+        with proved(model) as proof:
+            roles = Roles(model)
+            targets = self._select(ModuleIndex(model), roles, notes)
+            outliner = Outliner(model, exact=self.share == "exact")
+            for level in _inside_out(targets):
+                roles = Roles(model) if outliner.made else roles
+                regions = cut(level, roles)
+                calls = collections.Counter((region.graph, region.scope) for region in regions)
+                splits |= {scope[-1].path: count for (_, scope), count in calls.items() if count > 1}
+                outliner.outline(regions, roles)
+        if targets and not outliner.made:
+            notes.append("the selected modules compute only constants and sizes, which make no function")
+        report = ToFunctionsReport(
+            functions=tuple(outliner.made),
+            splits=splits,
+            proof=proof,
+            notes=tuple(notes),
+            warnings=tuple(outliner.warnings),
+        )
+        return Result(model, bool(outliner.made), report)
+
+    def _selectors(self) -> list[Selector]:
+        return [Selector.parse(text) for text in read_selectors(self.select)]
+
+    def _select(self, index: ModuleIndex, roles: Roles, notes: list[str]) -> dict[Site, Target]:
+        if not index.root.children and not index.root.qualified_name:
+            raise InputError(_NO_SCOPES)
+        targets: dict[Site, Target] = {}
+        # Where two selectors find one module, one that names the function wins.
+        for selector in sorted(self._selectors(), key=lambda selector: selector.new_name is None):
+            modules = self._modules_for(selector.pattern, index, roles, notes)
+            if any(map(is_outlined, modules)):
+                notes.append(f"modules that {selector.pattern!r} selects are functions already")
+            for module in itertools.filterfalse(is_outlined, modules):
+                domain = self.domain or function_domain(modules[0] if selector.new_name else module)
+                for site in index.sites[module]:
+                    targets.setdefault(site, Target(selector.new_name or function_name(module), domain))
+        return targets
+
+    def _modules_for(self, pattern: str, index: ModuleIndex, roles: Roles, notes: list[str]) -> list[Module]:
+        if means_auto(pattern, index.root):
+            blocks = repeated_blocks(index, roles, exact=self.share == "exact")
+            if not blocks:
+                notes.append("auto found no module that has submodules and two calls that share a body")
+            return blocks
+        matches = find(index.root, pattern)
+        modules = outermost(index.root, matches)
+        if inner := matches.difference(modules):
+            outer_names, inner_names = (
+                ", ".join(sorted({module.class_name or kind_of(module) for module in found})[:4])
+                for found in (modules, inner)
+            )
+            notes.append(f"{pattern!r} also matches {inner_names} inside {outer_names}; took the outermost")
+        return modules
+
+
+def _inside_out(targets: Mapping[Site, Target]) -> Iterator[dict[Site, Target]]:
+    """The targets in levels: first those with no other inside them, last the outermost."""
+    heights = dict.fromkeys(targets, 0)
+    for owner, scope in sorted(targets, key=lambda site: -len(site[1])):
+        for outer in ((owner, scope[:depth]) for depth in range(1, len(scope))):
+            if outer in heights:
+                heights[outer] = max(heights[outer], heights[owner, scope] + 1)
+    for height in sorted(set(heights.values())):
+        yield {site: target for site, target in targets.items() if heights[site] == height}

@@ -1,0 +1,104 @@
+"""Making nodes: the one place that gives them names, a position and a provenance."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Self
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxpass.analysis.scopes import inherit_origin
+from onnxpass.rewrite.editing import Names
+
+
+def as_tensor(data: Any, dtype: ir.DataType | None = None) -> ir.TensorProtocol:
+    """Numbers, a list or an array as a tensor. Python's floats are float32, and its integers int64."""
+    if isinstance(data, ir.TensorProtocol):
+        return data
+    array = np.asarray(data, None if dtype is None else dtype.numpy())
+    is_python_float = (
+        dtype is None and array.dtype == np.float64 and not isinstance(data, np.ndarray | np.generic)
+    )
+    return ir.Tensor(array.astype(np.float32) if is_python_float else array)
+
+
+def as_attributes(settings: dict[str, Any]) -> list[ir.Attr]:
+    """Attributes from Python values. None is left out, and an `Attr` takes its key's name."""
+    return [
+        ir.Attr(name, value.type, value.value, value.ref_attr_name)
+        if isinstance(value, ir.Attr)
+        else ir.convenience.convert_attribute(name, value)
+        for name, value in settings.items()
+        if value is not None
+    ]
+
+
+class Builder:
+    """Makes nodes at a position, which `before`, `after` or `into` sets.
+
+    Example:
+        build = Builder(Names.of_values(model)).before(node)
+        doubled = build.op("Mul", node.inputs[0], build.constant(2.0))
+    """
+
+    def __init__(self, values: Names, nodes: Names | None = None) -> None:
+        """Without names for the nodes, each is called after its first output."""
+        self._value_names, self._node_names = values, nodes
+        self._place: Callable[[ir.Node], object] = lambda node: None
+        self.origin: ir.Node | None = None
+
+    def before(self, node: ir.Node, origin: ir.Node | None = None) -> Self:
+        """Put new nodes before this one. They get the module and source line of `origin`, or of the node."""
+        return self.into(node.prepend, origin or node)
+
+    def after(self, node: ir.Node) -> Self:
+        def place(new: ir.Node) -> None:
+            nonlocal node
+            node.append(new)
+            node = new
+
+        return self.into(place, node)
+
+    def into(self, place: Callable[[ir.Node], object], origin: ir.Node | None = None) -> Self:
+        """Hand each new node to `place`, such as a graph's `append`."""
+        self._place, self.origin = place, origin
+        return self
+
+    def node(
+        self,
+        op_type: str,
+        /,
+        *inputs: ir.Value | None,
+        outputs: int | Sequence[str | ir.Value] = 1,
+        **attributes: Any,
+    ) -> ir.Node:
+        """Make a node with any number of outputs.
+
+        Args:
+            op_type: A standard op, or one with its domain: `com.microsoft.FastGelu`.
+            inputs: None omits an optional one.
+            outputs: How many there are, or for each a name to start from, or a value to take as it is.
+            attributes: Python values, tensors or `onnx_ir.Attr`s. None omits one.
+        """
+        domain, _, op_type = op_type.rpartition(".")
+        stem = self.origin.outputs[0].name if self.origin and self.origin.outputs else None
+        wanted = [f"{stem or 'value'}_{op_type.lower()}"] * outputs if isinstance(outputs, int) else outputs
+        values = [v if isinstance(v, ir.Value) else ir.Value(name=self._value_names.fresh(v)) for v in wanted]
+        name = f"node_{values[0].name}"
+        if self._node_names is not None:
+            name = self._node_names.fresh((self.origin and self.origin.name) or op_type)
+        node = ir.Node(domain, op_type, inputs, as_attributes(attributes), outputs=values, name=name)
+        if self.origin is not None:
+            inherit_origin(node, self.origin)
+        self._place(node)
+        return node
+
+    def op(self, op_type: str, /, *inputs: ir.Value | None, **attributes: Any) -> ir.Value:
+        """Make a node, and return its first output. The arguments are those of `node`."""
+        return self.node(op_type, *inputs, **attributes).outputs[0]
+
+    def constant(self, data: Any, dtype: ir.DataType | None = None, name: str | None = None) -> ir.Value:
+        """A value that holds a number, a list, an array or a tensor."""
+        tensor = as_tensor(data, dtype)
+        value = self.op("Constant", value=tensor, outputs=[name] if name else 1)
+        value.type, value.shape = ir.TensorType(tensor.dtype), ir.Shape(tensor.shape.numpy())
+        return value
