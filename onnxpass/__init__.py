@@ -1,7 +1,7 @@
 """Composable onnx-ir passes that rewrite ONNX models after export.
 
-The names in ``__all__``, here and in ``passes`` and ``testing``, are the public API. They are imported on
-first use, so that the command starts at once and torch is needed only by those who export.
+The names in ``__all__``, here and in ``passes``, ``rewrite`` and ``testing``, are the public API. They are
+imported on first use, so that the command starts at once and torch is needed only by those who export.
 """
 
 from typing import TYPE_CHECKING
@@ -10,7 +10,7 @@ from onnxpass.errors import ExportError, InputError, OnnxPassError, PassError, V
 from onnxpass.lazy import lazy_names
 
 if TYPE_CHECKING:
-    from onnxpass import passes, testing
+    from onnxpass import passes, rewrite, testing
     from onnxpass.analysis.constants import constant_value
     from onnxpass.analysis.modules import Module, module_tree
     from onnxpass.exporter import axes_to_shapes, custom_op, export, shapes_to_axes
@@ -35,6 +35,7 @@ __all__ = [
     "load",
     "module_tree",
     "passes",
+    "rewrite",
     "save",
     "shapes_to_axes",
     "testing",
@@ -55,6 +56,7 @@ if not TYPE_CHECKING:
             "load": "storage",
             "module_tree": "analysis.modules",
             "passes": None,
+            "rewrite": None,
             "save": "storage",
             "shapes_to_axes": "exporter",
             "testing": None,

@@ -1,6 +1,8 @@
 """The errors that onnxpass raises. Each message is one line that names the cause and the way out."""
 
 import difflib
+import re
+import traceback
 from collections.abc import Iterable
 
 
@@ -43,3 +45,10 @@ def one_line(error: BaseException, most: int = 400) -> str:
     """Another library's error, as text that fits in one of our messages."""
     text = " ".join(str(error).split()) or type(error).__name__
     return text if len(text) <= most else text[: most - 3] + "..."
+
+
+def explain(error: BaseException) -> str:
+    """An unexpected error with its class, and the innermost line that is not a library's."""
+    frames = traceback.extract_tb(error.__traceback__)
+    own = [frame for frame in frames[1:] if not re.search("site-packages|^<", frame.filename)] or frames
+    return f"{type(error).__name__}: {one_line(error)} ({own[-1].filename}:{own[-1].lineno})"

@@ -2,6 +2,7 @@ from typing import NamedTuple
 
 import pytest
 
+from onnxpass.analysis import ops
 from onnxpass.cli import main
 from onnxpass.pipeline import registry
 
@@ -28,3 +29,4 @@ def command(capsys, tmp_path, monkeypatch):
 def fresh_registry(monkeypatch):
     monkeypatch.setattr(registry, "_added", {})
     monkeypatch.setattr(registry, "named_objects", {})
+    monkeypatch.setattr(ops, "_declared", dict(ops._declared))

@@ -69,6 +69,6 @@ def test_the_readme_calls_the_tests_as_ci_does():
 
 def test_the_reference_pins_the_public_surface():
     """If this fails, run docs/make_reference.py. What was released must stay."""
-    assert runpy.run_path(ROOT / "docs" / "make_reference.py")["reference"]() == text_of(
+    assert runpy.run_path(str(ROOT / "docs" / "make_reference.py"))["reference"]() == text_of(
         ROOT / "docs" / "reference.md"
     )

@@ -1,6 +1,7 @@
 """Which values are constant, and what they hold."""
 
 from collections.abc import Hashable
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -34,13 +35,14 @@ def constant_value(value: ir.Value) -> ir.TensorProtocol | None:
     if not is_constant_node(node) or len(node.attributes) != 1:
         return None
     (attribute,) = node.attributes.data.values()
-    if attribute.is_ref():
-        return None
-    if attribute.name == "value":
-        return attribute.as_tensor()
-    if attribute.name in _SHORTHANDS:
-        return ir.Tensor(np.array(attribute.value, _SHORTHANDS[attribute.name]))
-    return None
+    return None if attribute.is_ref() else attribute_tensor(attribute.name, attribute.value)
+
+
+def attribute_tensor(name: str, value: Any) -> ir.TensorProtocol | None:
+    """The tensor of a Constant that has this attribute."""
+    if name in _SHORTHANDS:
+        return ir.Tensor(np.array(value, _SHORTHANDS[name]))
+    return value if name == "value" else None
 
 
 def tensor_key(tensor: ir.TensorProtocol) -> Hashable:

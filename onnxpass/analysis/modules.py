@@ -1,13 +1,18 @@
 """The tree of PyTorch modules that a model was exported from."""
 
 import dataclasses
+import functools
 import re
 from collections.abc import Iterator
 
 import onnx_ir as ir
 
-from onnxpass.analysis.graphs import check_limits, subgraphs
-from onnxpass.analysis.scopes import Frame, Scope, absolute_scope, scope_of
+from onnxpass.analysis.graphs import all_nodes, check_limits, nested_graphs, subgraphs
+from onnxpass.analysis.regions import Region, strays_within
+from onnxpass.analysis.repeats import split_repeats
+from onnxpass.analysis.roles import Role, Roles
+from onnxpass.analysis.scopes import MODULE_CALL, Frame, Scope, absolute_scope, scope_of
+from onnxpass.analysis.shapes.facts import known
 
 # The number of a layer in a path.
 INDEX = re.compile(r"(?<![^.])\d+(?![^.])")
@@ -28,6 +33,8 @@ class Module:
     qualified_name: str
     children: list["Module"] = dataclasses.field(default_factory=list, repr=False)
     own_nodes: list[ir.Node] = dataclasses.field(default_factory=list, repr=False)
+    _index: "ModuleIndex | None" = dataclasses.field(default=None, repr=False, kw_only=True)
+    _region: Region | None = dataclasses.field(default=None, repr=False, kw_only=True)
 
     @property
     def class_name(self) -> str:
@@ -37,6 +44,36 @@ class Module:
     def nodes(self) -> list[ir.Node]:
         """Its own nodes, then those of every module inside it."""
         return [node for module in self.walk() for node in module.own_nodes]
+
+    @functools.cached_property
+    def calls(self) -> list["Module"]:
+        """The module once for each time that it is called under its path, with that call's edge."""
+        if self._region is not None:
+            return [self]
+        return [dataclasses.replace(self, _region=region) for region in known(self._index).regions(self)]
+
+    @property
+    def region(self) -> Region:
+        """The nodes of its first call. If the module is a function, they are those of the body."""
+        return known(self.calls[0]._region)
+
+    @property
+    def inputs(self) -> list[ir.Value]:
+        """The activations that it reads, in order of first use. Sizes and constants are left out."""
+        return self._given(Role.ACTIVATION)
+
+    @property
+    def weights(self) -> list[ir.Value]:
+        """The weights that it reads, in order of first use. In a body they are the function's inputs."""
+        return self._given(Role.WEIGHT)
+
+    @property
+    def outputs(self) -> list[ir.Value]:
+        """Its results that the rest of the model reads."""
+        return self.region.results(known(self._index).roles)
+
+    def _given(self, role: Role) -> list[ir.Value]:
+        return [value for value in self.region.given() if known(self._index).roles.of(value) is role]
 
     def walk(self) -> Iterator["Module"]:
         """This module and every module inside it, parents first."""
@@ -66,11 +103,41 @@ class ModuleIndex:
 
     def __init__(self, model: ir.Model) -> None:
         check_limits(model)
-        self.root = Module("", "")
+        self.model, self.root = model, Module("", "", _index=self)
         self.sites: dict[Module, dict[Site, None]] = {self.root: {}}
         self._functions = model.functions
         self._children: dict[tuple[Module, Frame], Module] = {}
         self._add(model.graph, model.graph, None, {(): self.root}, ())
+
+    @functools.cached_property
+    def roles(self) -> Roles:
+        return Roles(self.model)
+
+    def regions(self, module: Module) -> list[Region]:
+        """The nodes of each call. For a module that is a function, those of the body."""
+        sites = self.call_sites(module)
+        for node in sites[0].nodes:
+            is_call = MODULE_CALL in node.metadata_props and node.op_identifier() in self._functions
+            if is_call and scope_of(node) == sites[0].scope:
+                body = self._functions[node.op_identifier()].graph
+                return [Region(body, (Frame("", module.qualified_name),), list(body), "", "")]
+        return sites
+
+    def call_sites(self, module: Module) -> list[Region]:
+        """The nodes of each call, in the outermost graph that has any."""
+        root, scope = next(iter(self.sites[module]), (self.model.graph, ()))
+        by_graph: dict[ir.Graph | None, set[ir.Node]] = {}
+        for node in module.nodes:
+            by_graph.setdefault(node.graph, set()).add(node)
+        graph = root if root in by_graph else next((g for g in nested_graphs(root) if g in by_graph), root)
+        own = by_graph.get(graph, set())
+        region = Region(graph, scope, sorted(own | strays_within(own), key=self._places.__getitem__), "", "")
+        calls = split_repeats(region, self.roles) if scope and own else []
+        return [dataclasses.replace(region, nodes=call) for call in calls] or [region]
+
+    @functools.cached_property
+    def _places(self) -> dict[ir.Node, int]:
+        return {node: place for place, node in enumerate(all_nodes(self.model))}
 
     def _add(
         self, graph: ir.Graph, owner: ir.Graph, call: Scope | None, known: dict[Scope, Module], outer: Scope
@@ -94,7 +161,7 @@ class ModuleIndex:
         for depth, frame in enumerate(scope):
             if depth:
                 if (module, frame) not in self._children:
-                    module.children.append(Module(*frame))
+                    module.children.append(Module(*frame, _index=self))
                     self._children[module, frame] = module.children[-1]
                 module = self._children[module, frame]
             # A body's root is its call's module, whose site is where the call is.

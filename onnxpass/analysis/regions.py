@@ -1,10 +1,13 @@
 """What the steps of the pass hand to each other."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import onnx_ir as ir
 
+from onnxpass.analysis.constants import constant_value
+from onnxpass.analysis.graphs import nested_nodes, operands, producers, subgraphs
+from onnxpass.analysis.roles import Role, Roles
 from onnxpass.analysis.scopes import Scope, relative_path, scope_of
 
 
@@ -41,3 +44,36 @@ class Region:
             if len(scope) > depth and scope[:depth] == self.scope
             else ""
         )
+
+    def given(self) -> list[ir.Value]:
+        """What the nodes read and do not make themselves, in order of first use."""
+        own = set(self.nodes)
+        read = (value for node in self.nodes for value in operands(node) if value is not None)
+        return list(
+            dict.fromkeys(value for value in read if value.producer() not in own or constant_value(value))
+        )
+
+    def results(self, roles: Roles) -> list[ir.Value]:
+        """What the rest of the model reads. Sizes and weights that it only shares count last."""
+        inner = (each for node in self.nodes for top in subgraphs(node) for each in nested_nodes(top))
+        inside = {*self.nodes, *inner}
+        made = (value for node in self.nodes for value in node.outputs)
+        used = [
+            value for value in made if value.is_graph_output() or not inside.issuperset(value.consumers())
+        ]
+        return [value for value in used if roles.of(value) is Role.ACTIVATION] or used
+
+
+def strays_within(
+    own: set[ir.Node], is_stray: Callable[[ir.Node], bool] = lambda node: not scope_of(node)
+) -> set[ir.Node]:
+    """The nodes that lost their scope in a rewrite, and lie on a path from these nodes back to them."""
+
+    def reached(step: Callable[[ir.Node], Iterable[ir.Node]]) -> set[ir.Node]:
+        pending, found = list(own), set()
+        for node in pending:
+            pending += (new := [n for n in step(node) if n not in own and n not in found and is_stray(n)])
+            found.update(new)
+        return found
+
+    return reached(ir.Node.successors) & reached(producers)

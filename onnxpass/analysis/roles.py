@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from onnxpass.analysis.constants import constant_value, is_constant_node, is_literal
 from onnxpass.analysis.graphs import callees_first, nested_graphs, operands, subgraphs
-from onnxpass.analysis.ops import Purity
+from onnxpass.analysis.ops import Purity, is_heavy
 
 if TYPE_CHECKING:
     from onnxpass.analysis.shapes.inference import Inference
@@ -22,11 +22,6 @@ _SIZE_ARITHMETIC = frozenset(
     "Abs Add And Cast CastLike Ceil Concat Div Equal Floor Gather Greater GreaterOrEqual Identity Less "
     "LessOrEqual Max Min Mod Mul Neg Not Or Pow Reciprocal ReduceProd Reshape Slice Sqrt Squeeze Sub "
     "Unsqueeze Where".split()
-)
-_HEAVY_OPS = frozenset(
-    "Attention BatchNormalization Conv ConvInteger ConvTranspose DeformConv Einsum Gemm GroupNormalization "
-    "GRU InstanceNormalization LayerNormalization LogSoftmax LSTM MatMul MatMulInteger QLinearConv "
-    "QLinearMatMul RMSNormalization RNN Softmax".split()
 )
 
 
@@ -77,12 +72,7 @@ class Roles:
         return self._depths.get(value) == 0
 
     def is_light(self, node: ir.Node) -> bool:
-        return (
-            node.domain == ""
-            and node.op_type not in _HEAVY_OPS
-            and not subgraphs(node)
-            and self.purity.is_pure(node)
-        )
+        return node.domain == "" and not is_heavy(node) and not subgraphs(node) and self.purity.is_pure(node)
 
     def core_of(self, nodes: Iterable[ir.Node]) -> dict[ir.Node, None]:
         """The nodes that a call must take over: all but constants, and sizes that come from outside."""

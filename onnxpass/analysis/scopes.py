@@ -150,3 +150,12 @@ def _scope_from_name(folder: str) -> Scope:
 def _list_openings(scope: Scope) -> tuple[str, str]:
     paths, classes = ("[" + "".join(f"{name!r}, " for name in names) for names in zip(*scope, strict=True))
     return paths, classes
+
+
+def module_of(node: ir.Node) -> str | None:
+    """The path of the node's innermost module, or None if that is not recorded or cannot be read."""
+    try:
+        scope = scope_of(node)
+    except InputError:
+        return None
+    return scope[-1].path if scope else None

@@ -3,14 +3,18 @@
 import collections
 import fnmatch
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
+
+import onnx_ir as ir
 
 from onnxpass.analysis.modules import Module, kind_of
 from onnxpass.analysis.scopes import MODULE_CALL
-from onnxpass.errors import InputError, nearest
+from onnxpass.errors import InputError, did_you_mean, nearest
 
 AUTO = "auto"
+RANGE = re.compile(r"(\d{1,18})\.\.(\d{1,18})")
+_WORD = re.compile(r"\d+\.\.\d+(?![^.])|[^.]+")
 # For functions made from a file that records no classes.
 _DEFAULT_DOMAIN = "modules"
 
@@ -81,7 +85,7 @@ def _rules(pattern: str) -> Iterator[Callable[[Module], object]]:
             or any(n.endswith("." + pattern) for n in (m.qualified_name, m.path))
         )
     )
-    words = pattern.split(".")
+    words = _WORD.findall(pattern)
     yield lambda m: _ends_with(m.path, words) or _ends_with(m.qualified_name, words)
     yield lambda m: any(name and fnmatch.fnmatchcase(name, pattern) for name in (m.path, m.qualified_name))
 
@@ -89,7 +93,36 @@ def _rules(pattern: str) -> Iterator[Callable[[Module], object]]:
 def _ends_with(dotted: str, patterns: list[str]) -> bool:
     """Match a glob word by word, so that `layers.*` means the layers and not all that is in them."""
     words = dotted.split(".")[-len(patterns) :]
-    return bool(dotted) and len(words) == len(patterns) and all(map(fnmatch.fnmatchcase, words, patterns))
+    return bool(dotted) and len(words) == len(patterns) and all(map(_word_matches, words, patterns))
+
+
+def _word_matches(word: str, pattern: str) -> bool:
+    if bounds := RANGE.fullmatch(pattern):
+        return word.isdecimal() and len(word) < 19 and int(bounds[1]) <= int(word) <= int(bounds[2])
+    return fnmatch.fnmatchcase(word, pattern)
+
+
+def glob_warnings(selectors: Iterable[str]) -> list[str]:
+    """A glob's brackets hold single characters, so `[8-15]` is 5, or something from 8 to 1."""
+    return [
+        f"in {selector!r}, {found[0]} matches one digit; "
+        f"for the numbers from {found[1]} to {found[2]} write {found[1]}..{found[2]}"
+        for selector in selectors
+        for found in re.finditer(r"\[(\d+)-(\d+)\]", selector)
+        if len(found[1] + found[2]) > 2
+    ]
+
+
+def matching_names(patterns: Iterable[str], values: Iterable[ir.Value], what: str) -> set[str]:
+    """The names among these inputs or outputs that the patterns match, exactly or as globs."""
+    names, found = [value.name or "" for value in values], set()
+    for pattern in patterns:
+        matches = [pattern] if pattern in names else [n for n in names if fnmatch.fnmatchcase(n, pattern)]
+        if not matches:
+            hint = did_you_mean(pattern, names) or "; `onnxpass inspect` lists them"
+            raise InputError(f"no {what} matches {pattern!r}{hint}")
+        found.update(matches)
+    return found
 
 
 def _no_match(root: Module, pattern: str) -> str:
@@ -101,7 +134,7 @@ def _no_match(root: Module, pattern: str) -> str:
         name for name, module in zip(names, modules, strict=True) if module.children
     )
     repeated = [f"{name} x{count}" for name, count in repeats.items() if count > 1][:6]
-    parts = [f"no module matches {pattern!r}"]
+    parts = [f"no module matches {pattern!r}", *glob_warnings([pattern])]
     if not any(module.qualified_name for module in modules):
         parts.append("this file records paths but no classes")
     if near:

@@ -61,3 +61,24 @@ def is_known(op_type: str, opset: int) -> bool:
     if not onnx.defs.has(op_type, opset, ""):
         return False
     return bool(onnx.defs.get_schema(op_type, opset).since_version <= NEWEST_VERSIONS[op_type])
+
+
+@functools.cache
+def schema_of(op_type: str, opset: int) -> onnx.defs.OpSchema | None:
+    try:
+        return onnx.defs.get_schema(op_type, opset)
+    except onnx.defs.SchemaError:
+        return None
+
+
+@functools.cache
+def versions_of(op_type: str) -> tuple[int, ...]:
+    """The opsets that changed the op, rising."""
+    opsets = range(1, onnx.defs.onnx_opset_version() + 1)
+    return tuple(opset for opset in opsets if version_at(op_type, opset) == opset)
+
+
+def version_at(op_type: str, opset: int) -> int | None:
+    """The version of the op that an opset selects, if it has the op."""
+    schema = schema_of(op_type, opset)
+    return None if schema is None else int(schema.since_version)

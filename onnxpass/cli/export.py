@@ -23,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--trust-remote-code", action="store_true", help="let the model's Python files run")
     parser.add_argument("--no-optimize", action="store_true", help="run only the passes that are named")
     parser.add_argument("--json", action="store_true", help="print the summary as JSON")
-    add_pass_flags(parser)
+    add_pass_flags(parser, without="--opset")
     add_storage_flags(parser)
     parser.add_argument("--verify", action="store_true", help="write only if the results are PyTorch's")
     add_verify_flags(parser)

@@ -21,16 +21,16 @@ class _AddPass(argparse.Action):
         args.passes = [*args.passes, (self.const, value if self.nargs is None else None)]
 
 
-def add_pass_flags(parser: argparse.ArgumentParser) -> None:
+def add_pass_flags(parser: argparse.ArgumentParser, *, without: str = "") -> None:
     group = parser.add_argument_group(
         "passes", "They run in the order given; `onnxpass passes` lists them all."
     )
     common: dict[str, Any] = {"action": _AddPass, "dest": "passes", "default": []}
     for name, entry in CATALOG.items():
-        if entry.flag:
+        if entry.flag and (flag := entry.flag_for(name)) != without:
             nargs = None if entry.argument else 0
             group.add_argument(
-                f"--{name}", const=name, nargs=nargs, metavar=entry.argument, help=entry.flag, **common
+                flag, const=name, nargs=nargs, metavar=entry.argument, help=entry.flag, **common
             )
     text_help = "passes as text, such as 'to-functions{select=auto,share=exact}', or @FILE"
     group.add_argument(_TEXT, "--pipeline", const=_TEXT, metavar="TEXT", help=text_help, **common)
@@ -56,6 +56,7 @@ def load_files(args: argparse.Namespace) -> None:
 
 
 def build_pipeline(args: argparse.Namespace) -> "Pipeline":
+    from onnxpass.framework.base import traits_of
     from onnxpass.pipeline import registry
     from onnxpass.pipeline.loading import read_pipeline_file
     from onnxpass.pipeline.runner import Pipeline
@@ -64,7 +65,9 @@ def build_pipeline(args: argparse.Namespace) -> "Pipeline":
     load_files(args)
     steps: list[object] = []
     # What a consumer needs must hold of the final model, wherever its flag stands.
-    flags = sorted(args.passes, key=lambda flag: flag[0] == "target")
+    flags = sorted(
+        args.passes, key=lambda flag: flag[0] != _TEXT and traits_of(registry.find(flag[0])).runs_last
+    )
     for name, adjacent in itertools.groupby(flags, key=lambda flag: flag[0]):
         values = [value for _, value in adjacent]
         if name == _TEXT:
@@ -73,10 +76,11 @@ def build_pipeline(args: argparse.Namespace) -> "Pipeline":
             )
             continue
         make: Any = registry.find(name)
-        if name == "target" and len(values) > 1:
-            raise InputError("--target is given twice; run once for each consumer")
+        entry = CATALOG[name]
+        if len(values) > 1 and entry.argument and not entry.takes_lists:
+            raise InputError(f"{entry.flag_for(name)} is given twice; run once for each")
         try:
-            steps += [make(",".join(values))] if CATALOG[name].argument else [make() for _ in values]
+            steps += [make(",".join(values))] if entry.argument else [make() for _ in values]
         except InputError as error:
-            raise InputError(f"--{name}: {error}") from error
+            raise InputError(f"{entry.flag_for(name)}: {error}") from error
     return Pipeline(steps)

@@ -21,7 +21,6 @@ from onnxpass.exporter.inputs.request import Request
 from onnxpass.exporter.program import Destination, ONNXProgram, check_destination
 from onnxpass.exporter.translate.custom_ops import declared_translations
 from onnxpass.exporter.verify.onnx_checker import warn_if_invalid
-from onnxpass.passes.as_plugin import AsPlugin
 from onnxpass.passes.to_functions import ToFunctions
 from onnxpass.pipeline.runner import Pipeline
 
@@ -94,8 +93,9 @@ def export(
         output_axes=output_axes,
         selected={}
         if is_program
-        else selection.select(model, export_modules_as_functions, _plugins(pipeline)),
+        else selection.select(model, export_modules_as_functions, pipeline.declared_goal().plugins),
         opset=_opset(opset_version),
+        names_opset=opset_version is not None,
         custom_opsets=_custom_opsets(custom_opsets or {}),
         translations=declared_translations() | _translations(custom_translation_table or {}),
         training=_mode(training),
@@ -160,11 +160,6 @@ def _example(model: Any, args: Any, kwargs: Any, input_names: Any, output_names:
             args, kwargs = model.example_inputs
         model = model.module()
     return Example(model, args, kwargs, input_names, output_names)
-
-
-def _plugins(pipeline: Pipeline) -> list[AsPlugin]:
-    nested = [plugin for step in pipeline.passes if isinstance(step, Pipeline) for plugin in _plugins(step)]
-    return [step for step in pipeline.passes if isinstance(step, AsPlugin)] + nested
 
 
 def _from_metadata(program: Any, wanted: Any) -> Any:

@@ -5,12 +5,13 @@ import logging
 import onnx_ir as ir
 
 from onnxpass import passes
+from onnxpass.analysis.shapes.inference import opset_of
 from onnxpass.errors import ExportError, one_line
 from onnxpass.exporter.errors import warn
 from onnxpass.exporter.functions.from_markers import form_functions
 from onnxpass.exporter.inputs.request import Request, Traced
 from onnxpass.exporter.translate import naming
-from onnxpass.framework.rollback import restored_on_error
+from onnxpass.framework.traits import Goal, aiming
 
 logger = logging.getLogger(__name__)
 
@@ -40,13 +41,13 @@ def finish(model: ir.Model, request: Request) -> None:
     if request.optimizer is not None:
         logger.info("optimizing")
         try:
-            with restored_on_error(model):
-                _run(request.optimizer, model)
+            _run(request.optimizer, model)
         except Exception as error:
             warn(f"the optimizer failed, so the model is not optimized: {one_line(error)}")
     # Only now, since the optimizer trusts that equal names are equal sizes.
     naming.name_output_axes(model, request.output_axes)
-    _run(request.pipeline, model)
+    with aiming(model, Goal(opset=opset_of(model.graph) if request.names_opset else None)):
+        _run(request.pipeline, model)
 
 
 def _run(step: ir.passes.PassBase, model: ir.Model) -> None:

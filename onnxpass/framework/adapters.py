@@ -11,7 +11,6 @@ import onnx_ir as ir
 
 from onnxpass.errors import InputError
 from onnxpass.framework.base import Pass, Report, Result
-from onnxpass.framework.rollback import restored_on_error
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -53,6 +52,9 @@ def as_pass_class(item: object, name: str | None = None) -> type[ir.passes.PassB
         return item
     if is_rewrite_rule(item):
         return _rule_pass(item, name)
+    if hasattr(item, "as_pass_class"):
+        made: type[Pass] = item.as_pass_class
+        return made
     raise InputError(
         f"{item!r} is not a pass; give a Pass, a function decorated with @passes.as_pass, or a rewrite rule"
     )
@@ -80,8 +82,7 @@ def _rule_pass(rule: Any, name: str | None) -> type[Pass]:
     rules = rule if isinstance(rule, rewriter.RewriteRuleSet) else rewriter.RewriteRuleSet([rule])
 
     def call(self: Pass, model: ir.Model) -> Result[RuleReport]:
-        with restored_on_error(model):
-            count = rules.apply_to_model(model)
+        count = rules.apply_to_model(model)
         return Result(model, count > 0, RuleReport(rewrites=count))
 
     body = {"call": call, "__doc__": summary or "An onnxscript rewrite rule.", "__module__": __name__}

@@ -1,11 +1,18 @@
 """What every pass is made of."""
 
 import dataclasses
-from typing import Generic, TypeVar, dataclass_transform
+from collections.abc import Sequence
+from typing import Any, ClassVar, Generic, TypeVar, dataclass_transform
 
 import onnx_ir as ir
 
+from onnxpass.analysis.selectors import glob_warnings
+from onnxpass.collector import collection_paused
 from onnxpass.framework.options import options_of, read_option
+from onnxpass.framework.rollback import restored_on_error
+from onnxpass.framework.traits import Goal, Traits, canonical
+
+_SHOWN_APART = ("notes", "warnings", "proof", "nodes_before", "nodes_after")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -14,6 +21,11 @@ class Report:
 
     notes: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
+
+    def summary(self) -> dict[str, object]:
+        """The fields that are printed, apart from the notes and the warnings."""
+        names = (field.name for field in dataclasses.fields(self))
+        return {name: getattr(self, name) for name in names if name not in _SHOWN_APART}
 
 
 R = TypeVar("R", bound=Report, covariant=True)
@@ -31,12 +43,51 @@ class Pass(ir.passes.InPlacePass):
     """A pass that changes the model in place.
 
     Each subclass is a frozen dataclass whose fields are its options, and implements `call(model)`.
+    If that raises, the model is put back as it was.
     """
 
-    def __init_subclass__(cls) -> None:
+    __traits__: ClassVar[Traits]
+
+    def __init_subclass__(cls, **traits: bool) -> None:
         super().__init_subclass__()
+        cls.__traits__ = Traits(canonical(cls.__name__), **traits)
         dataclasses.dataclass(frozen=True)(cls)
 
     def __post_init__(self) -> None:
         for name, option in options_of(type(self)).items():
             object.__setattr__(self, name, read_option(option, getattr(self, name)))
+
+    def __call__(self, model_or_result: ir.Model | ir.passes.PassResult, /) -> Any:
+        model = model_or_result if isinstance(model_or_result, ir.Model) else model_or_result.model
+        with collection_paused(), restored_on_error(model):
+            result = super().__call__(model)
+        selectors = (
+            getattr(self, name)
+            for name, option in options_of(type(self)).items()
+            if option.reader.names_parts
+        )
+        if isinstance(result, Result) and (
+            more := [line for texts in selectors for line in glob_warnings(texts)]
+        ):
+            result.report = dataclasses.replace(result.report, warnings=(*result.report.warnings, *more))
+        return result
+
+    def declared_goal(self) -> Goal:
+        """What the pass, with these options, makes of a model."""
+        return Goal()
+
+    def calibrated(self, keep: Sequence[str]) -> "Pass | None":
+        """The pass with these places kept in float32 too, or None if it has no use for calibration."""
+        return None
+
+
+def traits_of(step: object) -> Traits:
+    """Of a pass or its class. Another library's pass declares none."""
+    return getattr(step, "__traits__", None) or Traits(
+        canonical(getattr(step, "__name__", type(step).__name__))
+    )
+
+
+def declared_goal(step: object) -> Goal:
+    goal: Goal = getattr(step, "declared_goal", Goal)()
+    return goal

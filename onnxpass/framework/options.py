@@ -18,6 +18,9 @@ class Reader(NamedTuple):
     label: str
     read: Callable[[Any], object]
     takes_objects: bool = False  # Pipeline text may then name an object from a loaded file.
+    names_parts: bool = (
+        False  # Its entries name modules, tensors or axes, which one model of several may lack.
+    )
 
 
 class Option(NamedTuple):
@@ -57,7 +60,15 @@ def read_selectors(value: object) -> tuple[str, ...]:
 
 
 Size = Annotated[int, Reader("size", parse_size)]
-Selectors = Annotated[str | type | Iterable[str | type], Reader("selectors", read_selectors)]
+Selectors = Annotated[
+    str | type | Iterable[str | type], Reader("selectors", read_selectors, names_parts=True)
+]
+PortNames = Annotated[
+    str | Iterable[str],
+    Reader("list of text", lambda v: tuple(map(_read_text, read_list(v))), names_parts=True),
+]
+# Marks a mapping whose keys name inputs, outputs or axes.
+NAMES_PARTS = object()
 
 
 @functools.cache
@@ -100,7 +111,8 @@ def read_option(option: Option, value: object) -> object:
 def reader_for(hint: Any) -> Reader:
     origin, arguments = typing.get_origin(hint), typing.get_args(hint)
     if origin is Annotated:
-        return next((a for a in arguments if isinstance(a, Reader)), None) or reader_for(arguments[0])
+        reader = next((a for a in arguments if isinstance(a, Reader)), None) or reader_for(arguments[0])
+        return reader._replace(names_parts=True) if NAMES_PARTS in arguments else reader
     if origin is Literal:
         choices = {str(choice).lower(): choice for choice in arguments}
         return Reader(

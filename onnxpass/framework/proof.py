@@ -8,10 +8,8 @@ import onnx_ir as ir
 
 from onnxpass.analysis.graphs import all_graphs, check_limits, sorted_nodes
 from onnxpass.analysis.numbering import Numbering, UnsortedGraph
-from onnxpass.collector import collection_paused
 from onnxpass.errors import PassError
 from onnxpass.framework.base import Report
-from onnxpass.framework.rollback import restored_on_error
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,20 +27,19 @@ class ProvedReport(Report):
 
 @contextlib.contextmanager
 def proved(model: ir.Model) -> Iterator[Proof]:
-    """Run a block on the sorted model. Unless it then provably computes the same, restore it and raise."""
+    """Run a block on the sorted model. Unless it then provably computes the same, raise."""
     check_limits(model)
-    with collection_paused(), restored_on_error(model):
-        numbering = Numbering()
-        try:
-            before = numbering.meaning(model)
-        except UnsortedGraph:
-            for graph in list(all_graphs(model)):
-                graph.extend(sorted_nodes(graph))
-            before = numbering.meaning(model)
-        yield Proof(len(before.outputs), before.nodes)
-        try:
-            fault = numbering.difference(before, numbering.meaning(model))
-        except UnsortedGraph as error:
-            fault = str(error)
-        if fault:
-            raise PassError(f"the proof failed: {fault}; the model is unchanged, please report this as a bug")
+    numbering = Numbering()
+    try:
+        before = numbering.meaning(model)
+    except UnsortedGraph:
+        for graph in list(all_graphs(model)):
+            graph.extend(sorted_nodes(graph))
+        before = numbering.meaning(model)
+    yield Proof(len(before.outputs), before.nodes)
+    try:
+        fault = numbering.difference(before, numbering.meaning(model))
+    except UnsortedGraph as error:
+        fault = str(error)
+    if fault:
+        raise PassError(f"the proof failed: {fault}; the model is unchanged, please report this as a bug")

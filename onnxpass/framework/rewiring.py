@@ -28,6 +28,13 @@ def set_inputs(node: ir.Node, values: Iterable[ir.Value | None]) -> None:
             value._add_usage(node, index)
 
 
+def set_outputs(node: ir.Node, values: Iterable[ir.Value]) -> None:
+    """onnx-ir can only cut outputs off the end, and cannot give one back."""
+    node._outputs = tuple(values)
+    for index, value in enumerate(node._outputs):
+        value._producer, value._index = node, index
+
+
 class Rewiring:
     """Changes operands one at a time. Until `finish`, the `inputs` of a wide node are a list."""
 

@@ -7,15 +7,24 @@ from typing import Any
 import onnx_ir as ir
 
 from onnxpass.analysis.graphs import all_graphs, all_nodes
-from onnxpass.framework.rewiring import set_inputs
+from onnxpass.framework.rewiring import set_inputs, set_outputs
+
+MODEL_FIELDS = (
+    "graph",
+    "ir_version",
+    "producer_name",
+    "producer_version",
+    "domain",
+    "model_version",
+    "doc_string",
+)
 
 
 @contextlib.contextmanager
 def restored_on_error(model: ir.Model) -> Iterator[None]:
     """If the block raises, put the same node and value objects back as they were.
 
-    The block may add, remove, rewire and rename, and replace attributes, types, shapes and tensors. It must
-    not shrink a node's outputs, or edit a Shape, a type or an Attr in place.
+    The block may change anything but the elements of a tensor.
     """
     snapshot = _Snapshot(model)
     try:
@@ -32,7 +41,7 @@ def _refill(mapping: MutableMapping[Any, Any], content: dict[Any, Any]) -> None:
 
 class _Snapshot:
     def __init__(self, model: ir.Model) -> None:
-        self.model, self.main, self.ir_version = model, model.graph, model.ir_version
+        self.model, self.fields = model, {field: getattr(model, field) for field in MODEL_FIELDS}
         self.functions = dict(model.functions)
         self.signatures = [(f, f.identifier(), dict(f.attributes)) for f in model.functions.values()]
         self.graphs = [
@@ -40,26 +49,50 @@ class _Snapshot:
             for g in all_graphs(model)
         ]
         self.tables = [(t, dict(t)) for g, *_ in self.graphs for t in (g.opset_imports, g.metadata_props)]
+        self.tables.append((model.metadata_props, dict(model.metadata_props)))
         self.nodes = [
-            (n, n.op_identifier(), n.name, n.inputs, n.attributes.data.copy(), n.metadata_props.copy())
+            (
+                n,
+                n.op_identifier(),
+                n.name,
+                n.inputs,
+                n.outputs,
+                n.attributes.data.copy(),
+                n.metadata_props.copy(),
+            )
             for _, nodes, *_ in self.graphs
             for n in nodes
         ]
         self.values = [
-            (v, v.name, v.type, v.shape, v.const_value, v.doc_string, v.metadata_props.copy())
+            (
+                v,
+                v.name,
+                v.type,
+                v.dtype,
+                v.shape,
+                v.shape and v.shape.dims,
+                v.const_value,
+                v.doc_string,
+                v.metadata_props.copy(),
+            )
             for _, nodes, inputs, _, initializers in self.graphs
             for v in (*inputs, *initializers, *(output for n in nodes for output in n.outputs))
         ]
 
     def restore(self) -> None:
         self._take_apart()
-        for value, name, kind, shape, tensor, doc_string, metadata in self.values:
+        for value, name, kind, dtype, shape, dims, tensor, doc_string, metadata in self.values:
+            if kind is not None and dtype is not None and kind.dtype != dtype:
+                kind.dtype = dtype
+            if shape and dims and shape.dims != dims:
+                shape = ir.Shape(dims)
             value.type, value.shape, value.const_value, value.name = kind, shape, tensor, name
             value.doc_string = doc_string
             _refill(value.metadata_props, metadata)
-        for node, identifier, name, inputs, attributes, metadata in self.nodes:
+        for node, identifier, name, inputs, results, attributes, metadata in self.nodes:
             (node.domain, node.op_type, node.overload), node.name = identifier, name
             set_inputs(node, inputs)
+            set_outputs(node, results)
             _refill(node.attributes, attributes)
             _refill(node.metadata_props, metadata)
         for graph, nodes, graph_inputs, outputs, initializers in self.graphs:
@@ -73,7 +106,8 @@ class _Snapshot:
             function.domain, function.name, function.overload = identifier
             _refill(function.attributes, attributes)
         _refill(self.model.functions, self.functions)
-        self.model.graph, self.model.ir_version = self.main, self.ir_version
+        for field, content in self.fields.items():
+            setattr(self.model, field, content)
 
     def _take_apart(self) -> None:
         """Empty every graph, old or new, and forget the uses that new nodes make of old values."""

@@ -1,52 +1,160 @@
-"""Raising a model's opset where that changes the meaning of no node."""
+"""Taking a model to another opset, each node one version of its op at a time.
 
-from collections.abc import Iterable
+The nodes are visited in running order, with shapes known. A node carries the opset that it is written for
+until it has arrived, so a step can add nodes in the form that is easiest, and these then travel too.
+"""
+
+from collections import Counter
+from collections.abc import Mapping
 
 import onnx
 import onnx_ir as ir
 
-from onnxpass.analysis.graphs import nested_nodes
-from onnxpass.analysis.shapes.schemas import schema_of
+from onnxpass.analysis.graphs import all_nodes, describe, nested_nodes, root_graphs
+from onnxpass.analysis.scopes import module_of
+from onnxpass.analysis.shapes.facts import UnknownError
+from onnxpass.analysis.shapes.inference import opset_of
+from onnxpass.analysis.versions import is_known, schema_of, version_at, versions_of
 from onnxpass.errors import PassError
+from onnxpass.opsets.expansions import EXPANSIONS
+from onnxpass.opsets.schemas import NoPathError, default_of, misfit
+from onnxpass.opsets.steps import CHANGES, Change
+from onnxpass.rewrite.driver import Step, run_steps
+from onnxpass.rewrite.rewriter import Rewriter
 
-# Since this opset, new versions of an op have added types and optional attributes, or show in the schema.
-_STABLE_SINCE = 18
-_CHANGED_WITHIN_ITS_SCHEMA = frozenset({"GroupNormalization"})
-
-
-def raise_opset(roots: Iterable[ir.Graph], version: int) -> None:
-    """Make these main graphs or bodies import at least `version` of the standard ops, or raise."""
-    for root in roots:
-        old = root.opset_imports.get("", version)
-        if old < version:
-            ops = {node.op_type for node in nested_nodes(root) if node.domain == ""}
-            if changed := sorted(op for op in ops if not _means_the_same(op, old, version)):
-                raise PassError(
-                    f"opset {version} is needed, but {changed[0]} changed its meaning since opset {old}; "
-                    f"export the model with opset_version={version}"
-                )
-            root.opset_imports[""] = version
+OLDEST_TARGET = 11
+_OPSET_OF_STEPS = 13
 
 
-def schema_version(op_type: str, opset: int) -> int | None:
-    """The opset that last changed this op, if the op exists."""
-    schema = schema_of(op_type, opset)
-    return None if schema is None else int(schema.since_version)
+def newest_opset() -> int:
+    return int(onnx.defs.onnx_opset_version())
 
 
-def _means_the_same(op_type: str, old_opset: int, new_opset: int) -> bool:
-    since = schema_version(op_type, old_opset)
-    if since is None or since == schema_version(op_type, new_opset):
-        return since == schema_version(op_type, new_opset)
-    old, new = (onnx.defs.get_schema(op_type, opset) for opset in (old_opset, new_opset))
-    if old_opset < _STABLE_SINCE or op_type in _CHANGED_WITHIN_ITS_SCHEMA or new.deprecated:
-        return False
-    same_attributes = all(
-        name in new.attributes and new.attributes[name].default_value == attribute.default_value
-        for name, attribute in old.attributes.items()
-    )
-    newly_required = any(a.required and name not in old.attributes for name, a in new.attributes.items())
-    same_operands = [formal.name for formal in old.inputs] == [
-        formal.name for formal in new.inputs[: len(old.inputs)]
+def convert(model: ir.Model, target: int, written_for: Mapping[ir.Node, int] | None = None) -> list[str]:
+    """Bring the main graph and every function to this opset, and return warnings.
+
+    Args:
+        written_for: The nodes that are written for another opset than the graph that holds them.
+
+    Raises:
+        PassError: An op has no path. The model is then half converted, so run this inside a pass.
+    """
+    if not written_for and all(opset_of(root) in (0, target) for root in root_graphs(model)):
+        return []
+    conversion = _Conversion(target, written_for or {})
+    run_steps(model, [conversion], rounds=1)
+    for root in root_graphs(model):
+        if opset_of(root) or root is model.graph:
+            root.opset_imports[""] = target
+    needed = onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", target)], ignore_unknown=True)
+    model.ir_version = max(model.ir_version, needed)
+    return [
+        f"at opset {target}, {count:,} {op_type} {caveat}; the first is {_place(conversion.first[op_type])}"
+        for (op_type, caveat), count in conversion.caveats.items()
     ]
-    return same_attributes and not newly_required and same_operands and new.min_input <= old.min_input
+
+
+def align(model: ir.Model) -> list[str]:
+    """Give the functions the opset of the main graph, as inlining them needs."""
+    return convert(model, opset_of(model.graph) or max(map(opset_of, root_graphs(model))))
+
+
+def raise_to_fit(model: ir.Model, limit: int | None = None) -> list[str]:
+    """Raise the opset as far as the nodes need that are written for a newer one, and no further.
+
+    With a `limit`, such nodes are lowered to it.
+    """
+    written_for = newer_nodes(model)
+    highest = max(*written_for.values(), *map(opset_of, root_graphs(model)), 0)
+    is_standard = any(not node.domain for node in all_nodes(model))
+    return convert(model, min(highest, limit or highest), written_for) if is_standard and highest else []
+
+
+def newer_nodes(model: ir.Model) -> dict[ir.Node, int]:
+    """The nodes that their graph's opset has no place for, each with the first opset that has."""
+    written_for = {}
+    for root in root_graphs(model):
+        opset = opset_of(root) or opset_of(model.graph)
+        for node in nested_nodes(root):
+            if not node.domain and node.op_identifier() not in model.functions and misfit(node, opset):
+                newer = (v for v in versions_of(node.op_type) if v > opset and not misfit(node, v))
+                if version := next(newer, None):
+                    written_for[node] = version
+    return written_for
+
+
+def _place(node: ir.Node) -> str:
+    module = module_of(node)
+    return describe(node) + (f" in {module}" if module else "")
+
+
+class _Conversion(Step):
+    name = "convert-opset"
+
+    def __init__(self, target: int, written_for: Mapping[ir.Node, int]) -> None:
+        self._target, self._written_for = target, written_for
+        self.caveats: Counter[tuple[str, str]] = Counter()
+        self.first: dict[str, ir.Node] = {}
+
+    def start_round(self, rewriter: Rewriter) -> int:
+        rewriter.inference.written_for.update(self._written_for)
+        return 0
+
+    def rewrite(self, rewriter: Rewriter, node: ir.Node) -> bool:
+        opsets = rewriter.inference.written_for
+        opset, op_type = opsets.get(node, rewriter.opset), node.op_type
+        if opset == self._target or node.domain or node.op_identifier() in rewriter.model.functions:
+            return False
+        try:
+            opsets[node] = self._step(rewriter, node, opset)
+        except (NoPathError, UnknownError) as error:
+            why = str(error) or "a type, a rank or an operand of it is unknown before the model runs"
+            function = rewriter.function
+            where = _place(node) + (f" of function {function.name!r}" if function else "")
+            raise PassError(
+                f"{op_type} has no path from opset {opset} to {self._target}: {why} ({where}); "
+                "choose another opset, or export the model for that one"
+            ) from None
+        for added in rewriter.added:
+            opsets.setdefault(added, _OPSET_OF_STEPS)
+        return True
+
+    def _step(self, rewriter: Rewriter, node: ir.Node, opset: int) -> int:
+        """Take the node to its next change of form, or to the target. Return the opset that it is in then."""
+        op_type, target = node.op_type, self._target
+        if max(opset, target) > newest_opset() or version_at(op_type, opset) is None:
+            raise NoPathError(f"onnx {onnx.__version__} does not define it there")
+        low, high = sorted((opset, target))
+        crossed = [version for version in versions_of(op_type) if low < version <= high]
+        for version in crossed if opset < target else reversed(crossed):
+            if not is_known(op_type, version) and (op_type, version) not in CHANGES:
+                raise NoPathError(f"its version {version} is newer than onnxpass knows")
+            if opset > target and version == EXPANSIONS.get(op_type, (0,))[0]:
+                rewriter.inference.written_for[node] = version
+                rewriter.replace(node, EXPANSIONS[op_type][1](rewriter, node))
+                return target
+            change = CHANGES.get((op_type, version), Change())
+            if caveat := (change.up if opset < target else change.down)(rewriter, node):
+                self.caveats[op_type, caveat] += 1
+                self.first.setdefault(op_type, node)
+            if node.op_type != op_type:  # What it became is a plain op, or keeps its place in history.
+                return version if version < OLDEST_TARGET + 1 else _OPSET_OF_STEPS
+            _drop_defaults(
+                rewriter, node, *((version - 1, version) if opset < target else (version, version - 1))
+            )
+        types = [
+            None if value is None else rewriter.fact(value).dtype for value in (*node.inputs, *node.outputs)
+        ]
+        if what := crossed and misfit(node, target, types):
+            raise NoPathError(f"that opset has no place for {what}")
+        return target
+
+
+def _drop_defaults(rewriter: Rewriter, node: ir.Node, old: int, new: int) -> None:
+    """Leave out the attributes that the new version lacks, if they say what it does anyway."""
+    schema = schema_of(node.op_type, new)
+    for name in [name for name in node.attributes if schema and name not in schema.attributes]:
+        default = default_of(node.op_type, old, name)
+        values = rewriter.settings(node, name, default)
+        if all(value == default or (name == "dilations" and set(value) == {1}) for value in values):
+            del node.attributes[name]

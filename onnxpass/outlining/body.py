@@ -13,8 +13,10 @@ from onnxpass.analysis.scopes import CLASSES, FX_NODE, PATHS, relative_scope, sc
 from onnxpass.framework.rewiring import set_inputs
 from onnxpass.outlining import naming
 from onnxpass.outlining.share import Column, Group, Row
+from onnxpass.rewrite.builder import Builder
 from onnxpass.rewrite.copying import Copier
-from onnxpass.rewrite.editing import Names, generalize
+from onnxpass.rewrite.editing import generalize
+from onnxpass.rewrite.names import Names
 
 # These name the first instance's path and parameters, which would be false for the others.
 _ABOUT_ONE_INSTANCE = (PATHS, CLASSES, FX_NODE, "namespace")
@@ -157,13 +159,11 @@ class Body(Copier):
     def _add_node(
         self, op_type: str, inputs: list[ir.Value], attributes: list[ir.Attr], name: str
     ) -> ir.Value:
-        output = ir.Value(name=self._names.fresh(name))
-        node = ir.Node(
-            "", op_type, inputs, attributes, outputs=[output], name=self._node_names.fresh(op_type)
-        )
+        builder = Builder(self._names).into(self._nodes.append)
+        node = builder.node(op_type, *inputs, outputs=[name], **{a.name: a for a in attributes})
+        node.name = self._node_names.fresh(op_type)
         set_scope(node, relative_scope((), self._region.scope))
-        self._nodes.append(node)
-        return output
+        return node.outputs[0]
 
 
 def _in_memory(tensor: ir.TensorProtocol) -> ir.Tensor:  # type: ignore[type-arg]

@@ -14,7 +14,7 @@ from onnxpass.analysis.roles import Role, Roles
 from onnxpass.analysis.scopes import Scope, scope_of
 from onnxpass.outlining.cycles import split_cycles
 from onnxpass.outlining.hoisting import shared_work
-from onnxpass.rewrite.editing import live_nodes
+from onnxpass.rewrite.dead_code import live_nodes
 
 
 class Target(NamedTuple):

@@ -23,7 +23,9 @@ from onnxpass.errors import PassError
 from onnxpass.outlining.body import Body
 from onnxpass.outlining.share import Column, Group, share
 from onnxpass.outlining.wiring import Instance
-from onnxpass.rewrite.editing import Names, detach, remove_dead, replace_values, successor_of
+from onnxpass.rewrite.dead_code import remove_dead
+from onnxpass.rewrite.editing import detach, replace_values, successor_of
+from onnxpass.rewrite.names import Names
 
 # The first in which a function can hold shapes and a node can hold metadata.
 _IR_VERSION = 10

@@ -8,15 +8,22 @@ from onnxpass.passes.catalog import CATALOG
 if TYPE_CHECKING:
     from onnxpass.framework.adapters import as_pass
     from onnxpass.framework.base import Pass, Report, Result
+    from onnxpass.passes.add_outputs import AddOutputs
     from onnxpass.passes.as_plugin import AsPlugin
+    from onnxpass.passes.convert_opset import ConvertOpset
+    from onnxpass.passes.convert_precision import ConvertPrecision
+    from onnxpass.passes.find_blocks import FindBlocks
     from onnxpass.passes.fold_constants import FoldConstants
+    from onnxpass.passes.fuse import Fuse
     from onnxpass.passes.fuse_chains import FuseChains
     from onnxpass.passes.fuse_convolutions import FuseConvolutions
     from onnxpass.passes.infer_shapes import InferShapes
     from onnxpass.passes.inline_functions import InlineFunctions
+    from onnxpass.passes.keep_outputs import KeepOutputs
     from onnxpass.passes.merge_duplicates import MergeDuplicates
     from onnxpass.passes.merge_functions import MergeFunctions
     from onnxpass.passes.optimize import Optimize
+    from onnxpass.passes.quantize import Quantize
     from onnxpass.passes.remove_dead_code import RemoveDeadCode
     from onnxpass.passes.remove_no_ops import RemoveNoOps
     from onnxpass.passes.rename import Rename
@@ -28,16 +35,23 @@ if TYPE_CHECKING:
     from onnxpass.passes.to_functions import ToFunctions
 
 __all__ = [
+    "AddOutputs",
     "AsPlugin",
+    "ConvertOpset",
+    "ConvertPrecision",
+    "FindBlocks",
     "FoldConstants",
+    "Fuse",
     "FuseChains",
     "FuseConvolutions",
     "InferShapes",
     "InlineFunctions",
+    "KeepOutputs",
     "MergeDuplicates",
     "MergeFunctions",
     "Optimize",
     "Pass",
+    "Quantize",
     "RemoveDeadCode",
     "RemoveNoOps",
     "Rename",

@@ -14,6 +14,14 @@ class Entry(NamedTuple):
     module: str
     flag: str | None = None
     argument: str | None = None
+    spelling: str | None = None
+
+    def flag_for(self, name: str) -> str:
+        return self.spelling or f"--{name}"
+
+    @property
+    def takes_lists(self) -> bool:
+        return str(self.argument).endswith(("S", "..."))
 
 
 CATALOG = {
@@ -30,13 +38,26 @@ CATALOG = {
     "fuse-chains": Entry("FuseChains", "fuse_chains"),
     "fuse-convolutions": Entry("FuseConvolutions", "fuse_convolutions"),
     "merge-duplicates": Entry("MergeDuplicates", "merge_duplicates"),
+    "find-blocks": Entry("FindBlocks", "find_blocks", "write scopes for repeated blocks that have none"),
+    "fuse": Entry("Fuse", "fuse", "make single ops of attention, norms, rotary embeddings and Gelu"),
+    "convert-precision": Entry(
+        "ConvertPrecision", "convert_precision", "convert to float16 or bfloat16", "TYPE", "--precision"
+    ),
+    "quantize": Entry("Quantize", "quantize", "store the weights as int8 or int4, in blocks", "TYPE"),
+    "convert-opset": Entry(
+        "ConvertOpset", "convert_opset", "convert to another opset, up or down", "N", "--opset"
+    ),
+    "add-outputs": Entry(
+        "AddOutputs", "add_outputs", "make tensors or modules' results outputs too", "NAMES"
+    ),
+    "keep-outputs": Entry(
+        "KeepOutputs", "keep_outputs", "drop the other outputs, and what only they need", "NAMES"
+    ),
     "set-dims": Entry("SetDims", "set_dims", "give dynamic axes a fixed size", "NAME=SIZE,..."),
     "rename": Entry("Rename", "rename", "rename inputs and outputs", "OLD=NEW,..."),
     "restore-names": Entry("RestoreNames", "restore_names", "name weights after their parameters again"),
     "strip-metadata": Entry("StripMetadata", "strip_metadata", "remove stack traces and other records"),
-    "target": Entry(
-        "Target", "target", "adapt the functions to onnxruntime, tensorrt or openvino", "CONSUMER"
-    ),
+    "target": Entry("Target", "target", "adapt to onnxruntime, genai, tensorrt or openvino", "CONSUMER"),
     "as-plugin": Entry("AsPlugin", "as_plugin"),
     "replace-function": Entry("ReplaceFunction", "replace_function"),
 }

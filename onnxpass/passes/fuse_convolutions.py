@@ -1,5 +1,6 @@
 """Let a convolution do the work of its neighbours: the Pad before it and the BatchNormalization after it."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -9,18 +10,19 @@ from onnxpass.analysis.evaluation.evaluate import deferred
 from onnxpass.analysis.graphs import nested_nodes
 from onnxpass.analysis.shapes.facts import Fact, known
 from onnxpass.framework.base import Pass, Result
-from onnxpass.rewrite.driver import RewriteReport, run_steps
+from onnxpass.rewrite.driver import RewriteReport, RuleStep, run_steps
 from onnxpass.rewrite.layers import fusable_producer
 from onnxpass.rewrite.rewriter import Rewriter
-from onnxpass.rewrite.steps import RuleStep
 from onnxpass.rewrite.values import has_one_reader
 from onnxpass.tensors.files import SparseTensor
+from onnxpass.tensors.layouts import reshaped
+from onnxpass.tensors.recipes import elementwise
 
 _LINEAR = ("Conv", "ConvTranspose", "Gemm")
 _FLOATS = (ir.DataType.FLOAT, ir.DataType.DOUBLE, ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 
 
-class FuseConvolutions(Pass):
+class FuseConvolutions(Pass, built_in=True):
     """Fuse a Pad into the Conv after it, and a BatchNormalization into the Conv or Gemm before it.
 
     The results change by rounding.
@@ -103,30 +105,29 @@ def _batch_norm(rewriter: Rewriter, node: ir.Node) -> bool:
     if factor.shape != (np.prod(spread),) or bias.shape[-1:] not in ((), (1,), factor.shape):
         return False
 
-    def scaled() -> np.ndarray:
-        wide = np.float64 if weight.dtype == ir.DataType.DOUBLE else np.float32
-        product = weight.numpy().reshape(grouped) * factor.astype(wide).reshape(spread)
-        return np.asarray(product.reshape(weight.shape.numpy()), weight.dtype.numpy())
-
+    wide = np.float64 if weight.dtype == ir.DataType.DOUBLE else np.float32
+    factors = ir.Tensor(factor.astype(wide).reshape(spread))
+    scaled = reshaped(
+        elementwise(np.multiply, weight.dtype, reshaped(weight, grouped), factors), weight.shape.numpy()
+    )
     with np.errstate(all="ignore"):
         new_bias = ((bias - mean) * factor + shift).astype(weight.dtype.numpy())
         # In float16 the product can overflow where the two steps did not.
-        if not np.isfinite(new_bias).all() or (weight.dtype.itemsize < 4 and not np.isfinite(scaled()).all()):
+        if not np.isfinite(new_bias).all() or (
+            weight.dtype.itemsize < 4 and not np.isfinite(scaled.numpy()).all()
+        ):
             return False
     stem = str(known(first.inputs[1]).name)
-    new_weight = deferred(scaled, known(op.operands[1]), [weight])
     inputs = [
         first.inputs[0],
-        rewriter.constant(node, new_weight, f"{stem}_fused"),
-        rewriter.constant(
-            node, ir.Tensor(new_bias, weight.dtype), f"{stem.removesuffix('weight')}bias_fused"
-        ),
+        rewriter.constant(deferred(scaled), name=f"{stem}_fused"),
+        rewriter.constant(new_bias, weight.dtype, f"{stem.removesuffix('weight')}bias_fused"),
     ]
-    attributes = [attribute for attribute in first.attributes.values() if attribute.name != "beta"]
-    names = [rewriter.fresh_name(f"{node.outputs[0].name}_fused")]
-    return rewriter.replace(
-        node, rewriter.insert(node, first.op_type, inputs, attributes, names=names, origin=first)
+    attributes = {**first.attributes, "beta": None}
+    fused = rewriter.before(node, first).node(
+        first.op_type, *inputs, outputs=[f"{node.outputs[0].name}_fused"], **attributes
     )
+    return rewriter.replace(node, fused.outputs)
 
 
 def _doubles(fact: Fact | None) -> np.ndarray:
@@ -138,7 +139,7 @@ def _channel_layout(rewriter: Rewriter, node: ir.Node, shape: Sequence[int]) -> 
     op = rewriter.operation(node)
     if node.op_type == "ConvTranspose":
         groups = op.attribute("group", 1)
-        return [groups, shape[0] // groups, shape[1], -1], [groups, 1, shape[1], 1]
+        return [groups, shape[0] // groups, shape[1], math.prod(shape[2:])], [groups, 1, shape[1], 1]
     if node.op_type == "Gemm" and not op.attribute("transB"):
         return list(shape), [1, shape[1]]
-    return [shape[0], -1], [shape[0], 1]
+    return [shape[0], math.prod(shape[1:])], [shape[0], 1]

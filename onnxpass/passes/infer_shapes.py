@@ -6,12 +6,11 @@ from onnxpass.analysis.graphs import all_nodes
 from onnxpass.analysis.shapes.dims import Dim, dim_text
 from onnxpass.analysis.shapes.facts import Fact
 from onnxpass.framework.base import Pass, Result
-from onnxpass.rewrite.driver import RewriteReport, run_steps
+from onnxpass.rewrite.driver import RewriteReport, Step, run_steps
 from onnxpass.rewrite.rewriter import Rewriter
-from onnxpass.rewrite.steps import Step
 
 
-class InferShapes(Pass):
+class InferShapes(Pass, built_in=True):
     """Annotate values with types and shapes, carrying symbolic sizes through shape arithmetic."""
 
     def call(self, model: ir.Model) -> Result[RewriteReport]:
@@ -23,10 +22,10 @@ class Annotate(Step):
 
     def conclude(self, rewriter: Rewriter) -> int:
         nodes = all_nodes(rewriter.model)
-        return sum(_annotate(value, rewriter.fact(value)) for node in nodes for value in node.outputs)
+        return sum(annotate(value, rewriter.fact(value)) for node in nodes for value in node.outputs)
 
 
-def _annotate(value: ir.Value, fact: Fact) -> bool:
+def annotate(value: ir.Value, fact: Fact) -> bool:
     if fact.dtype is None or not value.name:
         return False
     was_typed, declared = value.type is not None, value.shape
@@ -44,7 +43,7 @@ def _annotate(value: ir.Value, fact: Fact) -> bool:
 
 
 def _merged(declared: int | str | None, found: Dim, *, is_output: bool = False) -> int | str | None:
-    """A number that was found wins, and a formula over a stale number. Otherwise the file's word stays."""
+    """The size to declare: an inferred number, else a formula for a stale number, else the old name."""
     if isinstance(found, int):
         return found
     if declared is None or (isinstance(declared, int) and not is_output):

@@ -9,6 +9,7 @@ import onnx_ir as ir
 from onnxpass.framework.base import Pass, Result
 from onnxpass.framework.options import Selectors, read_selectors
 from onnxpass.framework.proof import ProvedReport, proved
+from onnxpass.opsets.conversion import align
 from onnxpass.rewrite.inlining import find_functions, inline
 
 
@@ -19,14 +20,15 @@ class InlineReport(ProvedReport):
     inlined: Mapping[str, int]
 
 
-class InlineFunctions(Pass):
+class InlineFunctions(Pass, built_in=True):
     """Replace calls by their bodies, and remove the functions."""
 
     select: Annotated[Selectors, "names, suffixes or globs of functions; all of them if empty"] = ()
 
     def call(self, model: ir.Model) -> Result[InlineReport]:
+        warnings = tuple(align(model))
         with proved(model) as proof:
             patterns = read_selectors(self.select)
             chosen = find_functions(model, patterns) if patterns else list(model.functions.values())
             inlined = inline(model, chosen)
-        return Result(model, bool(chosen), InlineReport(inlined=inlined, proof=proof))
+        return Result(model, bool(chosen), InlineReport(inlined=inlined, proof=proof, warnings=warnings))

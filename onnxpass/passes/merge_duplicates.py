@@ -9,9 +9,8 @@ from onnxpass.analysis.fingerprints import node_key
 from onnxpass.analysis.graphs import subgraphs
 from onnxpass.analysis.shapes.facts import Fact
 from onnxpass.framework.base import Pass, Result
-from onnxpass.rewrite.driver import RewriteReport, run_steps
+from onnxpass.rewrite.driver import RewriteReport, Step, run_steps
 from onnxpass.rewrite.rewriter import Rewriter
-from onnxpass.rewrite.steps import Step
 from onnxpass.rewrite.values import is_scalar_or_sizes
 from onnxpass.tensors.files import SparseTensor
 
@@ -19,7 +18,7 @@ from onnxpass.tensors.files import SparseTensor
 _KEPT_APART = ("DequantizeLinear", "QuantizeLinear", "Identity")
 
 
-class MergeDuplicates(Pass):
+class MergeDuplicates(Pass, built_in=True):
     """Merge common subexpressions, equal literals, and sizes that are computed in different ways."""
 
     def call(self, model: ir.Model) -> Result[RewriteReport]:
@@ -32,11 +31,12 @@ class Duplicates(Step):
     def start_round(self, rewriter: Rewriter) -> int:
         self._nodes: dict[Hashable, ir.Node] = {}
         self._sizes: dict[tuple[ir.Graph | None, Fact], ir.Value] = {}
+        self._literals: dict[Hashable, ir.Value] = {}
         self._keys: dict[ir.Value, Hashable] = {}
         self._from_inputs: set[ir.Value] = set()
         for value in rewriter.model.graph.initializers.values():
             if _literal_in(rewriter, value) is not None:
-                rewriter.share_literal(value)
+                rewriter.offer_initializer(value)
         return 0
 
     def rewrite(self, rewriter: Rewriter, node: ir.Node) -> bool:
@@ -53,14 +53,16 @@ class Duplicates(Step):
             return False
         if node.graph is rewriter.model.graph:
             return rewriter.replace_by_constants(node, [tensor], [value.name or "constant"])
-        first = rewriter.share_literal(value) if is_scalar_or_sizes(tensor) else value
+        key = (node.graph, tensor_key(tensor) if is_scalar_or_sizes(tensor) else value)
+        if not rewriter.pruner.is_alive(first := self._literals.setdefault(key, value)):
+            first = self._literals[key] = value
         return first is not value and rewriter.replace(node, [first])
 
     def _merge_node(self, rewriter: Rewriter, node: ir.Node) -> bool:
         operands = tuple(self._key_of(rewriter, value) for value in node.inputs)
         key = (node.graph, node_key(node), operands)
         first = self._nodes.setdefault(key, node)
-        if first in rewriter.removed:
+        if first in rewriter.pruner.removed:
             first = self._nodes[key] = node
         return first is not node and rewriter.replace(node, first.outputs)
 
@@ -75,7 +77,7 @@ class Duplicates(Step):
         if len(node.outputs) != 1 or (fact := rewriter.fact(node.outputs[0])).items is None or node.domain:
             return False
         key = (node.graph, fact)
-        if (first := self._sizes.get(key)) is not None and rewriter.is_alive(first):
+        if (first := self._sizes.get(key)) is not None and rewriter.pruner.is_alive(first):
             return first is not node.outputs[0] and rewriter.replace(node, [first])
         operands = [value for value in node.inputs if value is not None]
         if all(v in self._from_inputs or v.is_graph_input() or rewriter.fact(v).tensor for v in operands):

@@ -19,7 +19,7 @@ class MergeReport(ProvedReport):
     merged: Mapping[str, str]
 
 
-class MergeFunctions(Pass):
+class MergeFunctions(Pass, built_in=True):
     """Merge functions whose bodies are equal. Pinned functions keep their own names."""
 
     def call(self, model: ir.Model) -> Result[MergeReport]:

@@ -1,10 +1,15 @@
 """The optimizer: the small passes, run together on one worklist."""
 
-from typing import Annotated
+import dataclasses
+from typing import Annotated, Any
 
 import onnx_ir as ir
 
+from onnxpass.errors import InputError
 from onnxpass.framework.base import Pass, Result
+from onnxpass.framework.options import Reader, read_list
+from onnxpass.framework.traits import Goal, goal_of
+from onnxpass.opsets.conversion import raise_to_fit
 from onnxpass.passes.fold_constants import DEFAULT_MAX_GROWTH, FoldReport, MaxGrowth, run_with_folding
 from onnxpass.passes.fuse_chains import Chains
 from onnxpass.passes.fuse_convolutions import Convolutions
@@ -12,15 +17,32 @@ from onnxpass.passes.infer_shapes import Annotate
 from onnxpass.passes.merge_duplicates import Duplicates
 from onnxpass.passes.remove_dead_code import DeadCode
 from onnxpass.passes.remove_no_ops import NoOps
+from onnxpass.rewrite.rules import UserRule
 
 
-class Optimize(Pass):
+def _read_rules(value: Any) -> tuple[UserRule, ...]:
+    rules = (value,) if isinstance(value, UserRule) else tuple(read_list(value))
+    for rule in (rule for rule in rules if not isinstance(rule, UserRule)):
+        raise InputError(f"{rule!r} is no rule; decorate a function with @rewrite.rule, and --load its file")
+    return rules
+
+
+class Optimize(Pass, built_in=True, is_optimizer=True):
     """Fold constants and simplify the graph, keeping its functions and module scopes."""
 
     exact: Annotated[bool, "leave out the fusions into convolutions, which change rounding"] = False
     max_growth: MaxGrowth = DEFAULT_MAX_GROWTH
+    rules: Annotated[
+        Any, Reader("list of rules", _read_rules, takes_objects=True), "your own, from onnxpass.rewrite.rule"
+    ] = ()
+
+    def declared_goal(self) -> Goal:
+        return Goal(runs_users_code=bool(self.rules))
 
     def call(self, model: ir.Model) -> Result[FoldReport]:
         rounding = [] if self.exact else [Convolutions()]
-        after = [Chains(), *rounding, Duplicates(), Annotate()]
-        return run_with_folding(model, self.max_growth, before=[DeadCode(), NoOps()], after=after)
+        after = [*(rule.step() for rule in self.rules), Chains(), *rounding, Duplicates(), Annotate()]
+        result = run_with_folding(model, self.max_growth, before=[DeadCode(), NoOps()], after=after)
+        warnings = raise_to_fit(model, goal_of(model).opset) if self.rules else []
+        result.report = dataclasses.replace(result.report, warnings=(*result.report.warnings, *warnings))
+        return result

@@ -7,14 +7,13 @@ import onnx_ir as ir
 
 from onnxpass.analysis.constants import SMALL_ELEMENTS, constant_value
 from onnxpass.analysis.graphs import all_nodes
-from onnxpass.analysis.ops import is_random
+from onnxpass.analysis.ops import VIEWS, is_random
 from onnxpass.analysis.shapes.facts import known
-from onnxpass.analysis.shapes.layout import VIEWS, cuts_of, permutation_of
+from onnxpass.analysis.shapes.layout import cuts_of, permutation_of
 from onnxpass.framework.base import Pass, Result
-from onnxpass.rewrite.driver import RewriteReport, run_steps
+from onnxpass.rewrite.driver import RewriteReport, RuleStep, run_steps
 from onnxpass.rewrite.layers import role_of
 from onnxpass.rewrite.rewriter import Rewriter
-from onnxpass.rewrite.steps import RuleStep
 from onnxpass.rewrite.values import is_needed
 
 # For each op, the operand that changes nothing, and the positions in which it may stand.
@@ -29,7 +28,7 @@ _NEUTRAL = {
 }
 
 
-class RemoveNoOps(Pass):
+class RemoveNoOps(Pass, built_in=True):
     """Remove identities, and casts, reshapes, slices and arithmetic that provably change nothing."""
 
     def call(self, model: ir.Model) -> Result[RewriteReport]:

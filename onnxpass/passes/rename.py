@@ -9,7 +9,9 @@ import onnx_ir as ir
 
 from onnxpass.errors import InputError, did_you_mean
 from onnxpass.framework.base import Pass, Report, Result
-from onnxpass.rewrite.editing import rename_values
+from onnxpass.framework.options import NAMES_PARTS
+from onnxpass.framework.traits import Goal
+from onnxpass.rewrite.names import rename_values
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -17,10 +19,13 @@ class RenameReport(Report):
     renamed: int
 
 
-class Rename(Pass):
+class Rename(Pass, built_in=True):
     """Rename inputs and outputs, all at once, so that two can swap their names."""
 
-    names: Annotated[Mapping[str, str], "the new name for each old one"]
+    names: Annotated[Mapping[str, str], NAMES_PARTS, "the new name for each old one"]
+
+    def declared_goal(self) -> Goal:
+        return Goal(changes_interface=True)
 
     def call(self, model: ir.Model) -> Result[RenameReport]:
         graph = model.graph

@@ -11,14 +11,17 @@ from onnxpass.analysis.calls import referenced_names
 from onnxpass.analysis.fingerprints import graph_key
 from onnxpass.analysis.graphs import called_functions, callees_first, nested_nodes, root_graphs
 from onnxpass.analysis.scopes import scope_of, set_scope
+from onnxpass.analysis.shapes.inference import opset_of
 from onnxpass.errors import InputError, did_you_mean
 from onnxpass.framework.adapters import is_script_function
 from onnxpass.framework.base import Pass, Report, Result
 from onnxpass.framework.options import Reader
-from onnxpass.framework.rollback import restored_on_error
-from onnxpass.opsets.conversion import raise_opset
+from onnxpass.framework.traits import goal_of
+from onnxpass.opsets.conversion import convert, raise_to_fit
+from onnxpass.rewrite.dead_code import remove_uncalled
 from onnxpass.rewrite.editing import detach, successor_of
 from onnxpass.rewrite.inlining import find_functions, inline
+from onnxpass.rewrite.scripts import add_script_function, import_domains
 
 _UNPROVED = "nothing proves that the new body computes the same; check it with --verify"
 
@@ -34,7 +37,7 @@ class ReplaceReport(Report):
     replaced: tuple[str, ...]
 
 
-class ReplaceFunction(Pass):
+class ReplaceFunction(Pass, built_in=True):
     """Swap a function's body for an onnxscript function or a single op."""
 
     name: Annotated[str, "the function: a name, a suffix or a glob"]
@@ -54,17 +57,26 @@ class ReplaceFunction(Pass):
     def call(self, model: ir.Model) -> Result[ReplaceReport]:
         functions = find_functions(model, [self.name])
         read_before = {function: referenced_names(function) for function in functions}
-        with restored_on_error(model):
-            called_before, bodies_before = called_functions(model), [graph_key(f.graph) for f in functions]
-            helpers = [] if isinstance(self.with_, str) else _add_script_functions(model, self.with_)
-            identifier = helpers[-1].identifier() if helpers else _import_op(model, self.with_)
-            for function in functions:
-                self._replace_body(function, identifier, model)
-            inline(model, helpers)
-            while orphans := (called_before - called_functions(model)) & model.functions.keys():
-                for orphan in orphans:
-                    del model.functions[orphan]
-            callees_first(model)
+        called_before, bodies_before = called_functions(model), [graph_key(f.graph) for f in functions]
+        if isinstance(self.with_, str):
+            helpers, identifier = [], _import_op(model, self.with_)
+        else:
+            helpers, identifier = (
+                add_script_function(model, self.with_),
+                (self.with_.opset.domain, self.with_.name, ""),
+            )
+            if identifier not in [helper.identifier() for helper in helpers]:
+                raise InputError(
+                    f"the model already has a function {identifier[1]!r}; rename the onnxscript one"
+                )
+            for helper in helpers:
+                import_domains(model, helper)
+            raise_to_fit(model, goal_of(model).opset)
+        for function in functions:
+            self._replace_body(function, identifier, model)
+        inline(model, helpers)
+        remove_uncalled(model, called_before, pinned_too=True)
+        callees_first(model)
         warnings = tuple(
             f"the calls of {function.name} set {name}, which the new body does not read; "
             f"pass it on with attributes=[NAME=@{name}]"
@@ -155,23 +167,11 @@ def _import_op(model: ir.Model, text: str) -> ir.OperatorIdentifier:
             hint = did_you_mean(name, (s.name for s in schemas)) or "; write domain.Name, or --load its file"
             raise InputError(f"{text!r} is neither a standard op nor a loaded onnxscript function{hint}")
         domain = ""
-        raise_opset(root_graphs(model), min(versions))
+        if (limit := goal_of(model).opset or min(versions)) < min(versions):
+            raise InputError(f"{name} needs opset {min(versions)}, and opset {limit} was asked for; raise it")
+        convert(model, max(min(versions), *map(opset_of, root_graphs(model))))
     model.opset_imports.setdefault(domain, 1)
     return domain, name, ""
-
-
-def _add_script_functions(model: ir.Model, script: Any) -> list[ir.Function]:
-    """Add the function, after those that it calls, at one opset with the model."""
-    scripts = [*script.function_ir.get_called_functions().values(), script]
-    functions = [ir.serde.deserialize_function(each.to_function_proto()) for each in scripts]
-    for function in functions:
-        if function.identifier() in model.functions:
-            raise InputError(f"the model already has a function {function.name!r}; rename the onnxscript one")
-        model.functions[function.identifier()] = function
-        for domain, version in {function.domain: 1, **function.opset_imports}.items():
-            model.opset_imports.setdefault(domain, version)
-    raise_opset(root_graphs(model), max(root.opset_imports.get("", 1) for root in root_graphs(model)))
-    return functions
 
 
 def _attribute_types(function: ir.Function) -> dict[str, ir.AttributeType]:

@@ -10,7 +10,7 @@ from onnxpass.analysis.graphs import nested_graphs
 from onnxpass.analysis.parameters import parameter_name
 from onnxpass.analysis.scopes import FX_NODE, scope_of
 from onnxpass.framework.base import Pass, Report, Result
-from onnxpass.rewrite.editing import Names
+from onnxpass.rewrite.names import Names
 from onnxpass.rewrite.values import is_scalar_or_sizes
 
 # What the dynamo and the TorchScript exporter call a value that has no name of its own.
@@ -31,7 +31,7 @@ class RestoreNamesReport(Report):
     unnamed: int
 
 
-class RestoreNames(Pass):
+class RestoreNames(Pass, built_in=True):
     """Name weights such as `val_90` after their PyTorch parameters. A transposed weight stays transposed."""
 
     def call(self, model: ir.Model) -> Result[RestoreNamesReport]:

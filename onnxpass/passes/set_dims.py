@@ -10,7 +10,8 @@ import onnx_ir as ir
 from onnxpass.analysis.shapes.axes import FIXED_DIMS, axis_names, fixed_dims, read_position
 from onnxpass.errors import InputError, did_you_mean
 from onnxpass.framework.base import Pass, Report, Result
-from onnxpass.framework.rollback import restored_on_error
+from onnxpass.framework.options import NAMES_PARTS
+from onnxpass.framework.traits import Goal
 from onnxpass.passes.infer_shapes import InferShapes
 
 _Axis = tuple[ir.Value, int]
@@ -22,22 +23,22 @@ class SetDimsReport(Report):
     still_dynamic: tuple[str, ...]
 
 
-class SetDims(Pass):
+class SetDims(Pass, built_in=True):
     """Give dynamic axes of the inputs a fixed size, and infer the shapes that follow."""
 
-    dims: Annotated[Mapping[str, int], "sizes by axis name, or by position as INPUT[AXIS]"]
+    dims: Annotated[Mapping[str, int], NAMES_PARTS, "sizes by axis name, or by position as INPUT[AXIS]"]
+
+    def declared_goal(self) -> Goal:
+        return Goal(changes_interface=True)
 
     def call(self, model: ir.Model) -> Result[SetDimsReport]:
         sizes, inputs = self._sizes(model), model.graph.inputs
         named = {name: self.dims[name] for name in axis_names(inputs) if name in self.dims}
         if sizes:
-            with restored_on_error(model):
-                _fix(sizes)
-                InferShapes()(model)
-                # Where inference cannot see through an op, an output's own word for its size decides.
-                _fix(
-                    {axis: size for name, size in named.items() for axis in _named(model.graph.outputs, name)}
-                )
+            _fix(sizes)
+            InferShapes().call(model)
+            # Where inference cannot see through an op, an output's own word for its size decides.
+            _fix({axis: size for name, size in named.items() for axis in _named(model.graph.outputs, name)})
         if named:
             model.metadata_props[FIXED_DIMS] = json.dumps(fixed_dims(model) | named, sort_keys=True)
         report = SetDimsReport(axes_fixed=len(sizes), still_dynamic=_dynamic_axes(model))

@@ -19,7 +19,7 @@ class StripMetadataReport(Report):
     bytes_removed: int
 
 
-class StripMetadata(Pass):
+class StripMetadata(Pass, built_in=True):
     """Remove the metadata and doc strings inside the model. Its own, which applications read, stay."""
 
     keep_scopes: Annotated[bool, "keep each node's module, which to-functions needs"] = False

@@ -41,7 +41,7 @@ class ToFunctionsReport(ProvedReport):
     splits: Mapping[str, int]
 
 
-class ToFunctions(Pass):
+class ToFunctions(Pass, built_in=True, before_optimizer=True):
     """Turn modules into calls to shared functions."""
 
     select: Annotated[Selectors, "classes, paths or globs, each with an optional =NewName, or auto"]

@@ -7,10 +7,12 @@ import onnx_ir as ir
 
 from onnxpass.errors import InputError, did_you_mean, one_line
 from onnxpass.framework.options import Option, options_of, read_option
+from onnxpass.framework.traits import canonical
 from onnxpass.pipeline import registry
 from onnxpass.pipeline.text import Invocation, Source, format_invocation
 
 _SETTINGS = "_onnxpass_settings"
+_UNPRINTABLE = "<with options that text cannot hold>"
 
 
 def build_pass(invocation: Invocation, source: Source) -> ir.passes.PassBase:
@@ -32,14 +34,14 @@ def read_arguments(
     invocation: Invocation, options: Mapping[str, Option], source: Source
 ) -> dict[str, object]:
     """The options' values. One without a key is the first option's, or continues the list before it."""
-    by_key = {registry.canonical(name): option for name, option in options.items()}
+    by_key = {canonical(name): option for name, option in options.items()}
     given: dict[str, tuple[int, list[str], bool]] = {}
     option = next(iter(options.values()), None)
     takes_any_key = len(options) == 1 and option is not None and option.reader.label.endswith("pairs")
     for argument in invocation.arguments:
         words = argument.value if isinstance(argument.value, list) else [argument.value]
-        if argument.key is not None and registry.canonical(argument.key) in by_key:
-            option = by_key[registry.canonical(argument.key)]
+        if argument.key is not None and canonical(argument.key) in by_key:
+            option = by_key[canonical(argument.key)]
             if option.name in given:
                 raise source.error(argument.position, f"option {argument.key} is given twice; keep one")
         elif argument.key is not None and takes_any_key:
@@ -57,8 +59,10 @@ def read_arguments(
         if option.name in given:
             position, words, is_list = given[option.name]
             value: object = words if is_list else words[0]
-            if option.reader.takes_objects and not is_list:
-                value = registry.named_objects.get(words[0], value)
+            if option.reader.takes_objects:
+                by_name = registry.named_objects
+                objects = [by_name.get(word) or by_name.get(word.replace("-", "_")) or word for word in words]
+                value = objects if is_list else objects[0]
             try:
                 settings[option.name] = read_option(option, value)
             except InputError as error:
@@ -71,16 +75,39 @@ def read_arguments(
     return settings
 
 
-def text_of(step: ir.passes.PassBase) -> str:
-    """The pass as pipeline text, with only the options that are not at their defaults."""
-    changed = {}
+def register(step: ir.passes.PassBase) -> tuple[str, str]:
+    """Make the pass, and the objects in its options, known by name. Return its name and its text.
+
+    The text has only the options that are not at their defaults. If text cannot say what the pass is, it
+    gets an ending that does not parse, so that it cannot be taken for another pass.
+    """
+    name, changed = registry.register(type(step)), {}
     for option in options_of(type(step)).values():
         value = getattr(step, _SETTINGS, {}).get(option.name, getattr(step, option.name, option.default))
-        if value != option.default and value is not None:
-            changed[option.key] = value
-            if option.reader.takes_objects and hasattr(value, "name"):
-                registry.named_objects[value.name] = value
-    return format_invocation(registry.name_of(type(step)), changed)
+        if value is not None and not _is_equal(value, option.default):
+            changed[option.key] = _by_name(value) if option.reader.takes_objects else value
+    text = format_invocation(name, changed)
+    return name, text if hasattr(step, _SETTINGS) or _parses_back(text, step) else text + _UNPRINTABLE
+
+
+def _by_name(value: object) -> object:
+    if isinstance(value, tuple):
+        return [_by_name(item) for item in value]
+    return value if isinstance(value, str) else registry.register_object(value)
+
+
+def _parses_back(text: str, step: ir.passes.PassBase) -> bool:
+    try:
+        (invocation,) = (source := Source(text)).parse()
+        again = vars(build_pass(invocation, source))
+    except (InputError, ValueError):
+        return False
+    return all(key in again and _is_equal(again[key], value) for key, value in vars(step).items())
+
+
+def _is_equal(a: object, b: object) -> bool:
+    """An array's `==` gives no single answer."""
+    return a is b or (a == b) is True
 
 
 def _no_such_option(invocation: Invocation, key: str, options: Iterable[Option]) -> str:

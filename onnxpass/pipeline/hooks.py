@@ -5,14 +5,13 @@ from typing import TYPE_CHECKING
 
 import onnx_ir as ir
 
+from onnxpass.framework.traits import Goal
 from onnxpass.pipeline.runner import Hook, Step
 from onnxpass.storage import save
 from onnxpass.verifier.settings import Settings
 
 if TYPE_CHECKING:
     from onnxpass.verifier import Verification
-
-_CHANGE_THE_INTERFACE = frozenset({"rename", "set-dims"})
 
 
 class Trail(Hook):
@@ -25,7 +24,7 @@ class Trail(Hook):
     def before(self, name: str, text: str) -> None:
         self.texts.append(text)
 
-    def after(self, step: Step, model: ir.Model) -> None:
+    def after(self, step: Step, model: ir.Model, goal: Goal) -> None:
         self.steps.append(step)
 
 
@@ -35,7 +34,7 @@ class Dump(Hook):
     def __init__(self, folder: Path) -> None:
         self._folder, self._count = folder, 0
 
-    def after(self, step: Step, model: ir.Model) -> None:
+    def after(self, step: Step, model: ir.Model, goal: Goal) -> None:
         self._count += 1
         save(model, self._folder / f"{self._count:02}-{step.name}.onnx")
 
@@ -51,11 +50,14 @@ class Verifier(Hook):
         from onnxpass.verifier import Baseline
 
         self.baseline, self._after_each, self._ports = Baseline(source, settings), after_each, Ports(model)
+        self._settings, self._goals = settings, list[Goal]()
         self.verification: Verification | None = None
         self.culprit: str | None = None
 
-    def after(self, step: Step, model: ir.Model) -> None:
-        if step.name in _CHANGE_THE_INTERFACE:
+    def after(self, step: Step, model: ir.Model, goal: Goal) -> None:
+        self._goals.append(goal)
+        self.baseline.settings = self._settings.allowing(*Goal.of_all(self._goals).loss)
+        if goal.changes_interface:
             self._ports.follow(model)
         if self._after_each:  # Also if the pass says that it changed nothing: it may be wrong about that too.
             self._check(model, step.text)

@@ -10,22 +10,28 @@ from pathlib import Path
 
 import onnx_ir as ir
 
+from onnxpass.analysis.ops import count_declarations
 from onnxpass.errors import InputError, one_line
 from onnxpass.framework.adapters import as_pass_class, is_rewrite_rule, is_script_function
 from onnxpass.pipeline import registry
+from onnxpass.rewrite.rules import UserRule
 
 _MAX_PIPELINE_BYTES = 1 << 20
 
 
 def load_passes(path: Path) -> None:
     """Run a Python file, and register the passes, rewrite rules and onnxscript functions at its top level."""
+    declared = count_declarations()
     module = _run(path)
-    found = False
+    found = count_declarations() > declared
     for name, item in vars(module).items():
         if name.startswith("_") or (isinstance(item, type) and item.__module__ != module.__name__):
             continue
         if is_script_function(item):
             registry.named_objects[name] = item
+        elif isinstance(item, UserRule):
+            registry.named_objects[name] = item
+            registry.add(item.as_pass_class, name)
         elif is_rewrite_rule(item) or _is_pass_class(item):
             registry.add(as_pass_class(item, name), name)
         else:

@@ -4,6 +4,7 @@ import dataclasses
 
 from onnxpass.errors import InputError
 from onnxpass.framework.options import Option, options_of
+from onnxpass.framework.traits import canonical
 from onnxpass.passes.catalog import CATALOG
 from onnxpass.pipeline import registry
 from onnxpass.pipeline.text import format_value
@@ -29,7 +30,7 @@ class PassSummary:
 
 def describe_pass(name: str) -> PassSummary:
     pass_class = registry.find(name)
-    name = registry.name_of(pass_class)
+    name = registry.name_of(pass_class) or canonical(name)
     summary = (pass_class.__doc__ or "").strip().split("\n\n")[0]
     entry = CATALOG.get(name)
     return PassSummary(
@@ -37,7 +38,7 @@ def describe_pass(name: str) -> PassSummary:
         registry.origin(name),
         # A dataclass without a docstring is given its signature as one.
         "" if summary.startswith(pass_class.__name__ + "(") else " ".join(summary.split()),
-        f"--{name} {entry.argument or ''}".strip() if entry and entry.flag else None,
+        f"{entry.flag_for(name)} {entry.argument or ''}".strip() if entry and entry.flag else None,
         tuple(map(_describe_option, options_of(pass_class).values())),
     )
 

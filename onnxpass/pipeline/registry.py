@@ -3,9 +3,9 @@
 import functools
 import importlib.metadata
 import inspect
-import re
+import itertools
 import sys
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import Any
 
 import onnx_ir as ir
@@ -13,7 +13,8 @@ import onnx_ir as ir
 from onnxpass import passes
 from onnxpass.errors import InputError, did_you_mean, one_line
 from onnxpass.framework.adapters import as_pass_class
-from onnxpass.framework.base import Pass
+from onnxpass.framework.base import Pass, traits_of
+from onnxpass.framework.traits import canonical
 from onnxpass.passes.catalog import CATALOG
 
 ENTRY_POINTS = "onnxpass.passes"
@@ -26,27 +27,47 @@ _added: dict[str, PassClass] = {}
 named_objects: dict[str, object] = {}
 
 
-def canonical(name: str) -> str:
-    """`FoldConstants`, `fold_constants` and `fold-constants` are one name."""
-    words = re.sub(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", "-", name)
-    return re.sub(r"[\W_]+", "-", words).strip("-").lower()
+def add(pass_class: PassClass, name: str) -> None:
+    """Bind a name that the user chose. It never takes the name of one of ours."""
+    _added[_unreserved(name)] = pass_class
 
 
-def add(pass_class: PassClass, name: str | None = None) -> str:
-    """Make a user's pass known, and return its name. It never takes the name of one of ours."""
-    name = canonical(name or pass_class.__name__) or "pass"
-    if name in CATALOG or name in _ir_passes() or name == "repeat":
-        name = f"my-{name}"
+def register(pass_class: PassClass) -> str:
+    """The name that finds this class, which is a new one if there is none. No name changes its meaning."""
+    if name := name_of(pass_class):
+        return name
+    name = _free_name(_unreserved(traits_of(pass_class).name), {*_added, *_installed()})
     _added[name] = pass_class
     return name
 
 
-def name_of(pass_class: PassClass) -> str:
-    for name, entry in CATALOG.items():
-        if pass_class.__name__ == entry.class_name and pass_class is getattr(passes, entry.class_name):
-            return name
-    known = (name for table in (_added, _ir_passes()) for name, other in table.items() if other is pass_class)
-    return next(known, None) or add(pass_class)
+def register_object(item: Any) -> str:
+    """Likewise for what an option takes by name, such as a rule."""
+    name = next((name for name, other in named_objects.items() if other is item), None)
+    named_objects[name := name or _free_name(item.name, named_objects)] = item
+    return name
+
+
+def name_of(pass_class: PassClass) -> str | None:
+    if (traits := traits_of(pass_class)).built_in:
+        return traits.name
+    return next(
+        (name for table in (_added, _ir_passes()) for name, other in table.items() if other is pass_class),
+        None,
+    )
+
+
+def _unreserved(name: str) -> str:
+    name = canonical(name) or "pass"
+    return f"my-{name}" if name in CATALOG or name in _ir_passes() or name == "repeat" else name
+
+
+def _free_name(name: str, taken: Container[str]) -> str:
+    return next(
+        each
+        for each in itertools.chain([name], (f"{name}-{n}" for n in itertools.count(2)))
+        if each not in taken
+    )
 
 
 def find(name: str) -> PassClass:
@@ -57,9 +78,9 @@ def find(name: str) -> PassClass:
     if found := _added.get(wanted) or _ir_passes().get(wanted):
         return found
     if entry := _installed().get(wanted):
-        return _added[add(_load_installed(entry), wanted)]
+        return _added.setdefault(wanted, _load_installed(entry))
     if defined := [cls for cls in _subclasses(Pass) if _is_users(cls) and canonical(cls.__name__) == wanted]:
-        return _added[add(defined[-1])]
+        return defined[-1]
     if wanted == "repeat":
         raise InputError("repeat is a group, not a pass; write repeat{max=10}(a, b)")
     hint = did_you_mean(wanted, names()) or "; `onnxpass passes` lists them"

@@ -1,21 +1,22 @@
 """Running passes in order, with hooks around each."""
 
+import contextlib
 import dataclasses
-import re
 import time
-import traceback
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TypeAlias
 
 import onnx_ir as ir
 
-from onnxpass.analysis.graphs import all_graphs, count_nodes, nested_nodes, root_graphs, sorted_nodes
-from onnxpass.errors import InputError, OnnxPassError, PassError, one_line
+from onnxpass.analysis.graphs import count_nodes
+from onnxpass.errors import InputError, OnnxPassError, PassError, explain
 from onnxpass.framework.adapters import as_pass_class
-from onnxpass.framework.base import Report, Result
+from onnxpass.framework.base import Report, Result, declared_goal, traits_of
 from onnxpass.framework.options import Option, reader_for
-from onnxpass.pipeline import registry
-from onnxpass.pipeline.building import build_pass, read_arguments, text_of
+from onnxpass.framework.rollback import MODEL_FIELDS
+from onnxpass.framework.traits import Goal, aiming
+from onnxpass.pipeline.building import build_pass, read_arguments, register
+from onnxpass.pipeline.guarantees import guaranteed
 from onnxpass.pipeline.text import Invocation, Source
 
 MAX_ROUNDS = 1000
@@ -45,24 +46,30 @@ class PipelineReport(Report):
 class Hook:
     """Watches a pipeline run. It may raise to stop the run."""
 
+    def prepare(self, step: ir.passes.PassBase, model: ir.Model) -> ir.passes.PassBase:
+        """The pass to run in place of this one."""
+        return step
+
     def before(self, name: str, text: str) -> None:
         """A pass is about to run."""
 
-    def after(self, step: Step, model: ir.Model) -> None:
-        """A pass has run."""
+    def after(self, step: Step, model: ir.Model, goal: Goal) -> None:
+        """A pass with this goal has run."""
 
 
 class Pipeline(ir.passes.InPlacePass):
     """Passes that run in order. `str(pipeline)` is text that parses back to the same pipeline.
 
     Args:
-        passes: Passes, pipeline text, pass classes, onnxscript rewrite rules, or lists of those.
+        passes: Passes, pipeline text, pass classes, rules of ours or of onnxscript, or lists of those.
         repeat: Run them all again while any changes the model, at most this many times in all.
     """
 
     def __init__(self, *passes: _Item, repeat: int = 1) -> None:
         self.repeat = repeat
-        self.passes = tuple(_flatten(passes))
+        # Now, so that printing changes nothing, and a pass's later state is no part of its text.
+        self._texts: list[str] = []
+        self.passes = tuple(map(self._enlist, _flatten(passes)))
         inner_rounds = max((step._rounds for step in self.passes if isinstance(step, Pipeline)), default=1)
         self._rounds: int = repeat * inner_rounds
         if not 1 <= self._rounds <= MAX_ROUNDS:
@@ -70,25 +77,37 @@ class Pipeline(ir.passes.InPlacePass):
                 f"a pass may repeat from 1 to {MAX_ROUNDS} times, not {self._rounds}; change the bound"
             )
 
+    def _enlist(self, step: ir.passes.PassBase) -> ir.passes.PassBase:
+        self._texts.append(str(step) if isinstance(step, Pipeline) else register(step)[1])
+        return step
+
     def __str__(self) -> str:
-        text = ",".join(str(step) if isinstance(step, Pipeline) else text_of(step) for step in self.passes)
+        text = ",".join(self._texts)
         return text if self.repeat == 1 else f"repeat{{max={self.repeat}}}({text})"
 
     def __repr__(self) -> str:
         return f"Pipeline({str(self)!r})"
+
+    def declared_goal(self) -> Goal:
+        return Goal.of_all(map(declared_goal, self.passes))
 
     def call(self, model: ir.Model) -> Result[PipelineReport]:
         return run(self, model)
 
 
 def run(pipeline: Pipeline, model: ir.Model, hooks: Sequence[Hook] = ()) -> Result[PipelineReport]:
+    with aiming(model, pipeline.declared_goal()):
+        return _run_rounds(pipeline, model, hooks)
+
+
+def _run_rounds(pipeline: Pipeline, model: ir.Model, hooks: Sequence[Hook]) -> Result[PipelineReport]:
     steps: list[Step] = []
     warnings: list[str] = []
     for _ in range(pipeline.repeat):
         start = len(steps)
         for step in pipeline.passes:
             if isinstance(step, Pipeline):
-                inner = run(step, model, hooks).report
+                inner = _run_rounds(step, model, hooks).report
                 steps += inner.steps
                 warnings += inner.warnings
             else:
@@ -103,39 +122,36 @@ def run(pipeline: Pipeline, model: ir.Model, hooks: Sequence[Hook] = ()) -> Resu
 
 
 def _run_pass(step: ir.passes.PassBase, model: ir.Model, hooks: Sequence[Hook]) -> Step:
-    name, text = registry.name_of(type(step)), text_of(step)
+    for hook in hooks:
+        step = hook.prepare(step, model)
+    (name, text), goal = register(step), declared_goal(step)
     for hook in hooks:
         hook.before(name, text)
     nodes_before, start = count_nodes(model), time.perf_counter()
+    is_trusted = traits_of(step).built_in and not goal.runs_users_code
     try:
-        result = step(model)
-        if result.model is not model:
-            _take_over(model, result.model)
-        if registry.origin(name) != "onnxpass":
-            _tidy(model)
+        with contextlib.nullcontext(list[str]()) if is_trusted else guaranteed(model) as warnings:
+            result = step(model)
+            if result.model is not model:
+                _take_over(model, result.model)
     except OnnxPassError as error:
         raise type(error)(f"{name}: {error}") from error
     except (Exception, SystemExit) as error:
-        raise PassError(f"pass {name} failed: {_explain(error)}") from error
+        is_frozen = isinstance(error, dataclasses.FrozenInstanceError)
+        hint = "; a Pass is frozen, so keep state in local variables" * is_frozen
+        raise PassError(f"pass {name} failed: {explain(error)}{hint}") from error
     report = result.report if isinstance(result, Result) else Report()
+    report = dataclasses.replace(report, warnings=(*report.warnings, *warnings)) if warnings else report
     seconds = time.perf_counter() - start
     record = Step(name, text, seconds, nodes_before, count_nodes(model), bool(result.modified), report)
     for hook in hooks:
-        hook.after(record, model)
+        hook.after(record, model, goal)
     return record
 
 
 def _take_over(model: ir.Model, new: ir.Model) -> None:
     """Move a functional pass's result into the caller's model, so that a pipeline always works in place."""
-    for field in (
-        "graph",
-        "ir_version",
-        "producer_name",
-        "producer_version",
-        "domain",
-        "model_version",
-        "doc_string",
-    ):
+    for field in MODEL_FIELDS:
         setattr(model, field, getattr(new, field))
     model.device_configurations = new.device_configurations
     functions, metadata = dict(new.functions), dict(new.metadata_props)
@@ -143,36 +159,6 @@ def _take_over(model: ir.Model, new: ir.Model) -> None:
     model.functions.update(functions)
     model.metadata_props.clear()
     model.metadata_props.update(metadata)
-
-
-def _tidy(model: ir.Model) -> None:
-    """Spare a pass's author the order of nodes, unique names and opset imports, and catch a dangling read."""
-    from onnx_ir.passes.common import NameFixPass
-
-    for graph in list(all_graphs(model)):
-        try:
-            graph.extend(sorted_nodes(graph))
-        except InputError:
-            raise PassError(
-                "it left a cycle in the graph; do not replace the uses inside the new nodes"
-            ) from None
-        for value in (*graph.outputs, *(value for node in graph for value in node.inputs)):
-            maker = None if value is None else value.producer()
-            if value is not None and (value.graph if maker is None else maker.graph) is None:
-                raise PassError(f"it left {value.name!r} in use but in no graph; add its node or initializer")
-    for root in root_graphs(model):
-        for domain in sorted({node.domain for node in nested_nodes(root)} - {""}):
-            version = model.opset_imports.setdefault(domain, root.opset_imports.get(domain, 1))
-            root.opset_imports.setdefault(domain, version)
-    NameFixPass()(model)
-
-
-def _explain(error: BaseException) -> str:
-    frames = traceback.extract_tb(error.__traceback__)
-    own = [frame for frame in frames[1:] if not re.search("site-packages|^<", frame.filename)] or frames
-    text = f"{type(error).__name__}: {one_line(error)} ({own[-1].filename}:{own[-1].lineno})"
-    is_frozen = isinstance(error, dataclasses.FrozenInstanceError)
-    return f"{text}; a Pass is frozen, so keep state in local variables" if is_frozen else text
 
 
 def _flatten(items: Iterable[_Item]) -> Iterator[ir.passes.PassBase]:
@@ -186,7 +172,6 @@ def _flatten(items: Iterable[_Item]) -> Iterator[ir.passes.PassBase]:
             rounds = item.steps if isinstance(item, ir.passes.PassManager) else 1
             yield from _flatten([Pipeline(item.passes, repeat=rounds)])
         elif isinstance(item, ir.passes.PassBase):
-            registry.name_of(type(item))  # From here on, text can name it.
             yield item
         elif isinstance(item, list | tuple | Iterator):
             yield from _flatten(item)

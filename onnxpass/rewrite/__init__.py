@@ -1,6 +1,29 @@
-"""The engine under `FoldConstants`, `Optimize` and its parts.
+"""Rewriting graphs: the rewriter and its driver, building nodes, copying, names and dead code.
 
-A round visits each node once, after its producers. It infers the node's facts and offers the node to each
-step; a node that a step changes or makes goes back on the worklist, and what loses its last reader is removed
-at once. Rounds repeat until one changes nothing, which takes two or three whatever the model's size.
+The names in `__all__` are public, with the methods that `docs/writing-passes.md` lists.
 """
+
+from typing import TYPE_CHECKING
+
+from onnxpass.lazy import lazy_names
+
+if TYPE_CHECKING:
+    from onnxpass.analysis.ops import declare_op
+    from onnxpass.analysis.shapes.facts import Fact, UnknownError
+    from onnxpass.rewrite.rewriter import Rewriter
+    from onnxpass.rewrite.rules import rule
+
+__all__ = ["Fact", "Rewriter", "UnknownError", "declare_op", "rule"]
+
+if not TYPE_CHECKING:
+    __getattr__, __dir__ = lazy_names(
+        __name__,
+        {
+            "Fact": "analysis.shapes.facts",
+            "Rewriter": "rewrite.rewriter",
+            "UnknownError": "analysis.shapes.facts",
+            "declare_op": "analysis.ops",
+            "rule": "rewrite.rules",
+        },
+        root="onnxpass",
+    )

@@ -1,19 +1,22 @@
 """Making nodes: the one place that gives them names, a position and a provenance."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import numpy as np
 import onnx_ir as ir
 
 from onnxpass.analysis.scopes import inherit_origin
-from onnxpass.rewrite.editing import Names
+from onnxpass.rewrite.names import Names
+
+# A name that is made from the last would otherwise grow with each rewrite.
+_LONGEST_STEM = 120
 
 
 def as_tensor(data: Any, dtype: ir.DataType | None = None) -> ir.TensorProtocol:
     """Numbers, a list or an array as a tensor. Python's floats are float32, and its integers int64."""
-    if isinstance(data, ir.TensorProtocol):
-        return data
+    if hasattr(data, "tobytes") and hasattr(data, "name"):
+        return cast(ir.TensorProtocol, data)
     array = np.asarray(data, None if dtype is None else dtype.numpy())
     is_python_float = (
         dtype is None and array.dtype == np.float64 and not isinstance(data, np.ndarray | np.generic)
@@ -40,11 +43,13 @@ class Builder:
         doubled = build.op("Mul", node.inputs[0], build.constant(2.0))
     """
 
-    def __init__(self, values: Names, nodes: Names | None = None) -> None:
-        """Without names for the nodes, each is called after its first output."""
-        self._value_names, self._node_names = values, nodes
+    def __init__(self, names: Names) -> None:
+        self._names, self._node_names = names, Names()
         self._place: Callable[[ir.Node], object] = lambda node: None
         self.origin: ir.Node | None = None
+
+    def fresh_name(self, wanted: str) -> str:
+        return self._names.fresh(wanted)
 
     def before(self, node: ir.Node, origin: ir.Node | None = None) -> Self:
         """Put new nodes before this one. They get the module and source line of `origin`, or of the node."""
@@ -81,20 +86,31 @@ class Builder:
         """
         domain, _, op_type = op_type.rpartition(".")
         stem = self.origin.outputs[0].name if self.origin and self.origin.outputs else None
-        wanted = [f"{stem or 'value'}_{op_type.lower()}"] * outputs if isinstance(outputs, int) else outputs
-        values = [v if isinstance(v, ir.Value) else ir.Value(name=self._value_names.fresh(v)) for v in wanted]
-        name = f"node_{values[0].name}"
-        if self._node_names is not None:
-            name = self._node_names.fresh((self.origin and self.origin.name) or op_type)
-        node = ir.Node(domain, op_type, inputs, as_attributes(attributes), outputs=values, name=name)
+        wanted = (
+            [f"{(stem or 'value')[:_LONGEST_STEM]}_{op_type.lower()}"] * outputs
+            if isinstance(outputs, int)
+            else outputs
+        )
+        values = [v if isinstance(v, ir.Value) else ir.Value(name=self.fresh_name(v)) for v in wanted]
+        node = ir.Node(domain, op_type, inputs, as_attributes(attributes), outputs=values)
         if self.origin is not None:
             inherit_origin(node, self.origin)
-        self._place(node)
+        self._add(node)
         return node
+
+    def _add(self, node: ir.Node) -> None:
+        node.name = self._node_names.fresh(f"node_{node.outputs[0].name}")
+        self._place(node)
 
     def op(self, op_type: str, /, *inputs: ir.Value | None, **attributes: Any) -> ir.Value:
         """Make a node, and return its first output. The arguments are those of `node`."""
         return self.node(op_type, *inputs, **attributes).outputs[0]
+
+    def identity(self, value: ir.Value, name: str) -> ir.Value:
+        """A copy with the same type and shape, for where a value cannot stand itself."""
+        copy = self.op("Identity", value, outputs=[name])
+        copy.type, copy.shape = value.type, value.shape
+        return copy
 
     def constant(self, data: Any, dtype: ir.DataType | None = None, name: str | None = None) -> ir.Value:
         """A value that holds a number, a list, an array or a tensor."""

@@ -16,7 +16,7 @@ import onnx_ir as ir
 from onnxpass.analysis.fingerprints import attribute_key
 from onnxpass.analysis.graphs import all_nodes, callees_first, is_pinned, nested_nodes
 from onnxpass.errors import InputError
-from onnxpass.rewrite.editing import Names
+from onnxpass.rewrite.names import Names
 
 
 class Defaults:

@@ -1,12 +1,19 @@
-"""Running steps over a model until nothing changes."""
+"""The driver: running steps over a model, on a worklist, until nothing changes.
 
+A round visits each node once, after its producers. It infers the node's facts and offers the node to each
+step. A node that a step changes or makes goes back on the worklist, and what loses its last reader is removed
+at once. Rounds repeat until one changes nothing, which takes two or three whatever the model's size.
+"""
+
+import contextlib
 import dataclasses
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Literal
 
 import onnx_ir as ir
 
+from onnxpass.analysis.calls import referenced_names
 from onnxpass.analysis.graphs import (
     called_functions,
     callees_first,
@@ -16,15 +23,20 @@ from onnxpass.analysis.graphs import (
     is_pinned,
     subgraphs,
 )
-from onnxpass.collector import collection_paused
-from onnxpass.errors import OnnxPassError, PassError, one_line
+from onnxpass.analysis.shapes.facts import UnknownError
+from onnxpass.errors import OnnxPassError, PassError, explain
 from onnxpass.framework.base import Report, Result
-from onnxpass.framework.rollback import restored_on_error
+from onnxpass.rewrite.dead_code import remove_uncalled
 from onnxpass.rewrite.preparing import prepare
 from onnxpass.rewrite.rewriter import Rewriter
-from onnxpass.rewrite.steps import Step
+from onnxpass.rewrite.signatures import drop_attributes, drop_inputs
+from onnxpass.rewrite.values import is_needed
+
+Rule = Callable[[Rewriter, ir.Node], bool]
 
 _MAX_ROUNDS = 32
+# A sweep that makes more changes than this for each operand and result will never end.
+_MAX_CHANGES = 100
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -36,38 +48,78 @@ class RewriteReport(Report):
     rewrites: dict[str, int]
 
 
-def run_steps(model: ir.Model, steps: Sequence[Step]) -> Result[RewriteReport]:
-    """Run the steps to a fixed point. If one fails, the model is put back as it was."""
+class Step:
+    """One kind of rewrite. An instance serves one run. Each method returns how much it changed."""
+
+    name: str
+    notes: tuple[str, ...] = ()
+
+    def start_round(self, rewriter: Rewriter) -> int:
+        return 0
+
+    def rewrite(self, rewriter: Rewriter, node: ir.Node) -> bool:
+        return False
+
+    def end_round(self, rewriter: Rewriter) -> int:
+        return 0
+
+    def conclude(self, rewriter: Rewriter) -> int:
+        """Called after a round that changed nothing, when the facts describe the final model."""
+        return 0
+
+
+class RuleStep(Step):
+    """Tries the rules for an op in order: a standard one by its name, and another by `domain.Name`."""
+
+    rules: Mapping[str, tuple[Rule, ...]]
+
+    def rewrite(self, rewriter: Rewriter, node: ir.Node) -> bool:
+        rules = self.rules.get(f"{node.domain}.{node.op_type}" if node.domain else node.op_type, ())
+        if not rules or not (node.domain or rewriter.understands(node)):
+            return False
+        return any(attempt(rewriter, lambda rule=rule: rule(rewriter, node)) for rule in rules)  # type: ignore[misc]
+
+
+def attempt(rewriter: Rewriter, work: Callable[[], object]) -> bool:
+    """Run a rule. One that declines, or raises `UnknownError`, leaves none of the nodes that it made."""
+    start = len(rewriter.added)
+    try:
+        is_applied = bool(work())
+    except UnknownError:
+        is_applied = False
+    for node in reversed(rewriter.added[start:]):
+        if node not in rewriter.pruner.removed and not any(map(is_needed, node.outputs)):
+            rewriter.pruner.remove(node)
+    return is_applied
+
+
+def run_steps(model: ir.Model, steps: Sequence[Step], *, rounds: int = _MAX_ROUNDS) -> Result[RewriteReport]:
+    """Run the steps to a fixed point. Call it inside a pass, which undoes the changes if a step fails."""
     check_limits(model)
-    nodes_before, driver = count_nodes(model), _Driver(model, steps)
-    with collection_paused(), restored_on_error(model):
-        notes = prepare(model)
-        try:
-            is_settled = driver.run()
-        except OnnxPassError:
-            raise
-        except Exception as error:
-            raise PassError(f"{driver.position()}: {one_line(error)}; the model is unchanged") from error
-    for value in model.graph.initializers.values():
-        if value.const_value is not None:  # Only now, since a rollback would not undo it.
-            value.const_value.name = value.name
+    nodes_before, driver, notes = count_nodes(model), _Driver(model, steps), prepare(model)
+    try:
+        is_settled = driver.run(rounds)
+    except OnnxPassError:
+        raise
+    except Exception as error:
+        raise PassError(f"{driver.position()}: {explain(error)}; the model is unchanged") from error
     report = RewriteReport(
         nodes_before=nodes_before,
         nodes_after=count_nodes(model),
         rewrites={step.name: driver.counts[step.name] for step in steps if driver.counts[step.name]},
         notes=(*notes, *(note for step in steps for note in step.notes)),
-        warnings=() if is_settled else (f"still changing after {_MAX_ROUNDS} rounds; run the pass again",),
+        warnings=() if is_settled else (f"still changing after {rounds} rounds; run the pass again",),
     )
     return Result(model, bool(report.rewrites or notes), report)
 
 
-def _drop_abandoned(model: ir.Model, called: set[ir.OperatorIdentifier]) -> None:
-    """Remove the functions that have lost their last call."""
-    while abandoned := called - called_functions(model):
-        called = called - abandoned
-        for identifier in abandoned:
-            if not is_pinned(model.functions[identifier]):
-                del model.functions[identifier]
+@contextlib.contextmanager
+def analyzed(model: ir.Model, *, trusts_axis_names: bool = False) -> Iterator[Rewriter]:
+    """A rewriter that knows the facts of every value, for a pass that works in its own order."""
+    check_limits(model)
+    prepare(model)
+    with _Driver(model, ()).round(trusts_axis_names=trusts_axis_names) as rewriter:
+        yield rewriter
 
 
 class _Driver:
@@ -82,30 +134,38 @@ class _Driver:
         step = self._step.name if self._step else "infer-shapes"
         return f"step {step} failed" + (f" at {describe(self._node)}" if self._node else "")
 
-    def run(self) -> bool:
+    def run(self, rounds: int) -> bool:
         """Whether the model stopped changing."""
-        for _ in range(_MAX_ROUNDS):
-            changes, rewriter = self.counts.total(), Rewriter(self._model)
-            self._round(rewriter)
+        for _ in range(rounds):
+            changes = self.counts.total()
+            with self.round() as rewriter:
+                self._each_step(rewriter, "end_round")
             if self.counts.total() == changes:
                 self._each_step(rewriter, "conclude")
                 return True
         return False
 
-    def _round(self, rewriter: Rewriter) -> None:
-        called = called_functions(self._model)
+    @contextlib.contextmanager
+    def round(self, *, trusts_axis_names: bool = False) -> Iterator[Rewriter]:
+        """Sweep the model. After the block, remove what functions have and no longer need."""
+        model = self._model
+        rewriter, called = Rewriter(model, trusts_axis_names=trusts_axis_names), called_functions(model)
+        free = [function for function in model.functions.values() if not is_pinned(function)]
+        idle = {value for function in free for value in function.inputs if not is_needed(value)}
+        unread = {function: function.attributes.keys() - referenced_names(function) for function in free}
         self._swept.clear()
         self._each_step(rewriter, "start_round")
-        self._sweep(rewriter, self._model.graph)
-        rewriter.finish()
         # Callers come first, so that a body is rewritten with what holds in all of its calls.
-        for function in reversed(callees_first(self._model)):
-            rewriter.inference.enter(function)
-            rewriter.enter(function.graph)
-            self._sweep(rewriter, function.graph)
+        for function in (None, *reversed(callees_first(model))):
+            if function is not None:
+                rewriter.inference.enter(function)
+            rewriter.enter(model.graph if function is None else function.graph)
+            self._sweep(rewriter, rewriter.root)
             rewriter.finish()
-        self._each_step(rewriter, "end_round")
-        _drop_abandoned(self._model, called)
+        yield rewriter
+        drop_inputs(rewriter, keep=idle)
+        drop_attributes(model, keep=unread)
+        remove_uncalled(model, called)
 
     def _each_step(self, rewriter: Rewriter, stage: Literal["start_round", "end_round", "conclude"]) -> None:
         for step in self._steps:
@@ -115,11 +175,14 @@ class _Driver:
     def _sweep(self, rewriter: Rewriter, graph: ir.Graph) -> None:
         self._swept.add(graph)
         worklist = list(graph)[::-1]
+        allowance = _MAX_CHANGES * (_MAX_CHANGES + sum(len(n.inputs) + len(n.outputs) for n in worklist))
         while worklist:
             node = worklist.pop()
-            if node not in rewriter.removed and self._visit(rewriter, node):
+            if node not in rewriter.pruner.removed and self._visit(rewriter, node):
                 worklist.extend((node, *reversed(rewriter.added)))
-                rewriter.added.clear()
+                if not (allowance := allowance - 1):
+                    raise PassError(f"{self.position()}: it keeps rewriting; return False if nothing changes")
+            rewriter.added.clear()
 
     def _visit(self, rewriter: Rewriter, node: ir.Node) -> bool:
         for inner in subgraphs(node):
@@ -127,6 +190,7 @@ class _Driver:
                 self._sweep(rewriter, inner)
         self._step, self._node = None, node
         rewriter.inference.visit(node, rewriter.opset)
+        rewriter.before(node)
         for step in self._steps:
             self._step = step
             if step.rewrite(rewriter, node):

@@ -6,21 +6,20 @@ from collections.abc import Iterator, Sequence
 
 import onnx_ir as ir
 
-from onnxpass.analysis.graphs import all_nodes, graphs_in, nested_graphs, nested_nodes, root_graphs
+from onnxpass.analysis.graphs import all_nodes, graphs_in, nested_graphs, root_graphs
 from onnxpass.analysis.scopes import CLASSES, PATHS, absolute_scope, scope_of, set_scope
 from onnxpass.errors import InputError, did_you_mean
-from onnxpass.opsets.conversion import schema_version
 from onnxpass.rewrite.copying import Copier
 from onnxpass.rewrite.declarations import sure_declarations
 from onnxpass.rewrite.defaults import Defaults
-from onnxpass.rewrite.editing import Names, detach, replace_values, successor_of, without_number
+from onnxpass.rewrite.editing import detach, replace_values, successor_of
+from onnxpass.rewrite.names import Names, without_number
 
 
 def inline(model: ir.Model, chosen: Sequence[ir.Function]) -> dict[str, int]:
-    """Inline and remove these functions of a sorted model, and count their calls."""
+    """Inline and remove these functions of a sorted model with one opset, and count their calls."""
     inliner = _Inliner(model, chosen)
     for function in chosen:
-        _refuse_another_opset(function, model)
         del model.functions[function.identifier()]
     for root in root_graphs(model):
         inliner.inline_into(root)
@@ -30,17 +29,6 @@ def inline(model: ir.Model, chosen: Sequence[ir.Function]) -> dict[str, int]:
         for imports in (model.opset_imports, *(f.opset_imports for f in model.functions.values())):
             imports.pop(domain, None)
     return dict(inliner.counts)
-
-
-def _refuse_another_opset(function: ir.Function, model: ir.Model) -> None:
-    own, outer = function.opset_imports.get(""), model.opset_imports.get("")
-    if own is not None and outer is not None and own != outer:
-        for op in sorted({n.op_type for n in nested_nodes(function.graph) if n.domain == ""}):
-            if schema_version(op, own) != schema_version(op, outer):
-                raise InputError(
-                    f"function {function.name!r} is written for opset {own} and the model for {outer}, which "
-                    f"define {op} differently; convert both to one opset first"
-                )
 
 
 def find_functions(model: ir.Model, patterns: Sequence[str]) -> list[ir.Function]:

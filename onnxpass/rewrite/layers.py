@@ -7,23 +7,14 @@ import onnx_ir as ir
 
 from onnxpass.analysis.graphs import nested_nodes
 from onnxpass.analysis.modules import INDEX
-from onnxpass.analysis.scopes import scope_of, source_line
+from onnxpass.analysis.scopes import module_of, source_line
 from onnxpass.analysis.shapes.facts import UnknownError
-from onnxpass.errors import InputError
 from onnxpass.rewrite.rewriter import Rewriter
-
-
-def _path_of(node: ir.Node) -> str | None:
-    try:
-        scope = scope_of(node)
-    except InputError:  # Optimizing does not depend on the scopes being readable.
-        return None
-    return scope[-1].path if scope else None
 
 
 def role_of(node: ir.Node) -> Hashable:
     """What a node has in common with its peers in other layers, or None if it lies in no numbered layer."""
-    blanked, indices = INDEX.subn("*", _path_of(node) or "")
+    blanked, indices = INDEX.subn("*", module_of(node) or "")
     return (blanked, node.op_type, source_line(node)) if indices else None
 
 
@@ -40,9 +31,9 @@ class Peers:
             return node, 1
         if (root, node.op_type) not in self._layer_counts:
             alike = (n for n in nested_nodes(root) if n.op_type == node.op_type)
-            places = {(role_of(peer), _path_of(peer)) for peer in alike}
+            places = {(role_of(peer), module_of(peer)) for peer in alike}
             self._layer_counts[root, node.op_type] = Counter(role for role, _ in places)
-        place = (root, role, _path_of(node))
+        place = (root, role, module_of(node))
         self._asked[place] += 1  # One line of source can make several nodes.
         return (root, role, self._asked[place]), self._layer_counts[root, node.op_type][role] or 1
 
@@ -57,7 +48,7 @@ def fusable_producer(rewriter: Rewriter, node: ir.Node, *op_types: str) -> ir.No
 
 def _in_one_layer(first: ir.Node, second: ir.Node) -> bool:
     """False if a numbered layer begins or ends between the nodes. The first layer has no such neighbour."""
-    paths = [_path_of(first), _path_of(second)]
+    paths = [module_of(first), module_of(second)]
     if None in paths or paths[0] == paths[1]:
         return True
     layers = [path[: max((m.end() for m in INDEX.finditer(path)), default=0)] for path in map(str, paths)]

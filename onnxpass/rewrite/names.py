@@ -1,29 +1,51 @@
-"""The names that are taken, for a step that makes values and nodes."""
+"""Unique names for values, nodes and functions."""
 
-import functools
-from collections import Counter
+from collections.abc import Container, Iterable, Mapping
 
 import onnx_ir as ir
 
-from onnxpass.analysis.graphs import nested_nodes, nested_values
-from onnxpass.rewrite.editing import Names
+from onnxpass.analysis.graphs import all_graphs, nested_values, values_of
 
 
-class NameTable:
-    """The names under one root. Most rounds make no new ones, so they are collected on demand."""
+class Names:
+    """Hands out names that are not yet taken."""
 
-    def __init__(self, root: ir.Graph) -> None:
-        self._root = root
+    def __init__(
+        self, taken: Iterable[str | None] = (), *, outer: Container[str] = (), separator: str = "_"
+    ) -> None:
+        """The names in `outer` are avoided too, without being copied."""
+        self._taken, self._outer, self._separator = set(taken), outer, separator
+        self._counts: dict[str, int] = {}
 
-    @functools.cached_property
-    def counts(self) -> Counter[str | None]:
-        values = set(nested_values(self._root))
-        return Counter(value.name for value in values)
+    @classmethod
+    def of_values(cls, model: ir.Model) -> "Names":
+        """Free in every graph, since a subgraph may not shadow a name that encloses it."""
+        return cls(value.name for graph in all_graphs(model) for value in values_of(graph))
 
-    @functools.cached_property
-    def of_values(self) -> Names:
-        return Names(self.counts)
+    def __contains__(self, name: object) -> bool:
+        return name in self._taken or name in self._outer
 
-    @functools.cached_property
-    def of_nodes(self) -> Names:
-        return Names(node.name for node in nested_nodes(self._root))
+    def fresh(self, wanted: str) -> str:
+        name = wanted
+        while name in self:
+            self._counts[wanted] = self._counts.get(wanted, 0) + 1
+            name = f"{wanted}{self._separator}{self._counts[wanted]}"
+        self._taken.add(name)
+        return name
+
+
+def without_number(name: str) -> str:
+    """`Core` for `Core_1` or `Core.1`, which is what `Names` calls a further body."""
+    stem = name.rstrip("0123456789")
+    return stem[:-1] if stem != name and stem.endswith(("_", ".")) else name
+
+
+def rename_values(graph: ir.Graph, names: Mapping[ir.Value, str]) -> None:
+    """Rename values of the main graph, all at once. Another value that has one of the names gives way."""
+    values, wanted = dict.fromkeys(nested_values(graph)), set(names.values())
+    free = Names([*wanted, *(value.name for value in values)])
+    for value in values:
+        if value.name in wanted and names.get(value) != value.name:
+            value.name = free.fresh(value.name or "")
+    for value, name in names.items():
+        value.name = name

@@ -3,7 +3,7 @@
 import onnx_ir as ir
 
 from onnxpass.analysis.graphs import all_graphs, root_graphs, sorted_nodes, subgraphs, values_of
-from onnxpass.rewrite.editing import Names
+from onnxpass.rewrite.names import Names
 
 _FIRST_IR_WITH_CONSTANT_INITIALIZERS = 4
 

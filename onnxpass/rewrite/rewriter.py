@@ -1,251 +1,307 @@
-"""The edits that a step may make. Each costs no more than what it touches."""
+"""The rewriter that every rule gets. It adds to the editor what reaches through the calls of a function.
 
-from collections.abc import Hashable, Iterable, Mapping, Sequence
-from typing import Any
+A body is rewritten once for all its calls, so what is constant there is a list, with an entry for each call:
+
+    Block(x, w0)   Block(h, w1)   with  Block(x, w) { MatMul(x, w) }         constants(w) == [w0, w1]
+
+and `constant_per_call([a, b])` gives the body a new input, for which the first call passes `a`.
+"""
+
+import functools
+import itertools
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 import onnx_ir as ir
 
-from onnxpass.analysis.constants import tensor_key
-from onnxpass.analysis.graphs import captures, subgraphs
-from onnxpass.analysis.scopes import inherit_origin
-from onnxpass.analysis.shapes.facts import Operation, UnknownError, known, require
-from onnxpass.analysis.shapes.inference import Inference, opset_of
-from onnxpass.analysis.versions import is_known
-from onnxpass.framework.rewiring import Rewiring, set_inputs
-from onnxpass.rewrite.names import NameTable
-from onnxpass.rewrite.editing import detach
-from onnxpass.rewrite.purity import ReviewedPurity
-from onnxpass.rewrite.values import is_needed, is_scalar_or_sizes
+from onnxpass.analysis.calls import calls_by_function, references_of, setting
+from onnxpass.analysis.constants import SMALL_ELEMENTS, attribute_tensor, constant_value, tensor_key
+from onnxpass.analysis.evaluation.evaluate import evaluate
+from onnxpass.analysis.evaluation.kernels.kernel import SkippedError
+from onnxpass.analysis.evaluation.limits import check_operation
+from onnxpass.analysis.fingerprints import attribute_key
+from onnxpass.analysis.graphs import is_pinned
+from onnxpass.analysis.modules import Module
+from onnxpass.analysis.shapes.dims import as_ints
+from onnxpass.analysis.shapes.facts import Fact, UnknownError, known, require
+from onnxpass.analysis.shapes.inference import infer_operation
+from onnxpass.errors import PassError
+from onnxpass.framework.rewiring import set_inputs
+from onnxpass.rewrite.builder import as_attributes, as_tensor
+from onnxpass.rewrite.editing import generalize
+from onnxpass.rewrite.editor import Editor
+from onnxpass.rewrite.names import Names
+from onnxpass.rewrite.values import is_scalar_or_sizes
+from onnxpass.tensors import recipes
 
-_FIRST_OPSET_WITH_INTEGER_CONSTANTS = 9
+T = TypeVar("T")
+R = TypeVar("R")
+Tensor = ir.TensorProtocol
+_LONGEST_CONSTANT_CHAIN = 32
 
 
-class Rewriter:
-    """One round's view of a model. Only the node being visited may be changed in place."""
+class Rewriter(Editor):
+    """Reads and edits a model for a rule. New nodes go before the node or module that the rule was given.
 
-    def __init__(self, model: ir.Model) -> None:
-        self.model = model
-        self.inference = Inference(model)
-        self.purity = ReviewedPurity(model)
-        self.rewiring = Rewiring()
-        self.fact = self.inference.fact
-        # Nodes that were made or moved, and wait for their visit.
-        self.added: list[ir.Node] = []
-        # Removing one node from a graph costs as much as removing many, so they leave together.
-        self.removed: dict[ir.Node, None] = {}
-        self._name_tables: dict[ir.Graph, NameTable] = {}
-        self._literals: dict[tuple[ir.Graph, Hashable], ir.Value] = {}
-        self._output_positions: dict[ir.Graph, dict[ir.Value, list[int]]] = {}
-        # For a node with several outputs, the one that was last found to be needed.
-        self._needed_at: dict[ir.Node, int] = {}
-        self.enter(model.graph)
+    They get its module path and source line, and what they leave unread is removed. A method that needs what
+    is not known before the model runs raises `UnknownError`, and the rule then does not apply.
+    """
 
-    def enter(self, root: ir.Graph) -> None:
-        """Start on the main graph or a function's body."""
-        self.root, self.opset = root, opset_of(root)
-        if root not in self._name_tables:
-            self._name_tables[root] = NameTable(root)
-        self._names = self._name_tables[root]
+    def __init__(self, model: ir.Model, *, trusts_axis_names: bool = False) -> None:
+        super().__init__(model, trusts_axis_names=trusts_axis_names)
+        self._constants: dict[ir.Value, list[Tensor] | None] = {}
+        # By the op and its operands, which the entry keeps alive. A weight that two calls share stays one.
+        self._derived: dict[Hashable, tuple[Sequence[Tensor], object]] = {}
+        self._passed: dict[Hashable, tuple[ir.Value, object]] = {}
+        self._counts: dict[ir.Graph, int] = {}
 
-    def finish(self) -> None:
-        self.rewiring.finish()
-        by_graph: dict[ir.Graph, list[ir.Node]] = {}
-        for node in self.removed:
-            by_graph.setdefault(known(node.graph), []).append(node)
-        for graph, nodes in by_graph.items():
-            graph.remove(nodes)
-        self.removed.clear()
+    def replace(self, old: ir.Node | Module, values: ir.Value | Sequence[ir.Value]) -> bool:
+        """Let all that reads the outputs of a node or a module read `values`, and return True.
 
-    def understands(self, node: ir.Node) -> bool:
-        """Whether the node is a well-formed standard op of a reviewed version. No rule sees any other."""
-        return self.inference.understands(node, self.opset)
-
-    def made_by(self, value: ir.Value | None, *op_types: str) -> ir.Node | None:
-        """The node that makes `value`, if it is one of these ops and is understood."""
-        node = None if value is None else value.producer()
-        return node if node is not None and node.op_type in op_types and self.understands(node) else None
-
-    def operation(self, node: ir.Node) -> Operation:
-        return self.inference.operation(node, self.opset)
-
-    def is_alive(self, value: ir.Value) -> bool:
-        node = value.producer()
-        if node is None:
-            return value.graph is not None
-        return node.graph is not None and node not in self.removed
-
-    def is_name_unique(self, value: ir.Value) -> bool:
-        """Sibling subgraphs may reuse a name, which then cannot move outwards."""
-        return self._names.counts[value.name] <= 1
-
-    def fresh_name(self, wanted: str) -> str:
-        return self._names.of_values.fresh(wanted)
-
-    def fresh_node_name(self, wanted: str) -> str:
-        return self._names.of_nodes.fresh(wanted)
-
-    def insert(
-        self,
-        before: ir.Node,
-        op_type: str,
-        inputs: Sequence[ir.Value | None],
-        attributes: Iterable[ir.Attr] = (),
-        *,
-        names: Sequence[str],
-        origin: ir.Node | None = None,
-    ) -> Sequence[ir.Value]:
-        """Add a node, which stands for `origin` or else for the node that it precedes."""
-        if not self.opset:  # So far it held nothing but calls.
-            imported = (opset_of(function.graph) for function in self.model.functions.values())
-            self.opset = self.root.opset_imports[""] = opset_of(self.model.graph) or max(imported, default=0)
-        origin = origin or before
-        outputs = [ir.Value(name=name) for name in names]
-        name = self.fresh_node_name(origin.name or op_type)
-        node = ir.Node("", op_type, inputs, attributes, outputs=outputs, name=name)
-        inherit_origin(node, origin)
-        before.prepend(node)
-        self.added.append(node)
-        return outputs
-
-    def change(
-        self,
-        node: ir.Node,
-        op_type: str,
-        inputs: Sequence[ir.Value | None],
-        attributes: Mapping[str, Any] | None = None,
-    ) -> bool:
-        """Compute the node's outputs another way. Without `attributes`, it keeps its own."""
-        require(op_type == node.op_type or is_known(op_type, self.opset))
-        old = node.inputs
-        node.op_type = op_type
-        set_inputs(node, inputs)
-        if attributes is not None:
-            node.attributes.clear()
-            node.attributes.update({a.name: a for a in ir.convenience.convert_attributes(attributes)})
-        self.release(old)
+        Raises:
+            PassError: A module has another number of outputs.
+        """
+        new = [values] if isinstance(values, ir.Value) else values
+        if isinstance(old, ir.Node):
+            return self.replace_node(old, new)
+        if len(outputs := old.outputs) != len(new):
+            raise PassError(f"{old.path} has {len(outputs)} outputs, and the rule gave {len(new)} values")
+        for output, value in zip(outputs, new, strict=True):
+            self.replace_value(output, value)
+        self.pruner.release(outputs)
         return True
 
-    def constant(self, reader: ir.Node, tensor: ir.TensorProtocol, name: str) -> ir.Value:
-        """A value that holds `tensor` and that `reader` can see. Equal literals are stored once."""
-        key = (self._home(reader), tensor_key(tensor)) if is_scalar_or_sizes(tensor) else None
-        if key and (value := self._literals.get(key)) is not None and self.is_alive(value):
-            return value
-        value = self.own_constant(reader, tensor, name)
-        if key:
-            self._literals[key] = value
+    def constants(self, value: ir.Value) -> list[Tensor]:
+        """The tensor that a value holds, for each call of its function; a list of one in the main graph.
+
+        It looks through inputs, attributes, and ops on constants such as Transpose. No weight is read.
+        """
+        return self._constants_of(value, _LONGEST_CONSTANT_CHAIN)
+
+    def numbers(self, value: ir.Value) -> np.ndarray:
+        """The number that a constant of one element holds, for each call, as float64."""
+        require(all(size == 1 for size in self.fact(value).shape or ()))
+        tensors = self.constants(value)
+        require(all(tensor.size == 1 and tensor.dtype != ir.DataType.STRING for tensor in tensors))
+        return np.array([tensor.numpy().item() for tensor in tensors], np.float64)
+
+    def settings(self, node: ir.Node, name: str, default: Any = None) -> list[Any]:
+        """The value of a node's attribute, for each call of its function."""
+        return [
+            default if found is None else found.value for found in self._resolved(node.attributes.get(name))
+        ]
+
+    def constant_per_call(self, tensors: Sequence[Any], name: str = "constant") -> ir.Value:
+        """A value that holds one of these in each call. A weight becomes a new input of the function.
+
+        Raises:
+            UnknownError: That would change the inputs of a pinned function.
+        """
+        given = list(map(as_tensor, tensors))
+        is_literal, first = all(map(is_scalar_or_sizes, given)), given[0]
+        if len(set(map(tensor_key, given))) == 1 and (is_literal or self.function is None):
+            return self.constant(first, name=(not is_literal and first.name) or name)
+        if not is_literal:
+            return self.passed_in(given, name, lambda share: self.constant_per_call(share, name))
+        value = self.op("Constant", value=self.attribute_per_call(given, name), outputs=[name])
+        self._describe(value, list(map(Fact.of_tensor, given)))
+        self._constants[value] = given
         return value
 
-    def own_constant(self, reader: ir.Node, tensor: ir.TensorProtocol, name: str) -> ir.Value:
-        return self._store(self._home(reader), reader, tensor, self.fresh_name(name))
+    def attribute_per_call(self, values: Sequence[Any], name: str = "value") -> ir.Attr:
+        """An attribute for `op` with one of these values in each call. If they differ, the calls set it."""
+        attributes = [as_attributes({name: v.item() if isinstance(v, np.generic) else v})[0] for v in values]
+        keys = list(map(attribute_key, attributes))
+        if len(set(keys)) == 1:
+            return attributes[0]
+        function, kind = known(self.function), attributes[0].type
+        for key in function.attributes:
+            if [
+                found and attribute_key(found) for found in self._resolved(ir.RefAttr(key, key, kind))
+            ] == keys:
+                return ir.RefAttr(name, key, kind)
+        key = Names(function.attributes).fresh(name)
+        self._share_out(
+            attributes, lambda call, share: call.attributes.add(self.attribute_per_call(share, key))
+        )
+        function.attributes[key] = ir.Attr(key, kind, None)
+        return ir.RefAttr(name, key, kind)
 
-    def _home(self, reader: ir.Node) -> ir.Graph:
-        """Constants are initializers of the main graph. A body has none, and holds them as nodes."""
-        return self.root if self.root is self.model.graph else known(reader.graph)
+    def lazy(
+        self,
+        function: Callable[..., Any],
+        *values: ir.Value,
+        dtype: ir.DataType | None = None,
+        shape: Sequence[int] | None = None,
+    ) -> ir.Value:
+        """A weight that `function` computes from constants when the model is saved, for each call.
 
-    def can_store(self, node: ir.Node, dtype: ir.DataType | None) -> bool:
-        """Whether a constant of this type can stand in for the node or its operands."""
-        if self.opset >= _FIRST_OPSET_WITH_INTEGER_CONSTANTS or (dtype and dtype.is_floating_point()):
+        Without `shape`, the function must work element by element, and is given tiles of the arrays, which
+        broadcast. With it, it is given them whole. The default `dtype` is the first operand's.
+
+        Example:
+            doubled = rewriter.lazy(lambda array: 2 * array, node.inputs[1])
+        """
+
+        def make(*sources: Tensor) -> list[Tensor]:
+            kind = dtype or sources[0].dtype
+            if shape is None:
+                return [recipes.elementwise(function, kind, *sources)]
+            return [
+                *recipes.computed(
+                    lambda: [function(*(s.numpy() for s in sources))], [(kind, tuple(shape))], sources
+                )
+            ]
+
+        operands = zip(*map(self.constants, values), strict=True)
+        tensors = [
+            self.derive((function, dtype, shape and tuple(shape)), make, sources, "new")[0]
+            for sources in operands
+        ]
+        return self.constant_per_call(tensors, f"{self.weight_name(values[0])}_new")
+
+    def derive(
+        self, key: Hashable, make: Callable[..., Sequence[Tensor]], sources: Sequence[Tensor], suffix: str
+    ) -> Sequence[Tensor]:
+        """`make(*sources)`, made once for this key and these sources, and named after the largest."""
+        if (full_key := (key, *map(tensor_key, sources))) not in self._derived:
+            self._derived[full_key] = make(*sources), sources
+            stem = max(sources, key=lambda source: source.size).name if sources else None
+            for tensor in self._derived[full_key][0]:
+                tensor.name = tensor.name or (stem and f"{stem}_{suffix}")
+        return self._derived[full_key][0]
+
+    def weight_name(self, value: ir.Value) -> str:
+        """The name of the input or constant that a value is prepared from."""
+        while (node := value.producer()) is not None and node.inputs and node.inputs[0] is not None:
+            value = node.inputs[0]
+        return value.name or "weight"
+
+    def can_pass_in(self) -> bool:
+        """Whether the function at hand, and those around it, may be given more inputs."""
+        if self.function is None:
             return True
-        main = self.model.graph
-        return node.graph is main or (
-            self.root is main and not any(v.is_graph_output() for v in node.outputs)
+        return (
+            not is_pinned(self.function)
+            and bool(self._calls())
+            and all(self._at_each_call(lambda _: self.can_pass_in()))
         )
 
-    def integers(self, reader: ir.Node, numbers: Sequence[int], role: str) -> ir.Value:
-        if not self.can_store(reader, ir.DataType.INT64):
-            raise UnknownError
-        tensor = ir.Tensor(np.array(numbers, np.int64))
-        return self.constant(reader, tensor, f"{reader.outputs[0].name}_{role}")
+    def passed_in(self, items: Sequence[T], name: str, make: Callable[[Sequence[T]], ir.Value]) -> ir.Value:
+        """A new input of the function. Before each call, `make` gives the argument for that call's items."""
+        function, key = known(self.function), (self.root, *map(id, items))
+        if key not in self._passed:
+            require(self.can_pass_in())
+            arguments = self._share_out(items, lambda _, share: make(share))
+            for call, argument in zip(self._calls(), arguments, strict=True):
+                padding = [None] * (len(function.inputs) - len(call.inputs))
+                set_inputs(call, [*call.inputs, *padding, argument])
+            formal = ir.Value(name=self.fresh_name(name))
+            self._passed[key] = formal, items
+            function.inputs.append(formal)
+            self._describe(formal, list(map(self.fact, arguments)))
+            generalize(formal, arguments)
+        return self._passed[key][0]
 
-    def share_literal(self, value: ir.Value) -> ir.Value:
-        """The first value in this graph that holds the same literal, which may be `value`."""
-        key = (known(value.graph), tensor_key(known(self.fact(value).tensor)))
-        if key not in self._literals or not self.is_alive(self._literals[key]):
-            self._literals[key] = value
-        return self._literals[key]
+    def at_each_argument(self, value: ir.Value, work: Callable[[ir.Value], T]) -> list[T]:
+        """Do something, before each call, with what it passes for this input of the function."""
+        require(value.is_graph_input() and value.graph is self.root and self._calls())
+        position = known(self.function).inputs.index(value)
+        return self._at_each_call(lambda call: work(known(next(iter(call.inputs[position:]), None))))
 
-    def _store(self, graph: ir.Graph, reader: ir.Node, tensor: ir.TensorProtocol, name: str) -> ir.Value:
-        if graph is self.model.graph:
-            value = ir.Value(name=name, const_value=tensor)
-            graph.initializers[name] = value
-        else:
-            (value,) = self.insert(reader, "Constant", (), [ir.AttrTensor("value", tensor)], names=[name])
-        value.type, value.shape = ir.TensorType(tensor.dtype), ir.Shape(tensor.shape.numpy())
-        return value
+    def count_calls(self) -> int:
+        if self.root not in self._counts:
+            self._counts[self.root] = sum(self._at_each_call(lambda _: self.count_calls())) or 1
+        return self._counts[self.root]
 
-    def replace_by_constants(
-        self, node: ir.Node, tensors: Sequence[ir.TensorProtocol], names: Sequence[str]
-    ) -> bool:
-        graph = known(node.graph)
-        for old, tensor, name in zip(node.outputs, tensors, names, strict=True):
-            if old.is_graph_output():
-                new = self._store(graph, node, tensor, old.name or name)
-                self._take_output(graph, old, new)
-                self.rewiring.redirect(old, new)
-            elif is_needed(old):
-                self.rewiring.redirect(old, self.constant(node, tensor, name))
-        self.remove(node)
-        return True
+    @functools.cached_property
+    def _calls_by_function(self) -> dict[ir.Function, list[ir.Node]]:
+        return calls_by_function(self.model)
 
-    def replace(self, node: ir.Node, values: Sequence[ir.Value]) -> bool:
-        """Let the readers of the node read `values`. False if the node is an Identity that must stay."""
-        graph = known(node.graph)
-        for old, new in zip(node.outputs, values, strict=False):
-            if old.is_graph_output():
-                if new.producer() is None or new.graph is not graph or new.is_graph_output():
-                    if node.op_type == "Identity":
-                        return False
-                    (new,) = self.insert(node, "Identity", [new], names=[old.name or ""])
-                self._take_output(graph, old, new)
-            elif new.type is None or (new.shape is None and new.producer() is not None):
-                new.type, new.shape = new.type or old.type, old.shape
-            self.rewiring.redirect(old, new)
-        self.remove(node)
-        return True
+    def _calls(self) -> list[ir.Node]:
+        calls = [] if self.function is None else self._calls_by_function[self.function]
+        return [call for call in calls if call.graph is not None and call not in self.pruner.removed]
 
-    def _take_output(self, graph: ir.Graph, old: ir.Value, new: ir.Value) -> None:
-        if graph not in self._output_positions:
-            positions = self._output_positions[graph] = {}
-            for position, output in enumerate(graph.outputs):
-                positions.setdefault(output, []).append(position)
-        new.name, new.doc_string = old.name, old.doc_string
-        new.type, new.shape = old.type or new.type, new.shape if old.shape is None else old.shape
-        new.metadata_props.update(old.metadata_props)
-        self._output_positions[graph][new] = self._output_positions[graph].pop(old)
-        for position in self._output_positions[graph][new]:
-            graph.outputs[position] = new
+    def _at_each_call(self, work: Callable[[ir.Node], T]) -> list[T]:
+        results = []
+        for call in self._calls():
+            with self.at(call):
+                results.append(work(call))
+        return results
 
-    def remove(self, node: ir.Node) -> None:
-        self.release(self._unlink(node))
+    def _share_out(self, items: Sequence[T], work: Callable[[ir.Node, Sequence[T]], R]) -> list[R]:
+        """Hand each call its items: several, if its own function is called several times."""
+        if len(items) != self.count_calls():
+            raise PassError(
+                f"the function has {self.count_calls()} calls, and the rule gave {len(items)} values"
+            )
+        remaining = iter(items)
+        return self._at_each_call(
+            lambda call: work(call, list(itertools.islice(remaining, self.count_calls())))
+        )
 
-    def release(self, values: Iterable[ir.Value | None]) -> None:
-        """Remove those of the values that nothing reads any more, and in turn what only they needed."""
-        pending = list(values)
-        while pending:
-            value = pending.pop()
-            if value is None or is_needed(value) or value.is_graph_input() or not self.is_alive(value):
-                continue
-            if (node := value.producer()) is None:
-                del known(value.graph).initializers[value.name or ""]
-                self.inference.forget(value)
-            elif self.is_dead(node):
-                pending.extend(self._unlink(node))
+    def _describe(self, value: ir.Value, facts: Sequence[Fact]) -> None:
+        self.inference.assume(value, self.inference.join(facts, {}))
 
-    def is_dead(self, node: ir.Node) -> bool:
-        outputs = node.outputs
-        if len(outputs) == 1:
-            return not is_needed(outputs[0]) and self.purity.is_pure(node)
-        # The search goes on where it stopped, or a Split that loses its readers in turn would be quadratic.
-        start = self._needed_at.get(node, 0)
-        for index in range(start - len(outputs), start):
-            if is_needed(outputs[index]):
-                self._needed_at[node] = index % len(outputs)
-                return False
-        return self.purity.is_pure(node)
+    def _resolved(self, attribute: ir.Attr | None) -> list[ir.Attr | None]:
+        if attribute is None or attribute.ref_attr_name is None:
+            return [attribute] * self.count_calls()
+        function, name = known(self.function), attribute.ref_attr_name
+        require(self._calls())
+        default = function.attributes.get(name)
+        default = default if default is not None and default.value is not None else None
+        lists = self._at_each_call(lambda call: self._resolved(setting(call, function, name)))
+        return [found or default for found in itertools.chain(*lists)]
 
-    def _unlink(self, node: ir.Node) -> Sequence[ir.Value | None]:
-        read = (*node.inputs, *captures(node)) if subgraphs(node) else node.inputs
-        self.removed[node] = None
-        detach([node])
-        return read
+    def _constants_of(self, value: ir.Value, steps: int) -> list[Tensor]:
+        if value not in self._constants:
+            try:
+                self._constants[value] = self._find_constants(value, steps)
+            except (UnknownError, SkippedError):
+                self._constants[value] = None
+        return known(self._constants[value])
+
+    def _find_constants(self, value: ir.Value, steps: int) -> list[Tensor]:
+        (dtype, shape, items, _), node = self.fact(value), value.producer()
+        if (tensor := constant_value(value)) is not None:
+            return [tensor] * self.count_calls()
+        if (integers := as_ints(items)) is not None:
+            return [as_tensor(np.reshape(integers, known(as_ints(shape))), dtype)] * self.count_calls()
+        require(steps)
+        if node is None:
+            return [
+                *itertools.chain(*self.at_each_argument(value, lambda v: self._constants_of(v, steps - 1)))
+            ]
+        require(self.understands(node))
+        if node.op_type == "Constant":
+            ((name, reference),) = node.attributes.items()
+            return [known(attribute_tensor(name, known(found).value)) for found in self._resolved(reference)]
+        op, read = self.operation(node), node.inputs[: 1 if node.op_type == "CastLike" else None]
+        require(read and not references_of(node))
+        columns = [self._constants_of(operand, steps - 1) for operand in read if operand is not None]
+
+        def make(*sources: Tensor) -> list[Tensor]:
+            facts = map(Fact.of_tensor, sources)
+            operands = [None if operand is None else next(facts) for operand in read]
+            given = op._replace(
+                operands=[*operands, *(Fact(op.dtype(1), ()) for _ in node.inputs[len(read) :])]
+            )
+            check_operation(given, results := infer_operation(given))
+            require(
+                sum(np.prod(known(as_ints(r.shape))) for r in results)
+                <= sum(s.size for s in sources) + SMALL_ELEMENTS
+            )
+            return evaluate(given, results)
+
+        key = (
+            node.op_type,
+            op.opset,
+            dtype,
+            len(node.outputs),
+            *((n, attribute_key(a)) for n, a in sorted(op.attributes.items())),
+        )
+        rows = zip(*columns, strict=True)
+        return [
+            self.derive(key, make, sources, node.op_type.lower())[known(value.index())] for sources in rows
+        ]

@@ -37,10 +37,16 @@ class _Transposed(Recipe):
 
 def transposed(tensor: Tensor, permutation: Sequence[int]) -> Tensor:
     """`tensor.transpose(permutation)`. Two that undo each other give the source back."""
-    if isinstance(tensor, _Transposed):
-        permutation = [tensor.permutation[axis] for axis in permutation]
-        tensor = tensor.sources[0]
+    tensor, earlier = untransposed(tensor)
+    permutation = [earlier[axis] for axis in permutation]
     return tensor if list(permutation) == sorted(permutation) else _Transposed(tensor, permutation)
+
+
+def untransposed(tensor: Tensor) -> tuple[Tensor, tuple[int, ...]]:
+    """The tensor that this one transposes, and how; or itself, and its axes in order."""
+    if isinstance(tensor, _Transposed):
+        return tensor.sources[0], tensor.permutation
+    return tensor, tuple(range(len(tensor.shape)))
 
 
 def reshaped(tensor: Tensor, shape: Sequence[int]) -> Tensor:

@@ -14,7 +14,7 @@ import onnx_ir as ir
 
 from onnxpass.analysis.modules import without_indices
 from onnxpass.analysis.scopes import Frame, scope_of
-from onnxpass.rewrite.editing import Names
+from onnxpass.rewrite.names import Names
 from onnxpass.verifier.compare import is_float
 from onnxpass.verifier.judging import relative_error
 from onnxpass.verifier.report import ModuleError

@@ -12,7 +12,7 @@ import onnx_ir as ir
 
 from onnxpass.analysis.scopes import scope_of
 from onnxpass.rewrite.builder import Builder
-from onnxpass.rewrite.editing import Names
+from onnxpass.rewrite.names import Names
 from onnxpass.verifier.compare import is_float, widened
 from onnxpass.verifier.locate import difference_at
 from onnxpass.verifier.report import Difference

@@ -11,7 +11,8 @@ import onnx_ir as ir
 from onnxpass.analysis.graphs import all_graphs, nested_nodes, subgraphs, values_of
 from onnxpass.analysis.shapes.inference import Inference, opset_of
 from onnxpass.rewrite.builder import Builder
-from onnxpass.rewrite.editing import Names, replace_values, successor_of
+from onnxpass.rewrite.editing import replace_values, successor_of
+from onnxpass.rewrite.names import Names
 
 HALVES = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 UNROUNDED = ".unrounded"

@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from onnxpass import storage
 from onnxpass.analysis.graphs import all_nodes, nested_nodes, producers, subgraphs
-from onnxpass.analysis.ops import is_random
+from onnxpass.analysis.ops import PRODUCTS, is_random
 from onnxpass.analysis.scopes import PATHS, scope_of
 from onnxpass.analysis.validity import objection_to
 from onnxpass.errors import InputError, OnnxPassError, one_line
@@ -26,7 +26,6 @@ NAME_IN_FUNCTION = "onnxpass.verifier.node"
 
 # Seeds count from 1, since onnxruntime draws the same numbers for 0, up to what a float32 holds exactly.
 _SEEDS = 2**24
-_HEAVY_OPS = frozenset({"Conv", "ConvTranspose", "Gemm", "MatMul"})
 # The checker refuses the links of a model cache. Loading has already checked the data files.
 _ABOUT_DATA_FILES = re.compile(r"Data of TensorProto|[Ee]xternal|link")
 
@@ -112,7 +111,7 @@ def _live_random_nodes(graph: ir.Graph) -> Iterator[ir.Node]:
 
 
 def _working_rtol(node: ir.Node) -> float:
-    if node.op_type not in _HEAVY_OPS:
+    if node.op_type not in PRODUCTS:
         return 0.0
     types = (value.dtype for value in node.inputs if value is not None and value.dtype)
     return max((default_rtol(dtype.numpy()) for dtype in types), default=0.0)

@@ -12,7 +12,8 @@ from onnxpass.analysis.constants import constant_value
 from onnxpass.analysis.graphs import operands, producers, subgraphs
 from onnxpass.analysis.ops import is_random
 from onnxpass.analysis.scopes import Scope, scope_of, set_scope
-from onnxpass.rewrite.editing import Names, detach, replace_values
+from onnxpass.rewrite.editing import detach, replace_values
+from onnxpass.rewrite.names import Names
 from onnxpass.verifier.compare import (
     FILL_MAGNITUDE,
     Array,

@@ -3,7 +3,7 @@
 import onnx_ir as ir
 from rich.console import Console
 
-from onnxpass.outlining.extract import Extract
+from onnxpass.passes.extract import Extract
 from onnxpass.storage import Saved
 from onnxpass.units import format_size
 from onnxpass.verifier.interface import Port
@@ -11,7 +11,7 @@ from onnxpass.views.output import count, plain, show_line, table
 
 
 def show_extract(console: Console, extracted: Extract, saved: Saved) -> None:
-    graph, module = extracted.model.graph, extracted.module
+    graph, modules = extracted.model.graph, extracted.modules
     ports = table("", "name", "type", "shape")
     for side, values in (("input", graph.inputs), ("output", graph.outputs)):
         for port in map(Port.of, values):
@@ -27,8 +27,12 @@ def show_extract(console: Console, extracted: Extract, saved: Saved) -> None:
         names = ", ".join(map(repr, unranked))
         problem = f"the ONNX checker will reject the file, since the rank of {names} is unknown"
         show_line(console, "warning", "yellow", f"{problem}; add value_info to the model, and extract again")
+    for warning in extracted.warnings:
+        show_line(console, "warning", "yellow", warning)
     for note in saved.notes:
         show_line(console, "note", "dim", note)
-    what = (module.path or "the root") + (f" ({module.class_name})" if module.class_name else "")
+    what = count(len(modules), "module") if modules else "the part between the tensors"
+    if len(modules) == 1:
+        what = (modules[0].path or "the root") + (f" ({name})" if (name := modules[0].class_name) else "")
     size = f"{count(len(graph), 'node')}, {format_size(saved.bytes_written)}"
     show_line(console, "wrote", "bold green", f"{saved.files[0]}: {what}, {size}")

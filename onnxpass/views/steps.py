@@ -11,6 +11,7 @@ from rich.status import Status
 
 from onnxpass.framework.base import Report
 from onnxpass.framework.proof import ProvedReport
+from onnxpass.framework.traits import Goal
 from onnxpass.pipeline.runner import Hook, Step
 from onnxpass.views.output import count, plain, show_line, table
 
@@ -40,7 +41,7 @@ class Spinner(Hook):
             self._status.update(plain(text))
             self._status.start()
 
-    def after(self, step: Step, model: ir.Model) -> None:
+    def after(self, step: Step, model: ir.Model, goal: Goal) -> None:
         self._status.stop()
 
 

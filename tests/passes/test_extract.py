@@ -6,8 +6,8 @@ import pytest
 import onnxpass
 from onnxpass import InputError
 from onnxpass.analysis.shapes.axes import RANGE_CONSTRAINTS
-from onnxpass.outlining.extract import extract
 from onnxpass.passes import ToFunctions
+from onnxpass.passes.extract import extract
 from tests.support import LLAMA, LLAMA_FEEDS, RAW_LLAMA, op_types, results, serialized
 from tests.verifier.building import unary
 

@@ -6,7 +6,7 @@ import pytest
 import onnxpass
 from onnxpass.analysis.graphs import PINNED
 from onnxpass.passes import FoldConstants
-from onnxpass.tensors.transposing import transposed
+from onnxpass.tensors.layouts import transposed
 from tests.passes.optimizing import as_bytes, assert_same, floats, ops, parse, rewritten, session
 
 PROJECT = "Project (a, w) => (b) { t = Transpose(w) b = MatMul(a, t) }"
@@ -204,7 +204,9 @@ def test_a_deep_chain_of_large_folds_neither_recurses_nor_doubles():
 )
 def test_the_tiled_transpose_equals_numpys(dtype, shape, permutation):
     array = (floats(*shape) * 50 + 128).clip(0, 255).astype(dtype)
-    np.testing.assert_array_equal(transposed(array, permutation), array.transpose(permutation), strict=True)
+    np.testing.assert_array_equal(
+        transposed(ir.Tensor(array), permutation).numpy(), array.transpose(permutation), strict=True
+    )
 
 
 def test_a_body_is_folded_except_where_a_call_sets_the_attribute():

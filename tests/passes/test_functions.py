@@ -8,7 +8,7 @@ import pytest
 from onnxscript import opset18
 
 import onnxpass
-from onnxpass import InputError, PassError, Pipeline
+from onnxpass import InputError, Pipeline
 from onnxpass.analysis.graphs import PINNED
 from onnxpass.passes import InlineFunctions, MergeFunctions, ReplaceFunction, Target, ToFunctions
 from onnxpass.testing import assert_rewrites, parse_model
@@ -142,13 +142,15 @@ def test_a_replacement_that_does_not_fit_changes_nothing(options, message):
     assert serialized(model) == before
 
 
-def test_the_opset_is_not_raised_past_a_change_of_meaning():
+def test_raising_the_opset_keeps_what_the_other_ops_mean():
     model = parse_model(
         """<ir_version: 10, opset_import: ["" : 11, "m" : 1]> g (float[2,2,2] x) => (float[2,2,2] y) {
             s = Softmax(x) y = m.F(s) } <domain: "m", opset_import: ["" : 11]> F (a) => (b) { b = Erf(a) }"""
     )
-    with pytest.raises(PassError, match="Softmax changed its meaning"):
-        ReplaceFunction("F", "Gelu")(model)
+    ReplaceFunction("F", "Gelu")(model)
+    assert model.opset_imports[""] == 20
+    (y,) = results(model, {"x": np.zeros((2, 2, 2), np.float32)})
+    np.testing.assert_allclose(y, 0.14968, atol=1e-4)  # Gelu(1 / 4)
 
 
 def test_onnxruntime_gets_distinct_outputs_and_no_overloads():
@@ -175,11 +177,14 @@ def test_openvino_runs_the_result(tmp_path, monkeypatch):
     np.testing.assert_allclose(compiled(LLAMA_FEEDS)[0], results(LLAMA, LLAMA_FEEDS)[0], atol=1e-3)
 
 
-def test_a_body_written_for_another_opset_is_not_inlined():
-    model = with_functions("y = m.F(x)", "F (a) => (b) { b = Softmax(a) }")
-    function_named(model, "F").opset_imports[""] = 11
-    with pytest.raises(InputError, match="opset 11 and the model for 21"):
-        InlineFunctions()(model)
+def test_a_body_written_for_another_opset_keeps_its_meaning_when_inlined():
+    model = parse_model(
+        """<ir_version: 10, opset_import: ["" : 21, "m" : 1]> g (float[2,2,2] x) => (float[2,2,2] y) {
+            y = m.F(x) } <domain: "m", opset_import: ["" : 11]> F (a) => (b) { b = Softmax(a) }"""
+    )
+    InlineFunctions()(model)
+    (y,) = results(model, {"x": np.zeros((2, 2, 2), np.float32)})
+    np.testing.assert_array_equal(y, np.full((2, 2, 2), 0.25))  # The old op joins the last two axes.
 
 
 def test_an_attribute_that_the_new_body_ignores_is_warned_of():

@@ -8,11 +8,17 @@ import pytest
 
 import onnxpass
 from onnxpass import OnnxPassError, Pipeline
-from onnxpass.passes.catalog import CATALOG
+from onnxpass.passes import catalog
 from tests.support import LLAMA, LLAMA_FEEDS, RAW_LLAMA, results, serialized
 
+CATALOG = [
+    name for name in catalog.CATALOG if name not in ("find-blocks", "fuse", "convert-precision", "quantize")
+]
 ARGUMENTS = {
     "to-functions": "{[DecoderLayer,Attention]}",
+    "convert-opset": "{23}",
+    "add-outputs": "{layers.1}",
+    "keep-outputs": "{*s}",
     "set-dims": "{batch=2}",
     "rename": "{logits=scores}",
     "target": "{tensorrt}",
@@ -23,6 +29,7 @@ ARGUMENTS = {
 ONCE_ONLY = {"set-dims", "rename"}
 # What to-functions and as-plugin select by is gone after strip-metadata.
 REFUSED = {("strip-metadata", "to-functions"), ("strip-metadata", "as-plugin")}
+REFUSED |= {("strip-metadata", "add-outputs")}
 # And inlining leaves no function to replace.
 REFUSED |= {("inline-functions", "replace-function")}
 

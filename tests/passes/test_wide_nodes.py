@@ -8,8 +8,8 @@ import pytest
 
 from onnxpass import PassError, Pipeline
 from onnxpass.analysis.scopes import Frame, set_scope
-from onnxpass.outlining.extract import extract
 from onnxpass.passes import Optimize
+from onnxpass.passes.extract import extract
 from onnxpass.passes.infer_shapes import Annotate
 from tests.passes.optimizing import as_bytes, floats, parse, rewritten
 

@@ -58,9 +58,9 @@ def test_a_fixed_axis_is_compared_at_its_size_on_request():
 def test_a_baseline_follows_renames_and_fixed_sizes():
     baseline = Baseline(unary(NEG))
     signature = "(float[5, 4] a) => (float[5, 4] b)"
-    result = baseline.check(model(signature, "b = Neg(a)"), same_interface=False)
+    result = baseline.check(model(signature, "b = Neg(a)"), names={"x": "a", "y": "b"})
     assert (result.verdict, result.samples[0]) == ("equal", {"x": (5, 4)})
-    wrong = baseline.check(model(signature, "b = Abs(a)"), same_interface=False)
+    wrong = baseline.check(model(signature, "b = Abs(a)"), names={"x": "a", "y": "b"})
     assert wrong.first_difference.op_type == "Abs"
     assert baseline.check(unary(NEG)).verdict == "equal"
 

@@ -1,73 +1,50 @@
 """Computing an op's results: small ones at once, large ones as recipes that the writer streams."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import onnx_ir as ir
 
 from onnxpass.analysis.evaluation.kernels import KERNELS
 from onnxpass.analysis.evaluation.kernels.kernel import NOT_FOR_THESE_VALUES, SkippedError
-from onnxpass.analysis.evaluation.kernels.movement import split_windows
+from onnxpass.analysis.evaluation.streaming import streamed
 from onnxpass.analysis.shapes.dims import as_ints
 from onnxpass.analysis.shapes.facts import Fact, Operation, known
+from onnxpass.tensors.recipes import computed
 
 _LAZY_BYTES = 16 * 1024
 # A recipe is run again by each that builds on it, so past this many ops the result is kept.
 _MAX_RECIPE_STEPS = 16
 
 
-class Recipe(ir.LazyTensor):
-    """A tensor that is computed each time it is read. `steps` counts the ops that this takes."""
-
-    __slots__ = ("steps",)
-
-    def __init__(self, compute: Callable[[], np.ndarray], fact: Fact, steps: int) -> None:
-        dtype = known(fact.dtype)
-        super().__init__(lambda: _as_tensor(compute(), dtype), dtype, ir.Shape(known(as_ints(fact.shape))))
-        self.steps = steps
-
-
-def deferred(
-    compute: Callable[[], np.ndarray], fact: Fact, sources: Sequence[ir.TensorProtocol]
-) -> ir.TensorProtocol:
-    """The tensor that `compute` makes from `sources`: a recipe if it is large."""
-    steps = 1 + sum(source.steps for source in sources if isinstance(source, Recipe))
-    if _is_large(fact) and steps <= _MAX_RECIPE_STEPS:
-        return Recipe(compute, fact, steps)
+def deferred(recipe: ir.TensorProtocol) -> ir.TensorProtocol:
+    """The recipe if it is large and short, and otherwise its result."""
+    if _is_large(Fact.of_tensor(recipe)) and getattr(recipe, "steps", 0) <= _MAX_RECIPE_STEPS:
+        return recipe
     # A copy, since a view would keep the whole of a large operand in memory.
-    return _as_tensor(np.array(compute()), known(fact.dtype))
+    return _as_tensor(np.array(recipe.numpy()), recipe.dtype)
 
 
 def evaluate(op: Operation, results: Sequence[Fact]) -> list[ir.TensorProtocol]:
     """The results of an op that `check_operation` has let through."""
     op = op._replace(attributes=dict(op.attributes))
-    compute = functools.partial(_compute, op, results)
     sources = [fact.tensor for fact in op.operands if fact is not None and fact.tensor is not None]
-    if not (_is_large(results[0]) and KERNELS[op.op_type].cannot_fail(op, results)):
+    try:
+        if any(_is_large(fact) for fact in (*op.operands, *results) if fact) and (
+            tiled := streamed(op, results)
+        ):
+            return list(map(deferred, tiled))
         # The writer cannot skip a failure, so what may fail is tried now, even if its result is not kept.
-        try:
-            arrays = compute()
-        except SkippedError:
-            raise
-        except Exception as error:
-            raise SkippedError("evaluation failed") from error
-        results = [fact._replace(shape=array.shape) for fact, array in zip(results, arrays, strict=True)]
-        if not any(map(_is_large, results)):
-            return [_as_tensor(np.array(a), known(f.dtype)) for a, f in zip(arrays, results, strict=True)]
-    if op.op_type == "Split":  # Were each part to make all the others, reading them would be quadratic.
-        parts = [functools.partial(_cut, sources[0], window) for window in split_windows(op, results)]
-    else:
-        parts = [functools.partial(_pick, compute, index) for index in range(len(results))]
-    return [deferred(part, fact, sources) for part, fact in zip(parts, results, strict=True)]
-
-
-def _cut(source: ir.TensorProtocol, window: tuple[slice, ...]) -> np.ndarray:
-    return source.numpy()[window]
-
-
-def _pick(compute: Callable[[], list[np.ndarray]], index: int) -> np.ndarray:
-    return compute()[index]
+        arrays = _compute(op, results)
+    except SkippedError:
+        raise
+    except Exception as error:
+        raise SkippedError("evaluation failed") from error
+    forms = [(known(fact.dtype), array.shape) for fact, array in zip(results, arrays, strict=True)]
+    if not any(_is_large(Fact(*form)) for form in forms):
+        return [_as_tensor(np.array(array), dtype) for array, (dtype, _) in zip(arrays, forms, strict=True)]
+    return list(map(deferred, computed(functools.partial(_compute, op, results), forms, sources)))
 
 
 def _is_large(fact: Fact) -> bool:

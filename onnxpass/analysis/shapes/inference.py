@@ -7,6 +7,7 @@ import onnx_ir as ir
 
 from onnxpass.analysis.constants import constant_value
 from onnxpass.analysis.graphs import callees_first, describe, subgraphs
+from onnxpass.analysis.ops import Declaration, declaration_of
 from onnxpass.analysis.shapes import arithmetic, indexing, layers, layout, windows
 from onnxpass.analysis.shapes.axes import axis_names, names_tie_axes
 from onnxpass.analysis.shapes.dims import Dim, Dims, Symbols, as_ints, at_least, symbols_in
@@ -53,15 +54,19 @@ def infer_model(model: ir.Model) -> "Inference":
 class Inference:
     """Holds the facts of the values visited so far. Nodes must be visited in an order in which they run."""
 
-    def __init__(self, model: ir.Model) -> None:
+    def __init__(self, model: ir.Model, *, trusts_axis_names: bool = False) -> None:
         self.symbols = Symbols()
+        # The nodes that are written for another opset than their graph's, while a pass is at work.
+        self.written_for: dict[ir.Node, int] = {}
+        self._assumed: set[ir.Value] = set()
+        self._imports = model.opset_imports
         self._functions = model.functions
         self._facts: dict[ir.Value, Fact] = {}
         self._arguments: dict[ir.Function, dict[tuple[Fact, ...], list[Fact] | None]] = {}
         # In a function's body, the facts of the attributes that its Constants refer to.
         self._attributes: dict[str, Fact] | None = None
         self._understood: dict[ir.Node, bool] = {}
-        self._enter_main(model.graph, is_tied=names_tie_axes(model))
+        self._enter_main(model.graph, is_tied=trusts_axis_names or names_tie_axes(model))
 
     def fact(self, value: ir.Value) -> Fact:
         if (fact := self._facts.get(value)) is None:
@@ -70,6 +75,14 @@ class Inference:
             self._facts[value] = fact
         return fact
 
+    def assume(self, value: ir.Value, fact: Fact) -> None:
+        """Take this for the value's fact, whatever a visit would find."""
+        self._facts[value] = fact
+        self._assumed.add(value)
+
+    def opset_of(self, node: ir.Node, opset: int) -> int:
+        return self.written_for.get(node, opset)
+
     def forget(self, value: ir.Value) -> None:
         self._facts.pop(value, None)
 
@@ -77,18 +90,19 @@ class Inference:
         """`is_understood`, as of the node's last visit. Each of a wide node's readers may ask."""
         if node not in self._understood:
             is_call = node.op_identifier() in self._functions
-            self._understood[node] = not is_call and is_understood(node, opset)
+            self._understood[node] = not is_call and is_understood(node, self.opset_of(node, opset))
         return self._understood[node]
 
     def operation(self, node: ir.Node, opset: int) -> Operation:
         operands = [None if value is None else self.fact(value) for value in node.inputs]
+        opset = self.opset_of(node, opset)
         return Operation(node.op_type, opset, node.attributes.data, operands, len(node.outputs), self.symbols)
 
     def enter(self, function: ir.Function) -> None:
         """Give a body's inputs the facts that hold in every call visited so far."""
         shared: dict[Dims, Dim] = {}
         calls = self._arguments.get(function) or [[Fact(_declared_type(value)) for value in function.inputs]]
-        self._bind(function, [self._join(facts, shared) for facts in zip(*calls, strict=True)])
+        self._bind(function, [self.join(facts, shared) for facts in zip(*calls, strict=True)])
 
     def _bind(self, function: ir.Function, arguments: Sequence[Fact]) -> None:
         """The arguments are the facts of the inputs, then those of the attributes."""
@@ -98,9 +112,13 @@ class Inference:
     def visit(self, node: ir.Node, opset: int) -> None:
         """Find the facts of the node's outputs. Its subgraphs must have been visited."""
         function = self._functions.get(node.op_identifier())
-        self._understood[node] = function is None and is_understood(node, opset)
+        self._understood[node] = function is None and is_understood(node, self.opset_of(node, opset))
         if function is not None:
             found = self._call(function, node)
+        elif (declared := declaration_of(node, self._imports)) and (
+            found := self._as_declared(node, declared)
+        ):
+            pass
         elif not self._understood[node]:
             found = [self._declared_rank(value) for value in node.outputs]
         elif node.op_type == "Constant":
@@ -109,12 +127,22 @@ class Inference:
             found = list(given) if tensor is None else [Fact.of_tensor(tensor)]
         elif node.op_type == "If":
             branches = ([self.fact(value) for value in graph.outputs] for graph in subgraphs(node))
-            found = [self._join(facts, {}) for facts in zip(*branches, strict=False)]
+            found = [self.join(facts, {}) for facts in zip(*branches, strict=False)]
         else:
             found = [] if subgraphs(node) else _infer(self.operation(node, opset))
         for index, value in enumerate(node.outputs):
             fact = found[index] if index < len(found) else UNKNOWN
-            self._facts[value] = self._complete(fact, value)
+            if value not in self._assumed:
+                self._facts[value] = self._complete(fact, value)
+
+    def _as_declared(self, node: ir.Node, declared: Declaration) -> list[Fact]:
+        operands = [None if value is None else self.fact(value) for value in node.inputs]
+        if declared.shape is None or any(fact and None in (fact.dtype, fact.shape) for fact in operands):
+            return []
+        found = declared.shape(operands, {name: a.value for name, a in node.attributes.items()})
+        return [
+            Fact(fact.dtype, fact.shape) for fact in (found if isinstance(found, list) else [found]) if fact
+        ]
 
     def walk(self, graph: ir.Graph, opset: int) -> None:
         for node in graph:
@@ -189,7 +217,7 @@ class Inference:
         seen[arguments] = results if is_general else None
         return results
 
-    def _join(self, facts: Sequence[Fact], shared: dict[Dims, Dim]) -> Fact:
+    def join(self, facts: Sequence[Fact], shared: dict[Dims, Dim]) -> Fact:
         """What holds in all the cases. Sizes that agree with each other in each case get one symbol."""
 
         def common(rows: list[Dims | None]) -> Dims | None:

@@ -17,9 +17,6 @@ from onnxpass.analysis.shapes.facts import (
     require,
 )
 
-# Ops that keep the elements and their order.
-VIEWS = ("Flatten", "Reshape", "Squeeze", "Unsqueeze")
-
 _PAST_ANY_END = 2**62
 _FIRST_OPSET_WITH_NEGATIVE_AXES = 11
 

@@ -4,8 +4,6 @@ Its types are believed, since runtimes choose their kernels by them. Its ranks a
 and are believed only for the ops below, which the tests compare with onnxruntime.
 """
 
-import functools
-
 import numpy as np
 import onnx
 import onnx_ir as ir
@@ -27,14 +25,6 @@ RANKS_BELIEVED = frozenset(
     """Compress Concat ConstantOfShape DFT Expand Flatten Gemm NonMaxSuppression NonZero Pad Range Reshape
     Resize RoiAlign STFT Slice Split Tile Unique Upsample""".split()
 )
-
-
-@functools.cache
-def schema_of(op_type: str, opset: int) -> onnx.defs.OpSchema | None:
-    try:
-        return onnx.defs.get_schema(op_type, opset)
-    except onnx.defs.SchemaError:
-        return None
 
 
 def _node_proto(op: Operation) -> onnx.NodeProto:

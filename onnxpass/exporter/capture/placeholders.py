@@ -20,14 +20,14 @@ from onnxpass.exporter.capture.shape_probing import probe
 from onnxpass.exporter.errors import export_error
 from onnxpass.exporter.functions.markers import DOMAIN, Arguments
 from onnxpass.exporter.inputs import trees
-from onnxpass.exporter.translate.symbolic_methods import Builder, ScriptValue, replace_nodes
-from onnxpass.rewrite.editing import Names
+from onnxpass.exporter.translate.symbolic_methods import ScriptGraph, ScriptValue, replace_nodes
+from onnxpass.rewrite.names import Names
 
 _PLACEHOLDER = "StandIn"
 # The whole body of a plugin's function, where the module's own cannot be exported.
 OPAQUE = ("onnxpass.opaque", "Opaque")
 
-Expansion = Callable[[Builder, Sequence[ir.Value], int], Sequence[ir.Value]]
+Expansion = Callable[[ScriptGraph, Sequence[ir.Value], int], Sequence[ir.Value]]
 
 
 class Placeholders:
@@ -83,7 +83,7 @@ class Placeholders:
         module.forward = forward
 
     def expand(self, model: ir.Model) -> None:
-        def build(builder: Builder, node: ir.Node) -> Sequence[ir.Value] | None:
+        def build(builder: ScriptGraph, node: ir.Node) -> Sequence[ir.Value] | None:
             if (node.domain, node.op_type) != (DOMAIN, _PLACEHOLDER):
                 return None
             inputs = [value for value in node.inputs if value is not None]
@@ -92,7 +92,7 @@ class Placeholders:
         if self._expansions:
             names = Names.of_values(model)
             for graph in list(nested_graphs(model.graph)):
-                replace_nodes(graph, lambda: Builder(model, model.opset_imports[""], names), build)
+                replace_nodes(graph, lambda: ScriptGraph(model, model.opset_imports[""], names), build)
 
     def _symbolic_forward(self, kind: Any, forward: Callable[..., Any]) -> Callable[..., Any]:
         skipped = 1 if kind.setup_context is torch.autograd.Function.setup_context else 0  # The context.
@@ -113,7 +113,7 @@ class Placeholders:
             if like is None or _symbols(like) - _symbols(args):  # The tracer cannot compute such a size.
                 like = probe(kind.__name__, run, args, {})
 
-            def expansion(builder: Builder, values: Sequence[ir.Value], count: int) -> Sequence[ir.Value]:
+            def expansion(builder: ScriptGraph, values: Sequence[ir.Value], count: int) -> Sequence[ir.Value]:
                 given = trees.rebuild(
                     args, {leaf.path: ScriptValue(v) for leaf, v in zip(passed, values, strict=True)}
                 )
@@ -151,7 +151,7 @@ class Placeholders:
         return trees.rebuild(like, {leaf.path: _on(output, leaf.value.device) for leaf, output in pairs})
 
 
-def _opaque_node(builder: Builder, inputs: Sequence[ir.Value], count: int) -> Sequence[ir.Value]:
+def _opaque_node(builder: ScriptGraph, inputs: Sequence[ir.Value], count: int) -> Sequence[ir.Value]:
     return builder.node(*OPAQUE, inputs, [], count)
 
 

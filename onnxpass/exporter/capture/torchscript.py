@@ -22,7 +22,7 @@ from onnxpass.exporter.inputs.request import Request, Traced
 from onnxpass.exporter.inputs.resizing import Resizer
 from onnxpass.exporter.translate import conversion, naming
 from onnxpass.exporter.translate.custom_ops import declared_symbolics
-from onnxpass.rewrite.editing import rename_values
+from onnxpass.rewrite.names import rename_values
 
 # A symbolic registered for this opset serves all others.
 _FIRST_OPSET = 9

@@ -20,7 +20,8 @@ from onnxpass.exporter.functions.markers import ARGUMENT, RESULT, RETURNED_STATE
 from onnxpass.exporter.functions.selection import Selected, annotated_members
 from onnxpass.framework.proof import proved
 from onnxpass.outlining.outline import Outliner
-from onnxpass.rewrite.editing import Names, remove_dead
+from onnxpass.rewrite.dead_code import remove_dead
+from onnxpass.rewrite.names import Names
 
 _INDEX = re.compile(r"\.\d+(?=\.|$)")
 

@@ -14,7 +14,7 @@ import torch
 
 from onnxpass.analysis.constants import SMALL_ELEMENTS
 from onnxpass.analysis.modules import Module
-from onnxpass.analysis.selectors import AUTO, Selector, find, outermost
+from onnxpass.analysis.selectors import Selector, find, means_auto, outermost
 from onnxpass.errors import InputError
 from onnxpass.exporter import torch_private
 from onnxpass.exporter.errors import warn
@@ -36,7 +36,7 @@ class Selected:
         return str(type(self.module).__module__)
 
 
-def select(model: Any, wanted: Any, plugins: Iterable[Any] = ()) -> dict[str, Selected]:
+def select(model: Any, wanted: Any, plugins: Iterable[tuple[str, bool]] = ()) -> dict[str, Selected]:
     """Read `export_modules_as_functions`, and add what the as-plugin passes select. The keys are paths."""
     named = model.named_modules() if isinstance(model, torch.nn.Module) else ()
     modules = {path: module for path, module in named if _can_be_hooked(module)}
@@ -51,14 +51,12 @@ def select(model: Any, wanted: Any, plugins: Iterable[Any] = ()) -> dict[str, Se
         for path in paths:
             if name or path not in selected:
                 selected[path] = Selected(modules[path], name or type(modules[path]).__name__)
-    for plugin in plugins:
-        for pattern, _ in _patterns(plugin.select):
+    for selector, keeps_body in plugins:
+        for pattern, _ in _patterns(selector):
             renamed = [path for path, choice in selected.items() if choice.name == pattern]
             for path in renamed or _paths(pattern, root, modules):
                 name = selected[path].name if path in selected else type(modules[path]).__name__
-                selected[path] = Selected(
-                    modules[path], name, is_plugin=True, is_bodiless=not plugin.keep_body
-                )
+                selected[path] = Selected(modules[path], name, is_plugin=True, is_bodiless=not keeps_body)
     return selected
 
 
@@ -146,7 +144,7 @@ def _patterns(wanted: Any) -> list[tuple[type | str, str | None]]:
 def _paths(pattern: type | str, root: Module, modules: Mapping[str, torch.nn.Module]) -> list[str]:
     if isinstance(pattern, type):
         return [path for path, module in modules.items() if type(module) is pattern]
-    matches = _repeated_blocks(root, modules) if pattern == AUTO else find(root, pattern)
+    matches = _repeated_blocks(root, modules) if means_auto(pattern, root) else find(root, pattern)
     return [match.path for match in outermost(root, matches) if match.path in modules]
 
 

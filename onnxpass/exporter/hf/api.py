@@ -13,6 +13,7 @@ import torch
 
 from onnxpass import storage
 from onnxpass.analysis.graphs import count_nodes
+from onnxpass.analysis.shapes.inference import opset_of
 from onnxpass.analysis.summary import summarize_functions
 from onnxpass.collector import collection_paused
 from onnxpass.errors import ExportError, InputError, VerificationError, did_you_mean, one_line
@@ -27,9 +28,11 @@ from onnxpass.exporter.hf.plans import plan_for
 from onnxpass.exporter.hf.report import Exported, ExportedPart
 from onnxpass.exporter.hf.verification import Checker
 from onnxpass.exporter.verify.onnx_checker import warn_if_invalid
+from onnxpass.framework.traits import Goal, aiming
 from onnxpass.pipeline.runner import Pipeline, Step, run
 from onnxpass.storage.options import Options, output_file
 from onnxpass.verifier.report import Verification
+from onnxpass.verifier.settings import Settings
 
 
 def export_pretrained(
@@ -71,7 +74,9 @@ def export_pretrained(
         opset=opset,
         pipeline=Pipeline(passes or ()),
         optimize=optimize,
-        checker=Checker(**verify) if isinstance(verify, Mapping) else Checker() if verify else None,
+        checker=Checker(Settings(**verify if isinstance(verify, Mapping) else {}))
+        if verify or verify == {}
+        else None,
         layout=layout,
     )
     exported = job.run(load(model, task, dtype, processor, trust_remote_code=trust_remote_code))
@@ -111,8 +116,8 @@ class Job:
         with torch.no_grad(), preserved(model, training=False), implementation(model, "attn", "eager"):
             with collection_paused():
                 plan, samples, models = self._export(source, notes)
-                steps, originals = self._rewrite(models)
-            verification = self._verify(plan, samples, models, originals)
+                rewritten = self._rewrite(models)
+            verification = self._verify(plan, samples, rewritten)
         is_written = verification is None or bool(verification)
         saved = self._save(models) if is_written else dict.fromkeys(models, storage.Saved((), 0))
         other_files = side_files.write(beside) if is_written else ()
@@ -125,7 +130,7 @@ class Job:
             model_class=type(model).__name__,
             task=source.task.name,
             dtype=str(model.dtype).removeprefix("torch."),
-            parts=tuple(_describe(name, models[name], saved[name], steps[name]) for name in models),
+            parts=tuple(_describe(name, models[name], saved[name], rewritten[name].steps) for name in models),
             other_files=other_files,
             verification=verification,
             seconds=time.perf_counter() - start,
@@ -170,30 +175,31 @@ class Job:
                 raise ExportError(f"{part.name}.onnx: {error.problem}; try onnxpass.export") from error
         return plan, samples, models
 
-    def _rewrite(self, models: dict[str, ir.Model]) -> tuple[dict[str, list[Step]], dict[str, ir.Model]]:
-        """The steps of each part, and the part as it was while it still had the plan's interface."""
+    def _rewrite(self, models: dict[str, ir.Model]) -> dict[str, pipelines.Rewritten]:
         pipeline = pipelines.with_optimizer(self.pipeline) if self.optimize else self.pipeline
-        steps, originals = {name: list[Step]() for name in models}, dict(models)
+        parts = {}
         for name, own in pipelines.for_each_part(pipeline, models).items():
-            for step in own.passes:
-                self.announce(f"{name}.onnx: {Pipeline(step)}")
-                if self.checker and pipelines.changes_interface(step) and originals[name] is models[name]:
-                    originals[name] = models[name].clone()
-                steps[name] += run(Pipeline(step), models[name]).report.steps
-            warn_if_invalid(models[name], f"{name}.onnx")
-        return steps, originals
+            model = models[name]
+            parts[name] = pipelines.Rewritten(
+                model, name, self.announce, keeps_exact=self.checker is not None
+            )
+            with aiming(model, Goal(opset=self.opset and opset_of(model.graph))):
+                run(own, model, [parts[name]])
+            warn_if_invalid(model, f"{name}.onnx")
+        return parts
 
     def _verify(
-        self, plan: Plan, samples: list[Tensors], models: dict[str, ir.Model], originals: dict[str, ir.Model]
+        self, plan: Plan, samples: list[Tensors], parts: dict[str, pipelines.Rewritten]
     ) -> Verification | None:
+        """PyTorch judges the last exact form of each part, and that form judges what was made of it."""
         if self.checker is None:
             return None
         self.announce("verifying")
-        verification = self.checker.check(plan, samples, originals)
-        for name, model in models.items():
-            if verification and originals[name] is not model:
-                again = self.checker.check_new_interface(originals[name], model)
-                verification = verification if again else again
+        verification = self.checker.check(plan, samples, {name: part.exact for name, part in parts.items()})
+        for part in parts.values():
+            if verification and part.exact is not part.model:
+                again = self.checker.check_rewritten(part.exact, part.model, part.ports.names, part.goal)
+                verification = verification if again and not part.goal.loss.error else again
         return verification
 
     def _save(self, models: dict[str, ir.Model]) -> dict[str, storage.Saved]:

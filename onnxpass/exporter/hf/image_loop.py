@@ -7,6 +7,8 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxpass.analysis.graphs import nested_values
+from onnxpass.rewrite.builder import Builder
+from onnxpass.rewrite.names import Names
 
 _INT = ir.TensorType(ir.DataType.INT64)
 _BOOL = ir.TensorType(ir.DataType.BOOL)
@@ -23,7 +25,7 @@ def loop_over_images(model: ir.Model, count_axis: str) -> None:
     assert isinstance(width, int)
     joined = ir.Value(name=features.name, type=features.type, shape=ir.Shape(["num_image_tokens", width]))
     features.name = "loop.features"
-    nodes = list(graph)
+    nodes, names = list(graph), Names.of_values(model)
     # Inside the loop, "height" and "width" would name other sizes than outside.
     for value in nested_values(graph):
         if value.shape is not None and not value.is_initializer():
@@ -35,31 +37,28 @@ def loop_over_images(model: ir.Model, count_axis: str) -> None:
     going = ir.Value(name="loop.going", type=_BOOL, shape=ir.Shape([]))
     earlier = ir.Value(name="loop.earlier", type=features.type, shape=ir.Shape([None, width]))
     body = ir.Graph([index, going, earlier], [], nodes=[], name="one_image")
-    one = _add(body, "Gather", "padded", pixels, _add(body, "Reshape", "row", index, _ints(body, "flat", 1)))
-    ends = _add(body, "Gather", "size", sizes, index)
-    cut = _add(body, "Slice", "image", one, _ints(body, "starts", 0, 0), ends, _ints(body, "axes", 2, 3))
-    image.replace_all_uses_with(cut)
+    build = Builder(names).into(body.append)
+    op, constant = build.op, build.constant
+    one = op("Gather", pixels, op("Reshape", index, constant([1])))
+    image.replace_all_uses_with(
+        op("Slice", one, constant([0, 0]), op("Gather", sizes, index), constant([2, 3]))
+    )
     body.extend(nodes)
-    results = _add(body, "Identity", "still", going), _add(body, "Concat", "all", earlier, features, axis=0)
+    results = op("Identity", going), op("Concat", earlier, features, axis=0)
     for result, like in zip(results, (going, earlier), strict=True):
         result.type, result.shape = like.type, like.shape and like.shape.copy()
     body.outputs.extend(results)
 
     graph.inputs.clear()
     graph.inputs.extend([pixels, sizes])
-    first = _add(graph, "Constant", "first", value=ir.tensor(np.array(0, np.int64)))
-    count = _add(graph, "Gather", "count", _add(graph, "Shape", "shape", sizes), first)
-    always = _add(graph, "Constant", "always", value=ir.tensor(np.array(True)))
-    none = _add(graph, "Constant", "none", value=ir.tensor(np.zeros((0, width), features.dtype.numpy())))
-    graph.append(ir.node("Loop", [count, always, none], {"body": body}, outputs=[joined], name="loop"))
+    build.into(graph.append)
+    count = op("Gather", op("Shape", sizes), constant(0))
+    op(
+        "Loop",
+        count,
+        constant(True),
+        constant(np.zeros((0, width)), features.dtype),
+        body=body,
+        outputs=[joined],
+    )
     graph.outputs.append(joined)
-
-
-def _add(graph: ir.Graph, op_type: str, name: str, *inputs: ir.Value, **attributes: object) -> ir.Value:
-    output = ir.Value(name=f"loop.{name}")
-    graph.append(ir.node(op_type, inputs, attributes, outputs=[output], name=output.name))  # type: ignore[arg-type]
-    return output
-
-
-def _ints(graph: ir.Graph, name: str, *numbers: int) -> ir.Value:
-    return _add(graph, "Constant", name, value=ir.tensor(np.array(numbers, np.int64)))

@@ -1,39 +1,66 @@
 """The user's passes on each part, with the optimizer after those that form functions."""
 
 import dataclasses
+import fnmatch
 import itertools
 from collections.abc import Callable, Collection, Mapping
+from typing import Any
 
 import onnx_ir as ir
 
+from onnxpass.analysis.graphs import all_graphs, values_of
 from onnxpass.analysis.modules import module_tree
-from onnxpass.analysis.selectors import AUTO, Selector, find
+from onnxpass.analysis.selectors import Selector, find, means_auto
 from onnxpass.errors import InputError
-from onnxpass.framework.options import read_selectors
-from onnxpass.passes.as_plugin import AsPlugin
+from onnxpass.framework.base import Pass, declared_goal, traits_of
+from onnxpass.framework.options import options_of
+from onnxpass.framework.traits import Goal
 from onnxpass.passes.optimize import Optimize
-from onnxpass.passes.rename import Rename
-from onnxpass.passes.set_dims import SetDims
-from onnxpass.passes.to_functions import ToFunctions
-from onnxpass.pipeline.runner import Pipeline
+from onnxpass.pipeline.hooks import Ports
+from onnxpass.pipeline.runner import Hook, Pipeline, Step
+
+
+class Rewritten(Hook):
+    """Watches the passes on one part.
+
+    Attributes:
+        exact: The part as it last was with PyTorch's numbers and the plan's interface.
+        goal: That of the passes since.
+    """
+
+    def __init__(
+        self, model: ir.Model, name: str, announce: Callable[[str], None], *, keeps_exact: bool
+    ) -> None:
+        self.model = self.exact = model
+        self.steps, self.ports, self.goal = list[Step](), Ports(model), Goal()
+        self._name, self._announce, self._keeps_exact = name, announce, keeps_exact
+
+    def prepare(self, step: ir.passes.PassBase, model: ir.Model) -> ir.passes.PassBase:
+        goal = declared_goal(step)
+        if self._keeps_exact and self.exact is model and (goal.changes_interface or goal.loss.error):
+            self.exact = model.clone()
+        return step
+
+    def before(self, name: str, text: str) -> None:
+        self._announce(f"{self._name}.onnx: {text}")
+
+    def after(self, step: Step, model: ir.Model, goal: Goal) -> None:
+        self.steps.append(step)
+        self.goal = Goal.of_all([self.goal, goal])
+        if goal.changes_interface:
+            self.ports.follow(model)
 
 
 def with_optimizer(pipeline: Pipeline) -> Pipeline:
     """Functions come first, so that the optimizer works on one body and not on every layer."""
     steps = Pipeline(pipeline).passes
-    outlining = list(itertools.takewhile(lambda step: isinstance(step, ToFunctions | AsPlugin), steps))
+    outlining = list(itertools.takewhile(lambda step: traits_of(step).before_optimizer, steps))
     rest = steps[len(outlining) :]
-    return Pipeline(outlining, [] if rest and isinstance(rest[0], Optimize) else Optimize(), rest)
-
-
-def changes_interface(step: object) -> bool:
-    if isinstance(step, Pipeline):
-        return any(map(changes_interface, step.passes))
-    return isinstance(step, Rename | SetDims)
+    return Pipeline(outlining, [] if rest and traits_of(rest[0]).is_optimizer else Optimize(), rest)
 
 
 def for_each_part(pipeline: Pipeline, models: Mapping[str, ir.Model]) -> dict[str, Pipeline]:
-    """A module, an input or an axis that only some parts have is left out for the others.
+    """A module, a tensor or an axis that only some parts have is left out for the others.
 
     One that no part has stays, so that the pass refuses it.
     """
@@ -47,34 +74,27 @@ def for_each_part(pipeline: Pipeline, models: Mapping[str, ir.Model]) -> dict[st
 def _restricted_to_part(
     step: ir.passes.PassBase, model: ir.Model, models: Collection[ir.Model]
 ) -> list[ir.passes.PassBase]:
-    def applies(key: str, has: Callable[[ir.Model, str], bool]) -> bool:
-        return has(model, key) or not any(has(other, key) for other in models)
-
-    if isinstance(step, ToFunctions):
-        select = [text for text in read_selectors(step.select) if applies(text, _has_module)]
-        return [dataclasses.replace(step, select=select)] if select else []
-    if isinstance(step, AsPlugin):
-        return [step] if any(applies(text, _has_module) for text in read_selectors(step.select)) else []
-    if isinstance(step, Rename):
-        names = {old: new for old, new in step.names.items() if applies(old, _has_input_or_output)}
-        return [Rename(names)] if names else []
-    if isinstance(step, SetDims):
-        dims = {key: size for key, size in step.dims.items() if applies(key, _has_axis)}
-        return [SetDims(dims)] if dims else []
-    return [step]
+    if not isinstance(step, Pass):
+        return [step]
+    changes: dict[str, Any] = {}
+    for name, option in options_of(type(step)).items():
+        if option.reader.names_parts and (given := getattr(step, name)):
+            own = [key for key in given if _has(model, key) or not any(_has(other, key) for other in models)]
+            if not own and (option.required or name == "select"):
+                return []
+            changes[name] = {key: given[key] for key in own} if isinstance(given, Mapping) else own
+    return [dataclasses.replace(step, **changes)]  # type: ignore[type-var]
 
 
-def _has_module(model: ir.Model, selector: str) -> bool:
-    pattern = Selector.parse(selector).pattern
+def _has(model: ir.Model, key: str) -> bool:
+    """Whether this names an axis, a tensor or a module of the model."""
+    graph, root = model.graph, module_tree(model)
+    if any(key in (value.shape or ()) or key.startswith(f"{value.name}[") for value in graph.inputs):
+        return True
+    if any(value.name == key for inner in all_graphs(model) for value in values_of(inner)):
+        return True
     try:
-        return pattern == AUTO or bool(find(module_tree(model), pattern))
+        pattern = Selector.parse(key).pattern
+        return means_auto(pattern, root) or bool(find(root, pattern))
     except InputError:
-        return False
-
-
-def _has_input_or_output(model: ir.Model, name: str) -> bool:
-    return any(value.name == name for value in (*model.graph.inputs, *model.graph.outputs))
-
-
-def _has_axis(model: ir.Model, key: str) -> bool:
-    return any(key in (v.shape or ()) or key.startswith(f"{v.name}[") for v in model.graph.inputs)
+        return any(fnmatch.fnmatchcase(value.name or "", key) for value in (*graph.inputs, *graph.outputs))

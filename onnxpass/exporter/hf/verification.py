@@ -112,12 +112,12 @@ class Checker:
         worst, is_elementwise = {}, self.settings.atol is None and not self.settings.is_lossy
         for name in expected[0]:
             old, new = ([results[name] for results in side] for side in (expected, actual))
-            arrays = (list(map(as_array, side)) for side in (old, new))
+            arrays = list(map(as_array, old)), list(map(as_array, new))
             found = judge(name, *arrays, self.settings, rtol=_RTOL.get(dtype), is_logits="logits" in name)
             for pair in (
                 zip(old, new, strict=True) if is_elementwise and name in (FIRST_LOGITS, LATER_LOGITS) else ()
             ):
-                found = _held_to_spread(found, *pair) if found.close else found
+                found = _compare_to_spread(found, *pair) if found.close else found
             worst[name] = found
         return worst
 

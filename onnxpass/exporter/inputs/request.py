@@ -19,6 +19,7 @@ class Request:
     output_axes: Mapping[str, Mapping[int, str]]
     selected: Mapping[str, Selected]
     opset: int
+    names_opset: bool = dataclasses.field(default=False, kw_only=True)  # Then no pass may exceed it.
     custom_opsets: Mapping[str, int]
     translations: Mapping[Any, Callable[..., Any]]
     training: bool | None

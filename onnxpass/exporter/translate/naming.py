@@ -10,7 +10,8 @@ from onnxpass.analysis.graphs import all_graphs, all_nodes, values_of
 from onnxpass.analysis.scopes import FX_NODE
 from onnxpass.errors import InputError
 from onnxpass.exporter.capture.flat_module import ROOT
-from onnxpass.rewrite.editing import Names, rename_values
+from onnxpass.rewrite.builder import Builder
+from onnxpass.rewrite.names import Names, rename_values
 
 _SYMBOL = re.compile(r"[A-Za-z_]\w*")
 _ORIGINAL_NAME = "pkg.torch.onnx.original_node_name"
@@ -42,12 +43,10 @@ def name_interface(model: ir.Model, input_names: Sequence[str], output_names: Se
                 f"{argument}_names has {len(names)} names and the model only {len(values)} {argument}s; "
                 f"remove {names[len(values)]!r}"
             )
-    free, seen = Names.of_values(model), set()
+    build, seen = Builder(Names.of_values(model)).into(graph.append), set()
     for index, value in enumerate(graph.outputs):
         if value in seen or value.producer() is None:
-            copy = ir.Value(name=free.fresh(f"output_{index}"), type=value.type, shape=value.shape)
-            graph.append(ir.Node("", "Identity", [value], outputs=[copy]))
-            graph.outputs[index] = copy
+            graph.outputs[index] = build.identity(value, f"output_{index}")
         seen.add(value)
     wanted = [*zip(graph.inputs, input_names, strict=False), *zip(graph.outputs, output_names, strict=False)]
     rename_values(model.graph, dict(wanted))

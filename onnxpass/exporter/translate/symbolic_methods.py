@@ -5,7 +5,6 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import onnx
 import onnx_ir as ir
 import torch
 
@@ -14,7 +13,10 @@ from onnxpass.errors import ExportError
 from onnxpass.exporter import torch_private
 from onnxpass.exporter.functions.selection import as_attribute
 from onnxpass.exporter.inputs import trees
-from onnxpass.rewrite.editing import Names, replace_values
+from onnxpass.rewrite.builder import Builder
+from onnxpass.rewrite.editing import replace_values
+from onnxpass.rewrite.names import Names
+from onnxpass.rewrite.scripts import add_script_function
 
 _TYPED_ATTRIBUTE = re.compile(r"(.+)_([ifstgz]|ty)")
 _CONVERSIONS: dict[str, Callable[[Any], Any]] = {"i": int, "f": float}
@@ -94,13 +96,13 @@ class ScriptValue:
         return self.value.name or ""
 
 
-class Builder:
+class ScriptGraph:
     """The `g` of a symbolic method. It collects the nodes that replace one call."""
 
     def __init__(self, model: ir.Model, opset: int, names: Names) -> None:
         self.opset = opset
         self.nodes: list[ir.Node] = []
-        self._model, self._names = model, names
+        self._model, self._build = model, Builder(names).into(self.nodes.append)
 
     def run(self, symbolic: Callable[..., Any], args: Sequence[Any], count: int) -> list[ir.Value]:
         result = symbolic(self, *args)
@@ -117,7 +119,7 @@ class Builder:
         return ScriptValue(values[0]) if outputs == 1 else tuple(map(ScriptValue, values))
 
     def onnxscript_op(self, function: Any, *args: Any, outputs: int = 1, **attributes: Any) -> Any:
-        add_function(self._model, function)
+        add_script_function(self._model, function)
         return self.op(f"{function.opset.domain}::{function.name}", *args, outputs=outputs, **attributes)
 
     def node(
@@ -128,11 +130,10 @@ class Builder:
         attributes: list[ir.Attr],
         count: int,
     ) -> Sequence[ir.Value]:
-        outputs = [ir.Value(name=self._names.fresh(op_type.lower())) for _ in range(count)]
-        name = self._names.fresh(f"node_{op_type}")
-        self.nodes.append(ir.Node(domain, op_type, inputs, attributes, outputs=outputs, name=name))
         self._model.opset_imports.setdefault(domain, 1 if domain else self.opset)
-        return outputs
+        settings = {attribute.name: attribute for attribute in attributes}
+        node = self._build.node(f"{domain}.{op_type}", *inputs, outputs=[op_type.lower()] * count, **settings)
+        return node.outputs
 
     def input(self, arg: Any) -> ir.Value | None:
         if arg is None or isinstance(arg, ScriptValue):
@@ -142,8 +143,8 @@ class Builder:
 
 def replace_nodes(
     graph: ir.Graph,
-    new_builder: Callable[[], Builder],
-    build: Callable[[Builder, ir.Node], Sequence[ir.Value] | None],
+    new_builder: Callable[[], ScriptGraph],
+    build: Callable[[ScriptGraph, ir.Node], Sequence[ir.Value] | None],
 ) -> None:
     """Replace each node by the values that `build` returns for it. None keeps the node."""
     replaced, replacements = [], dict[ir.Value, ir.Value]()
@@ -165,14 +166,6 @@ def replace_nodes(
         replaced.append(node)
     replace_values(graph, replacements)
     graph.remove(replaced, safe=True)
-
-
-def add_function(model: ir.Model, function: Any) -> None:
-    """Add an onnxscript function, and those that it calls."""
-    protos: list[onnx.FunctionProto] = [function.to_function_proto()]
-    protos += [called.to_function_proto() for called in function.function_ir.get_called_functions().values()]
-    for added in map(ir.serde.deserialize_function, reversed(protos)):
-        model.functions.setdefault(added.identifier(), added)
 
 
 def _spread(arg: Any) -> Sequence[Any]:

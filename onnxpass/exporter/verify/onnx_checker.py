@@ -17,7 +17,7 @@ from onnxpass.analysis.validity import first_rejected_node, objection_to, withou
 from onnxpass.errors import ExportError
 from onnxpass.exporter.errors import origin_of, warn
 from onnxpass.exporter.functions.markers import is_mark, remove_marks
-from onnxpass.rewrite.editing import remove_dead
+from onnxpass.rewrite.dead_code import remove_dead
 
 _SYMBOLIC_NAMESPACE = "onnx_symbolic."
 

@@ -19,7 +19,7 @@ from onnxpass.analysis.tensorrt.functions import NAMESPACE, VERSION
 from onnxpass.errors import InputError, PassError
 from onnxpass.framework.base import Pass, Report, Result
 from onnxpass.framework.options import Selectors, read_selectors
-from onnxpass.framework.rollback import restored_on_error
+from onnxpass.framework.traits import Goal
 from onnxpass.passes.as_plugin.contract import (
     field_warnings,
     follow_from_the_rest,
@@ -49,7 +49,7 @@ class AsPluginReport(Report):
     plugins: tuple[Plugin, ...]
 
 
-class AsPlugin(Pass):
+class AsPlugin(Pass, built_in=True, before_optimizer=True):
     """Mark the calls of modules or functions as TensorRT plugins."""
 
     select: Annotated[Selectors, "functions, classes, paths or globs, each with an optional =PluginName"]
@@ -66,15 +66,17 @@ class AsPlugin(Pass):
         if self.domain in ("", "ai.onnx", "ai.onnx.ml"):
             raise InputError(f"the domain {self.domain!r} belongs to ONNX; choose one such as trt.plugins")
 
+    def declared_goal(self) -> Goal:
+        return Goal(plugins=tuple((selector, self.keep_body) for selector in read_selectors(self.select)))
+
     def call(self, model: ir.Model) -> Result[AsPluginReport]:
         warnings: list[str] = []
         before = _state(model)
-        with restored_on_error(model):
-            plugins: dict[str, dict[ir.Node, None]] = {}
-            for selector in self._selectors():
-                for call, name in calls_for(model, selector, warnings):
-                    plugins.setdefault(selector.new_name or name, {})[call] = None
-            made = tuple(self._mark(model, name, list(calls), warnings) for name, calls in plugins.items())
+        plugins: dict[str, dict[ir.Node, None]] = {}
+        for selector in self._selectors():
+            for call, name in calls_for(model, selector, warnings):
+                plugins.setdefault(selector.new_name or name, {})[call] = None
+        made = tuple(self._mark(model, name, list(calls), warnings) for name, calls in plugins.items())
         report = AsPluginReport(plugins=made, warnings=tuple(dict.fromkeys(warnings)))
         return Result(model, _state(model) != before, report)
 

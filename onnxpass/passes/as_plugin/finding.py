@@ -13,7 +13,7 @@ from onnxpass.analysis.selectors import Selector, find, function_name, outermost
 from onnxpass.analysis.tensorrt.functions import NAMESPACE
 from onnxpass.errors import InputError
 from onnxpass.passes.to_functions import ToFunctions
-from onnxpass.rewrite.editing import without_number
+from onnxpass.rewrite.names import without_number
 
 _FX_NAME = re.compile(r"%(\w+)")
 # The PyTorch ops that optimizers merge with their like.
@@ -53,7 +53,7 @@ def _calls_of_modules(
         warnings += _moved_boundaries(
             model, {module.path or module.class_name: module.nodes for module in flat}
         )
-        ToFunctions(pattern)(model)
+        ToFunctions(pattern).call(model)
         root = ModuleIndex(model).root
         modules = outermost(root, find(root, pattern))
     found = [

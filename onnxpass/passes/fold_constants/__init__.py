@@ -10,8 +10,7 @@ from onnxpass.framework.base import Pass, Result
 from onnxpass.framework.options import Size
 from onnxpass.passes.fold_constants.folder import Folder
 from onnxpass.passes.fold_constants.growth import Budget
-from onnxpass.rewrite.driver import RewriteReport, run_steps
-from onnxpass.rewrite.steps import Step
+from onnxpass.rewrite.driver import RewriteReport, Step, run_steps
 
 MaxGrowth = Annotated[Size, "how much folding may add to the model, in total"]
 DEFAULT_MAX_GROWTH = 2**20
@@ -25,7 +24,7 @@ class FoldReport(RewriteReport):
     skipped: dict[str, int]
 
 
-class FoldConstants(Pass):
+class FoldConstants(Pass, built_in=True):
     """Replace what can be computed before the model runs by its result."""
 
     max_growth: MaxGrowth = DEFAULT_MAX_GROWTH

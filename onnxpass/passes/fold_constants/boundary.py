@@ -10,9 +10,9 @@ from onnxpass.analysis.evaluation.evaluate import evaluate
 from onnxpass.analysis.evaluation.kernels.kernel import SkippedError
 from onnxpass.analysis.evaluation.limits import check_operation
 from onnxpass.analysis.graphs import callees_first, is_pinned, nested_nodes, root_graphs
+from onnxpass.analysis.ops import VIEWS
 from onnxpass.analysis.shapes.facts import Fact, known
 from onnxpass.analysis.shapes.inference import infer_operation, opset_of
-from onnxpass.analysis.shapes.layout import VIEWS
 from onnxpass.passes.fold_constants.growth import Budget, signature_of, stored_bytes
 from onnxpass.rewrite.editing import generalize
 from onnxpass.rewrite.rewriter import Rewriter
@@ -83,19 +83,17 @@ class Boundaries:
             old = known(argument.value)
             self._rewriter.enter(argument.root)
             if old not in stored:
-                # Beside the old constant, it is in sight of every call that read that.
-                place = old.producer() or argument.call
-                stored[old] = self._rewriter.own_constant(
-                    place, tensors[old], self._name_after(old, readers[0])
-                )
+                name = self._name_after(old, readers[0])
+                stored[old] = self._rewriter.before(argument.call).constant(tensors[old], name=name)
             self._rewriter.rewiring.set_input(argument.call, argument.position, stored[old])
-            self._rewriter.release([old])
+            self._rewriter.pruner.release([old])
         for formal in formals:
             self._rewriter.enter(self._owners[formal][0].graph)
             formal.name = self._rewriter.fresh_name(self._name_after(formal, readers[0]))
             generalize(formal, list(stored.values()))
+        self._rewriter.enter(function.graph)
         for reader in readers:
-            self._rewriter.replace(reader, [weight])
+            self._rewriter.before(reader).replace(reader, [weight])
         return True
 
     def _trace(self, weight: ir.Value) -> tuple[list[ir.Value], list[_Argument]] | None:

@@ -22,13 +22,13 @@ def resolve_branch(rewriter: Rewriter, node: ir.Node) -> bool:
     results = list(branch.outputs)
     is_unique = {value: rewriter.is_name_unique(value) for inner in branch for value in inner.outputs}
     branch.outputs.clear()
-    moved = [inner for inner in branch if inner not in rewriter.removed]
+    moved = [inner for inner in branch if inner not in rewriter.pruner.removed]
     for inner in moved:
         inner.name = rewriter.fresh_node_name(inner.name or inner.op_type)
     branch.remove(moved)
     moved_weights = {}
     for weight in list(branch.initializers.values()):
-        stored = rewriter.constant(node, known(weight.const_value), weight.name or "constant")
+        stored = rewriter.constant(weight.const_value, name=weight.name)
         rewriter.rewiring.redirect(weight, stored)
         moved_weights[weight] = stored
     results = [moved_weights.get(result, result) for result in results]
@@ -42,5 +42,5 @@ def resolve_branch(rewriter: Rewriter, node: ir.Node) -> bool:
     node.prepend(moved)
     rewriter.added.extend(moved)
     rewriter.replace(node, results)
-    rewriter.release(results)
+    rewriter.pruner.release(results)
     return True

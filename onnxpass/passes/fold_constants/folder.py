@@ -12,17 +12,16 @@ from onnxpass.analysis.evaluation.evaluate import evaluate
 from onnxpass.analysis.evaluation.kernels.kernel import SkippedError
 from onnxpass.analysis.evaluation.limits import check_operation
 from onnxpass.analysis.graphs import subgraphs
-from onnxpass.analysis.ops import is_random, is_standard_op
+from onnxpass.analysis.ops import VIEWS, is_random, is_standard_op
 from onnxpass.analysis.shapes.dims import as_ints
 from onnxpass.analysis.shapes.facts import Fact, Operation, known
-from onnxpass.analysis.shapes.layout import VIEWS
 from onnxpass.analysis.versions import is_known
 from onnxpass.passes.fold_constants.boundary import Boundaries
 from onnxpass.passes.fold_constants.branches import resolve_branch
 from onnxpass.passes.fold_constants.growth import Budget, growth_of, readers_that_replace
+from onnxpass.rewrite.driver import Step
 from onnxpass.rewrite.layers import Peers
 from onnxpass.rewrite.rewriter import Rewriter
-from onnxpass.rewrite.steps import Step
 from onnxpass.rewrite.values import has_one_reader, is_needed, is_scalar_or_sizes, uses_of
 
 _QUANTIZATION = ("DequantizeLinear", "DynamicQuantizeLinear", "QuantizeLinear")
@@ -104,16 +103,16 @@ class Folder(Step):
             raise SkippedError(self._failures[node])
         source = _weight_among(rewriter, node.inputs[: 1 if node.op_type == "CastLike" else None])
         twins = self._twins_key(rewriter, node, source)
-        if twins in self._first_of_twins and all(map(rewriter.is_alive, self._first_of_twins[twins])):
+        if twins in self._first_of_twins and all(map(rewriter.pruner.is_alive, self._first_of_twins[twins])):
             return rewriter.replace(node, self._first_of_twins[twins])
         tensors = self._evaluate(rewriter, node, op, results, is_paid_for=twins is not None)
         names = [self._name_after(source, node) if source else f"{v.name}_folded" for v in node.outputs]
         if twins is None or rewriter.root is not rewriter.model.graph:
             return rewriter.replace_by_constants(node, tensors, names)
-        stored = [rewriter.constant(node, *pair) for pair in zip(tensors, names, strict=True)]
+        stored = [rewriter.constant(tensor, name=name) for tensor, name in zip(tensors, names, strict=True)]
         self._first_of_twins[twins] = stored
         rewriter.replace(node, stored)
-        rewriter.release(stored)
+        rewriter.pruner.release(stored)
         return True
 
     def _evaluate(

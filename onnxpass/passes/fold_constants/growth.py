@@ -7,9 +7,9 @@ import onnx_ir as ir
 from onnxpass.analysis.constants import constant_value, tensor_key
 from onnxpass.analysis.evaluation.kernels.kernel import SkippedError
 from onnxpass.analysis.fingerprints import node_key
+from onnxpass.analysis.ops import VIEWS
 from onnxpass.analysis.shapes.facts import Fact
 from onnxpass.analysis.shapes.inference import infer_operation
-from onnxpass.analysis.shapes.layout import VIEWS
 from onnxpass.rewrite.rewriter import Rewriter
 from onnxpass.rewrite.values import is_scalar_or_sizes, uses_of
 from onnxpass.tensors.files import SparseTensor

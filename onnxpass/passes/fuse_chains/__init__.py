@@ -4,11 +4,10 @@ import onnx_ir as ir
 
 from onnxpass.framework.base import Pass, Result
 from onnxpass.passes.fuse_chains import pairs, reshapes, sequences
-from onnxpass.rewrite.driver import RewriteReport, run_steps
-from onnxpass.rewrite.steps import RuleStep
+from onnxpass.rewrite.driver import RewriteReport, RuleStep, run_steps
 
 
-class FuseChains(Pass):
+class FuseChains(Pass, built_in=True):
     """Shorten chains of Transpose, Reshape, Cast and Slice, and take sequences out of splits and joins."""
 
     def call(self, model: ir.Model) -> Result[RewriteReport]:

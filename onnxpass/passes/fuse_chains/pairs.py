@@ -5,9 +5,9 @@ import onnx_ir as ir
 from onnxpass.analysis.shapes.dims import as_ints
 from onnxpass.analysis.shapes.facts import known
 from onnxpass.analysis.shapes.layout import cuts_of, permutation_of
+from onnxpass.rewrite.driver import Rule
 from onnxpass.rewrite.layers import fusable_producer
 from onnxpass.rewrite.rewriter import Rewriter
-from onnxpass.rewrite.steps import Rule
 from onnxpass.rewrite.values import has_one_reader
 
 _T = ir.DataType
@@ -63,8 +63,7 @@ def _slices(rewriter: Rewriter, node: ir.Node) -> bool:
         return False
     axes, cuts = zip(*sorted((inner | outer).items()), strict=True)
     starts, ends, steps = zip(*(known(as_ints(cut)) for cut in cuts), strict=True)
-    operands = {"starts": starts, "ends": ends, "axes": axes, "steps": steps}
-    bounds = [rewriter.integers(node, numbers, role) for role, numbers in operands.items()]
+    bounds = [rewriter.constant(numbers, ir.DataType.INT64) for numbers in (starts, ends, axes, steps)]
     return rewriter.change(node, "Slice", [first.inputs[0], *bounds])
 
 

@@ -2,12 +2,13 @@
 
 import onnx_ir as ir
 
+from onnxpass.analysis.ops import VIEWS
 from onnxpass.analysis.shapes.dims import at_least
 from onnxpass.analysis.shapes.facts import UnknownError, known, normal_axes
-from onnxpass.analysis.shapes.layout import VIEWS, permutation_of
+from onnxpass.analysis.shapes.layout import permutation_of
+from onnxpass.rewrite.driver import Rule
 from onnxpass.rewrite.layers import fusable_producer
 from onnxpass.rewrite.rewriter import Rewriter
-from onnxpass.rewrite.steps import Rule
 
 _FIRST_OPSET_WITH_AXES_OPERAND = 13
 
@@ -34,7 +35,7 @@ def _fails_beside_zero(rewriter: Rewriter, node: ir.Node, axis: int) -> bool:
 
 
 def _reshape_to(rewriter: Rewriter, node: ir.Node, source: ir.Value) -> bool:
-    target = rewriter.integers(node, _fixed_target(rewriter, source, node), "shape")
+    target = rewriter.constant(_fixed_target(rewriter, source, node), ir.DataType.INT64)
     return rewriter.change(node, "Reshape", [source, target], {})
 
 
@@ -75,7 +76,7 @@ def _one_unsqueeze(rewriter: Rewriter, node: ir.Node) -> bool:
     axes = sorted([*outer, *(others[axis] for axis in inner)])
     if rewriter.opset < _FIRST_OPSET_WITH_AXES_OPERAND:
         return rewriter.change(node, "Unsqueeze", first.inputs[:1], {"axes": axes})
-    return rewriter.change(node, "Unsqueeze", [first.inputs[0], rewriter.integers(node, axes, "axes")])
+    return rewriter.change(node, "Unsqueeze", [first.inputs[0], rewriter.constant(axes, ir.DataType.INT64)])
 
 
 def _batched_transpose(rewriter: Rewriter, node: ir.Node) -> bool:

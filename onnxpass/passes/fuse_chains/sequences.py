@@ -5,8 +5,8 @@ import onnx_ir as ir
 from onnxpass.analysis.shapes.dims import as_ints
 from onnxpass.analysis.shapes.facts import known, require
 from onnxpass.analysis.versions import is_known
+from onnxpass.rewrite.driver import Rule
 from onnxpass.rewrite.rewriter import Rewriter
-from onnxpass.rewrite.steps import Rule
 from onnxpass.rewrite.values import uses_of
 
 _FIRST_OPSET_WITH_SPLIT_OPERAND = 13
@@ -33,13 +33,13 @@ def _split(rewriter: Rewriter, node: ir.Node) -> bool:
     axis, keeps_axis = op.axis(0), op.has(1) or op.attribute("keepdims", 1)
     if not (sizes := _part_sizes(rewriter, node)) or (op.has(1) and not op.attribute("keepdims", 1)):
         return False
-    names = [rewriter.fresh_name(f"{sequence.name}_{index}") for index in range(len(sizes))]
-    operands = [node.inputs[0], rewriter.integers(node, sizes, "sizes")]
-    parts = rewriter.insert(node, "Split", operands, [ir.AttrInt64("axis", axis)], names=names)
+    names = [f"{sequence.name}_{index}" for index in range(len(sizes))]
+    parts = rewriter.node("Split", node.inputs[0], rewriter.constant(sizes), axis=axis, outputs=names).outputs
     if not keeps_axis:
-        axes = rewriter.integers(node, [axis], "axes")
-        items = {part: rewriter.fresh_name(f"{part.name}_item") for part in parts}
-        parts = [rewriter.insert(node, "Squeeze", [part, axes], names=[items[part]])[0] for part in parts]
+        parts = [
+            rewriter.op("Squeeze", part, rewriter.constant([axis]), outputs=[f"{part.name}_item"])
+            for part in parts
+        ]
     return rewriter.change(node, "SequenceConstruct", parts, {})
 
 

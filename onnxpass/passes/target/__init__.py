@@ -9,13 +9,13 @@ import onnx_ir as ir
 from onnxpass.analysis.calls import bodiless_ops
 from onnxpass.framework.base import Pass, Result
 from onnxpass.framework.proof import ProvedReport, proved
-from onnxpass.framework.rollback import restored_on_error
+from onnxpass.framework.traits import Goal
+from onnxpass.opsets.conversion import align
 from onnxpass.passes.target import tensorrt
 from onnxpass.passes.target.functions import give_unique_names, separate_outputs
 from onnxpass.passes.target.lowering import Lowering
-from onnxpass.rewrite.driver import run_steps
+from onnxpass.rewrite.driver import Step, run_steps
 from onnxpass.rewrite.inlining import inline
-from onnxpass.rewrite.steps import Step
 
 _ONNXRUNTIME_DOMAINS = ("", "com.microsoft")
 
@@ -27,21 +27,26 @@ class TargetReport(ProvedReport):
     changes: tuple[str, ...]
 
 
-class Target(Pass):
+class Target(Pass, built_in=True, runs_last=True):
     """Adapt the functions to a consumer, and report what it would reject."""
 
-    consumer: Annotated[Literal["onnxruntime", "tensorrt", "openvino"], "who will load the model"]
+    consumer: Annotated[Literal["onnxruntime", "tensorrt", "openvino", "genai"], "who will load the model"]
+
+    def declared_goal(self) -> Goal:
+        return Goal(target=self.consumer)
 
     def call(self, model: ir.Model) -> Result[TargetReport]:
         adapt, rejections, lowering = _CONSUMERS[self.consumer]
         notes: tuple[str, ...] = ()
-        with restored_on_error(model):
-            with proved(model) as proof:
-                changes = tuple(adapt(model))
-            if lowering and (count := sum(run_steps(model, [lowering()]).report.rewrites.values())):
-                changes += (f"rewrote {count:,} computed axes and sequence ops",)
-                notes = ("the rewrites of axes and sequences are exact, but outside the proof",)
-        report = TargetReport(changes=changes, notes=notes, warnings=tuple(rejections(model)), proof=proof)
+        warnings = align(model)
+        with proved(model) as proof:
+            changes = tuple(adapt(model))
+        if lowering and (count := sum(run_steps(model, [lowering()]).report.rewrites.values())):
+            changes += (f"rewrote {count:,} computed axes and sequence ops",)
+            notes = ("the rewrites of axes and sequences are exact, but outside the proof",)
+        report = TargetReport(
+            changes=changes, notes=notes, warnings=(*warnings, *rejections(model)), proof=proof
+        )
         return Result(model, bool(changes), report)
 
 
@@ -75,6 +80,7 @@ class _Consumer(NamedTuple):
 
 _CONSUMERS: Mapping[str, _Consumer] = {
     "onnxruntime": _Consumer(_adapt_to_onnxruntime, _rejected_by_onnxruntime),
+    "genai": _Consumer(_adapt_to_onnxruntime, _rejected_by_onnxruntime),
     "tensorrt": _Consumer(tensorrt.adapt, tensorrt.rejections, Lowering),
     "openvino": _Consumer(_adapt_to_openvino, _rejected_by_openvino),
 }

@@ -7,7 +7,8 @@ import onnx_ir as ir
 from onnxpass.analysis.calls import bodiless_ops, calls_in
 from onnxpass.analysis.graphs import all_nodes, callees_first, is_pinned, nested_values
 from onnxpass.analysis.ops import is_standard_op
-from onnxpass.rewrite.editing import Names, successor_of
+from onnxpass.rewrite.builder import Builder
+from onnxpass.rewrite.names import Names
 
 
 def give_unique_names(model: ir.Model, *, avoid_standard_ops: bool) -> Iterator[str]:
@@ -34,13 +35,11 @@ def give_unique_names(model: ir.Model, *, avoid_standard_ops: bool) -> Iterator[
 def separate_outputs(model: ir.Model) -> Iterator[str]:
     """onnxruntime fails on a body that returns one of its inputs, or one value twice."""
     for function in model.functions.values():
-        names = Names(_names_in(function.graph))
+        build = Builder(Names(_names_in(function.graph))).into(function.append)
         seen = set(function.inputs)
         for index, value in enumerate(function.outputs):
             if value in seen:
-                copy = successor_of(value)
-                copy.name = names.fresh("output")
-                function.append(ir.Node("", "Identity", [value], outputs=[copy]))
+                copy = build.identity(value, "output")
                 function.opset_imports.setdefault("", model.opset_imports.get("", 1))
                 function.outputs[index] = copy
                 yield f"gave output {index} of {function.name} an Identity"

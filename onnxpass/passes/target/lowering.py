@@ -1,14 +1,12 @@
 """Exact rewrites of what raw exports hold and TensorRT rejects: computed axes, and sequences."""
 
-import numpy as np
 import onnx_ir as ir
 
-from onnxpass.analysis.shapes.dims import as_ints
 from onnxpass.analysis.shapes.facts import known
 from onnxpass.analysis.tensorrt.ops import CONSTANT_OPERANDS
 from onnxpass.passes.fuse_chains import sequences
+from onnxpass.rewrite.driver import RuleStep
 from onnxpass.rewrite.rewriter import Rewriter
-from onnxpass.rewrite.steps import RuleStep
 
 _FIRST_OPSET_WITH_AXES_OPERAND = 13
 
@@ -19,9 +17,7 @@ def _store_operands(rewriter: Rewriter, node: ir.Node) -> bool:
         value = inputs[index] if index < len(inputs) else None
         if value is None or value.producer() is None or rewriter.made_by(value, "Constant"):
             continue
-        dtype, shape, items, _ = rewriter.fact(value)
-        array = np.array(known(as_ints(items)), known(dtype).numpy()).reshape(known(as_ints(shape)))
-        inputs[index] = rewriter.constant(node, ir.Tensor(array), f"{value.name}_folded")
+        inputs[index] = rewriter.constant_per_call(rewriter.constants(value), f"{value.name}_folded")
     return inputs != list(node.inputs) and rewriter.change(node, node.op_type, inputs)
 
 
@@ -32,14 +28,10 @@ def _part_as_slice(rewriter: Rewriter, node: ir.Node) -> bool:
     is_by_size = op.has(1) and not op.shape(1) and op.dtype(1) == ir.DataType.INT64
     if not is_by_size or position < 0 or not op.attribute("keepdims", 1):
         return False
-    axes, name = rewriter.integers(node, [op.attribute("axis", 0)], "axes"), str(node.outputs[0].name)
-    factors = (rewriter.integers(node, [index], "index") for index in (position, position + 1))
     start, end = (
-        rewriter.insert(node, "Mul", [split.inputs[1], factor], names=[rewriter.fresh_name(f"{name}_bound")])[
-            0
-        ]
-        for factor in factors
+        rewriter.op("Mul", split.inputs[1], rewriter.constant([at])) for at in (position, position + 1)
     )
+    axes = rewriter.constant([op.attribute("axis", 0)])
     return rewriter.change(node, "Slice", [split.inputs[0], start, end, axes], {})
 
 
@@ -47,11 +39,7 @@ def _stack(rewriter: Rewriter, node: ir.Node) -> bool:
     parts, op = known(rewriter.made_by(node.inputs[0], "SequenceConstruct")).inputs, rewriter.operation(node)
     if not op.attribute("new_axis") or rewriter.opset < _FIRST_OPSET_WITH_AXES_OPERAND:
         return False
-    axes, name = rewriter.integers(node, [op.attribute("axis")], "axes"), f"{node.outputs[0].name}_part"
-    rows = [
-        rewriter.insert(node, "Unsqueeze", [part, axes], names=[rewriter.fresh_name(name)])[0]
-        for part in parts
-    ]
+    rows = [rewriter.op("Unsqueeze", part, rewriter.constant([op.attribute("axis")])) for part in parts]
     return rewriter.change(node, "Concat", rows, {"axis": op.attribute("axis")})
 
 

@@ -11,9 +11,9 @@ import onnx_ir as ir
 
 from onnxpass.analysis.calls import calls_by_function, calls_in, referenced_names, references_of, setting
 from onnxpass.analysis.fingerprints import attribute_key
-from onnxpass.analysis.graphs import all_nodes, callees_first, is_pinned, nested_nodes
+from onnxpass.analysis.graphs import callees_first, is_pinned, nested_nodes
 from onnxpass.analysis.tensorrt.functions import is_plugin
-from onnxpass.rewrite.editing import Names, without_number
+from onnxpass.rewrite.instances import add_copy, function_names
 
 
 def specialize(
@@ -24,7 +24,7 @@ def specialize(
     A plugin keeps its one name, and a pinned function its inputs and attributes.
     """
     calls = calls_by_function(model)
-    names = Names([*(function.name for function in calls), *(node.op_type for node in all_nodes(model))])
+    names = function_names(model)
     for function in reversed(callees_first(model)):  # What a caller binds is a plain value to its callees.
         unset = (n for n in referenced_names(function) if any(n not in c.attributes for c in calls[function]))
         bound = sorted({*attributes_to_bind(function), *unset})
@@ -36,7 +36,7 @@ def specialize(
         omits = any(_omitted(call, function) for call in calls[function])
         if not groups or not (bound or omits) or (is_plugin(function) and len(groups) > 1):
             continue
-        bodies = [function, *(_add_copy(model, function, names) for _ in range(len(groups) - 1))]
+        bodies = [function, *(add_copy(model, function, names) for _ in range(len(groups) - 1))]
         for body, group in zip(bodies, groups.values(), strict=True):
             _bind(body, group, bound)
             for call in () if body is function else calls_in(body, model):
@@ -53,13 +53,6 @@ def _omitted(call: ir.Node, function: ir.Function) -> tuple[int, ...]:
         return ()
     given = call.inputs
     return tuple(at for at in range(len(function.inputs)) if at >= len(given) or given[at] is None)
-
-
-def _add_copy(model: ir.Model, function: ir.Function, names: Names) -> ir.Function:
-    copy, stem = function.clone(), without_number(function.name)
-    copy.name = names.fresh(stem if stem in names else function.name)
-    model.functions[copy.identifier()] = copy
-    return copy
 
 
 def _bind(body: ir.Function, calls: Sequence[ir.Node], bound: Sequence[str]) -> None:

@@ -14,8 +14,8 @@ from onnxpass.analysis.tensorrt.functions import MAX_DEPTH, hazards, misread_ref
 from onnxpass.analysis.tensorrt.ops import CONSTANT_OPERANDS, objection
 from onnxpass.passes.target.functions import give_unique_names, separate_input_names, separate_outputs
 from onnxpass.passes.target.specializing import specialize
-from onnxpass.rewrite.editing import Names
 from onnxpass.rewrite.inlining import inline
+from onnxpass.rewrite.names import Names
 
 
 def adapt(model: ir.Model) -> Iterator[str]:

@@ -13,6 +13,7 @@ from onnxpass.exporter.hf.plans import plan_for
 from onnxpass.exporter.hf.plans.encoder import _in_order_of
 from onnxpass.exporter.hf.verification import Checker
 from onnxpass.verifier.runtime import Runtime
+from onnxpass.verifier.settings import Settings
 
 
 @pytest.fixture(scope="module")
@@ -30,7 +31,7 @@ def exported(gpt2, tmp_path_factory):
 
 @torch.no_grad()
 def verdict(folder, model):
-    plan, checker = plan_for(load(folder)), Checker()
+    plan, checker = plan_for(load(folder)), Checker(Settings())
     return checker.check(plan, checker.samples(plan), {"model": model})
 
 
@@ -110,7 +111,7 @@ def test_pytorchs_own_rounding_does_not_fail_a_float16_export(tmp_path):
 
     def check(**options):
         """The detour loses bits in float16, as a deep model's large activations do."""
-        checker = Checker(**options)
+        checker = Checker(Settings(**options))
         with module.bert.embeddings.register_forward_hook(lambda _, __, x: x + 2048 - 2048):
             return checker.check(plan, checker.samples(plan), {"model": model})
 
@@ -190,7 +191,7 @@ def test_verification_names_an_output_that_a_pass_took_away(gpt2, exported):
 @torch.no_grad()
 def test_one_token_is_too_few_to_verify_a_cache(gpt2, exported):
     plan = plan_for(load(gpt2))
-    checker = Checker(inputs={"input_ids": [[5]], "attention_mask": [[1]], "position_ids": [[0]]})
+    checker = Checker(Settings(inputs={"input_ids": [[5]], "attention_mask": [[1]], "position_ids": [[0]]}))
     verification = checker.check(plan, checker.samples(plan), {"model": onnxpass.load(exported)})
     assert (verification.verdict, "too short" in verification.reason) == ("could not verify", True)
 

@@ -43,6 +43,6 @@ def test_each_opset_is_reached_with_functions_and_the_same_results(opset):
 
 def test_an_op_that_the_opset_lacks_is_named():
     module = Net(lambda _, x: torch.einsum("ij,kj->ik", x, x).mean(0))
-    with pytest.warns(UserWarning, match="has opset 18 and not opset_version=11: it has no Einsum"):
+    with pytest.warns(UserWarning, match="has opset 18 and not opset_version=11: Einsum has no path"):
         proto = export(module, randn(2, 3), opset_version=11)
     assert_agrees(proto, module, randn(2, 3))

@@ -53,11 +53,6 @@ def _to_float8(op: Operation, data: np.ndarray, target: ir.DataType) -> np.ndarr
     return data.clip(np.float32(target.min), np.float32(target.max))
 
 
-def _is_total(op: Operation, results: Sequence[Fact]) -> bool:
-    source, target = known(op.dtype()), known(results[0].dtype)
-    return target not in FLOAT8 and not (source.is_floating_point() and target.is_integer())
-
-
 def _bit_cast(op: Operation, results: Sequence[Fact], data: np.ndarray) -> np.ndarray:
     return data.view(known(results[0].dtype).numpy())
 
@@ -74,7 +69,6 @@ KERNELS = {
         _CASTABLE,
         {"to": _targets(_CASTABLE), "saturate": FLAG},
         moves=True,
-        cannot_fail=_is_total,
     ),
-    "CastLike": Kernel(_cast, _CASTABLE, _CASTABLE, {"saturate": FLAG}, moves=True, cannot_fail=_is_total),
+    "CastLike": Kernel(_cast, _CASTABLE, _CASTABLE, {"saturate": FLAG}, moves=True),
 }

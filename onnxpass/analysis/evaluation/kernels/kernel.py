@@ -59,7 +59,6 @@ class Kernel:
         values: What must hold of each operand. Runtimes differ on the rest, or reject them.
         moves: Whether elements are only moved or converted. Otherwise float16 is computed in float32.
         sized_by_data: Whether the results' size is known only afterwards. The operands' size bounds it.
-        cannot_fail: Whether shapes and types show that it will succeed, so that it can wait for the writer.
     """
 
     compute: Callable[..., Any]
@@ -72,16 +71,11 @@ class Kernel:
     outputs: int = 1
     moves: bool = False
     sized_by_data: bool = False
-    cannot_fail: Question = lambda op, results: False
     is_slow: Question | None = None
 
 
 def since(version: int) -> range:
     return range(version, _NEWEST_TESTED + 1)
-
-
-def always(op: Operation, results: Sequence[Fact]) -> bool:
-    return True
 
 
 def larger_than(elements: int) -> Question:

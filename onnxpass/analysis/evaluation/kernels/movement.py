@@ -18,7 +18,6 @@ from onnxpass.analysis.evaluation.kernels.kernel import (
     Kernel,
     T,
     Types,
-    always,
     only_if,
     shape_of,
 )
@@ -34,7 +33,7 @@ def _view(op: Operation, results: Sequence[Fact], data: np.ndarray, *arguments: 
 
 
 def _viewing(other_types: Types = frozenset(), **attributes: Any) -> Kernel:
-    return Kernel(_view, MOVABLE | NARROW, other_types, attributes, moves=True, cannot_fail=always)
+    return Kernel(_view, MOVABLE | NARROW, other_types, attributes, moves=True)
 
 
 def _transpose(op: Operation, results: Sequence[Fact], data: np.ndarray) -> np.ndarray:
@@ -161,9 +160,7 @@ KERNELS = {
     ),
     "Squeeze": _viewing(INT64, axes=ANY),
     "Tile": Kernel(lambda op, results, data, repeats: np.tile(data, repeats), MOVABLE, INT64, moves=True),
-    "Transpose": Kernel(
-        _transpose, MOVABLE | NARROW, attributes={"perm": ANY}, moves=True, cannot_fail=always
-    ),
+    "Transpose": Kernel(_transpose, MOVABLE | NARROW, attributes={"perm": ANY}, moves=True),
     "Trilu": Kernel(_triangle, MOVABLE, INT64, {"upper": FLAG}, moves=True),
     "Unsqueeze": _viewing(INT64, axes=ANY),
 }

@@ -1,64 +1,109 @@
-"""One instance of a module as a model of its own."""
+"""Part of a model as a model of its own: some modules, or what lies between tensors."""
 
+import re
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes.common import ShapeInferencePass
 
 from onnxpass.analysis.graphs import (
     dependency_order,
-    nested_graphs,
     nested_nodes,
     operands,
-    producers,
-    subgraphs,
+    values_of,
 )
 from onnxpass.analysis.modules import Module, ModuleIndex
-from onnxpass.analysis.regions import Region
-from onnxpass.analysis.repeats import split_repeats
+from onnxpass.analysis.regions import Region, strays_within
 from onnxpass.analysis.roles import Role, Roles
-from onnxpass.analysis.scopes import Scope, scope_of
-from onnxpass.analysis.selectors import find, outermost
+from onnxpass.analysis.selectors import find, glob_warnings, outermost
 from onnxpass.analysis.shapes.dims import Dim
-from onnxpass.errors import InputError
+from onnxpass.errors import InputError, did_you_mean
+from onnxpass.framework.options import read_selectors
 from onnxpass.passes.infer_shapes import InferShapes
 from onnxpass.passes.inline_functions import InlineFunctions
+from onnxpass.rewrite.builder import Builder
 from onnxpass.rewrite.copying import Copier
-from onnxpass.rewrite.editing import Names, successor_of
+from onnxpass.rewrite.editing import successor_of
+from onnxpass.rewrite.names import Names
 
 
 class Extract(NamedTuple):
-    """`model` holds the first of the module's `calls`, and shares its weights with the original."""
+    """`model` shares its weights with the original. It has the first of a module's `calls`."""
 
     model: ir.Model
-    module: Module
-    calls: int
+    modules: tuple[Module, ...] = ()
+    calls: int = 1
+    warnings: tuple[str, ...] = ()
 
 
-def extract(model: ir.Model, selector: str) -> Extract:
-    """Copy the one module that `selector` names. Values keep their names, and `model` is not changed."""
-    model = model.clone()
-    module, sites = _find_one(model, selector)
-    if any(owner is not model.graph for owner, _ in sites):
+def extract(model: ir.Model, selectors: str | Sequence[str]) -> Extract:
+    """Copy these modules, and what lies between them. Values keep their names, and `model` is not changed."""
+    model, texts = model.clone(), read_selectors(selectors)
+    index, modules = _find(model, texts)
+    if any(owner is not model.graph for module in modules for owner, _ in index.sites[module]):
         InlineFunctions()(model)
-        module, sites = _find_one(model, selector)
     _infer_types(model)
-    roles = Roles(model)
-    calls = _calls(model.graph, sites[0][1], roles) if module.path else [list(model.graph)]
-    results = _results(calls[0], roles) if module.path else list(model.graph.outputs)
-    if not results:
-        raise InputError(f"the model uses no result of {module.path!r}; choose another module")
-    graph = _Cutter(model, calls[0], roles).graph(results, module.path or "main")
-    extracted = ir.Model(
+    index, modules = _find(model, texts)
+    if index.root in modules:
+        return Extract(_as_model(model, list(model.graph), model.graph.outputs, index.roles), (index.root,))
+    calls = [index.call_sites(module) for module in modules]
+    own = {node for regions in calls for node in regions[0].nodes if node.graph is model.graph}
+    own |= strays_within(own, lambda node: True) if len(modules) > 1 else set()
+    nodes = [node for node in model.graph if node in own]
+    if not (results := Region(model.graph, (), nodes, "", "").results(index.roles)):
+        raise InputError(f"the model uses no result of {modules[0].path!r}; choose another module")
+    extracted = _as_model(model, nodes, results, index.roles, name=modules[0].path)
+    return Extract(extracted, tuple(modules), max(map(len, calls)), tuple(glob_warnings(texts)))
+
+
+def extract_between(model: ir.Model, starts: Sequence[str], ends: Sequence[str]) -> Extract:
+    """Copy what computes `ends` from `starts` and the model's inputs. By default, the outputs after."""
+    model = model.clone()
+    if not {*starts, *ends} <= {value.name for value in values_of(model.graph)}:
+        InlineFunctions()(model)
+    _infer_types(model)
+    given, wanted = (_named(model.graph, names) for names in (starts, ends))
+    if both := [value.name for value in wanted if value in given]:
+        raise InputError(f"{both[0]!r} is given to both --from and --to; choose two tensors")
+    following = set(given)
+    for node in model.graph:
+        following.update(() if following.isdisjoint(operands(node)) else node.outputs)
+    wanted = wanted or [value for value in model.graph.outputs if value in following and value not in given]
+    if not wanted:
+        raise InputError(f"no output is computed from {starts[0]!r}; choose an earlier tensor, or add --to")
+    extracted = _as_model(model, list(model.graph), wanted, Roles(model), given=given)
+    if unread := set(starts) - {value.name for value in extracted.graph.inputs}:
+        raise InputError(f"{wanted[0].name!r} is not computed from {min(unread)!r}; check --from and --to")
+    return Extract(extracted)
+
+
+def _named(graph: ir.Graph, names: Sequence[str]) -> list[ir.Value]:
+    values = {value.name or "": value for value in values_of(graph)}
+    for name in names:
+        if name not in values:
+            hint = did_you_mean(name, values) or "; --from and --to take tensors, and --module takes modules"
+            raise InputError(f"the model has no tensor {name!r}{hint}")
+    return [values[name] for name in dict.fromkeys(names)]
+
+
+def _as_model(
+    model: ir.Model,
+    nodes: Sequence[ir.Node],
+    results: Sequence[ir.Value],
+    roles: Roles,
+    *,
+    name: str = "main",
+    given: Sequence[ir.Value] = (),
+) -> ir.Model:
+    graph = _Cutter(model, nodes, roles, given).graph(results, name)
+    return ir.Model(
         graph,
         ir_version=model.ir_version,
         producer_name=model.producer_name,
         producer_version=model.producer_version,
         functions=_functions_called(graph, model),
     )
-    return Extract(extracted, module, len(calls))
 
 
 def _infer_types(model: ir.Model) -> None:
@@ -73,53 +118,20 @@ def _is_open(value: ir.Value) -> bool:
     return value.type is None or (isinstance(value.type, ir.TensorType) and value.shape is None)
 
 
-def _find_one(model: ir.Model, selector: str) -> tuple[Module, list[tuple[ir.Graph, Scope]]]:
-    index = ModuleIndex(model)
+def _find(model: ir.Model, selectors: Sequence[str]) -> tuple[ModuleIndex, list[Module]]:
+    """A selector names one module, unless it is a range or a glob."""
+    index, found = ModuleIndex(model), set[Module]()
     if not index.root.children:
-        raise InputError("the model records no modules; export it again, and keep its metadata")
-    matches = outermost(index.root, find(index.root, selector))
-    if len(matches) > 1:
-        paths = ", ".join(module.path for module in matches[:4]) + (", ..." if matches[4:] else "")
-        raise InputError(f"{selector!r} matches {len(matches)} modules ({paths}); give the path of one")
-    return matches[0], list(index.sites[matches[0]])
-
-
-def _calls(main: ir.Graph, scope: Scope, roles: Roles) -> list[list[ir.Node]]:
-    """The nodes of each call, from the outermost graph that has any."""
-    for graph in nested_graphs(main):
-        if own := {node for node in graph if scope_of(node)[: len(scope)] == scope}:
-            own.update(_strays_within(graph, own))
-            return split_repeats(Region(graph, scope, [node for node in graph if node in own], "", ""), roles)
-    return [[]]
-
-
-def _strays_within(graph: ir.Graph, own: set[ir.Node]) -> set[ir.Node]:
-    """The nodes that lost their scope in a rewrite, and lie on a path from the module back into it."""
-    fed: set[ir.Node] = set()
-    for node in graph:
-        if not scope_of(node) and any(source in own or source in fed for source in producers(node)):
-            fed.add(node)
-    needed: set[ir.Node] = set()
-    for node in reversed(graph):
-        if node in own or node in needed:
-            needed.update(fed.intersection(producers(node)))
-    return needed
-
-
-def _results(nodes: Sequence[ir.Node], roles: Roles) -> list[ir.Value]:
-    """What the rest of the model reads. Sizes and weights that it only shares are left out if possible."""
-    inside = {*nodes, *_nodes_inside(nodes)}
-    used = [
-        value
-        for node in nodes
-        for value in node.outputs
-        if value.is_graph_output() or not inside.issuperset(value.consumers())
-    ]
-    return [value for value in used if roles.of(value) is Role.ACTIVATION] or used
-
-
-def _nodes_inside(nodes: Iterable[ir.Node]) -> list[ir.Node]:
-    return [inner for node in nodes for top in subgraphs(node) for inner in nested_nodes(top)]
+        raise InputError("the model records no modules; cut it with --from and --to, or keep its metadata")
+    for selector in selectors or [""]:
+        matches = outermost(index.root, find(index.root, selector))
+        if len(matches) > 1 and not re.search(r"\.\.|[*?[]", selector):
+            paths = ", ".join(module.path for module in matches[:4]) + (", ..." if matches[4:] else "")
+            raise InputError(
+                f"{selector!r} matches {len(matches)} modules ({paths}); give the path of one, or a range"
+            )
+        found.update(matches)
+    return index, outermost(index.root, found)
 
 
 def _functions_called(graph: ir.Graph, model: ir.Model) -> list[ir.Function]:
@@ -139,19 +151,23 @@ def _functions_called(graph: ir.Graph, model: ir.Model) -> list[ir.Function]:
 class _Cutter(Copier):
     """Copies the nodes, with the weights and the size arithmetic that they need from outside."""
 
-    def __init__(self, model: ir.Model, nodes: Sequence[ir.Node], roles: Roles) -> None:
+    def __init__(
+        self, model: ir.Model, nodes: Sequence[ir.Node], roles: Roles, given: Sequence[ir.Value]
+    ) -> None:
         super().__init__()
-        self._own, self._roles, self._names = dict.fromkeys(nodes), roles, Names.of_values(model)
+        self._own, self._roles, self._given = dict.fromkeys(nodes), roles, dict.fromkeys(given)
         self._graph = ir.Graph([], [], nodes=[])
+        self._build = Builder(Names.of_values(model)).into(self._graph.append)
         self._read = {v for node in nodes if roles.of_node(node) is not Role.SIZE for v in node.inputs}
         # For each size, an axis of an input that surely has it.
         self._axes: dict[Dim, tuple[ir.Value, int]] = {}
+        self._given_sizes = {size for value in given for size in roles.inference.fact(value).shape or ()}
 
     def graph(self, results: Sequence[ir.Value], name: str) -> ir.Graph:
         live = set(self._ordered(results))
         order = self._ordered([*(v for node in self._own for v in node.outputs if v in live), *results])
         for value in order:
-            if not self._is_computed(value) and not self._is_size(value):
+            if value in self._given or not (self._is_computed(value) or self._is_size(value)):
                 self._add_given(value)
         for value in order:
             if value in self.copies:
@@ -181,9 +197,12 @@ class _Cutter(Copier):
     def _is_computed(self, value: ir.Value) -> bool:
         """Whether the new model computes the value. It never takes a tensor just to read its shape."""
         node = value.producer()
-        if node is None:
+        if node is None or value in self._given:
             return False
         if self._roles.is_size_read(value):
+            sizes = self._roles.inference.fact(value).items
+            if self._given and sizes and all(isinstance(s, int) or s in self._given_sizes for s in sizes):
+                return False
             source = _measured(value)
             return source is not None and (source.producer() in self._own or source in self._read)
         return node in self._own or self._roles.of(value) is not Role.ACTIVATION
@@ -215,27 +234,19 @@ class _Cutter(Copier):
         _, shape, sizes, _ = self._roles.inference.fact(value)
         if not sizes or not all(isinstance(size, int) or size in self._axes for size in sizes):
             return False
-        parts = []
+        op, constant, parts = self._build.op, self._build.constant, []
         for size in sizes:
             if isinstance(size, int):
-                parts.append(self._constant([size]))
+                parts.append(constant([size]))
             else:
                 source, axis = self._axes[size]
-                parts.append(self._add("Gather", self._add("Shape", source), self._constant([axis])))
-        result = self._add("Concat", *parts, axis=0)
+                parts.append(op("Gather", op("Shape", source), constant([axis])))
+        result = op("Concat", *parts, axis=0)
         if shape == ():
-            result = self._add("Gather", result, self._constant(0))
+            result = op("Gather", result, constant(0))
         result.name, result.type, result.shape = value.name, value.type, value.shape
         self.copies[value] = result
         return True
-
-    def _constant(self, numbers: int | list[int]) -> ir.Value:
-        return self._add("Constant", value=ir.tensor(np.array(numbers, np.int64)))
-
-    def _add(self, op_type: str, *inputs: ir.Value, **attributes: Any) -> ir.Value:
-        name = self._names.fresh("size")
-        self._graph.append(ir.node(op_type, inputs, attributes, outputs=[ir.Value(name=name)], name=name))
-        return self._graph[-1].outputs[0]
 
 
 def _measured(value: ir.Value) -> ir.Value | None:

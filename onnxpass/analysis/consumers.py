@@ -1,0 +1,46 @@
+"""What each consumer of a model takes. `quantize` and `fuse` read it; `docs/targets.md` has the evidence."""
+
+import dataclasses
+from collections.abc import Container
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Consumer:
+    """The defaults are those of standard ONNX.
+
+    Attributes:
+        has_onnxruntime_ops: It runs the `com.microsoft` ops, and those faster than the standard forms.
+        shares_cache: It wants one buffer for the past and present keys and values.
+        needs_whole_blocks: A quantized axis must be a multiple of the block size.
+        lacks: The standard fused ops that it does not take.
+        attention_types: The types that its Attention takes, or None for all.
+        attention_head_sizes: The sizes of a head that it has a kernel for, or None for all.
+        attention_takes_cache: Whether its Attention may also extend the cache.
+    """
+
+    name: str = "standard ONNX"
+    has_onnxruntime_ops: bool = False
+    shares_cache: bool = False
+    needs_whole_blocks: bool = False
+    lacks: Container[str] = ()
+    attention_types: Container[str] | None = None
+    attention_head_sizes: Container[int] | None = None
+    attention_takes_cache: bool = True
+
+
+_CONSUMERS = (
+    Consumer(name="onnxruntime", has_onnxruntime_ops=True),
+    Consumer(name="genai", has_onnxruntime_ops=True, shares_cache=True),
+    Consumer(
+        name="tensorrt",
+        needs_whole_blocks=True,
+        attention_types=("FLOAT16", "BFLOAT16"),
+        attention_head_sizes=(16, 24, 32, 64),
+        attention_takes_cache=False,
+    ),
+    Consumer(name="openvino"),
+)
+
+
+def consumer_named(name: str | None) -> Consumer:
+    return next((consumer for consumer in _CONSUMERS if consumer.name == name), Consumer())

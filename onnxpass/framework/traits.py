@@ -1,0 +1,96 @@
+"""What a pass declares about itself, so that nothing has to tell passes apart by name or class."""
+
+import contextlib
+import dataclasses
+import re
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import onnx_ir as ir
+
+_GOAL = "onnxpass.goal"
+
+
+def canonical(name: str) -> str:
+    """`FoldConstants`, `fold_constants` and `fold-constants` are one name."""
+    words = re.sub(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", "-", name)
+    return re.sub(r"[\W_]+", "-", words).strip("-").lower()
+
+
+@dataclasses.dataclass(frozen=True)
+class Traits:
+    """Set by keywords of the class: `class Target(Pass, built_in=True, runs_last=True)`.
+
+    Attributes:
+        built_in: Tests hold it to leaving a valid model, so the runner need not check that.
+        runs_last: As a flag, it runs after the others wherever it stands.
+        before_optimizer: An export runs it before the optimizer, which then works on one body.
+        is_optimizer: An export need not add the optimizer before it.
+    """
+
+    name: str
+    built_in: bool = False
+    runs_last: bool = False
+    before_optimizer: bool = False
+    is_optimizer: bool = False
+
+
+class Loss(NamedTuple):
+    """The relative error, and the KL divergence of logits, that verification allows. Zero if exact."""
+
+    error: float = 0.0
+    kl: float = 0.0
+
+
+@dataclasses.dataclass(frozen=True)
+class Goal:
+    """What a pass, with its options, or a whole pipeline makes of the model. Each pass can read the whole.
+
+    Attributes:
+        target: The consumer.
+        opset: One that the user has named, and that no pass may exceed.
+        precision: The type of the arithmetic.
+        plugins: The selectors of the modules that become plugins, each with whether it keeps its body.
+        runs_users_code: The runner checks the result, although the pass is built in.
+    """
+
+    target: str | None = None
+    opset: int | None = None
+    precision: ir.DataType | None = None
+    loss: Loss = dataclasses.field(default_factory=Loss)
+    changes_interface: bool = False
+    plugins: tuple[tuple[str, bool], ...] = ()
+    runs_users_code: bool = False
+
+    @classmethod
+    def of_all(cls, goals: Iterable["Goal"]) -> "Goal":
+        """Of passes that run in this order."""
+        total = cls()
+        for goal in goals:
+            total = cls(
+                goal.target or total.target,
+                goal.opset or total.opset,
+                goal.precision or total.precision,
+                Loss(round(total.loss.error + goal.loss.error, 6), round(total.loss.kl + goal.loss.kl, 6)),
+                total.changes_interface or goal.changes_interface,
+                total.plugins + goal.plugins,
+                total.runs_users_code or goal.runs_users_code,
+            )
+        return total
+
+
+def goal_of(model: ir.Model) -> Goal:
+    """That of the pipeline which is running on the model."""
+    goal: Goal = model.meta.get(_GOAL) or Goal()
+    return goal
+
+
+@contextlib.contextmanager
+def aiming(model: ir.Model, goal: Goal) -> Iterator[None]:
+    """Make the goal known to the passes in the block. That of an enclosing pipeline has the last word."""
+    outer = model.meta.get(_GOAL)
+    model.meta[_GOAL] = goal if outer is None else Goal.of_all([goal, outer])
+    try:
+        yield
+    finally:
+        model.meta[_GOAL] = outer

@@ -1,0 +1,158 @@
+"""Ops spelled out for the opsets before they existed. The new nodes are written for opset 13."""
+
+import math
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+from onnxpass.analysis.shapes.facts import known
+from onnxpass.analysis.versions import schema_of
+from onnxpass.opsets.schemas import NoPathError
+from onnxpass.opsets.steps import operand, setting
+from onnxpass.rewrite.rewriter import Rewriter
+
+Expansion = Callable[[Rewriter, ir.Node], Sequence[ir.Value]]
+
+
+def _type_of(rewriter: Rewriter, value: ir.Value | None) -> ir.DataType:
+    return known(rewriter.fact(known(value)).dtype)
+
+
+def _number(rewriter: Rewriter, node: ir.Node, name: str, default: float, dtype: ir.DataType) -> ir.Value:
+    numbers = rewriter.settings(node, name, default)
+    return rewriter.constant_per_call([ir.Tensor(np.array(n, dtype.numpy())) for n in numbers], name)
+
+
+def _cast(rewriter: Rewriter, value: ir.Value, source: ir.DataType, target: ir.DataType) -> ir.Value:
+    return value if source == target else rewriter.op("Cast", value, to=target)
+
+
+def _norm(rewriter: Rewriter, node: ir.Node) -> list[ir.Value]:
+    x, op, dtype = known(node.inputs[0]), rewriter.op, _type_of(rewriter, node.inputs[0])
+    wide = dtype if dtype == ir.DataType.DOUBLE else ir.DataType(setting(rewriter, node, "stash_type", 1))
+    axis = setting(rewriter, node, "axis", -1)
+    axes = list(range(axis, 0) if axis < 0 else range(axis, len(known(rewriter.fact(x).shape))))
+    x, statistics = _cast(rewriter, x, dtype, wide), []
+    if node.op_type == "LayerNormalization":
+        statistics.append(op("ReduceMean", x, axes=axes))
+        x = op("Sub", x, statistics[0])
+    variance = op("ReduceMean", op("Mul", x, x), axes=axes)
+    deviation = op("Sqrt", op("Add", variance, _number(rewriter, node, "epsilon", 1e-5, wide)))
+    normal = _cast(rewriter, op("Div", x, deviation), wide, _type_of(rewriter, node.outputs[0]))
+    y = op("Mul", normal, node.inputs[1])
+    y = y if operand(node, 2) is None else op("Add", y, node.inputs[2])
+    return [y, *statistics, *(op("Reciprocal", deviation) for _ in node.outputs[2:])]
+
+
+def _group_norm(rewriter: Rewriter, node: ir.Node) -> list[ir.Value]:
+    (x, scale, bias), op, constant = node.inputs, rewriter.op, rewriter.constant
+    groups, dtype = setting(rewriter, node, "num_groups"), _type_of(rewriter, x)
+    ones, zeros = constant([1] * groups, dtype), constant([0] * groups, dtype)
+    grouped = op("Reshape", x, constant([0, groups, -1]))
+    normal = op("InstanceNormalization", grouped, ones, zeros, epsilon=node.attributes.get("epsilon"))
+    by_channel = constant([-1, *[1] * (len(known(rewriter.fact(known(x)).shape)) - 2)])
+    scaled = op("Mul", op("Reshape", normal, op("Shape", x)), op("Reshape", scale, by_channel))
+    return [op("Add", scaled, op("Reshape", bias, by_channel))]
+
+
+def _gelu(rewriter: Rewriter, node: ir.Node) -> list[ir.Value]:
+    (x,), op = node.inputs, rewriter.op
+
+    def number(value: float) -> ir.Value:
+        return rewriter.constant(value, _type_of(rewriter, x))
+
+    if setting(rewriter, node, "approximate", "none") == "tanh":
+        cubic = op("Add", x, op("Mul", op("Mul", op("Mul", x, x), x), number(0.044715)))
+        curve = op("Tanh", op("Mul", cubic, number(math.sqrt(2 / math.pi))))
+    else:
+        curve = op("Erf", op("Div", x, number(math.sqrt(2))))
+    return [op("Mul", op("Mul", x, number(0.5)), op("Add", curve, number(1)))]
+
+
+def _gated(rewriter: Rewriter, node: ir.Node) -> list[ir.Value]:
+    (x,), op = node.inputs, rewriter.op
+    if node.op_type == "HardSwish":
+        gate = op("HardSigmoid", x, alpha=1 / 6, beta=0.5)
+    elif node.op_type == "Mish":
+        gate = op("Tanh", op("Softplus", x))
+    else:
+        gate = op("Sigmoid", op("Mul", x, _number(rewriter, node, "alpha", 1, _type_of(rewriter, x))))
+    return [op("Mul", x, gate)]
+
+
+def _or_equal(rewriter: Rewriter, node: ir.Node) -> list[ir.Value]:
+    strict = rewriter.op(node.op_type.removesuffix("OrEqual"), *node.inputs)
+    return [rewriter.op("Or", strict, rewriter.op("Equal", *node.inputs))]
+
+
+def _cast_like(rewriter: Rewriter, node: ir.Node) -> list[ir.Value]:
+    return [rewriter.op("Cast", node.inputs[0], to=_type_of(rewriter, node.inputs[1]))]
+
+
+def _trilu(rewriter: Rewriter, node: ir.Node) -> list[ir.Value]:
+    x, op, constant = node.inputs[0], rewriter.op, rewriter.constant
+    shape, dtype = op("Shape", x), _type_of(rewriter, x)
+    rows, columns = (
+        op("Range", constant(0), op("Gather", shape, constant(at)), constant(1)) for at in (-2, -1)
+    )
+    diagonal = op(
+        "Unsqueeze", rows if operand(node, 1) is None else op("Add", rows, node.inputs[1]), constant([1])
+    )
+    is_cut = op("Less" if setting(rewriter, node, "upper", 1) else "Greater", columns, diagonal)
+    if dtype == ir.DataType.BOOL:  # onnxruntime has no Where for it.
+        return [op("And", op("Not", is_cut), x)]
+    return [op("Where", is_cut, constant(0, dtype), x)]
+
+
+def _by_definition(rewriter: Rewriter, node: ir.Node) -> list[ir.Value]:
+    """The function body with which ONNX defines the op."""
+    opset = rewriter.inference.opset_of(node, rewriter.opset)
+    schema, names = known(schema_of(node.op_type, opset)), [value and value.name for value in node.inputs]
+    settings = {name: setting(rewriter, node, name) for name in node.attributes}
+    proto = onnx.helper.make_node(
+        node.op_type, [n or "" for n in names], [v.name or "" for v in node.outputs], **settings
+    )
+    types = (
+        onnx.helper.make_tensor_type_proto(_type_of(rewriter, v), None) if v else onnx.TypeProto()
+        for v in node.inputs
+    )
+    text = schema.get_context_dependent_function_with_opset_version(  # type: ignore[attr-defined]
+        schema.since_version, proto.SerializeToString(), [t.SerializeToString() for t in types]
+    )
+    if not text:
+        raise NoPathError("ONNX defines no expansion for this form")
+    body = ir.serde.deserialize_function(onnx.FunctionProto.FromString(text))
+    values: dict[ir.Value | None, ir.Value | None] = dict(zip(body.inputs, node.inputs, strict=False))
+    for step in body:
+        attributes = {
+            n: settings.get(a.ref_attr_name) if a.ref_attr_name else a for n, a in step.attributes.items()
+        }
+        made = rewriter.node(
+            step.op_type, *map(values.get, step.inputs), outputs=len(step.outputs), **attributes
+        )
+        rewriter.inference.written_for[made] = body.opset_imports[""]
+        values.update(zip(step.outputs, made.outputs, strict=True))
+    return [
+        known(values.get(formal)) if actual.name else actual
+        for formal, actual in zip(body.outputs, node.outputs, strict=False)
+    ]
+
+
+# For each op, the first version that it is kept at, and how it is spelled out before that.
+EXPANSIONS: dict[str, tuple[int, Expansion]] = {
+    "Attention": (23, _by_definition),
+    "CastLike": (15, _cast_like),
+    "Gelu": (20, _gelu),
+    "GreaterOrEqual": (12, _or_equal),
+    "GroupNormalization": (21, _group_norm),  # ONNX has withdrawn its first version.
+    "HardSwish": (14, _gated),
+    "LayerNormalization": (17, _norm),
+    "LessOrEqual": (12, _or_equal),
+    "Mish": (18, _gated),
+    "RMSNormalization": (23, _norm),
+    "RotaryEmbedding": (23, _by_definition),
+    "Swish": (24, _gated),
+    "Trilu": (14, _trilu),
+}

@@ -1,0 +1,58 @@
+"""What an op's schemas show of its changes: its versions, and what each one accepts."""
+
+from collections.abc import Sequence
+
+import onnx
+import onnx_ir as ir
+
+from onnxpass.analysis.versions import schema_of
+
+
+class NoPathError(Exception):
+    """A node cannot take a step. The message says what of it stands in the way."""
+
+
+def default_of(op_type: str, opset: int, name: str) -> object:
+    schema = schema_of(op_type, opset)
+    if schema is None or name not in schema.attributes or not schema.attributes[name].default_value.type:
+        return None
+    value = onnx.helper.get_attribute_value(schema.attributes[name].default_value)
+    return value.decode() if isinstance(value, bytes) else value
+
+
+def misfit(node: ir.Node, opset: int, types: Sequence[ir.DataType | None] = ()) -> str | None:
+    """What of the node this opset has no place for. `types` are those of its inputs, then of its outputs."""
+    schema = schema_of(node.op_type, opset)
+    if schema is None or schema.deprecated:
+        return "the op"
+    if foreign := sorted(node.attributes.keys() - schema.attributes.keys()):
+        return f"the attribute {foreign[0]}"
+    inputs, outputs = (_count_given(values) for values in (node.inputs, node.outputs))
+    if not schema.min_input <= inputs <= schema.max_input:
+        return f"{inputs} inputs"
+    if outputs > schema.max_output:
+        return f"{outputs} outputs"
+    allowed = {each.type_param_str: each.allowed_type_strs for each in schema.type_constraints}
+    bound: dict[str, ir.DataType] = {}
+    formals = (*_formals(schema.inputs, len(node.inputs)), *_formals(schema.outputs, len(node.outputs)))
+    for formal, dtype in zip(formals, types, strict=False):
+        if formal is None or dtype is None:
+            continue
+        if f"tensor({dtype.name.lower()})" not in allowed.get(formal.type_str, [formal.type_str]):
+            return f"the type {dtype.name.lower()}"
+        if formal.is_homogeneous and bound.setdefault(formal.type_str, dtype) != dtype:
+            return f"both {bound[formal.type_str].name.lower()} and {dtype.name.lower()}"
+    return None
+
+
+def _count_given(values: Sequence[ir.Value | None]) -> int:
+    return max(
+        (index + 1 for index, value in enumerate(values) if value is not None and value.name), default=0
+    )
+
+
+def _formals(
+    declared: Sequence[onnx.defs.OpSchema.FormalParameter], count: int
+) -> list[onnx.defs.OpSchema.FormalParameter | None]:
+    is_variadic = declared and declared[-1].option == onnx.defs.OpSchema.FormalParameterOption.Variadic
+    return [*declared, *[declared[-1] if is_variadic else None] * count][:count]

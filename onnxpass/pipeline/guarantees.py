@@ -1,0 +1,80 @@
+"""What the runner does after a user's pass, so that its author need not: order, names, provenance, opsets."""
+
+import contextlib
+from collections.abc import Iterator
+
+import onnx_ir as ir
+
+from onnxpass.analysis.graphs import all_graphs, nested_nodes, root_graphs, sorted_nodes
+from onnxpass.analysis.scopes import PATHS, inherit_origin
+from onnxpass.analysis.validity import objection_to
+from onnxpass.errors import InputError, PassError
+from onnxpass.framework.rollback import restored_on_error
+from onnxpass.framework.traits import goal_of
+from onnxpass.opsets.conversion import raise_to_fit
+
+# For each node and each graph, the nodes that made what it read.
+_Wiring = dict[ir.Node | ir.Graph, list[ir.Node | None]]
+
+
+@contextlib.contextmanager
+def guaranteed(model: ir.Model) -> Iterator[list[str]]:
+    """After the block the model is valid, or else as it was and an error is raised. Yields the warnings."""
+    wiring, was_valid, warnings = _wiring_of(model), objection_to(model) is None, list[str]()
+    with restored_on_error(model):
+        yield warnings
+        _tidy(model)
+        _give_provenance(model, wiring)
+        warnings += raise_to_fit(model, goal_of(model).opset)
+        if was_valid and (objection := objection_to(model)):
+            raise PassError(f"it left a model that the ONNX checker rejects, so it is undone: {objection}")
+
+
+def _wiring_of(model: ir.Model) -> _Wiring:
+    wiring: _Wiring = {}
+    for graph in all_graphs(model):
+        wiring[graph] = [value.producer() for value in graph.outputs]
+        wiring.update({node: list(map(_maker, node.inputs)) for node in graph})
+    return wiring
+
+
+def _tidy(model: ir.Model) -> None:
+    from onnx_ir.passes.common import NameFixPass
+
+    for graph in list(all_graphs(model)):
+        try:
+            graph.extend(sorted_nodes(graph))
+        except InputError:
+            raise PassError(
+                "it left a cycle in the graph; do not replace the uses inside the new nodes"
+            ) from None
+        for value in (*graph.outputs, *(value for node in graph for value in node.inputs)):
+            maker = _maker(value)
+            if value is not None and (value.graph if maker is None else maker.graph) is None:
+                raise PassError(f"it left {value.name!r} in use but in no graph; add its node or initializer")
+    for root in root_graphs(model):
+        for domain in sorted({node.domain for node in nested_nodes(root)} - {""}):
+            version = model.opset_imports.setdefault(domain, root.opset_imports.get(domain, 1))
+            root.opset_imports.setdefault(domain, version)
+    NameFixPass()(model)
+
+
+def _give_provenance(model: ir.Model, before: _Wiring) -> None:
+    """A new node takes after the node whose result it stands in for, or else after its reader."""
+    for graph in filter(before.__contains__, all_graphs(model)):
+        origins: dict[ir.Node | None, ir.Node | None] = {}
+        origins.update(zip((value.producer() for value in graph.outputs), before[graph], strict=False))
+        for node in reversed(graph):
+            origin = origins.get(node) if node not in before else node
+            if node not in before and origin is not None and PATHS not in node.metadata_props:
+                own = dict(node.metadata_props)
+                inherit_origin(node, origin)
+                node.metadata_props.update(own)
+            replaced = before.get(node, [])
+            for index, value in enumerate(node.inputs):
+                maker = _maker(value)
+                origins[maker] = next(iter(replaced[index:]), None) or origins.get(maker) or origin
+
+
+def _maker(value: ir.Value | None) -> ir.Node | None:
+    return None if value is None else value.producer()

@@ -1,0 +1,107 @@
+"""Users' rules: a function and what it applies to, as a step of the driver."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import onnx_ir as ir
+
+from onnxpass.analysis.graphs import sorted_nodes
+from onnxpass.analysis.modules import Module, module_tree
+from onnxpass.analysis.ops import is_standard_op
+from onnxpass.analysis.scopes import set_scope
+from onnxpass.analysis.selectors import find, outermost
+from onnxpass.errors import InputError
+from onnxpass.framework.base import Pass
+from onnxpass.framework.options import read_selectors
+from onnxpass.framework.traits import canonical
+from onnxpass.rewrite.driver import RuleStep, Step, attempt, run_steps
+from onnxpass.rewrite.rewriter import Rewriter
+
+Function = Callable[[Rewriter, Any], object]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class UserRule:
+    """What `rule` makes of a function."""
+
+    name: str
+    function: Function
+    op_types: tuple[str, ...]
+    modules: tuple[str, ...]
+
+    @functools.cached_property
+    def as_pass_class(self) -> type[Pass]:
+        """The rule on its own."""
+        body = {
+            "call": lambda _, model: run_steps(model, [self.step()]),
+            "__doc__": self.function.__doc__ or "A rule.",
+        }
+        return type(self.name, (Pass,), body | {"__module__": __name__})
+
+    def step(self) -> Step:
+        step = _ModuleStep(self) if self.modules else RuleStep()
+        step.name = canonical(self.name)
+        if isinstance(step, RuleStep):
+            step.rules = dict.fromkeys(
+                self.op_types, (lambda rewriter, node: bool(self.function(rewriter, node)),)
+            )
+        return step
+
+
+def rule(*op_types: str, modules: str | type | None = None) -> Callable[[Function], UserRule]:
+    """Make a rule of `function(rewriter, node)`, or of `function(rewriter, module)`.
+
+    The function returns whether it changed the model. It runs in a `Pipeline` or in `Optimize(rules=...)`.
+
+    Args:
+        op_types: The ops whose nodes it is offered, until it changes none: `"Relu"`, `"com.example.Swish"`.
+        modules: Selectors, in place of ops. It is offered each call of these modules once, and a shared body
+            once for all its calls.
+
+    Raises:
+        InputError: Both or neither are given, or an op without a domain is no standard op.
+
+    Example:
+        @rule("Neg")
+        def double_negation(rewriter, node):
+            inner = rewriter.made_by(node.inputs[0], "Neg")
+            return inner is not None and rewriter.replace(node, inner.inputs)
+    """
+    if bool(op_types) == bool(modules) or not all(isinstance(op, str) for op in op_types):
+        raise InputError('a rule takes ops or modules: @rule("Relu") or @rule(modules="RMSNorm")')
+    for op in (op for op in op_types if "." not in op and not is_standard_op("", op)):
+        raise InputError(f"{op!r} is no standard op; give another op with its domain, as in com.example.{op}")
+    return lambda function: UserRule(function.__name__, function, op_types, read_selectors(modules or ()))
+
+
+class _ModuleStep(Step):
+    def __init__(self, user_rule: UserRule) -> None:
+        self._rule, self._is_done = user_rule, False
+
+    def end_round(self, rewriter: Rewriter) -> int:
+        """After the first round only: the module is still there when it has been replaced."""
+        if self._is_done:
+            return 0
+        self._is_done, root = True, module_tree(rewriter.model)
+        found = outermost(
+            root, {module for selector in self._rule.modules for module in find(root, selector)}
+        )
+        calls = {call.region.nodes[-1]: call for module in found for call in module.calls}
+        count = sum(self._apply(rewriter, call) for call in calls.values())
+        rewriter.finish()
+        for graph in {
+            call.region.graph for call in calls.values()
+        }:  # A result may be read before the last node.
+            graph.extend(sorted_nodes(graph))
+        return count
+
+    def _apply(self, rewriter: Rewriter, module: Module) -> bool:
+        last: ir.Node = module.region.nodes[-1]
+        with rewriter.at(last):
+            start = len(rewriter.added)
+            is_applied = attempt(rewriter, lambda: self._rule.function(rewriter, module))
+            for node in rewriter.added[start:]:
+                set_scope(node, module.region.scope)
+        return is_applied
