@@ -9,7 +9,7 @@ import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
-from onnxpass.cli.pass_flags import add_pass_flags, build_pipeline
+from onnxpass.cli.pass_flags import add_pass_flags, build_pipeline, pass_hooks
 from onnxpass.cli.storage_flags import add_storage_flags, storage_options
 from onnxpass.cli.verify import add_verify_flags, verify_settings
 
@@ -49,6 +49,7 @@ def execute(args: argparse.Namespace) -> int:
             output=args.output,
             opset=args.opset,
             pipeline=pipeline,
+            hooks=pass_hooks(args),
             optimize=not args.no_optimize,
             checker=Checker(verifying) if verifying else None,
             layout=layout,

@@ -9,7 +9,7 @@ from onnxpass.errors import InputError
 from onnxpass.passes.catalog import CATALOG
 
 if TYPE_CHECKING:
-    from onnxpass.pipeline.runner import Pipeline
+    from onnxpass.pipeline.runner import Hook, Pipeline
 
 _TEXT = "-p"
 
@@ -84,3 +84,8 @@ def build_pipeline(args: argparse.Namespace) -> "Pipeline":
         except InputError as error:
             raise InputError(f"{entry.flag_for(name)}: {error}") from error
     return Pipeline(steps)
+
+
+def pass_hooks(args: argparse.Namespace) -> list["Hook"]:
+    """What the flags add around each pass."""
+    return []

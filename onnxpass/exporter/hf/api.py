@@ -4,7 +4,7 @@ import dataclasses
 import os
 import time
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +19,7 @@ from onnxpass.collector import collection_paused
 from onnxpass.errors import ExportError, InputError, VerificationError, did_you_mean, one_line
 from onnxpass.exporter.capture.module_state import preserved
 from onnxpass.exporter.capture.narrowed_axes import NarrowedAxis
-from onnxpass.exporter.hf import pipelines, side_files
+from onnxpass.exporter.hf import genai, pipelines, side_files
 from onnxpass.exporter.hf.inputs import HEIGHT, WIDTH, Tensors
 from onnxpass.exporter.hf.loading import Source, load
 from onnxpass.exporter.hf.parts import Plan, export_part
@@ -29,7 +29,7 @@ from onnxpass.exporter.hf.report import Exported, ExportedPart
 from onnxpass.exporter.hf.verification import Checker
 from onnxpass.exporter.verify.onnx_checker import warn_if_invalid
 from onnxpass.framework.traits import Goal, aiming
-from onnxpass.pipeline.runner import Pipeline, Step, run
+from onnxpass.pipeline.runner import Hook, Pipeline, Step, run
 from onnxpass.storage.options import Options, output_file
 from onnxpass.verifier.report import Verification
 from onnxpass.verifier.settings import Settings
@@ -92,6 +92,7 @@ class Job:
     output: Path
     opset: int | None = None
     pipeline: Pipeline = dataclasses.field(default_factory=Pipeline)
+    hooks: Sequence[Hook] = ()
     optimize: bool = True
     checker: Checker | None = None
     layout: Mapping[str, Any] = dataclasses.field(default_factory=dict)
@@ -113,11 +114,14 @@ class Job:
         """Nothing is written unless the verification, if there is one, holds."""
         start, notes, model = time.perf_counter(), list[str](), source.model
         beside = side_files.gather(source, self.output)
+        is_for_genai = genai.is_wanted(self.pipeline, source)
         with torch.no_grad(), preserved(model, training=False), implementation(model, "attn", "eager"):
             with collection_paused():
                 plan, samples, models = self._export(source, notes)
                 rewritten = self._rewrite(models)
             verification = self._verify(plan, samples, rewritten)
+        if is_for_genai:
+            beside |= genai.config_file(source, models, self.output, notes)
         is_written = verification is None or bool(verification)
         saved = self._save(models) if is_written else dict.fromkeys(models, storage.Saved((), 0))
         other_files = side_files.write(beside) if is_written else ()
@@ -184,7 +188,7 @@ class Job:
                 model, name, self.announce, keeps_exact=self.checker is not None
             )
             with aiming(model, Goal(opset=self.opset and opset_of(model.graph))):
-                run(own, model, [parts[name]])
+                run(own, model, [parts[name], *self.hooks])
             warn_if_invalid(model, f"{name}.onnx")
         return parts
 

@@ -1,0 +1,77 @@
+"""`genai_config.json`, with which onnxruntime-genai drives a causal model."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import onnx_ir as ir
+
+from onnxpass.analysis.graphs import all_nodes
+from onnxpass.errors import InputError
+from onnxpass.exporter.hf.loading import Source
+from onnxpass.pipeline.runner import Pipeline
+
+_LENGTH_WITHOUT_A_LIMIT = 4096
+
+
+def is_wanted(pipeline: Pipeline, source: Source) -> bool:
+    is_target = pipeline.declared_goal().target == "genai"
+    if is_target and source.task.name != "text-generation":
+        raise InputError(
+            f"genai runs causal language models, not {source.task.name}; use --target onnxruntime"
+        )
+    return is_target
+
+
+def config_file(
+    source: Source, models: Mapping[str, ir.Model], output: Path, notes: list[str]
+) -> dict[Path, bytes]:
+    ((name, model),) = models.items()
+    config, generation = source.model.config.get_text_config(), source.model.generation_config
+    inputs = {value.name or "": value for value in model.graph.inputs}
+    keys = [value for port, value in inputs.items() if port.endswith(".key")]
+    _, heads, _, head_size = keys[0].shape or ()
+    cached = [
+        node for node in all_nodes(model) if node.op_type in ("GroupQueryAttention", "Attention", "Softmax")
+    ]
+    shares_buffer = bool(cached) and all(node.op_type == "GroupQueryAttention" for node in cached)
+    if not shares_buffer:
+        notes.append(
+            "not every attention became GroupQueryAttention, so genai copies the whole cache at each step, "
+            "and decoding slows down as the text grows"
+        )
+
+    def token(kind: str) -> Any:
+        found = (getattr(owner, f"{kind}_token_id", None) for owner in (generation, config))
+        return next((ids for ids in found if ids is not None), None)
+
+    ends = token("eos")
+    ends = [ends] if isinstance(ends, int) else list(ends or ())
+    length = getattr(config, "max_position_embeddings", None) or _LENGTH_WITHOUT_A_LIMIT
+    sampling = ("do_sample", "temperature", "top_k", "top_p", "repetition_penalty")
+    settings = {
+        "model": {
+            "type": "decoder",
+            "context_length": length,
+            "vocab_size": (model.graph.outputs[0].shape or [config.vocab_size])[-1],
+            "eos_token_id": ends,
+            "pad_token_id": next((ids for ids in (token("pad"), *ends) if ids is not None), 0),
+            **({} if token("bos") is None else {"bos_token_id": token("bos")}),
+            "decoder": {
+                "filename": f"{name}.onnx",
+                "head_size": head_size,
+                "num_hidden_layers": len(keys),
+                "num_key_value_heads": heads,
+                "inputs": {
+                    port: port for port in ("input_ids", "attention_mask", "position_ids") if port in inputs
+                },
+            },
+        },
+        "search": {
+            "max_length": length,
+            "past_present_share_buffer": shares_buffer,
+            **{key: value for key in sampling if (value := getattr(generation, key, None)) is not None},
+        },
+    }
+    return {output / "genai_config.json": json.dumps(settings, indent=2).encode() + b"\n"}
