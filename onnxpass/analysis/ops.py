@@ -20,6 +20,11 @@ from onnxpass.errors import InputError
 
 # They keep the elements and their order.
 VIEWS = ("Flatten", "Reshape", "Squeeze", "Unsqueeze")
+# Each element of their result is an element of an operand.
+MOVES = frozenset(
+    """Cast CastLike Concat DepthToSpace Expand Gather GatherElements GatherND Identity Slice SpaceToDepth
+    Split Tile Transpose Where""".split()
+) | {*VIEWS}
 # They sum products of their operands.
 PRODUCTS = frozenset({"Conv", "ConvTranspose", "Gemm", "MatMul"})
 _HEAVY = PRODUCTS | set(

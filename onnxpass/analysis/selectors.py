@@ -44,6 +44,10 @@ def find(root: Module, pattern: str) -> set[Module]:
     raise InputError(_no_match(root, pattern))
 
 
+def matching_paths(root: Module, patterns: Iterable[str]) -> set[str]:
+    return {module.path for pattern in patterns for module in find(root, pattern)}
+
+
 def means_auto(pattern: str, root: Module) -> bool:
     """`auto` in any letter case, unless the model has a class of just that spelling."""
     is_class = pattern != AUTO and any(module.class_name == pattern for module in root.walk())

@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from onnxpass.tensors import tiles
 from onnxpass.tensors.files import FileTensor
-from onnxpass.tensors.recipes import Recipe, Tensor, read, tile_of
+from onnxpass.tensors.recipes import Recipe, Tensor, read, tile_of, uncast
 from onnxpass.tensors.tiles import Array, Box
 
 # A transposed tile is read and written in short runs, so it is larger than others.
@@ -47,6 +47,15 @@ def untransposed(tensor: Tensor) -> tuple[Tensor, tuple[int, ...]]:
     if isinstance(tensor, _Transposed):
         return tensor.sources[0], tensor.permutation
     return tensor, tuple(range(len(tensor.shape)))
+
+
+def original(tensor: Tensor) -> tuple[Tensor, tuple[int, ...]]:
+    """The tensor behind all transposes and casts, and the permutation that they amount to."""
+    source, outer = untransposed(tensor)
+    if (plain := uncast(source)) is source:
+        return source, outer
+    source, inner = original(plain)
+    return source, tuple(inner[axis] for axis in outer)
 
 
 def reshaped(tensor: Tensor, shape: Sequence[int]) -> Tensor:

@@ -144,9 +144,24 @@ def elementwise(function: Callable[..., Array], dtype: ir.DataType, *sources: Te
     return Recipe(compute, dtype, shape, sources, tile, leader.job if isinstance(leader, Recipe) else None)
 
 
+class _Cast(Recipe):
+    def __init__(self, source: Tensor, dtype: ir.DataType) -> None:
+        def compute(box: Box) -> Array:
+            with np.errstate(all="ignore"):
+                return read(source, box).astype(dtype.numpy())
+
+        job = source.job if isinstance(source, Recipe) else None
+        super().__init__(compute, dtype, source.shape.numpy(), [source], tile_of(source), job)
+
+
 def cast(tensor: Tensor, dtype: ir.DataType) -> Tensor:
     """The tensor converted as numpy converts it."""
-    return tensor if tensor.dtype == dtype else elementwise(lambda array: array, dtype, tensor)
+    return tensor if tensor.dtype == dtype else _Cast(tensor, dtype)
+
+
+def uncast(tensor: Tensor) -> Tensor:
+    """The tensor that this one converts, or itself."""
+    return tensor.sources[0] if isinstance(tensor, _Cast) else tensor
 
 
 def _dense(array: Array, dtype: ir.DataType) -> Array:

@@ -1,13 +1,189 @@
-"""Not built yet."""
+"""Weight-only quantization. `sites.py` finds the weights, and `forms.py` rewrites their readers.
+
+The pass reads no weight, except to compare tables of one shape. The codes are computed when they are saved.
+"""
+
+import dataclasses
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Annotated, Literal
 
 import onnx_ir as ir
 
-from onnxpass.errors import InputError
+from onnxpass.analysis.constants import SMALL_ELEMENTS
+from onnxpass.analysis.consumers import Consumer, consumer_named
+from onnxpass.analysis.dataflow import OUTSIDE, Dataflow
+from onnxpass.analysis.modules import module_tree
+from onnxpass.analysis.scopes import Scope
+from onnxpass.analysis.selectors import matching_paths
+from onnxpass.analysis.shapes.facts import UnknownError
+from onnxpass.analysis.weights import stored_bytes, stored_tensors
 from onnxpass.framework.base import Pass, Report, Result
+from onnxpass.framework.options import Selectors
+from onnxpass.framework.traits import Goal, Loss, goal_of
+from onnxpass.opsets.conversion import raise_to_fit
+from onnxpass.passes.quantize.forms import FIRST_OPSET_WITH_BLOCKS, Forms
+from onnxpass.passes.quantize.sites import OPS, Matrix, Site, find_sites, is_rotary_table
+from onnxpass.rewrite.driver import analyzed
+from onnxpass.rewrite.instances import label_nodes
+from onnxpass.tensors.layouts import original
+from onnxpass.tensors.quantizing import Scales
+from onnxpass.units import format_size
+
+_LOSSES = {8: Loss(error=0.1, kl=0.02), 4: Loss(error=0.6, kl=1.0)}
+_FIRST_OPSET_WITH_AXIS = 13
+_FIRST_IR_WITH_INT4 = 10
+# A weight that was left is reported if it holds this share of the model's bytes.
+_LARGE_SHARE = 0.001
+
+
+@dataclasses.dataclass(frozen=True)
+class LeftWeight:
+    name: str
+    bytes: int
+    reason: str
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class QuantizeReport(Report):
+    """`quantized` counts the weights of each type. `left` has the large ones that stay floats."""
+
+    bytes_before: int
+    bytes_after: int
+    quantized: dict[str, int]
+    left: tuple[LeftWeight, ...]
+
+    def summary(self) -> dict[str, object]:
+        by_reason = defaultdict(list)
+        for weight in self.left:
+            by_reason[weight.reason].append(f"{weight.name} ({format_size(weight.bytes)})")
+        return {
+            "weights": f"{format_size(self.bytes_before)} -> {format_size(self.bytes_after)}",
+            "quantized": self.quantized,
+            **{f"left, since {reason}": names for reason, names in by_reason.items()},
+        }
 
 
 class Quantize(Pass, built_in=True):
-    """Not built yet."""
+    """Store the weights of MatMul, Gemm and embedding tables as integers, in symmetric blocks."""
 
-    def call(self, model: ir.Model) -> Result[Report]:
-        raise InputError("this pass is not built yet")
+    type: Annotated[Literal["int8", "int4"], "of the weights"]
+    block: Annotated[Literal[16, 32, 64, 128, 256], "how many weights share a scale"] = 32
+    select: Annotated[Selectors, "only these modules; by default, all"] = ()
+    skip: Annotated[Selectors, "modules that stay as they are"] = ()
+    int8: Annotated[Selectors, "modules that get int8, whatever the type"] = ()
+    int4: Annotated[Selectors, "modules that get int4, whatever the type"] = ()
+
+    def declared_goal(self) -> Goal:
+        return Goal(loss=_LOSSES[4 if self.type == "int4" or self.int4 else 8])
+
+    def call(self, model: ir.Model) -> Result[QuantizeReport]:
+        goal, bytes_before = goal_of(model), stored_bytes(model)
+        consumer, opset = consumer_named(goal.target), goal.opset or FIRST_OPSET_WITH_BLOCKS
+        widths, warnings = self._widths(model), dict[str, None]()
+        with analyzed(model) as rewriter:
+            sites = find_sites(rewriter, flow := Dataflow(model))
+            tables = {matrix for site in sites if site.is_lookup for matrix in site.matrices}
+            forms = Forms(rewriter, self.block, goal.precision, opset, tables)
+            own = {site.node for site in sites if consumer.has_onnxruntime_ops and forms.has_own_op(site)}
+            for site in sites:
+                site.bits = widths.get(site.node, int(self.type[3:]))
+                if reason := self._objection(site, flow, consumer, None if site.node in own else opset):
+                    site.leave(reason)
+                elif opset < FIRST_OPSET_WITH_BLOCKS and site.node not in own:
+                    site.bits = 8
+                    warnings[
+                        f"opset {opset} has no blocks and no int4, so each row got int8 with one scale"
+                    ] = None
+            _agree(sites)
+            for site in (site for site in sites if site.bits):
+                try:
+                    forms.use_own_op(site) if site.node in own else forms.use_standard_op(site)
+                except UnknownError:
+                    site.leave("a pinned function holds or computes it")
+        done = [site for site in sites if site.bits]
+        if any(site.node not in own for site in done):
+            warnings |= dict.fromkeys(raise_to_fit(model, goal.opset))
+        if any(site.bits == 4 and site.node not in own for site in done):
+            model.ir_version = max(model.ir_version, _FIRST_IR_WITH_INT4)
+        counts = Counter({matrix: f"int{site.bits}" for site in done for matrix in site.matrices}.values())
+        report = QuantizeReport(
+            bytes_before=bytes_before,
+            bytes_after=stored_bytes(model),
+            quantized=dict(counts),
+            left=tuple(sorted(_left(model, sites, bytes_before), key=lambda weight: -weight.bytes)),
+            notes=(_WHOLE_TABLE,) if not goal.target and any(site.is_lookup for site in done) else (),
+            warnings=tuple(warnings) if done else ("no weight was quantized",),
+        )
+        return Result(model, bool(done), report)
+
+    def _widths(self, model: ir.Model) -> dict[ir.Node, int]:
+        """The bits, or 0, for the ops that options name. The innermost module has the last word."""
+        if not (self.select or self.skip or self.int8 or self.int4):
+            return {}
+        root, default = module_tree(model), int(self.type[3:])
+        rules = ((self.select, default), (self.int4, 4), (self.int8, 8), (self.skip, 0))
+        by_path = {path: bits for texts, bits in rules for path in matching_paths(root, texts)}  # type: ignore[arg-type]
+
+        def width(node: ir.Node, scope: Scope) -> int | None:
+            named = (by_path[frame.path] for frame in reversed(scope) if frame.path in by_path)
+            return next(named, 0 if self.select else default) if node.op_type in OPS else None
+
+        return label_nodes(model, width)
+
+    def _objection(self, site: Site, flow: Dataflow, consumer: Consumer, opset: int | None) -> str | None:
+        depths = [matrix.shape[1] for matrix in site.matrices]
+        if not site.bits:
+            return "it was not selected"
+        if opset and opset < _FIRST_OPSET_WITH_AXIS:
+            return f"opset {opset} has only one scale for a whole tensor"
+        if 2 * max(depths) < self.block:
+            return f"its rows are under half a block of {self.block}"
+        has_blocks = not opset or opset >= FIRST_OPSET_WITH_BLOCKS
+        if consumer.needs_whole_blocks and has_blocks and any(depth % self.block for depth in depths):
+            return f"{consumer.name} needs rows that are whole blocks of {self.block}"
+        if site.is_lookup and is_rotary_table(flow.makers[site.node.outputs[0]], flow):
+            return "it is a table of factors or angles, and no embedding"
+        return None
+
+
+_WHOLE_TABLE = (
+    "in the standard form onnxruntime dequantizes a whole embedding table on each run; "
+    "--target onnxruntime avoids that"
+)
+
+
+def _agree(sites: Sequence[Site]) -> None:
+    """The readers of one weight take the widest of their types, so that it is stored once."""
+    readers: dict[Matrix, list[Site]] = defaultdict(list)
+    for site in sites:
+        for matrix in site.matrices:
+            readers[matrix].append(site)
+    for bits in (None, 8):
+        pending = [site for site in sites if site.bits == bits]
+        for site in pending:
+            for other in (other for matrix in site.matrices for other in readers.pop(matrix, ())):
+                if other.bits != bits:
+                    other.bits, other.reason = bits, site.reason
+                    pending.append(other)
+
+
+def _left(model: ir.Model, sites: Sequence[Site], total: int) -> Iterator[LeftWeight]:
+    reasons = {matrix.tensor: site.reason for site in sites if not site.bits for matrix in site.matrices}
+    large = [
+        (value, tensor)
+        for value, tensor in stored_tensors(model)
+        if tensor.dtype.is_floating_point() and not isinstance(tensor, Scales)
+        if tensor.size >= SMALL_ELEMENTS and tensor.nbytes >= _LARGE_SHARE * total
+    ]
+    flow = Dataflow(model)
+    for value, tensor in large:
+        readers = sorted({op.op_type.rpartition(".")[2] for op, _ in flow.consumers([value])} - {OUTSIDE})
+        if {"DequantizeLinear", "MatMulNBits", "GatherBlockQuantized"}.isdisjoint(readers):
+            if value.is_graph_input():
+                reason = "it is also an input, which a caller may override"
+            elif len(tensor.shape) != 2:
+                reason = f"it is no matrix, and feeds {', '.join(readers[:3]) or 'an output'}"
+            else:
+                reason = f"it feeds {', '.join(readers[:3]) or 'an output'}"
+            yield LeftWeight(value.name or "", tensor.nbytes, reasons.get(original(tensor)[0], reason))

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import math
 import os
 from collections.abc import Callable, Iterator, Sequence
 from typing import BinaryIO
@@ -98,6 +99,7 @@ def _boxes_of(tensor: ir.TensorProtocol) -> Iterator[tiles.Box]:
     """Elements of less than a byte are written in tiles only if no run starts inside a byte."""
     shape, tile, bits = tensor.shape.numpy(), tile_of(tensor), tensor.dtype.bitwidth
     is_aligned = all(size * bits % 8 == 0 for size in (*shape[-1:], *tile[-1:]))
+    is_aligned |= tile[1:] == shape[1:] and math.prod(tile) * bits % 8 == 0
     return tiles.boxes(shape, tile if is_aligned else shape)
 
 

@@ -1,0 +1,165 @@
+"""The two forms of a quantized weight: standard ONNX's, and onnxruntime's own ops.
+
+    MatMul(x, w)      →   MatMul(x, DequantizeLinear(codes, scales))       or   MatMulNBits(x, codes, scales)
+    Gather(w, ids)    →   Gather(DequantizeLinear(codes, scales), ids)     or   GatherBlockQuantized(codes, …)
+
+In a body the codes and the scales are inputs. A pinned body keeps its inputs, and its callers dequantize.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+
+import onnx_ir as ir
+
+from onnxpass.analysis.shapes.facts import UnknownError, known, require
+from onnxpass.analysis.shapes.layout import permutation_of
+from onnxpass.passes.quantize.sites import Matrix, Site
+from onnxpass.rewrite.rewriter import Rewriter
+from onnxpass.tensors.quantizing import Format, Layout, quantized, quantized_by_row
+from onnxpass.tensors.recipes import Tensor
+
+FIRST_OPSET_WITH_BLOCKS = 21
+_FIRST_OPSET_WITH_HALF_SCALES = 19
+# onnxruntime then rounds the activations to int8 too, as it does when it fuses the standard form.
+_ACCURACY_LEVEL = 4
+
+
+@dataclasses.dataclass
+class Forms:
+    """Rewrites sites.
+
+    Attributes:
+        precision: The type that the pipeline will give the scales, if any.
+        opset: The newest that may be used. Without blocks, each row has one scale.
+        tables: The matrices that a lookup reads. Their products read the same layout.
+    """
+
+    rewriter: Rewriter
+    block: int
+    precision: ir.DataType | None
+    opset: int
+    tables: set[Matrix]
+    _made: dict[tuple[Matrix, Format], Sequence[Tensor]] = dataclasses.field(default_factory=dict)
+    _dequantized: dict[tuple[ir.Graph | None, ir.Value], ir.Value] = dataclasses.field(default_factory=dict)
+
+    def has_own_op(self, site: Site) -> bool:
+        """Whether one of onnxruntime's ops can stand for the node."""
+        with self.rewriter.at(site.node):
+            op = self.rewriter.operation(site.node)
+            try:
+                if site.is_lookup:
+                    require(site.axis == 1 and len({matrix.shape for matrix in site.matrices}) == 1)
+                else:
+                    require(site.index == 1 and not op.attribute("transA"))
+                    require(op.attribute("alpha", 1) == op.attribute("beta", 1) == 1)
+            except UnknownError:
+                return False
+            return self.rewriter.can_pass_in()
+
+    def use_own_op(self, site: Site) -> None:
+        rewriter, node = self.rewriter, site.node
+        with rewriter.at(node):
+            codes, scales = self._stored(site, site.matrices, Layout.PACKED)
+            result = (self._lookup if site.is_lookup else self._product)(site, codes, scales)
+            rewriter.replace(node, result)
+            result.name = node.outputs[0].name
+
+    def _product(self, site: Site, codes: ir.Value, scales: ir.Value) -> ir.Value:
+        rewriter, (x, _, *bias) = self.rewriter, site.node.inputs
+        rows, depths = zip(*(matrix.shape for matrix in site.matrices), strict=True)
+        product = rewriter.op(
+            "com.microsoft.MatMulNBits", x, codes, scales,
+            K=rewriter.attribute_per_call(depths, "K"), N=rewriter.attribute_per_call(rows, "N"),
+            bits=site.bits, block_size=self.block, accuracy_level=_ACCURACY_LEVEL,
+        )  # fmt: skip
+        return rewriter.op("Add", product, *bias) if any(bias) else product
+
+    def _lookup(self, site: Site, codes: ir.Value, scales: ir.Value) -> ir.Value:
+        rewriter, depth = self.rewriter, site.matrices[0].shape[1]
+        table = rewriter.op("Reshape", codes, rewriter.constant([0, -1]))
+        rows = rewriter.op(
+            "com.microsoft.GatherBlockQuantized", table, site.node.inputs[1], scales,
+            bits=site.bits, block_size=self.block, gather_axis=0, quantize_axis=1,
+        )  # fmt: skip
+        if depth % self.block:
+            return rewriter.op("Slice", rows, *(rewriter.constant([number]) for number in (0, depth, -1)))
+        return rows
+
+    def use_standard_op(self, site: Site) -> None:
+        """Raises `UnknownError`, before any change, if a pinned function holds or computes the weight."""
+        for is_trial in (True, False):
+            with self.rewriter.at(site.node):
+                self._dequantize(site, site.node, site.index, site.axis, site.matrices, is_trial=is_trial)
+
+    def _dequantize(
+        self, site: Site, node: ir.Node, index: int, axis: int, matrices: Sequence[Matrix], *, is_trial: bool
+    ) -> None:
+        rewriter, value = self.rewriter, known(node.inputs[index])
+        if not rewriter.can_pass_in():
+            while (maker := rewriter.made_by(value, "Transpose", "Identity")) is not None:
+                axis = (
+                    permutation_of(rewriter.operation(maker))[axis] if maker.op_type == "Transpose" else axis
+                )
+                value = known(maker.inputs[0])
+            inputs, remaining = known(rewriter.function).inputs, iter(matrices)
+
+            def before_call(_: ir.Value) -> None:
+                share = [next(remaining) for _ in range(rewriter.count_calls())]
+                call = known(rewriter.origin)
+                self._dequantize(site, call, inputs.index(value), axis, share, is_trial=is_trial)
+
+            rewriter.at_each_argument(value, before_call)
+        elif not is_trial:
+            is_product = node is site.node and not site.is_lookup and index == 1
+            stored_axis = 1 if not self.tables.isdisjoint(matrices) else 0 if is_product else axis
+            weight = self._weight(site, node, matrices, stored_axis)
+            if node.op_type == "Gemm" and is_product:
+                node.attributes["transB"] = ir.AttrInt64("transB", stored_axis)
+            elif stored_axis != axis:
+                weight = rewriter.op("Transpose", weight, perm=[1, 0])
+            node.replace_input_with(index, weight)
+            rewriter.pruner.release([value])
+
+    def _weight(self, site: Site, reader: ir.Node, matrices: Sequence[Matrix], axis: int) -> ir.Value:
+        codes, scales = self._stored(site, matrices, Layout.ROWS if axis else Layout.COLUMNS)
+        # A table is large, so its lookup and its head share the work.
+        is_table = reader is site.node and matrices[0] in self.tables
+        if is_table and (reader.graph, codes) in self._dequantized:
+            return self._dequantized[reader.graph, codes]
+        rewriter = self.rewriter
+        if self.opset >= FIRST_OPSET_WITH_BLOCKS:
+            weight = rewriter.op("DequantizeLinear", codes, scales, axis=axis, block_size=self.block)
+        else:
+            weight = rewriter.op("DequantizeLinear", codes, scales, axis=1 - axis)
+        if self._scale_type(site, Layout.ROWS) != site.dtype:
+            weight = rewriter.op("Cast", weight, to=site.dtype)
+        if is_table:
+            self._dequantized[reader.graph, codes] = weight
+        return weight
+
+    def _scale_type(self, site: Site, layout: Layout) -> ir.DataType:
+        is_free = layout is Layout.PACKED or self.opset >= _FIRST_OPSET_WITH_HALF_SCALES
+        return site.dtype if is_free else ir.DataType.FLOAT
+
+    def _stored(self, site: Site, matrices: Sequence[Matrix], layout: Layout) -> list[ir.Value]:
+        """The codes and the scales."""
+        has_blocks = layout is Layout.PACKED or self.opset >= FIRST_OPSET_WITH_BLOCKS
+        scale_type = self._scale_type(site, layout)
+        precision = self.precision if scale_type == ir.DataType.FLOAT and self.precision else scale_type
+        form = Format(known(site.bits), self.block, layout, scale_type, precision)
+        suffixes, name = (
+            (f"int{site.bits}", "scales"),
+            self.rewriter.weight_name(known(site.node.inputs[site.index])),
+        )
+        for matrix in matrices:
+            if (matrix, form) not in self._made:
+                self._made[matrix, form] = tensors = (quantized if has_blocks else quantized_by_row)(
+                    matrix.by_rows, form
+                )
+                for tensor, suffix in zip(tensors, suffixes, strict=True):
+                    tensor.name = f"{matrix.tensor.name or name}_{suffix}"
+        columns = zip(*(self._made[matrix, form] for matrix in matrices), strict=True)
+        return [
+            self.rewriter.constant_per_call(tensors, f"{name}_{suffix}")
+            for tensors, suffix in zip(columns, suffixes, strict=True)
+        ]

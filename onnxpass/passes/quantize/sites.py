@@ -1,0 +1,127 @@
+"""Finding the ops whose weight can be quantized, and the matrix behind each in every call."""
+
+import dataclasses
+from collections.abc import Hashable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxpass.analysis.constants import SMALL_ELEMENTS
+from onnxpass.analysis.dataflow import Dataflow, Op
+from onnxpass.analysis.shapes.facts import UnknownError, known, require
+from onnxpass.rewrite.rewriter import Rewriter
+from onnxpass.tensors import tiles
+from onnxpass.tensors.layouts import original, transposed
+from onnxpass.tensors.recipes import Tensor, read
+
+OPS = ("Gather", "Gemm", "MatMul")
+_FLOATS = (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
+
+
+class Matrix(NamedTuple):
+    """A stored weight, and its axis that the blocks lie along."""
+
+    tensor: Tensor
+    axis: int
+
+    @property
+    def by_rows(self) -> Tensor:
+        """As [N, K], with the blocks along K."""
+        return transposed(self.tensor, (1 - self.axis, self.axis))
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        sizes = self.tensor.shape.numpy()
+        return sizes[1 - self.axis], sizes[self.axis]
+
+
+@dataclasses.dataclass
+class Site:
+    """An operand of a node that is a weight.
+
+    Attributes:
+        axis: The operand's axis that the blocks lie along.
+        matrices: One for each call of the node's function.
+        bits: None if it stays as it is, for the `reason` given.
+    """
+
+    node: ir.Node
+    index: int
+    axis: int
+    dtype: ir.DataType
+    matrices: list[Matrix]
+    bits: int | None = None
+    reason: str = ""
+
+    @property
+    def is_lookup(self) -> bool:
+        return self.node.op_type == "Gather"
+
+    def leave(self, reason: str) -> None:
+        self.bits, self.reason = None, reason
+
+
+def find_sites(rewriter: Rewriter, flow: Dataflow) -> list[Site]:
+    results = (value for op in flow.ops if op.op_type == "DequantizeLinear" for value in op.outputs)
+    dequantized = flow.downstream(results, lambda op, _: op.moves)
+    sites = []
+    for op in flow.ops:
+        if op.op_type in OPS and dequantized.isdisjoint(op.inputs):
+            with rewriter.at(node := known(op.node)):
+                sites += list(_sites_of(rewriter, node))[:1]
+    _tie_equal_tables(sites)
+    return sites
+
+
+def _sites_of(rewriter: Rewriter, node: ir.Node) -> Iterator[Site]:
+    for index in (0,) if node.op_type == "Gather" else (1, 0):
+        try:
+            require(rewriter.understands(node))
+            op = rewriter.operation(node)
+            require(len(op.shape(index)) == 2 and op.dtype(index) in _FLOATS)
+            if node.op_type == "Gather":
+                axis = 1 - op.axis(0)
+            else:
+                axis = index if op.attribute("transB" if index else "transA") else 1 - index
+            tensors = rewriter.constants(known(node.inputs[index]))
+        except UnknownError:
+            continue
+        if all(tensor.size for tensor in tensors) and max(t.size for t in tensors) >= SMALL_ELEMENTS:
+            matrices = [Matrix(source, order[axis]) for source, order in map(original, tensors)]
+            yield Site(node, index, axis, known(op.dtype(index)), matrices)
+
+
+def _tie_equal_tables(sites: Sequence[Site]) -> None:
+    """Some exporters store a tied table a second time, transposed for the head."""
+    tables = [matrix for site in sites if site.is_lookup for matrix in site.matrices]
+    shapes, firsts, ties = {table.shape for table in tables}, dict[Hashable, Matrix](), {}
+    alike = dict.fromkeys((*tables, *(m for site in sites for m in site.matrices if m.shape in shapes)))
+    for matrix in alike if len(alike) > len(shapes) else ():
+        rows, depth = matrix.shape
+        sample = read(matrix.by_rows, (slice(rows // 2, rows // 2 + 1), slice(0, min(depth, 64))))
+        first = firsts.setdefault((matrix.shape, sample.tobytes()), matrix)
+        if first is not matrix and _are_equal(first.by_rows, matrix.by_rows):
+            ties[matrix] = first
+    for site in sites:
+        site.matrices = [ties.get(matrix, matrix) for matrix in site.matrices]
+
+
+def _are_equal(a: Tensor, b: Tensor) -> bool:
+    shape = a.shape.numpy()
+    return all(np.array_equal(read(a, box), read(b, box)) for box in tiles.boxes(shape, tiles.band(shape)))
+
+
+def is_rotary_table(lookup: Op, flow: Dataflow) -> bool:
+    """Its rows multiply activations. An embedding's are added, normalized, projected or scaled."""
+    for op, index in flow.consumers(lookup.outputs):
+        if op.op_type.endswith("RotaryEmbedding") or op.op_type in ("Cos", "Sin"):
+            return True
+        if op.op_type == "Mul" and _is_projection(op.inputs[1 - index], flow):
+            return True
+    return False
+
+
+def _is_projection(value: ir.Value | None, flow: Dataflow) -> bool:
+    sources = flow.upstream([known(value)], lambda op, _: op.moves or op.op_type in ("Add", "Mul"))
+    return any(flow.makers[v].op_type in ("Gemm", "MatMul") for v in sources if v in flow.makers)

@@ -1,0 +1,175 @@
+"""Recipes that round a matrix to integers, in symmetric blocks along its rows.
+
+The matrix is given as [N, K], where K is the axis that a product sums over. A block has one scale:
+
+    int4   its signed peak over -8, so that the peak gets the code that has no positive twin
+    int8   its magnitude over 127, since TensorRT takes only positive scales for int8
+
+The codes and the scales of a tile come from one read of it.
+"""
+
+import enum
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxpass.errors import InputError
+from onnxpass.tensors import tiles
+from onnxpass.tensors.layouts import original, transposed
+from onnxpass.tensors.recipes import Job, Recipe, Tensor, read, tile_of
+from onnxpass.tensors.tiles import Array, Box
+from onnxpass.tensors.transposing import contiguous
+
+T = TypeVar("T")
+
+# So many elements, with their temporaries, stay in the cache.
+_CHUNK = 1 << 16
+
+
+class Layout(enum.Enum):
+    """The shape of the codes. The scales have two axes, in the same order."""
+
+    ROWS = "[N, K]"
+    COLUMNS = "[K, N]"
+    PACKED = "[N, blocks, bytes], unsigned, as MatMulNBits takes them"
+
+    def ordered(self, pair: Sequence[T]) -> tuple[T, T]:
+        """Turns a pair for N and K into this layout's order, and back."""
+        return (pair[1], pair[0]) if self is Layout.COLUMNS else (pair[0], pair[1])
+
+
+class Format(NamedTuple):
+    """The scales are stored as `scale_type`, and lose nothing if they are later cast to `precision`."""
+
+    bits: int
+    block: int
+    layout: Layout
+    scale_type: ir.DataType
+    precision: ir.DataType
+
+
+class Scales(Recipe):
+    """The scales of the matrix that is its one source."""
+
+
+def quantized(matrix: Tensor, form: Format) -> tuple[Recipe, Scales]:
+    """The codes and the scales. Reading them raises `InputError` if the matrix is not finite."""
+    (rows, depth), block, layout = matrix.shape.numpy(), form.block, form.layout
+    tile, blocks = _tile(matrix, form), -(-depth // block)
+    job = Job(lambda box: _quantize_box(matrix, box, tile, form))
+
+    def by_block(index: int, box: Box) -> Array:
+        down, across = layout.ordered(box)
+        result = job.result(index, (down, across))
+        return result.T if layout is Layout.COLUMNS else result[:, :, *box[2:]]
+
+    def by_element(box: Box) -> Array:
+        down, along = layout.ordered(box)
+        across = slice(along.start // block, -(-along.stop // block))
+        codes = job.result(0, (down, across))[:, along.start % block :][:, : along.stop - along.start]
+        if form.bits == 4:
+            codes = (codes & 15).view(ir.DataType.INT4.numpy())
+        return codes.T if layout is Layout.COLUMNS else codes
+
+    if layout is Layout.PACKED:
+        length = block * form.bits // 8
+        compute = functools.partial(by_block, 0)
+        codes = Recipe(compute, ir.DataType.UINT8, (rows, blocks, length), [matrix], (*tile, length), job)
+    else:
+        dtype, step = ir.DataType[f"INT{form.bits}"], (tile[0], min(depth, tile[1] * block))
+        codes = Recipe(by_element, dtype, layout.ordered((rows, depth)), [matrix], layout.ordered(step), job)
+    compute = functools.partial(by_block, 1)
+    return codes, Scales(
+        compute, form.scale_type, layout.ordered((rows, blocks)), [matrix], layout.ordered(tile), job
+    )
+
+
+def quantized_by_row(matrix: Tensor, form: Format) -> tuple[Recipe, Scales]:
+    """With one block for each row, whatever `form` says, and the scales as a vector."""
+    rows, depth = matrix.shape.numpy()
+    codes, scales = quantized(matrix, form._replace(block=depth))
+
+    def compute(box: Box) -> Array:
+        return read(scales, form.layout.ordered((*box, slice(0, 1)))).reshape(-1)
+
+    return codes, Scales(
+        compute, form.scale_type, [rows], [matrix], form.layout.ordered(scales.tile)[:1], scales.job
+    )
+
+
+def _tile(matrix: Tensor, form: Format) -> tuple[int, int]:
+    """In rows and blocks. Two codes may share a byte, so no tile may begin between them."""
+    (rows, depth), block = matrix.shape.numpy(), form.block
+    is_columns = form.layout is Layout.COLUMNS
+    height, width = tile_of(transposed(matrix, (1, 0)))[::-1] if is_columns else tile_of(matrix)
+    if is_columns and rows % 2 and form.bits == 4:
+        height, width = rows, tiles.TILE_ELEMENTS // rows
+    elif (form.layout is Layout.ROWS and depth % 2) or block >= depth:
+        height, width = tiles.TILE_ELEMENTS // depth, depth
+    return min(rows, max(2, height + height % 2)), -(-min(max(width, 1), depth) // block)
+
+
+def _quantize_box(matrix: Tensor, box: Box, tile: tuple[int, int], form: Format) -> tuple[Array, Array]:
+    """The box counts rows and blocks. The results have the rows first."""
+    (down, across), depth = box, matrix.shape.numpy()[1]
+    height, width = tiles.shape_of(box)
+    if height > tile[0] or width > tile[1]:
+        axis = int(height <= tile[0])
+        starts, stop = range(box[axis].start, box[axis].stop, tile[axis]), box[axis].stop
+        cuts = (slice(start, min(start + tile[axis], stop)) for start in starts)
+        parts = [_quantize_box(matrix, (down, cut) if axis else (cut, across), tile, form) for cut in cuts]
+        codes, scales = (np.concatenate(results, axis) for results in zip(*parts, strict=True))
+        return codes, scales
+    weights = read(matrix, (down, slice(across.start * form.block, min(across.stop * form.block, depth))))
+    if padding := width * form.block - weights.shape[1]:
+        weights = np.pad(weights, ((0, 0), (0, padding)))
+    codes, scales = _quantize_tile(weights, form)
+    if not np.isfinite(scales).all():
+        name = original(matrix)[0].name
+        raise InputError(f"the weight {name!r} is not finite; leave its module out with quantize{{skip=...}}")
+    return _packed(codes, form).reshape(height, width, -1) if form.layout is Layout.PACKED else codes, scales
+
+
+def _quantize_tile(weights: Array, form: Format) -> tuple[Array, Array]:
+    """It works in the order that the weights have in memory, and gives its results in that order."""
+    (height, depth), block = weights.shape, form.block
+    # Blocks lie along the middle axis of these.
+    is_by_column = abs(weights.strides[0]) < abs(weights.strides[1])
+    source = weights.T.reshape(-1, block, height) if is_by_column else weights.reshape(-1, block, 1)
+    codes, scales = np.empty(source.shape, np.int8), np.empty(source.shape[::2], np.float32)
+    limit = 1 << form.bits - 1
+    for first, last in tiles.boxes(scales.shape, tiles.band(scales.shape, max(1, _CHUNK // block))):
+        chunk = source[first, :, last].astype(np.float32, copy=False)
+        # numpy reduces slowly along a short contiguous axis.
+        planes = chunk.swapaxes(0, 1) if is_by_column else np.ascontiguousarray(chunk.swapaxes(0, 1))
+        with np.errstate(all="ignore"):
+            scales[first, last] = found = _scales(planes.min(0), planes.max(0), form)
+            ratios = chunk / found[:, None]
+            codes[first, :, last] = np.rint(ratios.clip(-limit, limit - 1, ratios), ratios)
+    if is_by_column:
+        return codes.reshape(depth, height).T, scales.T
+    return codes.reshape(height, depth), scales.reshape(height, -1)
+
+
+def _scales(low: Array, high: Array, form: Format) -> Array:
+    exact = np.where(high > -low, high, low) / -8 if form.bits == 4 else np.maximum(high, -low) / 127
+    scales = exact.astype(form.precision.numpy()).astype(np.float32)
+    # A module whose weights overflow the precision stays in float32, and so do its scales.
+    scales = np.where(np.isinf(scales), exact, scales)
+    least = 2.0**-24 if form.precision == ir.DataType.FLOAT16 else 2.0**-126
+    return np.where(np.abs(scales) < least, np.float32(least), scales)
+
+
+def _packed(codes: Array, form: Format) -> Array:
+    """With an offset that makes them unsigned, and of two in a byte the first in the low half."""
+    unsigned = codes.view(np.uint8)
+    unsigned += 1 << form.bits - 1
+    if form.bits == 8:
+        return contiguous(unsigned)
+    if not unsigned.flags.c_contiguous:
+        return contiguous(unsigned[:, ::2] | unsigned[:, 1::2] * np.uint8(16))
+    pairs = unsigned.view("<u2")
+    return np.asarray(pairs | pairs >> 4).astype(np.uint8)
