@@ -3,12 +3,23 @@
 import collections
 import dataclasses
 from collections.abc import Mapping
+from typing import NamedTuple
 
 import onnx_ir as ir
 
 from onnxpass.analysis.constants import constant_value, is_literal
-from onnxpass.analysis.graphs import all_graphs, callees_first, count_nodes, is_pinned, nested_nodes
+from onnxpass.analysis.costs import assumed_sizes, count_multiply_adds
+from onnxpass.analysis.graphs import (
+    all_graphs,
+    callees_first,
+    count_nodes,
+    is_pinned,
+    nested_nodes,
+    values_of,
+)
 from onnxpass.analysis.modules import Module, module_tree
+from onnxpass.analysis.scopes import Frame, Scope
+from onnxpass.analysis.shapes.axes import dynamic_axes
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,22 +38,30 @@ class FunctionSummary:
     inputs: int
     outputs: int
     pinned: bool
+    attributes: tuple[str, ...]
 
 
 @dataclasses.dataclass(frozen=True)
 class ModuleSummary:
-    """Counts include the children, with every call expanded and a shared weight counted once."""
+    """Counts include the children, with every call expanded and a shared weight counted once.
+
+    `multiply_adds` is None if a size that counts is unknown.
+    """
 
     path: str
     class_name: str
     qualified_name: str
     nodes: int
     weight_bytes: int
+    parameters: int
+    multiply_adds: int | None
     children: tuple["ModuleSummary", ...]
 
 
 @dataclasses.dataclass(frozen=True)
 class ModelSummary:
+    """`dims` has the size of each dynamic axis for which the multiply-adds were counted."""
+
     ir_version: int
     producer: str
     opsets: dict[str, int]
@@ -50,15 +69,20 @@ class ModelSummary:
     outputs: tuple[Port, ...]
     nodes: int
     weight_bytes: int
+    parameters: int
+    multiply_adds: int | None
+    dims: dict[str, int]
     functions: tuple[FunctionSummary, ...]
     modules: ModuleSummary
     missing_data: tuple[str, ...]
 
 
-def summarize(model: ir.Model, missing_data: list[str]) -> ModelSummary:
-    stored = (
-        v for g in all_graphs(model) for v in (*g.initializers.values(), *(o for n in g for o in n.outputs))
-    )
+def summarize(model: ir.Model, missing_data: list[str], dims: Mapping[str, int]) -> ModelSummary:
+    """`dims` gives sizes to dynamic axes; the others count as 1."""
+    stored = dict.fromkeys(value for graph in all_graphs(model) for value in values_of(graph))
+    weights = [weight for value in stored if (weight := _weight(value))]
+    tree, sizes = module_tree(model), assumed_sizes(model, dims)
+    modules, _ = _module(tree, (), model, {}, count_multiply_adds(model, sizes))
     return ModelSummary(
         ir_version=model.ir_version,
         producer=f"{model.producer_name or ''} {model.producer_version or ''}".strip(),
@@ -66,9 +90,12 @@ def summarize(model: ir.Model, missing_data: list[str]) -> ModelSummary:
         inputs=tuple(map(_port, model.graph.inputs)),
         outputs=tuple(map(_port, model.graph.outputs)),
         nodes=count_nodes(model),
-        weight_bytes=sum(map(_weight_bytes, stored)),
+        weight_bytes=sum(weight.nbytes for weight in weights),
+        parameters=sum(weight.parameters for weight in weights),
+        multiply_adds=modules.multiply_adds,
+        dims={label: sizes[axis] for axis, label in dynamic_axes(model).items()},
         functions=summarize_functions(model),
-        modules=_module(module_tree(model), model, {})[0],
+        modules=modules,
         missing_data=tuple(missing_data),
     )
 
@@ -80,7 +107,16 @@ def summarize_functions(model: ir.Model) -> tuple[FunctionSummary, ...]:
         for node in nested_nodes(function.graph):
             calls[node.op_identifier()] += calls[function.identifier()]
     return tuple(
-        FunctionSummary(f.name, f.domain, calls[key], len(f), len(f.inputs), len(f.outputs), is_pinned(f))
+        FunctionSummary(
+            f.name,
+            f.domain,
+            calls[key],
+            len(f),
+            len(f.inputs),
+            len(f.outputs),
+            is_pinned(f),
+            tuple(f.attributes),
+        )
         for key, f in model.functions.items()
     )
 
@@ -91,17 +127,28 @@ def _port(value: ir.Value) -> Port:
     return Port(value.name or "", kind, shape)
 
 
-def _weight_bytes(value: ir.Value) -> int:
+class _Weight(NamedTuple):
+    nbytes: int
+    parameters: int
+
+
+def _weight(value: ir.Value) -> _Weight | None:
+    """Masks and tables of positions take bytes, but are no parameters."""
     tensor = value.const_value if value.is_initializer() else constant_value(value)
-    is_weight = tensor is not None and tensor.dtype != ir.DataType.STRING and not is_literal(value, tensor)
-    return tensor.nbytes if tensor is not None and is_weight else 0
+    if tensor is None or tensor.dtype == ir.DataType.STRING or is_literal(value, tensor):
+        return None
+    return _Weight(tensor.nbytes, 0 if tensor.dtype in (ir.DataType.BOOL, ir.DataType.INT64) else tensor.size)
 
 
 def _module(
-    module: Module, model: ir.Model, passed: Mapping[ir.Value | None, ir.Value | None]
-) -> tuple[ModuleSummary, dict[ir.Value, int]]:
+    module: Module,
+    scope: Scope,
+    model: ir.Model,
+    passed: Mapping[ir.Value | None, ir.Value | None],
+    costs: Mapping[Scope, int | None],
+) -> tuple[ModuleSummary, dict[ir.Value, _Weight]]:
     """The summary, and the weights that the module reads. `passed` says what a body's inputs stand for."""
-    weights: dict[ir.Value, int] = {}
+    weights: dict[ir.Value, _Weight] = {}
     own = 0
     for node in module.own_nodes:
         read = [passed.get(value, value) for value in node.inputs]
@@ -109,13 +156,22 @@ def _module(
             passed = {**passed, **dict(zip(function.inputs, read, strict=False))}
         else:
             own += 1
-        weights |= {value: size for value in read if value is not None and (size := _weight_bytes(value))}
+        weights |= {value: weight for value in read if value is not None and (weight := _weight(value))}
     children = []
     for child in module.children:
-        summary, theirs = _module(child, model, passed)
+        summary, theirs = _module(
+            child, (*scope, Frame(child.path, child.qualified_name)), model, passed, costs
+        )
         children.append(summary)
         weights |= theirs
-    nodes, size = own + sum(child.nodes for child in children), sum(weights.values())
+    products = [costs.get(scope, 0), *(child.multiply_adds for child in children)]
     return ModuleSummary(
-        module.path, module.class_name, module.qualified_name, nodes, size, tuple(children)
+        path=module.path,
+        class_name=module.class_name,
+        qualified_name=module.qualified_name,
+        nodes=own + sum(child.nodes for child in children),
+        weight_bytes=sum(weight.nbytes for weight in weights.values()),
+        parameters=sum(weight.parameters for weight in weights.values()),
+        multiply_adds=None if None in products else sum(filter(None, products)),
+        children=tuple(children),
     ), weights

@@ -15,7 +15,7 @@ _COMMANDS = {
     "run": "rewrite a model with passes, or only repack its weights",
     "inspect": "show a model's modules, inputs, outputs and functions",
     "verify": "compare two models in onnxruntime, and find where they first differ",
-    "extract": "write one module as a model of its own",
+    "extract": "write some modules, or the part between tensors, as a model",
     "export": "export a Hugging Face model",
     "passes": "list the passes and their options",
 }

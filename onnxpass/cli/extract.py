@@ -29,7 +29,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _words(text: str) -> list[str]:
-    return [word.strip() for word in text.split(",")]
+    if (words := [word.strip() for word in text.split(",") if word.strip()]) or not text:
+        return words or [""]  # The root's path is empty.
+    raise argparse.ArgumentTypeError("give a name, or several with commas between them")
 
 
 def execute(args: argparse.Namespace) -> int:
@@ -47,7 +49,8 @@ def execute(args: argparse.Namespace) -> int:
     extracted = (
         extract(model, args.modules) if args.modules else extract_between(model, args.starts, args.ends)
     )
-    paths = [module.path for module in extracted.modules] or [*args.starts[:1], *args.ends[:1]]
+    edges = [*(f"from-{name}" for name in args.starts[:1]), *(f"to-{name}" for name in args.ends[:1])]
+    paths = [module.path for module in extracted.modules] or edges
     # The path comes from the model, so it must not be able to name a folder.
     label = re.sub(r"[^\w.-]", "_", "-".join(dict.fromkeys([paths[0], paths[-1]])))[-100:] or "root"
     output: Path = chosen or args.model.parent / f"{args.model.stem}.{label}.onnx"

@@ -2,25 +2,63 @@
 
 import argparse
 from pathlib import Path
+from typing import TYPE_CHECKING
+
+from onnxpass.cli.verify import read_dim
+
+if TYPE_CHECKING:
+    import onnx_ir as ir
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "model", type=Path, metavar="MODEL", help="an ONNX file; its weights need not be there"
     )
+    parser.add_argument("--function", metavar="NAME", help="print this function's body instead")
+    parser.add_argument(
+        "--dim",
+        action="append",
+        default=[],
+        metavar="NAME=N",
+        help="count multiply-adds with this size for a dynamic axis (repeatable; default: 1)",
+    )
     parser.add_argument("--json", action="store_true", help="print the same as JSON, with repeats unfolded")
 
 
 def execute(args: argparse.Namespace) -> int:
+    dims = dict(read_dim(item) for text in args.dim for item in text.split(","))
+
     from onnxpass.analysis.summary import summarize
     from onnxpass.storage import load, missing_data
     from onnxpass.views.model import show_model
     from onnxpass.views.output import print_json, stdout
 
     model = load(args.model, check_data=False)
-    summary = summarize(model, missing_data(model))
+    if args.function is not None:
+        _print_bodies(model, args.function, as_json=args.json)
+        return 0
+    summary = summarize(model, missing_data(model), dims)
     if args.json:
         print_json(summary)
     else:
         show_model(stdout(), args.model.name, summary)
     return 0
+
+
+def _print_bodies(model: "ir.Model", name: str, *, as_json: bool) -> None:
+    from onnxpass.analysis.calls import calls_by_function
+    from onnxpass.rewrite.inlining import find_functions
+    from onnxpass.views.functions import function_lines
+    from onnxpass.views.output import plain, print_json
+
+    calls = calls_by_function(model)
+    bodies = {
+        function: function_lines(function, calls[function]) for function in find_functions(model, [name])
+    }
+    if as_json:
+        listed = [
+            {"name": f.name, "domain": f.domain, "text": "\n".join(lines)} for f, lines in bodies.items()
+        ]
+        print_json({"functions": listed})
+    else:
+        print("\n\n".join("\n".join(plain(line).plain for line in lines) for lines in bodies.values()))

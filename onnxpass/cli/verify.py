@@ -40,7 +40,7 @@ def add_verify_flags(parser: argparse.ArgumentParser) -> None:
 def verify_settings(args: argparse.Namespace, *, wanted: bool = True) -> Settings | None:
     """None if no verification is `wanted`."""
     given = {field.name: getattr(args, field.name, None) for field in dataclasses.fields(Settings)}
-    given["dims"] = dict(_read_dim(item) for text in args.dim for item in text.split(",")) or None
+    given["dims"] = dict(read_dim(item) for text in args.dim for item in text.split(",")) or None
     given["outputs"] = [name.strip() for text in args.outputs for name in text.split(",")] or None
     settings = Settings(**given | {"custom_ops": tuple(args.custom_ops)})  # type: ignore[arg-type]
     if not wanted and settings != Settings():
@@ -71,7 +71,7 @@ def execute(args: argparse.Namespace) -> int:
     return verification.exit_status
 
 
-def _read_dim(text: str) -> tuple[str, int]:
+def read_dim(text: str) -> tuple[str, int]:
     name, _, size = (part.strip() for part in text.rpartition("="))
     if not (name and size.isdecimal() and len(size) < 19):
         raise InputError(f"--dim takes a name and a size, such as batch=2, not {text!r}")

@@ -27,6 +27,10 @@ class Report:
         names = (field.name for field in dataclasses.fields(self))
         return {name: getattr(self, name) for name in names if name not in _SHOWN_APART}
 
+    def printed_notes(self) -> list[str]:
+        """The notes, after any fields that read better as sentences than in the summary."""
+        return list(self.notes)
+
 
 R = TypeVar("R", bound=Report, covariant=True)
 

@@ -1,31 +1,27 @@
 """Part of a model as a model of its own: some modules, or what lies between tensors."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import onnx_ir as ir
 from onnx_ir.passes.common import ShapeInferencePass
 
+from onnxpass.analysis.constants import SMALL_ELEMENTS
 from onnxpass.analysis.graphs import (
-    dependency_order,
-    nested_nodes,
     operands,
+    sorted_nodes,
     values_of,
 )
 from onnxpass.analysis.modules import Module, ModuleIndex
 from onnxpass.analysis.regions import Region, strays_within
 from onnxpass.analysis.roles import Role, Roles
 from onnxpass.analysis.selectors import find, glob_warnings, outermost
-from onnxpass.analysis.shapes.dims import Dim
 from onnxpass.errors import InputError, did_you_mean
 from onnxpass.framework.options import read_selectors
 from onnxpass.passes.infer_shapes import InferShapes
 from onnxpass.passes.inline_functions import InlineFunctions
-from onnxpass.rewrite.builder import Builder
-from onnxpass.rewrite.copying import Copier
-from onnxpass.rewrite.editing import successor_of
-from onnxpass.rewrite.names import Names
+from onnxpass.rewrite.cutting import as_model
 
 
 class Extract(NamedTuple):
@@ -46,14 +42,14 @@ def extract(model: ir.Model, selectors: str | Sequence[str]) -> Extract:
     _infer_types(model)
     index, modules = _find(model, texts)
     if index.root in modules:
-        return Extract(_as_model(model, list(model.graph), model.graph.outputs, index.roles), (index.root,))
+        return Extract(as_model(model, list(model.graph), model.graph.outputs, index.roles), (index.root,))
     calls = [index.call_sites(module) for module in modules]
     own = {node for regions in calls for node in regions[0].nodes if node.graph is model.graph}
     own |= strays_within(own, lambda node: True) if len(modules) > 1 else set()
     nodes = [node for node in model.graph if node in own]
     if not (results := Region(model.graph, (), nodes, "", "").results(index.roles)):
         raise InputError(f"the model uses no result of {modules[0].path!r}; choose another module")
-    extracted = _as_model(model, nodes, results, index.roles, name=modules[0].path)
+    extracted = as_model(model, nodes, results, index.roles, name=modules[0].path)
     return Extract(extracted, tuple(modules), max(map(len, calls)), tuple(glob_warnings(texts)))
 
 
@@ -72,10 +68,42 @@ def extract_between(model: ir.Model, starts: Sequence[str], ends: Sequence[str])
     wanted = wanted or [value for value in model.graph.outputs if value in following and value not in given]
     if not wanted:
         raise InputError(f"no output is computed from {starts[0]!r}; choose an earlier tensor, or add --to")
-    extracted = _as_model(model, list(model.graph), wanted, Roles(model), given=given)
+    roles = Roles(model)
+    extracted = as_model(model, list(model.graph), wanted, roles, given=given)
     if unread := set(starts) - {value.name for value in extracted.graph.inputs}:
         raise InputError(f"{wanted[0].name!r} is not computed from {min(unread)!r}; check --from and --to")
-    return Extract(extracted)
+    passing = [repr(value.name) for value in _skip_connections(model.graph, given, extracted.graph, roles)]
+    warning = (
+        f"the part repeats work from before the cut; to avoid that, add {', '.join(passing[:4])} to --from"
+    )
+    return Extract(extracted, warnings=(warning,) if passing else ())
+
+
+def _skip_connections(
+    graph: ir.Graph, given: Sequence[ir.Value], part: ir.Graph, roles: Roles
+) -> list[ir.Value]:
+    """The activations from before the cut that the part computes again, with large weights, and reads."""
+    before = set(sorted_nodes(graph, filter(None, (value.producer() for value in given))))
+    computed = {value.name for node in part for value in node.outputs}
+    costly = {
+        v
+        for v in graph.initializers.values()
+        if v.const_value is not None and v.const_value.size > SMALL_ELEMENTS
+    }
+    read: dict[ir.Value | None, None] = {}
+    for node in graph:
+        if any(value.name in computed for value in node.outputs):
+            if node not in before:
+                read |= dict.fromkeys(operands(node))
+            elif not costly.isdisjoint(operands(node)):
+                costly.update(node.outputs)
+    return [
+        value for value in read if value in costly and roles.of(value) is Role.ACTIVATION and _is_float(value)
+    ]
+
+
+def _is_float(value: ir.Value) -> bool:
+    return value.dtype is not None and value.dtype.is_floating_point()
 
 
 def _named(graph: ir.Graph, names: Sequence[str]) -> list[ir.Value]:
@@ -85,25 +113,6 @@ def _named(graph: ir.Graph, names: Sequence[str]) -> list[ir.Value]:
             hint = did_you_mean(name, values) or "; --from and --to take tensors, and --module takes modules"
             raise InputError(f"the model has no tensor {name!r}{hint}")
     return [values[name] for name in dict.fromkeys(names)]
-
-
-def _as_model(
-    model: ir.Model,
-    nodes: Sequence[ir.Node],
-    results: Sequence[ir.Value],
-    roles: Roles,
-    *,
-    name: str = "main",
-    given: Sequence[ir.Value] = (),
-) -> ir.Model:
-    graph = _Cutter(model, nodes, roles, given).graph(results, name)
-    return ir.Model(
-        graph,
-        ir_version=model.ir_version,
-        producer_name=model.producer_name,
-        producer_version=model.producer_version,
-        functions=_functions_called(graph, model),
-    )
 
 
 def _infer_types(model: ir.Model) -> None:
@@ -132,126 +141,3 @@ def _find(model: ir.Model, selectors: Sequence[str]) -> tuple[ModuleIndex, list[
             )
         found.update(matches)
     return index, outermost(index.root, found)
-
-
-def _functions_called(graph: ir.Graph, model: ir.Model) -> list[ir.Function]:
-    """Also drops the opset imports that only the other functions needed."""
-    called: dict[ir.OperatorIdentifier, ir.Function] = {}
-    domains, pending = {""}, [graph]
-    for root in pending:
-        for node in nested_nodes(root):
-            domains.add(node.domain)
-            if (key := node.op_identifier()) in model.functions and key not in called:
-                called[key] = model.functions[key]
-                pending.append(called[key].graph)
-    graph.opset_imports.update({d: version for d, version in model.opset_imports.items() if d in domains})
-    return [function for key, function in model.functions.items() if key in called]
-
-
-class _Cutter(Copier):
-    """Copies the nodes, with the weights and the size arithmetic that they need from outside."""
-
-    def __init__(
-        self, model: ir.Model, nodes: Sequence[ir.Node], roles: Roles, given: Sequence[ir.Value]
-    ) -> None:
-        super().__init__()
-        self._own, self._roles, self._given = dict.fromkeys(nodes), roles, dict.fromkeys(given)
-        self._graph = ir.Graph([], [], nodes=[])
-        self._build = Builder(Names.of_values(model)).into(self._graph.append)
-        self._read = {v for node in nodes if roles.of_node(node) is not Role.SIZE for v in node.inputs}
-        # For each size, an axis of an input that surely has it.
-        self._axes: dict[Dim, tuple[ir.Value, int]] = {}
-        self._given_sizes = {size for value in given for size in roles.inference.fact(value).shape or ()}
-
-    def graph(self, results: Sequence[ir.Value], name: str) -> ir.Graph:
-        live = set(self._ordered(results))
-        order = self._ordered([*(v for node in self._own for v in node.outputs if v in live), *results])
-        for value in order:
-            if value in self._given or not (self._is_computed(value) or self._is_size(value)):
-                self._add_given(value)
-        for value in order:
-            if value in self.copies:
-                continue
-            node = value.producer()
-            if node is not None and self._is_computed(value):
-                self._graph.append(self.copy_node(node))
-            elif not self._read_from_inputs(value):
-                self._add_given(value)
-        self._graph.outputs.extend(self._typed(value) for value in results)
-        self._graph.name = name
-        return self._graph
-
-    def name_for(self, value: ir.Value) -> str:
-        return value.name or ""
-
-    def annotate(self, copy: ir.Node, node: ir.Node) -> None:
-        copy.name = node.name
-        copy.metadata_props.update(node.metadata_props)
-
-    def _ordered(self, values: Iterable[ir.Value]) -> list[ir.Value]:
-        return dependency_order(values, self._needs, lambda v: InputError(f"{v.name!r} depends on itself"))
-
-    def _is_size(self, value: ir.Value) -> bool:
-        return self._roles.of(value) is Role.SIZE
-
-    def _is_computed(self, value: ir.Value) -> bool:
-        """Whether the new model computes the value. It never takes a tensor just to read its shape."""
-        node = value.producer()
-        if node is None or value in self._given:
-            return False
-        if self._roles.is_size_read(value):
-            sizes = self._roles.inference.fact(value).items
-            if self._given and sizes and all(isinstance(s, int) or s in self._given_sizes for s in sizes):
-                return False
-            source = _measured(value)
-            return source is not None and (source.producer() in self._own or source in self._read)
-        return node in self._own or self._roles.of(value) is not Role.ACTIVATION
-
-    def _needs(self, value: ir.Value) -> list[ir.Value]:
-        node = value.producer()
-        return [v for v in operands(node) if v is not None] if node and self._is_computed(value) else []
-
-    def _add_given(self, value: ir.Value) -> None:
-        self.copies[value] = copy = successor_of(value)
-        if value.is_initializer():
-            copy.const_value = value.const_value
-            self._graph.register_initializer(copy)
-        if value.is_graph_input() or not value.is_initializer():
-            self._graph.inputs.append(self._typed(value))
-            for axis, size in enumerate(self._roles.inference.fact(value).shape or ()):
-                self._axes.setdefault(size, (copy, axis))
-
-    def _typed(self, value: ir.Value) -> ir.Value:
-        copy = self.copies[value]
-        if copy is None or copy.type is None:
-            raise InputError(
-                f"the type of {value.name!r}, at the module's edge, is unknown; add its value_info"
-            )
-        return copy
-
-    def _read_from_inputs(self, value: ir.Value) -> bool:
-        """Compute a size that was read from a tensor outside, if inputs surely have axes of that size."""
-        _, shape, sizes, _ = self._roles.inference.fact(value)
-        if not sizes or not all(isinstance(size, int) or size in self._axes for size in sizes):
-            return False
-        op, constant, parts = self._build.op, self._build.constant, []
-        for size in sizes:
-            if isinstance(size, int):
-                parts.append(constant([size]))
-            else:
-                source, axis = self._axes[size]
-                parts.append(op("Gather", op("Shape", source), constant([axis])))
-        result = op("Concat", *parts, axis=0)
-        if shape == ():
-            result = op("Gather", result, constant(0))
-        result.name, result.type, result.shape = value.name, value.type, value.shape
-        self.copies[value] = result
-        return True
-
-
-def _measured(value: ir.Value) -> ir.Value | None:
-    """The tensor that a size is read from, by Shape or Size and perhaps a Gather or Squeeze."""
-    node = value.producer()
-    if node is not None and node.op_type in ("Gather", "Squeeze") and node.inputs[0] is not None:
-        node = node.inputs[0].producer()
-    return node.inputs[0] if node else None

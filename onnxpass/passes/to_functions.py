@@ -27,6 +27,7 @@ from onnxpass.outlining.auto import repeated_blocks
 from onnxpass.outlining.cut import Target, cut
 from onnxpass.outlining.outline import MadeFunction, Outliner
 
+_MOST_SPLITS = 8
 _NO_SCOPES = (
     "the model records no module scopes; export it with torch.onnx.export(dynamo=True), and run onnxpass "
     "before any tool that strips node metadata (onnxslim, onnxsim, --strip-metadata)"
@@ -39,6 +40,15 @@ class ToFunctionsReport(ProvedReport):
 
     functions: tuple[MadeFunction, ...]
     splits: Mapping[str, int]
+
+    def summary(self) -> dict[str, object]:
+        """Later passes change the functions, so the command lists them as they were saved instead."""
+        return {key: value for key, value in super().summary().items() if key not in ("functions", "splits")}
+
+    def printed_notes(self) -> list[str]:
+        bodies = [f"{f.name} is a separate body: {f.difference}" for f in self.functions if f.difference]
+        splits = [f"{path or 'the root'} was taken to be {n} calls" for path, n in self.splits.items()]
+        return [*bodies, *splits[:_MOST_SPLITS], *self.notes]
 
 
 class ToFunctions(Pass, built_in=True, before_optimizer=True):

@@ -30,7 +30,7 @@ def show_export(console: Console, exported: "Exported", warnings: Sequence[str])
     show_line(console, exported.model_class, "bold", f"{exported.task}, {exported.dtype}")
     for part in exported.parts:
         console.print("", plain(f"{part.name}.onnx", "bold"), sep="\n")
-        show_steps(console, part.passes)
+        show_steps(console, part.passes, part.functions)
     console.print()
     for note in exported.notes:
         show_line(console, "note", "cyan", note)

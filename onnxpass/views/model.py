@@ -9,17 +9,20 @@ from rich.text import Text
 from onnxpass.analysis.modules import without_indices
 from onnxpass.analysis.summary import ModelSummary, ModuleSummary, Port
 from onnxpass.units import format_size
+from onnxpass.views.functions import show_functions
 from onnxpass.views.output import count, plain, show_line, table
 
 # A cache of many layers would push the module tree off the screen.
 _MOST_PORTS = 12
+_MOST_AXES = 6
 
 
 def show_model(console: Console, name: str, model: ModelSummary) -> None:
     opsets = ", ".join(f"{domain or 'ai.onnx'} {version}" for domain, version in model.opsets.items())
-    show_line(
-        console, name, "bold", f"{count(model.nodes, 'node')}, {format_size(model.weight_bytes)} of weights"
-    )
+    facts = f"{count(model.nodes, 'node')}, {format_size(model.weight_bytes)} of weights"
+    facts += f", {_amount(model.parameters)} parameters"
+    facts += "" if model.multiply_adds is None else f", {_amount(model.multiply_adds)} multiply-adds"
+    show_line(console, name, "bold", facts)
     origin = f"; made by {model.producer}" if model.producer else ""
     show_line(console, "opsets", "bold", f"{opsets}; IR version {model.ir_version}{origin}")
     console.print()
@@ -33,18 +36,11 @@ def show_model(console: Console, name: str, model: ModelSummary) -> None:
             ports.add_row(plain(side, "dim"), plain("... (--json lists all)", "dim"))
     console.print(ports, "")
 
-    if model.functions:
-        numbers = ("Calls", "Nodes", "Inputs", "Outputs")
-        functions = table("Function", "Domain", *numbers, numbers=numbers)
-        for f in model.functions:
-            title = plain(f.name, "bold magenta") + plain(" (pinned)" if f.pinned else "")
-            functions.add_row(
-                title, plain(f.domain), *(f"{n:,}" for n in (f.calls, f.nodes, f.inputs, f.outputs))
-            )
-        console.print(functions, "")
+    show_functions(console, model.functions)
 
     if model.modules.children or model.modules.class_name:
-        modules = table("Module", "Class", "Nodes", "Weights", numbers=("Nodes", "Weights"))
+        numbers = ("Nodes", "Weights", "Params", "Mult-adds")
+        modules = table("Module", "Class", *numbers, numbers=numbers)
         for row in _module_rows([model.modules], "", "", ""):
             modules.add_row(*row)
         console.print(modules)
@@ -55,6 +51,13 @@ def show_model(console: Console, name: str, model: ModelSummary) -> None:
             "cyan",
             "no module scopes; export with torch.onnx.export(dynamo=True) to keep them",
         )
+    if model.dims:
+        sizes = sorted(model.dims.items(), key=lambda item: item[1] == 1)
+        listed = ", ".join(f"{axis}={size}" for axis, size in sizes[:_MOST_AXES])
+        listed += ", ..." if sizes[_MOST_AXES:] else ""
+        show_line(console, "note", "cyan", f"multiply-adds are for {listed}; --dim NAME=N sets a size")
+    if model.multiply_adds is None:
+        show_line(console, "note", "cyan", "some multiply-adds are not counted (?): their shapes are unknown")
     for problem in model.missing_data:
         show_line(console, "warning", "yellow", problem)
 
@@ -68,6 +71,8 @@ def _module_rows(run: Sequence[ModuleSummary], parent: str, branch: str, indent:
         plain(first.class_name, "magenta") + plain(f" x{len(run)}" if len(run) > 1 else "", "bold"),
         plain(_between([module.nodes for module in run], "{:,}".format)),
         plain(_between([module.weight_bytes for module in run], format_size) if first.weight_bytes else ""),
+        plain(_amounts([module.parameters for module in run])),
+        plain(_amounts([module.multiply_adds for module in run])),
     ]
     runs = [list(group) for _, group in itertools.groupby(first.children, _likeness)]
     for children in runs:
@@ -117,3 +122,17 @@ def _indices(words: list[str]) -> str:
 
 def _between(numbers: Sequence[int], show: Callable[[int], str]) -> str:
     return " to ".join(dict.fromkeys((show(min(numbers)), show(max(numbers)))))
+
+
+def _amounts(numbers: Sequence[int | None]) -> str:
+    if None in numbers:
+        return "?"
+    return _between([number or 0 for number in numbers], _amount) if any(numbers) else ""
+
+
+def _amount(number: int) -> str:
+    """`134.5M` for 134,515,008."""
+    scaled = [
+        f"{number / 1000**power:,.1f}{unit}" for power, unit in enumerate("KMGT", 1) if number >= 1000**power
+    ]
+    return scaled[-1] if scaled else str(number)

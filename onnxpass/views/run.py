@@ -68,7 +68,7 @@ class RunSummary:
 
 
 def show_run(console: Console, run: RunSummary) -> None:
-    show_steps(console, run.passes)
+    show_steps(console, run.passes, run.functions)
     for warning in run.warnings:
         show_line(console, "warning", "yellow", warning)
     if run.verification is not None:

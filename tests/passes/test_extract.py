@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import numpy as np
 import onnx
 import onnx_ir as ir
@@ -7,7 +9,7 @@ import onnxpass
 from onnxpass import InputError
 from onnxpass.analysis.shapes.axes import RANGE_CONSTRAINTS
 from onnxpass.passes import ToFunctions
-from onnxpass.passes.extract import extract
+from onnxpass.passes.extract import extract, extract_between
 from tests.support import LLAMA, LLAMA_FEEDS, RAW_LLAMA, op_types, results, serialized
 from tests.verifier.building import unary
 
@@ -112,3 +114,100 @@ def test_a_stale_declared_size_is_not_baked_in():
         scopes={"t": "other", "s": "other", "a": "block", "y": "block"},
     )
     assert [value.name for value in extract(model, "block").model.graph.inputs] == ["x", "s"]
+
+
+def require_the_models_own_values(model, part):
+    inputs, outputs = ([value.name for value in side] for side in (part.graph.inputs, part.graph.outputs))
+    whole = inner_values(model, inputs + outputs)
+    for name, result in zip(outputs, results(part, {name: whole[name] for name in inputs}), strict=True):
+        np.testing.assert_array_equal(result, whole[name])
+
+
+def count_of(op_type, model):
+    model = model.clone()
+    onnxpass.passes.InlineFunctions()(model)
+    return op_types(model.graph).count(op_type)
+
+
+@pytest.mark.parametrize("path", [LLAMA, RAW_LLAMA])
+@pytest.mark.parametrize("function", [None, "LlamaDecoderLayer"])
+@pytest.mark.parametrize(
+    ("selectors", "attentions"),
+    [
+        ("layers.1..2", 2),
+        (["layers.2", "layers.1"], 2),
+        ("embed_tokens,layers.0..1", 2),
+        ("layers.3,norm", 1),
+        ("layers.0,layers.2", 3),
+        ("layers.1.mlp,layers.2.input_layernorm", 0),
+    ],
+)
+def test_several_modules_come_with_what_lies_between(path, function, selectors, attentions):
+    model = onnxpass.load(path)
+    if function:
+        ToFunctions(select=function)(model)
+    part = extract(model, selectors).model
+    assert count_of("Softmax", part) == attentions
+    require_the_models_own_values(model, part)
+
+
+@pytest.mark.parametrize("path", [LLAMA, RAW_LLAMA])
+@pytest.mark.parametrize("flags", [(), ("--to-functions", "LlamaDecoderLayer")])
+def test_stages_between_tensors_give_the_whole(command, path, flags):
+    command("run", path, *flags, "-o", "m.onnx")
+    first, second = (
+        extract(onnxpass.load("m.onnx"), f"layers.{i}").model.graph.outputs[-1].name for i in (0, 2)
+    )
+    cuts = [("--to", first), ("--from", first, "--to", second), ("--from", second)]
+    values = dict(LLAMA_FEEDS)
+    for cut, layers in zip(cuts, (1, 2, 1), strict=True):
+        assert command("extract", "m.onnx", *cut, "-o", "stage.onnx").status == 0
+        stage = onnxpass.load("stage.onnx")
+        assert count_of("Softmax", stage) == layers
+        outputs = results("stage.onnx", {value.name: values[value.name] for value in stage.graph.inputs})
+        values |= zip((value.name for value in stage.graph.outputs), outputs, strict=True)
+    np.testing.assert_array_equal(outputs[0], results(path, LLAMA_FEEDS)[0])
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ((), "say what to extract"),
+        (("--module", "first", "--to", "a"), "say what to extract"),
+        (("--from", "aa"), "did you mean 'a'"),
+        (("--from", "first"), "--module takes modules"),
+        (("--from", "a", "--to", "a"), "both --from and --to"),
+        (("--from", "b", "--to", "a"), "'a' is not computed from 'b'"),
+        (("--from", "y"), "no output is computed from 'y'"),
+        (("--module", "layers.5..9"), "no module matches"),
+        (("--module", ","), "name"),
+    ],
+)
+def test_a_cut_that_makes_no_sense_is_refused(command, arguments, message):
+    onnxpass.save(unary("a = Sin(x) b = Cos(a) y = Abs(b)", scopes={"a": "first", "y": "layers.0"}), "m.onnx")
+    outcome = command("extract", "m.onnx", *arguments, "-o", "part.onnx")
+    assert (outcome.status, outcome.err.count("\n")) == (2, 1) and message in outcome.err
+    assert not Path("part.onnx").exists()
+
+
+def test_a_cut_past_a_skip_connection_says_that_it_repeats_earlier_work():
+    model = unary("a = MatMul(x, w) b = Tanh(a) c = Sin(b) y = Add(a, c)", w=(4, 400))
+    extracted = extract_between(model, ["b"], [])
+    assert "add 'a' to --from" in extracted.warnings[0]
+    extracted = extract_between(model, ["a", "b"], [])
+    assert not extracted.warnings and op_types(extracted.model.graph) == ["Sin", "Add"]
+
+
+def test_tensors_can_be_inputs_and_weights_of_the_model():
+    model = unary("a = MatMul(x, w) y = Tanh(a)", w=(4, 4))
+    part = extract_between(model, ["x", "w"], ["a"]).model
+    assert [value.name for value in part.graph.inputs] == ["x", "w"] and not part.graph.initializers
+    results(part)
+
+
+def test_the_default_name_tells_the_stages_apart(command):
+    command("run", LLAMA, "-o", "m.onnx")
+    edge = extract(onnxpass.load(LLAMA), "layers.0").model.graph.outputs[-1].name
+    for arguments in (("--to", edge), ("--from", edge), ("--module", "layers.1..2")):
+        assert command("extract", "m.onnx", *arguments).status == 0
+    assert len(list(Path().glob("m.*.onnx"))) == 3

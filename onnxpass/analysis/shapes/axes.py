@@ -2,9 +2,13 @@
 
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 import onnx_ir as ir
+
+from onnxpass.errors import InputError, did_you_mean
+
+Axis = tuple[ir.Value, int]
 
 RANGE_CONSTRAINTS = "pkg.torch.export.ExportedProgram.range_constraints"
 # On a model, as JSON: the axes that set-dims fixed, whose names are gone from the shapes.
@@ -45,3 +49,56 @@ def read_position(label: str) -> tuple[str, int] | None:
     """The input and the axis that `image[2]` or `image:2` names."""
     match = re.fullmatch(r"(.+?)\s*(?:\[\s*(-?\d{1,3})\s*\]|:\s*(-?\d{1,3}))", label)
     return match and (match[1], int(match[2] or match[3]))
+
+
+def axes_named(values: Iterable[ir.Value], name: str) -> list[Axis]:
+    return [(value, axis) for value in values for axis, dim in enumerate(value.shape or ()) if dim == name]
+
+
+def dynamic_axes(model: ir.Model) -> dict[Axis, str]:
+    """Each dynamic axis of the inputs, with its name or, without one, its position."""
+    return {
+        (value, axis): f"{value.name}[{axis}]" if isinstance(dim, int) or not dim.value else dim.value
+        for value in model.graph.inputs
+        for axis, dim in enumerate(value.shape or ())
+        if not isinstance(dim, int) or dim < 0
+    }
+
+
+def axis_choices(model: ir.Model) -> str:
+    axes = list(dict.fromkeys(dynamic_axes(model).values()))
+    listed = ", ".join(map(repr, axes[:8])) + (", ..." if len(axes) > 8 else "")
+    return f"the dynamic axes are {listed}" if axes else "the inputs have no dynamic axis"
+
+
+def chosen_sizes(model: ir.Model, dims: Mapping[str, int]) -> dict[Axis, int]:
+    """The size of each dynamic axis that `dims` gives by name or by position."""
+    sizes: dict[Axis, int] = {}
+    for key, size in dims.items():
+        if not 0 <= size < 2**63:
+            raise InputError(f"{key}={size} is not a size; give a number from 0 to 2**63 - 1")
+        for value, axis in _axes_for(model, key, size):
+            if sizes.setdefault((value, axis), size) != size:
+                raise InputError(f"axis {axis} of {value.name!r} is given two sizes; keep one")
+    return sizes
+
+
+def _axes_for(model: ir.Model, key: str, size: int) -> list[Axis]:
+    inputs = model.graph.inputs
+    if axes := axes_named(inputs, key):
+        return axes
+    present: object = fixed_dims(model).get(key)
+    name, axis = read_position(key) or (None, 0)
+    if (value := next((value for value in inputs if value.name == name), None)) is not None:
+        dims = list(value.shape or ())
+        if not -len(dims) <= axis < len(dims):
+            raise InputError(f"input {value.name!r} has no axis {axis}; its shape is {value.shape}")
+        present = dims[axis]
+        if not isinstance(present, int) or present < 0:
+            return [(value, axis % len(dims))]
+    if present is None:
+        hint = did_you_mean(key, axis_names(inputs)) or f"; {axis_choices(model)}"
+        raise InputError(f"no input has an axis called {key!r}{hint}")
+    if present != size:
+        raise InputError(f"{key} is already fixed at {present}; start from a model in which it is dynamic")
+    return []
