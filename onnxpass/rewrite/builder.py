@@ -43,8 +43,8 @@ class Builder:
         doubled = build.op("Mul", node.inputs[0], build.constant(2.0))
     """
 
-    def __init__(self, names: Names) -> None:
-        self._names, self._node_names = names, Names()
+    def __init__(self, names: Names, node_names: Names | None = None) -> None:
+        self._names, self._node_names = names, node_names or Names()
         self._place: Callable[[ir.Node], object] = lambda node: None
         self.origin: ir.Node | None = None
 

@@ -37,7 +37,8 @@ def peaks(runtime: Runtime, model: ir.Model, samples: Sequence[Feeds], *, rounds
 
     Without `rounds`, nothing is narrowed on the way, so that one overflow does not hide the next.
     """
-    graph, build = model.graph, Builder(Names.of_values(model))
+    graph = model.graph
+    build = Builder(Names.of_values(model), Names(node.name for node in graph))
     watched: list[tuple[ir.Node, ir.Value]] = []
     for cast in [node for node in graph if node.op_type == "Cast" and not node.domain]:
         source = cast.inputs[0]

@@ -34,7 +34,7 @@ def has_halves(model: ir.Model) -> bool:
 def round_each_op(model: ir.Model) -> None:
     """Change a model without functions. Every value keeps its name and its type."""
     inference, names = Inference(model), Names.of_values(model)
-    build = Builder(names)
+    build = Builder(names, Names(node.name for node in nested_nodes(model.graph)))
     inference.walk(model.graph, opset_of(model.graph))
     successors: dict[ir.Graph, dict[ir.Value, ir.Value]] = {}
     for node in list(nested_nodes(model.graph)):
