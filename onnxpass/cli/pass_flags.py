@@ -5,11 +5,13 @@ import itertools
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from onnxpass.cli.verify import verify_settings
 from onnxpass.errors import InputError
 from onnxpass.passes.catalog import CATALOG
 
 if TYPE_CHECKING:
-    from onnxpass.pipeline.runner import Hook, Pipeline
+    from onnxpass.pipeline.hooks import Calibrator
+    from onnxpass.pipeline.runner import Pipeline
 
 _TEXT = "-p"
 
@@ -34,6 +36,11 @@ def add_pass_flags(parser: argparse.ArgumentParser, *, without: str = "") -> Non
             )
     text_help = "passes as text, such as 'to-functions{select=auto,share=exact}', or @FILE"
     group.add_argument(_TEXT, "--pipeline", const=_TEXT, metavar="TEXT", help=text_help, **common)
+    group.add_argument(
+        "--calibrate",
+        action="store_true",
+        help="before --precision, run the model on --inputs, and keep in float32 the modules that overflow",
+    )
     add_load_flag(group)
 
 
@@ -83,9 +90,15 @@ def build_pipeline(args: argparse.Namespace) -> "Pipeline":
             steps += [make(",".join(values))] if entry.argument else [make() for _ in values]
         except InputError as error:
             raise InputError(f"{entry.flag_for(name)}: {error}") from error
-    return Pipeline(steps)
+    pipeline = Pipeline(steps)
+    if args.calibrate and not pipeline.declared_goal().precision:
+        raise InputError("--calibrate does nothing without --precision; add --precision float16")
+    return pipeline
 
 
-def pass_hooks(args: argparse.Namespace) -> list["Hook"]:
+def pass_hooks(args: argparse.Namespace, *, of_parts: bool = True) -> list["Calibrator"]:
     """What the flags add around each pass."""
-    return []
+    from onnxpass.pipeline.hooks import Calibrator
+
+    settings = verify_settings(args) if args.calibrate else None
+    return [Calibrator(settings, of_parts=of_parts)] if settings else []

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import dataclasses
 import re
 import shlex
 import sys
@@ -9,7 +10,7 @@ import time
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from onnxpass.cli.pass_flags import add_pass_flags, build_pipeline
+from onnxpass.cli.pass_flags import add_pass_flags, build_pipeline, pass_hooks
 from onnxpass.cli.storage_flags import add_storage_flags, storage_options
 from onnxpass.cli.verify import add_verify_flags, verify_settings
 from onnxpass.errors import InputError, PassError
@@ -64,7 +65,9 @@ def execute(args: argparse.Namespace) -> int:
             )
         nodes_before = count_nodes(model)
         warnings: tuple[str, ...] = ()
-        hooks: list[Hook | None] = [trail, args.dump_after and Dump(args.dump_after), verifier, spinner]
+        calibrators = pass_hooks(args, of_parts=False)
+        dump = args.dump_after and Dump(args.dump_after)
+        hooks: list[Hook | None] = [*calibrators, trail, dump, verifier, spinner]
         try:
             with spinner.showing("starting"):
                 warnings = run(pipeline, model, [hook for hook in hooks if hook]).report.warnings
@@ -84,6 +87,10 @@ def execute(args: argparse.Namespace) -> int:
 
     seconds = time.perf_counter() - start
     summary = RunSummary.of(args.model, model, nodes_before, trail.steps, warnings, verifier, saved, seconds)
+    for calibrator in calibrators:
+        found = f"kept {', '.join(calibrator.kept)} in float32" if calibrator.kept else "found no overflow"
+        note = f"calibration {found}; the same file, without it: {shlex.join(['-p', ','.join(trail.texts)])}"
+        summary = dataclasses.replace(summary, notes=(*summary.notes, note))
     if args.json:
         print_json(summary)
     else:

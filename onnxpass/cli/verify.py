@@ -43,7 +43,9 @@ def verify_settings(args: argparse.Namespace, *, wanted: bool = True) -> Setting
     given["dims"] = dict(read_dim(item) for text in args.dim for item in text.split(",")) or None
     given["outputs"] = [name.strip() for text in args.outputs for name in text.split(",")] or None
     settings = Settings(**given | {"custom_ops": tuple(args.custom_ops)})  # type: ignore[arg-type]
-    if not wanted and settings != Settings():
+    # Calibration runs the model too.
+    used = ("inputs", "dims", "seed", "custom_ops") if getattr(args, "calibrate", False) else ()
+    if not wanted and settings != Settings(**{name: getattr(settings, name) for name in used}):
         raise InputError("the verification flags do nothing without --verify; add it")
     return settings if wanted else None
 

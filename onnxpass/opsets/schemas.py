@@ -34,8 +34,8 @@ def misfit(node: ir.Node, opset: int, types: Sequence[ir.DataType | None] = ()) 
         return f"{outputs} outputs"
     allowed = {each.type_param_str: each.allowed_type_strs for each in schema.type_constraints}
     bound: dict[str, ir.DataType] = {}
-    formals = (*_formals(schema.inputs, len(node.inputs)), *_formals(schema.outputs, len(node.outputs)))
-    for formal, dtype in zip(formals, types, strict=False):
+    declared = (*formals(schema.inputs, len(node.inputs)), *formals(schema.outputs, len(node.outputs)))
+    for formal, dtype in zip(declared, types, strict=False):
         if formal is None or dtype is None:
             continue
         if f"tensor({dtype.name.lower()})" not in allowed.get(formal.type_str, [formal.type_str]):
@@ -51,7 +51,7 @@ def _count_given(values: Sequence[ir.Value | None]) -> int:
     )
 
 
-def _formals(
+def formals(
     declared: Sequence[onnx.defs.OpSchema.FormalParameter], count: int
 ) -> list[onnx.defs.OpSchema.FormalParameter | None]:
     is_variadic = declared and declared[-1].option == onnx.defs.OpSchema.FormalParameterOption.Variadic

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 import onnx_ir as ir
 
+from onnxpass.framework.base import Pass
 from onnxpass.framework.traits import Goal
 from onnxpass.pipeline.runner import Hook, Step
 from onnxpass.storage import save
@@ -71,6 +72,32 @@ class Verifier(Hook):
         if self.verification.verdict != "equal":
             self.culprit = suspect if self.verification.verdict == "different" else None
             raise Unverified
+
+
+class Calibrator(Hook):
+    """Lets each pass that can keep modules in float32 keep those that overflow on the settings' inputs.
+
+    Args:
+        of_parts: The inputs are those of a whole of several models. A part that lacks some gets made ones.
+
+    Attributes:
+        kept: What was added.
+    """
+
+    def __init__(self, settings: Settings, *, of_parts: bool) -> None:
+        self._settings, self._of_parts = settings, of_parts
+        self.kept: list[str] = []
+
+    def prepare(self, step: ir.passes.PassBase, model: ir.Model) -> ir.passes.PassBase:
+        if not isinstance(step, Pass) or step.calibrated(()) is None:
+            return step
+        from onnxpass.verifier.calibration import for_part, overflowing
+
+        found = overflowing(
+            step, model, for_part(self._settings, model) if self._of_parts else self._settings
+        )
+        self.kept += found
+        return step.calibrated(found) or step
 
 
 class Ports:

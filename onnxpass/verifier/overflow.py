@@ -16,11 +16,11 @@ from onnxpass.rewrite.names import Names
 from onnxpass.verifier.compare import is_float, widened
 from onnxpass.verifier.locate import difference_at
 from onnxpass.verifier.report import Difference
-from onnxpass.verifier.rounding import UNROUNDED
+from onnxpass.verifier.rounding import is_rounded
 from onnxpass.verifier.runtime import Runtime
 from onnxpass.verifier.settings import Feeds
 from onnxpass.verifier.subject import Subject
-from onnxpass.verifier.traces import Trace
+from onnxpass.verifier.traces import Trace, take_branches
 
 FLOAT16_MAX = float(np.finfo(np.float16).max)
 
@@ -32,11 +32,19 @@ class Peak(NamedTuple):
     magnitude: float
 
 
-def peaks(runtime: Runtime, model: ir.Model, samples: Sequence[Feeds], *, rounds: bool = True) -> list[Peak]:
-    """In running order, for the main graph of a rounded model, which this takes over.
+def peaks(runtime: Runtime, subject: Subject, samples: Sequence[Feeds], *, rounds: bool = True) -> list[Peak]:
+    """In running order, outside the bodies of loops.
 
     Without `rounds`, nothing is narrowed on the way, so that one overflow does not hide the next.
     """
+    found = []
+    for group in [[sample] for sample in samples] if subject.has_branches else [samples]:
+        take_branches(runtime, model := subject.runnable(runtime), group[0])
+        found += _peaks(runtime, model, group, rounds=rounds)
+    return found
+
+
+def _peaks(runtime: Runtime, model: ir.Model, samples: Sequence[Feeds], *, rounds: bool) -> list[Peak]:
     graph = model.graph
     build = Builder(Names.of_values(model), Names(node.name for node in graph))
     watched: list[tuple[ir.Node, ir.Value]] = []
@@ -49,8 +57,10 @@ def peaks(runtime: Runtime, model: ir.Model, samples: Sequence[Feeds], *, rounds
         row = build.op(
             "Concat", build.op("Reshape", finite, build.constant([-1])), build.constant([0.0]), axis=0
         )
-        maker = source.producer() if str(source.name).endswith(UNROUNDED) else None
-        watched.append((maker or cast, build.op("ReduceMax", row, keepdims=0)))
+        maker = source.producer()
+        watched.append(
+            (maker if maker and is_rounded(maker) else cast, build.op("ReduceMax", row, keepdims=0))
+        )
         for reader in () if rounds else cast.outputs[0].consumers():
             if reader.op_type == "Cast" and reader.attributes.get_int("to") == ir.DataType.FLOAT:
                 reader.replace_input_with(0, wide)
@@ -63,7 +73,7 @@ def peaks(runtime: Runtime, model: ir.Model, samples: Sequence[Feeds], *, rounds
 
 def first_overflow(runtime: Runtime, subject: Subject, samples: Sequence[Feeds]) -> Difference | None:
     """The first node whose result is too large, also if what follows makes it finite again."""
-    found = peaks(runtime, subject.runnable(runtime), samples) if subject.has_halves else []
+    found = peaks(runtime, subject, samples) if subject.has_halves else []
     if (peak := next((peak for peak in found if peak.magnitude > FLOAT16_MAX), None)) is None:
         return None
     cause = f"it reaches {peak.magnitude:.3g}, and float16 ends at {FLOAT16_MAX:,.0f}"

@@ -15,7 +15,7 @@ from onnxpass.rewrite.editing import replace_values, successor_of
 from onnxpass.rewrite.names import Names
 
 HALVES = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
-UNROUNDED = ".unrounded"
+_ROUNDED = "onnxpass.verifier.rounded"
 _AS_THEY_ARE = ("BitCast", "Cast", "CastLike", "Constant", "Shape", "Size")
 _DOMAINS = ("", "com.microsoft")
 _TYPE_ATTRIBUTES = ("dtype", "output_dtype", "to")
@@ -29,6 +29,11 @@ def has_halves(model: ir.Model) -> bool:
         if any(_half_attributes(node) for node in graph):
             return True
     return False
+
+
+def is_rounded(node: ir.Node) -> bool:
+    """Whether the node worked in half precision before `round_each_op`."""
+    return _ROUNDED in node.meta
 
 
 def round_each_op(model: ir.Model) -> None:
@@ -47,6 +52,7 @@ def round_each_op(model: ir.Model) -> None:
         is_lookup = node.op_type == "Gather" and node.inputs[0] and node.inputs[0].is_initializer()
         if is_lookup or subgraphs(node) or node.graph is None:  # A table is too large to widen for that.
             continue
+        node.meta[_ROUNDED] = True
         for index, (value, dtype) in enumerate(zip(node.inputs, inputs, strict=True)):
             if value is not None and dtype in HALVES:
                 node.replace_input_with(index, build.before(node).op("Cast", value, to=ir.DataType.FLOAT))
@@ -62,7 +68,7 @@ def round_each_op(model: ir.Model) -> None:
     for graph, replacements in successors.items():
         replace_values(graph, replacements)
         for value, rounded in replacements.items():
-            value.name, value.type = names.fresh(f"{value.name}{UNROUNDED}"), None
+            value.name, value.type = names.fresh(f"{value.name}.unrounded"), None
             if (maker := value.producer()) is not None and rounded.dtype is not None:
                 build.after(maker).node("Cast", value, to=rounded.dtype, outputs=[rounded])
 

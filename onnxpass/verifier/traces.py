@@ -63,11 +63,7 @@ class Trace:
     def __init__(self, runtime: Runtime, model: ir.Model, feeds: Feeds) -> None:
         graph = model.graph
         inputs = [value for value in graph.inputs if value.name in feeds]
-        while branching := [node for node in graph if node.op_type == "If" and not node.domain]:
-            conditions = _fetch(runtime, model, feeds, [node.inputs[0] for node in branching])
-            names = Names.of_values(model)
-            for node, condition in zip(branching, conditions, strict=True):
-                _take_branch(graph, node, "then_branch" if condition.all() else "else_branch", names)
+        take_branches(runtime, model, feeds)
         self.outputs = list(graph.outputs)
         self.computed: list[ir.Value] = []
         self._data, varying = set(inputs), set(inputs)
@@ -183,6 +179,15 @@ def _fetch(runtime: Runtime, model: ir.Model, feeds: Feeds, values: list[Any]) -
 def _as_array(result: object) -> Array:
     arrays = arrays_in(result)
     return arrays[0] if len(arrays) == 1 else np.concatenate([a.reshape(-1) for a in arrays] or [np.zeros(0)])
+
+
+def take_branches(runtime: Runtime, model: ir.Model, feeds: Feeds) -> None:
+    """Replace each If of the main graph by the branch that these inputs take."""
+    while branching := [node for node in model.graph if node.op_type == "If" and not node.domain]:
+        conditions = _fetch(runtime, model, feeds, [node.inputs[0] for node in branching])
+        names = Names.of_values(model)
+        for node, condition in zip(branching, conditions, strict=True):
+            _take_branch(model.graph, node, "then_branch" if condition.all() else "else_branch", names)
 
 
 def _take_branch(graph: ir.Graph, node: ir.Node, name: str, names: Names) -> None:

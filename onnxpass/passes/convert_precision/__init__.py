@@ -1,13 +1,152 @@
-"""Not built yet."""
+"""Conversion from float32 to float16 or bfloat16, with one decision for all the calls of a body.
+
+1. `keeping.py` finds the nodes that `keep` names, and gives a body a copy where its calls differ.
+2. `ranges.py` and `hazards.py` find what would overflow, underflow or lose needed digits.
+3. `planning.py` gives every value a type, and `casting.py` rewrites the model.
+"""
+
+import dataclasses
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Annotated, Literal
 
 import onnx_ir as ir
 
-from onnxpass.errors import InputError
+from onnxpass.analysis.consumers import consumer_named
+from onnxpass.analysis.graphs import all_nodes, is_pinned, root_graphs
+from onnxpass.analysis.selectors import matching_names
+from onnxpass.analysis.shapes.inference import opset_of
+from onnxpass.analysis.weights import stored_bytes, stored_tensors
 from onnxpass.framework.base import Pass, Report, Result
+from onnxpass.framework.options import PortNames, Selectors
+from onnxpass.framework.traits import Goal, Loss, goal_of
+from onnxpass.opsets.conversion import align, convert
+from onnxpass.passes.convert_precision.casting import Conversion
+from onnxpass.passes.convert_precision.floats import FLOAT, Floats, is_matrix
+from onnxpass.passes.convert_precision.keeping import Entries, kept_nodes
+from onnxpass.passes.convert_precision.planning import Plan
+from onnxpass.passes.convert_precision.ranges import Ranges, Scanner
+from onnxpass.rewrite.driver import analyzed
+from onnxpass.rewrite.rewriter import Rewriter
+from onnxpass.units import format_size
+
+_LOSSES = {"float16": Loss(error=0.02, kl=0.002), "bfloat16": Loss(error=0.1, kl=0.02)}
+# The first opsets in which these ops take bfloat16.
+_BFLOAT16_OPSETS = {"Conv": 22, "ConvTranspose": 22, "Gemm": 13, "MatMul": 13}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class PrecisionReport(Report):
+    """Ops are counted as stored, and those that stay in float32 by reason. `kept` has entries of `keep`."""
+
+    bytes_before: int
+    bytes_after: int
+    converted_ops: int
+    casts: int
+    float32_ops: dict[str, int]
+    kept: tuple[str, ...]
+
+    def summary(self) -> dict[str, object]:
+        return {
+            "weights": f"{format_size(self.bytes_before)} -> {format_size(self.bytes_after)}",
+            "converted": f"{self.converted_ops:,} ops, with {self.casts:,} casts",
+            "in float32": self.float32_ops,
+            "kept": self.kept,
+        }
 
 
 class ConvertPrecision(Pass, built_in=True):
-    """Not built yet."""
+    """Convert weights and arithmetic to half precision, and keep in float32 what is known to break."""
 
-    def call(self, model: ir.Model) -> Result[Report]:
-        raise InputError("this pass is not built yet")
+    type: Annotated[Literal["float16", "bfloat16"], "what float32 becomes"]
+    keep: Annotated[Selectors, "modules, op types, MODULE:Op or names of nodes that stay in float32"] = ()
+    io: Annotated[PortNames, "the inputs and outputs that change type too, as names or globs"] = ()
+
+    @property
+    def _half(self) -> ir.DataType:
+        return ir.DataType[self.type.upper()]
+
+    def declared_goal(self) -> Goal:
+        return Goal(precision=self._half, loss=_LOSSES[self.type], changes_interface=bool(self.io))
+
+    def calibrated(self, keep: Sequence[str]) -> "ConvertPrecision":
+        return dataclasses.replace(self, keep=list(dict.fromkeys([*self.keep, *keep])))  # type: ignore[misc]
+
+    def call(self, model: ir.Model) -> Result[PrecisionReport]:
+        bytes_before, scanner, ports = stored_bytes(model), Scanner(self._half), self._ports(model)
+        warnings = self._settle_opset(model)
+        entries, kept = [*map(str, self.keep)], kept_nodes(model, self.keep)  # type: ignore[arg-type]
+        for is_last in (False, True):
+            with analyzed(model) as rewriter:
+                _replace_cast_like(rewriter)
+                ranges = Ranges(floats := Floats(rewriter, self._half), scanner)
+                weights = [
+                    v for v in ranges.too_large if v in floats.constants and floats.constants[v].size > 1
+                ]
+                if is_last or not weights:
+                    plan = Plan(floats, ranges, kept, ports)
+                    (conversion := Conversion(floats, ranges, plan)).run(ports)
+                    break
+                naming = Entries(model)
+                for value in weights:
+                    entries += (places := naming.reading(value) if value.is_initializer() else [])
+                    warnings.append(
+                        f"the weight {value.name!r} reaches {ranges.too_large[value]:.3g}, which overflows "
+                        f"{self.type}; {', '.join(places) or 'what reads it'} stays in float32"
+                    )
+            kept = kept_nodes(model, entries)
+        reasons = (
+            why for op, why in plan.reasons.items() if op.node and not op.moves and floats.operands(op)
+        )
+        report = PrecisionReport(
+            bytes_before=bytes_before,
+            bytes_after=stored_bytes(model),
+            converted_ops=sum(op.node is not None and op.op_type != "Constant" for op in plan.halved),
+            casts=conversion.casts,
+            float32_ops=dict(sorted(Counter(reasons).items())),
+            kept=tuple(dict.fromkeys(entries)),
+            notes=tuple(self._notes(model, conversion.changed)),
+            warnings=(*warnings, *self._warnings(model)),
+        )
+        return Result(model, bool(conversion.changed or conversion.casts or ranges.fills), report)
+
+    def _ports(self, model: ir.Model) -> set[ir.Value]:
+        ports = [*model.graph.inputs, *model.graph.outputs]
+        names = matching_names(self.io, ports, "input or output")
+        return {value for value in ports if value.name in names and value.type == ir.TensorType(FLOAT)}
+
+    def _settle_opset(self, model: ir.Model) -> list[str]:
+        """Raise it, as far as the user allows, if products would otherwise lack the type."""
+        warnings = align(model)
+        needed = max((_BFLOAT16_OPSETS.get(node.op_type, 0) for node in all_nodes(model)), default=0)
+        needed = min(needed, goal_of(model).opset or needed)
+        if self.type == "bfloat16" and needed > max(map(opset_of, root_graphs(model))):
+            warnings += convert(model, needed)
+        return warnings
+
+    def _notes(self, model: ir.Model, changed: set[ir.Value]) -> Iterator[str]:
+        for function in filter(is_pinned, model.functions.values()):
+            if not changed.isdisjoint((*function.inputs, *function.outputs)):
+                yield f"the pinned function {function.name} now takes or gives {self.type}; keep= prevents it"
+        if consumer_named(goal_of(model).target).shares_cache and not self.io:
+            yield "the cache stays in float32 and is cast at every step; add io=[past*,present*] to the pass"
+
+    def _warnings(self, model: ir.Model) -> Iterator[str]:
+        matrices = [(value, tensor.dtype) for value, tensor in stored_tensors(model) if is_matrix(tensor)]
+        if count := sum(value.is_graph_input() and dtype == FLOAT for value, dtype in matrices):
+            yield f"{count:,} weights are also inputs, and keep their type; name them with io=..."
+        others = {ir.DataType.FLOAT16, ir.DataType.BFLOAT16, ir.DataType.DOUBLE} - {self._half}
+        for dtype, count in Counter(dtype for _, dtype in matrices if dtype in others).items():
+            yield f"{count:,} weights are {dtype.name.lower()} and stay so; only float32 is converted"
+
+
+def _replace_cast_like(rewriter: Rewriter) -> None:
+    """Its second operand would otherwise need a cast only to show a type."""
+    for node in [
+        node for node in all_nodes(rewriter.model) if node.op_type == "CastLike" and not node.domain
+    ]:
+        types = [value and rewriter.fact(value).dtype for value in node.inputs]
+        with rewriter.at(node):
+            if rewriter.understands(node) and FLOAT in types and types[1] is not None:
+                rewriter.change(node, "Cast", node.inputs[:1], {**node.attributes, "to": types[1]})
+    rewriter.finish()
