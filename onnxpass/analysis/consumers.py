@@ -15,6 +15,8 @@ class Consumer:
         lacks: The standard fused ops that it does not take.
         attention_types: The types that its Attention takes, or None for all.
         attention_head_sizes: The sizes of a head that it has a kernel for, or None for all.
+        merges_heads: Its Attention and RotaryEmbedding take `[batch, positions, heads * size]` too.
+        zeroes_hidden_rows: Its Attention is known to give zeros for a row that a mask hides wholly.
         attention_takes_cache: Whether its Attention may also extend the cache.
     """
 
@@ -25,6 +27,8 @@ class Consumer:
     lacks: Container[str] = ()
     attention_types: Container[str] | None = None
     attention_head_sizes: Container[int] | None = None
+    merges_heads: bool = True
+    zeroes_hidden_rows: bool = True
     attention_takes_cache: bool = True
 
 
@@ -36,6 +40,8 @@ _CONSUMERS = (
         needs_whole_blocks=True,
         attention_types=("FLOAT16", "BFLOAT16"),
         attention_head_sizes=(16, 24, 32, 64),
+        merges_heads=False,
+        zeroes_hidden_rows=False,
         attention_takes_cache=False,
     ),
     Consumer(name="openvino"),

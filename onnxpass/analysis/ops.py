@@ -173,6 +173,15 @@ def _lookup(inputs: Sequence[Any], attributes: Mapping[str, Any]) -> Fact | None
     return Fact(scales.dtype, (*indices.shape, table.shape[1] * per_element))
 
 
+def _grouped_query(inputs: Sequence[Any], attributes: Mapping[str, Any]) -> list[Fact] | None:
+    """The length of the present is that of the past, or the sum: it depends on the caller's buffers."""
+    q, past = inputs[0], inputs[3] if len(inputs) > 3 else None
+    if past is None or attributes.get("num_heads") is None or len(inputs) > 11:
+        return None
+    return [Fact(q.dtype, (*q.shape[:2], attributes["num_heads"] * past.shape[3])), *[Fact(past.dtype)] * 2]
+
+
 # onnxruntime's own ops that `quantize` and `fuse` make.
 declare_op("com.microsoft.MatMulNBits", shape=_product, half_precision=True, versions=(1,))
 declare_op("com.microsoft.GatherBlockQuantized", shape=_lookup, half_precision=True, versions=(1,))
+declare_op("com.microsoft.GroupQueryAttention", shape=_grouped_query, half_precision=True, versions=(1,))

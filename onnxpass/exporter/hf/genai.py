@@ -7,7 +7,8 @@ from typing import Any
 
 import onnx_ir as ir
 
-from onnxpass.analysis.graphs import all_nodes
+from onnxpass.analysis.flow import Flow
+from onnxpass.analysis.shapes.facts import known
 from onnxpass.errors import InputError
 from onnxpass.exporter.hf.loading import Source
 from onnxpass.pipeline.runner import Pipeline
@@ -31,14 +32,11 @@ def config_file(
     config, generation = source.model.config.get_text_config(), source.model.generation_config
     inputs = {value.name or "": value for value in model.graph.inputs}
     keys = [value for port, value in inputs.items() if port.endswith(".key")]
-    _, heads, _, head_size = keys[0].shape or ()
-    cached = [
-        node for node in all_nodes(model) if node.op_type in ("GroupQueryAttention", "Attention", "Softmax")
-    ]
-    shares_buffer = bool(cached) and all(node.op_type == "GroupQueryAttention" for node in cached)
+    _, heads, _, head_size = known(keys[0].shape)
+    shares_buffer = _shares_buffer(model)
     if not shares_buffer:
         notes.append(
-            "not every attention became GroupQueryAttention, so genai copies the whole cache at each step, "
+            "the cache is not GroupQueryAttention's alone, so genai copies all of it at each step, "
             "and decoding slows down as the text grows"
         )
 
@@ -75,3 +73,20 @@ def config_file(
         },
     }
     return {output / "genai_config.json": json.dumps(settings, indent=2).encode() + b"\n"}
+
+
+def _shares_buffer(model: ir.Model) -> bool:
+    """Whether nothing but GroupQueryAttention touches the cache."""
+    flow, graph = Flow(model), model.graph
+    past, present = (
+        [v for v in ports if (v.name or "").endswith((".key", ".value"))]
+        for ports in (graph.inputs, graph.outputs)
+    )
+    readers = (node for value in past for node, _ in flow.readers(value))
+    makers = [origin for value in present for origin in flow.origins(value)]
+    nodes = (
+        *readers,
+        *(value.producer() for value in makers),
+        *(n for v in makers for n, _ in flow.readers(v)),
+    )
+    return all(node is not None and node.op_type == "GroupQueryAttention" for node in nodes)

@@ -1,13 +1,219 @@
-"""Not built yet."""
+"""Making single ops of what exporters spell out.
+
+Each fusion starts at an anchor (a Softmax, a mean of squares, a sum of two products, an Erf or a Tanh) and
+follows the meaning of the ops around it. The optimizer runs first, so that shapes are known and equal values
+are one, and afterwards, to join the layout ops at the seams. A body is matched once for all its calls.
+"""
+
+import collections
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Annotated, Literal, NamedTuple, get_args
 
 import onnx_ir as ir
 
-from onnxpass.errors import InputError
+from onnxpass.analysis.consumers import Consumer, consumer_named
+from onnxpass.analysis.graphs import all_graphs, all_nodes, sorted_nodes
+from onnxpass.analysis.modules import without_indices
+from onnxpass.analysis.scopes import module_of
+from onnxpass.analysis.shapes.facts import UnknownError, known
+from onnxpass.analysis.shapes.inference import opset_of
+from onnxpass.errors import InputError, PassError
 from onnxpass.framework.base import Pass, Report, Result
+from onnxpass.framework.rollback import restored_on_error
+from onnxpass.framework.traits import goal_of
+from onnxpass.opsets.conversion import raise_to_fit
+from onnxpass.passes.fuse import gelu, norms, rotary
+from onnxpass.passes.fuse.attention import emit_attention, find_operands
+from onnxpass.passes.fuse.grouped_query import GroupedQueries
+from onnxpass.passes.fuse.invariants import Invariants
+from onnxpass.passes.fuse.matching import insist
+from onnxpass.passes.fuse.scores import is_between_products, read_attention
+from onnxpass.passes.fuse.tuning import tune
+from onnxpass.passes.optimize import Optimize
+from onnxpass.rewrite.driver import analyzed, attempt
+from onnxpass.rewrite.rewriter import Rewriter
+
+Kind = Literal["rms-norm", "layer-norm", "gelu", "rotary", "attention"]
+_FIRST_OPSETS = {"layer-norm": 17, "gelu": 20, "rms-norm": 23, "rotary": 23, "attention": 23}
+_MOST_NOTES = 8
+
+
+class Skipped(NamedTuple):
+    kind: str
+    module: str
+    reason: str
+
+
+@dataclasses.dataclass(frozen=True)
+class Unfused:
+    """`count` candidates, in the modules that match `module`, were left as they were."""
+
+    kind: str
+    module: str
+    reason: str
+    count: int
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class FuseReport(Report):
+    """What is in a body counts once for each call."""
+
+    fused: Mapping[str, int]
+    skipped: tuple[Unfused, ...]
+
+    def summary(self) -> dict[str, object]:
+        return {"fused": self.fused}  # The notes tell of the rest.
 
 
 class Fuse(Pass, built_in=True):
-    """Not built yet."""
+    """Make single ops of attention, norms, rotary embeddings and Gelu."""
 
-    def call(self, model: ir.Model) -> Result[Report]:
-        raise InputError("this pass is not built yet")
+    kinds: Annotated[Sequence[Kind], "what to fuse"] = get_args(Kind)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not self.kinds:
+            raise InputError(f"fuse needs something to fuse; choose among {', '.join(get_args(Kind))}")
+
+    def call(self, model: ir.Model) -> Result[FuseReport]:
+        is_optimized, limit = Optimize(exact=True)(model).modified, goal_of(model).opset
+        try:
+            with restored_on_error(model):
+                sweep = self._fuse(model, limit)
+        except PassError as error:
+            sweep = self._fuse(model, limit=opset_of(model.graph))
+            sweep.warnings.append(f"the opset cannot be raised: {error}")
+        if sweep.is_changed:
+            Optimize(exact=True)(model)
+        tuned = tune(model) if consumer_named(goal_of(model).target).has_onnxruntime_ops else {}
+        if tuned:
+            _sort(model)
+            Optimize(exact=True)(model)
+        skipped = tuple(Unfused(*key, count) for key, count in sweep.skipped.items())
+        notes = [f"{s.kind} in {s.module} is left (x{s.count:,}): {s.reason}" for s in skipped]
+        more = [f"and {len(notes) - _MOST_NOTES:,} more; --json lists all"] if notes[_MOST_NOTES:] else []
+        report = FuseReport(
+            fused={**sweep.fused, **tuned},
+            skipped=skipped,
+            notes=(*notes[:_MOST_NOTES], *more, *sweep.notes),
+            warnings=tuple(sweep.warnings),
+        )
+        return Result(model, is_optimized or bool(report.fused), report)
+
+    def _fuse(self, model: ir.Model, limit: int | None) -> "_Sweep":
+        with analyzed(model, trusts_axis_names=True) as rewriter:
+            sweep = _Sweep(rewriter, consumer_named(goal_of(model).target), limit)
+            for kind in get_args(Kind):
+                if kind in self.kinds:
+                    sweep.run(kind)
+        if sweep.is_changed:
+            _sort(model)
+            sweep.warnings += raise_to_fit(model, limit)
+        return sweep
+
+
+def _sort(model: ir.Model) -> None:
+    for graph in list(all_graphs(model)):
+        graph.extend(sorted_nodes(graph))
+
+
+class _Sweep:
+    def __init__(self, rewriter: Rewriter, consumer: Consumer, limit: int | None) -> None:
+        self._rewriter, self._consumer, self._limit = rewriter, consumer, limit
+        self._invariants = Invariants(rewriter)
+        self._grouped = GroupedQueries(rewriter, self._invariants) if consumer.shares_cache else None
+        self._has_grouped = False
+        self.fused, self.skipped = collections.Counter[str](), collections.Counter[Skipped]()
+        self.notes, self.warnings = list[str](), list[str]()
+
+    @property
+    def is_changed(self) -> bool:
+        return bool(self.fused)
+
+    def run(self, kind: str) -> None:
+        rewriter = self._rewriter
+        for node in self._anchors(kind):
+            if node in rewriter.pruner.removed:
+                continue
+            with rewriter.at(node):
+                if rewriter.understands(node) and (fusion := self._fusion_at(kind, node)):
+                    self._try(kind, node, fusion)
+        if self._grouped and self._has_grouped:
+            self._grouped.read_past_length_from_mask()
+
+    def _anchors(self, kind: str) -> Iterator[ir.Node]:
+        op_types = {"gelu": ("Erf", "Tanh"), "rotary": ("Add", "Sub"), "attention": ("Softmax",)}
+        wanted = op_types.get(kind, ("ReduceMean", "ReduceSum"))
+        return iter([node for node in all_nodes(self._rewriter.model) if node.op_type in wanted])
+
+    def _fusion_at(self, kind: str, node: ir.Node) -> Callable[[], bool] | None:
+        """None unless the node is a candidate, which is either fused or reported."""
+        rewriter = self._rewriter
+        if kind == "gelu":
+            return (lambda: gelu.fuse_gelu(rewriter, node)) if gelu.is_gate(rewriter, node) else None
+        if kind == "rotary":
+            is_seed = rotary.mixes_lanes(rewriter, node)
+            return (
+                (lambda: rotary.fuse_rotary(rewriter, node, self._invariants, self._consumer))
+                if is_seed
+                else None
+            )
+        if kind == "attention":
+            return (lambda: self._fuse_attention(node)) if is_between_products(rewriter, node) else None
+        is_norm = norms.squared(rewriter, node.inputs[0]) and norms.is_centred(rewriter, node) == (
+            kind == "layer-norm"
+        )
+        return (lambda: norms.fuse_norm(rewriter, node)) if is_norm else None
+
+    def _fuse_attention(self, softmax: ir.Node) -> bool:
+        rewriter, invariants = self._rewriter, self._invariants
+        attention = read_attention(rewriter, softmax, invariants)
+        rewriter.before(known(attention.result.producer()))
+        operands = find_operands(rewriter, attention, invariants)
+        if self._grouped and self._fuse_grouped(
+            softmax, lambda: known(self._grouped).emit(attention, operands)
+        ):
+            return True
+        return emit_attention(rewriter, attention, operands, invariants, self._consumer)
+
+    def _fuse_grouped(self, softmax: ir.Node, emit: Callable[[], bool]) -> bool:
+        try:
+            emit()
+        except UnknownError as error:
+            note = (
+                f"attention in {_place(self._rewriter, softmax)} is no GroupQueryAttention: {_reason(error)}"
+            )
+            self.notes += [note] * (note not in self.notes)
+            return False
+        self._has_grouped = True
+        return True
+
+    def _try(self, kind: str, node: ir.Node, fusion: Callable[[], bool]) -> None:
+        rewriter, place = self._rewriter, _place(self._rewriter, node)
+
+        def work() -> bool:
+            try:
+                needed = _FIRST_OPSETS[kind]
+                insist(
+                    needed <= (self._limit or needed),
+                    f"it needs opset {needed}, and the model stays at {self._limit}",
+                )
+                insist(kind not in self._consumer.lacks, f"{self._consumer.name} does not take the fused op")
+                return fusion()
+            except UnknownError as error:
+                self.skipped[Skipped(kind, place, _reason(error))] += rewriter.count_calls()
+                return False
+
+        if attempt(rewriter, work):
+            self.fused[kind] += rewriter.count_calls()
+
+
+def _place(rewriter: Rewriter, node: ir.Node) -> str:
+    module = without_indices(module_of(node) or "")
+    parts = [rewriter.function.name if rewriter.function else "", module]
+    return ".".join(filter(None, parts)) or f"node {node.name or node.outputs[0].name!r}"
+
+
+def _reason(error: UnknownError) -> str:
+    return str(error) or "a shape, a type or a constant of it is not known before the model runs"

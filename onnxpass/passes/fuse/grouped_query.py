@@ -1,0 +1,91 @@
+"""onnxruntime's GroupQueryAttention, which writes new keys and values into the buffer of the past ones.
+
+It takes the length of each row in place of a mask. That is the same attention only as onnxruntime-genai feeds
+it: padded on the right, and with several new tokens after a past only in a batch of one.
+"""
+
+import onnx_ir as ir
+
+from onnxpass.analysis.shapes.dims import Dim, as_ints
+from onnxpass.analysis.shapes.facts import known
+from onnxpass.passes.fuse.attention import Operands, feeds_back, replace_attention, settings_of
+from onnxpass.passes.fuse.causality import MASK, NO_WINDOW, find_window
+from onnxpass.passes.fuse.heads import SWAP, View, merged, split
+from onnxpass.passes.fuse.invariants import Invariants, Literal, Size, Term, apply, sizes
+from onnxpass.passes.fuse.matching import float_type, insist, operands_of
+from onnxpass.passes.fuse.scores import Attention
+from onnxpass.rewrite.rewriter import Rewriter
+
+OP = "com.microsoft.GroupQueryAttention"
+_HEAD_SIZE_STEP = 8
+
+
+class GroupedQueries:
+    """Makes the op for one model."""
+
+    def __init__(self, rewriter: Rewriter, invariants: Invariants) -> None:
+        self._rewriter, self._invariants = rewriter, invariants
+        self._mask = next((value for value in rewriter.model.graph.inputs if value.name == MASK), None)
+        self._windows: dict[Term, int] = {}
+
+    def emit(self, attention: Attention, operands: Operands) -> bool:
+        rewriter, invariants, views = self._rewriter, self._invariants, (operands.q, operands.k, operands.v)
+        insist(operands.extensions and not feeds_back(operands, attention, []), "it has no cache of its own")
+        insist(self._mask is not None and rewriter.can_pass_in(), f"it cannot read an input named {MASK}")
+        insist(float_type(rewriter, operands.q.value) != ir.DataType.BFLOAT16, "it computes in bfloat16")
+        (heads, size), (kv_heads, _), (_, value_size) = (
+            known(as_ints(v.shape(rewriter)[1::2])) for v in views
+        )
+        insist(size == value_size, "its keys and values differ in size")
+        insist(size % _HEAD_SIZE_STEP == 0, f"the size of its heads is no multiple of {_HEAD_SIZE_STEP}")
+        insist(len({view.shape(rewriter)[2] for view in views}) == 1, "its keys are not those of its queries")
+        masks = invariants.in_each_call(attention.bias, shared=False) if attention.bias else None
+        insist(masks, "its mask is not plainly causal")
+        for mask in set(known(masks)) - self._windows.keys():
+            self._windows[mask] = find_window(rewriter, mask)
+        windows = [self._windows[mask] for mask in known(masks)]
+        is_local = set(windows) != {NO_WINDOW}
+        node = rewriter.node(
+            OP,
+            *(merged(rewriter, view) for view in views),
+            *operands.past,
+            *(
+                invariants.hand_in([term] * rewriter.count_calls(), name)
+                for name, term in self._lengths().items()
+            ),
+            outputs=3,
+            num_heads=heads,
+            kv_num_heads=kv_heads,
+            local_window_size=rewriter.attribute_per_call(windows, "local_window_size") if is_local else None,
+            **settings_of(rewriter, attention),
+        )
+        result = View(split(rewriter, node.outputs[0], heads, size), SWAP)
+        return replace_attention(rewriter, attention, operands, result, node, invariants)
+
+    def _lengths(self) -> dict[str, Term]:
+        """The last position of each row, and the length of the longest."""
+        mask = known(self._mask)
+        last = apply("Sub", apply("ReduceSum", mask, sizes(1), keepdims=0), Literal(1, known(mask.dtype)))
+        total = apply("Squeeze", Size(mask, 1))
+        return {
+            name: apply("Cast", term, to=ir.DataType.INT32)
+            for name, term in {"seqlens_k": last, "total_length": total}.items()
+        }
+
+    def read_past_length_from_mask(self) -> None:
+        """A shared buffer is longer than the past that it holds, so its shape no longer tells the length."""
+        rewriter, graph = self._rewriter, self._rewriter.model.graph
+        tokens = next((v for v in graph.inputs if v is not self._mask and len(v.shape or ()) in (2, 3)), None)
+        if self._mask is None or tokens is None:
+            return
+        length = apply("Sub", Size(self._mask, 1), Size(tokens, 1))
+        for node in [
+            node for node in graph if node.op_type == "Shape" and node not in rewriter.pruner.removed
+        ]:
+            (past,), items = operands_of(node), rewriter.fact(node.outputs[0]).items
+            shape = rewriter.fact(past).shape or ()
+            if items and past.is_graph_input() and len(shape) == 4 and as_ints(shape[1::2]):
+                parts: dict[Dim, Term] = {shape[0]: Size(tokens, 0), shape[2]: length}
+                with rewriter.at(node):
+                    term = sizes(*[item if isinstance(item, int) else parts[item] for item in items])
+                    rewriter.replace(node, self._invariants.build(term))

@@ -1,0 +1,89 @@
+"""What the matchers share: declining with a reason, and reading operands, readers and scalars."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxpass.analysis.shapes.dims import Dims
+from onnxpass.analysis.shapes.facts import UnknownError, known
+from onnxpass.rewrite.rewriter import Rewriter
+from onnxpass.rewrite.values import uses_of
+
+# One number for each call of the function at hand.
+Numbers = np.ndarray
+HALVES = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
+FLOATS = (ir.DataType.FLOAT, *HALVES)
+
+
+class NearMissError(UnknownError):
+    """The nodes look like what a fusion seeks, and are not. The message is the reason in the report."""
+
+
+def insist(condition: object, reason: str) -> None:
+    if not condition:
+        raise NearMissError(reason)
+
+
+def shape_of(rewriter: Rewriter, value: ir.Value) -> Dims:
+    return known(rewriter.fact(value).shape)
+
+
+def float_type(rewriter: Rewriter, value: ir.Value) -> ir.DataType:
+    dtype = known(rewriter.fact(value).dtype)
+    insist(dtype in FLOATS, f"it computes in {dtype.name.lower()}")
+    return dtype
+
+
+def operands_of(node: ir.Node) -> list[ir.Value]:
+    return [value for value in node.inputs if value is not None]
+
+
+def either_way(node: ir.Node) -> Iterator[tuple[ir.Value, ir.Value]]:
+    """The two operands, and then, if the op commutes, swapped."""
+    first, second = operands_of(node)
+    yield first, second
+    if node.op_type in ("Add", "Mul", "Max"):
+        yield second, first
+
+
+def scalar(rewriter: Rewriter, value: ir.Value) -> Numbers | None:
+    try:
+        return rewriter.numbers(value)
+    except UnknownError:
+        return None
+
+
+def is_number(rewriter: Rewriter, value: ir.Value, number: float) -> bool:
+    found = scalar(rewriter, value)
+    return found is not None and bool((found == number).all())
+
+
+def scaling(rewriter: Rewriter, node: ir.Node | None) -> tuple[ir.Value, Numbers] | None:
+    """The operand and the factor, if the node multiplies or divides by a number and keeps the rank."""
+    if node is None or node.op_type not in ("Mul", "Div") or not rewriter.understands(node):
+        return None
+    for value, other in either_way(node):
+        factor = scalar(rewriter, other)
+        keeps_rank = len(rewriter.fact(other).shape or ()) <= len(rewriter.fact(value).shape or ())
+        if factor is not None and keeps_rank and factor.all() and np.isfinite(factor).all():
+            return value, factor if node.op_type == "Mul" else 1 / factor
+    return None
+
+
+def readers(rewriter: Rewriter, value: ir.Value, *op_types: str) -> list[ir.Node]:
+    """Those that are one of these ops, in the value's own graph."""
+    found = dict.fromkeys(node for node, _ in uses_of(value) if node.op_type in op_types)
+    return [node for node in found if node.graph is value.graph and rewriter.understands(node)]
+
+
+def only_reader(rewriter: Rewriter, value: ir.Value, *op_types: str) -> ir.Node | None:
+    """The node that alone reads the value, if it is one of these ops."""
+    if value.is_graph_output() or len(uses_of(value)) > 2 or len({node for node, _ in uses_of(value)}) != 1:
+        return None
+    return next(iter(readers(rewriter, value, *op_types)), None)
+
+
+def other_operand(node: ir.Node, value: ir.Value) -> ir.Value:
+    first, second = operands_of(node)
+    return second if first is value else first

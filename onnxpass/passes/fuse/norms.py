@@ -1,0 +1,202 @@
+"""RMSNormalization and LayerNormalization, from a mean of squares.
+
+    x * Reciprocal(Sqrt(ReduceMean(x ** 2) + eps)) * w      ->   RMSNormalization<epsilon = eps>(x, w)
+
+If `x` is `y - ReduceMean(y)`, or the mean's square is taken from the mean of squares, it is a layer norm.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxpass.analysis.shapes.dims import as_ints
+from onnxpass.analysis.shapes.facts import known, normal_axes, require
+from onnxpass.passes.fuse.matching import (
+    HALVES,
+    NearMissError,
+    Numbers,
+    either_way,
+    float_type,
+    insist,
+    is_number,
+    only_reader,
+    operands_of,
+    other_operand,
+    readers,
+    scalar,
+    scaling,
+    shape_of,
+)
+from onnxpass.rewrite.rewriter import Rewriter
+
+
+class Norm(NamedTuple):
+    """`result` is `x`, normalized over its last `rank` axes. `weight` and `bias` are applied already."""
+
+    x: ir.Value
+    rank: int
+    epsilon: Numbers
+    is_centred: bool
+    result: ir.Value
+    weight: ir.Value | None = None
+    bias: ir.Value | None = None
+
+
+def squared(rewriter: Rewriter, value: ir.Value | None) -> ir.Value | None:
+    if (node := rewriter.made_by(value, "Pow", "Mul")) is None:
+        return None
+    base, other = operands_of(node)
+    return base if (other is base if node.op_type == "Mul" else is_number(rewriter, other, 2)) else None
+
+
+def is_centred(rewriter: Rewriter, reduction: ir.Node) -> bool:
+    """Whether this reduction of squares is on the way to a variance."""
+    difference = rewriter.made_by(squared(rewriter, reduction.inputs[0]), "Sub")
+    subtracts_mean = difference is not None and rewriter.made_by(difference.inputs[1], "ReduceMean")
+    return bool(subtracts_mean or readers(rewriter, reduction.outputs[0], "Sub"))
+
+
+def fuse_norm(rewriter: Rewriter, reduction: ir.Node) -> bool:
+    norm = _with_weights(rewriter, _without_casts(rewriter, _match(rewriter, reduction)))
+    dtype, last = float_type(rewriter, norm.x), known(norm.result.producer())
+    rewriter.before(last)
+    fused = rewriter.op(
+        "LayerNormalization" if norm.is_centred else "RMSNormalization",
+        norm.x,
+        norm.weight or _ones(rewriter, norm, dtype),
+        *filter(None, [norm.bias]),
+        axis=-norm.rank,
+        epsilon=rewriter.attribute_per_call(list(norm.epsilon), "epsilon"),
+    )
+    return rewriter.replace(last, fused)
+
+
+def _match(rewriter: Rewriter, reduction: ir.Node) -> Norm:
+    x, rank = known(squared(rewriter, reduction.inputs[0])), _trailing_axes(rewriter, reduction)
+    spread = _as_mean(rewriter, reduction, rank)
+    source = _before_centring(rewriter, x, rank)
+    if source is None and (subtraction := only_reader(rewriter, spread, "Sub")):
+        source, (x, spread) = x, _variance_by_moments(rewriter, subtraction, x, rank)
+    epsilon = np.zeros(rewriter.count_calls())
+    if addition := only_reader(rewriter, spread, "Add"):
+        epsilon = known(scalar(rewriter, other_operand(addition, spread)))
+        spread = addition.outputs[0]
+    result, weight = _divided_by_root(rewriter, x, spread)
+    insist(len(shape_of(rewriter, result)) == len(shape_of(rewriter, x)), "its constants add axes")
+    norm = Norm(source or x, rank, epsilon, source is not None, result, weight)
+    insist(
+        weight is None or _is_per_feature(rewriter, norm, weight), "its weight is not one for each feature"
+    )
+    return norm
+
+
+def _trailing_axes(rewriter: Rewriter, reduction: ir.Node) -> int:
+    op = rewriter.operation(reduction)
+    rank = len(op.shape())
+    axes = sorted(normal_axes(op.ints(1, "axes") or (), rank))
+    insist(axes and axes == list(range(rank - len(axes), rank)), "it does not reduce the last axes")
+    insist(op.attribute("keepdims", 1), "it drops the reduced axes")
+    return len(axes)
+
+
+def _as_mean(rewriter: Rewriter, reduction: ir.Node, rank: int) -> ir.Value:
+    if reduction.op_type == "ReduceMean":
+        return reduction.outputs[0]
+    division = only_reader(rewriter, reduction.outputs[0], "Div", "Mul")
+    _, factor = known(scaling(rewriter, division))
+    count = np.prod(known(as_ints(shape_of(rewriter, operands_of(reduction)[0])[-rank:])))
+    insist(
+        np.allclose(factor * count, 1, rtol=1e-6, atol=0), "its sum is not divided by the number of features"
+    )
+    return known(division).outputs[0]
+
+
+def _is_mean(rewriter: Rewriter, value: ir.Value | None, x: ir.Value, rank: int) -> bool:
+    mean = rewriter.made_by(value, "ReduceMean")
+    return mean is not None and mean.inputs[0] is x and _trailing_axes(rewriter, mean) == rank
+
+
+def _before_centring(rewriter: Rewriter, value: ir.Value, rank: int) -> ir.Value | None:
+    if (difference := rewriter.made_by(value, "Sub")) is None:
+        return None
+    x, mean = operands_of(difference)
+    return x if _is_mean(rewriter, mean, x, rank) else None
+
+
+def _variance_by_moments(
+    rewriter: Rewriter, subtraction: ir.Node, x: ir.Value, rank: int
+) -> tuple[ir.Value, ir.Value]:
+    """`x - mean`, and the variance as `Max(mean(x ** 2) - mean ** 2, 0)`."""
+    mean, variance = squared(rewriter, subtraction.inputs[1]), subtraction.outputs[0]
+    require(_is_mean(rewriter, mean, x, rank))
+    if floor := only_reader(rewriter, variance, "Max"):
+        require(len(floor.inputs) == 2 and is_number(rewriter, other_operand(floor, variance), 0))
+        variance = floor.outputs[0]
+    centring = (node for node in readers(rewriter, x, "Sub") if tuple(node.inputs) == (x, mean))
+    return known(next(centring, None)).outputs[0], variance
+
+
+def _divided_by_root(rewriter: Rewriter, x: ir.Value, spread: ir.Value) -> tuple[ir.Value, ir.Value | None]:
+    """`x / Sqrt(spread)` in any spelling, and the weight, if the inverse root is multiplied by it first."""
+    value, power = spread, 1.0
+    while node := only_reader(rewriter, value, "Sqrt", "Reciprocal", "Pow", "Div", "Mul", "Add"):
+        first, last = operands_of(node)[0], operands_of(node)[-1]
+        if node.op_type == "Sqrt":
+            power /= 2
+        elif node.op_type == "Reciprocal" or (node.op_type == "Div" and is_number(rewriter, first, 1)):
+            power = -power
+        elif node.op_type == "Pow" and any(is_number(rewriter, last, half) for half in (0.5, -0.5)):
+            power *= rewriter.numbers(last)[0]
+        elif (node.op_type, power) in (("Div", 0.5), ("Mul", -0.5)):
+            if any(_is_same(rewriter, a, x) and b is value for a, b in either_way(node)):
+                return node.outputs[0], None
+            product = only_reader(rewriter, node.outputs[0], "Mul") if node.op_type == "Mul" else None
+            if product and other_operand(product, node.outputs[0]) is x:
+                return product.outputs[0], other_operand(node, value)
+            break
+        else:
+            insist(node.op_type != "Add", "its epsilon is outside the root")
+            break
+        value = node.outputs[0]
+    raise NearMissError("its root does not divide what was squared")
+
+
+def _is_same(rewriter: Rewriter, a: ir.Value, b: ir.Value) -> bool:
+    """A layer may compute one cast or difference twice."""
+    first, second = (rewriter.made_by(value, "Cast", "Sub") for value in (a, b))
+    if a is b or first is None or second is None:
+        return a is b
+    return (
+        first.op_type == second.op_type
+        and first.inputs == second.inputs
+        and rewriter.fact(a) == rewriter.fact(b)
+    )
+
+
+def _without_casts(rewriter: Rewriter, norm: Norm) -> Norm:
+    """The fused ops compute in float32 themselves."""
+    up, down = rewriter.made_by(norm.x, "Cast"), only_reader(rewriter, norm.result, "Cast")
+    if up is None or down is None or norm.weight or rewriter.fact(norm.x).dtype != ir.DataType.FLOAT:
+        return norm
+    (x,), (result,) = operands_of(up), down.outputs
+    is_round_trip = rewriter.fact(x).dtype == rewriter.fact(result).dtype in HALVES
+    return norm._replace(x=x, result=result) if is_round_trip else norm
+
+
+def _with_weights(rewriter: Rewriter, norm: Norm) -> Norm:
+    for field, op_type in (("weight", "Mul"), ("bias", "Add"))[: 1 + norm.is_centred]:
+        node = None if getattr(norm, field) else only_reader(rewriter, norm.result, op_type)
+        if node and _is_per_feature(rewriter, norm, operand := other_operand(node, norm.result)):
+            norm = norm._replace(result=node.outputs[0], **{field: operand})  # type: ignore[arg-type]
+    return norm
+
+
+def _is_per_feature(rewriter: Rewriter, norm: Norm, value: ir.Value) -> bool:
+    return value is not norm.result and rewriter.fact(value).shape == shape_of(rewriter, norm.x)[-norm.rank :]
+
+
+def _ones(rewriter: Rewriter, norm: Norm, dtype: ir.DataType) -> ir.Value:
+    if (sizes := as_ints(shape_of(rewriter, norm.x)[-norm.rank :])) is not None:
+        return rewriter.constant(np.ones(sizes), dtype)
+    return rewriter.op("Expand", rewriter.constant(1, dtype), rewriter.op("Shape", norm.x, start=-norm.rank))
