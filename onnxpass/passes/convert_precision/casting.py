@@ -101,7 +101,7 @@ class Conversion:
         return self._converted[tensor]
 
     def _cast_for(self, value: ir.Value, slots: Sequence[Slot], dtype: ir.DataType) -> None:
-        """So that layers stay alike, a cast joins the module around its readers and, downwards, its source."""
+        """So that layers stay alike, a cast joins the module around its readers, and a narrowed source."""
         rewriter, graph = self._rewriter, known(value.graph)
         readers = [owner for owner, _ in slots if isinstance(owner, ir.Node)]
         maker, is_output = value.producer(), (graph is rewriter.model.graph and len(readers) < len(slots))

@@ -48,7 +48,11 @@ class Plan:
 
     def _following_float32(self, ops: Collection[Op]) -> set[Op]:
         floats, flow = self._floats, self._floats.flow
-        movers = {op for op in self.halved - floats.lookups if op.moves or op.op_type in LEAVES}
+        movers = {
+            op
+            for op in self.halved - floats.lookups
+            if op.moves or op.op_type in (*LEAVES, "DequantizeLinear")
+        }
 
         def moves(op: Op, index: int) -> bool:
             return op in movers and floats.dtype(op.inputs[index]) == FLOAT

@@ -3,7 +3,8 @@
     MatMul(x, w)      →   MatMul(x, DequantizeLinear(codes, scales))       or   MatMulNBits(x, codes, scales)
     Gather(w, ids)    →   Gather(DequantizeLinear(codes, scales), ids)     or   GatherBlockQuantized(codes, …)
 
-In a body the codes and the scales are inputs. A pinned body keeps its inputs, and its callers dequantize.
+onnxruntime's ops go into a body, which gets the codes and the scales as inputs. DequantizeLinear goes before
+each call: TensorRT's parser rejects one in a body that it reads twice, and both runtimes fuse after inlining.
 """
 
 import dataclasses
@@ -121,21 +122,31 @@ class Forms:
             rewriter.pruner.release([value])
 
     def _weight(self, site: Site, reader: ir.Node, matrices: Sequence[Matrix], axis: int) -> ir.Value:
+        rewriter = self.rewriter
+        if rewriter.function is not None:
+
+            def before_call(share: Sequence[Matrix]) -> ir.Value:
+                return self._weight(site, known(rewriter.origin), share, axis)
+
+            return rewriter.passed_in(matrices, self._name(site), before_call)
         codes, scales = self._stored(site, matrices, Layout.ROWS if axis else Layout.COLUMNS)
         # A table is large, so its lookup and its head share the work.
         is_table = reader is site.node and matrices[0] in self.tables
         if is_table and (reader.graph, codes) in self._dequantized:
             return self._dequantized[reader.graph, codes]
-        rewriter = self.rewriter
         if self.opset >= FIRST_OPSET_WITH_BLOCKS:
             weight = rewriter.op("DequantizeLinear", codes, scales, axis=axis, block_size=self.block)
         else:
             weight = rewriter.op("DequantizeLinear", codes, scales, axis=1 - axis)
         if self._scale_type(site, Layout.ROWS) != site.dtype:
             weight = rewriter.op("Cast", weight, to=site.dtype)
+        weight.type, weight.shape = ir.TensorType(site.dtype), codes.shape
         if is_table:
             self._dequantized[reader.graph, codes] = weight
         return weight
+
+    def _name(self, site: Site) -> str:
+        return self.rewriter.weight_name(known(site.node.inputs[site.index]))
 
     def _scale_type(self, site: Site, layout: Layout) -> ir.DataType:
         is_free = layout is Layout.PACKED or self.opset >= _FIRST_OPSET_WITH_HALF_SCALES
@@ -147,10 +158,7 @@ class Forms:
         scale_type = self._scale_type(site, layout)
         precision = self.precision if scale_type == ir.DataType.FLOAT and self.precision else scale_type
         form = Format(known(site.bits), self.block, layout, scale_type, precision)
-        suffixes, name = (
-            (f"int{site.bits}", "scales"),
-            self.rewriter.weight_name(known(site.node.inputs[site.index])),
-        )
+        suffixes, name = (f"int{site.bits}", "scales"), self._name(site)
         for matrix in matrices:
             if (matrix, form) not in self._made:
                 self._made[matrix, form] = tensors = (quantized if has_blocks else quantized_by_row)(
