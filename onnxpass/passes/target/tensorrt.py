@@ -13,12 +13,14 @@ from onnxpass.analysis.shapes.inference import Inference, opset_of
 from onnxpass.analysis.tensorrt.functions import MAX_DEPTH, hazards, misread_references
 from onnxpass.analysis.tensorrt.ops import CONSTANT_OPERANDS, objection
 from onnxpass.passes.target.functions import give_unique_names, separate_input_names, separate_outputs
+from onnxpass.passes.target.quantizers import dequantize_before_calls, with_repeated_quantizers
 from onnxpass.passes.target.specializing import specialize
 from onnxpass.rewrite.inlining import inline
 from onnxpass.rewrite.names import Names
 
 
 def adapt(model: ir.Model) -> Iterator[str]:
+    yield from dequantize_before_calls(model)
     while unreadable := _to_inline(model):
         inline(model, unreadable)
         yield from (f"inlined {function.name}" for function in unreadable)
@@ -39,6 +41,8 @@ def rejections(model: ir.Model) -> Iterator[str]:
             yield f"pinned function {function.name!r} shares its name, and TensorRT ignores the domain"
         if any(None in call.inputs or len(call.inputs) < len(function.inputs) for call in calls[function]):
             yield f"a call of pinned function {function.name!r} omits an input, which TensorRT rejects"
+    for function in with_repeated_quantizers(model):
+        yield f"pinned function {function.name!r} quantizes, which TensorRT rejects from its second call on"
     for domain, op in bodiless_ops(model):
         taken = ", but runs its own op of that name first" if is_standard_op("", op) else ""
         yield f"{domain}.{op} has no body, so TensorRT needs a plugin named {op}{taken}"
@@ -49,11 +53,12 @@ def rejections(model: ir.Model) -> Iterator[str]:
 
 
 def _to_inline(model: ir.Model) -> list[ir.Function]:
-    """Those nested too deep, and those that get a reference handed down: their caller then stays shared."""
+    """Those nested too deep, that quantize activations, or that get a reference handed down by their caller."""
     calls = (call for function in model.functions.values() for call in calls_in(function, model))
     handed_down = {model.functions[call.op_identifier()] for call in calls if references_of(call)}
     depths = call_depths(model)
-    return [f for f, depth in depths.items() if (f in handed_down or depth > MAX_DEPTH) and not is_pinned(f)]
+    unreadable = handed_down.union(with_repeated_quantizers(model))
+    return [f for f, depth in depths.items() if (f in unreadable or depth > MAX_DEPTH) and not is_pinned(f)]
 
 
 def _computed_operands(node: ir.Node) -> list[ir.Node]:
