@@ -1,7 +1,7 @@
 """The one account of what changes between opsets, and the steps up and down.
 
 schemas.py      what the schemas show: versions, new attributes and operands, types
-steps.py        the versions at which an op's form or meaning changed
+steps/          the versions at which an op's form or meaning changed
 expansions.py   ops spelled out for the opsets before they existed
 conversion.py   taking each node of a model through those, one version at a time
 """

@@ -5,7 +5,7 @@ until it has arrived, so a step can add nodes in the form that is easiest, and t
 """
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import onnx
 import onnx_ir as ir
@@ -18,12 +18,21 @@ from onnxpass.analysis.versions import is_known, schema_of, version_at, versions
 from onnxpass.errors import PassError
 from onnxpass.opsets.expansions import EXPANSIONS
 from onnxpass.opsets.schemas import NoPathError, default_of, misfit
-from onnxpass.opsets.steps import CHANGES, Change
+from onnxpass.opsets.steps import CHANGES
+from onnxpass.opsets.steps.change import Change
 from onnxpass.rewrite.driver import Step, run_steps
 from onnxpass.rewrite.rewriter import Rewriter
 
 OLDEST_TARGET = 11
 _OPSET_OF_STEPS = 13
+
+
+class OpsetError(PassError):
+    """An op has no path to the opset. `problem` says which and why, for a caller with another way out."""
+
+    def __init__(self, problem: str, *, way_out: str = "") -> None:
+        super().__init__(f"{problem}; {way_out}" if way_out else problem)
+        self.problem = problem
 
 
 def newest_opset() -> int:
@@ -37,7 +46,7 @@ def convert(model: ir.Model, target: int, written_for: Mapping[ir.Node, int] | N
         written_for: The nodes that are written for another opset than the graph that holds them.
 
     Raises:
-        PassError: An op has no path. The model is then half converted, so run this inside a pass.
+        OpsetError: An op has no path. The model is then half converted, so run this inside a pass.
     """
     if not written_for and all(opset_of(root) in (0, target) for root in root_graphs(model)):
         return []
@@ -95,6 +104,8 @@ class _Conversion(Step):
         self._target, self._written_for = target, written_for
         self.caveats: Counter[tuple[str, str]] = Counter()
         self.first: dict[str, ir.Node] = {}
+        # What steps have made, and the target's schemas have yet to accept.
+        self._unchecked: set[ir.Node] = set()
 
     def start_round(self, rewriter: Rewriter) -> int:
         rewriter.inference.written_for.update(self._written_for)
@@ -103,7 +114,8 @@ class _Conversion(Step):
     def rewrite(self, rewriter: Rewriter, node: ir.Node) -> bool:
         opsets = rewriter.inference.written_for
         opset, op_type = opsets.get(node, rewriter.opset), node.op_type
-        if opset == self._target or node.domain or node.op_identifier() in rewriter.model.functions:
+        is_done = opset == self._target and node not in self._unchecked
+        if is_done or node.domain or node.op_identifier() in rewriter.model.functions:
             return False
         try:
             opsets[node] = self._step(rewriter, node, opset)
@@ -111,12 +123,13 @@ class _Conversion(Step):
             why = str(error) or "a type, a rank or an operand of it is unknown before the model runs"
             function = rewriter.function
             where = _place(node) + (f" of function {function.name!r}" if function else "")
-            raise PassError(
-                f"{op_type} has no path from opset {opset} to {self._target}: {why} ({where}); "
-                "choose another opset, or export the model for that one"
+            raise OpsetError(
+                f"{op_type} has no path from opset {opset} to {self._target}: {why} ({where})",
+                way_out="choose another opset, or export the model for that one",
             ) from None
         for added in rewriter.added:
             opsets.setdefault(added, _OPSET_OF_STEPS)
+        self._unchecked.update(rewriter.added if node.op_type == op_type else (node, *rewriter.added))
         return True
 
     def _step(self, rewriter: Rewriter, node: ir.Node, opset: int) -> int:
@@ -130,6 +143,7 @@ class _Conversion(Step):
             if not is_known(op_type, version) and (op_type, version) not in CHANGES:
                 raise NoPathError(f"its version {version} is newer than onnxpass knows")
             if opset > target and version == EXPANSIONS.get(op_type, (0,))[0]:
+                _require_place(node, version)  # The expansion knows nothing of what came later.
                 rewriter.inference.written_for[node] = version
                 rewriter.replace(node, EXPANSIONS[op_type][1](rewriter, node))
                 return target
@@ -145,9 +159,15 @@ class _Conversion(Step):
         types = [
             None if value is None else rewriter.fact(value).dtype for value in (*node.inputs, *node.outputs)
         ]
-        if what := crossed and misfit(node, target, types):
-            raise NoPathError(f"that opset has no place for {what}")
+        if crossed or node in self._unchecked:
+            _require_place(node, target, types)
+        self._unchecked.discard(node)
         return target
+
+
+def _require_place(node: ir.Node, opset: int, types: Sequence[ir.DataType | None] = ()) -> None:
+    if what := misfit(node, opset, types):
+        raise NoPathError(f"opset {opset} has no place for {what}")
 
 
 def _drop_defaults(rewriter: Rewriter, node: ir.Node, old: int, new: int) -> None:

@@ -10,7 +10,7 @@ import onnx_ir as ir
 from onnxpass.analysis.shapes.facts import known
 from onnxpass.analysis.versions import schema_of
 from onnxpass.opsets.schemas import NoPathError
-from onnxpass.opsets.steps import operand, setting
+from onnxpass.opsets.steps.change import operand, setting
 from onnxpass.rewrite.rewriter import Rewriter
 
 Expansion = Callable[[Rewriter, ir.Node], Sequence[ir.Value]]
@@ -123,7 +123,10 @@ def _by_definition(rewriter: Rewriter, node: ir.Node) -> list[ir.Value]:
     )
     if not text:
         raise NoPathError("ONNX defines no expansion for this form")
-    body = ir.serde.deserialize_function(onnx.FunctionProto.FromString(text))
+    definition = onnx.FunctionProto.FromString(text)
+    results = list(definition.output)
+    del definition.output[:]  # It lists the optional ones too, which its nodes then do not make.
+    body = ir.serde.deserialize_function(definition)
     values: dict[ir.Value | None, ir.Value | None] = dict(zip(body.inputs, node.inputs, strict=False))
     for step in body:
         attributes = {
@@ -134,9 +137,10 @@ def _by_definition(rewriter: Rewriter, node: ir.Node) -> list[ir.Value]:
         )
         rewriter.inference.written_for[made] = body.opset_imports[""]
         values.update(zip(step.outputs, made.outputs, strict=True))
+    by_name = {formal.name: value for formal, value in values.items() if formal is not None}
     return [
-        known(values.get(formal)) if actual.name else actual
-        for formal, actual in zip(body.outputs, node.outputs, strict=False)
+        known(by_name.get(name)) if actual.name else actual
+        for name, actual in zip(results, node.outputs, strict=False)
     ]
 
 

@@ -10,7 +10,7 @@ import torch
 from onnx_ir.passes.common import InlinePass, RemoveUnusedFunctionsPass
 
 from onnxpass.analysis.graphs import PINNED, all_nodes, nested_graphs
-from onnxpass.errors import ExportError, PassError
+from onnxpass.errors import ExportError
 from onnxpass.exporter import torch_private
 from onnxpass.exporter.capture.flat_module import ROOT, Flat, without_root
 from onnxpass.exporter.errors import warn
@@ -56,16 +56,15 @@ def set_opset(model: ir.Model, opset: int) -> None:
     _pin_functions(model)
     try:
         if opset < opsets.OLDEST_TARGET:
-            raise PassError(f"the oldest opset that torch.export leads to is {opsets.OLDEST_TARGET}")
+            raise opsets.OpsetError(f"the oldest opset that torch.export leads to is {opsets.OLDEST_TARGET}")
         with restored_on_error(model):
             # Its warnings about empty axes hold of TorchScript's exports in these opsets too.
             opsets.convert(model, opset, opsets.newer_nodes(model))
-    except PassError as error:
+    except opsets.OpsetError as error:
         opsets.raise_to_fit(model)
         warn(
             f"the model has opset {model.opset_imports['']} and not opset_version={opset}: "
-            f"{str(error).partition('; ')[0]}; "
-            "ask for a later opset, or pass dynamo=False"
+            f"{error.problem}; ask for a later opset, or pass dynamo=False"
         )
 
 
@@ -80,9 +79,9 @@ def adopt_functions(model: ir.Model, translations: Translations) -> None:
         import_domains(model, function)
     try:
         opsets.align(model)
-    except PassError as error:
+    except opsets.OpsetError as error:
         raise ExportError(
-            f"{str(error).partition('; ')[0]}; write the function in the model's opset, or pass opset_version"
+            f"{error.problem}; write the function in the model's opset, or pass opset_version"
         ) from None
 
 

@@ -1,0 +1,123 @@
+"""What a step is, and the edits that steps are made of."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxpass.analysis.shapes.dims import as_ints
+from onnxpass.analysis.shapes.facts import UnknownError
+from onnxpass.opsets.schemas import NoPathError
+from onnxpass.rewrite.rewriter import Rewriter
+
+# A step returns a caveat if it is exact for all but empty tensors.
+Edit = Callable[[Rewriter, ir.Node], str | None]
+
+ON_EMPTY_AXES = "may fail or differ if an axis is empty"
+
+
+def _nothing(rewriter: Rewriter, node: ir.Node) -> None:
+    pass
+
+
+def no_path(rewriter: Rewriter, node: ir.Node) -> None:
+    raise NoPathError("its meaning changed")
+
+
+class Change(NamedTuple):
+    up: Edit = _nothing
+    down: Edit = _nothing
+
+
+def operand(node: ir.Node, index: int) -> ir.Value | None:
+    return node.inputs[index] if index < len(node.inputs) else None
+
+
+def setting(rewriter: Rewriter, node: ir.Node, name: str, default: Any = None) -> Any:
+    """An attribute's value, which must be the same in all calls of the node's function."""
+    first, *others = rewriter.settings(node, name, default)
+    if any(other != first for other in others):
+        raise NoPathError(f"its {name} differs from call to call")
+    return first
+
+
+def edit(rewriter: Rewriter, node: ir.Node, *inputs: ir.Value | None, **attributes: object) -> None:
+    """Set all the operands, and some attributes. None omits either."""
+    given = list(inputs)
+    while given and given[-1] is None:
+        given.pop()
+    rewriter.change(node, node.op_type, given, {**node.attributes, **attributes})
+
+
+def as_operand(rewriter: Rewriter, node: ir.Node, name: str, dtype: Any = np.int64) -> ir.Value | None:
+    values = rewriter.settings(node, name)
+    if all(value is None for value in values):
+        return None
+    if None in values:
+        raise NoPathError(f"only some calls set its {name}")
+    return rewriter.constant_per_call([ir.Tensor(np.array(value, dtype)) for value in values], name)
+
+
+def as_attribute(rewriter: Rewriter, value: ir.Value | None, name: str) -> object:
+    """A constant operand as an attribute's value. An empty list is the same as none."""
+    if value is None:
+        return None
+    if (items := as_ints(rewriter.fact(value).items)) is not None:
+        return (list(items) if rewriter.fact(value).shape else items[0]) if items else None
+    try:
+        lists = [tensor.numpy().tolist() for tensor in rewriter.constants(value)]
+    except UnknownError:
+        raise NoPathError(f"its {name} is computed at run time") from None
+    if [] in lists:
+        raise NoPathError(f"only some calls set its {name}")
+    return rewriter.attribute_per_call(lists, name)
+
+
+def moved(name: str) -> Change:
+    """A list of integers that was an attribute, and became the second operand."""
+
+    def up(rewriter: Rewriter, node: ir.Node) -> None:
+        edit(rewriter, node, node.inputs[0], as_operand(rewriter, node, name), **{name: None})
+
+    def down(rewriter: Rewriter, node: ir.Node) -> None:
+        value = as_attribute(rewriter, operand(node, 1), name)
+        if value is None and operand(node, 1) is not None and node.op_type in ("Squeeze", "Unsqueeze"):
+            raise NoPathError("its list of axes is empty")
+        edit(rewriter, node, node.inputs[0], **{name: value})
+
+    return Change(up, down)
+
+
+def without_extra_outputs(rewriter: Rewriter, node: ir.Node) -> None:
+    if any(value.name for value in node.outputs[1:]):
+        raise NoPathError("it has the outputs of training")
+
+
+def renamed(op_type: str, rewriter: Rewriter, node: ir.Node) -> None:
+    rewriter.change(node, op_type, node.inputs)
+
+
+def never(name: str, *values: object) -> Edit:
+    """For values of an attribute that the other version does not have."""
+
+    def check(rewriter: Rewriter, node: ir.Node) -> None:
+        for value in rewriter.settings(node, name):
+            if value in values:
+                raise NoPathError(f"its {name} is {value}")
+
+    return check
+
+
+def only(name: str, value: object, default: object) -> Change:
+    """For an attribute that arrived with another default than what the op did before."""
+
+    def up(rewriter: Rewriter, node: ir.Node) -> None:
+        edit(rewriter, node, *node.inputs, **{name: value})
+
+    def down(rewriter: Rewriter, node: ir.Node) -> None:
+        if (given := setting(rewriter, node, name, default)) != value:
+            raise NoPathError(f"its {name} is {given}")
+        edit(rewriter, node, *node.inputs, **{name: None})
+
+    return Change(up, down)

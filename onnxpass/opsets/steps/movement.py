@@ -1,0 +1,126 @@
+"""Steps of the ops that move, cut, pad and cast elements."""
+
+import functools
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxpass.analysis.shapes.dims import at_least, exact_quotient
+from onnxpass.analysis.shapes.facts import known
+from onnxpass.opsets.schemas import NoPathError
+from onnxpass.opsets.steps.change import (
+    ON_EMPTY_AXES,
+    Change,
+    Edit,
+    as_operand,
+    edit,
+    moved,
+    never,
+    no_path,
+    operand,
+    renamed,
+    setting,
+)
+from onnxpass.rewrite.rewriter import Rewriter
+
+
+def _split_up(rewriter: Rewriter, node: ir.Node) -> None:
+    if operand(node, 1) is None:
+        edit(rewriter, node, node.inputs[0], num_outputs=len(node.outputs))
+
+
+def _split_down(rewriter: Rewriter, node: ir.Node) -> None:
+    """The last part could not be shorter than the others."""
+    (x, *sizes), count, axis = node.inputs, len(node.outputs), setting(rewriter, node, "axis", 0)
+    shape = rewriter.fact(known(x)).shape
+    if operand(node, 1) is None and (shape is None or exact_quotient(shape[axis], count) is None):
+        if shape is not None and isinstance(total := shape[axis], int):
+            most = -(-total // count)
+            sizes = [rewriter.constant([*[most] * (count - 1), total - most * (count - 1)])]
+        else:
+            length = rewriter.op("Gather", rewriter.op("Shape", x), rewriter.constant([axis]))
+            others = rewriter.constant([count - 1])
+            part = rewriter.op("Div", rewriter.op("Add", length, others), rewriter.constant([count]))
+            last = rewriter.op("Sub", length, rewriter.op("Mul", part, others))
+            sizes = [rewriter.op("Concat", *[part] * (count - 1), last, axis=0)]
+    edit(rewriter, node, x, *sizes, num_outputs=None)
+
+
+def _reshape_down(rewriter: Rewriter, node: ir.Node) -> str | None:
+    """A zero in the target always copied the operand's size."""
+    is_literal = any(rewriter.settings(node, "allowzero"))
+    source, target = rewriter.fact(known(node.inputs[0])).shape, rewriter.fact(known(node.inputs[1])).items
+    may_be_zero = [axis for axis, size in enumerate(target or ()) if size != -1 and not at_least(size, 1)]
+    differing = [axis for axis in may_be_zero if (source or ())[axis : axis + 1] != (known(target)[axis],)]
+    if is_literal and any(known(target)[axis] == 0 for axis in differing):
+        raise NoPathError("its target has a size of 0")
+    edit(rewriter, node, *node.inputs, allowzero=None)
+    return ON_EMPTY_AXES if is_literal and (target is None or differing) else None
+
+
+def _shape_down(rewriter: Rewriter, node: ir.Node) -> None:
+    if node.attributes:
+        bounds = (
+            rewriter.constant_per_call([ir.tensor([n]) for n in rewriter.settings(node, name, default)], name)
+            for name, default in (("start", 0), ("end", 2**63 - 1))
+        )
+        rewriter.change(node, "Slice", [rewriter.op("Shape", node.inputs[0]), *bounds], {})
+
+
+def _constant_down(rewriter: Rewriter, node: ir.Node) -> None:
+    if not {"value", "sparse_value"} & node.attributes.keys():
+        tensors = rewriter.constants(node.outputs[0])
+        rewriter.change(node, "Constant", [], {"value": rewriter.attribute_per_call(tensors, "value")})
+
+
+def _pad_up(rewriter: Rewriter, node: ir.Node) -> None:
+    fill = as_operand(rewriter, node, "value", known(rewriter.fact(known(node.inputs[0])).dtype).numpy())
+    edit(rewriter, node, node.inputs[0], as_operand(rewriter, node, "pads"), fill, pads=None, value=None)
+
+
+def _pad_down(rewriter: Rewriter, node: ir.Node) -> None:
+    if operand(node, 3) is not None:
+        op = rewriter.operation(node)
+        pads = np.zeros((2, len(op.shape())), np.int64)
+        pads[:, list(known(op.ints(3, "axes")))] = np.reshape(known(op.ints(1, "pads")), (2, -1))
+        edit(rewriter, node, node.inputs[0], rewriter.constant(pads.ravel()), node.inputs[2])
+
+
+def _slice_up(rewriter: Rewriter, node: ir.Node) -> None:
+    bounds = [as_operand(rewriter, node, name) for name in ("starts", "ends", "axes")]
+    rewriter.change(node, "Slice", [node.inputs[0], *filter(None, bounds)], {})
+
+
+def _scatter_nd_down(rewriter: Rewriter, node: ir.Node) -> None:
+    if not at_least(known(rewriter.fact(known(node.inputs[1])).shape)[-1], 1):
+        raise NoPathError("its indices may be empty tuples")
+
+
+def _for_narrow_floats(name: str, *types: str) -> Edit:
+    """For an attribute that only matters to types which the older version does not have."""
+
+    def down(rewriter: Rewriter, node: ir.Node) -> None:
+        if not known(rewriter.fact(node.outputs[0]).dtype).name.startswith(types):
+            edit(rewriter, node, *node.inputs, **{name: None})
+
+    return down
+
+
+CHANGES: dict[tuple[str, int], Change] = {
+    **{(op, 13): moved("axes") for op in ("Squeeze", "Unsqueeze")},
+    **{(op, 18): Change(down=never("reduction", "max", "min")) for op in ("ScatterElements", "ScatterND")},
+    **{(op, 19): Change(down=_for_narrow_floats("saturate", "FLOAT8")) for op in ("Cast", "CastLike")},
+    **{(op, 24): Change(down=_for_narrow_floats("round_mode", "FLOAT8E8")) for op in ("Cast", "CastLike")},
+    ("Constant", 12): Change(down=_constant_down),
+    ("Pad", 11): Change(_pad_up),
+    ("Pad", 18): Change(down=_pad_down),
+    ("Pad", 19): Change(down=never("mode", "wrap")),
+    ("Reshape", 14): Change(down=_reshape_down),
+    ("Scan", 9): Change(no_path),
+    ("Scatter", 11): Change(functools.partial(renamed, "ScatterElements")),
+    ("ScatterND", 29): Change(down=_scatter_nd_down),
+    ("Shape", 15): Change(down=_shape_down),
+    ("Slice", 10): Change(_slice_up),
+    ("Split", 13): moved("split"),
+    ("Split", 18): Change(_split_up, _split_down),
+}
