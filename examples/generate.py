@@ -51,17 +51,23 @@ def causal_steps(folder, input_ids, attention_mask):
 
 def encoder_decoder_steps(folder, start_ids, **inputs):
     """The same for T5, BART or Whisper. `inputs` are the encoder's, and `start_ids` the decoder's prompt."""
-    names = ("encoder_model", "decoder_model", "decoder_with_past_model")
-    encoder, decoder, later_decoder = (Part(Path(folder, f"{name}.onnx")) for name in names)
-    state = {
+    encoder, merged = Part(Path(folder, "encoder_model.onnx")), Path(folder, "decoder_model_merged.onnx")
+    if merged.exists():
+        decoder = later_decoder = Part(merged)
+    else:
+        decoder, later_decoder = (
+            Part(Path(folder, f"decoder{kind}_model.onnx")) for kind in ("", "_with_past")
+        )
+    state = decoder.empty_cache(len(start_ids)) | {
         "encoder_hidden_states": encoder(**inputs)["last_hidden_state"],
         "encoder_attention_mask": inputs.get("attention_mask"),
     }
-    input_ids = start_ids
+    outputs = decoder(input_ids=start_ids, use_cache_branch=np.array([False]), **state)
+    state |= as_past(outputs)
     while True:
-        outputs = decoder(input_ids=input_ids, **state)
         input_ids = yield outputs["logits"][:, -1]
-        state, decoder = state | as_past(outputs), later_decoder
+        outputs = later_decoder(input_ids=input_ids, use_cache_branch=np.array([True]), **state)
+        state |= {name: past for name, past in as_past(outputs).items() if ".decoder." in name}
 
 
 def greedy(steps, count, end=None, padding=0):

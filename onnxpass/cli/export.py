@@ -22,6 +22,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--opset", type=int, metavar="N", help="the ONNX opset (default: PyTorch's)")
     parser.add_argument("--trust-remote-code", action="store_true", help="let the model's Python files run")
     parser.add_argument("--no-optimize", action="store_true", help="run only the passes that are named")
+    parser.add_argument(
+        "--merge-decoders", action="store_true", help="store an encoder-decoder's decoder once, in one file"
+    )
     parser.add_argument("--json", action="store_true", help="print the summary as JSON")
     add_pass_flags(parser, without="--opset")
     add_storage_flags(parser)
@@ -51,6 +54,7 @@ def execute(args: argparse.Namespace) -> int:
             pipeline=pipeline,
             hooks=pass_hooks(args),
             optimize=not args.no_optimize,
+            merge_decoders=args.merge_decoders,
             checker=Checker(verifying) if verifying else None,
             layout=layout,
             announce=announce,

@@ -44,6 +44,7 @@ def export_pretrained(
     opset: int | None = None,
     passes: Any = None,
     optimize: bool = True,
+    merge_decoders: bool = False,
     verify: bool | Mapping[str, Any] = False,
     processor: Any = None,
     trust_remote_code: bool = False,
@@ -59,6 +60,7 @@ def export_pretrained(
         opset: The ONNX opset. By default PyTorch's.
         passes: Pipeline text, a pass, or a list of either, to run on each ONNX model.
         optimize: Run the optimizer, after the leading passes that form functions and before the others.
+        merge_decoders: Write an encoder-decoder's two decoders as one file, with their weights stored once.
         verify: Compare with PyTorch before anything is written. A dict holds options of `onnxpass.verify`.
         processor: A tokenizer or processor to save, in place of the one that the model came with.
         trust_remote_code: Let the model's own Python files run.
@@ -74,6 +76,7 @@ def export_pretrained(
         opset=opset,
         pipeline=Pipeline(passes or ()),
         optimize=optimize,
+        merge_decoders=merge_decoders,
         checker=Checker(Settings(**verify if isinstance(verify, Mapping) else {}))
         if verify or verify == {}
         else None,
@@ -94,11 +97,16 @@ class Job:
     pipeline: Pipeline = dataclasses.field(default_factory=Pipeline)
     hooks: Sequence[Hook] = ()
     optimize: bool = True
+    merge_decoders: bool = False
     checker: Checker | None = None
     layout: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     announce: Callable[[str], None] = lambda activity: None
 
     def __post_init__(self) -> None:
+        if self.merge_decoders and self.pipeline.declared_goal().target == "tensorrt":
+            raise InputError(
+                "TensorRT needs an If's branches to give equal shapes; leave out --merge-decoders"
+            )
         known = [field.name for field in dataclasses.fields(Options)]
         for name in self.layout.keys() - known:
             raise InputError(f"export_pretrained has no option {name!r}{did_you_mean(name, known)}")
@@ -120,6 +128,8 @@ class Job:
                 plan, samples, models = self._export(source, notes)
                 rewritten = self._rewrite(models)
             verification = self._verify(plan, samples, rewritten)
+        models = plan.files(models)
+        steps = {name: [s for part in plan.parts_in(name) for s in rewritten[part].steps] for name in models}
         if is_for_genai:
             beside |= genai.config_file(source, models, self.output, notes)
         is_written = verification is None or bool(verification)
@@ -134,7 +144,7 @@ class Job:
             model_class=type(model).__name__,
             task=source.task.name,
             dtype=str(model.dtype).removeprefix("torch."),
-            parts=tuple(_describe(name, models[name], saved[name], rewritten[name].steps) for name in models),
+            parts=tuple(_describe(name, models[name], saved[name], steps[name]) for name in models),
             other_files=other_files,
             verification=verification,
             seconds=time.perf_counter() - start,
@@ -170,6 +180,8 @@ class Job:
         return self._export_parts(plan)
 
     def _export_parts(self, plan: Plan) -> tuple[Plan, list[Tensors], dict[str, ir.Model]]:
+        if self.merge_decoders:
+            plan.merge_decoders()
         samples, models = self.checker.samples(plan) if self.checker else [], {}
         for part in plan.parts:
             self.announce(f"exporting {part.name}.onnx")
@@ -199,7 +211,8 @@ class Job:
         if self.checker is None:
             return None
         self.announce("verifying")
-        verification = self.checker.check(plan, samples, {name: part.exact for name, part in parts.items()})
+        exact = plan.files({name: part.exact for name, part in parts.items()})
+        verification = self.checker.check(plan, samples, exact)
         for part in parts.values():
             if verification and part.exact is not part.model:
                 again = self.checker.check_rewritten(part.exact, part.model, part.ports.names, part.goal)

@@ -8,7 +8,7 @@ from typing import Any
 
 import onnx_ir as ir
 
-from onnxpass.errors import ExportError, one_line
+from onnxpass.errors import ExportError, InputError, one_line
 from onnxpass.exporter.api import export
 from onnxpass.exporter.hf.inputs import HEIGHT, Input, Maker, Sizes, Tensors
 from onnxpass.exporter.hf.loading import Source
@@ -62,6 +62,19 @@ class Plan(abc.ABC):
     def with_fixed_image_size(self) -> "Plan":
         """What to use if the image's height and width cannot be dynamic."""
         return self
+
+    def merge_decoders(self) -> None:
+        """From now on, let `files` put the decoders into one."""
+        raise InputError(
+            f"{type(self.model).__name__} has no two decoders to merge; leave out --merge-decoders"
+        )
+
+    def files(self, models: dict[str, ir.Model]) -> dict[str, ir.Model]:
+        """The models to verify and write, from those of the parts, which stay as they are."""
+        return models
+
+    def parts_in(self, file: str) -> tuple[str, ...]:
+        return (file,)
 
 
 def export_part(model: Any, part: Part, opset: int | None) -> ir.Model:

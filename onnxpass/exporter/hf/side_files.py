@@ -10,6 +10,7 @@ from typing import Any
 from onnxpass.errors import InputError, one_line
 from onnxpass.exporter.hf.checkpoints import WEIGHT_FILES
 from onnxpass.exporter.hf.loading import Source
+from onnxpass.exporter.hf.sentence_modules import module_files
 from onnxpass.exporter.hf.tokenizer_files import read_settings, tokenizer_file_names, tokenizer_files
 from onnxpass.storage.options import output_file
 
@@ -33,6 +34,7 @@ def gather(source: Source, output: Path) -> dict[Path, bytes]:
         files = {file.relative_to(staging).as_posix(): file for file in staged}
         if source.processor is None and source.folder:
             files |= tokenizer_files(source.folder, config)
+        files |= module_files(source.folder) if source.task.name == "feature-extraction" else {}
         contents = {output_file(output / name): file.read_bytes() for name, file in files.items()}
     old = output / _CONFIG
     is_a_checkpoint = old.exists() and any(any(output.glob(pattern)) for pattern in WEIGHT_FILES)

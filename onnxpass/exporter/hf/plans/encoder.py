@@ -1,12 +1,19 @@
 """Models that give their results in one call: encoders with any head, and detectors."""
 
+import functools
+from collections.abc import Callable, Sequence
+
+import onnx_ir as ir
 import torch
 
-from onnxpass.errors import ExportError
+from onnxpass.errors import ExportError, one_line
+from onnxpass.exporter.errors import warn
 from onnxpass.exporter.hf.inputs import BATCH, Input, Maker, Sizes, Tensors, parameters, setting
 from onnxpass.exporter.hf.loading import Source
 from onnxpass.exporter.hf.modalities import find_inputs
 from onnxpass.exporter.hf.parts import Part, Plan, Run
+from onnxpass.exporter.hf.sentence_embedding import MASK, STATES, add_embedding, embed
+from onnxpass.exporter.hf.sentence_modules import OUTPUT, SentenceModule, Unsupported, read_modules
 
 _BOXES = "pred_boxes"
 
@@ -14,12 +21,14 @@ _BOXES = "pred_boxes"
 class Encoder(Plan):
     def __init__(self, source: Source, *, fixed_image_size: bool = False) -> None:
         super().__init__(source)
-        found = find_inputs(source, self.model, self.expected, fixed_image_size=fixed_image_size)
+        self._sentence_modules: Sequence[SentenceModule] = ()
+        found = find_inputs(source, self.model, self._forward, fixed_image_size=fixed_image_size)
         if "decoder_input_ids" in parameters(self.model) and not source.task.outputs:
             tokens = Input("decoder_input_ids", (BATCH, "decoder_sequence_length"), "tokens")
             found = found.adding(tokens, decoder_sequence_length=(5, 1, 9))
         self._found, (sizes, *self.trials) = found, found.sizes
-        self.parts = [Part("model", found.inputs, Maker(self.model).make(found.inputs, sizes), self.expected)]
+        example = Maker(self.model).make(found.inputs, sizes)
+        self.parts = [Part("model", found.inputs, example, self._forward, self._embedding_nodes(example))]
 
     def with_fixed_image_size(self) -> Plan:
         return Encoder(self.source, fixed_image_size=True)
@@ -31,6 +40,34 @@ class Encoder(Plan):
         return sample
 
     def expected(self, sample: Tensors) -> Tensors:
+        results = self._forward(sample)
+        if self._sentence_modules:
+            results[OUTPUT] = embed(self._sentence_modules, results[STATES], sample[MASK])
+        return results
+
+    def _embedding_nodes(self, example: Tensors) -> Callable[[ir.Model], None]:
+        """What adds the `sentence_embedding` output, if the model is one of sentence-transformers'."""
+        try:
+            if self.source.task.name == "feature-extraction" and (
+                modules := read_modules(self.source.folder)
+            ):
+                width = self._embedding_width(modules, example)
+                self._sentence_modules = modules
+                return functools.partial(add_embedding, modules, width)
+        except Unsupported as error:
+            warn(f"the model gets no {OUTPUT}, since {error}; compute it from {STATES}")
+        return lambda model: None
+
+    def _embedding_width(self, modules: Sequence[SentenceModule], example: Tensors) -> int:
+        states = self._forward(example).get(STATES)
+        if states is None or MASK not in example or "decoder_input_ids" in example:
+            raise Unsupported("its transformer is no plain text encoder or decoder")
+        try:
+            return int(embed(modules, torch.ones(1, 1, states.shape[-1]), torch.ones(1, 1)).shape[-1])
+        except RuntimeError as error:
+            raise Unsupported(f"its modules' sizes do not fit together ({one_line(error, 200)})") from error
+
+    def _forward(self, sample: Tensors) -> Tensors:
         options = {"use_cache": False} if "use_cache" in parameters(self.model) else {}
         result = self.model.forward(**sample, **options, return_dict=True)
         tensors = {name: value for name, value in result.items() if isinstance(value, torch.Tensor)}

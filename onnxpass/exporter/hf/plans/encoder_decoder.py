@@ -1,7 +1,8 @@
-"""Encoder-decoders: the encoder, a decoder for the first step, and one for the later steps."""
+"""Encoder-decoders: the encoder, and decoders for the first step and the later ones, apart or merged."""
 
 from typing import Any
 
+import onnx_ir as ir
 import torch
 from transformers.cache_utils import EncoderDecoderCache
 from transformers.modeling_outputs import BaseModelOutput
@@ -9,6 +10,7 @@ from transformers.modeling_outputs import BaseModelOutput
 from onnxpass.exporter.hf import caches
 from onnxpass.exporter.hf.inputs import BATCH, Input, Maker, Sizes, Tensors
 from onnxpass.exporter.hf.loading import Source
+from onnxpass.exporter.hf.merged_decoder import SWITCH, merge_decoders
 from onnxpass.exporter.hf.modalities import find_inputs
 from onnxpass.exporter.hf.parts import FIRST_LOGITS, LATER_LOGITS, Part, Plan, Run
 from onnxpass.exporter.hf.plans.causal import LATER_STEPS, steps
@@ -17,12 +19,14 @@ _ENCODED, _NEW, _PAST = "encoder_sequence_length", "decoder_sequence_length", "p
 _OWN, _CROSS = ".decoder", ".encoder"
 _STATES, _MASK = "encoder_hidden_states", "encoder_attention_mask"
 _ENCODER, _FIRST, _LATER = "encoder_model", "decoder_model", "decoder_with_past_model"
+_MERGED = "decoder_model_merged"
 _DECODER_SIZES = {BATCH: 2, _NEW: 5, _PAST: 3, _ENCODED: 7}
 
 
 class EncoderDecoder(Plan):
     def __init__(self, source: Source) -> None:
         super().__init__(source)
+        self._is_merged = False
         found = find_inputs(source, self.model.get_encoder(), self._encode, fixed_image_size=True)
         sizes, small, large = found.sizes
         self._inputs, self.trials = found.inputs, [{**small, _NEW: 1}, {**large, _NEW: 6}]
@@ -42,11 +46,23 @@ class EncoderDecoder(Plan):
             common.append(Input(_MASK, (BATCH, _ENCODED), "mask"))
         first = [*common, Input(_STATES, (BATCH, _ENCODED, self._width))]
         later = [*common, *sorted([*own, *cross], key=_layer)]
+        self._past = {spec.name: spec for spec in (*own, *cross)}
         self.parts = [
             Part(_ENCODER, found.inputs, example, self._encode),
             Part(_FIRST, first, maker.make(first, _DECODER_SIZES), self._first),
             Part(_LATER, later, maker.make(later, _DECODER_SIZES), self._later),
         ]
+
+    def merge_decoders(self) -> None:
+        self._is_merged = True
+
+    def files(self, models: dict[str, ir.Model]) -> dict[str, ir.Model]:
+        if not self._is_merged:
+            return models
+        return {_ENCODER: models[_ENCODER], _MERGED: merge_decoders(models[_FIRST], models[_LATER])}
+
+    def parts_in(self, file: str) -> tuple[str, ...]:
+        return (_FIRST, _LATER) if file == _MERGED else (file,)
 
     def _encode(self, inputs: Tensors) -> Tensors:
         return {"last_hidden_state": self.model.get_encoder()(**inputs, return_dict=True).last_hidden_state}
@@ -86,11 +102,20 @@ class EncoderDecoder(Plan):
     def actual(self, run: Run, sample: Tensors, expected: Tensors) -> Tensors:
         tokens, states, logits = sample["decoder_input_ids"], run(_ENCODER, sample)["last_hidden_state"], []
         inputs = {_STATES: states} | ({_MASK: sample["attention_mask"]} if "attention_mask" in sample else {})
+        inputs |= {name: _empty(spec, len(tokens)) for name, spec in self._past.items()}
         for start, end in steps(tokens.shape[1]):
-            results = run(_LATER if start else _FIRST, inputs | {"input_ids": tokens[:, start:end]})
-            inputs |= caches.as_past(results)
+            inputs |= {"input_ids": tokens[:, start:end], SWITCH: torch.tensor([start > 0])}
+            results = run(_MERGED if self._is_merged else _LATER if start else _FIRST, inputs)
+            inputs |= {
+                name: past for name, past in caches.as_past(results).items() if _OWN in name or not start
+            }
             logits.append(results["logits"])
         return _by_step(states, torch.cat(logits, 1))
+
+
+def _empty(past: Input, rows: int) -> torch.Tensor:
+    sizes = (rows if size == BATCH else 0 if isinstance(size, str) else size for size in past.shape)
+    return torch.zeros(*sizes, dtype=past.dtype)
 
 
 def _layer(named: Input | str) -> int:

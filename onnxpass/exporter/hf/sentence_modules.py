@@ -1,0 +1,174 @@
+"""Reading the modules that a sentence-transformers model runs after its transformer.
+
+Only their settings and weights are read. sentence-transformers need not be installed, and no class that a
+file names is imported.
+"""
+
+import contextlib
+import itertools
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import huggingface_hub
+import safetensors.torch
+import torch
+
+from onnxpass.errors import one_line
+
+# The key of each mode in older settings, in the order in which their results are joined.
+POOLING_MODES = {
+    "cls": "pooling_mode_cls_token",
+    "max": "pooling_mode_max_tokens",
+    "mean": "pooling_mode_mean_tokens",
+    "mean_sqrt_len_tokens": "pooling_mode_mean_sqrt_len_tokens",
+    "weightedmean": "pooling_mode_weightedmean_tokens",
+    "lasttoken": "pooling_mode_lasttoken",
+}
+# The classes of torch.nn, with their ops.
+ACTIVATIONS = {"Identity": "Identity", "Tanh": "Tanh", "ReLU": "Relu", "Sigmoid": "Sigmoid", "GELU": "Gelu"}
+OUTPUT = "sentence_embedding"
+
+_LIST, _SETTINGS = "modules.json", "config.json"
+_WEIGHTS = ("model.safetensors", "pytorch_model.bin")
+_GENERAL_SETTINGS = ("sentence_bert_config.json", "config_sentence_transformers.json")
+_FOLDER_NAME = re.compile(r"\w[\w.-]*")
+
+
+class Unsupported(Exception):
+    """The model's embedding cannot be exported, for this reason."""
+
+
+class SentenceModule(NamedTuple):
+    """`kind` is Pooling, Dense, LayerNorm or Normalize. `choices` are pooling modes, or an activation."""
+
+    path: str
+    kind: str
+    choices: tuple[str, ...] = ()
+    weight: torch.Tensor | None = None
+    bias: torch.Tensor | None = None
+
+
+def is_sentence_model(folder: Path | None) -> bool:
+    with contextlib.suppress(Unsupported):
+        return any(_kind(entry) == "Pooling" for entry in _entries(folder))
+    return False
+
+
+def read_modules(folder: Path | None) -> list[SentenceModule]:
+    """The pooling and what follows it. Empty if the model is none of sentence-transformers'."""
+    entries = _entries(folder)
+    if folder is None or not any(_kind(entry) == "Pooling" for entry in entries):
+        return []
+    kinds = [_kind(entry) for entry in entries]
+    if kinds[:2] != ["Transformer", "Pooling"] or entries[0].get("path") or "Pooling" in kinds[2:]:
+        raise Unsupported(f"its modules are {', '.join(kinds)}, and not one transformer and then one pooling")
+    return [_module(folder, entry) for entry in entries[1:] if _kind(entry) != "Dropout"]
+
+
+def module_files(folder: Path | None) -> dict[str, Path]:
+    """The files with which sentence-transformers loads an exported folder, by their relative paths."""
+    if folder is None or not is_sentence_model(folder):
+        return {}
+    names = [_LIST, *_GENERAL_SETTINGS]
+    for entry in _entries(folder):
+        if _FOLDER_NAME.fullmatch(path := str(entry.get("path"))) and _kind(entry) != "Normalize":
+            weights = () if _kind(entry) == "Pooling" else _weight_files(folder, path)
+            names += [
+                f"{path}/{_SETTINGS}",
+                *(f"{path}/{file.name}" for file in itertools.islice(weights, 1)),
+            ]
+    return {name: file for name in names if (file := _file(folder, name))}
+
+
+def _entries(folder: Path | None) -> list[dict[str, Any]]:
+    if folder is None or _file(folder, _LIST) is None:
+        return []
+    entries = _json(folder, _LIST)
+    if not isinstance(entries, list) or not all(isinstance(entry, dict) for entry in entries):
+        raise Unsupported(f"{_LIST} is no list of modules")
+    return entries
+
+
+def _kind(entry: dict[str, Any]) -> str:
+    """A class from another package keeps its whole name, since it may do anything."""
+    name = str(entry.get("type"))
+    return name.rpartition(".")[2] if name.startswith("sentence_transformers.") else name
+
+
+def _module(folder: Path, entry: dict[str, Any]) -> SentenceModule:
+    path, kind = str(entry.get("path")), _kind(entry)
+    if kind not in ("Pooling", "Dense", "LayerNorm", "Normalize"):
+        raise Unsupported(f"its module {kind} is not supported")
+    if not _FOLDER_NAME.fullmatch(path):
+        raise Unsupported(f"its module's path {path!r} is no plain folder name")
+    is_bare = kind == "Normalize" and _file(folder, f"{path}/{_SETTINGS}") is None
+    settings = {} if is_bare else _json(folder, f"{path}/{_SETTINGS}")
+    if not isinstance(settings, dict):
+        raise Unsupported(f"{path}/{_SETTINGS} holds no settings")
+    if any(settings.get(f"module_{side}_name") not in (None, OUTPUT) for side in ("input", "output")):
+        raise Unsupported(f"{path} works on another feature than {OUTPUT}")
+    if kind == "Normalize":
+        return SentenceModule(path, kind)
+    if kind == "Pooling":
+        return SentenceModule(path, kind, _pooling_modes(settings))
+    weights, owner = _weights(folder, path), "linear" if kind == "Dense" else "norm"
+    weight, bias = (weights.pop(f"{owner}.{name}", None) for name in ("weight", "bias"))
+    if weight is None or weights or settings.get("use_residual"):
+        raise Unsupported(f"{path} is not a plain {kind} layer")
+    activation = str(settings.get("activation_function", "torch.nn.Tanh"))
+    if not activation.startswith("torch.nn.") or activation.rpartition(".")[2] not in ACTIVATIONS:
+        raise Unsupported(f"the activation {activation} of {path} is not supported")
+    choices = (activation.rpartition(".")[2],) if kind == "Dense" else ()
+    return SentenceModule(path, kind, choices, weight, bias)
+
+
+def _pooling_modes(settings: dict[str, Any]) -> tuple[str, ...]:
+    if not settings.get("include_prompt", True):
+        raise Unsupported("its pooling leaves out the prompt, whose length the graph is not given")
+    modes = settings.get("pooling_mode") or [mode for mode, key in POOLING_MODES.items() if settings.get(key)]
+    modes = tuple(map(str, modes)) if isinstance(modes, list) else (str(modes),)
+    for mode in (mode for mode in modes if mode not in POOLING_MODES):
+        raise Unsupported(f"its pooling mode {mode} is not supported")
+    return modes or ("mean",)
+
+
+def _weights(folder: Path, path: str) -> dict[str, torch.Tensor]:
+    if (file := next(_weight_files(folder, path), None)) is None:
+        raise Unsupported(f"{path} has no {_WEIGHTS[0]}")
+    try:
+        is_pickle = file.name != _WEIGHTS[0]
+        weights = (
+            torch.load(file, "cpu", weights_only=True) if is_pickle else safetensors.torch.load_file(file)
+        )
+        return {name: weight.float() for name, weight in weights.items()}
+    except Exception as error:  # The formats' errors share no base.
+        raise Unsupported(f"{path}/{file.name} cannot be read: {one_line(error, 200)}") from error
+
+
+def _weight_files(folder: Path, path: str) -> Iterator[Path]:
+    return filter(None, (_file(folder, f"{path}/{name}") for name in _WEIGHTS))
+
+
+def _json(folder: Path, name: str) -> Any:
+    if (file := _file(folder, name)) is None:
+        raise Unsupported(f"{name} is missing")
+    try:
+        return json.loads(file.read_text(encoding="utf-8-sig"))
+    except (OSError, ValueError, RecursionError) as error:
+        raise Unsupported(f"{name} cannot be read: {one_line(error, 200)}") from error
+
+
+def _file(folder: Path, name: str) -> Path | None:
+    """A file of the model. If the folder is a snapshot in the hub's cache, the file is downloaded."""
+    file, cache = folder / name, Path(huggingface_hub.constants.HF_HUB_CACHE)
+    if not file.is_file() and file.is_relative_to(cache):
+        match file.relative_to(cache).parts:
+            case repository, "snapshots", revision, *inner:
+                hub_id, path = repository.removeprefix("models--").replace("--", "/"), "/".join(inner)
+                if huggingface_hub.try_to_load_from_cache(hub_id, path, revision=revision) is None:
+                    with contextlib.suppress(Exception):  # The hub's errors and the network's share no base.
+                        huggingface_hub.hf_hub_download(hub_id, path, revision=revision)
+    return file if file.is_file() else None
