@@ -5,6 +5,7 @@ import re
 
 import pytest
 
+from onnxpass.passes.catalog import CATALOG
 from tests.support import ROOT
 
 TOP_DOWN = """testing cli views exporter pipeline verifier passes outlining opsets rewrite framework storage
@@ -64,3 +65,27 @@ def test_only_one_file_leans_on_the_private_api_of_torch():
     private = re.compile(r"\btorch(\.\w+)*\._[A-Za-z]|\._schema\b")
     users = [path.name for path in SOURCES if private.search(path.read_text(encoding="utf-8"))]
     assert users == ["torch_private.py"]
+
+
+def test_every_package_has_its_place_in_the_order_and_in_the_docs():
+    packages = {path.parent.name for path in PACKAGE.glob("*/__init__.py")}
+    text = (ROOT / "docs" / "architecture.md").read_text(encoding="utf-8")
+    documented = re.findall(r"^\| `(\w+)/` \|", text.partition("\n## ")[0], re.MULTILINE)
+    assert documented == TOP_DOWN[1:] and set(documented) == packages
+
+
+def test_a_pass_reads_no_file():
+    rewriting = [path for path in SOURCES if rank("passes") <= rank(layer_of(path)) <= rank("framework")]
+    assert not [path for path in rewriting if ["onnxpass", "storage"] in (w[:2] for w in imports(path))]
+
+
+def test_nothing_knows_a_pass_by_its_name():
+    """What a pass is, it declares: see `framework/traits.py`."""
+    tests = (
+        (path.name, node)
+        for path in SOURCES
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8")))
+        if isinstance(node, ast.Compare | ast.MatchValue)
+    )
+    texts = ((name, n.value) for name, test in tests for n in ast.walk(test) if isinstance(n, ast.Constant))
+    assert not [(name, text) for name, text in texts if text in CATALOG]

@@ -48,6 +48,7 @@ class _Snapshot:
             (g, list(g), list(g.inputs), list(g.outputs), list(g.initializers.values()))
             for g in all_graphs(model)
         ]
+        self.titles = [(g, g.name, g.doc_string) for g, *_ in self.graphs]
         self.tables = [(t, dict(t)) for g, *_ in self.graphs for t in (g.opset_imports, g.metadata_props)]
         self.tables.append((model.metadata_props, dict(model.metadata_props)))
         self.nodes = [
@@ -55,6 +56,7 @@ class _Snapshot:
                 n,
                 n.op_identifier(),
                 n.name,
+                n.doc_string,
                 n.inputs,
                 n.outputs,
                 n.attributes.data.copy(),
@@ -89,7 +91,8 @@ class _Snapshot:
             value.type, value.shape, value.const_value, value.name = kind, shape, tensor, name
             value.doc_string = doc_string
             _refill(value.metadata_props, metadata)
-        for node, identifier, name, inputs, results, attributes, metadata in self.nodes:
+        for node, identifier, name, doc_string, inputs, results, attributes, metadata in self.nodes:
+            node.doc_string = doc_string
             (node.domain, node.op_type, node.overload), node.name = identifier, name
             set_inputs(node, inputs)
             set_outputs(node, results)
@@ -100,6 +103,8 @@ class _Snapshot:
             graph.initializers.update({value.name or "": value for value in initializers})
             graph.extend(nodes)
             graph.outputs.extend(outputs)
+        for graph, name, doc_string in self.titles:
+            graph.name, graph.doc_string = name, doc_string
         for table, content in self.tables:
             _refill(table, content)
         for function, identifier, attributes in self.signatures:

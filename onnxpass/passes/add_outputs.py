@@ -11,9 +11,8 @@ import onnx_ir as ir
 
 from onnxpass.analysis.calls import calls_by_function
 from onnxpass.analysis.graphs import is_pinned, nested_values, root_graphs, values_of
-from onnxpass.analysis.modules import module_tree
 from onnxpass.analysis.scopes import Scope, absolute_scope, scope_of
-from onnxpass.analysis.selectors import find, outermost
+from onnxpass.analysis.selected import selected_modules
 from onnxpass.analysis.shapes.inference import infer_model
 from onnxpass.errors import InputError, did_you_mean
 from onnxpass.framework.base import Pass, Report, Result
@@ -99,9 +98,8 @@ def _find(
         raise InputError(
             f"{word!r} is inside an If or a Loop, from where it cannot be an output; choose another"
         )
-    tree = module_tree(model)
     try:
-        modules = outermost(tree, find(tree, word))
+        modules = selected_modules(model, [word])
     except InputError as error:
         raise InputError(f"no tensor is called {word!r}{did_you_mean(word, tensors)}; and {error}") from None
     for module in modules:

@@ -8,10 +8,10 @@ from typing import Any
 import onnx_ir as ir
 
 from onnxpass.analysis.graphs import sorted_nodes
-from onnxpass.analysis.modules import Module, module_tree
+from onnxpass.analysis.modules import Module
 from onnxpass.analysis.ops import is_standard_op
 from onnxpass.analysis.scopes import set_scope
-from onnxpass.analysis.selectors import find, outermost
+from onnxpass.analysis.selected import selected_modules
 from onnxpass.errors import InputError
 from onnxpass.framework.base import Pass
 from onnxpass.framework.options import read_selectors
@@ -41,12 +41,8 @@ class UserRule:
         return type(self.name, (Pass,), body | {"__module__": __name__})
 
     def step(self) -> Step:
-        step = _ModuleStep(self) if self.modules else RuleStep()
+        step = _ModuleStep(self) if self.modules else _NodeStep(self)
         step.name = canonical(self.name)
-        if isinstance(step, RuleStep):
-            step.rules = dict.fromkeys(
-                self.op_types, (lambda rewriter, node: bool(self.function(rewriter, node)),)
-            )
         return step
 
 
@@ -76,24 +72,29 @@ def rule(*op_types: str, modules: str | type | None = None) -> Callable[[Functio
     return lambda function: UserRule(function.__name__, function, op_types, read_selectors(modules or ()))
 
 
+class _NodeStep(RuleStep):
+    def __init__(self, user_rule: UserRule) -> None:
+        self._function, self.rules = user_rule.function, dict.fromkeys(user_rule.op_types, (self._apply,))
+
+    def _apply(self, rewriter: Rewriter, node: ir.Node) -> bool:
+        """A rule that has replaced its node has applied, even if it forgets to return True."""
+        return bool(self._function(rewriter, node)) or node in rewriter.pruner.removed
+
+
 class _ModuleStep(Step):
     def __init__(self, user_rule: UserRule) -> None:
         self._rule, self._is_done = user_rule, False
 
     def end_round(self, rewriter: Rewriter) -> int:
-        """After the first round only: the module is still there when it has been replaced."""
+        """Runs once: the new nodes keep the module's scope, so a later round would match them again."""
         if self._is_done:
             return 0
-        self._is_done, root = True, module_tree(rewriter.model)
-        found = outermost(
-            root, {module for selector in self._rule.modules for module in find(root, selector)}
-        )
+        self._is_done, found = True, selected_modules(rewriter.model, self._rule.modules)
         calls = {call.region.nodes[-1]: call for module in found for call in module.calls}
         count = sum(self._apply(rewriter, call) for call in calls.values())
         rewriter.finish()
-        for graph in {
-            call.region.graph for call in calls.values()
-        }:  # A result may be read before the last node.
+        # New nodes stand before the module's last node, and a result may be read earlier than that.
+        for graph in {call.region.graph for call in calls.values()}:
             graph.extend(sorted_nodes(graph))
         return count
 

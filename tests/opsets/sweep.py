@@ -17,6 +17,8 @@ from onnxpass.analysis.graphs import graphs_in, root_graphs
 from onnxpass.analysis.ops import is_random
 from onnxpass.analysis.versions import versions_of
 from onnxpass.opsets.conversion import OLDEST_TARGET, OpsetError, newest_opset
+from onnxpass.opsets.expansions import EXPANSIONS
+from onnxpass.opsets.steps import CHANGES
 from onnxpass.passes import ConvertOpset
 from tests.operators.drawing import REJECTED, Draw, T, opsets_of, types_in
 from tests.operators.samples import SAMPLES
@@ -24,6 +26,7 @@ from tests.passes.optimizing import session
 from tests.support import operator_cases, serialized
 
 RIGHT, REFUSED, UNJUDGED = "right", "refused", "valid, but no runtime can judge it"
+DRAWN_OPS = sorted({*(op_type for op_type, _ in CHANGES), *EXPANSIONS} & SAMPLES.keys())
 FORMS = ("plain", "constant operands", "in a function")
 
 
@@ -175,7 +178,7 @@ def is_valid(case, form):
 
 
 def main():
-    drawn = (case for op_type in SAMPLES for case in drawn_cases(op_type, range(6)))
+    drawn = (case for op_type in DRAWN_OPS for case in drawn_cases(op_type, range(4)))
     for title, cases in (("ONNX's cases", onnx_cases()), ("drawn nodes", drawn)):
         counts = collections.Counter()
         for case in cases:

@@ -15,7 +15,6 @@ from tests.opsets import sweep
 from tests.passes.optimizing import floats, ops, parse
 from tests.support import LLAMA, LLAMA_FEEDS, RAW_LLAMA, results, serialized
 
-WITH_STEPS = sorted({op_type for op_type, _ in CHANGES} | EXPANSIONS.keys())
 # Each of these was once converted to an invalid or a wrong model.
 MENDED = ("attention_4d", "attention_local_window", "castlike_FLOAT_to_FLOAT8E4M3FN", "mvn")
 
@@ -38,7 +37,7 @@ def test_onnxs_cases_are_converted_and_right_or_refused():
     assert found.count(sweep.RIGHT) > len(found) / 2
 
 
-@pytest.mark.parametrize("op_type", [op_type for op_type in WITH_STEPS if op_type in SAMPLES])
+@pytest.mark.parametrize("op_type", sweep.DRAWN_OPS)
 def test_each_version_of_an_op_with_steps_reaches_both_ends(op_type):
     chance, found = random.Random(op_type), []
     for case in sweep.drawn_cases(op_type, range(2)):
