@@ -1,6 +1,7 @@
 """The progress and the summary of `onnxpass export`."""
 
 import contextlib
+import os
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
@@ -45,5 +46,7 @@ def show_export(console: Console, exported: "Exported", warnings: Sequence[str])
         else:
             show_line(console, "not written", "bold", f"{part.name}.onnx ({facts})")
     if exported.other_files:
-        show_line(console, "wrote", "bold green", ", ".join(file.name for file in exported.other_files))
+        folder = exported.parts[0].files[0].parent
+        names = (os.path.relpath(file, folder) for file in exported.other_files)
+        show_line(console, "wrote", "bold green", ", ".join(names))
     show_line(console, "time", "dim", f"{exported.seconds:.1f} s, without loading")

@@ -7,10 +7,7 @@ import pytest
 import onnxpass
 from onnxpass import InputError, PassError, Pipeline
 from onnxpass.analysis.graphs import root_graphs
-from onnxpass.opsets.expansions import EXPANSIONS
-from onnxpass.opsets.steps import CHANGES
 from onnxpass.passes import ConvertOpset, ToFunctions
-from tests.operators.samples import SAMPLES
 from tests.opsets import sweep
 from tests.passes.optimizing import floats, ops, parse
 from tests.support import LLAMA, LLAMA_FEEDS, RAW_LLAMA, results, serialized
