@@ -26,7 +26,7 @@ from onnxpass.tensors.transposing import contiguous
 T = TypeVar("T")
 
 # So many elements, with their temporaries, stay in the cache.
-_CHUNK = 1 << 16
+_CHUNK, _CHUNK_ROWS = 1 << 17, 256
 
 
 class Layout(enum.Enum):
@@ -134,24 +134,26 @@ def _quantize_box(matrix: Tensor, box: Box, tile: tuple[int, int], form: Format)
 
 
 def _quantize_tile(weights: Array, form: Format) -> tuple[Array, Array]:
-    """It works in the order that the weights have in memory, and gives its results in that order."""
-    (height, depth), block = weights.shape, form.block
-    # Blocks lie along the middle axis of these.
-    is_by_column = abs(weights.strides[0]) < abs(weights.strides[1])
-    source = weights.T.reshape(-1, block, height) if is_by_column else weights.reshape(-1, block, 1)
+    """It works on the transposed tile, since numpy is slow along a short contiguous axis."""
+    (height, depth), block, limit = weights.shape, form.block, 1 << form.bits - 1
+    source = weights.T.reshape(-1, block, height)
     codes, scales = np.empty(source.shape, np.int8), np.empty(source.shape[::2], np.float32)
-    limit = 1 << form.bits - 1
-    for first, last in tiles.boxes(scales.shape, tiles.band(scales.shape, max(1, _CHUNK // block))):
-        chunk = source[first, :, last].astype(np.float32, copy=False)
-        # numpy reduces slowly along a short contiguous axis.
-        planes = chunk.swapaxes(0, 1) if is_by_column else np.ascontiguousarray(chunk.swapaxes(0, 1))
+    is_by_row = abs(source.strides[1]) < abs(source.strides[2])
+    columns = max(1, min(height, _CHUNK // block, _CHUNK_ROWS if is_by_row else height))
+    count = min(len(source), max(1, _CHUNK // block // columns))
+    # Rows whose length is a power of two evict each other, so they pass through a padded buffer.
+    padded = np.empty((columns, count * block + 16), np.float32)
+    for blocks, rows in tiles.boxes(scales.shape, (count, columns)):
+        chunk = source[blocks, :, rows]
+        if is_by_row:
+            staged = padded[: chunk.shape[2], : len(chunk) * block].T.reshape(chunk.shape)
+            staged[...], chunk = chunk, staged
+        ratios = chunk.astype(np.float32, order="C")
         with np.errstate(all="ignore"):
-            scales[first, last] = found = _scales(planes.min(0), planes.max(0), form)
-            ratios = chunk / found[:, None]
-            codes[first, :, last] = np.rint(ratios.clip(-limit, limit - 1, ratios), ratios)
-    if is_by_column:
-        return codes.reshape(depth, height).T, scales.T
-    return codes.reshape(height, depth), scales.reshape(height, -1)
+            scales[blocks, rows] = found = _scales(ratios.min(1), ratios.max(1), form)
+            ratios /= found[:, None]
+            codes[blocks, :, rows] = np.rint(ratios.clip(-limit, limit - 1, ratios), ratios)
+    return codes.reshape(depth, height).T, scales.T
 
 
 def _scales(low: Array, high: Array, form: Format) -> Array:
@@ -169,7 +171,4 @@ def _packed(codes: Array, form: Format) -> Array:
     unsigned += 1 << form.bits - 1
     if form.bits == 8:
         return contiguous(unsigned)
-    if not unsigned.flags.c_contiguous:
-        return contiguous(unsigned[:, ::2] | unsigned[:, 1::2] * np.uint8(16))
-    pairs = unsigned.view("<u2")
-    return np.asarray(pairs | pairs >> 4).astype(np.uint8)
+    return contiguous(unsigned[:, ::2] | unsigned[:, 1::2] * np.uint8(16))

@@ -17,6 +17,7 @@ import onnx_ir as ir
 
 from onnxpass.tensors import tiles
 from onnxpass.tensors.files import FileTensor, SparseTensor, is_in_memory
+from onnxpass.tensors.narrowing import to_float16
 from onnxpass.tensors.tiles import Array, Box, Shape
 from onnxpass.tensors.transposing import contiguous
 
@@ -148,7 +149,9 @@ class _Cast(Recipe):
     def __init__(self, source: Tensor, dtype: ir.DataType) -> None:
         def compute(box: Box) -> Array:
             with np.errstate(all="ignore"):
-                return read(source, box).astype(dtype.numpy())
+                array = read(source, box)
+                is_halving = dtype == ir.DataType.FLOAT16 and array.dtype == np.float32
+                return to_float16(array) if is_halving else array.astype(dtype.numpy())
 
         job = source.job if isinstance(source, Recipe) else None
         super().__init__(compute, dtype, source.shape.numpy(), [source], tile_of(source), job)

@@ -53,7 +53,7 @@ def rejections(model: ir.Model) -> Iterator[str]:
 
 
 def _to_inline(model: ir.Model) -> list[ir.Function]:
-    """Those nested too deep, that quantize activations, or that get a reference handed down by their caller."""
+    """Those that are nested too deep, quantize activations, or get a reference handed down."""
     calls = (call for function in model.functions.values() for call in calls_in(function, model))
     handed_down = {model.functions[call.op_identifier()] for call in calls if references_of(call)}
     depths = call_depths(model)

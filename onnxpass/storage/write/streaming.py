@@ -14,6 +14,7 @@ from onnxpass.storage.write.layout import Blob, Shard
 from onnxpass.storage.write.skeleton import check_length, reading
 from onnxpass.tensors import tiles
 from onnxpass.tensors.files import FileTensor
+from onnxpass.tensors.narrowing import packed_pairs
 from onnxpass.tensors.recipes import Recipe, read, tile_of
 from onnxpass.tensors.transposing import contiguous
 
@@ -104,6 +105,8 @@ def _boxes_of(tensor: ir.TensorProtocol) -> Iterator[tiles.Box]:
 
 
 def _bytes_of(array: tiles.Array, dtype: ir.DataType) -> memoryview:
+    if dtype.bitwidth == 4 and array.size % 2 == 0:
+        return packed_pairs(contiguous(array).view(np.uint8) & 15).data
     if dtype.bitwidth < 8:
         return memoryview(ir.Tensor(contiguous(array), dtype).tobytes())
     little_endian = contiguous(array).astype(array.dtype.newbyteorder("<"), copy=False)
