@@ -1,4 +1,4 @@
-"""int4 and float16 on 2.5 GiB of weights, beside onnxruntime's quantizer and converter. Times are CPU times."""
+"""The CPU time of int4 and float16 on 2.5 GiB of weights, beside onnxruntime's quantizer and converter."""
 
 import subprocess
 import sys

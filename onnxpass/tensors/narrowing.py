@@ -12,7 +12,7 @@ _LEAST_EXPONENT, _LOST_BITS = np.uint32(113 << 23), np.uint32(13 << 23)
 
 
 def to_float16(array: Array) -> Array:
-    """Adding a power of two 2¹³ times as large makes the processor round, and leaves the digits in the sum."""
+    """Adding a power of two 2¹³ times as large rounds a number, and leaves its digits in the sum."""
     if array.flags.f_contiguous and not array.flags.c_contiguous:
         return to_float16(array.T).T
     numbers, result = array.reshape(-1), np.empty(array.size, np.float16)

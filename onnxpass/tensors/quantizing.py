@@ -25,6 +25,7 @@ from onnxpass.tensors.transposing import contiguous
 
 T = TypeVar("T")
 
+LEAST_FLOAT16 = 2.0**-24
 # So many elements, with their temporaries, stay in the cache.
 _CHUNK, _CHUNK_ROWS = 1 << 17, 256
 
@@ -158,11 +159,15 @@ def _quantize_tile(weights: Array, form: Format) -> tuple[Array, Array]:
 
 def _scales(low: Array, high: Array, form: Format) -> Array:
     exact = np.where(high > -low, high, low) / -8 if form.bits == 4 else np.maximum(high, -low) / 127
-    scales = exact.astype(form.precision.numpy()).astype(np.float32)
-    # A module whose weights overflow the precision stays in float32, and so do its scales.
-    scales = np.where(np.isinf(scales), exact, scales)
-    least = 2.0**-24 if form.precision == ir.DataType.FLOAT16 else 2.0**-126
-    return np.where(np.abs(scales) < least, np.float32(least), scales)
+    scales = exact
+    if form.precision != ir.DataType.FLOAT:
+        scales = exact.astype(form.precision.numpy()).astype(np.float32)
+        # A coarse scale that was rounded down would cut off the peak.
+        is_short = np.abs(scales) < 0.99 * np.abs(exact)
+        scales = np.where(is_short, scales + np.copysign(np.float32(LEAST_FLOAT16), exact), scales)
+    if form.scale_type != form.precision:  # Weights outside the precision's range stay in float32.
+        scales = np.where(np.isinf(scales) | (np.abs(exact) < LEAST_FLOAT16), exact, scales)
+    return np.where(np.abs(scales) < np.finfo(np.float32).tiny, np.float32(LEAST_FLOAT16), scales)
 
 
 def _packed(codes: Array, form: Format) -> Array:

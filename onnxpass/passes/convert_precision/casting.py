@@ -16,9 +16,8 @@ from onnxpass.passes.convert_precision.planning import Plan
 from onnxpass.passes.convert_precision.ranges import LIMITS, Ranges, shrunk
 from onnxpass.tensors import recipes
 from onnxpass.tensors.files import SparseTensor
+from onnxpass.tensors.quantizing import LEAST_FLOAT16
 from onnxpass.tensors.recipes import Tensor
-
-_LEAST_FLOAT16 = 2.0**-24
 
 
 class Conversion:
@@ -158,4 +157,4 @@ def _like(new: Tensor, old: Tensor) -> Tensor:
 
 def _away_from_zero(scales: np.ndarray) -> np.ndarray:
     """TensorRT refuses a scale of zero."""
-    return np.where(np.abs(scales) < _LEAST_FLOAT16, _LEAST_FLOAT16, scales)
+    return np.where(np.abs(scales) < LEAST_FLOAT16, np.copysign(LEAST_FLOAT16, scales), scales)

@@ -29,7 +29,10 @@ def hazards(floats: Floats, ranges: Ranges, unfit: Iterable[Op]) -> Iterator[tup
     ops = floats.flow.ops
     yield from ((op, "squares and epsilons") for op in _squares(floats))
     yield from ((op, "squares and epsilons") for op in _until_joined(floats, ranges.too_small))
-    yield from ((op, "tiny weights") for op, _ in floats.flow.consumers(ranges.too_small))
+    tiny = floats.flow.downstream(
+        ranges.too_small, lambda op, _: op.moves or op.op_type == "DequantizeLinear"
+    )
+    yield from ((op, "tiny weights") for op in _readers(floats, tiny))
     yield from ((op, "large constants") for op in _readers(floats, _grown(floats, ranges.too_large)))
     yield from ((op, "angles, sizes and positions") for op in _exact(floats, unfit))
     for op in ops:

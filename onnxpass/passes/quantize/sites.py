@@ -1,6 +1,7 @@
 """Finding the ops whose weight can be quantized, and the matrix behind each in every call."""
 
 import dataclasses
+from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -13,7 +14,7 @@ from onnxpass.analysis.shapes.facts import UnknownError, known, require
 from onnxpass.rewrite.rewriter import Rewriter
 from onnxpass.tensors import tiles
 from onnxpass.tensors.layouts import original, transposed
-from onnxpass.tensors.recipes import Tensor, read
+from onnxpass.tensors.recipes import Tensor, cast, read
 
 OPS = ("Gather", "Gemm", "MatMul")
 _FLOATS = (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
@@ -94,14 +95,19 @@ def _sites_of(rewriter: Rewriter, node: ir.Node) -> Iterator[Site]:
 
 def _tie_equal_tables(sites: Sequence[Site]) -> None:
     """Some exporters store a tied table a second time, transposed for the head."""
-    tables = [matrix for site in sites if site.is_lookup for matrix in site.matrices]
-    shapes, firsts, ties = {table.shape for table in tables}, dict[Hashable, Matrix](), {}
-    alike = dict.fromkeys((*tables, *(m for site in sites for m in site.matrices if m.shape in shapes)))
-    for matrix in alike if len(alike) > len(shapes) else ():
+    shapes = {matrix.shape for site in sites if site.is_lookup for matrix in site.matrices}
+    alike = {
+        matrix: cast(matrix.by_rows, site.dtype)
+        for site in sorted(sites, key=lambda site: not site.is_lookup)
+        for matrix in site.matrices
+        if matrix.shape in shapes
+    }
+    counts, firsts, ties = Counter(matrix.shape for matrix in alike), dict[Hashable, Matrix](), {}
+    for matrix in (matrix for matrix in alike if counts[matrix.shape] > 1):
         rows, depth = matrix.shape
-        sample = read(matrix.by_rows, (slice(rows // 2, rows // 2 + 1), slice(0, min(depth, 64))))
+        sample = read(alike[matrix], (slice(rows // 2, rows // 2 + 1), slice(0, min(depth, 64))))
         first = firsts.setdefault((matrix.shape, sample.tobytes()), matrix)
-        if first is not matrix and _are_equal(first.by_rows, matrix.by_rows):
+        if first is not matrix and _are_equal(alike[first], alike[matrix]):
             ties[matrix] = first
     for site in sites:
         site.matrices = [ties.get(matrix, matrix) for matrix in site.matrices]

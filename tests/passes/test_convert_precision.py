@@ -1,0 +1,268 @@
+import numpy as np
+import onnx_ir as ir
+import pytest
+
+import onnxpass
+from onnxpass import Pipeline
+from onnxpass.analysis.graphs import PINNED, all_nodes
+from onnxpass.errors import InputError
+from tests.passes.lossy import apply_within, build, floats, in_reference, ops_of, stack, types_of
+from tests.support import LLAMA, LLAMA_FEEDS, RAW_LLAMA, results, serialized
+
+HALF = "convert-precision{float16}"
+UNARY = "(float[N,64] x) => (float[N,64] y)"
+F, LOWEST = np.float32, np.finfo(np.float32).min
+ROWS = floats(3, 64) * F([[1], [1], [0]])
+KEEP = np.arange(64) < np.array([[64], [9], [0]])
+
+
+def survives(model, feeds, text=HALF, limit=0.01):
+    return apply_within(limit, text, model, feeds, judge=in_reference)["convert-precision"]
+
+
+def test_a_plain_stack_gets_one_cast_at_each_end():
+    model = stack()
+    report = survives(model, {"h0": ROWS}, "to-functions{Block}," + HALF)
+    assert (report.casts, report.bytes_after * 2) == (2, report.bytes_before)
+    assert [node.op_type for node in model.graph] == ["Cast", "Block", "Block", "Block", "Cast"]
+
+
+@pytest.mark.parametrize("source", [LLAMA, RAW_LLAMA], ids=["optimized", "raw"])
+@pytest.mark.parametrize("text", [f"to-functions{{auto}},{HALF}", f"{HALF},to-functions{{auto}}"])
+def test_a_llama_keeps_one_body(source, text):
+    report = apply_within(0.005, text, model := onnxpass.load(source), LLAMA_FEEDS)["convert-precision"]
+    assert len(model.functions) == 1
+    assert report.bytes_after < 0.55 * report.bytes_before
+
+
+def test_a_second_run_changes_no_result():
+    Pipeline("to-functions{auto}," + HALF)(model := onnxpass.load(RAW_LLAMA))
+    before = serialized(model)
+    Pipeline(HALF)(model)
+    assert serialized(model) == before
+
+
+@pytest.mark.parametrize(
+    "norm",
+    [
+        "p = Pow(x, two) m = ReduceMean(p, last) e = Add(m, tiny) s = Sqrt(e) r = Div(two, s) n = Mul(x, r)",
+        "p = Mul(x, x) m = ReduceSum(p, last) e = Max(m, tiny) s = Sqrt(e) n = Div(x, s)",
+        "m = ReduceL2(x, last) e = Clip(m, tiny) n = Div(x, e)",
+        "m = ReduceSumSquare(x, last) e = Add(m, tiny) r = Pow(e, root) n = Mul(r, x)",
+        "a = Abs(x) m = ReduceMax(a, last) e = Add(m, tiny) n = Div(x, e)",
+        "p = Mul(x, x) c = Mul(p, x) d = Add(c, x) t = Tanh(d) z = Sub(c, c) s = Sigmoid(z) n = Mul(t, s)",
+    ],
+)
+@pytest.mark.parametrize("in_function", [False, True])
+def test_squares_and_epsilons_stay_in_float32(norm, in_function):
+    constants = """two = Constant<value_float=2.0>() root = Constant<value_float=-0.5>()
+        tiny = Constant<value_float=1e-12>() last = Constant<value_ints=[-1]>()"""
+    steps, functions = f"{constants} {norm}", ()
+    if in_function:
+        steps, functions = "n = m.Norm(x)", (f"Norm (x) => (n) {{ {steps} }}",)
+    model = build(
+        "(float[N,64] i) => (float[N,64] y)",
+        f"x = MatMul(i, v) {steps} y = MatMul(n, w)",
+        *functions,
+        v=(64, 64),
+        w=(64, 64),
+    )
+    survives(model, {"i": ROWS * 1000})
+    assert types_of(model)["v"] == types_of(model)["w"] == "float16"
+
+
+@pytest.mark.parametrize(
+    "mask",
+    [
+        "b = Where(keep, zero, low) t = Add(s, b)",
+        "t = Where(keep, s, low)",
+        "b = Where(keep, zero, low) c = Add(b, s) t = Add(c, b)",
+        "n = Not(keep) f = Cast<to=1>(n) b = Mul(f, low) t = Add(s, b)",
+        "z = Shape(s) b = ConstantOfShape<value=float[1]{-1e9}>(z) t = Where(keep, s, b)",
+        "d = Constant<value=double{-1e30}>() b = CastLike(d, s) t = Where(keep, s, b)",
+        "b = Where(keep, zero, low) l = Constant<value_float=-1e30>() e = Equal(b, l) t = Where(e, l, s)",
+    ],
+)
+def test_a_mask_stays_finite_and_in_half_precision(mask):
+    scores = "zero = Constant<value_float=0.0>() low = Constant<value_float=-1e30>() s = MatMul(x, w)"
+    signature = "(float[N,64] x, bool[N,64] keep) => (float[N,64] y)"
+    model = build(signature, f"{scores} {mask} p = Softmax(t) y = MatMul(p, v)", w=(64, 64), v=(64, 64))
+    survives(model, {"x": ROWS * 6, "keep": KEEP})
+    (softmax,) = (node for node in model.graph if node.op_type == "Softmax")
+    assert softmax.outputs[0].consumers()[0].op_type == "MatMul"
+    assert types_of(model)["v"] == "float16"
+
+
+def test_a_mask_that_the_caller_gives_stays_finite():
+    signature = "(float[N,64] x, float[N,64] mask) => (float[N,64] y)"
+    model = build(signature, "s = MatMul(x, w) t = Add(s, mask) y = Softmax(t)", w=(64, 64))
+    survives(model, {"x": ROWS, "mask": np.where(KEEP, F(0), LOWEST)})
+
+
+@pytest.mark.parametrize(
+    "steps",
+    [
+        "y = Where(keep, s, low)",
+        "t = Where(keep, s, low) m = ReduceMax(t) y = Sub(s, m)",
+        "t = Div(s, low) y = Mul(t, low)",
+        "b = Where(keep, s, low) l = Constant<value_float=-1e9>() e = Less(b, l) y = Where(e, x, s)",
+    ],
+)
+def test_a_large_constant_that_shows_is_not_shrunk(steps):
+    signature = "(float[N,64] x, bool[N,64] keep) => (float[N,64] y)"
+    model = build(signature, f"s = MatMul(x, w) {steps}", w=(64, 64), low=F(-1e12))
+    survives(model, {"x": ROWS, "keep": KEEP})
+    assert (model.graph.initializers["low"].const_value.numpy(), types_of(model)["w"]) == (
+        F(-1e12),
+        "float16",
+    )
+
+
+@pytest.mark.parametrize("positions", [np.int64([[4099], [9001], [70001]]), F([[4099], [9001], [70001]])])
+def test_angles_stay_in_float32(positions):
+    kind = {"int64": "int64", "float32": "float"}[positions.dtype.name]
+    model = build(
+        f"(float[N,64] x, {kind}[N,1] at) => (float[N,64] y)",
+        "f = Cast<to=1>(at) a = MatMul(f, rates) c = Cos(a) h = MatMul(x, w) y = Mul(h, c)",
+        w=(64, 64),
+        rates=F(1e4 ** -np.linspace(0, 1, 64))[None],
+    )
+    survives(model, {"x": ROWS, "at": positions})
+
+
+def test_sizes_and_scales_stay_in_float32():
+    model = build(
+        "(float[N,32] x) => (float[M,64] y)",
+        """n = Shape<end=1>(x) f = Cast<to=1>(n) g = Mul(f, half) l = Floor(g) e = Cast<to=7>(l)
+        h = MatMul(x, w) s = Slice(h, zero, e) y = Resize(s, , scales)""",
+        w=(32, 32),
+        half=F(0.5),
+        zero=np.int64([0]),
+        scales=F([1, 2]),
+    )
+    survives(model, {"x": floats(8203, 32)})
+
+
+def test_control_flow_carries_half_precision():
+    model = build(
+        "(float[3,64] x, bool c, int64 n) => (float[3,64] y, float[T,3,64] all, float[3,64] rows)",
+        """a = If(c) <then_branch = t () => (float[3,64] p) { p = MatMul(x, w) },
+                      else_branch = e () => (float[3,64] q) { q = CumSum(x, zero) }>
+        first = Tanh(a)
+        y, all = Loop(n, , first) <body = b (int64 i, bool go, float[3,64] h)
+            => (bool on, float[3,64] k, float[3,64] s) {
+            on = Identity(go) g = MatMul(h, w) k = Tanh(g) s = Neg(k) }>
+        last, rows = Scan(start, a) <num_scan_inputs = 1, body = s (float[64] u, float[64] r)
+            => (float[64] v, float[64] o) {
+            z = MatMul(u, w) v = Add(z, r) o = Relu(v) }>""",
+        w=(64, 64),
+        zero=np.int64(0),
+        start=(64,),
+    )
+    for flag in (True, False):
+        copy = model.clone()
+        apply_within(0.005, HALF, copy, {"x": ROWS, "c": np.array(flag), "n": np.array(2)})
+    assert types_of(copy)["w"] == "float16"
+    (loop,) = (node for node in copy.graph if node.op_type == "Loop")
+    assert "Cast" not in [node.op_type for node in loop.attributes["body"].value]
+
+
+def test_a_body_that_serves_two_types_and_an_unknown_op_keep_float32():
+    model = build(
+        "(float[N,64] x, int64[2] i) => (float[N,64] y, int64[2] j)",
+        "a = MatMul(x, w) b = m.Twice(a) j = m.Twice(i) c = com.microsoft.QuickGelu(b) y = Neg(c)",
+        "Twice (v) => (o) { o = Add(v, v) }",
+        w=(64, 64),
+    )
+    apply_within(0.005, HALF, model, {"x": ROWS, "i": np.int64([3, 4099])})
+    assert types_of(model)["w"] == "float16"
+
+
+def test_constants_that_differ_between_calls():
+    model = build(
+        UNARY,
+        "a = MatMul(x, w) b = m.F<k=0.5>(a) y = m.F<k=1e6>(b)",
+        "F <k> (v) => (o) { c = Constant<value_float: float = @k>() s = Mul(v, c) o = Tanh(s) }",
+        w=(64, 64),
+    )
+    survives(model, {"x": ROWS})
+
+
+@pytest.mark.parametrize(
+    ("keep", "kept", "bodies"),
+    [
+        ("blocks.1", {"u1", "d1"}, 2),
+        ("Linear", {"u0", "u1", "u2"}, 1),
+        ("matmul", {"u0", "u1", "u2", "d0", "d1", "d2"}, 1),
+        ("[blocks.0..1:Relu, LSTM]", set(), 2),
+    ],
+)
+def test_keep_takes_modules_and_op_types(keep, kept, bodies):
+    survives(
+        model := stack(), {"h0": ROWS}, f"to-functions{{Block}},convert-precision{{float16,keep={keep}}}"
+    )
+    assert {name for name, kind in types_of(model).items() if kind == "float"} == kept
+    assert len(model.functions) == bodies
+
+
+@pytest.mark.parametrize(
+    ("keep", "message"), [("Blocc", "nearest.*Block"), ("Block:Rellu", "no op type.*Relu")]
+)
+def test_a_wrong_entry_is_refused(keep, message):
+    with pytest.raises(InputError, match=message):
+        Pipeline(f"convert-precision{{float16,keep={keep}}}")(stack())
+
+
+@pytest.mark.parametrize("before", ["", "to-functions{Block},", "quantize{int8},"])
+def test_a_weight_that_overflows_keeps_its_module(before):
+    model = stack(gains=(1, 1e6, 1))
+    (warning,) = survives(model, {"h0": ROWS / 1000}, before + HALF, limit=0.03).warnings
+    assert "'u1" in warning
+    assert "blocks.1.fc stays in float32" in warning
+    assert {kind for name, kind in types_of(model).items() if name[1] != "1"} <= {"float16", "int8"}
+
+
+def test_named_inputs_and_outputs_change_type():
+    model = build(
+        "(float[N,64] x, float[P,64] past) => (float[N,64] y, float[T,64] present)",
+        "y = MatMul(x, w) present = Concat<axis=0>(past, y)",
+        w=(64, 64),
+    )
+    Pipeline("convert-precision{float16, io=[past*, present]}")(model)
+    y, present = results(model, {"x": ROWS, "past": ROWS.astype(np.float16)})
+    assert (y.dtype, present.dtype, ops_of(model).count("Cast")) == (np.float32, np.float16, 2)
+
+
+def test_outputs_that_are_inputs_or_weights_keep_their_names_and_types():
+    model = build(
+        "(float[N,64] x) => (float[N,64] y, float[N,64] x, float[64,64] w)", "y = MatMul(x, w)", w=(64, 64)
+    )
+    apply_within(0.005, HALF, model)
+    assert [value.name for value in model.graph.outputs] == ["y", "x", "w"]
+
+
+def test_a_pinned_function_changes_only_its_types():
+    Pipeline("to-functions{Block}")(model := stack())
+    (function,) = model.functions.values()
+    function.metadata_props[PINNED], names = "1", [value.name for value in function.inputs]
+    (note,) = survives(model, {"h0": ROWS}).notes
+    assert "pinned function Block now takes or gives float16" in note
+    assert [value.name for value in function.inputs] == names
+
+
+@pytest.mark.parametrize(
+    ("more", "opset", "kind"), [("", 22, "bfloat16"), (",convert-opset{21}", 21, "float")]
+)
+def test_a_convolution_needs_a_newer_opset_for_bfloat16(more, opset, kind):
+    model = build("(float[1,4,8,8] x) => (float[1,4,6,6] y)", "c = Conv(x, w) y = Relu(c)", w=(4, 4, 3, 3))
+    before = model.clone()
+    Pipeline("convert-precision{bfloat16}" + more)(model)
+    assert (model.opset_imports[""], types_of(model)["w"]) == (opset, kind)
+    assert onnxpass.verify(before, model, max_error=0.01)
+
+
+def test_a_llama_in_bfloat16_has_only_finite_constants():
+    Pipeline("to-functions{auto},convert-precision{bfloat16}")(model := onnxpass.load(RAW_LLAMA))
+    assert onnxpass.verify(RAW_LLAMA, model, max_error=0.03)
+    tensors = [node.attributes["value"].value for node in all_nodes(model) if "value" in node.attributes]
+    assert all(np.isfinite(t.numpy().astype(F)).all() for t in tensors if t.dtype == ir.DataType.BFLOAT16)
