@@ -8,9 +8,8 @@ import onnx
 import onnx_ir as ir
 
 from onnxpass.analysis.graphs import all_nodes
-from onnxpass.analysis.modules import without_indices
 from onnxpass.analysis.numbering import Numbering
-from onnxpass.analysis.scopes import Frame, set_scope
+from onnxpass.analysis.scopes import Frame, set_scope, without_indices
 from onnxpass.errors import InputError, one_line
 from onnxpass.pipeline.runner import Pipeline
 

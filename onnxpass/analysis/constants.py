@@ -11,6 +11,7 @@ SMALL_ELEMENTS = 1024
 
 _MOST_LITERAL_ELEMENTS = 16
 _INPUT_KIND = "pkg.torch.export.graph_signature.InputSpec.kind"
+_PLAIN_TYPES = tuple(ir.DataType[name] for name in ("FLOAT", "FLOAT16", "DOUBLE", "INT32", "INT64"))
 _SHORTHANDS = {
     "value_float": np.float32,
     "value_floats": np.float32,
@@ -51,6 +52,15 @@ def tensor_key(tensor: ir.TensorProtocol) -> Hashable:
         return id(tensor)
     is_text = tensor.dtype == ir.DataType.STRING
     return tensor.dtype, tensor.shape.dims, tuple(tensor.numpy().flat) if is_text else tensor.tobytes()
+
+
+def exact_cast(tensor: ir.TensorProtocol, to: int) -> ir.TensorProtocol | None:
+    """What a Cast makes of a small tensor, if both types are plain and each number stays as it is."""
+    if tensor.dtype not in _PLAIN_TYPES or to not in _PLAIN_TYPES:
+        return None
+    with np.errstate(all="ignore"):
+        cast = tensor.numpy().astype(ir.DataType(to).numpy())
+    return ir.Tensor(cast) if cast.tolist() == tensor.numpy().tolist() else None
 
 
 def is_literal(value: ir.Value, tensor: ir.TensorProtocol) -> bool:

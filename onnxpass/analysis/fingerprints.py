@@ -5,11 +5,12 @@ from collections.abc import Hashable, Iterator, Sequence
 
 import onnx_ir as ir
 
-from onnxpass.analysis.constants import tensor_key
+from onnxpass.analysis.constants import SMALL_ELEMENTS, tensor_key
 from onnxpass.analysis.graphs import captures, graphs_in, operands, sorted_nodes, subgraphs
 
 _TENSORS = (ir.AttributeType.TENSOR, ir.AttributeType.TENSORS)
 _FLOATS = (ir.AttributeType.FLOAT, ir.AttributeType.FLOATS)
+_PLAIN = frozenset(ir.AttributeType[name] for name in ("INT", "INTS", "FLOAT", "FLOATS", "STRING", "STRINGS"))
 _TYPES = (ir.AttributeType.TYPE_PROTO, ir.AttributeType.TYPE_PROTOS)
 
 
@@ -38,6 +39,20 @@ def node_key(node: ir.Node) -> Hashable:
     captured = captures(node) if subgraphs(node) else ()
     attributes = sorted(node.attributes.data.items())
     return op_key(node), tuple([(name, attribute_key(attribute, captured)) for name, attribute in attributes])
+
+
+def form_key(node: ir.Node) -> Hashable:
+    """Like `node_key`, but an attribute that a function's call could supply counts by its type alone."""
+    attributes = node.attributes.data
+    if not all(map(_can_be_parameter, attributes.values())):
+        return node_key(node)
+    return op_key(node), tuple(sorted([(name, a.type) for name, a in attributes.items()]))
+
+
+def _can_be_parameter(attribute: ir.Attr) -> bool:
+    if attribute.type == ir.AttributeType.TENSOR:
+        return attribute.is_ref() or attribute.as_tensor().size <= SMALL_ELEMENTS
+    return attribute.type in _PLAIN
 
 
 def graph_key(graph: ir.Graph, captured: Sequence[ir.Value] = ()) -> Hashable:

@@ -7,15 +7,24 @@ from collections.abc import Iterator
 
 import onnx_ir as ir
 
+from onnxpass.analysis.discovery import infer_scopes
 from onnxpass.analysis.graphs import all_nodes, check_limits, nested_graphs, subgraphs
 from onnxpass.analysis.regions import Region, strays_within
 from onnxpass.analysis.repeats import split_repeats
 from onnxpass.analysis.roles import Role, Roles
-from onnxpass.analysis.scopes import MODULE_CALL, Frame, Scope, absolute_scope, scope_of
+from onnxpass.analysis.scopes import (
+    BLOCK,
+    INFERRED,
+    MODULE_CALL,
+    Frame,
+    Scope,
+    absolute_scope,
+    scope_of,
+    without_indices,
+)
 from onnxpass.analysis.shapes.facts import known
 
-# The number of a layer in a path.
-INDEX = re.compile(r"(?<![^.])\d+(?![^.])")
+_KIND = re.compile("[A-Z]*")
 
 
 @dataclasses.dataclass(eq=False)
@@ -84,9 +93,17 @@ class Module:
             pending.extend(reversed(module.children))
 
 
-def without_indices(path: str) -> str:
-    """`layers.*.mlp` for `layers.7.mlp`."""
-    return INDEX.sub("*", path)
+def is_inferred(module: Module) -> bool:
+    """Whether the module was made up from names or from structure, and not recorded by an exporter."""
+    return module.qualified_name.startswith(INFERRED + ".")
+
+
+def is_block(module: Module) -> bool:
+    """Whether the module was inferred from structure that repeats."""
+    return (
+        module.qualified_name.startswith(BLOCK)
+        and _KIND.fullmatch(module.qualified_name[len(BLOCK) :]) is not None
+    )
 
 
 def kind_of(module: Module) -> str:
@@ -99,15 +116,28 @@ Site = tuple[ir.Graph, Scope]
 
 
 class ModuleIndex:
-    """The module tree, and for each module the places that hold its nodes."""
+    """The module tree, and for each module the places that hold its nodes.
 
-    def __init__(self, model: ir.Model) -> None:
+    Attributes:
+        inferred: The scopes that it assumes and the file does not record: those of the nodes that other tools
+            added and, with `find_blocks`, those of the parts that have none.
+    """
+
+    def __init__(self, model: ir.Model, *, find_blocks: bool = False) -> None:
         check_limits(model)
         self.model, self.root = model, Module("", "", _index=self)
         self.sites: dict[Module, dict[Site, None]] = {self.root: {}}
         self._functions = model.functions
         self._children: dict[tuple[Module, Frame], Module] = {}
+        self._scopes = {node: scope for node in all_nodes(model) if (scope := scope_of(node))}
+        self.inferred: dict[ir.Node, Scope] = {}
+        if find_blocks or self._scopes:
+            self.inferred = infer_scopes(model, self._scopes, self.roles, find_blocks=find_blocks)
+            self._scopes |= self.inferred
         self._add(model.graph, model.graph, None, {(): self.root}, ())
+
+    def scope_of(self, node: ir.Node) -> Scope:
+        return self._scopes.get(node, ())
 
     @functools.cached_property
     def roles(self) -> Roles:
@@ -118,7 +148,7 @@ class ModuleIndex:
         sites = self.call_sites(module)
         for node in sites[0].nodes:
             is_call = MODULE_CALL in node.metadata_props and node.op_identifier() in self._functions
-            if is_call and scope_of(node) == sites[0].scope:
+            if is_call and self.scope_of(node) == sites[0].scope:
                 body = self._functions[node.op_identifier()].graph
                 return [Region(body, (Frame("", module.qualified_name),), list(body), "", "")]
         return sites
@@ -131,7 +161,8 @@ class ModuleIndex:
             by_graph.setdefault(node.graph, set()).add(node)
         graph = root if root in by_graph else next((g for g in nested_graphs(root) if g in by_graph), root)
         own = by_graph.get(graph, set())
-        region = Region(graph, scope, sorted(own | strays_within(own), key=self._places.__getitem__), "", "")
+        sizes = strays_within(own, lambda node: not self.scope_of(node))
+        region = Region(graph, scope, sorted(own | sizes, key=self._places.__getitem__), "", "")
         calls = split_repeats(region, self.roles) if scope and own else []
         return [dataclasses.replace(region, nodes=call) for call in calls] or [region]
 
@@ -143,7 +174,7 @@ class ModuleIndex:
         self, graph: ir.Graph, owner: ir.Graph, call: Scope | None, known: dict[Scope, Module], outer: Scope
     ) -> None:
         for node in graph:
-            local = scope_of(node) or outer
+            local = self._scopes.get(node) or outer
             if local not in known:
                 known[local] = self._module_at(owner, local, call)
             known[local].own_nodes.append(node)
@@ -156,7 +187,7 @@ class ModuleIndex:
     def _module_at(self, owner: ir.Graph, local: Scope, call: Scope | None) -> Module:
         scope = local if call is None else absolute_scope(local, call)
         module = self.root
-        module.qualified_name = module.qualified_name or scope[0].class_name
+        module.qualified_name = module.qualified_name or (scope[0].class_name if scope else "")
         above = len(scope) - len(local)
         for depth, frame in enumerate(scope):
             if depth:

@@ -2,8 +2,9 @@
 
 Every value gets a number from its op, its attributes and its operands' numbers, through calls and into
 subgraphs, so equal numbers mean equal computations. The only equalities are an Identity with its input, a
-Constant with an equal initializer, and a reference attribute with what it resolves to. Each random or unknown
-op gets a number of its own; two models agree if those can be paired one to one.
+Constant with an equal initializer, a Cast that changes no number of a small constant with its result, and a
+reference attribute with what it resolves to. Each random or unknown op gets a number of its own; two models
+agree if those can be paired one to one.
 
 This file imports nothing else of onnxpass, so that a fault in what the passes use cannot hide itself here.
 It reads no large tensor: those are equal only if they are the same object.
@@ -22,6 +23,7 @@ import onnx_ir as ir
 
 _ABSENT = -1
 _MOST_ELEMENTS_READ = 1024
+_PLAIN = {1: "<f4", 6: "<i4", 7: "<i8", 10: "<f2", 11: "<f8"}  # By ONNX's numbers for the types.
 _CONSTANT_TYPES = {
     "value_int": "int64",
     "value_ints": "int64",
@@ -154,6 +156,8 @@ class Numbering:
             return operands
         if domain == "" and op_type == "Constant" and (constant := self._constant(attributes)) is not None:
             return (constant,)
+        if domain == "" and op_type == "Cast" and (constant := self._cast(operands, attributes)) is not None:
+            return (constant,)
         while operands and operands[-1] == _ABSENT:
             operands.pop()
         version = _schema_version(domain, op_type, frame.opsets.get(domain))
@@ -209,6 +213,20 @@ class Numbering:
         items = [struct.unpack("d", item)[0] if kind == "float" else item for kind, item in labels]  # type: ignore[misc,has-type]
         array = np.array(items if is_list else items[0], _CONSTANT_TYPES[name])
         return self._tensor(ir.Tensor(array)) if array.size <= _MOST_ELEMENTS_READ else None
+
+    def _cast(self, operands: Sequence[int], attributes: Mapping[str, int]) -> int | None:
+        if len(operands) != 1 or operands[0] == _ABSENT or "to" not in attributes:
+            return None
+        match self._terms[operands[0]].label, self._terms[attributes["to"]].label:
+            case ("tensor", int(dtype), tuple(dims), bytes(content)), ("item", int(to)) if {
+                dtype,
+                to,
+            } <= _PLAIN.keys():
+                array = np.frombuffer(content, _PLAIN[dtype]).reshape(dims)
+                with np.errstate(all="ignore"):
+                    cast = array.astype(_PLAIN[to])
+                return self._tensor(ir.Tensor(cast)) if cast.tolist() == array.tolist() else None
+        return None
 
     def _tensor(self, tensor: ir.TensorProtocol) -> int:
         if tensor.size > _MOST_ELEMENTS_READ:

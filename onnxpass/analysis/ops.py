@@ -114,6 +114,13 @@ def is_heavy(node: ir.Node) -> bool:
     return node.op_type in _HEAVY
 
 
+def is_product(node: ir.Node) -> bool:
+    """Whether it multiplies matrices in any form. A custom op is taken to if it reads a stored one."""
+    if node.domain:
+        return any(v is not None and v.is_initializer() and len(v.shape or ()) > 1 for v in node.inputs)
+    return node.op_type in _HEAVY and not node.op_type.endswith(("Normalization", "Softmax"))
+
+
 def is_safe_in_half(node: ir.Node, imports: Mapping[str, int]) -> bool:
     declared = declaration_of(node, imports)
     return declared.half_precision if declared else not node.domain and node.op_type in _SAFE_IN_HALF

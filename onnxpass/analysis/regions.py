@@ -64,10 +64,8 @@ class Region:
         return [value for value in used if roles.of(value) is Role.ACTIVATION] or used
 
 
-def strays_within(
-    own: set[ir.Node], is_stray: Callable[[ir.Node], bool] = lambda node: not scope_of(node)
-) -> set[ir.Node]:
-    """The nodes that lost their scope in a rewrite, and lie on a path from these nodes back to them."""
+def strays_within(own: set[ir.Node], is_stray: Callable[[ir.Node], bool]) -> set[ir.Node]:
+    """The strays that lie on a path from these nodes back to them."""
 
     def reached(step: Callable[[ir.Node], Iterable[ir.Node]]) -> set[ir.Node]:
         pending, found = list(own), set()

@@ -8,6 +8,7 @@ a path, into the node's name. In a function's body the paths are relative to the
 import ast
 import functools
 import re
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import onnx_ir as ir
@@ -21,11 +22,16 @@ FX_NODE = "pkg.torch.onnx.fx_node"
 STACK_TRACE = "pkg.torch.onnx.stack_trace"
 # On a node that stands for one whole call of its innermost module.
 MODULE_CALL = "onnxpass.module_call"
+# The Python module of the classes that were made up for a file without scopes, and that of a repeated block.
+INFERRED = "inferred"
+BLOCK = f"{INFERRED}.Block"
+# The number of a layer in a path.
+INDEX = re.compile(r"(?<![^.])\d+(?![^.])")
 
 _PSEUDO_SCOPE = "_empty_nn_module_stack_from_metadata_hook"
 # Starts the path of a module that is called by a function's module but registered elsewhere.
 _ABSOLUTE = "/"
-_MAX_DEPTH = 200
+MAX_DEPTH = 200
 _LAST_ENTRY = re.compile(r"'[^'\\]*'\]")
 _FX_PARAMETER = re.compile(r"%[pb]_(\w+)")
 STACK_FRAME = re.compile(r'File "(.*)", line (\d+)')
@@ -46,14 +52,14 @@ def scope_of(node: ir.Node) -> Scope:
     metadata = node.metadata_props
     if PATHS not in metadata:
         name = node.name or ""
-        return _scope_from_name(name.rpartition("/")[0]) if name.startswith("/") else ()
+        return scope_from_folder(name.rpartition("/")[0]) if name.startswith("/") else ()
     classes = metadata.get(CLASSES)
     try:
         return _scope_from_lists(_without_op(metadata[PATHS]), classes and _without_op(classes))
     except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
         raise InputError(
             f"the module metadata of {describe(node)} is malformed ({PATHS} and {CLASSES} must be equally "
-            f"long lists of at most {_MAX_DEPTH} names); export the model again, or run --strip-metadata"
+            f"long lists of at most {MAX_DEPTH} names); export the model again, or run --strip-metadata"
         ) from None
 
 
@@ -70,6 +76,20 @@ def inherit_origin(new: ir.Node, old: ir.Node) -> None:
     new.metadata_props.pop(MODULE_CALL, None)
     if PATHS not in old.metadata_props and (old.name or "").startswith("/"):
         set_scope(new, scope_of(old))
+
+
+def without_indices(path: str) -> str:
+    """`layers.*.mlp` for `layers.7.mlp`."""
+    return INDEX.sub("*", path)
+
+
+def common_scope(scopes: Iterable[Scope]) -> Scope:
+    """The modules that enclose all of these."""
+    first, *others = dict.fromkeys(scopes)
+    for other in others:
+        while other[: len(first)] != first:
+            first = first[:-1]
+    return first
 
 
 def relative_path(path: str, base: str) -> str:
@@ -130,15 +150,15 @@ def _scope_from_lists(paths_text: str, classes_text: str | None) -> Scope:
 @functools.lru_cache(maxsize=4096)
 def _names(text: str) -> list[str]:
     names = ast.literal_eval(text)
-    if not isinstance(names, list) or len(names) > _MAX_DEPTH or not all(isinstance(n, str) for n in names):
+    if not isinstance(names, list) or len(names) > MAX_DEPTH or not all(isinstance(n, str) for n in names):
         raise ValueError(text)
     return names
 
 
 @functools.lru_cache(maxsize=4096)
-def _scope_from_name(folder: str) -> Scope:
+def scope_from_folder(folder: str) -> Scope:
     frames, previous = [Frame("", "")], ""
-    for part in filter(None, folder.split("/")[:_MAX_DEPTH]):
+    for part in filter(None, folder.split("/")[:MAX_DEPTH]):
         # The child of a Sequential repeats its parent's name: /layer1/layer1.0/conv.
         step = part.removeprefix(previous + ".") if previous else part
         frames.append(Frame(f"{frames[-1].path}.{step}" if previous else step, ""))

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
-from onnxpass.analysis.modules import Module, kind_of
+from onnxpass.analysis.modules import Module, is_block, is_inferred, kind_of
 from onnxpass.analysis.scopes import MODULE_CALL
 from onnxpass.errors import InputError, did_you_mean, nearest
 
@@ -17,6 +17,10 @@ RANGE = re.compile(r"(\d{1,18})\.\.(\d{1,18})")
 _WORD = re.compile(r"\d+\.\.\d+(?![^.])|[^.]+")
 # For functions made from a file that records no classes.
 _DEFAULT_DOMAIN = "modules"
+_NO_SCOPES = (
+    "the model records no module scopes: try --find-blocks or the selector auto, or export it with "
+    "torch.onnx.export(dynamo=True) and keep its node metadata"
+)
 
 
 class Selector(NamedTuple):
@@ -135,12 +139,22 @@ def _no_match(root: Module, pattern: str) -> str:
     words = (module.path.rpartition(".")[2] for module in modules)
     near = nearest(pattern, sorted({*names, *words} - {""}), most=3)
     repeats = collections.Counter(
-        name for name, module in zip(names, modules, strict=True) if module.children
+        name
+        for name, module in zip(names, modules, strict=True)
+        if module.children and not is_inferred(module)
     )
     repeated = [f"{name} x{count}" for name, count in repeats.items() if count > 1][:6]
+    blocks = collections.Counter(module.class_name for module in modules if is_block(module))
     parts = [f"no module matches {pattern!r}", *glob_warnings([pattern])]
-    if not any(module.qualified_name for module in modules):
+    if not root.children and not root.qualified_name:
+        return f"{parts[0]}; {_NO_SCOPES}"
+    if is_inferred(root):
+        parts.append("this file records no modules")
+    elif not root.qualified_name and not any(m.qualified_name and not is_inferred(m) for m in modules):
         parts.append("this file records paths but no classes")
+    if blocks or is_inferred(root):
+        found = ", ".join(f"{name} x{count}" for name, count in list(blocks.items())[:6])
+        parts.append(f"auto would find {found or 'no repeats'}")
     if near:
         parts.append(f"the nearest names are {', '.join(near)}")
     if repeated:

@@ -87,6 +87,16 @@ class Body(Copier):
     def _add_input(self, name: str, column: Column) -> ir.Value:
         formal = ir.Value(name=self._names.fresh(name))
         generalize(formal, column)
+        wiring = self._group.wiring
+        if wiring.strictness == "shapes" and formal.shape is None:
+            dtypes = {self._roles.inference.fact(value).dtype for value in column}
+            shapes = set(map(wiring.static_shape, column))
+            if (
+                len(dtypes) == len(shapes) == 1
+                and (dtype := dtypes.pop())
+                and (dims := shapes.pop()) is not None
+            ):
+                formal.type, formal.shape = ir.TensorType(dtype), ir.Shape(dims)
         self._values.setdefault(column, formal)
         return formal
 
@@ -127,7 +137,7 @@ class Body(Copier):
     def _value_of(self, column: Column, reader: ir.Node | None, index: int) -> ir.Value:
         if column in self._values:
             return self._values[column]
-        tensors = [self._roles.literals[value] for value in column]
+        tensors = [self._group.wiring.literals[value] for value in column]
         key = tuple(map(tensor_key, tensors))
         if key not in self._constants:
             wanted = "value"

@@ -68,7 +68,7 @@ def _add_stand_ins(
         }
     present = set(part)
     missing = [node for node in template.core if node not in present]
-    if not _can_all_run(missing, twins, wiring.roles):
+    if not _can_all_run(missing, twins, instance.region.graph, wiring):
         return []
 
     added = []
@@ -85,13 +85,17 @@ def _add_stand_ins(
     return added
 
 
-def _can_all_run(missing: Sequence[ir.Node], twins: Mapping[ir.Value, ir.Value], roles: Roles) -> bool:
+def _can_all_run(
+    missing: Sequence[ir.Node], twins: Mapping[ir.Value, ir.Value], graph: ir.Graph, wiring: Wiring
+) -> bool:
     """Whether the template's `missing` nodes, which ran on its values, also run on those values' twins."""
+    roles = wiring.roles
     same_shape: dict[ir.Value, bool] = {}
     for node in missing:
         if node.domain != "" or subgraphs(node) or not roles.purity.is_pure(node) or references_of(node):
             return False
-        data = {index: v for index, v in enumerate(node.inputs) if v is not None and v not in roles.literals}
+        given = ((index, v) for index, v in enumerate(node.inputs) if v is not None)
+        data = {i: v for i, v in given if twins.get(v, v) is not v or not _is_fixed(v, graph, roles)}
         for value in set(data.values()).difference(same_shape):
             if value not in twins:
                 return False
@@ -101,7 +105,32 @@ def _can_all_run(missing: Sequence[ir.Node], twins: Mapping[ir.Value, ir.Value],
             same_shape[value] = ours.shape is not None and ours.shape == theirs.shape
         fits = all(same_shape[value] for value in data.values())
         is_steered = max(data, default=0) > 0 and node.op_type not in _ONLY_DATA_OPERANDS
-        if node.op_type not in _ANY_SHAPE and (is_steered or not fits):
+        if node.op_type not in _ANY_SHAPE and (
+            is_steered or not (fits or _is_safe_slice(node, twins, wiring))
+        ):
             return False
         same_shape |= dict.fromkeys(node.outputs, fits)
     return True
+
+
+def _is_fixed(value: ir.Value, graph: ir.Graph, roles: Roles) -> bool:
+    """Whether every layer can read this very value: a literal, or a size of the graph's inputs."""
+    if value in roles.literals:
+        return True
+    node = value.producer()
+    if (
+        node is None
+        or node.graph is not graph
+        or not (roles.is_arithmetic(value) or roles.is_size_read(value))
+    ):
+        return False
+    read = (operand for operand in node.inputs if operand is not None)
+    return all(operand.is_graph_input() or _is_fixed(operand, graph, roles) for operand in set(read))
+
+
+def _is_safe_slice(node: ir.Node, twins: Mapping[ir.Value, ir.Value], wiring: Wiring) -> bool:
+    """Slice clamps its bounds, so it needs only its axes."""
+    if node.op_type != "Slice" or (source := node.inputs[0]) is None or source not in twins:
+        return False
+    theirs, ours = map(wiring.static_shape, (source, twins[source]))
+    return theirs is not None and ours is not None and len(theirs) == len(ours)

@@ -1,8 +1,16 @@
 """Taking work that several calls share out of the one that happens to own it.
 
 The exporter's optimizer merges equal nodes, so the first layer owns the mask and the rotary tables of all.
-A value is such shared work if its own call and another read it at the same place. (A call's result is read
-by the next call too, but at another place.)
+
+1. Note each value that a call reads from another call, and the place at which it does.
+2. If the owner reads it at that place too, it is shared work. (A call's result is read by the next call as
+   well, but at another place.) Hoist its node and that node's ancestors in the call, unless one is heavy.
+3. Hoist the like nodes of any call that had this work to itself, so that it stays alike.
+
+    before                                   after
+    layer 0:  m = Not(mask)                  m = Not(mask)
+              a = Where(m, x, 0)             layer 0:  a = Where(m, x, 0)
+    layer 1:  b = Where(m, a, 0)             layer 1:  b = Where(m, a, 0)
 """
 
 import collections

@@ -22,13 +22,10 @@ from onnxpass.analysis.tensorrt.functions import hazards
 from onnxpass.errors import PassError
 from onnxpass.outlining.body import Body
 from onnxpass.outlining.share import Column, Group, share
-from onnxpass.outlining.wiring import Instance
+from onnxpass.outlining.wiring import Instance, Strictness
 from onnxpass.rewrite.dead_code import remove_dead
-from onnxpass.rewrite.editing import detach, replace_values, successor_of
+from onnxpass.rewrite.editing import METADATA_IR_VERSION, detach, replace_values, successor_of
 from onnxpass.rewrite.names import Names
-
-# The first in which a function can hold shapes and a node can hold metadata.
-_IR_VERSION = 10
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,9 +45,11 @@ class MadeFunction:
 class Outliner:
     """Outlines regions of one model, a level at a time from the inside out."""
 
-    def __init__(self, model: ir.Model, *, exact: bool = False, separator: str = "_") -> None:
+    def __init__(
+        self, model: ir.Model, *, strictness: Strictness = "parameters", separator: str = "_"
+    ) -> None:
         """Further bodies of one name are called `Name{separator}1` and so on."""
-        self.model, self.exact = model, exact
+        self.model, self._strictness = model, strictness
         self.made: list[MadeFunction] = []
         self.warnings: list[str] = []
         custom_ops = (
@@ -66,7 +65,7 @@ class Outliner:
     def outline(self, regions: Sequence[Region], roles: Roles | None = None) -> dict[Region, ir.Node]:
         """Replace the regions, which must not overlap or make a cycle, and return their calls."""
         roles = roles or Roles(self.model)
-        sharing = share(regions, roles, exact=self.exact)
+        sharing = share(regions, roles, self._strictness)
         instances = [instance for group in sharing.groups for instance in group.instances]
         _refuse_sharded(instances)
         needed = _values_needed_outside(root_graphs(self.model), sharing.groups, roles)
@@ -91,7 +90,7 @@ class Outliner:
         _put_in_place(calls, successors)
         remove_dead(dict.fromkeys(owners[graph] for graph in successors), roles.purity, read_before)
         if calls:
-            self.model.ir_version = max(self.model.ir_version, _IR_VERSION)
+            self.model.ir_version = max(self.model.ir_version, METADATA_IR_VERSION)
         return {instance.region: call for instance, call in calls.items()}
 
     def _add_function(

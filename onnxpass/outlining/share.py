@@ -1,16 +1,28 @@
-"""Deciding which instances share a body, and lining them up node by node."""
+"""Deciding which instances share a body, and lining them up node by node.
+
+1. Give each instance a key (wiring.py). Instances of one name with equal keys form a group.
+2. If that leaves several groups, try to make them equal: take a Cast of a literal for the literal that it
+   gives, and give a layer back the nodes that it lost with an unused output (completion.py).
+3. Line each group up. A row holds one node of each instance, and a column one value. A column that comes from
+   outside becomes an input, and one of literals a constant or an attribute. A column of sizes is followed
+   backwards for as long as all compute it alike, and those rows join the body.
+
+    layer 0                 layer 1                 the body
+    a = MatMul(x, w0)       c = MatMul(b, w1)       t = MatMul(input, weight)
+    b = Mul(a, 0.5)         d = Mul(c, 0.25)        output = Mul(t, @mul_value)
+"""
 
 import dataclasses
 from collections.abc import Hashable, Iterable, Sequence
 
 import onnx_ir as ir
 
-from onnxpass.analysis.constants import tensor_key
+from onnxpass.analysis.constants import exact_cast, tensor_key
 from onnxpass.analysis.fingerprints import node_key
 from onnxpass.analysis.regions import Region
 from onnxpass.analysis.roles import Roles
 from onnxpass.outlining.completion import complete
-from onnxpass.outlining.wiring import Instance, Wiring
+from onnxpass.outlining.wiring import Instance, Strictness, Wiring
 
 # One node, or one value, of the shared body: what it is in each instance.
 Row = tuple[ir.Node, ...]
@@ -29,7 +41,7 @@ class Group:
     """
 
     def __init__(self, instances: Sequence[Instance], wiring: Wiring) -> None:
-        self.instances, self.template, self._wiring = instances, instances[0], wiring
+        self.instances, self.template, self.wiring = instances, instances[0], wiring
         signatures = [i.region.signature for i in instances if i.region.signature is not None]
         self.arguments: list[Column] = list(zip(*(s.arguments.values() for s in signatures), strict=True))
         self.results: list[Column] = list(zip(*(s.results for s in signatures), strict=True))
@@ -48,7 +60,7 @@ class Group:
         return [None if column[0] is None else column for column in zip(*lists, strict=True)]
 
     def is_literal(self, column: Column) -> bool:
-        return all(value in self._wiring.roles.literals for value in column)
+        return all(value in self.wiring.literals for value in column)
 
     def count_stranded(self) -> int:
         """How much size arithmetic stays outside because the instances compute a size in different ways."""
@@ -56,7 +68,7 @@ class Group:
         pending: list[ir.Value | None] = [value for column in self.slots for value in column]
         while pending:
             value = pending.pop()
-            if value is not None and value not in stranded and self._wiring.roles.is_arithmetic(value):
+            if value is not None and value not in stranded and self.wiring.roles.is_arithmetic(value):
                 stranded.add(value)
                 pending.extend(node.inputs if (node := value.producer()) else ())
         return len(stranded)
@@ -79,7 +91,7 @@ class Group:
 
     def _is_cloned(self, column: Column, row: Row) -> bool:
         """Size arithmetic is, whoever owns it. A read of a size is only if the instances do it themselves."""
-        roles = self._wiring.roles
+        roles = self.wiring.roles
         if all(map(roles.is_arithmetic, column)):
             return len({self._outline_of(node) for node in row}) == 1
         if not all(map(roles.is_size_read, column)):
@@ -92,11 +104,11 @@ class Group:
         return 2 * own > len(row) and len(reads) == 1
 
     def _outline_of(self, node: ir.Node) -> Hashable:
-        literals = self._wiring.roles.literals
+        literals = self.wiring.literals
         parts = (
-            self._wiring.literal(v) if v is not None and v in literals else v is None for v in node.inputs
+            self.wiring.literal(v) if v is not None and v in literals else v is None for v in node.inputs
         )
-        return self._wiring.label(node), *parts
+        return self.wiring.label(node), *parts
 
 
 @dataclasses.dataclass
@@ -107,8 +119,8 @@ class Sharing:
     stand_ins: list[ir.Node]
 
 
-def share(regions: Iterable[Region], roles: Roles, *, exact: bool) -> Sharing:
-    wiring, sharing = Wiring(roles, exact=exact), Sharing([], [])
+def share(regions: Iterable[Region], roles: Roles, strictness: Strictness) -> Sharing:
+    wiring, sharing, exact = Wiring(roles, strictness), Sharing([], []), strictness != "parameters"
     families: dict[tuple[str, str], list[Instance]] = {}
     for region in regions:
         instance = Instance(region, roles)
@@ -118,6 +130,13 @@ def share(regions: Iterable[Region], roles: Roles, *, exact: bool) -> Sharing:
     for family in families.values():
         recorded = any(instance.region.signature for instance in family)
         alike = _partition(family, wiring, with_sizes=exact or recorded)
+        if len(alike) > 1 and (casts := _cast_literals(family, wiring)):
+            wiring.literals |= casts
+            if len(respelled := _partition(family, wiring, with_sizes=exact or recorded)) < len(alike):
+                alike = respelled
+            else:
+                for value in casts:
+                    del wiring.literals[value]
         if len(alike) > 1 and not recorded and (stand_ins := complete(alike, wiring)):
             sharing.stand_ins += stand_ins
             alike = _partition(family, wiring, with_sizes=exact)
@@ -132,6 +151,19 @@ def share(regions: Iterable[Region], roles: Roles, *, exact: bool) -> Sharing:
             group.difference = _first_difference(groups[0].template, group.template, wiring)
         sharing.groups += groups
     return sharing
+
+
+def _cast_literals(instances: Iterable[Instance], wiring: Wiring) -> dict[ir.Value, ir.TensorProtocol]:
+    """The literals that they read in another spelling: PyTorch writes `x / 1` with a Cast of an integer."""
+    found: dict[ir.Value, ir.TensorProtocol] = {}
+    for value in (v for instance in instances for read in instance.core.values() for v in read):
+        node = None if value is None or value in wiring.literals else value.producer()
+        if value is not None and node is not None and node.op_identifier() == ("", "Cast", ""):
+            source, to = node.inputs[0], node.attributes.get("to")
+            tensor = None if source is None else wiring.roles.literals.get(source)
+            if tensor is not None and to is not None and (cast := exact_cast(tensor, to.value)) is not None:
+                found[value] = cast
+    return found
 
 
 def _partition(instances: Iterable[Instance], wiring: Wiring, *, with_sizes: bool) -> list[list[Instance]]:

@@ -1,21 +1,24 @@
 """An instance's wiring as a key: two instances can share a body exactly when their keys are equal.
 
 The key lists the instance's nodes in an order that depends on the wiring alone. Each use of an outside value
-is an anonymous slot. Literals and attributes count by type only, unless bodies must be exact.
+is an anonymous slot. Literals and attributes count by type only, unless the strictness asks for more.
 """
 
 from collections.abc import Hashable, Sequence
+from typing import Literal
 
 import onnx_ir as ir
 
-from onnxpass.analysis.constants import SMALL_ELEMENTS, tensor_key
-from onnxpass.analysis.fingerprints import node_key, op_key
-from onnxpass.analysis.graphs import dependency_order, operands, subgraphs
+from onnxpass.analysis.constants import tensor_key
+from onnxpass.analysis.fingerprints import attribute_key, form_key, node_key
+from onnxpass.analysis.graphs import dependency_order, operands
 from onnxpass.analysis.regions import Region
 from onnxpass.analysis.roles import Roles
 
 Step = tuple[int, tuple[Hashable, ...]]
 Key = tuple[Step, ...]
+# What may differ between the calls of a body: any literal, only those that cannot be sizes, or none.
+Strictness = Literal["parameters", "shapes", "exact"]
 
 _SLOT = "slot"
 
@@ -45,8 +48,10 @@ class Instance:
 
 
 class Wiring:
-    def __init__(self, roles: Roles, *, exact: bool) -> None:
-        self.roles, self.exact = roles, exact
+    """Makes keys. `literals` are the values that count as literals, which can be more than the file's."""
+
+    def __init__(self, roles: Roles, strictness: Strictness) -> None:
+        self.roles, self.strictness, self.literals = roles, strictness, dict(roles.literals)
         self._numbers: dict[Hashable, int] = {}
         self._labels: dict[ir.Node, int] = {}
         self._sizes: dict[ir.Value, Hashable] = {}
@@ -95,28 +100,44 @@ class Wiring:
         """Equal for nodes that can be one node of a body."""
         label = self._labels.get(node)
         if label is None:
-            attributes = node.attributes.data
-            if self.exact or subgraphs(node) or not all(map(_can_be_parameter, attributes.values())):
-                key = node_key(node)
-            else:
-                key = op_key(node), tuple(sorted([(name, a.type) for name, a in attributes.items()]))
+            key = node_key(node) if self.strictness == "exact" else form_key(node)
+            if self.strictness == "shapes":
+                attributes = sorted(node.attributes.data.items())
+                key = (
+                    key,
+                    *(
+                        attribute_key(a)
+                        for _, a in attributes
+                        if a.type.name not in ("FLOAT", "GRAPH", "GRAPHS")
+                    ),
+                )
             label = self._labels[node] = self._number(key)
         return label
 
     def literal(self, value: ir.Value) -> Hashable:
-        tensor = self.roles.literals[value]
-        return "literal", tensor_key(tensor) if self.exact else tensor.dtype
+        tensor = self.literals[value]
+        may_be_a_size = tensor.size != 1 or tensor.dtype in (ir.DataType.INT64, ir.DataType.INT32)
+        is_exact = self.strictness == "exact" or (self.strictness == "shapes" and may_be_a_size)
+        return "literal", tensor_key(tensor) if is_exact else tensor.dtype
+
+    def static_shape(self, value: ir.Value) -> tuple[int | None, ...] | None:
+        shape = self.roles.inference.fact(value).shape
+        dims = value.shape if shape is None else shape
+        return None if dims is None else tuple(dim if isinstance(dim, int) else None for dim in dims)
 
     def _outside(self, value: ir.Value | None, instance: Instance, with_sizes: bool) -> Hashable:
         if value is None:
             return None
-        if value in instance.arguments:
-            return _SLOT
-        if value in self.roles.literals:
+        if value in self.literals and value not in instance.arguments:
             return self.literal(value)
         node = value.producer()
-        if not with_sizes or node is None or not self.roles.is_arithmetic(value):
-            return _SLOT
+        if (
+            not with_sizes
+            or node is None
+            or value in instance.arguments
+            or not self.roles.is_arithmetic(value)
+        ):
+            return (_SLOT, self.static_shape(value)) if self.strictness == "shapes" else _SLOT
         if value not in self._sizes:
             parts = [self._outside(operand, instance, with_sizes) for operand in node.inputs]
             self._sizes[value] = "size", self._number((self.label(node), *parts))
@@ -124,9 +145,3 @@ class Wiring:
 
     def _number(self, key: Hashable) -> int:
         return self._numbers.setdefault(key, len(self._numbers))
-
-
-def _can_be_parameter(attribute: ir.Attr) -> bool:
-    if attribute.type == ir.AttributeType.TENSOR:
-        return attribute.is_ref() or attribute.as_tensor().size <= SMALL_ELEMENTS
-    return attribute.type.name in ("INT", "INTS", "FLOAT", "FLOATS", "STRING", "STRINGS")

@@ -1,13 +1,35 @@
-"""Not built yet."""
+"""Writing scopes where a file has none. `analysis/discovery/` finds them."""
+
+import collections
+import dataclasses
+from collections.abc import Mapping
 
 import onnx_ir as ir
 
-from onnxpass.errors import InputError
+from onnxpass.analysis.graphs import all_graphs, sorted_nodes
+from onnxpass.analysis.modules import ModuleIndex, is_block
 from onnxpass.framework.base import Pass, Report, Result
+from onnxpass.rewrite.editing import write_scopes
 
 
-class FindBlocks(Pass, built_in=True):
-    """Not built yet."""
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class FindBlocksReport(Report):
+    """`blocks` has each class of repeated block, and how many there are. `nodes` got a scope."""
 
-    def call(self, model: ir.Model) -> Result[Report]:
-        raise InputError("this pass is not built yet")
+    blocks: Mapping[str, int]
+    nodes: int
+
+
+class FindBlocks(Pass, built_in=True, before_optimizer=True):
+    """Infer module scopes from repeated structure and from names, where a file records none."""
+
+    def call(self, model: ir.Model) -> Result[FindBlocksReport]:
+        for graph in list(all_graphs(model)):
+            if (nodes := sorted_nodes(graph)) != list(graph):
+                graph.extend(nodes)
+        index = ModuleIndex(model, find_blocks=True)
+        write_scopes(model, index.inferred)
+        blocks = collections.Counter(module.class_name for module in index.root.walk() if is_block(module))
+        notes = () if blocks else ("no repeated blocks were found among the nodes that have no scope",)
+        report = FindBlocksReport(blocks=dict(blocks), nodes=len(index.inferred), notes=notes)
+        return Result(model, bool(index.inferred), report)

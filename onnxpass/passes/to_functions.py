@@ -4,12 +4,13 @@ import collections
 import dataclasses
 import itertools
 from collections.abc import Iterator, Mapping
-from typing import Annotated, Literal
+from typing import Annotated
 
 import onnx_ir as ir
 
-from onnxpass.analysis.modules import Module, ModuleIndex, Site, kind_of
+from onnxpass.analysis.modules import Module, ModuleIndex, Site, is_inferred, kind_of
 from onnxpass.analysis.roles import Roles
+from onnxpass.analysis.scopes import scope_of
 from onnxpass.analysis.selectors import (
     Selector,
     find,
@@ -25,13 +26,12 @@ from onnxpass.framework.options import Selectors, read_selectors
 from onnxpass.framework.proof import ProvedReport, proved
 from onnxpass.outlining.auto import repeated_blocks
 from onnxpass.outlining.cut import Target, cut
+from onnxpass.outlining.leftovers import weights_left_outside
 from onnxpass.outlining.outline import MadeFunction, Outliner
+from onnxpass.outlining.wiring import Strictness
+from onnxpass.rewrite.editing import write_scopes
 
 _MOST_SPLITS = 8
-_NO_SCOPES = (
-    "the model records no module scopes; export it with torch.onnx.export(dynamo=True), and run onnxpass "
-    "before any tool that strips node metadata (onnxslim, onnxsim, --strip-metadata)"
-)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -57,7 +57,8 @@ class ToFunctions(Pass, built_in=True, before_optimizer=True):
     select: Annotated[Selectors, "classes, paths or globs, each with an optional =NewName, or auto"]
     _: dataclasses.KW_ONLY
     share: Annotated[
-        Literal["parameters", "exact"], "pass differing constants as attributes, or keep separate bodies"
+        Strictness,
+        "pass differing constants as attributes, or keep a body for each set of shapes or constants",
     ] = "parameters"
     domain: Annotated[str | None, "the functions' domain, in place of their class's Python module"] = None
 
@@ -76,15 +77,21 @@ class ToFunctions(Pass, built_in=True, before_optimizer=True):
         notes: list[str] = []
         splits: dict[str, int] = {}
         with proved(model) as proof:
-            roles = Roles(model)
-            targets = self._select(ModuleIndex(model), roles, notes)
-            outliner = Outliner(model, exact=self.share == "exact")
+            index = ModuleIndex(model, find_blocks=True)
+            roles, targets = index.roles, self._select(index, notes)
+            write_scopes(model, index.inferred if targets else {})
+            outliner = Outliner(model, strictness=self.share)
             for level in _inside_out(targets):
                 roles = Roles(model) if outliner.made else roles
-                regions = cut(level, roles)
+                regions = cut(level, roles, scope_of if outliner.made else index.scope_of)
                 calls = collections.Counter((region.graph, region.scope) for region in regions)
                 splits |= {scope[-1].path: count for (_, scope), count in calls.items() if count > 1}
+                outliner.warnings += weights_left_outside(regions, roles)
                 outliner.outline(regions, roles)
+        if targets and any(map(is_inferred, index.root.walk())) and index.inferred:
+            notes.append(
+                "the file does not record all its modules, so they were inferred from structure and names"
+            )
         if targets and not outliner.made:
             notes.append("the selected modules compute only constants and sizes, which make no function")
         report = ToFunctionsReport(
@@ -94,18 +101,16 @@ class ToFunctions(Pass, built_in=True, before_optimizer=True):
             notes=tuple(notes),
             warnings=tuple(outliner.warnings),
         )
-        return Result(model, bool(outliner.made), report)
+        return Result(model, bool(outliner.made or (targets and index.inferred)), report)
 
     def _selectors(self) -> list[Selector]:
         return [Selector.parse(text) for text in read_selectors(self.select)]
 
-    def _select(self, index: ModuleIndex, roles: Roles, notes: list[str]) -> dict[Site, Target]:
-        if not index.root.children and not index.root.qualified_name:
-            raise InputError(_NO_SCOPES)
+    def _select(self, index: ModuleIndex, notes: list[str]) -> dict[Site, Target]:
         targets: dict[Site, Target] = {}
         # Where two selectors find one module, one that names the function wins.
         for selector in sorted(self._selectors(), key=lambda selector: selector.new_name is None):
-            modules = self._modules_for(selector.pattern, index, roles, notes)
+            modules = self._modules_for(selector.pattern, index, notes)
             if any(map(is_outlined, modules)):
                 notes.append(f"modules that {selector.pattern!r} selects are functions already")
             for module in itertools.filterfalse(is_outlined, modules):
@@ -114,11 +119,13 @@ class ToFunctions(Pass, built_in=True, before_optimizer=True):
                     targets.setdefault(site, Target(selector.new_name or function_name(module), domain))
         return targets
 
-    def _modules_for(self, pattern: str, index: ModuleIndex, roles: Roles, notes: list[str]) -> list[Module]:
+    def _modules_for(self, pattern: str, index: ModuleIndex, notes: list[str]) -> list[Module]:
         if means_auto(pattern, index.root):
-            blocks = repeated_blocks(index, roles, exact=self.share == "exact")
+            blocks = repeated_blocks(index, index.roles, exact=self.share == "exact")
             if not blocks:
-                notes.append("auto found no module that has submodules and two calls that share a body")
+                notes.append(
+                    "auto found no module or block of nodes that repeats, so the model is left as it is"
+                )
             return blocks
         matches = find(index.root, pattern)
         modules = outermost(index.root, matches)

@@ -8,7 +8,11 @@ from onnxpass.analysis.graphs import (
     nested_nodes,
     subgraphs,
 )
+from onnxpass.analysis.scopes import Scope, set_scope
 from onnxpass.framework.rewiring import Rewiring, set_inputs
+
+# The first in which a function can hold shapes and a node can hold metadata.
+METADATA_IR_VERSION = 10
 
 
 def successor_of(value: ir.Value) -> ir.Value:
@@ -40,6 +44,13 @@ def replace_values(graph: ir.Graph, replacements: Mapping[ir.Value, ir.Value]) -
     for index, output in enumerate(graph.outputs):
         if output in replacements:
             graph.outputs[index] = replacements[output]
+
+
+def write_scopes(model: ir.Model, scopes: Mapping[ir.Node, Scope]) -> None:
+    for node, scope in scopes.items():
+        set_scope(node, scope)
+    if scopes:
+        model.ir_version = max(model.ir_version, METADATA_IR_VERSION)
 
 
 def forget_axis_names(value: ir.Value) -> None:

@@ -6,8 +6,7 @@ from collections.abc import Hashable
 import onnx_ir as ir
 
 from onnxpass.analysis.graphs import nested_nodes
-from onnxpass.analysis.modules import INDEX
-from onnxpass.analysis.scopes import module_of, source_line
+from onnxpass.analysis.scopes import INDEX, module_of, source_line
 from onnxpass.analysis.shapes.facts import UnknownError
 from onnxpass.rewrite.rewriter import Rewriter
 

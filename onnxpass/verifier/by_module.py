@@ -12,8 +12,7 @@ from collections.abc import Hashable, Iterator, Sequence
 import numpy as np
 import onnx_ir as ir
 
-from onnxpass.analysis.modules import without_indices
-from onnxpass.analysis.scopes import Frame, scope_of
+from onnxpass.analysis.scopes import Frame, scope_of, without_indices
 from onnxpass.rewrite.names import Names
 from onnxpass.verifier.compare import is_float
 from onnxpass.verifier.judging import relative_error

@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from rich.console import Console
 from rich.text import Text
 
-from onnxpass.analysis.modules import without_indices
+from onnxpass.analysis.scopes import without_indices
 from onnxpass.analysis.summary import ModelSummary, ModuleSummary, Port
 from onnxpass.units import format_size
 from onnxpass.views.functions import show_functions

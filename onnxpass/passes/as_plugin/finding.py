@@ -45,7 +45,7 @@ def calls_for(model: ir.Model, selector: Selector, warnings: list[str]) -> list[
 def _calls_of_modules(
     model: ir.Model, pattern: str, stems: dict[str, str], warnings: list[str]
 ) -> list[tuple[ir.Node, str]]:
-    root = ModuleIndex(model).root
+    root = ModuleIndex(model, find_blocks=True).root
     modules = outermost(root, find(root, pattern))
     if flat := [
         module for module in modules if not any(MODULE_CALL in n.metadata_props for n in module.own_nodes)

@@ -14,8 +14,7 @@ import onnx_ir as ir
 
 from onnxpass.analysis.consumers import Consumer, consumer_named
 from onnxpass.analysis.graphs import all_graphs, all_nodes, sorted_nodes
-from onnxpass.analysis.modules import without_indices
-from onnxpass.analysis.scopes import module_of
+from onnxpass.analysis.scopes import module_of, without_indices
 from onnxpass.analysis.shapes.facts import UnknownError, known
 from onnxpass.analysis.shapes.inference import opset_of
 from onnxpass.errors import InputError, PassError

@@ -119,7 +119,7 @@ def test_a_sequential_does_not_repeat_its_name_in_the_path():
 
 def test_no_scopes_says_how_to_export():
     with pytest.raises(InputError, match="dynamo=True"):
-        ToFunctions("auto")(parse_model("g (float[2] x) => (float[2] y) { y = Sin(x) }"))
+        ToFunctions("Block")(parse_model("g (float[2] x) => (float[2] y) { y = Sin(x) }"))
 
 
 @pytest.mark.parametrize("text", ["", "[", "[1, 2]", "__import__('os')", "['a']", "{'a': 1}", "[" * 5000])

@@ -1,0 +1,188 @@
+"""Giving the nodes that a quantizer, a converter or a fuser added the module whose work they do.
+
+A stray is a node without a scope. The nearest scopes before and after it decide, by the wiring alone, so that
+the strays of all layers fare alike:
+
+    a product          the innermost of its neighbours' modules that is more than one finished layer
+    its rescaling      the product's
+    a conversion       its readers', as does what prepares a weight or only feeds a product
+    any other          the innermost that it shares with a neighbour on each side
+
+    norm -> Quantize -> MatMulInteger -> Cast -> Mul -> mlp.act       all four join `mlp`
+"""
+
+import collections
+import itertools
+from collections.abc import Iterable, Mapping, Sequence
+
+import onnx_ir as ir
+
+from onnxpass.analysis.graphs import producers
+from onnxpass.analysis.ops import is_heavy, is_product
+from onnxpass.analysis.roles import Role, Roles
+from onnxpass.analysis.scopes import Scope, common_scope, without_indices
+
+# A longer path of strays is a part of the model in its own right, and not what a tool made of one op.
+_LONGEST_PATH = 12
+_MOST_NEIGHBOURS = 4
+_QUANTIZERS = frozenset({"DequantizeLinear", "DynamicQuantizeLinear", "QuantizeLinear"})
+_RESCALING = frozenset({"Add", "Cast", "DequantizeLinear", "Mul", "Reshape"})
+
+_Links = Mapping[ir.Node, Sequence[ir.Node]]
+
+
+class Strays:
+    """The strays of one graph, apart from constants and size arithmetic, which modules share."""
+
+    def __init__(self, graph: ir.Graph, scoped: Mapping[ir.Node, Scope], roles: Roles) -> None:
+        self._roles = roles
+        self._nodes = [n for n in graph if n.op_type != "Constant" and roles.of_node(n) is not Role.SIZE]
+        self.nodes = [node for node in self._nodes if node not in scoped]
+        self._readers: dict[ir.Node, list[ir.Node]] = {node: [] for node in self._nodes}
+        self._sources: dict[ir.Node, list[ir.Node]] = {}
+        for node in self._nodes if self.nodes else ():
+            sources = [source for source in dict.fromkeys(producers(node)) if source in self._readers]
+            for source in sources:
+                self._readers[source].append(node)
+            self._sources[node] = [source for source in sources if roles.of_node(source) is Role.ACTIVATION]
+
+    def in_long_runs(self) -> set[ir.Node]:
+        before, after = _longest(self.nodes, self._sources), _longest(self.nodes[::-1], self._readers)
+        return {node for node in self.nodes if before[node] + after[node] - 1 > _LONGEST_PATH}
+
+    def adopt(self, known: Mapping[ir.Node, Scope], root: Scope) -> dict[ir.Node, Scope]:
+        """A scope for each stray that is not `known` by now."""
+        strays = [node for node in self.nodes if node not in known]
+        if not strays:
+            return {}
+        before, after = _nearest(strays, self._sources, known), _nearest(strays[::-1], self._readers, known)
+        apart = _longest(strays, self._sources), _longest(strays[::-1], self._readers)
+        layers = _Layers(((node, known[node]) for node in self._nodes if node in known), self._roles)
+        found: dict[ir.Node, Scope] = {}
+        with_product: set[ir.Node] = set()
+        for node in strays:
+            pairs = itertools.product(before[node], after[node])
+            found[node] = max(map(common_scope, pairs), key=len, default=root) or root
+            if is_product(node) and apart[0][node] + apart[1][node] - 1 <= _LONGEST_PATH:
+                sides = (next(iter(side[node]), root) for side in (before, after))
+                found[node] = max(found[node], layers.owner_of_product(*sides), key=len)
+                with_product.add(node)
+            elif (product := self._rescaled(node, with_product)) is not None:
+                found[node] = found[product]
+                with_product.add(node)
+
+        at_edges: dict[ir.Node, Scope] = {}
+        for node in reversed(strays):
+            readers = self._readers[node]
+            if node in with_product or not readers:
+                continue
+            if self._is_conversion(node) or (with_product.issuperset(readers) and self._is_glue(node, known)):
+                if with_product.issuperset(readers) and node.op_type != "Identity":
+                    with_product.add(node)
+                elif node.op_type in ("Cast", "Identity") or self._roles.of_node(node) is Role.ACTIVATION:
+                    at_edges[node] = found[node]
+                found[node] = common_scope(known.get(r) or found[r] for r in readers) or root
+        odd = self._in_few_layers({node: found[node] for node in at_edges}, layers.scopes)
+        return found | {node: at_edges[node] for node in odd}
+
+    def _in_few_layers(self, adopted: Mapping[ir.Node, Scope], modules: set[Scope]) -> list[ir.Node]:
+        """The conversions that would set their module apart from its like, as an input's cast would."""
+        like = collections.Counter(without_indices(scope[-1].path) for scope in modules)
+        places = {
+            node: (
+                without_indices(scope[-1].path),
+                node.op_type,
+                frozenset(r.op_type for r in self._readers[node]),
+            )
+            for node, scope in adopted.items()
+        }
+        counts = collections.Counter(
+            place for place, _ in {(places[n], scope) for n, scope in adopted.items()}
+        )
+        return [
+            node
+            for node, place in places.items()
+            if counts[place] < like[place[0]] * (0.51 if node.op_type in _QUANTIZERS else 1)
+        ]
+
+    def _rescaled(self, node: ir.Node, with_product: set[ir.Node]) -> ir.Node | None:
+        """The product, or the step after it, whose result this node only scales, shifts or converts."""
+        sources = self._sources[node]
+        if node.op_type not in _RESCALING or len(mine := with_product.intersection(sources)) != 1:
+            return None
+        others = (s for other in sources if other not in mine for s in (other, *self._sources[other]))
+        is_scaled = len(sources) == 1 or any(other.op_type in _QUANTIZERS for other in others)
+        return mine.pop() if is_scaled and (node.op_type == "Mul" or len(sources) == 1) else None
+
+    def _is_conversion(self, node: ir.Node) -> bool:
+        is_given = not self._sources[node] and all(
+            self._roles.of(v) is not Role.ACTIVATION for v in node.inputs
+        )
+        return is_given or node.op_type == "Cast" or node.op_type in _QUANTIZERS
+
+    def _is_glue(self, node: ir.Node, known: Mapping[ir.Node, Scope]) -> bool:
+        is_scale = any(s.op_type in _QUANTIZERS and s not in known for s in self._sources[node])
+        return node.op_type == "Reshape" or (node.op_type == "Mul" and is_scale)
+
+
+class _Layers:
+    """What the nodes that have scopes tell about their modules."""
+
+    def __init__(self, scoped: Iterable[tuple[ir.Node, Scope]], roles: Roles) -> None:
+        self._ops: dict[Scope, list[ir.Node]] = {}
+        self._roles = roles
+        for node, scope in scoped:
+            self._ops.setdefault(scope, []).append(node)
+        self.scopes = {scope[:depth] for scope in self._ops for depth in range(1, len(scope) + 1)}
+        self._children = collections.Counter(scope[:-1] for scope in self.scopes)
+        self._holders: dict[Scope, Scope] = {}
+
+    def owner_of_product(self, before: Scope, after: Scope) -> Scope:
+        if self._is_bias(after):
+            return after
+        source, reader = self._holder(before), self._holder(after)
+        is_normed = source != before and any(map(self._reads_a_weight, self._ops[before]))
+        return source if source[: len(reader)] == reader and not is_normed else reader
+
+    def _is_bias(self, scope: Scope) -> bool:
+        """Whether all that is left of the module is the addition after its product."""
+        nodes = self._ops.get(scope, ())
+        is_added = all(node.op_type == "Add" and self._reads_a_weight(node) for node in nodes)
+        return bool(nodes) and is_added and not self._children[scope]
+
+    def _holder(self, scope: Scope) -> Scope:
+        """The module, or its parent if it is a finished layer, such as a norm or an activation."""
+        if scope not in self._holders:
+            nodes = self._ops.get(scope, ())
+            is_plain = scope[-1].class_name.startswith("torch.nn.") or self._children[scope[:-1]] == 1
+            is_layer = any(map(self._reads_a_weight, nodes)) or (is_plain and not any(map(is_heavy, nodes)))
+            is_attending = any(node.op_type in ("Softmax", "Attention") for node in nodes)
+            is_leaf = len(scope) > 1 and not self._children[scope]
+            self._holders[scope] = scope[:-1] if is_leaf and is_layer and not is_attending else scope
+        return self._holders[scope]
+
+    def _reads_a_weight(self, node: ir.Node) -> bool:
+        return any(self._roles.of(value) is Role.WEIGHT for value in node.inputs)
+
+
+def _longest(strays: Sequence[ir.Node], links: _Links) -> dict[ir.Node, int]:
+    """For each stray, the nodes on the longest path of strays that ends in it."""
+    lengths: dict[ir.Node, int] = {}
+    for node in strays:
+        lengths[node] = 1 + max((lengths.get(other, 0) for other in links[node]), default=0)
+    return lengths
+
+
+def _nearest(
+    strays: Sequence[ir.Node], links: _Links, known: Mapping[ir.Node, Scope]
+) -> dict[ir.Node, dict[Scope, int]]:
+    """For each stray, the nearest few scopes that its links lead to, in order, with their distances."""
+    nearest: dict[ir.Node, dict[Scope, int]] = {}
+    for node in strays:
+        reached: dict[Scope, int] = {}
+        for other in links[node]:
+            for scope, distance in ({known[other]: 0} if other in known else nearest[other]).items():
+                reached[scope] = min(distance + 1, reached.get(scope, distance + 1))
+        ranked = sorted(reached.items(), key=lambda item: (item[1], -len(item[0])))
+        nearest[node] = dict(ranked[:_MOST_NEIGHBOURS])
+    return nearest

@@ -1,0 +1,66 @@
+"""Scopes for the nodes that have none: from their neighbours, from names, and from repeats of structure.
+
+    order     the nodes, so that each layer's stand together      ordering.py, line.py
+    repeat    the substrings of that line that occur again        substrings.py
+    cut       them between residual connections                   segments.py
+    join      the segments into layers, with their side branches  joining.py, blocks.py
+    name      each layer after the paths in its names, if any     paths.py, naming.py
+
+All of it is a guess that only groups nodes. What shares a body is decided, and proved, by outlining.
+"""
+
+from collections.abc import Mapping
+
+import onnx_ir as ir
+
+from onnxpass.analysis.adoption import Strays
+from onnxpass.analysis.discovery.blocks import repeated_structure
+from onnxpass.analysis.discovery.naming import block_scopes
+from onnxpass.analysis.discovery.paths import named_scopes
+from onnxpass.analysis.graphs import all_graphs, subgraphs
+from onnxpass.analysis.roles import Role, Roles
+from onnxpass.analysis.scopes import INFERRED, Frame, Scope
+
+_ROOT: Scope = (Frame("", f"{INFERRED}.Model"),)
+
+
+def infer_scopes(
+    model: ir.Model, recorded: Mapping[ir.Node, Scope], roles: Roles, *, find_blocks: bool
+) -> dict[ir.Node, Scope]:
+    """Strays beside nodes with scopes are always placed. Only `find_blocks` makes up modules for the rest."""
+    inferred: dict[ir.Node, Scope] = {}
+    named: dict[ir.Node, Scope] = {}
+    unplaced: set[ir.Node] = set()
+    searched = {model.graph: _ROOT} if find_blocks else {}
+    paths: set[str] = set()
+    for graph in all_graphs(model):
+        scoped = {node: recorded[node] for node in graph if node in recorded}
+        root = next(iter(scoped.values()), searched.get(graph, ()))[:1]
+        if graph in searched and root != _ROOT and all(len(scope) == 1 for scope in scoped.values()):
+            scoped = {}  # A model of plain functions, with no module but the root.
+        if not scoped and graph not in searched:
+            continue
+        modules = {frame.path: s[:depth] for s in set(scoped.values()) for depth, frame in enumerate(s, 1)}
+        paths.update(modules)
+        nodes = [
+            n
+            for n in graph
+            if n not in scoped and n.op_type != "Constant" and roles.of_node(n) is not Role.SIZE
+        ]
+        hints = named_scopes(nodes, roles)
+        strays = Strays(graph, scoped, roles) if nodes and (scoped or hints) else None
+        own = set() if graph not in searched else strays.in_long_runs() if strays and scoped else set(nodes)
+        for node, frames in hints.items():
+            depth = max((d for d, frame in enumerate(frames, 1) if frame.path in modules), default=0)
+            if depth or node in own:
+                named[node] = scoped[node] = (modules[frames[depth - 1].path] if depth else root) + frames[
+                    depth:
+                ]
+        inferred |= strays.adopt(scoped, root) if strays else dict.fromkeys(nodes, root)
+        unplaced |= own
+        searched |= {inner: root for node in nodes if node in own for inner in subgraphs(node)}
+    inferred |= named
+    if unplaced:
+        blocks = repeated_structure(model, roles, unplaced.__contains__)
+        inferred |= block_scopes(blocks, inferred, named, paths)
+    return inferred if paths or any(len(scope) > 1 for scope in inferred.values()) else {}

@@ -1,0 +1,101 @@
+"""Covering the line with segments that repeat, such as a layer's attention and its feed-forward part.
+
+A repeat of letters starts and ends anywhere. It is cut where the fewest values are live, which is between two
+residual connections, and its ragged ends are dropped. What a repeat has taken, no later one may.
+
+    letters   add  norm attend add  norm matmul add  norm
+    live         1     2      2   1     2      2   1     2
+    segments      [norm attend add][norm matmul add]
+"""
+
+import itertools
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
+
+from onnxpass.analysis.discovery.line import Line
+from onnxpass.analysis.discovery.substrings import Repeat, maximal_repeats
+from onnxpass.analysis.ops import is_product
+
+LEAST_NODES = 3
+# Shorter runs, such as a convolution with its norm and activation, also stand in rows inside a layer.
+_LEAST_STACKED = 16
+_VOTERS = 5
+
+
+class Segment(NamedTuple):
+    """A stretch of the line. Those of one kind can share a body."""
+
+    start: int
+    stop: int
+    kind: int
+
+
+def find_segments(line: Line) -> list[Segment]:
+    """In the order of the line."""
+    products = [0, *itertools.accumulate(node is not None and is_product(node) for node in line.nodes)]
+    is_taken, stops = bytearray(len(line.nodes)), dict[int, int]()
+    for repeat in sorted(maximal_repeats(line.letters), key=lambda repeat: _priority(repeat, line)):
+        starts, length, _ = repeat
+        if all(is_taken.find(bytes(2), start, start + length) < 0 for start in starts):
+            continue
+        for begin, end in itertools.pairwise(_cuts(repeat, line, products)):
+            free = [start for start in starts if is_taken.find(1, start + begin, start + end) < 0]
+            if len(free) > 1 or any(stops.get(start + begin) == start + end for start in starts):
+                for start in free:
+                    stops[start + begin], is_taken[start + begin : start + end] = (
+                        start + end,
+                        b"\1" * (end - begin),
+                    )
+
+    kinds: dict[Hashable, int] = {}
+    return [
+        Segment(start, stop, kinds.setdefault(line.wiring(start, stop), len(kinds)))
+        for start, stop in sorted(stops.items())
+    ]
+
+
+def _priority(repeat: Repeat, line: Line) -> tuple[int, int]:
+    """Stacks of layers go first, lest two equal stacks be taken for two blocks. Then the longest."""
+    starts, length, gap = repeat
+    is_stack = _LEAST_STACKED <= gap <= length and any(
+        third - first == 2 * gap
+        and any(first <= p < first + gap for read in line.reads[first + gap : third] for p in read)
+        for first, third in zip(starts, starts[2:], strict=False)
+    )
+    return -(len(starts) - 1) * gap if is_stack else 0, -min(length, gap)
+
+
+def _cuts(repeat: Repeat, line: Line, products: Sequence[int]) -> list[int]:
+    """The offsets at which segments begin and end, in each occurrence."""
+    # The first and the last of a stack have other neighbours than the rest, so several occurrences vote.
+    start, reach = repeat.starts[0], min(repeat.gap, 3 * repeat.length)
+    voters = repeat.starts[max(len(repeat.starts) - _VOTERS, 0) // 2 :][:_VOTERS]
+    counts = (_count_live(line, voter, repeat.length, reach) for voter in voters)
+    live = [sorted(votes)[len(votes) // 2] for votes in zip(*counts, strict=True)]
+    fewest = max(min(live), 1)
+    narrow = [offset for offset, count in enumerate(live) if count <= fewest]
+    # A norm or an activation that stands alone belongs to what comes before it.
+    openings = {a for a, b in itertools.pairwise(narrow) if products[start + b] > products[start + a]}
+    spans, last = [], 0
+    for begin in narrow:
+        while last + 1 < len(narrow) and narrow[last + 1] <= begin + repeat.gap:
+            last += 1
+        spans.append((begin, narrow[last]))
+    begin, end = max(spans, key=lambda s: (s[1] - s[0] == repeat.gap, s[0] in openings, s[1] - s[0]))
+    if end - begin < LEAST_NODES:
+        return [0]
+    first = min((offset for offset in openings if offset >= begin), default=end)
+    return [begin, *sorted(offset for offset in openings if first < offset < end), end]
+
+
+def _count_live(line: Line, start: int, length: int, reach: int) -> list[int]:
+    """For each offset, how many nodes before it are read after it.
+
+    A read from further than `reach`, such as a U-Net's skip connection, does not count, nor does a mask.
+    """
+    changes = [0] * (length + 2)
+    for place in range(max(start - reach, 0), start + length):
+        if (last := line.last_read(place, reach)) >= max(start, place + 1):
+            changes[max(place + 1 - start, 0)] += 1
+            changes[min(last - start, length) + 1] -= 1
+    return list(itertools.accumulate(changes))[:-1]
