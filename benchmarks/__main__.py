@@ -8,8 +8,8 @@ from pathlib import Path
 from benchmarks.common import table
 
 FIXTURE = Path(__file__).parent.parent / "fixtures" / "llama.raw.onnx"
-ON_LLAMAS = ("functions", "optimize", "command")
-GROUPS = (*ON_LLAMAS, "storage", "export", "stress")
+ON_LLAMAS = ("functions", "optimize", "command", "fusion")
+GROUPS = (*ON_LLAMAS, "storage", "export", "stress", "serving")
 
 
 def main() -> None:

@@ -12,7 +12,6 @@ class Consumer:
         has_onnxruntime_ops: It runs the `com.microsoft` ops, and those faster than the standard forms.
         shares_cache: It wants one buffer for the past and present keys and values.
         needs_whole_blocks: A quantized axis must be a multiple of the block size.
-        lacks: The standard fused ops that it does not take.
         attention_types: The types that its Attention takes, or None for all.
         attention_head_sizes: The sizes of a head that it has a kernel for, or None for all.
         merges_heads: Its Attention and RotaryEmbedding take `[batch, positions, heads * size]` too.
@@ -24,12 +23,12 @@ class Consumer:
     has_onnxruntime_ops: bool = False
     shares_cache: bool = False
     needs_whole_blocks: bool = False
-    lacks: Container[str] = ()
     attention_types: Container[str] | None = None
     attention_head_sizes: Container[int] | None = None
     merges_heads: bool = True
     zeroes_hidden_rows: bool = True
     attention_takes_cache: bool = True
+    attention_takes_softcap: bool = True
 
 
 _CONSUMERS = (
@@ -39,7 +38,8 @@ _CONSUMERS = (
         name="tensorrt",
         needs_whole_blocks=True,
         attention_types=("FLOAT16", "BFLOAT16"),
-        attention_head_sizes=(16, 24, 32, 64),
+        attention_head_sizes=range(16, 257, 8),
+        attention_takes_softcap=False,
         merges_heads=False,
         zeroes_hidden_rows=False,
         attention_takes_cache=False,

@@ -188,7 +188,15 @@ def _grouped_query(inputs: Sequence[Any], attributes: Mapping[str, Any]) -> list
     return [Fact(q.dtype, (*q.shape[:2], attributes["num_heads"] * past.shape[3])), *[Fact(past.dtype)] * 2]
 
 
+def _skip_norm(inputs: Sequence[Any], attributes: Mapping[str, Any]) -> list[Fact]:
+    """The result, two statistics, and the sum."""
+    return [inputs[0], Fact(ir.DataType.FLOAT), Fact(ir.DataType.FLOAT), inputs[0]]
+
+
 # onnxruntime's own ops that `quantize` and `fuse` make.
 declare_op("com.microsoft.MatMulNBits", shape=_product, half_precision=True, versions=(1,))
 declare_op("com.microsoft.GatherBlockQuantized", shape=_lookup, half_precision=True, versions=(1,))
 declare_op("com.microsoft.GroupQueryAttention", shape=_grouped_query, half_precision=True, versions=(1,))
+declare_op(
+    "com.microsoft.SkipSimplifiedLayerNormalization", shape=_skip_norm, half_precision=True, versions=(1,)
+)

@@ -114,11 +114,11 @@ def run_steps(model: ir.Model, steps: Sequence[Step], *, rounds: int = _MAX_ROUN
 
 
 @contextlib.contextmanager
-def analyzed(model: ir.Model, *, trusts_axis_names: bool = False) -> Iterator[Rewriter]:
+def analyzed(model: ir.Model, *, as_intended: bool = False) -> Iterator[Rewriter]:
     """A rewriter that knows the facts of every value, for a pass that works in its own order."""
     check_limits(model)
     prepare(model)
-    with _Driver(model, ()).round(trusts_axis_names=trusts_axis_names) as rewriter:
+    with _Driver(model, ()).round(as_intended=as_intended) as rewriter:
         yield rewriter
 
 
@@ -146,10 +146,10 @@ class _Driver:
         return False
 
     @contextlib.contextmanager
-    def round(self, *, trusts_axis_names: bool = False) -> Iterator[Rewriter]:
+    def round(self, *, as_intended: bool = False) -> Iterator[Rewriter]:
         """Sweep the model. After the block, remove what functions have and no longer need."""
         model = self._model
-        rewriter, called = Rewriter(model, trusts_axis_names=trusts_axis_names), called_functions(model)
+        rewriter, called = Rewriter(model, as_intended=as_intended), called_functions(model)
         free = [function for function in model.functions.values() if not is_pinned(function)]
         idle = {value for function in free for value in function.inputs if not is_needed(value)}
         unread = {function: function.attributes.keys() - referenced_names(function) for function in free}

@@ -46,10 +46,10 @@ class _NameTable:
 class Editor(Builder):
     """One round's view of a model. It works under one root at a time: the main graph or a function's body."""
 
-    def __init__(self, model: ir.Model, *, trusts_axis_names: bool = False) -> None:
+    def __init__(self, model: ir.Model, *, as_intended: bool = False) -> None:
         super().__init__(Names())
         self.model = model
-        self.inference = Inference(model, trusts_axis_names=trusts_axis_names)
+        self.inference = Inference(model, as_intended=as_intended)
         self.purity = Purity(model, reviewed=True)
         self.pruner = Pruner(lambda node: node in self.inference.written_for or self.purity.is_pure(node))
         self.rewiring = Rewiring()

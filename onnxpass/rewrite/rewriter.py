@@ -48,8 +48,8 @@ class Rewriter(Editor):
     is not known before the model runs raises `UnknownError`, and the rule then does not apply.
     """
 
-    def __init__(self, model: ir.Model, *, trusts_axis_names: bool = False) -> None:
-        super().__init__(model, trusts_axis_names=trusts_axis_names)
+    def __init__(self, model: ir.Model, *, as_intended: bool = False) -> None:
+        super().__init__(model, as_intended=as_intended)
         self._constants: dict[ir.Value, list[Tensor] | None] = {}
         # By the op and its operands, which the entry keeps alive. A weight that two calls share stays one.
         self._derived: dict[Hashable, tuple[Sequence[Tensor], object]] = {}

@@ -109,10 +109,10 @@ def dim_text(dim: Polynomial) -> str | None:
 
 
 class Symbols:
-    """Makes the symbols of one analysis."""
+    """Makes the symbols of one analysis. With `as_intended`, its facts need not hold for empty tensors."""
 
-    def __init__(self) -> None:
-        self.count = 0
+    def __init__(self, *, as_intended: bool = False) -> None:
+        self.count, self.as_intended = 0, as_intended
         self._derived: dict[Hashable, Dim] = {}
         # For a size, those that leave it unchanged when it is broadcast with them.
         self._absorbs: dict[Dim, frozenset[Dim]] = {}

@@ -54,8 +54,9 @@ def infer_model(model: ir.Model) -> "Inference":
 class Inference:
     """Holds the facts of the values visited so far. Nodes must be visited in an order in which they run."""
 
-    def __init__(self, model: ir.Model, *, trusts_axis_names: bool = False) -> None:
-        self.symbols = Symbols()
+    def __init__(self, model: ir.Model, *, as_intended: bool = False) -> None:
+        """With `as_intended`, facts hold if axes of one name are equal, and nothing empty is reshaped."""
+        self.symbols = Symbols(as_intended=as_intended)
         # The nodes that are written for another opset than their graph's, while a pass is at work.
         self.written_for: dict[ir.Node, int] = {}
         self._assumed: set[ir.Value] = set()
@@ -66,7 +67,7 @@ class Inference:
         # In a function's body, the facts of the attributes that its Constants refer to.
         self._attributes: dict[str, Fact] | None = None
         self._understood: dict[ir.Node, bool] = {}
-        self._enter_main(model.graph, is_tied=trusts_axis_names or names_tie_axes(model))
+        self._enter_main(model.graph, is_tied=as_intended or names_tie_axes(model))
 
     def fact(self, value: ir.Value) -> Fact:
         if (fact := self._facts.get(value)) is None:

@@ -90,7 +90,8 @@ def _reshape(op: Operation) -> Fact:
             return entry
         if not at_least(entry, 0):  # It may turn out to be -1.
             return op.symbols.fresh()
-        if not copies or (source is not None and source[axis : axis + 1] in ((), (entry,))):
+        is_literal = not copies or (op.symbols.as_intended and entry != 0)
+        if is_literal or (source is not None and source[axis : axis + 1] in ((), (entry,))):
             return entry
         if source is None:
             return op.symbols.fresh()
@@ -105,7 +106,7 @@ def _reshape(op: Operation) -> Fact:
         rest = [*dims[:axis], *dims[axis + 1 :]]
         # The count of elements settles one size, unless the others may multiply to zero.
         if source is not None and (dims[axis] == -1 or all(at_least(dim, 1) for dim in rest)):
-            dims[axis] = _remaining(op, source, rest, may_be_empty=not copies)
+            dims[axis] = _remaining(op, source, rest, may_be_empty=not (copies or op.symbols.as_intended))
         elif dims[axis] == -1:
             dims[axis] = op.symbols.fresh()
     old, new = as_ints(source), as_ints(dims)

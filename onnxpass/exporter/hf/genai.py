@@ -10,7 +10,9 @@ import onnx_ir as ir
 from onnxpass.analysis.flow import Flow
 from onnxpass.analysis.shapes.facts import known
 from onnxpass.errors import InputError
+from onnxpass.exporter.hf.inputs import BATCH
 from onnxpass.exporter.hf.loading import Source
+from onnxpass.exporter.hf.parts import Plan
 from onnxpass.pipeline.runner import Pipeline
 
 _LENGTH_WITHOUT_A_LIMIT = 4096
@@ -25,6 +27,11 @@ def is_wanted(pipeline: Pipeline, source: Source) -> bool:
     return is_target
 
 
+def restrict_trials(plan: Plan) -> None:
+    """genai gives several new tokens after a past only to a batch of one, and never pads on the left."""
+    plan.trials = [{**sizes, BATCH: 1} for sizes in plan.trials]
+
+
 def config_file(
     source: Source, models: Mapping[str, ir.Model], output: Path, notes: list[str]
 ) -> dict[Path, bytes]:
@@ -37,7 +44,7 @@ def config_file(
     if not shares_buffer:
         notes.append(
             "the cache is not GroupQueryAttention's alone, so genai copies all of it at each step, "
-            "and decoding slows down as the text grows"
+            "and decoding slows down as the text grows; a sliding window then counts a batch's padding too"
         )
 
     def token(kind: str) -> Any:

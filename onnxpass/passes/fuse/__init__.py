@@ -101,7 +101,7 @@ class Fuse(Pass, built_in=True):
         return Result(model, is_optimized or bool(report.fused), report)
 
     def _fuse(self, model: ir.Model, limit: int | None) -> "_Sweep":
-        with analyzed(model, trusts_axis_names=True) as rewriter:
+        with analyzed(model, as_intended=True) as rewriter:
             sweep = _Sweep(rewriter, consumer_named(goal_of(model).target), limit)
             for kind in get_args(Kind):
                 if kind in self.kinds:
@@ -140,6 +140,7 @@ class _Sweep:
                     self._try(kind, node, fusion)
         if self._grouped and self._has_grouped:
             self._grouped.read_past_length_from_mask()
+            self.notes.append("the model now takes only what genai gives it, such as padding on the right")
 
     def _anchors(self, kind: str) -> Iterator[ir.Node]:
         op_types = {"gelu": ("Erf", "Tanh"), "rotary": ("Add", "Sub"), "attention": ("Softmax",)}
@@ -198,7 +199,6 @@ class _Sweep:
                     needed <= (self._limit or needed),
                     f"it needs opset {needed}, and the model stays at {self._limit}",
                 )
-                insist(kind not in self._consumer.lacks, f"{self._consumer.name} does not take the fused op")
                 return fusion()
             except UnknownError as error:
                 self.skipped[Skipped(kind, place, _reason(error))] += rewriter.count_calls()

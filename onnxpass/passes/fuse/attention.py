@@ -150,6 +150,9 @@ def emit_attention(
 ) -> bool:
     dtype = float_type(rewriter, operands.q.value)
     _insist_on_a_kernel(rewriter, operands, goal_of(rewriter.model).precision or dtype, consumer)
+    insist(
+        consumer.attention_takes_softcap or attention.softcap is None, f"{consumer.name} takes no soft cap"
+    )
     mask = _mask(rewriter, attention, operands, invariants, dtype)
     if not consumer.attention_takes_cache or feeds_back(operands, attention, [mask] if mask else []):
         operands = operands.without_cache(rewriter)

@@ -103,8 +103,7 @@ class Invariants:
         operands = [self.lift(operand, steps - 1) for operand in operands_of(node)]
         is_unary = sum(not isinstance(operand, Literal) for operand in operands) == 1
         is_local = self._rewriter.function is not None or role_of(node) is not None
-        fits = self._rewriter.inference.opset_of(node, self._rewriter.opset) >= 13 or node.op_type != "Slice"
-        return apply(node.op_type, *operands, **node.attributes) if is_unary and is_local and fits else value
+        return apply(node.op_type, *operands, **node.attributes) if is_unary and is_local else value
 
     def build(self, term: Term, name: str = "shared") -> ir.Value:
         """`name` is that of the function's new input, if it needs one."""

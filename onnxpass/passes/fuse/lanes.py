@@ -90,6 +90,7 @@ class Formulas:
         self, value: ir.Value, rank: int, sums: int = 1, products: int = 1, steps: int = _MOST_STEPS
     ) -> Lanes:
         """On each path it looks into this many sums, and below those, this many products."""
+        require(value not in self.lanes or self.lanes[value].ndim == rank)  # Its atoms count within one tail.
         try:
             require(steps)
             lanes = self._look_into(value, rank, sums, products, steps - 1)

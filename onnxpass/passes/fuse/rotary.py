@@ -7,6 +7,7 @@
 show that they hold the same numbers, as after `Cos(Concat(angles, angles))` outside the function.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -14,6 +15,7 @@ import onnx_ir as ir
 
 from onnxpass.analysis.consumers import Consumer
 from onnxpass.analysis.ops import VIEWS
+from onnxpass.analysis.shapes.dims import Dims
 from onnxpass.analysis.shapes.facts import UnknownError, known, require
 from onnxpass.passes.fuse.heads import SWAP, View, merged, split
 from onnxpass.passes.fuse.invariants import Invariants, Literal, Term, apply, sizes
@@ -23,6 +25,7 @@ from onnxpass.passes.fuse.matching import (
     float_type,
     insist,
     only_reader,
+    operands_of,
     shape_of,
 )
 from onnxpass.rewrite.rewriter import Rewriter
@@ -34,6 +37,8 @@ class Table(NamedTuple):
     """The lanes of a value that hold the cosines or the sines, one for each pair."""
 
     value: ir.Value
+    lead: Dims
+    tail: tuple[int, ...]
     lanes: tuple[int, ...]
     is_negated: bool
 
@@ -52,7 +57,11 @@ def mixes_lanes(rewriter: Rewriter, node: ir.Node) -> bool:
     try:
         lane = Formulas(rewriter).of(node.outputs[0], 1).flat[0]
     except UnknownError:
-        return False
+        lane = ()
+    factors = (factor for value in operands_of(node) for factor in known(value.producer()).inputs)
+    joins = filter(None, (rewriter.made_by(factor, "Concat") for factor in factors))
+    if any(rewriter.made_by(join.inputs[0], "Neg") for join in joins):
+        return True  # The usual spelling, even if a size is unknown.
     if [len(atoms) for _, atoms in lane] != [2, 2]:
         return False
     return any(a[0] is b[0] and a[1] != b[1] for a in lane[0][1] for b in lane[1][1])
@@ -65,7 +74,7 @@ def fuse_rotary(rewriter: Rewriter, seed: ir.Node, invariants: Invariants, consu
         join := only_reader(rewriter, results[-1].outputs[0], "Concat", *VIEWS)
     ):
         results.append(join)
-    reason = "its lanes do not rotate in pairs"
+    reason = "its lanes are not known to rotate in pairs"
     for last in reversed(results):
         try:
             rotation = _match(rewriter, last.outputs[0])
@@ -88,7 +97,7 @@ def _match(rewriter: Rewriter, result: ir.Value) -> Rotation:
                     factors = list(_factors(lanes, atoms, is_interleaved))
                 except UnknownError:
                     continue
-                cos, sin = _tables(rewriter, factors)
+                cos, sin = _tables(rewriter, formulas, factors)
                 return Rotation(x, cos, sin, is_interleaved)
     raise UnknownError
 
@@ -110,23 +119,21 @@ def _factors(lanes: Lanes, x: Sequence[Atom], is_interleaved: bool) -> Iterator[
         yield [factor(a, a, 1), factor(b, b, 1), factor(a, b, -1), factor(b, a, 1)]
 
 
-def _tables(rewriter: Rewriter, factors: Sequence[Sequence[tuple[int, Atom]]]) -> Iterator[Table]:
+def _tables(
+    rewriter: Rewriter, formulas: Formulas, factors: Sequence[Sequence[tuple[int, Atom]]]
+) -> Iterator[Table]:
     for first in (0, 2):
         pairs = [row[first : first + 2] for row in factors]
         kinds = {(sign, atom[0]) for pair in pairs for sign, atom in pair}
         insist(len(kinds) == 1, "its signs or tables differ from lane to lane")
         ((sign, value),) = kinds
         lanes = [(a[1][1], b[1][1]) for a, b in pairs]
-        require(max(map(max, lanes)) < known(_width(rewriter, value)))
+        shape, tail = shape_of(rewriter, value), formulas.lanes[value].shape
+        require(len(shape) >= len(tail))
         if any(a != b for a, b in lanes):
-            labels = lane_labels(rewriter, value)
+            labels = lane_labels(rewriter, value, len(tail)).ravel()
             insist(all(labels[a] == labels[b] for a, b in lanes), "a pair may turn by two different angles")
-        yield Table(value, tuple(a for a, _ in lanes), sign < 0)
-
-
-def _width(rewriter: Rewriter, value: ir.Value) -> int | None:
-    shape = shape_of(rewriter, value)
-    return shape[-1] if shape and isinstance(shape[-1], int) else None
+        yield Table(value, shape[: len(shape) - len(tail)], tail, tuple(a for a, _ in lanes), sign < 0)
 
 
 def _emit(rewriter: Rewriter, rotation: Rotation, invariants: Invariants, consumer: Consumer) -> ir.Value:
@@ -136,7 +143,7 @@ def _emit(rewriter: Rewriter, rotation: Rotation, invariants: Invariants, consum
     insist(len(shape) in (3, 4), f"it has {len(shape)} axes")
     insist(isinstance(shape[-1], int) and shape[-1] % 2 == 0, "its heads have an odd size")
     lead = (1, *shape)[-4:-1]
-    table_leads = [((1,) * 4 + shape_of(rewriter, table.value))[-4:-1] for table in tables]
+    table_leads = [(1, 1, 1, *table.lead)[-3:] for table in tables]
     insist(
         all(own == 1 or size != 1 for t in table_leads for own, size in zip(t, lead, strict=True)),
         "a table is larger than x",
@@ -146,7 +153,7 @@ def _emit(rewriter: Rewriter, rotation: Rotation, invariants: Invariants, consum
     head_axis, position_axis = (1, 2) if head_axes[0] == 1 else (2, 1)
 
     def prepared(table: Table, table_lead: Sequence[object], name: str) -> ir.Value:
-        term = _half_table(rewriter, invariants, table, head_axis)
+        term = _half_table(invariants, table, head_axis)
         wanted = [
             1 if table_lead[axis] == lead[axis] else invariants.size(x, axis - 4)
             for axis in (0, position_axis)
@@ -171,16 +178,18 @@ def _emit(rewriter: Rewriter, rotation: Rotation, invariants: Invariants, consum
     return y if len(shape) == 4 else rewriter.op("Squeeze", y, rewriter.constant([0]))
 
 
-def _half_table(rewriter: Rewriter, invariants: Invariants, table: Table, head_axis: int) -> Term:
+def _half_table(invariants: Invariants, table: Table, head_axis: int) -> Term:
     """As `[batch, positions, pairs]`, where the first two may still be 1."""
-    term, rank, lanes = invariants.lift(table.value), len(shape_of(rewriter, table.value)), table.lanes
+    term, rank, lanes = invariants.lift(table.value), len(table.lead) + 1, table.lanes
     insist(rank <= 4, "a table has more axes than x")
+    if len(table.tail) != 1:
+        term = apply("Reshape", term, sizes(*[0] * len(table.lead), math.prod(table.tail)))
     if rank < 4:
         term = apply("Unsqueeze", term, Literal(tuple(range(4 - rank))))
     term = apply("Squeeze", term, Literal((head_axis,)))
     step = lanes[1] - lanes[0] if lanes[1:] else 1
     if step <= 0 or lanes != tuple(range(lanes[0], lanes[-1] + 1, step)):
         term = apply("Gather", term, Literal(lanes), axis=2)
-    elif len(lanes) != _width(rewriter, table.value):
+    elif len(lanes) != math.prod(table.tail):
         term = apply("Slice", term, *(Literal((bound,)) for bound in (lanes[0], lanes[-1] + 1, 2, step)))
     return apply("Neg", term) if table.is_negated else term

@@ -100,6 +100,7 @@ def read_attention(rewriter: Rewriter, softmax: ir.Node, invariants: Invariants)
     first, path = known(found)
     last, weights, after = _on_to_product(rewriter, softmax.outputs[0])
     inside = {softmax, last, *(node for node, _ in (*path, *after))}
+    insist(all(node.inputs.count(value) == 1 for node, value in path), "its scores are read elsewhere too")
     for value in (*(value for _, value in (*path, *after)), operands_of(softmax)[0], weights):
         strangers = {node.op_type for node, _ in uses_of(value) if node not in inside} - {
             "IsNaN",
@@ -114,11 +115,9 @@ def read_attention(rewriter: Rewriter, softmax: ir.Node, invariants: Invariants)
     )
     insist(len({len(view.perm) for view in (q, k, v)}) == 1, "its queries, keys and values differ in rank")
     insist(len(q.perm) <= 4, f"its products have {len(q.perm)} axes")
-    insist(
-        shape_of(rewriter, weights)[:-2] == shape_of(rewriter, first.outputs[0])[:-2]
-        or not any(node.op_type in VIEWS for node, _ in (*path, *after)),
-        "its two products group the heads differently",
-    )
+    is_regrouped = any(node.op_type in VIEWS for node, _ in (*path, *after))
+    before, later = (shape_of(rewriter, value) for value in (first.outputs[0], weights))
+    insist(not is_regrouped or before[1:-2] == later[1:-2], "its two products group the heads differently")
     insist(
         len({float_type(rewriter, view.value) for view in (q, k, v)}) == 1, "its two products differ in type"
     )

@@ -2,22 +2,27 @@
 
 import collections
 import functools
+import itertools
+from collections.abc import Sequence
 
 import onnx_ir as ir
 
 from onnxpass.analysis.graphs import all_nodes
+from onnxpass.analysis.scopes import scope_of, set_scope
 from onnxpass.analysis.shapes.dims import as_ints
 from onnxpass.analysis.shapes.facts import UnknownError, known, require
 from onnxpass.passes.fuse.causality import MASK, POSITIONS, depends_on_positions_alone
 from onnxpass.passes.fuse.grouped_query import OP
 from onnxpass.passes.fuse.invariants import Invariants, Literal, Size, apply, sizes
-from onnxpass.passes.fuse.matching import either_way, operands_of, shape_of
+from onnxpass.passes.fuse.matching import either_way, operands_of, readers, shape_of
 from onnxpass.rewrite.driver import Rule, analyzed, attempt
 from onnxpass.rewrite.rewriter import Rewriter
-from onnxpass.rewrite.values import has_one_reader
+from onnxpass.rewrite.values import has_one_reader, uses_of
 from onnxpass.tensors.layouts import concatenated
 
 _ROTATED_SIZE_STEP = 16
+_MOST_PACKED = 3
+_SKIP_NORM = "com.microsoft.SkipSimplifiedLayerNormalization"
 
 
 def keep_skip_apart(rewriter: Rewriter, norm: ir.Node) -> bool:
@@ -56,31 +61,68 @@ def take_in_rotary(rewriter: Rewriter, attention: ir.Node, invariants: Invariant
     return rewriter.change(attention, attention.op_type, operands, {**attention.attributes, **settings})
 
 
-def pack_projections(rewriter: Rewriter, attention: ir.Node) -> bool:
-    """One product for queries, keys and values, which GroupQueryAttention takes side by side."""
+def join_skip(rewriter: Rewriter, norm: ir.Node) -> bool:
+    """One op fewer for each token that is decoded."""
+    addition, op = known(rewriter.made_by(norm.inputs[0], "Add")), rewriter.operation(norm)
+    require(all(shape_of(rewriter, value) == op.shape() for value in operands_of(addition)))
+    require(len(op.shape()) == 3 and op.shape(1) == op.shape()[2:] and op.dtype(0) == op.dtype(1))
+    require(op.axis(-1) == 2 and addition.graph is norm.graph and op.dtype() == ir.DataType.FLOAT)
+    rewriter.constants(known(norm.inputs[1]))  # A computed weight might read the sum.
+    epsilon = rewriter.attribute_per_call(rewriter.settings(norm, "epsilon", 1e-5), "epsilon")
+    omitted = [ir.Value(name=""), ir.Value(name="")]
+    outputs: list[str | ir.Value] = [str(norm.outputs[0].name), *omitted, str(addition.outputs[0].name)]
+    joined = rewriter.node(_SKIP_NORM, *addition.inputs, norm.inputs[1], epsilon=epsilon, outputs=outputs)
+    rewriter.replace(norm, joined.outputs[0])
+    return not rewriter.pruner.is_alive(addition.outputs[0]) or rewriter.replace(addition, joined.outputs[3])
+
+
+def pack_for_attention(rewriter: Rewriter, attention: ir.Node) -> bool:
+    """GroupQueryAttention takes queries, keys and values side by side."""
     parts = [known(value) for value in attention.inputs[:3]]
     split = rewriter.made_by(parts[0], "Split")
     if split is not None and list(split.outputs) == parts and rewriter.operation(split).axis(0) == 2:
         packed = operands_of(split)[0]
     else:
-        products, biases = zip(*(_projection(rewriter, part) for part in parts), strict=True)
-        require(
-            len({product.inputs[0] for product in products}) == 1 and len({not bias for bias in biases}) == 1
-        )
-        with rewriter.at(products[0]):
-            weights = _joined(rewriter, [product.inputs[1] for product in products], axis=1)
-            packed = rewriter.op("MatMul", products[0].inputs[0], weights)
-            packed = (
-                rewriter.op("Add", packed, _joined(rewriter, list(biases), axis=0)) if biases[0] else packed
-            )
+        require(all(map(has_one_reader, parts)))
+        packed = _packed(rewriter, parts)
     return rewriter.change(attention, attention.op_type, [packed, None, None, *attention.inputs[3:]])
+
+
+def pack_siblings(rewriter: Rewriter, product: ir.Node) -> bool:
+    """One product and a Split for the few projections of one value, such as a gated MLP's two."""
+    x = known(product.inputs[0])
+    require(len(uses_of(x)) <= 2 * _MOST_PACKED)
+    parts = [node.outputs[0] for node in readers(rewriter, x, "MatMul") if node.inputs[0] is x]
+    require(1 < len(parts) <= _MOST_PACKED and not any(part.is_graph_output() for part in parts))
+    widths = rewriter.constant(known(as_ints(shape_of(rewriter, part)[-1] for part in parts)))
+    packed = _packed(rewriter, parts)
+    split = rewriter.after(known(packed.producer())).node(
+        "Split", packed, widths, axis=-1, outputs=len(parts)
+    )
+    return all(
+        rewriter.replace(known(old.producer()), new) for old, new in zip(parts, split.outputs, strict=True)
+    )
+
+
+def _packed(rewriter: Rewriter, parts: Sequence[ir.Value]) -> ir.Value:
+    """The projections side by side, in the module that holds them all."""
+    products, biases = zip(*(_projection(rewriter, part) for part in parts), strict=True)
+    require(len({product.inputs[0] for product in products}) == 1 and len({not bias for bias in biases}) == 1)
+    weights = _joined(rewriter, [product.inputs[1] for product in products], axis=1)
+    made = [rewriter.op("MatMul", products[0].inputs[0], weights)]
+    made += [rewriter.op("Add", made[0], _joined(rewriter, list(biases), axis=0))] if biases[0] else []
+    levels = zip(*map(scope_of, products), strict=False)
+    shared = tuple(level[0] for level in itertools.takewhile(lambda level: len(set(level)) == 1, levels))
+    for value in made:
+        set_scope(known(value.producer()), shared)
+    return made[-1]
 
 
 def _projection(rewriter: Rewriter, value: ir.Value) -> tuple[ir.Node, ir.Value | None]:
     addition = rewriter.made_by(value, "Add")
     for result, bias in either_way(addition) if addition else [(value, None)]:
         product = rewriter.made_by(result, "MatMul")
-        if product is not None and has_one_reader(result) and has_one_reader(value):
+        if product is not None and (bias is None or has_one_reader(result)):
             require(bias is None or shape_of(rewriter, bias) == shape_of(rewriter, result)[-1:])
             return product, bias
     raise UnknownError
@@ -99,20 +141,30 @@ def _joined(rewriter: Rewriter, values: list[ir.Value], axis: int) -> ir.Value:
 def tune(model: ir.Model) -> dict[str, int]:
     """How often each change was made."""
     counts = collections.Counter[str]()
-    with analyzed(model, trusts_axis_names=True) as rewriter:
+    with analyzed(model, as_intended=True) as rewriter:
         invariants = Invariants(rewriter)
-        changes: dict[str, tuple[str, Rule]] = {
-            "skip-kept-apart": ("LayerNormalization", keep_skip_apart),
-            "rotary-in-attention": (OP, functools.partial(take_in_rotary, invariants=invariants)),
-            "packed-projections": (OP, pack_projections),
-        }
-        for name, (op, change) in changes.items():
-            for node in [
-                node for node in all_nodes(model) if f"{node.domain}.{node.op_type}".lstrip(".") == op
-            ]:
+        changes: list[tuple[str, str, Rule]] = [("skip-kept-apart", "LayerNormalization", keep_skip_apart)]
+        # These save calls of kernels, which counts only for one token at a time.
+        if any(
+            _op(node) == OP or (_op(node) == "Attention" and node.inputs[4:]) for node in all_nodes(model)
+        ):
+            changes += [
+                ("rotary-in-attention", OP, functools.partial(take_in_rotary, invariants=invariants)),
+                ("packed-projections", OP, pack_for_attention),
+                ("packed-projections", "MatMul", pack_siblings),
+                ("skip-norm", "RMSNormalization", join_skip),
+            ]
+        for name, op, change in changes:
+            for node in (
+                n for n in list(all_nodes(model)) if _op(n) == op and n not in rewriter.pruner.removed
+            ):
                 with rewriter.at(node):
                     if (node.domain or rewriter.understands(node)) and attempt(
                         rewriter, functools.partial(change, rewriter, node)
                     ):
                         counts[name] += rewriter.count_calls()
     return counts
+
+
+def _op(node: ir.Node) -> str:
+    return f"{node.domain}.{node.op_type}".lstrip(".")

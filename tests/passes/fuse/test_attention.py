@@ -1,0 +1,188 @@
+import random
+
+import numpy as np
+import pytest
+
+import onnxpass
+from tests.passes.fuse.fusing import LOWEST, fused, reasons
+from tests.passes.optimizing import floats, ops, parse
+from tests.support import LLAMA_FEEDS, RAW_LLAMA, results
+
+NUMBERS = {
+    "zero": 0,
+    "half": 0.5,
+    "three": 3,
+    "minus": -0.5,
+    "lowest": LOWEST,
+    "never": -np.inf,
+    "low": -1e9,
+    "high": -3,
+}
+CONSTANTS = {name: np.float32(number) for name, number in NUMBERS.items()}
+CONSTANTS |= {
+    "by_head": abs(floats(4, 1, 1)),
+    "i2": np.int64([2]),
+    "last": np.int64([-1]),
+    "i0": np.int64([0]),
+}
+CONSTANTS |= {"groups": np.int64([1, 1, 2, 1, 1]), "heads": np.int64([0, 4, -1, 8])}
+INPUTS = "float[B,4,S,8] q, float[B,4,T,8] k, float[B,4,T,8] v, "
+INPUTS += "bool[B,1,S,T] mask, bool[B,1,1,T] pad, float[4,S,T] bias"
+PRODUCT = "t = Transpose<perm=[0,1,3,2]>(k) s0 = MatMul(q, t)"
+FINISH = "p = Softmax(s) y = MatMul(p, v)"
+GUARDED = "w = Softmax(s) nan = IsNaN(w) p = Where(nan, zero, w) y = MatMul(p, v)"
+# Each takes the scores `{a}` and gives `{b}`.
+SCALES = ["{b} = Mul(half, {a})", "{b} = Div({a}, three)", "{b} = Mul({a}, by_head)", "{b} = Mul({a}, minus)"]
+CAP = "{b}1 = Div({a}, three) {b}2 = Tanh({b}1) {b} = Mul({b}2, three)"
+MASKS = [
+    "{b} = Add({a}, bias)",
+    "{b} = Sub({a}, bias)",
+    "{b}1 = Where(mask, zero, lowest) {b} = Add({b}1, {a})",
+    "{b}1 = Where(pad, zero, lowest) {b} = Add({a}, {b}1)",
+    "{b} = Where(mask, {a}, lowest)",
+    "{b}1 = Not(pad) {b} = Where({b}1, never, {a})",
+    "{b} = Max({a}, lowest)",
+    "{b} = Mul({a}, half)",
+]
+
+
+def model(nodes, inputs=INPUTS, outputs="float[B,4,S,8] y", *functions, opset=21):
+    return parse(f"({inputs}) => ({outputs}) {{ {nodes} }}", *functions, opset=opset, **CONSTANTS)
+
+
+def chained(steps):
+    names = [*(f"s{index}_" if index else "s0" for index in range(len(steps))), "s"]
+    return " ".join(step.format(a=a, b=b) for step, a, b in zip(steps, names, names[1:], strict=False))
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_any_order_of_scales_and_masks_keeps_even_the_wholly_hidden_rows(seed):
+    draw = random.Random(seed)
+    steps = [
+        *draw.sample(SCALES, draw.randint(1, 2)),
+        *[CAP] * draw.randint(0, 1),
+        *draw.sample(MASKS, draw.randint(0, 3)),
+    ]
+    attention = model(f"{PRODUCT} {chained(steps)} {GUARDED}")
+    assert fused(attention).fused == {"attention": 1}, steps
+    assert not ops(attention).keys() & {"Softmax", "MatMul", "IsNaN", "Tanh"}
+
+
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        f"{PRODUCT} s = Where(mask, s0, low) {FINISH}",
+        f"{PRODUCT} m = ReduceMax(s0, last) s = Sub(s0, m) {FINISH}",
+        f"a = Mul(q, half) t = Transpose<perm=[0,1,3,2]>(k) b = Div(t, three) s = MatMul(a, b) {FINISH}",
+        's = Einsum<equation="bhqd,bhkd->bhqk">(q, k) p = Softmax(s) '
+        'y = Einsum<equation="...kd,...qk->...qd">(v, p)',
+        f"{PRODUCT} w = Softmax(s0) r = ReduceMax(mask, last) p = Where(r, w, zero) y = MatMul(p, v)",
+    ],
+)
+def test_other_spellings(nodes):
+    assert fused(model(nodes)).fused == {"attention": 1}
+
+
+@pytest.mark.parametrize(
+    ("nodes", "reason"),
+    [
+        (f"{PRODUCT} p = Softmax<axis=2>(s0) y = MatMul(p, v)", "not over the keys"),
+        (f"{PRODUCT} s = Where(mask, s0, high) {FINISH}", "too high"),
+        (f"{PRODUCT} a = Where(mask, s0, low) s = Add(a, bias) {FINISH}", "may not hide"),
+        (f"{PRODUCT} a = Add(s0, bias) s = Tanh(a) {FINISH}", "soft cap"),
+        (f"{PRODUCT} s = Mul(s0, bias) {FINISH}", "each row"),
+        (f"{PRODUCT} s = Max(s0, high) {FINISH}", "clamped"),
+        (f"{PRODUCT} s = Add(s0, s0) {FINISH}", "elsewhere"),
+        (f"{PRODUCT} a = Mul(s0, half) s = Add(s0, a) {FINISH}", "elsewhere"),
+        (f"{PRODUCT} w = Softmax(s0) p = Where(mask, w, zero) y = MatMul(p, v)", "masked again"),
+    ],
+)
+def test_a_near_miss_is_left_and_explained(nodes, reason):
+    report = fused(model(nodes))
+    assert not report.fused
+    assert reason in reasons(report)
+
+
+@pytest.mark.parametrize(
+    ("q", "k"), [("B,4", "1,4"), ("1,4", "B,4"), ("B,4", "C,1"), ("B,1", "B,4"), ("B", "B"), ("B", "1")]
+)
+def test_what_matmul_broadcast_still_runs(q, k):
+    swap = "0,1,3,2" if "," in q else "0,2,1"
+    nodes = f"t = Transpose<perm=[{swap}]>(k) s = MatMul(q, t) {FINISH}"
+    result = "float[A,H,S,6] y" if "," in q else "float[A,S,6] y"
+    attention = model(nodes, f"float[{q},S,8] q, float[{k},T,8] k, float[{k},T,6] v", result)
+    trials = [{"B": b, "C": c, "S": 2, "T": 3} for b, c in ((2, 1), (1, 2), (2, 2))]
+    assert fused(attention, *trials).fused == {"attention": 1}
+
+
+def test_heads_that_were_folded_into_the_batch():
+    nodes = """shape = Shape(q) b = Shape<end=1>(q) n = Shape<start=2, end=3>(q) m = Shape<start=2, end=3>(k)
+        four = Constant<value_ints=[4]>() eight = Constant<value_ints=[8]>() rows = Mul(b, four)
+        qs = Concat<axis=0>(rows, n, eight) ks = Concat<axis=0>(rows, last, eight)
+        ss = Concat<axis=0>(b, four, n, m)
+        fs = Concat<axis=0>(rows, n, m) q3 = Reshape(q, qs) k3 = Reshape(k, ks) v3 = Reshape(v, ks)
+        t = Transpose<perm=[0,2,1]>(k3) s0 = MatMul(q3, t) s1 = Reshape(s0, ss) s2 = Where(pad, s1, lowest)
+        s = Reshape(s2, fs) p = Softmax(s) o = MatMul(p, v3) y = Reshape(o, shape)"""
+    assert fused(model(nodes)).fused == {"attention": 1}
+
+
+def test_a_mask_for_each_window():
+    nodes = f"""{PRODUCT} five = Constant<value_ints=[-1,2,4,3,3]>() four = Constant<value_ints=[-1,4,3,3]>()
+        a = Reshape(s0, five) b = Add(a, shift) s = Reshape(b, four) {FINISH}"""
+    inputs = ", ".join(f"float[B,4,3,8] {name}" for name in "qkv") + ", float[1,2,1,3,3] shift"
+    assert fused(model(nodes, inputs, "float[B,4,3,8] y"), {"B": 2}, {"B": 6}).fused == {"attention": 1}
+
+
+def test_grouped_heads_and_the_cache_go_into_the_op():
+    inputs = "float[B,4,S,8] q, float[B,2,S,8] k0, float[B,2,S,8] v0, float[B,2,P,8] kp, float[B,2,P,8] vp"
+    nodes = " ".join(
+        f"""{n}1 = Concat<axis=2>({n}p, {n}0) {n}2 = Unsqueeze({n}1, i2) {n}3 = Expand({n}2, groups)
+        {n} = Reshape({n}3, heads)"""
+        for n in "kv"
+    )
+    outputs = "float[B,4,S,8] y, float[B,2,L,8] k1, float[B,2,L,8] v1"
+    fused(attention := model(f"{nodes} {PRODUCT} s = Mul(s0, half) {FINISH}", inputs, outputs))
+    assert ops(attention) == {"Attention": 1}
+
+
+def test_heads_that_take_turns_are_not_groups():
+    inputs = "float[B,4,S,8] q, float[B,2,T,8] k0, float[B,2,T,8] v0"
+    nodes = "i1 = Constant<value_ints=[1]>() turns = Constant<value_ints=[1,2,1,1,1]>() " + " ".join(
+        f"{n}2 = Unsqueeze({n}0, i1) {n}3 = Expand({n}2, turns) {n} = Reshape({n}3, heads)" for n in "kv"
+    )
+    fused(attention := model(f"{nodes} {PRODUCT} s = Mul(s0, half) {FINISH}", inputs))
+    assert (ops(attention)["Attention"], ops(attention)["Expand"]) == (1, 2)
+
+
+def test_calls_keep_their_scales_and_share_the_mask():
+    body = f"""Layer <scale> (q, k, v, pad) => (y) {{ c = Constant<value_float: float = @scale>() {PRODUCT}
+        zero = Constant<value_float=0.0>() low = Constant<value_float=-3.4028235e38>()
+        m = Where(pad, zero, low) a = Mul(s0, c) s = Add(a, m) {FINISH} }}"""
+    calls = "h = local.Layer<scale=0.5>(q, k, v, pad) y = local.Layer<scale=0.25>(h, k, v, pad)"
+    layers = model(calls, INPUTS, "float[B,4,S,8] y", body)
+    assert fused(layers).fused == {"attention": 2}
+    assert [node.op_type for function in layers.functions.values() for node in function] == ["Attention"]
+    assert (ops(layers)["Where"], ops(layers)["Expand"]) == (1, 1)
+
+
+def test_in_a_branch_of_an_old_opset():
+    branch = f"{PRODUCT} s = Where(pad, s0, lowest) p = Softmax<axis=3>(s) z = MatMul(p, v)"
+    nodes = f"""total = ReduceSum<keepdims=0>(q) is = Less(total, three) y = If(is)
+        <then_branch = a () => (float[B,4,S,8] z) {{ {branch} }},
+         else_branch = b () => (float[B,4,S,8] n) {{ n = Neg(q) }}>"""
+    assert fused(model(nodes, opset=11)).fused == {"attention": 1}
+
+
+@pytest.mark.parametrize(
+    "text", ["fuse,to-functions{DecoderLayer}", "to-functions{[DecoderLayer,Attention]},fuse"]
+)
+def test_a_raw_export_keeps_its_bodies_shared(text):
+    llama = onnxpass.Pipeline(text)(onnxpass.load(RAW_LLAMA)).model
+    padded = LLAMA_FEEDS | {"attention_mask": np.int64([[1] * 7, [0] * 3 + [1] * 4])}
+    np.testing.assert_allclose(results(llama, padded)[0], results(RAW_LLAMA, padded)[0], atol=1e-5)
+    assert [ops(llama)[op] for op in ("Attention", "RotaryEmbedding", "Softmax", "ReduceMean")] == [
+        1,
+        2,
+        0,
+        0,
+    ]

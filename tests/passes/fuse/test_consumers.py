@@ -1,0 +1,121 @@
+"""Each consumer judges what `fuse` makes for it."""
+
+import numpy as np
+import onnxruntime
+import pytest
+
+import onnxpass
+from tests.passes.fuse.fusing import LOWEST, feeds_for, fused, reasons
+from tests.passes.optimizing import as_bytes, floats, ops, parse, session
+from tests.support import LLAMA, LLAMA_FEEDS, results
+
+SIZES = {"B": 2, "S": 3, "P": 2, "T": 5}
+
+
+def decoder(size=16):
+    """One layer with a cache, whose mask hides a row wholly."""
+    heads = " ".join(
+        f"{n}0 = MatMul(x, w{n}) {n}1 = Reshape({n}0, heads) {n} = Transpose<perm=[0,2,1,3]>({n}1)"
+        for n in "qkv"
+    )
+    nodes = f"""{heads} keys = Concat<axis=2>(kp, k) values = Concat<axis=2>(vp, v)
+        t = Transpose<perm=[0,1,3,2]>(keys) s0 = MatMul(q, t) m = Where(mask, zero, lowest) s = Add(s0, m)
+        p = Softmax(s) o = MatMul(p, values) o1 = Transpose<perm=[0,2,1,3]>(o) o2 = Reshape(o1, flat)
+        h = Add(x, o2) y = RMSNormalization(h, gain)"""
+    width = 2 * size
+    inputs = f"float[B,S,{width}] x, float[B,2,P,{size}] kp, float[B,2,P,{size}] vp, bool[B,1,S,T] mask"
+    outputs = f"float[B,S,{width}] y, float[B,2,T,{size}] keys, float[B,2,T,{size}] values"
+    weights = {f"w{n}": floats(width, width + i)[:, :width] / 6 for i, n in enumerate("qkv")}
+    numbers = {
+        "zero": np.float32(0),
+        "lowest": LOWEST,
+        "heads": np.int64([0, 0, 2, size]),
+        "flat": np.int64([0, 0, -1]),
+    }
+    return parse(
+        f"({inputs}) => ({outputs}) {{ {nodes} }}", opset=23, gain=floats(width), **weights, **numbers
+    )
+
+
+def test_onnxruntime_gets_fewer_kernels_for_decoding():
+    report = fused(model := decoder(), SIZES, text="fuse,target{onnxruntime}")
+    assert report.fused == {"attention": 1, "packed-projections": 1, "skip-norm": 1}
+    assert ops(model)["MatMul"] == 1
+
+
+def test_onnxruntime_does_not_join_the_skip_to_a_layer_norm(tmp_path):
+    nodes = "s = Add(x, h) y = LayerNormalization(s, gain, gain)"
+    model = parse(f"(float[B,S,8] x, float[B,S,8] h) => (float[B,S,8] y) {{ {nodes} }}", gain=floats(8))
+
+    def as_run():
+        options = onnxruntime.SessionOptions()
+        options.optimized_model_filepath, options.log_severity_level = str(tmp_path / "run.onnx"), 4
+        onnxruntime.InferenceSession(as_bytes(model), options)
+        return ops(onnxpass.load(tmp_path / "run.onnx"))
+
+    assert "SkipLayerNormalization" in as_run()
+    fused(model, text="fuse,target{onnxruntime}")
+    assert "SkipLayerNormalization" not in as_run()
+
+
+@pytest.mark.parametrize(
+    ("size", "precision", "reason"),
+    [
+        (16, "convert-precision{float16},", ""),
+        (128, "convert-precision{bfloat16},", ""),
+        (16, "", "float"),
+        (8, "convert-precision{float16},", "size of head"),
+    ],
+)
+def test_tensorrt_gets_only_the_attention_that_it_builds(size, precision, reason):
+    from tests.tensorrt import Network
+
+    model = decoder(size)
+    feeds = feeds_for(session(as_bytes(model)), SIZES)
+    report = onnxpass.Pipeline(f"fuse,{precision}target{{tensorrt}}")(model).report.steps[0].report
+    assert reason in reasons(report)
+    assert (ops(model)["Attention"], ops(model)["Concat"] >= 2) == (not reason, True)
+    network = Network(model)
+    assert not network.error
+    assert network.builds(feeds)
+
+
+def test_attention_that_stays_in_float32_is_spelled_out_again_for_tensorrt():
+    from tests.tensorrt import Network
+
+    model = decoder()
+    feeds = feeds_for(session(as_bytes(model)), SIZES)
+    feeds["mask"][..., 0] = True
+    expected = results(model, feeds)[0]
+    onnxpass.Pipeline("fuse,convert-precision{float16,keep=Attention},target{tensorrt}")(model)
+    np.testing.assert_allclose(results(model, feeds)[0], expected, atol=0.03)
+    assert Network(model).builds(feeds)
+
+
+@pytest.mark.parametrize("text", ["fuse,convert-precision{float16}", "convert-precision{float16},fuse"])
+def test_a_wholly_hidden_row_is_not_zeroed_in_half_precision(text):
+    model = decoder()
+    feeds = feeds_for(session(as_bytes(model)), SIZES)
+    feeds["x"][0, 0] = 0  # So its scores are equal, and its result is that of the attention alone.
+    expected = results(model, feeds)[0]
+    onnxpass.Pipeline(text)(model)
+    assert ops(model)["Attention"]
+    np.testing.assert_allclose(results(model, feeds)[0], expected, atol=0.03)
+
+
+def test_openvino_runs_what_it_gets():
+    openvino = pytest.importorskip("openvino")
+
+    def run(model, feeds):
+        core = openvino.Core()
+        compiled = core.compile_model(
+            core.read_model(as_bytes(model)), "CPU", {"INFERENCE_PRECISION_HINT": "f32"}
+        )
+        return compiled(feeds)[0]
+
+    llama, layer = onnxpass.load(LLAMA), decoder()
+    feeds = feeds_for(session(as_bytes(layer)), SIZES)
+    for model, given in ((llama, LLAMA_FEEDS), (layer, feeds)):
+        expected = results(model, given)[0]
+        assert onnxpass.Pipeline("fuse,target{openvino}")(model).report.steps[0].report.fused
+        np.testing.assert_allclose(run(model, given), expected, atol=1e-4)
