@@ -7,10 +7,11 @@ import onnx_ir as ir
 
 from onnxpass.analysis.graphs import root_graphs
 from onnxpass.analysis.shapes.inference import opset_of
+from onnxpass.analysis.validity import objection_to
 from onnxpass.errors import InputError
 from onnxpass.framework.base import Pass, Report, Result
 from onnxpass.framework.traits import Goal
-from onnxpass.opsets.conversion import OLDEST_TARGET, convert, newest_opset
+from onnxpass.opsets.conversion import OLDEST_TARGET, OpsetError, convert, newest_opset
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -36,6 +37,12 @@ class ConvertOpset(Pass, built_in=True):
 
     def call(self, model: ir.Model) -> Result[OpsetReport]:
         before = [opset_of(root) for root in root_graphs(model)]
+        # Steps check the types that hold in all calls of a body. The checker also sees those of single calls.
+        is_checked = bool(model.functions) and self.opset < max(before) and objection_to(model) is None
         warnings = tuple(convert(model, self.opset))
+        if is_checked and (objection := objection_to(model)):
+            raise OpsetError(
+                f"a function has no path to opset {self.opset}: {objection}", way_out="choose another opset"
+            )
         report = OpsetReport(opset_before=before[0], opset_after=self.opset, warnings=warnings)
         return Result(model, before != [opset_of(root) for root in root_graphs(model)], report)

@@ -5,15 +5,15 @@ in each call, and a type may be that of one call only. In the main graph a runti
 values whose axes have the same names one buffer.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
 import onnx_ir as ir
 
 from onnxpass.analysis.graphs import nested_graphs, values_of
-from onnxpass.analysis.shapes.dims import Dim, dim_text
+from onnxpass.analysis.shapes.dims import Dim, Dims, at_least, dim_text, symbols_in
 from onnxpass.analysis.shapes.facts import Fact
-from onnxpass.analysis.shapes.inference import infer_model
+from onnxpass.analysis.shapes.inference import Inference, infer_model
 
 
 class Declaration(NamedTuple):
@@ -33,10 +33,76 @@ def sure_declarations(model: ir.Model, functions: Sequence[ir.Function]) -> dict
     }
     if not declared:
         return {}
-    inference = infer_model(model)
+    inference = infer_model(model, _Widening(model))
     return {
         value: _confirmed(value, inference.fact(value), is_checked=flag) for value, flag in declared.items()
     }
+
+
+class _Pattern(NamedTuple):
+    """A walk of a body. In its arguments, the symbols that were made after `older` stand for any size."""
+
+    arguments: tuple[Fact, ...]
+    results: list[Fact]
+    older: int
+
+    def is_general(self, dim: Dim) -> bool:
+        return any(symbol.serial > self.older for symbol in symbols_in(dim))
+
+    def match(self, arguments: Sequence[Fact]) -> dict[Dim, Dim] | None:
+        """What those symbols are in a call with these arguments, or None if it does not fit."""
+        sizes: dict[Dim, Dim] = {}
+        for symbol, dim in zip(_dims(self.arguments), _dims(arguments), strict=True):
+            is_free = self.is_general(symbol) and (at_least(dim, 0) or not at_least(symbol, 0))
+            if (sizes.setdefault(symbol, dim) if is_free else symbol) != dim:
+                return None
+        return sizes
+
+
+class _Widening(Inference):
+    """Walks a body a few times, and not once for each call, since only what holds in all calls is wanted.
+
+    Layers often differ only in the symbols for their caches' lengths. The body is then walked with a new
+    symbol wherever two calls differ, and that walk serves each later call that fits it.
+    """
+
+    def __init__(self, model: ir.Model) -> None:
+        super().__init__(model)
+        self._patterns: dict[Hashable, _Pattern] = {}
+        self._any = self.symbols.fresh()
+
+    def _results(self, function: ir.Function, arguments: tuple[Fact, ...]) -> list[Fact]:
+        key = (
+            function,
+            *(_with_dims(fact, lambda d: d if isinstance(d, int) else self._any) for fact in arguments),
+        )
+        pattern = self._patterns.get(key)
+        if pattern is None or pattern.match(arguments) is None:
+            older, shared = self.symbols.count, dict[Dims, Dim]()
+            general = arguments
+            if pattern is not None:
+                general = tuple(
+                    self.join(pair, shared) for pair in zip(pattern.arguments, arguments, strict=True)
+                )
+            pattern = self._patterns[key] = _Pattern(general, super()._results(function, general), older)
+        self._arguments[function].setdefault(arguments, None)
+        sizes = pattern.match(arguments) or {}
+
+        def own(dim: Dim) -> Dim:
+            if dim not in sizes and pattern.is_general(dim):
+                sizes[dim] = self.symbols.fresh(signed=not at_least(dim, 0))
+            return sizes.get(dim, dim)
+
+        return [_with_dims(fact, own) for fact in pattern.results]
+
+
+def _dims(facts: Sequence[Fact]) -> list[Dim]:
+    return [dim for fact in facts for dim in (*(fact.shape or ()), *(fact.items or ()))]
+
+
+def _with_dims(fact: Fact, change: Callable[[Dim], Dim]) -> Fact:
+    shape, items = (dims and tuple(map(change, dims)) for dims in (fact.shape, fact.items))
+    return Fact(fact.dtype, shape, items)
 
 
 def _confirmed(value: ir.Value, fact: Fact, *, is_checked: bool) -> Declaration:

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 import onnx_ir as ir
 
 from onnxpass.analysis.graphs import all_nodes, graphs_in, nested_graphs, root_graphs
-from onnxpass.analysis.scopes import CLASSES, PATHS, absolute_scope, scope_of, set_scope
+from onnxpass.analysis.scopes import CLASSES, PATHS, Scope, absolute_scope, scope_of, set_scope
 from onnxpass.errors import InputError, did_you_mean
 from onnxpass.rewrite.copying import Copier
 from onnxpass.rewrite.declarations import sure_declarations
@@ -56,6 +56,14 @@ class _Inliner:
         self.counts: collections.Counter[str] = collections.Counter()
         self.declarations = sure_declarations(model, chosen)
         self.defaults = Defaults(model)
+        self._origins: dict[ir.Node, tuple[Scope, dict[str, str]]] = {}
+
+    def origin_of(self, node: ir.Node) -> tuple[Scope, dict[str, str]]:
+        """The scope of a body's node, and its other metadata. They are read once for all calls."""
+        if node not in self._origins:
+            others = {key: text for key, text in node.metadata_props.items() if key not in (PATHS, CLASSES)}
+            self._origins[node] = scope_of(node), others
+        return self._origins[node]
 
     def inline_into(self, root: ir.Graph) -> None:
         # Both loops also reach what is inserted, so calls inside a body are inlined in their turn.
@@ -83,7 +91,7 @@ class _Expansion(Copier):
     def __init__(self, inliner: _Inliner, function: ir.Function, call: ir.Node, root: ir.Graph) -> None:
         super().__init__()
         self._inliner, self._function, self._call, self._root = inliner, function, call, root
-        self._scope = scope_of(call)
+        self._scope, self._scopes = scope_of(call), dict[Scope, Scope]()
         self._prefix = call.name or function.name
         self.copies = dict.fromkeys(function.inputs) | dict(zip(function.inputs, call.inputs, strict=False))
 
@@ -117,12 +125,12 @@ class _Expansion(Copier):
         return self._inliner.value_names.fresh(f"{self._prefix}.{value.name}")
 
     def annotate(self, copy: ir.Node, node: ir.Node) -> None:
-        scope = absolute_scope(scope_of(node), self._scope)
+        local, metadata = self._inliner.origin_of(node)
+        if local not in self._scopes:
+            self._scopes[local] = absolute_scope(local, self._scope)
         copy.name = self._inliner.node_names.fresh(f"{self._prefix}.{node.name or node.op_type}")
-        copy.metadata_props.update(
-            {k: v for k, v in node.metadata_props.items() if k not in (PATHS, CLASSES)}
-        )
-        set_scope(copy, scope)
+        copy.metadata_props.update(metadata)
+        set_scope(copy, self._scopes[local])
 
     def copy_attribute(self, attribute: ir.Attr) -> ir.Attr | None:
         if attribute.ref_attr_name is None:

@@ -71,7 +71,7 @@ def in_form(case, form):
     model = ir.from_proto(onnx.ModelProto.FromString(case.model.SerializeToString()))
     graph, node = model.graph, model.graph[0]
     for value in graph.inputs[1:] if form != "plain" else ():
-        value.const_value = ir.tensor(case.feeds[value.name], name=value.name)
+        value.const_value = ir.from_proto(onnx.numpy_helper.from_array(case.feeds[value.name], value.name))
         graph.inputs.remove(value)
         graph.register_initializer(value)
     if form == "in a function" and not any(map(graphs_in, node.attributes.values())):

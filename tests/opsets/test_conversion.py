@@ -80,6 +80,15 @@ def test_a_refusal_names_the_op_and_its_module_and_changes_nothing(command):
     assert (outcome.status, outcome.err.count("\n")) == (1, 1)
 
 
+def test_a_type_that_only_a_call_sets_must_exist_in_the_opset():
+    model = parse(
+        "(float[2] x) => (int4[2] y) { y = local.F<to=22>(x) }",
+        "F <to> (a) => (b) { b = Cast<to: int = @to>(a) }",
+    )
+    with pytest.raises(PassError, match=r"no path to opset 20.*Cast"):
+        ConvertOpset(20)(model)
+
+
 def test_the_mask_of_an_old_dropout_is_not_given_a_meaning():
     with pytest.raises(PassError, match="Dropout has no path"):
         ConvertOpset(13)(parse("(float[2] x) => (float[2] y, bool[2] m) { y, m = Dropout(x) }", opset=11))

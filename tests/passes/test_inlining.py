@@ -42,6 +42,25 @@ def test_what_holds_in_every_call_stays_declared():
     assert all(not shape.has_unknown_dim() and shape.is_dynamic() for shape in shapes)
 
 
+@pytest.mark.parametrize("seed", range(10))
+def test_calls_that_differ_in_their_symbols_get_only_true_declarations(seed):
+    rng, names, calls = random.Random(seed), ["a", "b", "c"], []
+    for index in range(8):
+        calls.append(f"v{index} = local.{rng.choice('FG')}({rng.choice(names)}, {rng.choice(names)})")
+        names.append(f"v{index}")
+    model = parse(
+        f"(float[A] a, float[B] b, float[C] c) => (float[?] v7) {{ {' '.join(calls)} }}",
+        "F (i, j) => (o) <float[N] s, float[N] t> { s = Sin(i) t = Concat<axis=0>(s, j) o = Neg(t) }",
+        "G (i, j) => (o) <float[N] s, float[N] t> { s = Sin(i) t = Cos(j) o = Neg(t) }",
+    )
+    InlineFunctions()(model)
+    inner = [value for node in model.graph for value in node.outputs if value.shape and value.shape[0].value]
+    model.graph.outputs.extend(inner)
+    sizes = {"A": 2, "B": 5, "C": 11}
+    found = results(model, {name.lower(): floats(size) for name, size in sizes.items()})[1:]
+    assert [len(array) for array in found] == [value.shape[0].evaluate(sizes) for value in inner]
+
+
 def test_an_inner_default_outlives_its_function():
     graph = "(float[4] x) => (float[4] y) { h = local.Outer(x) y = local.Outer<a=2.0>(h) }"
     model = parse(graph, INNER, OUTER)

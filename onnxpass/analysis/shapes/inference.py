@@ -41,9 +41,9 @@ def _infer(op: Operation) -> list[Fact]:
     return infer_by_schema(op)
 
 
-def infer_model(model: ir.Model) -> "Inference":
+def infer_model(model: ir.Model, inference: "Inference | None" = None) -> "Inference":
     """The facts of every value of a sorted model. Those of a body hold in all of its calls."""
-    inference = Inference(model)
+    inference = inference or Inference(model)
     inference.walk(model.graph, opset_of(model.graph))
     for function in reversed(callees_first(model)):
         inference.enter(function)
@@ -204,6 +204,9 @@ class Inference:
             *(UNKNOWN if value is None else self.fact(value)._replace(tensor=None) for value in passed),
             *(self._attribute(node.attributes.get(name, a)) for name, a in function.attributes.items()),
         )
+        return self._results(function, arguments)
+
+    def _results(self, function: ir.Function, arguments: tuple[Fact, ...]) -> list[Fact]:
         seen = self._arguments.setdefault(function, {})
         if (results := seen.get(arguments)) is not None:
             return results
