@@ -283,3 +283,13 @@ def test_a_long_chain_does_not_recurse():
         (value,) = graph[-1].outputs
     graph.outputs.append(value)
     assert ops(passes.Optimize()(ir.Model(graph, ir_version=10)).model) == {"Neg": 1}
+
+
+def test_a_body_that_chunks_its_input_is_split_also_when_its_calls_follow_each_other():
+    body = """F (x) => (y) { n = Constant<value_int=3>() i = Constant<value_int=0>()
+        j = Constant<value_int=-1>()
+        s = SplitToSequence<axis=-1>(x, n) a = SequenceAt(s, i) b = SequenceAt(s, j)
+        y = Concat<axis=1>(b, a) }"""
+    model = parse("(float[N,5] x) => (float[N,5] y) { h = local.F(x) y = local.F(h) }", body)
+    rewritten(passes.Optimize(), model)
+    assert ops(model) == {"F": 2, "Split": 1, "Concat": 1}

@@ -8,14 +8,13 @@ import pytest
 
 import onnxpass
 from onnxpass import OnnxPassError, Pipeline
-from onnxpass.passes import catalog
+from onnxpass.passes.catalog import CATALOG
 from tests.support import LLAMA, LLAMA_FEEDS, RAW_LLAMA, results, serialized
 
-CATALOG = [
-    name for name in catalog.CATALOG if name not in ("find-blocks", "fuse", "convert-precision", "quantize")
-]
 ARGUMENTS = {
     "to-functions": "{[DecoderLayer,Attention]}",
+    "convert-precision": "{float16}",
+    "quantize": "{int8,block=16}",
     "convert-opset": "{23}",
     "add-outputs": "{layers.1}",
     "keep-outputs": "{*s}",
@@ -61,7 +60,8 @@ def test_followed_by_every_other_pass(path, first):
                 step(second)(model)
             continue
         step(second)(model)
-        np.testing.assert_allclose(results(model, LLAMA_FEEDS)[0], expected, atol=1e-4, err_msg=second)
+        atol = 1e-4 + Pipeline(step(first), step(second)).declared_goal().loss.error * abs(expected).max()
+        np.testing.assert_allclose(results(model, LLAMA_FEEDS)[0], expected, atol=atol, err_msg=second)
         if second not in ONCE_ONLY:
             once = serialized(model)
             assert not step(second)(model).modified, second

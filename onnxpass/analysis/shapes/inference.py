@@ -126,6 +126,8 @@ class Inference:
             tensor = constant_value(node.outputs[0])
             given = map(self._attribute, node.attributes.values())
             found = list(given) if tensor is None else [Fact.of_tensor(tensor)]
+        elif node.op_type == "SequenceAt":
+            found = self._part_of_split(node, opset)
         elif node.op_type == "If":
             branches = ([self.fact(value) for value in graph.outputs] for graph in subgraphs(node))
             found = [self.join(facts, {}) for facts in zip(*branches, strict=False)]
@@ -135,6 +137,16 @@ class Inference:
             fact = found[index] if index < len(found) else UNKNOWN
             if value not in self._assumed:
                 self._facts[value] = self._complete(fact, value)
+
+    def _part_of_split(self, node: ir.Node, opset: int) -> list[Fact]:
+        """Without this, a body that chunks a tensor would give its next call an input of unknown shape."""
+        split = node.inputs[0].producer() if node.inputs[0] else None
+        if split is None or split.op_type != "SplitToSequence" or not self.understands(split, opset):
+            return []
+        try:
+            return [layout.part_of_split(self.operation(split, opset), self.operation(node, opset))]
+        except UnknownError:
+            return []
 
     def _as_declared(self, node: ir.Node, declared: Declaration) -> list[Fact]:
         operands = [None if value is None else self.fact(value) for value in node.inputs]

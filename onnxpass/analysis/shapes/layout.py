@@ -114,6 +114,22 @@ def _reshape(op: Operation) -> Fact:
     return _view(op, tuple(dims))
 
 
+def part_of_split(split: Operation, at: Operation) -> Fact:
+    """A SequenceAt of a SplitToSequence that is given sizes."""
+    shape, axis, (position,) = list(split.shape()), split.axis(0), known(at.ints(1, "position"))
+    sizes, total = known(split.ints(1, "split")), shape[axis]
+    require(split.attribute("keepdims", 1))
+    if not split.shape(1):
+        require(isinstance(total, int) and sizes[0] > 0)
+        whole, rest = divmod(known(as_ints([total]))[0], sizes[0])
+        require(-whole - bool(rest) <= position < whole + bool(rest))
+        shape[axis] = rest if rest and position in (whole, -1) else sizes[0]
+    else:
+        require(-len(sizes) <= position < len(sizes))
+        shape[axis] = sizes[position]
+    return Fact(split.dtype(), tuple(shape))
+
+
 def _remaining(op: Operation, source: Dims, others: list[Dim], *, may_be_empty: bool) -> Dim:
     """The size that -1 stands for. With `may_be_empty`, the node runs even if one of the others is 0."""
     left, right = list(source), []

@@ -27,7 +27,7 @@ from onnxpass.passes.fuse.attention import emit_attention, find_operands
 from onnxpass.passes.fuse.grouped_query import GroupedQueries
 from onnxpass.passes.fuse.invariants import Invariants
 from onnxpass.passes.fuse.matching import insist
-from onnxpass.passes.fuse.scores import is_between_products, read_attention
+from onnxpass.passes.fuse.reading import is_between_products, read_attention
 from onnxpass.passes.fuse.tuning import tune
 from onnxpass.passes.optimize import Optimize
 from onnxpass.rewrite.driver import analyzed, attempt

@@ -1,4 +1,4 @@
-"""The standard Attention, from what `scores.py` has read.
+"""The standard Attention, from what `reading.py` has found.
 
 It takes in what led up to the products too: scales on queries and keys, the repeating of grouped heads, and
 the Concat that extends a cache. Where the kernel does not broadcast as MatMul and Add did, an Expand does.

@@ -12,6 +12,7 @@ import onnx_ir as ir
 
 from onnxpass.analysis.shapes.dims import as_ints
 from onnxpass.analysis.shapes.facts import known, normal_axes, require
+from onnxpass.passes.fuse.heads import SWAP, View
 from onnxpass.passes.fuse.matching import (
     HALVES,
     NearMissError,
@@ -61,15 +62,18 @@ def fuse_norm(rewriter: Rewriter, reduction: ir.Node) -> bool:
     norm = _with_weights(rewriter, _without_casts(rewriter, _match(rewriter, reduction)))
     dtype, last = float_type(rewriter, norm.x), known(norm.result.producer())
     rewriter.before(last)
+    # A norm of each head goes before the heads are moved, so that later ops can take them side by side.
+    view = View.of(rewriter, norm.x)
+    view = stored if norm.rank == 1 and (stored := view.peeled(rewriter)).perm == SWAP else view
     fused = rewriter.op(
         "LayerNormalization" if norm.is_centred else "RMSNormalization",
-        norm.x,
+        view.value,
         norm.weight or _ones(rewriter, norm, dtype),
         *filter(None, [norm.bias]),
         axis=-norm.rank,
         epsilon=rewriter.attribute_per_call(list(norm.epsilon), "epsilon"),
     )
-    return rewriter.replace(last, fused)
+    return rewriter.replace(last, View(fused, view.perm).built(rewriter))
 
 
 def _match(rewriter: Rewriter, reduction: ir.Node) -> Norm:

@@ -79,13 +79,26 @@ def join_skip(rewriter: Rewriter, norm: ir.Node) -> bool:
 def pack_for_attention(rewriter: Rewriter, attention: ir.Node) -> bool:
     """GroupQueryAttention takes queries, keys and values side by side."""
     parts = [known(value) for value in attention.inputs[:3]]
-    split = rewriter.made_by(parts[0], "Split")
-    if split is not None and list(split.outputs) == parts and rewriter.operation(split).axis(0) == 2:
-        packed = operands_of(split)[0]
-    else:
+    if (packed := _whole_of(rewriter, parts)) is None:
         require(all(map(has_one_reader, parts)))
         packed = _packed(rewriter, parts)
     return rewriter.change(attention, attention.op_type, [packed, None, None, *attention.inputs[3:]])
+
+
+def _whole_of(rewriter: Rewriter, parts: Sequence[ir.Value]) -> ir.Value | None:
+    """The value that these were cut from, if they are all of its last axis, in order."""
+    cuts = [rewriter.made_by(part, "Split", "Slice") for part in parts]
+    if None in cuts or len(wholes := {known(cut).inputs[0] for cut in cuts}) > 1:
+        return None
+    whole, widths = known(wholes.pop()), known(as_ints(shape_of(rewriter, part)[-1] for part in parts))
+    require(shape_of(rewriter, whole) == (*shape_of(rewriter, parts[0])[:2], sum(widths)))
+    for index, (part, cut) in enumerate(zip(parts, map(known, cuts), strict=True)):
+        op = rewriter.operation(cut)
+        if cut.op_type == "Split":
+            require(part.index() == index and len(cut.outputs) == len(parts) and len(set(cuts)) == 1)
+        else:
+            require(op.ints(1, "starts") == (sum(widths[:index]),) and op.ints(4, "steps") in (None, (1,)))
+    return whole
 
 
 def pack_siblings(rewriter: Rewriter, product: ir.Node) -> bool:
