@@ -4,11 +4,15 @@ python -m benchmarks.sweep                 the cases that sweep.json lacks, and 
 python -m benchmarks.sweep llama t5        these cases, again
 python -m benchmarks.sweep --again         all cases, again
 python -m benchmarks.sweep --plain         the same for the column of torch.onnx.export
+python -m benchmarks.sweep --fused         the same for the column of --fuse
+
+With `--keep DIR` the exports stay in DIR/MODEL_TYPE, and `--fused` takes those that it finds there.
 """
 
 import argparse
 import collections
 import contextlib
+import functools
 import gc
 import io
 import json
@@ -27,12 +31,14 @@ import transformers
 import onnxpass
 from benchmarks.architectures import CASES, build
 from onnxpass.errors import one_line
-from onnxpass.exporter.hf.inputs import Maker
+from onnxpass.exporter.hf.inputs import HEIGHT, Maker
 from onnxpass.exporter.hf.loading import load
 from onnxpass.exporter.hf.plans import plan_for
 from onnxpass.exporter.hf.report import Exported
+from onnxpass.exporter.hf.verification import Checker
 from onnxpass.verifier.compare import compare
 from onnxpass.verifier.runtime import Runtime
+from onnxpass.verifier.settings import Settings
 
 Result = dict[str, Any]
 
@@ -41,18 +47,54 @@ _PAGE = Path(__file__).parents[1] / "docs" / "sweep.md"
 _HEADING = "## Results\n"
 
 
-def export_case(model_type: str) -> Result:
+def export_case(model_type: str, keep: Path | None = None) -> Result:
     model = build(model_type)
     with tempfile.TemporaryDirectory() as folder:
-        exported = onnxpass.export_pretrained(model, folder, passes="to-functions{select=auto}", verify=True)
-        unshared = unshared_blocks(model, exported, CASES[model_type].bodies)
+        model.save_pretrained(checkpoint := Path(folder, "checkpoint"))
+        output, passes = Path(keep or folder, model_type), "to-functions{select=auto}"
+        exported = onnxpass.export_pretrained(checkpoint, output, passes=passes, verify=True)
+        fault = _misplaced_weight(checkpoint) or unshared_blocks(model, exported, CASES[model_type].bodies)
     functions = [function for part in exported.parts for function in part.functions]
     return {
-        "passed": not unshared,
+        "passed": not fault,
         "calls": sum(function.calls for function in functions),
         "bodies": len(functions),
         "error": max(output.max_abs_error for output in exported.verification.outputs),
-        "remark": unshared or ("fixed image size" if exported.notes else ""),
+        "on_disk": exported.weights == "on disk" and not any("in memory" in n for n in exported.notes),
+        "copied": sum(part.copied_blocks for part in exported.parts),
+        "remark": fault or ("fixed image size" if any("fixed size" in n for n in exported.notes) else ""),
+    }
+
+
+def _misplaced_weight(checkpoint: Path) -> str:
+    """Both sides of --verify read the same recipes, so those are held to transformers' own loading."""
+    ours = load(checkpoint).model
+    theirs = type(ours).from_pretrained(checkpoint)
+    new, old = ({**m.state_dict(), **dict(m.named_buffers())} for m in (ours, theirs))
+    return next((f"{name} is not as loaded" for name in old if not torch.equal(new[name], old[name])), "")
+
+
+@torch.no_grad()
+def fuse_case(model_type: str, keep: Path | None = None) -> Result:
+    """Fuse the exported parts, and compare them with PyTorch again."""
+    model = build(model_type, attn_implementation="eager")
+    with tempfile.TemporaryDirectory() as folder:
+        output = Path(keep or folder, model_type)
+        if not any(output.glob("*.onnx")):
+            onnxpass.export_pretrained(model, output, passes="to-functions{select=auto}")
+        parts = {path.stem: onnxpass.load(path) for path in sorted(output.glob("*.onnx"))}
+        reports = [onnxpass.passes.Fuse()(part).report for part in parts.values()]
+        plan, checker = plan_for(load(model)), Checker(Settings())
+        if not any(HEIGHT in (value.shape or ()) for part in parts.values() for value in part.graph.inputs):
+            plan = plan.with_fixed_image_size()
+        verification = checker.check(plan, checker.samples(plan), parts)
+    left = [entry for report in reports for entry in report.skipped if entry.kind == "attention"]
+    fused = sum(report.fused.get("attention", 0) for report in reports)
+    return {
+        "passed": bool(verification),
+        "fused": fused,
+        "attentions": fused + sum(entry.count for entry in left),
+        "remark": verification.reason or "; ".join(dict.fromkeys(entry.reason for entry in left)),
     }
 
 
@@ -166,25 +208,46 @@ def _warm_up() -> None:
 
 
 def table(results: dict[str, dict[str, Result]]) -> str:
-    passed = sum(bool(results.get(name, {}).get("onnxpass", {}).get("passed")) for name in CASES)
-    plain = [
-        result["plain"]["remark"].startswith("right") for result in results.values() if "plain" in result
-    ]
-    share = "" if len(plain) == len(CASES) else f" of the {len(plain)} that it was run on"
+    def column(tool: str) -> dict[str, Result]:
+        return {name: results.get(name, {}).get(tool, {"remark": "not run"}) for name in CASES}
+
+    ours, plain, fused = map(column, ("onnxpass", "plain", "fused"))
+    passed = {name for name, result in ours.items() if result.get("passed")}
+    on_disk = {name for name in passed if ours[name].get("on_disk")}
+    copied = {name for name in passed if ours[name].get("copied")}
+    causal = {name for name, case in CASES.items() if case.group == "causal language"}
+    right = [result for result in fused.values() if result.get("passed")]
     lines = [
-        f"{passed} of {len(CASES)} pass. The plain export is right for {sum(plain)}{share}.\n",
-        "| Group | Model type | Passed | Calls | Bodies | Max error | Remark | Plain export |",
-        "|---|---|---|--:|--:|--:|---|---|",
+        f"{len(passed)} of {len(CASES)} pass. The weights stay on disk for {len(on_disk)}, and blocks are "
+        f"copied for {len(copied)}; of the {len(causal)} causal models, {len(on_disk & causal)} and "
+        f"{len(copied & causal)}.",
+        f"After `--fuse`, {len(right)} still have PyTorch's numbers, with {sum(r['fused'] for r in right)} "
+        f"of their {sum(r['attentions'] for r in right)} attentions fused.",
+        f"The plain export is right for {sum(r['remark'].startswith('right') for r in plain.values())}.\n",
+        "| Group | Model type | Passed | On disk | Copied | Calls | Bodies | Max error | Remark "
+        "| Attention fused | Plain export |",
+        "|---|---|---|---|--:|--:|--:|--:|---|---|---|",
     ]
     for name, case in CASES.items():
-        ours, theirs = (
-            results.get(name, {}).get(tool, {"remark": "not run"}) for tool in ("onnxpass", "plain")
-        )
-        numbers = [ours["calls"], ours["bodies"], f"{ours['error']:.0e}"] if "error" in ours else [""] * 3
-        cells = [case.group, f"`{name}`", "yes" if ours.get("passed") else "**no**", *numbers]
-        cells += [result["remark"].replace("|", "\\|") for result in (ours, theirs)]
-        lines.append(f"| {' | '.join(map(str, cells))} |")
+        result = ours[name]
+        cells = [
+            case.group,
+            f"`{name}`",
+            "yes" if name in passed else "**no**",
+            "yes" if name in on_disk else "no",
+        ]
+        cells += [result.get(key, "") for key in ("copied", "calls", "bodies")]
+        cells += [f"{result['error']:.0e}" if "error" in result else "", result["remark"]]
+        cells += [_fused_cell(fused[name]), plain[name]["remark"]]
+        lines.append("| " + " | ".join(str(cell).replace("|", "\\|") for cell in cells) + " |")
     return "\n".join(lines)
+
+
+def _fused_cell(result: Result) -> str:
+    if not result.get("passed"):
+        return f"**{result['remark']}**"
+    count = f"{result['fused']} of {result['attentions']}" if result["attentions"] else "has none"
+    return ": ".join(filter(None, (count, result["remark"])))
 
 
 def _read(path: Path) -> dict[str, dict[str, Result]]:
@@ -198,11 +261,14 @@ def main() -> None:
     parser.add_argument("model_types", nargs="*", metavar="MODEL_TYPE")
     parser.add_argument("--again", action="store_true", help="also run the cases that have a result")
     parser.add_argument("--plain", action="store_true", help="run torch.onnx.export, and not onnxpass")
+    parser.add_argument("--fused", action="store_true", help="run --fuse on the exports")
+    parser.add_argument("--keep", type=Path, metavar="DIR", help="where the exports stay")
     parser.add_argument("--seconds", type=float, default=300, help="the time limit of one case")
     args = parser.parse_args()
     if unknown := [name for name in args.model_types if name not in CASES]:
         parser.error(f"there is no case {unknown[0]!r}")
-    tool, work = ("plain", export_plainly) if args.plain else ("onnxpass", export_case)
+    tool, work = ("fused", fuse_case) if args.fused else ("onnxpass", export_case)
+    tool, work = ("plain", export_plainly) if args.plain else (tool, functools.partial(work, keep=args.keep))
     _warm_up()
     for name in args.model_types or CASES:
         if args.model_types or args.again or tool not in _read(_RESULTS).get(name, {}):

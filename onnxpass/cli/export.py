@@ -19,6 +19,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-o", "--output", type=Path, required=True, metavar="DIR", help="the folder to write")
     parser.add_argument("--task", help="such as text-generation (default: from the model's class)")
     parser.add_argument("--dtype", metavar="TYPE", help="float32 (the default), float16 or bfloat16")
+    parser.add_argument("--revision", metavar="NAME", help="the branch, tag or commit of a hub id")
+    parser.add_argument("--subfolder", metavar="PATH", help="where the checkpoint is inside MODEL")
     parser.add_argument("--opset", type=int, metavar="N", help="the ONNX opset (default: PyTorch's)")
     parser.add_argument("--trust-remote-code", action="store_true", help="let the model's Python files run")
     parser.add_argument("--no-optimize", action="store_true", help="run only the passes that are named")
@@ -59,7 +61,16 @@ def execute(args: argparse.Namespace) -> int:
             layout=layout,
             announce=announce,
         )
-        exported = job.run(load(args.model, args.task, args.dtype, trust_remote_code=args.trust_remote_code))
+        source = load(
+            args.model,
+            args.task,
+            args.dtype,
+            trust_remote_code=args.trust_remote_code,
+            revision=args.revision,
+            subfolder=args.subfolder,
+            keeps_dtype=job.shares_data,
+        )
+        exported = job.run(source)
 
     if args.json:
         print_json(as_json(exported) | {"warnings": warned})

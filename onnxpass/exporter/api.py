@@ -1,6 +1,10 @@
 """`onnxpass.export`: capture, convert, form functions, optimize, run the passes, save, verify."""
 
+import contextlib
+import dataclasses
+import functools
 import os
+import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -8,6 +12,8 @@ from typing import Any
 import onnx
 import torch
 
+from onnxpass.analysis.modules import ModuleIndex
+from onnxpass.analysis.roles import Roles
 from onnxpass.collector import collection_paused
 from onnxpass.errors import InputError
 from onnxpass.exporter import finishing, torch_private
@@ -21,6 +27,9 @@ from onnxpass.exporter.inputs.request import Request
 from onnxpass.exporter.program import Destination, ONNXProgram, check_destination
 from onnxpass.exporter.translate.custom_ops import declared_translations
 from onnxpass.exporter.verify.onnx_checker import warn_if_invalid
+from onnxpass.exporter.weights import checkpoint
+from onnxpass.outlining.auto import repeated_blocks
+from onnxpass.passes.remove_dead_code import RemoveDeadCode
 from onnxpass.passes.to_functions import ToFunctions
 from onnxpass.pipeline.runner import Pipeline
 
@@ -41,6 +50,7 @@ def export(
     dynamic_axes: dynamic_dims.DynamicAxes | None = None,
     export_modules_as_functions: bool | str | Collection[type | str] = False,
     passes: Any = None,
+    weights: checkpoint.Checkpoint | None = None,
     optimize: bool = True,
     verify: bool = False,
     fallback: bool = False,
@@ -69,6 +79,8 @@ def export(
         export_modules_as_functions: True, or classes and selectors. Each call of such a module becomes a
             call of a pinned function that takes `forward`'s tensors in their order.
         passes: Pipeline text, a pass or a list of either, to run after the optimizer.
+        weights: A safetensors file, a folder of them, their index or a list. The module, which may be on the
+            meta device, is exported with these values, and they stay on disk until they are written.
         verify: Compare the saved model with the module, on the example, at a larger size and at size 1.
         fallback: If torch.export fails, trace with TorchScript.
 
@@ -82,6 +94,10 @@ def export(
         _check_module(model)
     if f is not None:
         check_destination(f, external_data)
+    if weights is not None:
+        if is_program or fallback or not _uses_dynamo(model, dynamo, fallback):
+            raise InputError("weights needs a module and torch.export; leave out fallback and dynamo=False")
+        args, kwargs = checkpoint.example_on_cpu((args, kwargs), needs_values=verify)
     example = _example(model, args, kwargs, input_names, output_names)
     output_axes = dynamic_dims.read_both(example, dynamic_axes, dynamic_shapes, model)
     dynamic_dims.separate_unequal_axes(example)
@@ -91,9 +107,7 @@ def export(
         model=model,
         example=example,
         output_axes=output_axes,
-        selected={}
-        if is_program
-        else selection.select(model, export_modules_as_functions, pipeline.declared_goal().plugins),
+        selected={},
         opset=_opset(opset_version),
         names_opset=opset_version is not None,
         custom_opsets=_custom_opsets(custom_opsets or {}),
@@ -109,9 +123,19 @@ def export(
     )
 
     folder = Path(artifacts_dir)
-    with with_diagnostics(folder, verbose=bool(verbose), report=report, profile=profile):
+    with (
+        with_diagnostics(folder, verbose=bool(verbose), report=report, profile=profile),
+        torch_private.patching,
+        contextlib.nullcontext() if weights is None else checkpoint.with_weights(model, weights),
+    ):
         with collection_paused():
+            if not is_program:
+                request = _with_selection(
+                    request, export_modules_as_functions, pipeline.declared_goal().plugins
+                )
             traced = trace(request, {path: selected.module for path, selected in request.selected.items()})
+            if weights is not None:
+                checkpoint.require_values(traced.model)
             finishing.name(traced, request)
             finishing.finish(traced.model, request)
         warn_if_invalid(traced.model)
@@ -127,7 +151,7 @@ def export(
         )
         if dump_exported_program and not by_script:
             folder.mkdir(parents=True, exist_ok=True)
-            torch.export.save(traced.exported_program, folder / "onnx_export.pt2")
+            torch.export.save(program.exported_program, folder / "onnx_export.pt2")
         if f is not None:
             program.save(f, include_initializers=export_params, external_data=external_data)
         elif not export_params or external_data is not None:
@@ -138,6 +162,19 @@ def export(
             saved = f if isinstance(f, str | os.PathLike) and export_params else traced.model
             verify_export(saved, traced, request)
     return program
+
+
+def _with_selection(request: Request, wanted: Any, plugins: Sequence[tuple[str, bool]]) -> Request:
+    @functools.cache
+    def repeated() -> set[str]:
+        """What `to-functions` takes `auto` to mean. Only a graph tells, so it costs a capture."""
+        with warnings.catch_warnings(action="ignore"):
+            bare = dataclasses.replace(request, selected=selection.select(request.model, False, plugins))
+            model = trace(bare, {}).model
+        RemoveDeadCode()(model)
+        return {block.path for block in repeated_blocks(ModuleIndex(model), Roles(model), exact=False)}
+
+    return dataclasses.replace(request, selected=selection.select(request.model, wanted, plugins, repeated))
 
 
 def _check_module(model: Any) -> None:

@@ -8,17 +8,20 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import IO, Any
 
+import onnx
 import onnx_ir as ir
 import torch
 
 from onnxpass import passes, storage
 from onnxpass.errors import InputError
+from onnxpass.exporter.blocks.unrolling import unroll_program
 from onnxpass.exporter.capture.flat_module import as_tensor
 from onnxpass.exporter.inputs import trees
 from onnxpass.exporter.inputs.example import Example, name_arguments
 from onnxpass.exporter.inputs.request import Traced
 from onnxpass.lazy import require
 from onnxpass.storage.options import output_file
+from onnxpass.tensors.files import FileTensor
 
 Destination = str | os.PathLike[str] | IO[bytes]
 
@@ -39,6 +42,27 @@ class ONNXProgram(torch.onnx.ONNXProgram):  # type: ignore[misc]
         self._signature, self._paths = example.signature, [leaf.path for leaf in traced.inputs]
         scalars = (leaf for leaf in example.inputs if isinstance(leaf.value, int | float | str))
         self._constants = {leaf.path: leaf.value for leaf in scalars if leaf not in traced.inputs}
+
+    @property
+    def exported_program(self) -> Any:
+        """Repeated blocks are spelled out only now, since that takes time for each layer."""
+        return self._program and unroll_program(self._program)
+
+    @exported_program.setter
+    def exported_program(self, program: Any) -> None:
+        self._program = program
+
+    @property
+    def model_proto(self) -> onnx.ModelProto:
+        """With every weight in it: a proto cannot say in which folder a checkpoint's files are."""
+        in_files = {v: t for v in self.model.graph.initializers.values() if isinstance(t := v.const_value, FileTensor)}
+        try:
+            for value, tensor in in_files.items():
+                value.const_value = ir.Tensor(tensor.numpy(), tensor.dtype)
+            return ir.to_proto(self.model)
+        finally:
+            for value, tensor in in_files.items():
+                value.const_value = tensor
 
     def __call__(self, *args: Any, **kwargs: Any) -> Sequence[torch.Tensor]:
         """Run the model in onnxruntime, on arguments like the module's."""

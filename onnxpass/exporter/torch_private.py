@@ -3,7 +3,10 @@
 import contextlib
 import copy
 import functools
+import itertools
 import logging
+import operator
+import threading
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -12,7 +15,6 @@ from unittest import mock
 import onnx_ir as ir
 import onnxscript
 import torch
-from torch._dispatch.python import enable_python_dispatcher
 from torch._subclasses import fake_tensor
 from torch.fx.experimental import proxy_tensor, recording, sym_node, symbolic_shapes
 from torch.onnx._internal.exporter import (
@@ -28,6 +30,8 @@ from torch.onnx._internal.exporter import (
 from torch.onnx._internal.fx.passes import type_promotion
 
 DEFAULT_OPSET: int = torch.onnx._constants.ONNX_DEFAULT_OPSET
+# On another release, what only saves time is left out.
+IS_KNOWN = str(torch.__version__).split(".")[:2] in (["2", "13"], ["2", "14"])
 
 _WARNINGS_ABOUT_TORCH_ITSELF = (
     r".*isinstance\(treespec, LeafSpec\)",
@@ -36,10 +40,24 @@ _WARNINGS_ABOUT_TORCH_ITSELF = (
 )
 _SYMBOLIC_FILES = {module.__file__ for module in (torch, recording, sym_node, symbolic_shapes)}
 
+# Held while anything global is patched, by us or by torch, so that exports in two threads take turns.
+patching = threading.RLock()
+
 assume: Callable[[Any], None] = torch._check
 is_fake: Callable[[Any], bool] = fake_tensor.is_fake
 onnx_dtype: Callable[[torch.dtype], ir.DataType] = _core.torch_dtype_to_onnx_dtype
 onnx_tensor: Callable[[torch.Tensor], ir.TensorProtocol] = _core.TorchTensor
+without_modes: Any = torch._C.DisableTorchFunction
+no_torch_function: Any = torch._C._disabled_torch_function_impl
+
+
+def torch_dtype(dtype: ir.DataType) -> torch.dtype:
+    return next(theirs for theirs, ours in _core._TORCH_DTYPE_TO_ONNX.items() if ours == dtype)
+
+
+def without_memory(kind: Any, shape: Sequence[int], dtype: torch.dtype) -> Any:
+    """An instance of a Tensor subclass whose `__torch_dispatch__` does all the work."""
+    return torch.Tensor._make_wrapper_subclass(kind, shape, dtype=dtype, device="cpu")
 
 
 def capture(module: torch.nn.Module, args: tuple[Any, ...], shapes: Any, *, strict: bool) -> Any:
@@ -75,7 +93,7 @@ def registry_for(
         for name, options in registry.functions.items()
         if keeps(options[0].fx_target) or options[0].fx_target in translations
     }
-    with _quiet_registration():
+    with patching, _quiet_registration():
         for op, translation in translations.items():
             registry.register_op(op, translation)
             if isinstance(translation, onnxscript.OnnxFunction):
@@ -91,39 +109,35 @@ def pytorch_decompositions() -> Mapping[Any, Callable[..., Any]]:
     return _decomp.create_onnx_friendly_decomposition_table(set())  # type: ignore[no-any-return]
 
 
-def decompose(program: Any, registry: Any, decompose_with: Callable[[Any], Any]) -> Any:
-    """The program as `decompose_with` rewrites it, with explicit type promotion and without assertions."""
-    promoter = type_promotion._TypePromotionInterpreter
-    run_node = promoter.run_node
-
-    def run_if_promoted(self: Any, node: torch.fx.Node) -> Any:
-        """torch runs every node once more, only to get fake results that the nodes already hold."""
-        is_known = node.op == "call_function" and "val" in node.meta
-        if is_known and not type_promotion.get_type_promotion_rule(node, self.type_promotion_table):
-            return node.meta["val"]
-        return run_node(self, node)
-
+def decompose(program: Any, table: Mapping[Any, Callable[..., Any]]) -> Any:
+    """The program decomposed by `table`, with explicit type promotion and without assertions."""
     with (
         _exporting(),
-        mock.patch.object(promoter, "run_node", run_if_promoted),
-        mock.patch.object(_fx_passes, "decompose_with_registry", lambda given, _: decompose_with(given)),
+        torch.fx.experimental._config.patch(backed_size_oblivious=True),
         # Otherwise an LSTM is unrolled to find its shapes, which fixes its length.
         _capture_strategies._patch_dynamic_shape_rnn_decompositions(program.range_constraints),
     ):
-        return _core._prepare_exported_program_for_export(program, registry=registry)
+        program = program.run_decompositions(dict(table))
+        for module in program.graph_module.modules():
+            _promote_types(module)
+        _fx_passes.remove_assertion_nodes(program.graph_module)
+    return program
 
 
-def without_fake_cache() -> Any:
-    """With symbolic sizes, filling the cache of fake results costs more than its few hits save."""
-    return torch._dynamo.config.patch(fake_tensor_cache_enabled=False)
+def _promote_types(module: torch.fx.GraphModule) -> None:
+    """torch runs every node once more, for fake results that they hold already. That also adds guards."""
+    promotion = type_promotion.InsertTypePromotion(module)
+    promoter = promotion.interpreter
+    run_node = promoter.run_node
 
+    def run_if_promoted(node: torch.fx.Node) -> Any:
+        is_known = node.op == "call_function" and "val" in node.meta
+        if is_known and not type_promotion.get_type_promotion_rule(node, promoter.type_promotion_table):
+            return node.meta["val"]
+        return run_node(node)
 
-def trace_on_fakes(call: Callable[..., Any], operands: Sequence[Any], result: Any, table: Any) -> Any:
-    """The fx graph of what `call` does to fake operands, decomposed by `table`."""
-    with torch._guards.detect_fake_mode([operands, result]), enable_python_dispatcher():
-        # Each operand needs an identity of its own, and nodes may share their fake results.
-        operands = [value.detach() if isinstance(value, torch.Tensor) else value for value in operands]
-        return proxy_tensor.make_fx(call, table)(*operands).graph
+    promoter.run_node = run_if_promoted if IS_KNOWN else run_node
+    promotion.run()
 
 
 def translate(program: Any, registry: Any) -> ir.Model:
@@ -155,6 +169,10 @@ def overload_of(op: Any) -> Any:
 
 def schema_of(op: Any) -> Any:
     return op._schema if isinstance(op, torch._ops.OpOverload) else None
+
+
+def edited_arguments(op: Any) -> list[str]:
+    return [a.name for a in op._schema.arguments if a.alias_info and a.alias_info.is_write]
 
 
 def is_composite(op: Any) -> bool:
@@ -239,6 +257,83 @@ def is_capturing() -> bool:
     return proxy_tensor.get_proxy_mode() is not None
 
 
+class Tracer:
+    """During capture: the tracer's graph and module stack, and its map from tensors to nodes."""
+
+    def __init__(self) -> None:
+        self._tracer = proxy_tensor.get_proxy_mode().tracer
+        self.graph: torch.fx.Graph = self._tracer.graph
+
+    def modules(self) -> Any:
+        """The path and class of each module that is being called, by a key."""
+        return self._tracer.module_stack
+
+    def module(self) -> tuple[str, type]:
+        return next(reversed(self._tracer.module_stack.values()))  # type: ignore[no-any-return]
+
+    def source_lines(self) -> str | None:
+        """Of the latest node."""
+        return next(iter(reversed(self.graph.nodes))).meta.get("stack_trace")  # type: ignore[no-any-return]
+
+    def bind(self, stand_in: torch.Tensor, traced: torch.Tensor) -> None:
+        """From now on, an op on `stand_in` is traced as an op on `traced`."""
+        if (slot := proxy_tensor.get_proxy_slot(traced, self._tracer, None)) is not None:
+            proxy_tensor.set_proxy_slot(stand_in, self._tracer, slot)
+
+    def call(self, op: Any, args: tuple[Any, ...], results: Mapping[Any, torch.Tensor]) -> None:
+        """Add an op without running it. `results` has each of its stand-ins, with a traced tensor like it."""
+        tracer = self._tracer
+
+        def node_of(x: Any) -> Any:
+            return proxy_tensor.get_proxy_slot(x, tracer).proxy.node if isinstance(x, torch.Tensor) else x
+
+        node = tracer.create_node("call_function", op, torch.fx.node.map_aggregate(args, node_of), {})
+        node.meta["val"] = [node_of(like).meta["val"] for like in results.values()]
+        for index, stand_in in enumerate(results):
+            item = tracer.create_node("call_function", operator.getitem, (node, index), {})
+            item.meta["val"] = node.meta["val"][index]
+            proxy_tensor.set_proxy_slot(stand_in, tracer, proxy_tensor._ProxyTensor(tracer.proxy(item), None))
+
+    @contextlib.contextmanager
+    def placed(self, modules: Any, source_lines: str | None) -> Iterator[None]:
+        """The nodes that the block makes come from these modules and lines."""
+        last, stack = next(iter(reversed(self.graph.nodes))), self._tracer.module_stack
+        self._tracer.module_stack = modules
+        try:
+            yield
+        finally:
+            self._tracer.module_stack = stack
+        for node in itertools.takewhile(lambda node: node is not last, reversed(self.graph.nodes)):
+            node.meta["stack_trace"] = source_lines
+
+
+def is_plain_fake(tensor: torch.Tensor) -> bool:
+    """Whether it is a dense fake tensor with no size that depends on data."""
+    if type(tensor) is not fake_tensor.FakeTensor:
+        return False
+    with without_modes():
+        return tensor.layout == torch.strided and not symbolic_shapes.free_unbacked_symbols(tensor.shape)
+
+
+def fake_like(tensor: Any) -> torch.Tensor:
+    """Another object for a fake tensor. Unlike `detach`, it costs no symbolic arithmetic."""
+    with without_modes(), fake_tensor.in_kernel_invocation_manager(tensor.fake_mode):
+        return fake_tensor.FakeTensor(tensor.fake_mode, tensor, tensor.fake_device, requires_grad=False)
+
+
+def memory_of(tensor: torch.Tensor) -> int:
+    """Equal for tensors that are views of each other."""
+    with without_modes():
+        return int(tensor.untyped_storage()._cdata)
+
+
+def changes_layout(method: str) -> bool:
+    """Whether an in-place method changes the shape or the strides, as `unsqueeze_` does."""
+    packet = getattr(torch.ops.aten, method, None) if not method.startswith("_") else None
+    overloads = (getattr(packet, name) for name in packet.overloads()) if packet else ()
+    return any(torch.Tag.inplace_view in overload.tags for overload in overloads)
+
+
 def weight_stores(module: torch.nn.Module) -> list[dict[str, Any]]:
     """The dicts in which capture swaps the module's own weights for fake ones."""
     return [module._parameters, module._buffers]
@@ -260,7 +355,11 @@ def script_constant(value: Any) -> Any:
 @contextlib.contextmanager
 def _exporting() -> Iterator[None]:
     """Set `torch.onnx.is_in_onnx_export`, and keep the stacks that say where each assumption was made."""
+    # With symbolic sizes, filling the cache of fake results costs more than its few hits save.
+    speedups = {"fake_tensor_cache_enabled": False} if IS_KNOWN else {}
     with (
+        patching,
+        torch._dynamo.config.patch(speedups),
         mock.patch.object(_flags, "_is_onnx_exporting", True),
         mock.patch.object(symbolic_shapes.ShapeEnv, "cleanup", lambda _: None),
         warnings.catch_warnings(),
@@ -270,9 +369,16 @@ def _exporting() -> Iterator[None]:
         yield
 
 
-def without_fast_attention() -> Any:
+@contextlib.contextmanager
+def without_fast_attention() -> Iterator[None]:
     """The fused path of nn.TransformerEncoder has no translation, and it zeroes the padded positions."""
-    return mock.patch.object(torch.backends.mha, "_is_fastpath_enabled", False)
+    with patching:
+        before = torch.backends.mha.get_fastpath_enabled()
+        torch.backends.mha.set_fastpath_enabled(False)
+        try:
+            yield
+        finally:
+            torch.backends.mha.set_fastpath_enabled(before)
 
 
 def _is_declared_causal(mask: Any, is_causal: bool | None = None, size: Any = None) -> bool:
@@ -282,7 +388,7 @@ def _is_declared_causal(mask: Any, is_causal: bool | None = None, size: Any = No
 
 @functools.cache
 def _standard_registry(opset: int) -> Any:
-    with _quiet_registration():
+    with patching, _quiet_registration():
         return _registration.ONNXRegistry.from_torchlib(max(opset, _constants.TORCHLIB_OPSET))
 
 

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from onnxpass.exporter.blocks.unrolling import unroll_program
 from onnxpass.exporter.capture.flat_module import flat_inputs
 from onnxpass.exporter.capture.torch_export import Captured
 from onnxpass.exporter.errors import ExportWarning, is_library_file, warn
@@ -79,7 +80,9 @@ def _agrees_at_size_one(request: Request, captured: Captured, decomposed: Any, a
     try:
         with warnings.catch_warnings(action="ignore"), torch.no_grad():
             expected = run_eagerly(request.model, request.example, resizer.values(sizes), request.training)
-            return compare(expected, [as_array(tensor) for tensor in _run(decomposed, inputs)]).close
+            return compare(
+                expected, [as_array(tensor) for tensor in _run(unroll_program(decomposed), inputs)]
+            ).close
     except Exception:  # Whichever side failed, nothing shows that the branch is harmless.
         return False
 

@@ -2,13 +2,15 @@
 
 import dataclasses
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 
-from onnxpass.errors import ExportError, InputError
+from onnxpass.errors import ExportError, InputError, one_line
 from onnxpass.exporter import torch_private
+from onnxpass.exporter.blocks.reuse import likely_blocks, reusing
+from onnxpass.exporter.blocks.unrolling import unroll
 from onnxpass.exporter.capture import torchscript
 from onnxpass.exporter.capture.module_state import preserved
 from onnxpass.exporter.capture.narrowed_axes import warn_of_narrowed_axes
@@ -33,6 +35,11 @@ def trace(request: Request, recorded: Mapping[str, torch.nn.Module]) -> Traced:
     if isinstance(request.model, torch.export.ExportedProgram):
         return _convert(request, _as_captured(request), Placeholders())
     bodiless = [selected.module for selected in request.selected.values() if selected.is_bodiless]
+    if not request.in_training and torch_private.IS_KNOWN and (blocks := likely_blocks(request.model)):
+        try:
+            return _capture_and_convert(request, recorded, [], blocks)
+        except Exception as error:  # A fault of the model's own comes again below, with its module and line.
+            logger.info("capturing every block, since reusing them failed: %s", one_line(error))
     try:
         try:
             return _capture_and_convert(request, recorded, [])
@@ -53,7 +60,10 @@ def trace(request: Request, recorded: Mapping[str, torch.nn.Module]) -> Traced:
 
 
 def _capture_and_convert(
-    request: Request, recorded: Mapping[str, torch.nn.Module], opaque: list[torch.nn.Module]
+    request: Request,
+    recorded: Mapping[str, torch.nn.Module],
+    opaque: list[torch.nn.Module],
+    blocks: Sequence[torch.nn.Module] = (),
 ) -> Traced:
     placeholders = Placeholders()
     with preserved(request.model, training=request.training), placeholders.for_symbolic_functions():
@@ -61,7 +71,8 @@ def _capture_and_convert(
             placeholders.make_opaque(module)
         record_calls(recorded, request.plugins)
         try:
-            captured = capture(request.model, request.example)
+            with reusing(blocks):
+                captured = capture(request.model, request.example, may_be_strict=not blocks)
         except Exception as error:
             way_out = "change that line" + (
                 "" if request.fallback else ", or pass fallback=True to try TorchScript"
@@ -77,12 +88,13 @@ def _convert(request: Request, captured: Captured, placeholders: Placeholders) -
         way_out = "change that line, or declare its op with onnxpass.custom_op"
         raise export_error(error, request.model, "converted to ONNX", way_out) from error
     captured = dataclasses.replace(captured)  # Decomposing can add assumptions, so forget the cached ones.
-    warn_of_narrowed_axes(request, captured, program)
     conversion.set_opset(model, request.opset)
     placeholders.expand(model)
     conversion.adopt_functions(model, request.translations)
     naming.drop_root(model)
     require_valid_translation(model, request.translations)
+    unroll(model)
+    warn_of_narrowed_axes(request, captured, program)
     return Traced(model, list(captured.inputs), captured.strategy, program, captured.fixed)
 
 

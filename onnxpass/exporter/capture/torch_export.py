@@ -93,10 +93,10 @@ class Captured:
         return {axis.name: value.shape[index] for leaf, value in pairs for index, axis in leaf.axes.items()}
 
 
-def capture(model: torch.nn.Module, example: Example) -> Captured:
+def capture(model: torch.nn.Module, example: Example, *, may_be_strict: bool = True) -> Captured:
     """Try each way in turn. If all fail, raise the error of non-strict capture on the example as given."""
     resizer, errors = Resizer(example), []
-    for strict in (False, True):
+    for strict in (False, True) if may_be_strict else (False,):
         for inputs in _choices_of_inputs(example):
             try:
                 captured = _capture_at_best_size(model, example, inputs, resizer, strict=strict)

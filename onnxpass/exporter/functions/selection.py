@@ -1,11 +1,10 @@
 """Which of the user's modules become functions, under which names, and with which attributes."""
 
-import collections
 import dataclasses
 import enum
 import inspect
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -36,15 +35,23 @@ class Selected:
         return str(type(self.module).__module__)
 
 
-def select(model: Any, wanted: Any, plugins: Iterable[tuple[str, bool]] = ()) -> dict[str, Selected]:
-    """Read `export_modules_as_functions`, and add what the as-plugin passes select. The keys are paths."""
+def select(
+    model: Any,
+    wanted: Any,
+    plugins: Iterable[tuple[str, bool]] = (),
+    repeated: Callable[[], Collection[str]] = tuple,
+) -> dict[str, Selected]:
+    """Read `export_modules_as_functions`, and add what the as-plugin passes select. The keys are paths.
+
+    `repeated` gives the paths that `auto` means.
+    """
     named = model.named_modules() if isinstance(model, torch.nn.Module) else ()
     modules = {path: module for path, module in named if _can_be_hooked(module)}
     root, selected = _tree(model, modules), {}
     if wanted is True:
         selected = {path: Selected(module, type(module).__name__, False) for path, module in modules.items()}
     for pattern, name in _patterns(wanted) if wanted and wanted is not True else ():
-        paths = _paths(pattern, root, modules)
+        paths = _paths(pattern, root, modules, repeated)
         if not paths:
             label = getattr(pattern, "__name__", pattern)
             warn(f"export_modules_as_functions: {label!r} finds no module in the model")
@@ -54,7 +61,7 @@ def select(model: Any, wanted: Any, plugins: Iterable[tuple[str, bool]] = ()) ->
     for selector, keeps_body in plugins:
         for pattern, _ in _patterns(selector):
             renamed = [path for path, choice in selected.items() if choice.name == pattern]
-            for path in renamed or _paths(pattern, root, modules):
+            for path in renamed or _paths(pattern, root, modules, repeated):
                 name = selected[path].name if path in selected else type(modules[path]).__name__
                 selected[path] = Selected(modules[path], name, is_plugin=True, is_bodiless=not keeps_body)
     return selected
@@ -141,11 +148,17 @@ def _patterns(wanted: Any) -> list[tuple[type | str, str | None]]:
     return patterns
 
 
-def _paths(pattern: type | str, root: Module, modules: Mapping[str, torch.nn.Module]) -> list[str]:
+def _paths(
+    pattern: type | str,
+    root: Module,
+    modules: Mapping[str, torch.nn.Module],
+    repeated: Callable[[], Collection[str]],
+) -> list[str]:
     if isinstance(pattern, type):
         return [path for path, module in modules.items() if type(module) is pattern]
-    matches = _repeated_blocks(root, modules) if means_auto(pattern, root) else find(root, pattern)
-    return [match.path for match in outermost(root, matches) if match.path in modules]
+    if means_auto(pattern, root):
+        return [path for path in modules if path in repeated()]
+    return [match.path for match in outermost(root, find(root, pattern)) if match.path in modules]
 
 
 def _can_be_hooked(module: torch.nn.Module) -> bool:
@@ -164,14 +177,3 @@ def _tree(model: torch.nn.Module, modules: Mapping[str, torch.nn.Module]) -> Mod
             parent = parent.rpartition(".")[0]
         nodes[parent].children += [nodes[path]] if path else []
     return nodes[""]
-
-
-def _repeated_blocks(root: Module, modules: Mapping[str, torch.nn.Module]) -> set[Module]:
-    """Every module of a class that has submodules, and two instances with weights of the same shapes."""
-    blocks = [module for module in root.walk() if module.children and module.path]
-    counts = collections.Counter(
-        (block.qualified_name, *(weight.shape for weight in modules[block.path].parameters()))
-        for block in blocks
-    )
-    repeated = {key[0] for key, count in counts.items() if count > 1}
-    return {block for block in blocks if block.qualified_name in repeated}

@@ -17,17 +17,21 @@ from onnxpass.analysis.shapes.inference import opset_of
 from onnxpass.analysis.summary import summarize_functions
 from onnxpass.collector import collection_paused
 from onnxpass.errors import ExportError, InputError, VerificationError, did_you_mean, one_line
+from onnxpass.exporter import torch_private
+from onnxpass.exporter.blocks.unrolling import COPIED
 from onnxpass.exporter.capture.module_state import preserved
 from onnxpass.exporter.capture.narrowed_axes import NarrowedAxis
-from onnxpass.exporter.hf import genai, pipelines, side_files
+from onnxpass.exporter.hf import genai, pipelines, sharing, side_files
 from onnxpass.exporter.hf.inputs import HEIGHT, WIDTH, Tensors
 from onnxpass.exporter.hf.loading import Source, load
 from onnxpass.exporter.hf.parts import Plan, export_part
-from onnxpass.exporter.hf.patches import implementation
+from onnxpass.exporter.hf.patches import dense_experts, implementation
 from onnxpass.exporter.hf.plans import plan_for
 from onnxpass.exporter.hf.report import Exported, ExportedPart
 from onnxpass.exporter.hf.verification import Checker
 from onnxpass.exporter.verify.onnx_checker import warn_if_invalid
+from onnxpass.exporter.verify.piecewise import weight_bytes
+from onnxpass.exporter.weights.stored import dry_run
 from onnxpass.framework.traits import Goal, aiming
 from onnxpass.pipeline.runner import Hook, Pipeline, Step, run
 from onnxpass.storage.options import Options, output_file
@@ -48,12 +52,14 @@ def export_pretrained(
     verify: bool | Mapping[str, Any] = False,
     processor: Any = None,
     trust_remote_code: bool = False,
+    revision: str | None = None,
+    subfolder: str | None = None,
     **layout: Any,
 ) -> Exported:
     """Export a Hugging Face model to a folder, with its config and its tokenizer or processor.
 
     Args:
-        model: A hub id, a folder, or a transformers model, which is left as it was.
+        model: A hub id, a folder, or a transformers model on any device, which is left as it was.
         output: The folder to write to.
         task: Such as "text-generation". By default the model's class tells.
         dtype: "float32", "float16" or "bfloat16". By default a model object's own, and otherwise float32.
@@ -64,6 +70,8 @@ def export_pretrained(
         verify: Compare with PyTorch before anything is written. A dict holds options of `onnxpass.verify`.
         processor: A tokenizer or processor to save, in place of the one that the model came with.
         trust_remote_code: Let the model's own Python files run.
+        revision: The branch, tag or commit of a hub id.
+        subfolder: Where the checkpoint is, inside the repository or the folder.
         layout: The options of `onnxpass.save`, such as `external_data=True`.
 
     Raises:
@@ -82,7 +90,8 @@ def export_pretrained(
         else None,
         layout=layout,
     )
-    exported = job.run(load(model, task, dtype, processor, trust_remote_code=trust_remote_code))
+    options = {"trust_remote_code": trust_remote_code, "revision": revision, "subfolder": subfolder}
+    exported = job.run(load(model, task, dtype, processor, keeps_dtype=job.shares_data, **options))  # type: ignore[arg-type]
     if exported.verification is not None and not exported.verification:
         raise VerificationError(f"{exported.verification.reason}; nothing was written")
     return exported
@@ -110,20 +119,30 @@ class Job:
         known = [field.name for field in dataclasses.fields(Options)]
         for name in self.layout.keys() - known:
             raise InputError(f"export_pretrained has no option {name!r}{did_you_mean(name, known)}")
-        if Options(**self.layout).share_data:
-            raise InputError("--share-data needs an ONNX model to share with; leave it out")
+        Options(**self.layout)
         if self.output.suffix == ".onnx" and not self.output.is_dir():
             raise InputError(f"the output is a folder of several files; give one such as {self.output.stem}/")
         existing = next(path for path in (self.output, *self.output.absolute().parents) if path.exists())
         if not existing.is_dir() or not os.access(existing, os.W_OK):
             raise InputError(f"{existing} is not a folder that can be written to; choose another output")
 
+    @property
+    def shares_data(self) -> bool:
+        return bool(self.layout.get("share_data"))
+
     def run(self, source: Source) -> Exported:
         """Nothing is written unless the verification, if there is one, holds."""
-        start, notes, model = time.perf_counter(), list[str](), source.model
+        start, notes, model = time.perf_counter(), list(source.notes), source.model
+        if self.shares_data:
+            sharing.check_shareable(source, self.output)
         beside = side_files.gather(source, self.output)
         is_for_genai = genai.is_wanted(self.pipeline, source)
-        with torch.no_grad(), preserved(model, training=False), implementation(model, "attn", "eager"):
+        with (
+            torch_private.patching,
+            torch.no_grad(),
+            preserved(model, training=False),
+            implementation(model, "attn", "eager"),
+        ):
             with collection_paused():
                 plan, samples, models = self._export(source, notes)
                 rewritten = self._rewrite(models)
@@ -149,12 +168,14 @@ class Job:
             verification=verification,
             seconds=time.perf_counter() - start,
             notes=tuple(notes),
+            weights=source.weights,
         )
 
     def _export(self, source: Source, notes: list[str]) -> tuple[Plan, list[Tensors], dict[str, ir.Model]]:
         self.announce("finding the inputs")
         try:
-            plan = plan_for(source)
+            with dry_run(), dense_experts(source.model):
+                plan = plan_for(source)
         except ExportError:
             raise
         except Exception as error:
@@ -176,7 +197,8 @@ class Job:
                     warnings.warn_explicit(w.message, w.category, w.filename, w.lineno)
                 return exported
             notes.append(f"the image has a fixed size: {one_line(failures[0], 300)}")
-            plan = plan.with_fixed_image_size()
+            with dry_run(), dense_experts(source.model):
+                plan = plan.with_fixed_image_size()
         return self._export_parts(plan)
 
     def _export_parts(self, plan: Plan) -> tuple[Plan, list[Tensors], dict[str, ir.Model]]:
@@ -200,7 +222,7 @@ class Job:
                 model, name, self.announce, keeps_exact=self.checker is not None
             )
             with aiming(model, Goal(opset=self.opset and opset_of(model.graph))):
-                run(own, model, [parts[name], *self.hooks])
+                run(own, model, [parts[name], *self.hooks, *[sharing.Unfolded()] * self.shares_data])
             warn_if_invalid(model, f"{name}.onnx")
         return parts
 
@@ -223,7 +245,7 @@ class Job:
         paths = {name: output_file(self.output / f"{name}.onnx") for name in models}
         saved: dict[str, storage.Saved] = {}
         # The largest first: if its layout or the disk refuses it, no file has changed.
-        for name in sorted(models, key=lambda name: -_weight_bytes(models[name])):
+        for name in sorted(models, key=lambda name: -weight_bytes(models[name])):
             self.announce(f"writing {name}.onnx")
             try:
                 saved[name] = storage.save(models[name], paths[name], **self.layout)
@@ -233,10 +255,6 @@ class Job:
                 written = ", ".join(paths[done].name for done in saved)
                 raise InputError(f"{error} (the folder is incomplete: only {written} got written)") from error
         return saved
-
-
-def _weight_bytes(model: ir.Model) -> int:
-    return sum(v.const_value.nbytes for v in model.graph.initializers.values() if v.const_value is not None)
 
 
 def _describe(name: str, model: ir.Model, saved: storage.Saved, steps: list[Step]) -> ExportedPart:
@@ -249,4 +267,5 @@ def _describe(name: str, model: ir.Model, saved: storage.Saved, steps: list[Step
         nodes=count_nodes(model),
         functions=summarize_functions(model),
         passes=tuple(steps),
+        copied_blocks=model.meta.get(COPIED, 0),
     )

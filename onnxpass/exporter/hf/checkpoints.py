@@ -6,7 +6,7 @@ checkpoint under that name is a candidate, and the weights tell them apart.
 
 import contextlib
 from collections.abc import Iterator
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
 import huggingface_hub
@@ -30,14 +30,35 @@ class _Checkpoint(NamedTuple):
     snapshot: Path | None
 
 
-def folder_of_name(name: str, config: Any) -> Path | None:
-    """The folder that `from_pretrained(name)` reads, with the tokenizer's files downloaded."""
-    if Path(name).is_dir():
-        return Path(name)
-    cached = huggingface_hub.try_to_load_from_cache(name, utils.CONFIG_NAME)
-    return (
-        _completed(_Checkpoint(*[Path(cached).parent] * 2), name, config) if isinstance(cached, str) else None
-    )
+class Location(NamedTuple):
+    """A checkpoint, as `from_pretrained` is told of it: by a folder or a hub id."""
+
+    name: str
+    revision: str | None = None
+    subfolder: str = ""
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return {"revision": self.revision, "subfolder": self.subfolder}
+
+    def find(self, file: str) -> Path | None:
+        """One of its files, downloaded if need be."""
+        try:
+            found = utils.cached_file(self.name, file, **self.options)
+        except OSError:
+            return None
+        return Path(found) if found else None
+
+    def folder(self, config: Any) -> Path | None:
+        """The folder that holds its files, with the tokenizer's downloaded."""
+        if Path(self.name).is_dir():
+            return Path(self.name, self.subfolder)
+        file = PurePosixPath(self.subfolder, utils.CONFIG_NAME)
+        cached = huggingface_hub.try_to_load_from_cache(self.name, str(file), revision=self.revision)
+        if not isinstance(cached, str):
+            return None
+        snapshot = Path(cached).parents[len(file.parts) - 1]
+        return _completed(_Checkpoint(Path(cached).parent, snapshot), self.name, config)
 
 
 def folder_of_model(model: Any, *, needs_tokenizer: bool) -> Path | None:

@@ -1,7 +1,6 @@
 """From an id, a folder or a model object to a model, its task, and the files that belong beside it."""
 
 import contextlib
-import copy
 import dataclasses
 import os
 import re
@@ -14,11 +13,13 @@ import transformers
 
 from onnxpass.errors import InputError, OnnxPassError, one_line
 from onnxpass.exporter.errors import warn
-from onnxpass.exporter.hf import tasks
-from onnxpass.exporter.hf.checkpoints import folder_of_model, folder_of_name
+from onnxpass.exporter.hf import on_disk, tasks
+from onnxpass.exporter.hf.checkpoints import Location, folder_of_model
 from onnxpass.exporter.hf.tokenizer_files import read_settings
+from onnxpass.exporter.weights.stored import Stored
 
 DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
+ON_DISK, IN_MEMORY = "on disk", "in memory"
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 _NEEDS_TRUST = "{} needs its own Python code to run; read that code, then pass --trust-remote-code"
 _DTYPE_ALIASES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
@@ -26,12 +27,17 @@ _DTYPE_ALIASES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 
 @dataclasses.dataclass(frozen=True)
 class Source:
-    """`folder` holds the files that the model came from, if they are known."""
+    """`folder` holds the files that the model came from, if they are known.
+
+    `weights` is "on disk" or "in memory", and `notes` say what the user would not expect of that.
+    """
 
     model: Any
     task: tasks.Task
     folder: Path | None
     processor: Any = None
+    weights: str = IN_MEMORY
+    notes: tuple[str, ...] = ()
 
     def image_size(self) -> tuple[int, int] | None:
         """The one size that the image processor makes, if there is one."""
@@ -54,29 +60,41 @@ def load(
     processor: Any = None,
     *,
     trust_remote_code: bool = False,
+    revision: str | None = None,
+    subfolder: str | None = None,
+    keeps_dtype: bool = False,
 ) -> Source:
+    """Without a `dtype`, a checkpoint is read as float32, unless it `keeps_dtype`."""
     wanted, dtype = tasks.find_task(task) if task else None, _dtype(dtype)
     if processor is not None and not hasattr(processor, "save_pretrained"):
         raise InputError(f"processor takes a tokenizer or a processor, not a {type(processor).__name__}")
     if isinstance(model, str | os.PathLike):
-        name = os.fspath(model)
-        model, wanted = _from_files(name, wanted, dtype or torch.float32, trust_remote_code)
-        return Source(model, wanted, folder_of_name(name, model.config), processor)
+        location = _location(os.fspath(model), revision, subfolder)
+        with _as_input_error(location.name):
+            config, wanted, loader = _read_config(location, wanted, trust_remote_code)
+            dtype = dtype or (_own_dtype(config) if keeps_dtype else torch.float32)
+            source = _from_files(loader, config, location, wanted, dtype, trust_remote_code)
+        return dataclasses.replace(source, processor=processor)
     if not isinstance(model, transformers.PreTrainedModel):
         raise InputError(
             f"export_pretrained takes a hub id, a folder or a transformers model, not a "
             f"{type(model).__name__}; use onnxpass.export for other modules"
         )
-    if model.device.type != "cpu":
-        raise InputError(f"the model is on {model.device}; move it to the CPU first")
-    folder = folder_of_model(model, needs_tokenizer=processor is None)
+    is_hollow = _is_hollow(model)
+    if (revision or subfolder) and not is_hollow:
+        raise InputError("revision and subfolder choose a checkpoint, and this model has its weights already")
+    folder = None if is_hollow else folder_of_model(model, needs_tokenizer=processor is None)
     own = tasks.infer_task((kind.__name__ for kind in type(model).__mro__), model.config)
     if wanted and own and wanted != own and tasks.auto_class(wanted, model.config) != "AutoModel":
         raise InputError(f"a {type(model).__name__} is for {own.name}; load the class for {wanted.name}")
     if wanted and own and wanted != own:
         model = model.base_model
     fallback = tasks.find_task("text-generation" if model.can_generate() else "feature-extraction")
-    return Source(_cast(model, dtype), wanted or own or fallback, folder, processor)
+    wanted, dtype = wanted or own or fallback, dtype or model.dtype
+    if is_hollow:
+        return dataclasses.replace(_refilled(model, wanted, dtype, revision, subfolder), processor=processor)
+    is_as_wanted = dtype == model.dtype and all(w.is_cpu for w in (*model.parameters(), *model.buffers()))
+    return Source(model if is_as_wanted else on_disk.copy_for_cpu(model, dtype), wanted, folder, processor)
 
 
 def _dtype(dtype: Any) -> Any:
@@ -86,52 +104,97 @@ def _dtype(dtype: Any) -> Any:
     return DTYPES.get(_DTYPE_ALIASES.get(name, name))
 
 
-def _cast(model: Any, dtype: Any) -> Any:
-    """A copy, with the types that loading would give: computed buffers, such as frequencies, keep theirs."""
-    if dtype in (None, model.dtype):
-        return model
-    model = copy.deepcopy(model)
-    kept = set(model._keep_in_fp32_modules or ()) if dtype == torch.float16 else set()
-    for name, tensor in model.state_dict(keep_vars=True).items():
-        if tensor.is_floating_point() and not kept.intersection(name.split(".")):
-            tensor.data = tensor.data.to(dtype)
-    model.config.dtype = dtype
-    return model
+def _own_dtype(config: Any) -> Any:
+    return config.dtype if config.dtype in DTYPES.values() else "auto"
 
 
-def _from_files(name: str, task: tasks.Task | None, dtype: Any, trust: bool) -> tuple[Any, tasks.Task]:
+def _is_hollow(model: Any) -> bool:
+    """Whether it lacks its weights: on the meta device, or offloaded by accelerate."""
+    return any(weight.is_meta for weight in model.parameters())
+
+
+def _refilled(model: Any, task: tasks.Task, dtype: Any, revision: Any, subfolder: Any) -> Source:
+    """The model built once more, from its config and the checkpoint that it names."""
+    if not model.name_or_path:
+        raise InputError(
+            "the model is on the meta device and names no checkpoint; pass the checkpoint's folder in its "
+            "place, or use onnxpass.export with `weights`"
+        )
+    location = _location(model.name_or_path, revision, subfolder)
+    with _as_input_error(location.name):
+        source = _from_files(type(model), model.config, location, task, dtype, False)
+    shapes = [{name: w.shape for name, w in m.state_dict().items()} for m in (model, source.model)]
+    for name, _ in sorted(shapes[0].items() ^ shapes[1].items()):
+        raise InputError(
+            f"the model is on the meta device, and its {name} is not as its config builds it; "
+            "use onnxpass.export with `weights`"
+        )
+    note = f"the model has weights on the meta device, so it was built again, with those of {location.name}"
+    return dataclasses.replace(source, notes=(*source.notes, note))
+
+
+def _location(name: str, revision: str | None, subfolder: str | None) -> Location:
+    location = Location(name, revision or None, os.fspath(subfolder or "").strip("/"))
     path = Path(name)
     if path.is_file():
         raise InputError(f"{name} is a file; give the folder that holds config.json and the weights")
-    if not (path / "config.json").is_file() and (path.is_dir() or not _HUB_ID.fullmatch(name)):
-        raise InputError(f"there is no {path / 'config.json'}; give a model's folder, or a hub id")
-    with _as_input_error(name):
-        settings, _ = transformers.PreTrainedConfig.get_config_dict(name)
-        needs_trust = "auto_map" in settings and not trust
-        if needs_trust and settings.get("model_type") not in transformers.CONFIG_MAPPING:
-            raise InputError(_NEEDS_TRUST.format(name))
-        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=trust)
-        task = task or tasks.infer_task(config.architectures or (), config)
-        loader = task and tasks.auto_class(task, config)
-        if not task or not loader:
-            problem = f"has no model for {task.name}" if task else "does not tell its task"
-            choices = ", ".join(task.name for task in tasks.tasks_of(config))
-            way_out = f"pass --task with one of {choices}" if choices else "load it, and use onnxpass.export"
-            raise InputError(f"{name} {problem}; {way_out}")
-        if needs_trust and type(config) not in getattr(transformers, loader)._model_mapping:
-            raise InputError(_NEEDS_TRUST.format(name))
-        with torch.random.fork_rng([]):
-            torch.manual_seed(0)  # For the weights that the files lack.
-            model, report = getattr(transformers, loader).from_pretrained(
-                name,
-                dtype=dtype,
-                trust_remote_code=trust,
-                output_loading_info=True,
-                attn_implementation="eager",  # The config's own may be a kernel, which is code from the hub.
+    config = path / location.subfolder / "config.json"
+    if not config.is_file() and (path.is_dir() or not _HUB_ID.fullmatch(name)):
+        raise InputError(f"there is no {config}; give a model's folder, or a hub id")
+    if revision and path.is_dir():
+        raise InputError(f"{name} is a folder, which has no revisions; leave out --revision")
+    return location
+
+
+def _read_config(location: Location, task: tasks.Task | None, trust: bool) -> tuple[Any, tasks.Task, Any]:
+    """The config, the task, and the auto class for both."""
+    name = location.name
+    settings, _ = transformers.PreTrainedConfig.get_config_dict(name, **location.options)
+    needs_trust = "auto_map" in settings and not trust
+    if needs_trust and settings.get("model_type") not in transformers.CONFIG_MAPPING:
+        raise InputError(_NEEDS_TRUST.format(name))
+    if not settings and location.subfolder:
+        raise InputError(f"{name} has no {location.subfolder}/config.json; check --subfolder")
+    config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=trust, **location.options)
+    task = task or tasks.infer_task(config.architectures or (), config)
+    loader = task and tasks.auto_class(task, config)
+    if not task or not loader:
+        problem = f"has no model for {task.name}" if task else "does not tell its task"
+        choices = ", ".join(task.name for task in tasks.tasks_of(config))
+        way_out = f"pass --task with one of {choices}" if choices else "load it, and use onnxpass.export"
+        raise InputError(f"{name} {problem}; {way_out}")
+    if needs_trust and type(config) not in getattr(transformers, loader)._model_mapping:
+        raise InputError(_NEEDS_TRUST.format(name))
+    return config, task, getattr(transformers, loader)
+
+
+def _from_files(
+    loader: Any, config: Any, location: Location, task: tasks.Task, dtype: Any, trust: bool
+) -> Source:
+    # The config's own attention may be a kernel, which is code from the hub.
+    options = {"dtype": dtype, "trust_remote_code": trust, "attn_implementation": "eager"}
+    options["output_loading_info"] = True
+    weights, notes = ON_DISK, []
+    with torch.random.fork_rng([]):
+        torch.manual_seed(0)  # For the weights that the files lack.
+        try:
+            model, report = on_disk.build(loader, config, location, **options)
+        except on_disk.NeedsLoading as reason:
+            weights, notes = IN_MEMORY, [f"the weights were loaded into memory, since {reason}"]
+            model, report = loader.from_pretrained(
+                location.name, config=config, **location.options, **options
             )
     if missing := sorted(report["missing_keys"]):
-        warn(f"{name} lacks {len(missing)} weights for {task.name}, such as {missing[0]}, so they are random")
-    return model, task
+        warn(
+            f"{location.name} lacks {len(missing)} weights for {task.name}, such as {missing[0]}, "
+            "so they are random"
+        )
+    computed = [n for n, w in model.named_parameters() if not isinstance(w, Stored) and n not in missing]
+    if weights == ON_DISK and computed:
+        notes.append(
+            f"{len(computed)} weights are in memory, since loading computes them, such as {computed[0]}"
+        )
+    return Source(model, task, location.folder(model.config), weights=weights, notes=tuple(notes))
 
 
 @contextlib.contextmanager

@@ -13,7 +13,7 @@ from onnxpass.exporter.api import export
 from onnxpass.exporter.hf.inputs import HEIGHT, Input, Maker, Sizes, Tensors
 from onnxpass.exporter.hf.loading import Source
 from onnxpass.exporter.hf.patches import dense_experts, symbolic_builtins
-from onnxpass.exporter.translate.decomposition import quick_decomposition
+from onnxpass.exporter.weights.stored import dry_run
 from onnxpass.passes.remove_dead_code import RemoveDeadCode
 
 Run = Callable[[str, Tensors], Tensors]
@@ -80,7 +80,7 @@ class Plan(abc.ABC):
 def export_part(model: Any, part: Part, opset: int | None) -> ir.Model:
     """The unoptimized model."""
     try:
-        with dense_experts(model):
+        with dense_experts(model), dry_run():
             outputs = list(part.call(part.example))
     except ExportError:
         raise
@@ -89,7 +89,7 @@ def export_part(model: Any, part: Part, opset: int | None) -> ir.Model:
     # A shallow copy and not a wrapper, so that weights and scopes keep their paths in the model.
     view = copy.copy(model)
     view.forward = lambda **inputs: tuple(part.call(inputs).values())
-    with dense_experts(model), symbolic_builtins(model), quick_decomposition():
+    with dense_experts(model), symbolic_builtins(model):
         exported: ir.Model = export(
             view,
             kwargs=part.example,

@@ -10,7 +10,10 @@ from onnxpass.verifier.report import Verification
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ExportedPart:
-    """One ONNX model. `files` has its graph and then its data files, or nothing if it was not written."""
+    """One ONNX model. `files` has its graph and then its data files, or nothing if it was not written.
+
+    `copied_blocks` counts the calls of blocks that were not traced, since they equal an earlier one.
+    """
 
     name: str
     files: tuple[Path, ...]
@@ -20,11 +23,12 @@ class ExportedPart:
     nodes: int
     functions: tuple[FunctionSummary, ...]
     passes: tuple[Step, ...]
+    copied_blocks: int = 0
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Exported:
-    """`other_files` are the config and the tokenizer or processor."""
+    """`other_files` are the config and the tokenizer or processor. `weights` is "on disk" or "in memory"."""
 
     model_class: str
     task: str
@@ -34,3 +38,4 @@ class Exported:
     verification: Verification | None
     seconds: float
     notes: tuple[str, ...]
+    weights: str = "in memory"

@@ -14,13 +14,13 @@ from onnxpass.errors import InputError, did_you_mean, one_line
 from onnxpass.exporter.hf.inputs import Maker, Tensors
 from onnxpass.exporter.hf.parts import FIRST_LOGITS, LATER_LOGITS, Plan, Run
 from onnxpass.exporter.verify.eager import as_array
+from onnxpass.exporter.verify.piecewise import PiecewiseBaseline, PiecewiseRuntime, runs_in_pieces
 from onnxpass.framework.traits import Goal
-from onnxpass.verifier import Baseline
 from onnxpass.verifier.compare import Array
 from onnxpass.verifier.inputs import read_npz
 from onnxpass.verifier.judging import judge
 from onnxpass.verifier.report import OutputComparison, Verification
-from onnxpass.verifier.runtime import Runtime, RuntimeFailure, Session
+from onnxpass.verifier.runtime import RuntimeFailure, Session
 from onnxpass.verifier.settings import Settings
 from onnxpass.verifier.subject import Subject
 
@@ -36,7 +36,8 @@ class Checker:
         if settings.outputs:
             raise InputError("an export is verified whole; leave out --outputs, or use `onnxpass verify`")
         self.settings = settings
-        self._runtime = Runtime(settings.provider, settings.custom_ops)  # It refuses before the export.
+        # Now, so that it refuses before the export.
+        self._runtime = PiecewiseRuntime(settings.provider, settings.custom_ops)
 
     def samples(self, plan: Plan) -> list[Tensors]:
         dims, inputs = self.settings.dims or {}, self.settings.inputs
@@ -82,7 +83,7 @@ class Checker:
         except (RuntimeError, IndexError) as error:
             return different(reason=f"the parts' results do not fit together: {one_line(error)}")
 
-        notes = []
+        notes = [f"{name}.onnx ran a block at a time" for name in models if runs_in_pieces(models[name])]
         worst = self._compare(expected, actual, plan.model.dtype)
         is_default = not (self.settings.is_elementwise or self.settings.is_lossy)
         # Each side's rounding can be within the tolerance, and their sum beyond it. An overflow still counts.
@@ -126,7 +127,7 @@ class Checker:
     ) -> Verification:
         """For a part that has lost precision, or can no longer be driven by its names or at every size."""
         settings = dataclasses.replace(self.settings, inputs=None, dims=None).allowing(*goal.loss)
-        return Baseline(old, settings).check(new, names=names)
+        return PiecewiseBaseline(old, settings).check(new, names=names)
 
     @contextlib.contextmanager
     def _opened(self, models: Mapping[str, ir.Model], subjects: Mapping[str, Subject]) -> Iterator[Run]:

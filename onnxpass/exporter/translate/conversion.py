@@ -12,6 +12,7 @@ from onnx_ir.passes.common import InlinePass, RemoveUnusedFunctionsPass
 from onnxpass.analysis.graphs import PINNED, all_nodes, nested_graphs
 from onnxpass.errors import ExportError
 from onnxpass.exporter import torch_private
+from onnxpass.exporter.blocks import ops
 from onnxpass.exporter.capture.flat_module import ROOT, Flat, without_root
 from onnxpass.exporter.errors import warn
 from onnxpass.exporter.functions import markers
@@ -20,6 +21,7 @@ from onnxpass.exporter.inputs.request import Request
 from onnxpass.exporter.translate.custom_ops import declared_functions
 from onnxpass.exporter.translate.decomposition import decompose
 from onnxpass.exporter.translate.operators import Operators
+from onnxpass.exporter.weights.stored import point_at_stored
 from onnxpass.framework.rollback import restored_on_error
 from onnxpass.opsets import conversion as opsets
 from onnxpass.rewrite.scripts import add_script_function, import_domains
@@ -31,7 +33,7 @@ Translations = Mapping[Any, Callable[..., Any]]
 
 def convert(program: Any, request: Request) -> tuple[ir.Model, Any]:
     """The model, in torch's own opset, and the decomposed program that it was translated from."""
-    translations = {markers.mark: markers.translate_mark, **request.translations}
+    translations = {markers.mark: markers.translate_mark, **ops.TRANSLATIONS, **request.translations}
     operators = Operators(request.opset, translations, in_training=request.in_training)
     logger.info("decomposing")
     program = decompose(program, operators)
@@ -39,6 +41,7 @@ def convert(program: Any, request: Request) -> tuple[ir.Model, Any]:
     localize_sizes(program.graph_module)
     logger.info("translating")
     model = torch_private.translate(program, operators.registry)
+    point_at_stored(model)
     # Those that torch made for the branches of a `cond`, or took from its own library, are not the user's.
     InlinePass(lambda function: function.domain.startswith(("pkg.torch", "pkg.onnxscript")))(model)
     for node in all_nodes(model):

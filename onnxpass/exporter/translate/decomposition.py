@@ -1,10 +1,7 @@
 """Rewriting a captured program into functional ops that all have a translation."""
 
-import contextlib
-import contextvars
 import dataclasses
 import operator
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -12,11 +9,8 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from onnxpass.exporter import torch_private
 from onnxpass.exporter.translate.operators import Operators
-from onnxpass.exporter.translate.quick_decomposition import decompose_quickly
 
 aten = torch.ops.aten
-
-_is_quick = contextvars.ContextVar("is_quick", default=False)
 
 _DROPOUTS = (
     aten.dropout.default,
@@ -27,27 +21,12 @@ _DROPOUTS = (
 
 
 def decompose(program: Any, operators: Operators) -> Any:
-    def rewrite(program: Any) -> Any:
-        is_done = _is_quick.get() and decompose_quickly(program, operators)
-        return program if is_done else program.run_decompositions(dict(operators.decompositions))
-
     _alias_idle_dropouts(program.graph_module)
-    program = torch_private.decompose(program, operators.registry, rewrite)
+    program = torch_private.decompose(program, operators.decompositions)
     for module in program.graph_module.modules():
         _round_sizes_down(module.graph)
     _follow_the_outputs(program)
     return program
-
-
-@contextlib.contextmanager
-def quick_decomposition() -> Iterator[None]:
-    """Try the node-by-node decomposition first, on each export in the block."""
-    token = _is_quick.set(True)
-    try:
-        with torch_private.without_fake_cache():
-            yield
-    finally:
-        _is_quick.reset(token)
 
 
 def _alias_idle_dropouts(module: torch.fx.GraphModule) -> None:

@@ -25,10 +25,11 @@ from onnxpass.exporter.inputs import trees
 from onnxpass.exporter.inputs.request import Request, Traced
 from onnxpass.exporter.inputs.resizing import Resizer, Sizes
 from onnxpass.exporter.verify.eager import as_array, run_eagerly
+from onnxpass.exporter.verify.piecewise import PiecewiseRuntime
 from onnxpass.verifier.compare import Array, compare
 from onnxpass.verifier.judging import judge
 from onnxpass.verifier.report import Comparison
-from onnxpass.verifier.runtime import ModelOrPath, Runtime, RuntimeFailure
+from onnxpass.verifier.runtime import ModelOrPath, RuntimeFailure
 from onnxpass.verifier.settings import Settings
 from onnxpass.verifier.subject import Subject
 
@@ -52,7 +53,7 @@ def verify_export(saved: ModelOrPath, traced: Traced, request: Request) -> None:
     )
     names = [value.name or "" for value in traced.model.graph.outputs]
     try:
-        with Subject(saved, 0).open(Runtime()) as session:
+        with Subject(saved, 0).open(PiecewiseRuntime()) as session:
             for trial in trials:
                 logger.info("verifying %s", trial.label)
                 try:
@@ -146,7 +147,7 @@ def _first_module_that_differs(request: Request, trial: _Trial) -> str | None:
             finishing.name(traced, request)
             watched = _watch(traced.model)
             finishing.finish(traced.model, request)
-        (results,) = Runtime().run(traced.model, [_feeds(traced, trial)])
+        (results,) = PiecewiseRuntime().run(traced.model, [_feeds(traced, trial)])
     except OnnxPassError as error:
         logger.info("could not find the module that differs: %s", error)
         return None

@@ -19,7 +19,7 @@ _HEADER_ALIGNMENT = 64
 _SHARD_NAME = re.compile(r"-\d+-of-\d+|_data_\d+$")
 
 # The other types are stored as their bytes, and the graph says what they are.
-_SAFETENSORS_TYPES = {
+SAFETENSORS_TYPES = {
     "BOOL": "BOOL", "FLOAT16": "F16", "BFLOAT16": "BF16", "FLOAT": "F32", "DOUBLE": "F64", "COMPLEX64": "C64",
     "INT8": "I8", "INT16": "I16", "INT32": "I32", "INT64": "I64",
     "UINT8": "U8", "UINT16": "U16", "UINT32": "U32", "UINT64": "U64",
@@ -136,7 +136,7 @@ def _safetensors_shard(blobs: list[Blob]) -> Shard:
 
 
 def _entry(blob: Blob, start: int) -> dict[str, object]:
-    dtype = _SAFETENSORS_TYPES.get(blob.tensor.dtype.name)
+    dtype = SAFETENSORS_TYPES.get(blob.tensor.dtype.name)
     shape = blob.tensor.shape.numpy() if dtype else (blob.length,)
     return {"dtype": dtype or "U8", "shape": shape, "data_offsets": (start, start + blob.length)}
 

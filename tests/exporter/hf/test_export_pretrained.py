@@ -139,7 +139,7 @@ def test_detections_are_paired_only_one_to_one():
         (["--task", "object-detection"], "pass --task with one of text-generation"),
         (["--dtype", "int3"], "--dtype is one of"),
         (["--opset", "900"], "takes a number from"),
-        (["--share-data"], "--share-data needs"),
+        (["--share-data"], "cannot reach"),
         (["--rtol", "1"], "without --verify"),
         (["--verify", "--dim", "batch=2"], "batch_size"),
         (["-o", "model.onnx"], "is a folder"),

@@ -1,11 +1,8 @@
-import logging
-
 import numpy as np
 import pytest
 import torch
 
 import onnxpass
-from onnxpass.exporter.translate.decomposition import quick_decomposition
 
 
 def views_and_casts(x):
@@ -33,27 +30,12 @@ def edits_under_a_view(x):
 
 
 @pytest.mark.parametrize(
-    ("function", "is_quick"),
-    [
-        (views_and_casts, True),
-        (edits_a_tensor_that_nothing_else_sees, True),
-        (edits_a_view, False),
-        (edits_under_a_view, False),
-    ],
+    "function", [views_and_casts, edits_a_tensor_that_nothing_else_sees, edits_a_view, edits_under_a_view]
 )
-def test_the_results_are_pytorchs_on_either_way(function, is_quick, caplog):
+def test_views_and_edits_in_place_give_pytorchs_results(function):
     module = torch.nn.Module()
     module.forward = function
-    with (
-        quick_decomposition(),
-        caplog.at_level(logging.INFO, "onnxpass.exporter.translate.quick_decomposition"),
-    ):
-        program = onnxpass.export(
-            module,
-            (torch.randn(3, 4),),
-            dynamic_axes={"x": {0: "rows"}},
-        )
-    assert is_quick == ("decomposing in full" not in caplog.text)
+    program = onnxpass.export(module, (torch.randn(3, 4),), dynamic_axes={"x": {0: "rows"}})
     x = torch.randn(5, 4)
     expected = function(x)
     for old, new in zip(expected if isinstance(expected, tuple) else [expected], program(x), strict=True):

@@ -1,0 +1,113 @@
+"""Replacing each `repeat` by a copy of the nodes between its kind's edges, with the copy's own scopes.
+
+Edge;  y = MatMul(x, w0);  Edge(x, w0, y);  z = Repeat(y, w1)   ->   y = MatMul(x, w0);  z = MatMul(y, w1)
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import onnx_ir as ir
+import torch
+
+from onnxpass.analysis.graphs import operands
+from onnxpass.analysis.scopes import CLASSES, FX_NODE, PATHS, scope_of
+from onnxpass.errors import ExportError
+from onnxpass.exporter.blocks import ops
+from onnxpass.exporter.functions.markers import DOMAIN
+from onnxpass.rewrite.copying import Copier
+from onnxpass.rewrite.names import Names
+
+# In the model's `meta`: how many calls of blocks were copied, and not traced.
+COPIED = "onnxpass.copied_blocks"
+# The metadata that lists a node's modules, with what parts its entries, and what a path there follows.
+_LISTS = {PATHS: (", ", "'"), CLASSES: (", ", None), "namespace": ("/", "/")}
+
+
+def unroll(model: ir.Model) -> None:
+    graph, nodes = model.graph, list(model.graph)
+    values, node_names = Names.of_values(model), Names(node.name for node in nodes)
+    starts: dict[int, int] = {}
+    kinds: dict[int, tuple[list[ir.Node], ir.Node]] = {}
+    ours = [(p, n) for p, n in enumerate(nodes) if n.domain == DOMAIN and n.op_type in (ops.EDGE, ops.REPEAT)]
+    for place, node in ours:
+        key = node.attributes["key"].as_int()
+        if node.op_type == ops.REPEAT:
+            body, closing = kinds[key]
+            _BlockCopier(closing, node, values, node_names).replace(body)
+        elif node.attributes["inputs"].as_int() == ops.OPENS:
+            starts[key] = place + 1
+        else:
+            kinds[key] = nodes[starts[key] : place], node
+    graph.remove([node for _, node in ours], safe=True)
+    model.meta[COPIED] = sum(node.op_type == ops.REPEAT for _, node in ours)
+
+
+class _BlockCopier(Copier):
+    def __init__(self, closing: ir.Node, call: ir.Node, values: Names, nodes: Names) -> None:
+        super().__init__()
+        self._closing, self._call, self._values, self._nodes = closing, call, values, nodes
+        self._old, self._new = (scope_of(node)[-1].path for node in (closing, call))
+        self._heads = {
+            key: [node.metadata_props[key].rpartition(separator)[0] + separator for node in (closing, call)]
+            for key, (separator, _) in _LISTS.items()
+        }
+
+    def replace(self, body: Sequence[ir.Node]) -> None:
+        call, count = self._call, self._closing.attributes["inputs"].as_int()
+        assert call.graph is not None
+        given: dict[Any, ir.Value | None] = {}
+        for old, new in zip(self._closing.inputs[:count], call.inputs, strict=True):
+            if given.setdefault(old, new) is not new:
+                raise ExportError(f"{self._old} has one value where {self._new} has two")
+        self.copies.update(given)
+        copies = []
+        for node in (node for node in body if not any(value in given for value in node.outputs)):
+            for value in operands(node):
+                if value is not None:  # Sizes and constants from outside are the same for every call.
+                    self.copies.setdefault(value, value)
+            copies.append(self.copy_node(node))
+        call.graph.insert_before(call, copies)
+        for old, result in zip(self._closing.inputs[count:], call.outputs, strict=True):
+            assert old is not None
+            result.replace_all_uses_with(self.copies.get(old) or old, replace_graph_outputs=True)
+
+    def name_for(self, value: ir.Value) -> str:
+        return self._values.fresh(value.name or "")
+
+    def annotate(self, copy: ir.Node, node: ir.Node) -> None:
+        copy.name, metadata = self._nodes.fresh(f"node_{copy.outputs[0].name}"), dict(node.metadata_props)
+        for key, (old, new) in self._heads.items():
+            if (text := metadata.get(key, "")).startswith(old):
+                before, inner = _LISTS[key][1], text[len(old) - 1 :]
+                moved = inner.replace(f"{before}{self._old}.", f"{before}{self._new}.") if before else inner
+                metadata[key] = new + moved[1:]
+        if FX_NODE in metadata:
+            old, new = (f"_{path.replace('.', '_').lower()}_" for path in (self._old, self._new))
+            metadata[FX_NODE] = metadata[FX_NODE].replace(old, new)
+        copy.metadata_props.update(metadata)
+
+
+def unroll_program(program: Any) -> Any:
+    """The same for a decomposed program, in place, so that it can run. Copies keep the first one's scopes."""
+    graph, nodes = program.graph, list(program.graph.nodes)
+    starts, kinds = {}, {}
+    for place, node in enumerate(nodes):
+        if node.target is ops.edge and node.args[2] == ops.OPENS:
+            starts[node.args[1]] = place + 1
+        elif node.target is ops.edge:
+            kinds[node.args[1]] = nodes[starts[node.args[1]] : place], node
+        elif node.target is ops.repeat:
+            body, closing = kinds[node.args[2]]
+            tensors, _, count = closing.args
+            copies = dict(zip(tensors[:count], node.args[0], strict=True))
+            with graph.inserting_before(node):
+                for inner in (inner for inner in body if inner not in copies):
+                    copies[inner] = graph.node_copy(inner, lambda operand: copies.get(operand, operand))  # noqa: B023
+            for item in list(node.users):  # It stays, since the program's signature may hold its name.
+                result = tensors[count + item.args[1]]
+                item.target, item.args = torch.ops.aten.alias.default, (copies.get(result, result),)
+    for node in (node for node in nodes if node.target in (ops.edge, ops.repeat)):
+        graph.erase_node(node)
+    if starts:
+        program.graph_module.recompile()
+    return program

@@ -1,0 +1,69 @@
+"""`--share-data`: a graph that points at the checkpoint's own files."""
+
+from pathlib import Path
+
+import onnx_ir as ir
+
+from onnxpass.errors import InputError
+from onnxpass.exporter import torch_private
+from onnxpass.exporter.hf.loading import ON_DISK, Source
+from onnxpass.exporter.weights.stored import Stored
+from onnxpass.framework.base import traits_of
+from onnxpass.framework.traits import Goal
+from onnxpass.pipeline.runner import Hook, Step
+from onnxpass.storage.read.references import real
+from onnxpass.tensors.files import FileTensor
+from onnxpass.tensors.recipes import leaves
+
+
+def check_shareable(source: Source, output: Path) -> None:
+    """Refuse before the export what the save would refuse after it, and a copy in place of sharing."""
+    weights = (weight.tensor for weight in source.model.parameters() if isinstance(weight, Stored))
+    ranges = [leaf for weight in weights for leaf in leaves(weight) if isinstance(leaf, FileTensor)]
+    if source.weights != ON_DISK or not ranges:
+        reason = f" ({source.notes[0]})" if source.notes else ""
+        raise InputError(f"--share-data needs weights that stay in safetensors files{reason}; leave it out")
+    for file in dict.fromkeys(tensor.source.file for tensor in ranges):
+        if not file.path.is_relative_to(file.folder):
+            raise InputError(
+                f"--share-data: {file.folder / file.location} is a link that leaves its folder, which "
+                "runtimes refuse; get the model with `hf download --local-dir`, or leave out --share-data"
+            )
+        if not file.path.is_relative_to(real(output)):
+            raise InputError(
+                f"--share-data: a model in {output} cannot reach {file.path}; pass -o {file.folder}, "
+                "or leave out --share-data"
+            )
+    if torch_private.onnx_dtype(source.model.dtype) not in {tensor.dtype for tensor in ranges}:
+        own = str(torch_private.torch_dtype(max(ranges, key=lambda tensor: tensor.nbytes).dtype))
+        raise InputError(
+            f"--share-data cannot convert the weights; pass --dtype {own.removeprefix('torch.')}, "
+            "or leave out --share-data"
+        )
+
+
+class Unfolded(Hook):
+    """Keeps the optimizer from folding a Transpose into a weight, which would have to be written then.
+
+    While it runs the weights are inputs too, which a caller could replace.
+    """
+
+    def __init__(self) -> None:
+        self._held: set[ir.Value] = set()
+
+    def prepare(self, step: ir.passes.PassBase, model: ir.Model) -> ir.passes.PassBase:
+        if traits_of(step).is_optimizer:
+            weights = (v for v in model.graph.initializers.values() if isinstance(v.const_value, FileTensor))
+            held = [value for value in weights if not value.is_graph_input()]
+            model.graph.inputs.extend(held)
+            self._held = set(held)
+        return step
+
+    def after(self, step: Step, model: ir.Model, goal: Goal) -> None:
+        graph, held, self._held = model.graph, self._held, set()
+        inputs = [value for value in graph.inputs if value not in held]
+        graph.inputs.clear()
+        graph.inputs.extend(inputs)
+        for value in held:
+            if not value.uses() and not value.is_graph_output():
+                graph.initializers.pop(value.name or "", None)

@@ -1,0 +1,99 @@
+"""The `weights` of `export`: a module's parameters and buffers, taken from safetensors files by name."""
+
+import contextlib
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import onnx_ir as ir
+import torch
+
+from onnxpass.errors import InputError, did_you_mean
+from onnxpass.exporter import torch_private
+from onnxpass.exporter.errors import warn
+from onnxpass.exporter.inputs import trees
+from onnxpass.exporter.weights.stored import Stored
+from onnxpass.storage.read.safetensors import read_safetensors, shards_of
+
+Checkpoint = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
+
+
+@contextlib.contextmanager
+def with_weights(model: torch.nn.Module, checkpoint: Checkpoint) -> Iterator[None]:
+    """In the block, the module has the checkpoint's values, in its own types, and none of them in memory."""
+    found = {name: Stored(tensor) for name, tensor in read_safetensors(_files(checkpoint)).items()}
+    own = dict(model.named_parameters(remove_duplicate=False))
+    own |= dict(model.named_buffers(remove_duplicate=False))
+    names: dict[int, list[str]] = {}  # A tied weight has several, and may be saved under any.
+    for name, weight in own.items():
+        names.setdefault(id(weight), []).append(name)
+    stored = {key: _stored_for(own[tied[0]], tied, found) for key, tied in names.items()}
+    saved = model.state_dict().keys()
+    if kept := [tied[0] for key, tied in names.items() if stored[key] is None and tied[0] in saved]:
+        warn(f"the checkpoint lacks {len(kept)} weights, such as {kept[0]}, which keep the module's values")
+    if unused := sorted(found.keys() - own.keys()):
+        warn(f"the checkpoint has {len(unused)} tensors that the module lacks, such as {unused[0]}")
+    stores = [(s, dict(s)) for module in model.modules() for s in torch_private.weight_stores(module)]
+    try:
+        for store, before in stores:
+            store.update({n: stored[id(w)] for n, w in before.items() if stored.get(id(w)) is not None})
+        yield
+    finally:
+        for store, before in stores:
+            store.update(before)
+
+
+def _files(checkpoint: Checkpoint) -> list[Path]:
+    if isinstance(checkpoint, list | tuple):
+        return [file for part in checkpoint for file in _files(part)]
+    if not isinstance(checkpoint, str | os.PathLike):
+        raise InputError(f"weights takes the path of safetensors files, not a {type(checkpoint).__name__}")
+    path = Path(checkpoint)
+    if not path.is_dir():
+        return shards_of(path) if path.suffix == ".json" else [path]
+    if len(indices := list(path.glob("*.safetensors.index.json"))) == 1:
+        return shards_of(indices[0])
+    if not (files := sorted(path.glob("*.safetensors"))):
+        raise InputError(f"{path} holds no .safetensors file; save the module's state_dict there")
+    return files
+
+
+def _stored_for(weight: torch.Tensor, names: list[str], found: Mapping[str, Stored]) -> Any:
+    present = [name for name in names if name in found]
+    if not present:
+        if weight.is_meta:
+            raise InputError(
+                f"{names[0]} is on the meta device and not in the checkpoint{did_you_mean(names[0], found)}"
+                "; save it there, or give the module that tensor on the CPU"
+            )
+        return None
+    first, *others = present
+    if found[first].shape != weight.shape:
+        raise InputError(
+            f"{first} has the shape {list(found[first].shape)} in the checkpoint and {list(weight.shape)} in "
+            "the module; build the module as it was saved"
+        )
+    for other in (other for other in others if not torch.equal(found[first], found[other])):
+        raise InputError(
+            f"{first} and {other} are one tensor in the module and differ in the checkpoint; untie them"
+        )
+    values = found[first].to(weight.dtype)
+    is_parameter = isinstance(weight, torch.nn.Parameter)
+    return torch.nn.Parameter(values, requires_grad=False) if is_parameter else values
+
+
+def example_on_cpu(arguments: Any, *, needs_values: bool) -> Any:
+    """The arguments with tensors of zeros, which are valid indices, for those on the meta device."""
+    on_meta = {leaf.path: leaf.value for leaf in trees.tensors(arguments) if leaf.value.is_meta}
+    if on_meta and needs_values:
+        raise InputError("verify needs an example with values; make it on the CPU, and not the meta device")
+    zeros = {path: torch.zeros_like(tensor, device="cpu") for path, tensor in on_meta.items()}
+    return trees.rebuild(arguments, zeros) if zeros else arguments
+
+
+def require_values(model: ir.Model) -> None:
+    """A tensor that is neither a parameter nor a buffer is in no checkpoint."""
+    for name, value in model.graph.initializers.items():
+        if value.uses() and getattr(getattr(value.const_value, "raw", None), "is_meta", False):
+            raise InputError(f"{name} is on the meta device and has no values; give the module it on the CPU")

@@ -1,0 +1,164 @@
+import json
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+import pytest
+import torch
+import transformers
+from safetensors.torch import save_file
+from torch import nn, randn
+
+import onnxpass
+from benchmarks.architectures import build
+from onnxpass.errors import InputError
+from onnxpass.exporter.hf.loading import load
+from onnxpass.exporter.verify import piecewise
+from onnxpass.exporter.weights.stored import Stored
+from onnxpass.storage.read.safetensors import read_safetensors
+from onnxpass.tensors.ranges import DataFile
+from tests.exporter.support import Net, assert_agrees
+
+
+@pytest.fixture
+def unread(monkeypatch):
+    """Reading any data from a file fails, until `undo` is called."""
+    monkeypatch.setattr(DataFile, "reading", lambda _: pytest.fail("a weight was read"))
+    return monkeypatch
+
+
+def tied():
+    module = Net(
+        lambda s, ids: s.head(s.norm(s.table(ids))), table=nn.Embedding(9, 4), norm=nn.BatchNorm1d(4)
+    )
+    module.head = nn.Linear(4, 9)
+    module.head.weight = module.table.weight
+    return module
+
+
+@pytest.mark.parametrize(
+    "move",
+    [
+        lambda x: torch.stack([x, x[[1, 0]].to(x.dtype)], -1),
+        lambda x: torch.cat([x.transpose(0, 2).reshape(4, 6), x.view(4, 6)], 1).half(),
+        lambda x: x.permute(1, -1, 0)[-1].t()[None].squeeze(0),
+        lambda x: torch.cat(x.chunk(3, -1)[::-1], -1)[:, 1:],
+        lambda x: x[:, ::2].unbind(1)[1].expand(3, 2, 4),
+    ],
+)
+def test_a_stored_tensor_moves_as_a_real_one(move):
+    real = randn(2, 3, 4)
+    assert torch.equal(move(Stored(ir.tensor(real.numpy()))) * 1, move(real))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_loading_reads_nothing_and_gives_what_transformers_does(dtype, tmp_path, unread):
+    build("mixtral").bfloat16().save_pretrained(tmp_path, max_shard_size="20KB")
+    source = load(tmp_path, dtype=dtype)
+    unread.undo()
+    assert (source.weights, source.notes) == ("on disk", ())
+    expected = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, dtype=dtype).state_dict()
+    assert expected.keys() == source.model.state_dict().keys()
+    for name, weight in source.model.state_dict().items():
+        torch.testing.assert_close(weight.read(), expected[name], rtol=0, atol=0)
+
+
+def test_what_cannot_stay_on_disk_is_loaded_or_refused_with_the_reason(tmp_path):
+    model = build("llama")
+    model.config.architectures = [type(model).__name__]
+    model.config.save_pretrained(tmp_path)
+    torch.save(model.state_dict(), tmp_path / "pytorch_model.bin")
+    assert "there is no model.safetensors" in load(tmp_path).notes[0]
+    with pytest.raises(InputError, match="needs weights that stay in safetensors"):
+        onnxpass.export_pretrained(tmp_path, tmp_path, share_data=True)
+
+    weights = model.state_dict()
+    save_file(weights | {"model.norm.weight": randn(5)}, tmp_path / "model.safetensors")
+    with pytest.raises(InputError, match=r"model.norm.weight has the shape \[5\]"):
+        load(tmp_path)
+    del weights["model.norm.weight"]
+    save_file(weights, tmp_path / "model.safetensors")
+    with pytest.warns(UserWarning, match="lacks 1 weights .* model.norm.weight"):
+        load(tmp_path)
+
+
+def test_share_data_writes_only_the_graph_and_is_verified_in_pieces(command, tmp_path, monkeypatch):
+    folder = tmp_path / "repository" / "chat"
+    build("llama").bfloat16().save_pretrained(folder, max_shard_size="30KB")
+    before = {file: file.read_bytes() for file in folder.iterdir()}
+    export = ("export", folder.parent, "--subfolder", "chat", "-o", folder, "--share-data")
+    assert "pass --dtype bfloat16" in command(*export, "--dtype", "float16").err
+    assert "has no revisions" in command(*export, "--revision", "v2").err
+
+    monkeypatch.setattr(piecewise, "WHOLE_BYTES", 0)
+    monkeypatch.setattr(piecewise, "PIECE_BYTES", 16_000)
+    outcome = command(*export, "--to-functions", "auto", "--verify", "--json")
+    assert outcome.status == 0, outcome.err
+    assert json.loads(outcome.out)["verification"]["notes"][0] == "model.onnx ran a block at a time"
+    assert {file: file.read_bytes() for file in folder.iterdir() if file.suffix != ".onnx"} == before
+    onnx.checker.check_model(folder / "model.onnx")
+    graph = onnx.load(folder / "model.onnx", load_external_data=False).graph
+    assert len(graph.input) == 7
+    matrices = [tensor for tensor in graph.initializer if len(tensor.dims) == 2]
+    assert len(matrices) == 16
+    assert all(tensor.external_data[0].value.endswith(".safetensors") for tensor in matrices)
+
+
+def test_pieces_give_the_results_of_the_whole(monkeypatch):
+    layers = nn.ModuleList(nn.Linear(16, 16) for _ in range(3))
+    module = Net(lambda s, x: (y := s.layers[0](x), s.layers[2](s.layers[1](y)) + x), layers=layers)
+    model, x = onnxpass.export(module, (randn(2, 16),)).model, randn(2, 16)
+    monkeypatch.setattr(piecewise, "WHOLE_BYTES", 0)
+    monkeypatch.setattr(piecewise, "PIECE_BYTES", 1200)
+    assert len(piecewise._cut(model.graph)) == 3
+    (results,) = piecewise.PiecewiseRuntime().run(model, [{model.graph.inputs[0].name: x.numpy()}])
+    for actual, expected in zip(results.values(), module(x), strict=True):
+        np.testing.assert_allclose(actual, expected.detach(), atol=1e-5)
+
+
+def test_a_model_on_the_meta_device_gets_the_weights_that_it_names(tmp_path):
+    (real := build("gpt2")).save_pretrained(tmp_path)
+    with torch.device("meta"):
+        hollow = transformers.AutoModelForCausalLM.from_config(
+            transformers.AutoConfig.from_pretrained(tmp_path)
+        )
+        with pytest.raises(InputError, match="names no checkpoint"):
+            load(type(real)(real.config))
+    assert torch.equal(load(hollow).model.lm_head.weight, real.lm_head.weight)
+
+
+def test_a_meta_module_is_exported_with_its_checkpoint(tmp_path, unread):
+    real, file = tied(), tmp_path / "tied.safetensors"
+    real.norm.running_mean.normal_()
+    save_file({name: w for name, w in real.state_dict().items() if name != "table.weight"}, file)
+    with torch.device("meta"):
+        hollow, ids = tied(), torch.ones(3, dtype=torch.int64)
+    program = onnxpass.export(hollow, (ids,), weights=file, optimize=False)
+    unread.undo()
+    assert hollow.head.weight is hollow.table.weight
+    assert hollow.head.weight.is_meta
+    assert_agrees(program.model_proto, real, torch.tensor([1, 5, 8]))
+    onnxpass.export(hollow, (torch.tensor([1, 5, 8]),), tmp_path / "m.onnx", weights=tmp_path, verify=True)
+
+
+@pytest.mark.parametrize(
+    ("changes", "complaint"),
+    [
+        ({"head.bias": None}, "head.bias is on the meta device and not in the checkpoint"),
+        ({"head.bias": randn(3)}, r"head.bias has the shape \[3\]"),
+        ({"head.weight": randn(9, 4)}, "are one tensor in the module and differ"),
+    ],
+)
+def test_a_checkpoint_that_does_not_fit_is_refused(changes, complaint, tmp_path):
+    weights = (tied().state_dict() | changes).items()
+    save_file({name: w.clone() for name, w in weights if w is not None}, tmp_path / "w.safetensors")
+    with torch.device("meta"), pytest.raises(InputError, match=complaint):
+        onnxpass.export(tied(), (torch.ones(3, dtype=torch.int64),), weights=tmp_path)
+
+
+@pytest.mark.parametrize("length", [0, 20, -1])
+def test_a_file_that_is_cut_short_is_refused(length, tmp_path):
+    save_file({"w": randn(4)}, file := tmp_path / "w.safetensors")
+    file.write_bytes(file.read_bytes()[:length])
+    with pytest.raises(InputError, match="is not a whole safetensors file"):
+        read_safetensors([file])
