@@ -24,8 +24,9 @@ import os, resource, subprocess, sys, time
 start = time.perf_counter()
 status = subprocess.run(sys.argv[1:], stdout=subprocess.DEVNULL).returncode
 os.sync()
-peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss
-print(time.perf_counter() - start, peak / (2**20 if sys.platform == "darwin" else 2**10), status)
+used = resource.getrusage(resource.RUSAGE_CHILDREN)
+peak = used.ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
+print(time.perf_counter() - start, peak, used.ru_utime + used.ru_stime, status)
 """
 
 
@@ -34,15 +35,25 @@ class Cost(NamedTuple):
     peak_mib: float
 
 
+class Usage(NamedTuple):
+    seconds: float
+    peak_mib: float
+    cpu_seconds: float
+
+
 def measure(command: Sequence[object]) -> Cost:
+    return Cost(*usage_of(command)[:2])
+
+
+def usage_of(command: Sequence[object]) -> Usage:
     """Run the command. Its time includes a `sync`, so that every tool pays for reaching the disk."""
     os.sync()
     launched = [sys.executable, "-c", _LAUNCHER, *map(str, command)]
     finished = subprocess.run(launched, capture_output=True, text=True, check=True)
-    seconds, peak_mib, status = finished.stdout.split()
+    *figures, status = finished.stdout.split()
     if status != "0":
         raise RuntimeError(f"{command} ended with status {status}: {finished.stderr[-400:]}")
-    return Cost(float(seconds), float(peak_mib))
+    return Usage(*map(float, figures))
 
 
 def write_large_model(path: Path, size: int | str = "2.5GiB", width: int = 4096) -> Path:

@@ -55,7 +55,9 @@ class ONNXProgram(torch.onnx.ONNXProgram):  # type: ignore[misc]
     @property
     def model_proto(self) -> onnx.ModelProto:
         """With every weight in it: a proto cannot say in which folder a checkpoint's files are."""
-        in_files = {v: t for v in self.model.graph.initializers.values() if isinstance(t := v.const_value, FileTensor)}
+        in_files = {
+            v: t for v in self.model.graph.initializers.values() if isinstance(t := v.const_value, FileTensor)
+        }
         try:
             for value, tensor in in_files.items():
                 value.const_value = ir.Tensor(tensor.numpy(), tensor.dtype)

@@ -157,7 +157,9 @@ class _Call(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         for slot, tensor in outputs.items():
             self._tracer.bind(alive[slot], tensor)
         obstacle = self._obstacle or self._side_effect(inputs, list(outputs.values()))
-        logger.info("traced %s%s", self._path[:-1].partition(f"{ROOT}.")[2], obstacle and f", which {obstacle}")
+        logger.info(
+            "traced %s%s", self._path[:-1].partition(f"{ROOT}.")[2], obstacle and f", which {obstacle}"
+        )
         if not obstacle:
             ops.edge([*inputs, *outputs.values()], self._number, len(inputs))
             self._kinds.append(_Kind(self._number, self._steps, outputs, [*map(layout_of, outputs.values())]))
