@@ -81,7 +81,7 @@ def feeds(batch: int, length: int) -> dict[str, np.ndarray]:
 
 
 def race(name: str, files: Mapping[str, Path], rounds: int = ROUNDS) -> list[Row]:
-    """The median CPU time of runs on one thread, in shuffled turns."""
+    """The least CPU time of runs on one thread, in shuffled turns."""
     options, order, found = onnxruntime.SessionOptions(), np.random.default_rng(0), []
     options.intra_op_num_threads = 1
     sessions = {tool: onnxruntime.InferenceSession(file, options) for tool, file in files.items()}
@@ -91,7 +91,7 @@ def race(name: str, files: Mapping[str, Path], rounds: int = ROUNDS) -> list[Row
             start = time.process_time()
             results[tool] = sessions[tool].run(None, feeds(1, length))[0]
             times[tool].append(time.process_time() - start)
-        for tool, seconds in zip(times, map(np.median, times.values()), strict=True):
+        for tool, seconds in zip(times, map(min, times.values()), strict=True):
             error = abs(results[tool] - results["unfused"]).max()
             found.append(
                 Row(

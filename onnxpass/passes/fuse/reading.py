@@ -23,6 +23,8 @@ from onnxpass.rewrite.values import uses_of
 
 _PRODUCTS = ("MatMul", "Einsum")
 _ON_SCORES = ("Add", "Cast", "Clip", "Div", "Max", "Mul", "Sub", "Tanh", "Where", *VIEWS)
+# These end a match, and what lies behind them is still reported.
+_IN_THE_WAY = ("Concat", "DequantizeLinear", "QuantizeLinear", "Slice", "Transpose")
 _MOST_STEPS = 14
 
 
@@ -31,11 +33,7 @@ def is_between_products(rewriter: Rewriter, softmax: ir.Node) -> bool:
 
     def leads_here(value: ir.Value, steps: int) -> bool:
         node = value.producer()
-        if (
-            node is None
-            or not steps
-            or node.op_type not in (*_PRODUCTS, *_ON_SCORES, "Concat", "Transpose", "Slice")
-        ):
+        if node is None or not steps or node.op_type not in (*_PRODUCTS, *_ON_SCORES, *_IN_THE_WAY):
             return False
         if node.op_type not in _PRODUCTS:
             return any(leads_here(operand, steps - 1) for operand in operands_of(node)[:3])
