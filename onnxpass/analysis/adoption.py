@@ -17,14 +17,14 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import onnx_ir as ir
 
-from onnxpass.analysis.graphs import producers
+from onnxpass.analysis.graphs import operands, producers
 from onnxpass.analysis.ops import is_heavy, is_product
 from onnxpass.analysis.roles import Role, Roles
 from onnxpass.analysis.scopes import Scope, common_scope, without_indices
 
 # A longer path of strays is a part of the model in its own right, and not what a tool made of one op.
 _LONGEST_PATH = 12
-_MOST_NEIGHBOURS = 4
+_MOST_NEIGHBOURS = _STEPS_TO_A_BIAS = 4
 _QUANTIZERS = frozenset({"DequantizeLinear", "DynamicQuantizeLinear", "QuantizeLinear"})
 _RESCALING = frozenset({"Add", "Cast", "DequantizeLinear", "Mul", "Reshape"})
 
@@ -50,40 +50,59 @@ class Strays:
         before, after = _longest(self.nodes, self._sources), _longest(self.nodes[::-1], self._readers)
         return {node for node in self.nodes if before[node] + after[node] - 1 > _LONGEST_PATH}
 
-    def adopt(self, known: Mapping[ir.Node, Scope], root: Scope) -> dict[ir.Node, Scope]:
-        """A scope for each stray that is not `known` by now."""
+    def adopt(self, known: Mapping[ir.Node, Scope], root: Scope, *, is_sparse: bool) -> dict[ir.Node, Scope]:
+        """A scope for each stray that is not `known` by now. Sparse ones reach further."""
         strays = [node for node in self.nodes if node not in known]
         if not strays:
             return {}
-        before, after = _nearest(strays, self._sources, known), _nearest(strays[::-1], self._readers, known)
-        apart = _longest(strays, self._sources), _longest(strays[::-1], self._readers)
         layers = _Layers(((node, known[node]) for node in self._nodes if node in known), self._roles)
-        found: dict[ir.Node, Scope] = {}
-        with_product: set[ir.Node] = set()
-        for node in strays:
-            pairs = itertools.product(before[node], after[node])
-            found[node] = max(map(common_scope, pairs), key=len, default=root) or root
-            if is_product(node) and apart[0][node] + apart[1][node] - 1 <= _LONGEST_PATH:
-                sides = (next(iter(side[node]), root) for side in (before, after))
-                found[node] = max(found[node], layers.owner_of_product(*sides), key=len)
-                with_product.add(node)
-            elif (product := self._rescaled(node, with_product)) is not None:
-                found[node] = found[product]
-                with_product.add(node)
+        found = self._place_products(strays, known, root, layers, _LONGEST_PATH * (4 if is_sparse else 1))
+        with_product, placed = set(found), {**known, **found}
+        strays = [node for node in strays if node not in found]
+        before, after = _nearest(strays, self._sources, placed), _nearest(strays[::-1], self._readers, placed)
+        found |= {node: _between(before[node], after[node]) or root for node in strays}
 
+        given = self._made_without_data(strays)
         at_edges: dict[ir.Node, Scope] = {}
         for node in reversed(strays):
             readers = self._readers[node]
-            if node in with_product or not readers:
+            if not readers:
                 continue
-            if self._is_conversion(node) or (with_product.issuperset(readers) and self._is_glue(node, known)):
+            is_conversion = node in given or node.op_type == "Cast" or node.op_type in _QUANTIZERS
+            if is_conversion or (with_product.issuperset(readers) and self._is_glue(node, known)):
                 if with_product.issuperset(readers) and node.op_type != "Identity":
                     with_product.add(node)
-                elif node.op_type in ("Cast", "Identity") or self._roles.of_node(node) is Role.ACTIVATION:
+                elif node.op_type in ("Cast", "Identity") or node not in given:
                     at_edges[node] = found[node]
                 found[node] = common_scope(known.get(r) or found[r] for r in readers) or root
         odd = self._in_few_layers({node: found[node] for node in at_edges}, layers.scopes)
         return found | {node: at_edges[node] for node in odd}
+
+    def _place_products(
+        self,
+        strays: Sequence[ir.Node],
+        known: Mapping[ir.Node, Scope],
+        root: Scope,
+        layers: "_Layers",
+        reach: int,
+    ) -> dict[ir.Node, Scope]:
+        """The scopes of the products on paths of at most `reach` strays, and of their rescaling."""
+        found: dict[ir.Node, Scope] = {}
+        if not any(map(is_product, strays)):
+            return found
+        before, after = _nearest(strays, self._sources, known), _nearest(strays[::-1], self._readers, known)
+        apart = _longest(strays, self._sources), _longest(strays[::-1], self._readers)
+        for node in strays:
+            if is_product(node) and apart[0][node] + apart[1][node] - 1 <= reach:
+                source, reader = (next(iter(side[node]), root) for side in (before, after))
+                is_linear = layers.reads_a_weight(node) and after[node].get(reader, 0) <= _STEPS_TO_A_BIAS
+                owner = (
+                    reader if is_linear and layers.is_bias(reader) else layers.owner_between(source, reader)
+                )
+                found[node] = max(_between(before[node], after[node]), owner, key=len)
+            elif (product := self._rescaled(node, found)) is not None:
+                found[node] = found[product]
+        return found
 
     def _in_few_layers(self, adopted: Mapping[ir.Node, Scope], modules: set[Scope]) -> list[ir.Node]:
         """The conversions that would set their module apart from its like, as an input's cast would."""
@@ -105,20 +124,25 @@ class Strays:
             if counts[place] < like[place[0]] * (0.51 if node.op_type in _QUANTIZERS else 1)
         ]
 
-    def _rescaled(self, node: ir.Node, with_product: set[ir.Node]) -> ir.Node | None:
+    def _rescaled(self, node: ir.Node, with_product: Mapping[ir.Node, Scope]) -> ir.Node | None:
         """The product, or the step after it, whose result this node only scales, shifts or converts."""
         sources = self._sources[node]
-        if node.op_type not in _RESCALING or len(mine := with_product.intersection(sources)) != 1:
+        if node.op_type not in _RESCALING or len(mine := with_product.keys() & sources) != 1:
             return None
         others = (s for other in sources if other not in mine for s in (other, *self._sources[other]))
         is_scaled = len(sources) == 1 or any(other.op_type in _QUANTIZERS for other in others)
         return mine.pop() if is_scaled and (node.op_type == "Mul" or len(sources) == 1) else None
 
-    def _is_conversion(self, node: ir.Node) -> bool:
-        is_given = not self._sources[node] and all(
-            self._roles.of(v) is not Role.ACTIVATION for v in node.inputs
-        )
-        return is_given or node.op_type == "Cast" or node.op_type in _QUANTIZERS
+    def _made_without_data(self, strays: Sequence[ir.Node]) -> set[ir.Node]:
+        """Those that follow from weights and sizes alone, such as a dequantized weight or a causal mask."""
+        made: set[ir.Node] = set()
+        for node in strays:
+            if all(
+                v is None or self._roles.of(v) is not Role.ACTIVATION or v.producer() in made
+                for v in operands(node)
+            ):
+                made.add(node)
+        return made
 
     def _is_glue(self, node: ir.Node, known: Mapping[ir.Node, Scope]) -> bool:
         is_scale = any(s.op_type in _QUANTIZERS and s not in known for s in self._sources[node])
@@ -137,17 +161,16 @@ class _Layers:
         self._children = collections.Counter(scope[:-1] for scope in self.scopes)
         self._holders: dict[Scope, Scope] = {}
 
-    def owner_of_product(self, before: Scope, after: Scope) -> Scope:
-        if self._is_bias(after):
-            return after
+    def owner_between(self, before: Scope, after: Scope) -> Scope:
+        """The module of a product that reads from the one and feeds the other."""
         source, reader = self._holder(before), self._holder(after)
-        is_normed = source != before and any(map(self._reads_a_weight, self._ops[before]))
+        is_normed = source != before and any(map(self.reads_a_weight, self._ops[before]))
         return source if source[: len(reader)] == reader and not is_normed else reader
 
-    def _is_bias(self, scope: Scope) -> bool:
+    def is_bias(self, scope: Scope) -> bool:
         """Whether all that is left of the module is the addition after its product."""
         nodes = self._ops.get(scope, ())
-        is_added = all(node.op_type == "Add" and self._reads_a_weight(node) for node in nodes)
+        is_added = all(node.op_type == "Add" and self.reads_a_weight(node) for node in nodes)
         return bool(nodes) and is_added and not self._children[scope]
 
     def _holder(self, scope: Scope) -> Scope:
@@ -155,14 +178,18 @@ class _Layers:
         if scope not in self._holders:
             nodes = self._ops.get(scope, ())
             is_plain = scope[-1].class_name.startswith("torch.nn.") or self._children[scope[:-1]] == 1
-            is_layer = any(map(self._reads_a_weight, nodes)) or (is_plain and not any(map(is_heavy, nodes)))
+            is_layer = any(map(self.reads_a_weight, nodes)) or (is_plain and not any(map(is_heavy, nodes)))
             is_attending = any(node.op_type in ("Softmax", "Attention") for node in nodes)
             is_leaf = len(scope) > 1 and not self._children[scope]
             self._holders[scope] = scope[:-1] if is_leaf and is_layer and not is_attending else scope
         return self._holders[scope]
 
-    def _reads_a_weight(self, node: ir.Node) -> bool:
+    def reads_a_weight(self, node: ir.Node) -> bool:
         return any(self._roles.of(value) is Role.WEIGHT for value in node.inputs)
+
+
+def _between(before: Iterable[Scope], after: Iterable[Scope]) -> Scope:
+    return max(map(common_scope, itertools.product(before, after)), key=len, default=())
 
 
 def _longest(strays: Sequence[ir.Node], links: _Links) -> dict[ir.Node, int]:

@@ -7,7 +7,7 @@ since calls differ in their sizes. A node in a branch or a loop counts once.
 import contextlib
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import numpy as np
 import onnx_ir as ir
@@ -17,7 +17,7 @@ from onnxpass.analysis.evaluation.evaluate import evaluate
 from onnxpass.analysis.evaluation.kernels.kernel import SkippedError
 from onnxpass.analysis.evaluation.limits import check_operation
 from onnxpass.analysis.graphs import subgraphs
-from onnxpass.analysis.scopes import Frame, Scope, absolute_scope, scope_of
+from onnxpass.analysis.scopes import Frame, Scope, absolute_scope
 from onnxpass.analysis.shapes.axes import Axis, chosen_sizes, dynamic_axes
 from onnxpass.analysis.shapes.dims import as_ints
 from onnxpass.analysis.shapes.facts import Fact, UnknownError, known, require
@@ -46,9 +46,11 @@ def _formula(label: str, named: Mapping[str, int]) -> int | None:
     return max(total, 0)
 
 
-def count_multiply_adds(model: ir.Model, sizes: Mapping[Axis, int]) -> dict[Scope, int | None]:
+def count_multiply_adds(
+    model: ir.Model, sizes: Mapping[Axis, int], scope_of: Callable[[ir.Node], Scope]
+) -> dict[Scope, int | None]:
     """Those of each module's own nodes, by its scope without the root. None where a size is unknown."""
-    counter = _Counter(model, {label: sizes[axis] for axis, label in dynamic_axes(model).items()})
+    counter = _Counter(model, {label: sizes[axis] for axis, label in dynamic_axes(model).items()}, scope_of)
     for (value, axis), size in sizes.items():
         if (shape := (fact := counter.fact(value)).shape) is not None:
             counter.assume(value, fact._replace(shape=(*shape[:axis], size, *shape[axis + 1 :])))
@@ -57,9 +59,11 @@ def count_multiply_adds(model: ir.Model, sizes: Mapping[Axis, int]) -> dict[Scop
 
 
 class _Counter(Inference):
-    def __init__(self, model: ir.Model, named: Mapping[str, int]) -> None:
+    def __init__(
+        self, model: ir.Model, named: Mapping[str, int], scope_of: Callable[[ir.Node], Scope]
+    ) -> None:
         super().__init__(model)
-        self._named = named
+        self._named, self._scope_of = named, scope_of
         self.totals: dict[Scope, int | None] = {}
         # The scope of the call whose body is being walked, and that of the enclosing node.
         self._call_scope: Scope | None = None
@@ -74,7 +78,7 @@ class _Counter(Inference):
     def walk(self, graph: ir.Graph, opset: int) -> None:
         call, outer = self._call_scope, self._outer
         for node in graph:
-            self._outer = local = scope_of(node) or outer
+            self._outer = local = self._scope_of(node) or outer
             for inner in subgraphs(node):
                 self.walk(inner, opset)
             scope = local if call is None else absolute_scope(local, call)

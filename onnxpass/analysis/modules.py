@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import re
+import string
 from collections.abc import Iterator
 
 import onnx_ir as ir
@@ -106,6 +107,10 @@ def is_block(module: Module) -> bool:
     )
 
 
+def _by_number(module: Module) -> tuple[str, int, str]:
+    return module.path.rstrip(string.digits), len(module.path), module.path
+
+
 def kind_of(module: Module) -> str:
     """What repeated modules have in common: their class or, without one, their path less its indices."""
     return module.qualified_name or without_indices(module.path)
@@ -135,6 +140,12 @@ class ModuleIndex:
             self.inferred = infer_scopes(model, self._scopes, self.roles, find_blocks=find_blocks)
             self._scopes |= self.inferred
         self._add(model.graph, model.graph, None, {(): self.root}, ())
+        for module in self.root.walk():
+            if len(slots := [i for i, child in enumerate(module.children) if is_block(child)]) > 1:
+                # A file without scopes may hold its nodes in any order that runs.
+                blocks = sorted((module.children[i] for i in slots), key=_by_number)
+                for slot, block in zip(slots, blocks, strict=True):
+                    module.children[slot] = block
 
     def scope_of(self, node: ir.Node) -> Scope:
         return self._scopes.get(node, ())

@@ -18,8 +18,8 @@ _WORD = re.compile(r"\d+\.\.\d+(?![^.])|[^.]+")
 # For functions made from a file that records no classes.
 _DEFAULT_DOMAIN = "modules"
 _NO_SCOPES = (
-    "the model records no module scopes: try --find-blocks or the selector auto, or export it with "
-    "torch.onnx.export(dynamo=True) and keep its node metadata"
+    "the model records no module scopes; --find-blocks infers them if blocks repeat, and "
+    "torch.onnx.export(dynamo=True) records them"
 )
 
 

@@ -17,7 +17,7 @@ from onnxpass.analysis.graphs import (
     nested_nodes,
     values_of,
 )
-from onnxpass.analysis.modules import Module, module_tree
+from onnxpass.analysis.modules import Module, ModuleIndex, is_inferred
 from onnxpass.analysis.scopes import Frame, Scope
 from onnxpass.analysis.shapes.axes import dynamic_axes
 
@@ -60,7 +60,10 @@ class ModuleSummary:
 
 @dataclasses.dataclass(frozen=True)
 class ModelSummary:
-    """`dims` has the size of each dynamic axis for which the multiply-adds were counted."""
+    """`dims` has the size of each dynamic axis for which the multiply-adds were counted.
+
+    `inferred` is whether some modules were made up from structure and names, and not recorded by an exporter.
+    """
 
     ir_version: int
     producer: str
@@ -74,6 +77,7 @@ class ModelSummary:
     dims: dict[str, int]
     functions: tuple[FunctionSummary, ...]
     modules: ModuleSummary
+    inferred: bool
     missing_data: tuple[str, ...]
 
 
@@ -81,8 +85,8 @@ def summarize(model: ir.Model, missing_data: list[str], dims: Mapping[str, int])
     """`dims` gives sizes to dynamic axes; the others count as 1."""
     stored = dict.fromkeys(value for graph in all_graphs(model) for value in values_of(graph))
     weights = [weight for value in stored if (weight := _weight(value))]
-    tree, sizes = module_tree(model), assumed_sizes(model, dims)
-    modules, _ = _module(tree, (), model, {}, count_multiply_adds(model, sizes))
+    index, sizes = ModuleIndex(model, find_blocks=True), assumed_sizes(model, dims)
+    modules, _ = _module(index.root, (), model, {}, count_multiply_adds(model, sizes, index.scope_of))
     return ModelSummary(
         ir_version=model.ir_version,
         producer=f"{model.producer_name or ''} {model.producer_version or ''}".strip(),
@@ -96,6 +100,7 @@ def summarize(model: ir.Model, missing_data: list[str], dims: Mapping[str, int])
         dims={label: sizes[axis] for axis, label in dynamic_axes(model).items()},
         functions=summarize_functions(model),
         modules=modules,
+        inferred=any(map(is_inferred, index.root.walk())),
         missing_data=tuple(missing_data),
     )
 

@@ -129,9 +129,9 @@ def _is_open(value: ir.Value) -> bool:
 
 def _find(model: ir.Model, selectors: Sequence[str]) -> tuple[ModuleIndex, list[Module]]:
     """A selector names one module, unless it is a range or a glob."""
-    index, found = ModuleIndex(model), set[Module]()
+    index, found = ModuleIndex(model, find_blocks=True), set[Module]()
     if not index.root.children:
-        raise InputError("the model records no modules; cut it with --from and --to, or keep its metadata")
+        raise InputError("the model records no modules, and no block repeats; cut it with --from and --to")
     for selector in selectors or [""]:
         matches = outermost(index.root, find(index.root, selector))
         if len(matches) > 1 and not re.search(r"\.\.|[*?[]", selector):

@@ -127,6 +127,11 @@ class ToFunctions(Pass, built_in=True, before_optimizer=True):
                     "auto found no module or block of nodes that repeats, so the model is left as it is"
                 )
             return blocks
+        if not index.root.children and not index.root.qualified_name:
+            raise InputError(
+                f"no module matches {pattern!r}: the model has no scopes, and auto would find no repeats; "
+                "export it with torch.onnx.export(dynamo=True), and keep its node metadata"
+            )
         matches = find(index.root, pattern)
         modules = outermost(index.root, matches)
         if inner := matches.difference(modules):

@@ -49,8 +49,11 @@ def show_model(console: Console, name: str, model: ModelSummary) -> None:
             console,
             "note",
             "cyan",
-            "no module scopes; export with torch.onnx.export(dynamo=True) to keep them",
+            "no module scopes, and no blocks that repeat; torch.onnx.export(dynamo=True) records modules",
         )
+    if model.inferred:
+        origin = "no exporter recorded the blocks above: they were inferred from structure and names"
+        show_line(console, "note", "cyan", origin)
     if model.dims:
         sizes = sorted(model.dims.items(), key=lambda item: item[1] == 1)
         listed = ", ".join(f"{axis}={size}" for axis, size in sizes[:_MOST_AXES])

@@ -56,7 +56,9 @@ def infer_scopes(
                 named[node] = scoped[node] = (modules[frames[depth - 1].path] if depth else root) + frames[
                     depth:
                 ]
-        inferred |= strays.adopt(scoped, root) if strays else dict.fromkeys(nodes, root)
+        inferred |= (
+            strays.adopt(scoped, root, is_sparse=not modules) if strays else dict.fromkeys(nodes, root)
+        )
         unplaced |= own
         searched |= {inner: root for node in nodes if node in own for inner in subgraphs(node)}
     inferred |= named
