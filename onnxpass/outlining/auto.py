@@ -2,7 +2,7 @@
 
 Kinds of module are tried from the top down, by cutting and sharing them. A kind that has two calls with one
 body is taken, unless the modules inside it would save much more. A mere container, such as a Sequential or a
-stage, gives way to what it contains more readily. Inferred blocks need no trial, since they were found equal.
+stage, gives way to what it contains more readily. Inferred blocks are taken as they were found.
 """
 
 import functools
@@ -22,6 +22,7 @@ from onnxpass.rewrite.editing import detach
 
 # The inner modules win if they save more than this many times what the outer kind does.
 _MARGIN, _MARGIN_OF_A_CONTAINER = 1.5, 0.5
+_FEW = 3
 _CONTAINERS = "torch.nn.modules.container."
 
 
@@ -34,8 +35,9 @@ class _Outcome(NamedTuple):
 
 def repeated_blocks(index: ModuleIndex, roles: Roles, *, exact: bool) -> list[Module]:
     """A kind is taken whole, also if its instances differ in depth."""
-    chosen = set(_Search(index, roles, exact=exact).choose(index.root.children, looks_inside=True).sharing)
-    return outermost(index.root, chosen.union(filter(is_block, index.root.walk())))
+    search = _Search(index, roles, exact=exact)
+    recorded = search.choose(index.root.children, looks_inside=True).sharing
+    return outermost(index.root, {*recorded, *search.confirm(list(filter(is_block, index.root.walk())))})
 
 
 class _Search:
@@ -69,6 +71,16 @@ class _Search:
         worthwhile = {kind_of(block) for block in blocks if block in sharing}
         saved = sum(outcome.saved for kind in worthwhile for outcome in taken[kind])
         return _Outcome([block for block in blocks if kind_of(block) in worthwhile], saved)
+
+    def confirm(self, blocks: Sequence[Module]) -> list[Module]:
+        """The inferred blocks, less the kinds of just a few that turn out to differ in their sizes."""
+        kinds: dict[str, list[Module]] = {}
+        for block in blocks:
+            kinds.setdefault(kind_of(block), []).append(block)
+        few = [kind for kind in kinds.values() if len(kind) <= _FEW and not any(map(is_outlined, kind))]
+        self._try_together(few)
+        failed = {block for kind in few if not self._outcomes[tuple(kind)].sharing for block in kind}
+        return [block for block in blocks if block not in failed]
 
     def _is_best(self, modules: list[Module], saved: int, looks_inside: bool) -> bool:
         is_container = all(map(self._is_container, modules))

@@ -12,8 +12,8 @@ from onnxpass.analysis.ops import is_product
 from onnxpass.analysis.roles import Role, Roles
 
 _LEAST_SAVED = 4
-# Of the model's nodes, what a kind of block without any product must save to be worth a name.
-_LEAST_SHARE_IF_LIGHT = 0.05
+# A short run of ops, or one without a product, can recur by chance. It must save this share of the model.
+_SHORT, _SHARE_IF_SHORT, _SHARE_IF_LIGHT = 12, 0.01, 0.05
 
 Block = list[ir.Node]
 
@@ -53,7 +53,8 @@ def repeated_structure(
 def _is_worthwhile(blocks: Sequence[Block], total: int) -> bool:
     inner = [each for node in blocks[0] for graph in subgraphs(node) for each in nested_nodes(graph)]
     size = len(blocks[0]) + len(inner)
-    least = 0 if any(map(is_product, (*blocks[0], *inner))) else _LEAST_SHARE_IF_LIGHT * total
+    share = _SHARE_IF_SHORT if size < _SHORT else 0
+    least = total * (share if any(map(is_product, (*blocks[0], *inner))) else _SHARE_IF_LIGHT)
     return size >= LEAST_NODES and (len(blocks) - 1) * size - len(blocks) >= max(least, _LEAST_SAVED)
 
 

@@ -1,7 +1,7 @@
 """A model's work as one string, with a letter for each node that ignores names, weights and sizes."""
 
 import bisect
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping, Sequence
 
 import onnx_ir as ir
 
@@ -13,6 +13,7 @@ from onnxpass.errors import InputError
 
 # Subgraphs of this many nodes are searched themselves. Smaller ones are part of their node's letter.
 _LARGE_SUBGRAPH = 32
+_MOST_MEASURED = 4
 # Files differ in which weights get these, and equal weights share them, so they get no letter.
 _PREPARES_A_WEIGHT = frozenset(
     """Cast Concat DequantizeLinear Expand Identity QuantizeLinear Reshape Slice Squeeze Transpose
@@ -82,6 +83,8 @@ class Line:
         }
         makers.update((value, node) for node in work for value in node.outputs)
         needs = {node: [makers[v] for v in self._operands[node] if v in makers] for node in work}
+        for reader, measured in self._through_sizes(graph, needs):
+            needs[reader] += measured
         ends = [makers[value] for value in graph.outputs if value in makers]
         items = dependency_order([*ends, *work], lambda item: needs.get(item, ()), _cycle)  # type: ignore[arg-type]
         numbers = {item: number for number, item in enumerate(items)}
@@ -103,6 +106,22 @@ class Line:
         self.nodes.append(None)
         self.letters.append(-len(self.nodes))
         self.reads.append([])
+
+    def _through_sizes(
+        self, graph: ir.Graph, needs: Mapping[ir.Node, Sequence[ir.Node | ir.Value]]
+    ) -> list[tuple[ir.Node, list[ir.Node]]]:
+        """The nodes that each one reads the sizes of, where one of the two would else hang loose."""
+        measured: dict[ir.Value | None, list[ir.Node]] = {}
+        read = {need for each in needs.values() for need in each}
+        found = []
+        for node in graph:
+            sources = [source for value in node.inputs for source in measured.get(value, ())]
+            if node in needs and sources:
+                found.append((node, [source for source in sources if not needs[node] or source not in read]))
+            elif self._roles.of_node(node) is Role.SIZE:
+                sources += [maker for maker in node.predecessors() if maker in needs]
+                measured[node.outputs[0]] = list(dict.fromkeys(sources))[:_MOST_MEASURED]
+        return found
 
     def _work_of(self, graph: ir.Graph) -> dict[ir.Node, bool]:
         """The nodes that get a letter, each with whether it may be in a block."""

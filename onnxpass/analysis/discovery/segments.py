@@ -34,7 +34,9 @@ def find_segments(line: Line) -> list[Segment]:
     """In the order of the line."""
     products = [0, *itertools.accumulate(node is not None and is_product(node) for node in line.nodes)]
     is_taken, stops = bytearray(len(line.nodes)), dict[int, int]()
-    for repeat in sorted(maximal_repeats(line.letters), key=lambda repeat: _priority(repeat, line)):
+    for repeat in sorted(
+        maximal_repeats(line.letters, LEAST_NODES), key=lambda repeat: _priority(repeat, line)
+    ):
         starts, length, _ = repeat
         if all(is_taken.find(bytes(2), start, start + length) < 0 for start in starts):
             continue

@@ -1,10 +1,13 @@
-"""The maximal repeats of a string, by prefix doubling: O(n log n) occurrences in all."""
+"""The maximal repeats of a string, from its suffix array and the common prefixes of neighbouring suffixes."""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+
+# A repeat this many times as long as the distance between two occurrences is a run of a shorter one.
+_MOST_OVERLAP = 2
 
 _Numbers = NDArray[np.int64]
 
@@ -20,31 +23,34 @@ class Repeat(NamedTuple):
     gap: int
 
 
-def maximal_repeats(letters: Sequence[int]) -> Iterator[Repeat]:
+def maximal_repeats(letters: Sequence[int], least_length: int) -> Iterator[Repeat]:
     """Those whose occurrences overlap little, if at all. The last letter must be unique."""
-    size = len(letters)
+    suffixes, common = _suffix_array(letters)
+    before = np.asarray(letters)[suffixes - 1]
+    changes = [0, *np.cumsum(before[1:] != before[:-1]).tolist()]
+    # The occurrences of a repeat are neighbours in the array, and those of a longer one lie among them.
+    enclosing = [(0, 0)]
+    for last, shared in enumerate([*common.tolist(), 0]):
+        first = last
+        while enclosing[-1][0] > shared:
+            length, first = enclosing.pop()
+            fits = (last - first) * length < _MOST_OVERLAP * len(letters)
+            if length >= least_length and fits and changes[first] != changes[last]:
+                starts = np.sort(suffixes[first : last + 1])
+                if length < _MOST_OVERLAP * (gap := int((starts[1:] - starts[:-1]).min())):
+                    yield Repeat(starts.tolist(), length, gap)
+        if enclosing[-1][0] < shared:
+            enclosing.append((shared, first))
+
+
+def _suffix_array(letters: Sequence[int]) -> tuple[_Numbers, _Numbers]:
+    """By prefix doubling: the sorted suffixes, and how many letters each has in common with the next."""
     # ranks[n] is equal at two places if the 2**n letters from there on are.
     ranks: list[_Numbers] = [np.unique(letters, return_inverse=True)[1]]
-    while ranks[-1].max() < size - 1:
+    while ranks[-1].max() < len(letters) - 1:
         ahead = np.roll(ranks[-1], -(1 << len(ranks) - 1))
-        ranks.append(np.unique(ranks[-1] * size + ahead, return_inverse=True)[1])
-    for level in range(1, len(ranks) - 1):
-        yield from _repeats_of_level(ranks, level)
-
-
-def _repeats_of_level(ranks: Sequence[_Numbers], level: int) -> Iterator[Repeat]:
-    width, order = 1 << level, np.argsort(ranks[level], kind="stable")
-    is_pair = ranks[level][order[:-1]] == ranks[level][order[1:]]
-    first, second = order[:-1][is_pair], order[1:][is_pair]
-    lengths = np.full(len(first), width)
-    for step in range(level + 1, -1, -1):
-        lengths += (ranks[step][first + lengths] == ranks[step][second + lengths]) * (1 << step)
-
-    # The pairs of neighbouring occurrences are now in runs, one for each substring.
-    bounds = np.flatnonzero(np.diff(ranks[level][first], prepend=-1, append=-1))
-    lengths, gaps = (np.minimum.reduceat(each, bounds[:-1]) for each in (lengths, second - first))
-    is_left_maximal = np.logical_or.reduceat(ranks[0][first - 1] != ranks[0][second - 1], bounds[:-1])
-    usable = np.minimum(lengths, gaps)
-    for run in np.flatnonzero(is_left_maximal & (width <= usable) & (usable < 2 * width)).tolist():
-        starts = [int(first[bounds[run]]), *second[bounds[run] : bounds[run + 1]].tolist()]
-        yield Repeat(starts, int(min(lengths[run], 2 * gaps[run])), int(gaps[run]))
+        ranks.append(np.unique(ranks[-1] * len(letters) + ahead, return_inverse=True)[1])
+    suffixes, common = np.argsort(ranks[-1]), np.zeros(len(letters) - 1, np.int64)
+    for level, rank in reversed(list(enumerate(ranks))):
+        common += (rank[suffixes[:-1] + common] == rank[suffixes[1:] + common]) * (1 << level)
+    return suffixes, common
