@@ -31,8 +31,10 @@ def join_segments(segments: list[Segment], line: Line) -> list[Segment]:
     segments = [segment for segment in segments if counts[segment.kind] > 1]
     kinds = {kind: _Kind(stop - start, kind, kind) for start, stop, kind in segments}
     links = {b.start for a, b in itertools.pairwise(segments) if _feeds(a, b, line)}
-    openers = {segment.kind for segment in segments if segment.start not in links}
-    closers = {segment.kind for segment in segments if segment.stop not in links} - openers
+    openers = collections.Counter(segment.kind for segment in segments if segment.start not in links)
+    closers = set(
+        collections.Counter(segment.kind for segment in segments if segment.stop not in links) - openers
+    )
     numbers = itertools.count(len(counts))
     while joins := {pair: next(numbers) for pair in _pairs_to_join(segments, links, kinds, closers)}:
         for (left, right), kind in joins.items():

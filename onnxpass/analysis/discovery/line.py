@@ -38,6 +38,7 @@ class Line:
         self.graphs = [model.graph]
         self._roles, self._is_open = roles, is_open
         self._alphabet: dict[Hashable, int] = {}
+        self._trees: dict[Hashable, int] = {}
         self._values: dict[ir.Value | None, tuple[int, int]] = {}
         self._operands: dict[ir.Node, tuple[ir.Value | None, ...]] = {}
         for graph in self.graphs:
@@ -54,15 +55,15 @@ class Line:
         return self._alphabet.setdefault((form_key(node), are_small), len(self._alphabet))
 
     def wiring(self, start: int, stop: int) -> Hashable:
-        """Equal for stretches that can share a body."""
-        places = (
-            self._values.get(value, (-1, 0))
-            for node in self.nodes[start:stop]
-            if node is not None
-            for value in self._operands[node]
-        )
-        inner = [(place - start, index) if place >= start else None for place, index in places]
-        return *self.letters[start:stop], *inner
+        """Equal for stretches with equal letters that compute the same expressions, in whichever order."""
+        trees: list[int] = []
+        for letter, node in zip(self.letters[start:stop], self.nodes[start:stop], strict=True):
+            read = (
+                self._values.get(value, (-1, 0)) for value in (() if node is None else self._operands[node])
+            )
+            inner = [(trees[place - start], index) if place >= start else None for place, index in read]
+            trees.append(self._trees.setdefault((letter, *inner), len(self._trees)))
+        return *self.letters[start:stop], *sorted(trees)
 
     def last_read(self, place: int, reach: int) -> int:
         """The last place within `reach` that reads this one. Itself if none does, or if layers share it."""
