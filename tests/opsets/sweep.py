@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 import onnx
+import onnx.inliner
 import onnx_ir as ir
 from onnx.reference import ReferenceEvaluator
 
