@@ -13,9 +13,6 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxpass.analysis.calls import references_of
-from onnxpass.analysis.evaluation.evaluate import evaluate
-from onnxpass.analysis.evaluation.kernels.kernel import SkippedError
-from onnxpass.analysis.evaluation.limits import check_operation
 from onnxpass.analysis.graphs import subgraphs
 from onnxpass.analysis.scopes import Frame, Scope, absolute_scope
 from onnxpass.analysis.shapes.axes import Axis, chosen_sizes, dynamic_axes
@@ -88,7 +85,7 @@ class _Counter(Inference):
             self._call_scope, self._outer = scope or _ROOT, ()
             try:
                 self.visit(node, opset)
-                with contextlib.suppress(UnknownError, SkippedError):
+                with contextlib.suppress(UnknownError):
                     self._compute_scalar(node, opset)
                 for value in node.outputs if call is None else ():
                     self._fall_back_on_declared(value)
@@ -115,8 +112,14 @@ class _Counter(Inference):
         op = self.operation(node, opset)
         read = 1 if node.op_type == "CastLike" else len(op.operands)
         op = op._replace(operands=[*(f and _as_constant(f) for f in op.operands[:read]), *op.operands[read:]])
-        check_operation(op, [result])
-        self._facts[node.outputs[0]] = Fact.of_tensor(evaluate(op, [result])[0])
+        # Imported here, since every run of the command imports this file.
+        from onnxpass.analysis.evaluation.evaluate import evaluate
+        from onnxpass.analysis.evaluation.kernels.kernel import SkippedError
+        from onnxpass.analysis.evaluation.limits import check_operation
+
+        with contextlib.suppress(SkippedError):
+            check_operation(op, [result])
+            self._facts[node.outputs[0]] = Fact.of_tensor(evaluate(op, [result])[0])
 
 
 def _is_scalar(fact: Fact) -> bool:

@@ -37,7 +37,7 @@ class _Version(argparse.Action):
 
 
 class _Pipe:
-    """A stream whose reader, such as `head`, may leave early. The command then goes on to its verdict."""
+    """A stream that ignores a closed pipe, as after `| head`, so that the command still finishes."""
 
     def __init__(self, stream: TextIO) -> None:
         self._stream = stream

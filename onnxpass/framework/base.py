@@ -1,4 +1,4 @@
-"""What every pass is made of."""
+"""The base classes of passes, and of their reports and results."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -77,7 +77,7 @@ class Pass(ir.passes.InPlacePass):
         return result
 
     def declared_goal(self) -> Goal:
-        """What the pass, with these options, makes of a model."""
+        """The target, opset, precision and error that the pass brings about with these options."""
         return Goal()
 
     def calibrated(self, keep: Sequence[str]) -> "Pass | None":
@@ -86,7 +86,7 @@ class Pass(ir.passes.InPlacePass):
 
 
 def traits_of(step: object) -> Traits:
-    """Of a pass or its class. Another library's pass declares none."""
+    """The traits of a pass or of its class. Another library's pass gets the defaults."""
     return getattr(step, "__traits__", None) or Traits(
         canonical(getattr(step, "__name__", type(step).__name__))
     )

@@ -31,7 +31,7 @@ class Option(NamedTuple):
 
     @property
     def key(self) -> str:
-        """The name in pipeline text, where `with` is no keyword."""
+        """The option's name in pipeline text: `with` for the field `with_`."""
         return self.name.rstrip("_")
 
     @property
@@ -73,7 +73,7 @@ NAMES_PARTS = object()
 
 @functools.cache
 def options_of(pass_class: type) -> dict[str, Option]:
-    """A dataclass's fields, with a string in an `Annotated` type as help; else the constructor's."""
+    """A pass's options: its dataclass fields, or else its constructor's parameters."""
     if not dataclasses.is_dataclass(pass_class):
         return _constructor_options(pass_class)
     hints, options = typing.get_type_hints(pass_class, include_extras=True), {}

@@ -29,7 +29,7 @@ def set_inputs(node: ir.Node, values: Iterable[ir.Value | None]) -> None:
 
 
 def set_outputs(node: ir.Node, values: Iterable[ir.Value]) -> None:
-    """onnx-ir can only cut outputs off the end, and cannot give one back."""
+    """Give a node these outputs. The public API can only cut outputs off the end, and not restore one."""
     node._outputs = tuple(values)
     for index, value in enumerate(node._outputs):
         value._producer, value._index = node, index

@@ -1,4 +1,8 @@
-"""Undoing a failed rewrite, for less than a copy of the model would cost."""
+"""Undoing a failed rewrite, for less than a copy of the model would cost.
+
+A snapshot lists the fields of every graph, node and value. Restoring empties all graphs, resets those fields
+on the same objects, and fills the graphs again, so the caller's references stay valid.
+"""
 
 import contextlib
 from collections.abc import Iterator, MutableMapping

@@ -19,7 +19,7 @@ def canonical(name: str) -> str:
 
 @dataclasses.dataclass(frozen=True)
 class Traits:
-    """Set by keywords of the class: `class Target(Pass, built_in=True, runs_last=True)`.
+    """What holds of a pass whatever its options. Keywords of its class set them: `runs_last=True`.
 
     Attributes:
         built_in: Tests hold it to leaving a valid model, so the runner need not check that.
@@ -44,7 +44,7 @@ class Loss(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Goal:
-    """What a pass, with its options, or a whole pipeline makes of the model. Each pass can read the whole.
+    """What a pass or a pipeline brings about. While it runs, each pass can read the pipeline's by `goal_of`.
 
     Attributes:
         target: The consumer.
@@ -64,7 +64,7 @@ class Goal:
 
     @classmethod
     def of_all(cls, goals: Iterable["Goal"]) -> "Goal":
-        """Of passes that run in this order."""
+        """The joint goal of passes that run in this order: the last choice wins, and errors add up."""
         total = cls()
         for goal in goals:
             total = cls(
@@ -80,14 +80,14 @@ class Goal:
 
 
 def goal_of(model: ir.Model) -> Goal:
-    """That of the pipeline which is running on the model."""
+    """The goal of the pipeline that is running on the model, or an empty one."""
     goal: Goal = model.meta.get(_GOAL) or Goal()
     return goal
 
 
 @contextlib.contextmanager
 def aiming(model: ir.Model, goal: Goal) -> Iterator[None]:
-    """Make the goal known to the passes in the block. That of an enclosing pipeline has the last word."""
+    """Make the goal known to the passes in the block. Where an enclosing pipeline's differs, that wins."""
     outer = model.meta.get(_GOAL)
     model.meta[_GOAL] = goal if outer is None else Goal.of_all([goal, outer])
     try:

@@ -9,7 +9,6 @@ from onnxpass.errors import InputError
 from onnxpass.framework.base import Pass, Result
 from onnxpass.framework.options import Reader, read_list
 from onnxpass.framework.traits import Goal, goal_of
-from onnxpass.opsets.conversion import raise_to_fit
 from onnxpass.passes.fold_constants import DEFAULT_MAX_GROWTH, FoldReport, MaxGrowth, run_with_folding
 from onnxpass.passes.fuse_chains import Chains
 from onnxpass.passes.fuse_convolutions import Convolutions
@@ -43,6 +42,9 @@ class Optimize(Pass, built_in=True, is_optimizer=True):
         rounding = [] if self.exact else [Convolutions()]
         after = [*(rule.step() for rule in self.rules), Chains(), *rounding, Duplicates(), Annotate()]
         result = run_with_folding(model, self.max_growth, before=[DeadCode(), NoOps()], after=after)
-        warnings = raise_to_fit(model, goal_of(model).opset) if self.rules else []
-        result.report = dataclasses.replace(result.report, warnings=(*result.report.warnings, *warnings))
+        if self.rules:  # Only a user's rule can make an op from a newer opset.
+            from onnxpass.opsets.conversion import raise_to_fit
+
+            warnings = (*result.report.warnings, *raise_to_fit(model, goal_of(model).opset))
+            result.report = dataclasses.replace(result.report, warnings=warnings)
         return result

@@ -106,7 +106,7 @@ def _parses_back(text: str, step: ir.passes.PassBase) -> bool:
 
 
 def _is_equal(a: object, b: object) -> bool:
-    """An array's `==` gives no single answer."""
+    """Compare options' values. An array equals only itself, since its `==` gives no single answer."""
     return a is b or (a == b) is True
 
 

@@ -60,7 +60,7 @@ def _tidy(model: ir.Model) -> None:
 
 
 def _give_provenance(model: ir.Model, before: _Wiring) -> None:
-    """A new node takes after the node whose result it stands in for, or else after its reader."""
+    """Give each new node the module and source line of the node that it replaces, or else of its reader."""
     for graph in filter(before.__contains__, all_graphs(model)):
         origins: dict[ir.Node | None, ir.Node | None] = {}
         origins.update(zip((value.producer() for value in graph.outputs), before[graph], strict=False))

@@ -33,7 +33,7 @@ def add(pass_class: PassClass, name: str) -> None:
 
 
 def register(pass_class: PassClass) -> str:
-    """The name that finds this class, which is a new one if there is none. No name changes its meaning."""
+    """Return the name under which `find` gives this class. A class without one gets an unused name."""
     if name := name_of(pass_class):
         return name
     name = _free_name(_unreserved(traits_of(pass_class).name), {*_added, *_installed()})
@@ -42,7 +42,7 @@ def register(pass_class: PassClass) -> str:
 
 
 def register_object(item: Any) -> str:
-    """Likewise for what an option takes by name, such as a rule."""
+    """Return the name of an object in an option, such as a rule. One without a name gets an unused one."""
     name = next((name for name, other in named_objects.items() if other is item), None)
     named_objects[name := name or _free_name(item.name, named_objects)] = item
     return name

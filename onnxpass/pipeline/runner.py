@@ -16,7 +16,6 @@ from onnxpass.framework.options import Option, reader_for
 from onnxpass.framework.rollback import MODEL_FIELDS
 from onnxpass.framework.traits import Goal, aiming
 from onnxpass.pipeline.building import build_pass, read_arguments, register
-from onnxpass.pipeline.guarantees import guaranteed
 from onnxpass.pipeline.text import Invocation, Source
 
 MAX_ROUNDS = 1000
@@ -128,9 +127,8 @@ def _run_pass(step: ir.passes.PassBase, model: ir.Model, hooks: Sequence[Hook]) 
     for hook in hooks:
         hook.before(name, text)
     nodes_before, start = count_nodes(model), time.perf_counter()
-    is_trusted = traits_of(step).built_in and not goal.runs_users_code
     try:
-        with contextlib.nullcontext(list[str]()) if is_trusted else guaranteed(model) as warnings:
+        with _guard(step, goal, model) as warnings:
             result = step(model)
             if result.model is not model:
                 _take_over(model, result.model)
@@ -147,6 +145,17 @@ def _run_pass(step: ir.passes.PassBase, model: ir.Model, hooks: Sequence[Hook]) 
     for hook in hooks:
         hook.after(record, model, goal)
     return record
+
+
+def _guard(
+    step: ir.passes.PassBase, goal: Goal, model: ir.Model
+) -> contextlib.AbstractContextManager[list[str]]:
+    """Tests hold a built-in pass to the guarantees, so it pays neither for them nor for their imports."""
+    if traits_of(step).built_in and not goal.runs_users_code:
+        return contextlib.nullcontext([])
+    from onnxpass.pipeline.guarantees import guaranteed
+
+    return guaranteed(model)
 
 
 def _take_over(model: ir.Model, new: ir.Model) -> None:

@@ -53,7 +53,7 @@ def test_pairs_need_no_key():
         ),
         ("to-functions{selct=A}", "1:14: to-functions has no option 'selct'; did you mean 'select'?"),
         ("to-functions", "1:1: to-functions needs its option select"),
-        ("to-functions{select=A,share=all}", "1:23: to-functions: option share takes parameters or exact"),
+        ("to-functions{select=A,share=all}", "1:23: to-functions: option share takes parameters"),
         ("to-functions{select=A,select=B}", "given twice"),
         ("fold-constants{max_growth=lots}", "is not a size"),
         ("optimize{exact=true", "1:9: this '{' is never closed"),

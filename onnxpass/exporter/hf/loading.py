@@ -15,6 +15,7 @@ from onnxpass.errors import InputError, OnnxPassError, one_line
 from onnxpass.exporter.errors import warn
 from onnxpass.exporter.hf import on_disk, tasks
 from onnxpass.exporter.hf.checkpoints import Location, folder_of_model
+from onnxpass.exporter.hf.sentence_modules import is_sentence_model
 from onnxpass.exporter.hf.tokenizer_files import read_settings
 from onnxpass.exporter.weights.stored import Stored
 
@@ -156,6 +157,8 @@ def _read_config(location: Location, task: tasks.Task | None, trust: bool) -> tu
     if not settings and location.subfolder:
         raise InputError(f"{name} has no {location.subfolder}/config.json; check --subfolder")
     config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=trust, **location.options)
+    if task is None and (found := location.find("config.json")) and is_sentence_model(found.parent):
+        task = tasks.find_task("feature-extraction")  # Its config may still name the class of pretraining.
     task = task or tasks.infer_task(config.architectures or (), config)
     loader = task and tasks.auto_class(task, config)
     if not task or not loader:

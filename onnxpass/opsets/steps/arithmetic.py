@@ -46,7 +46,7 @@ def _rank_unless_last(rewriter: Rewriter, node: ir.Node, default: int) -> int | 
 
 
 def _softmax_up(rewriter: Rewriter, node: ir.Node) -> str | None:
-    """It used to work on all the axes from `axis` on."""
+    """Before opset 13, Softmax worked on all the axes from `axis` on, flattened into one."""
     if _rank_unless_last(rewriter, node, 1) is None:
         return None
     (x,), shape = node.inputs, rewriter.fact(node.outputs[0]).shape
@@ -96,7 +96,7 @@ def _dft_down(rewriter: Rewriter, node: ir.Node) -> None:
 
 
 def _extreme_down(comparison: str, rewriter: Rewriter, node: ir.Node) -> None:
-    """It took only floats."""
+    """Before opset 12, Max and Min took only floats, so integers are compared and chosen by Where."""
     if not known(rewriter.fact(node.outputs[0]).dtype).is_floating_point():
         best, *others = node.inputs
         for other in others:

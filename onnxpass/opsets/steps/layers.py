@@ -80,7 +80,7 @@ def _group_norm_up(rewriter: Rewriter, node: ir.Node) -> None:
 
 
 def _pool(rewriter: Rewriter, node: ir.Node) -> None:
-    """With `ceil_mode`, a last window that starts in the padding is now dropped."""
+    """Since opset 22, `ceil_mode` drops a last window that starts in the padding. Refuse if one could."""
     if not any(rewriter.settings(node, "ceil_mode")):
         return
     kernel = setting(rewriter, node, "kernel_shape")
@@ -99,14 +99,14 @@ def _pool(rewriter: Rewriter, node: ir.Node) -> None:
 
 
 def _with_axes(rewriter: Rewriter, node: ir.Node) -> None:
-    """The checker does not find the default of version 13. Only version 29 says what an empty list means."""
+    """Write the axes out, since the checker fails on version 13 without them. Refuse an empty list."""
     if not (axes := setting(rewriter, node, "axes", [0, 2, 3])):
         raise NoPathError("its list of axes is empty")
     edit(rewriter, node, *node.inputs, axes=axes)
 
 
 def _attention_down(rewriter: Rewriter, node: ir.Node) -> None:
-    """A mask may now be shorter than the keys."""
+    """Before opset 24, the mask had to be as long as the keys."""
     if operand(node, 3) is not None:
         op = rewriter.operation(node)
         if op.shape(3)[-1] != op.shape(1)[-2] + (op.shape(4)[-2] if op.has(4) else 0):

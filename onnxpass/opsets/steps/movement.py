@@ -30,7 +30,7 @@ def _split_up(rewriter: Rewriter, node: ir.Node) -> None:
 
 
 def _split_down(rewriter: Rewriter, node: ir.Node) -> None:
-    """The last part could not be shorter than the others."""
+    """Before opset 18, parts without given sizes were equal, so an uneven Split gets its sizes."""
     (x, *sizes), count, axis = node.inputs, len(node.outputs), setting(rewriter, node, "axis", 0)
     shape = rewriter.fact(known(x)).shape
     if operand(node, 1) is None and (shape is None or exact_quotient(shape[axis], count) is None):
@@ -47,7 +47,7 @@ def _split_down(rewriter: Rewriter, node: ir.Node) -> None:
 
 
 def _reshape_down(rewriter: Rewriter, node: ir.Node) -> str | None:
-    """A zero in the target always copied the operand's size."""
+    """Before opset 14 there was no `allowzero`: a zero in the target copied the operand's size."""
     is_literal = any(rewriter.settings(node, "allowzero"))
     source, target = rewriter.fact(known(node.inputs[0])).shape, rewriter.fact(known(node.inputs[1])).items
     may_be_zero = [axis for axis, size in enumerate(target or ()) if size != -1 and not at_least(size, 1)]

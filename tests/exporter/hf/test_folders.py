@@ -111,9 +111,7 @@ def test_a_sentence_model_gets_its_embedding_whatever_its_config_names(tmp_path)
     model.save_pretrained(tmp_path / "in")
     dense = {"linear.weight": torch.randn(5, model.config.hidden_size)}
     write_modules(tmp_path / "in", ("Pooling", {}, None), ("Dense", {}, dense), ("Normalize", None, None))
-    exported = onnxpass.export_pretrained(
-        tmp_path / "in", tmp_path / "out", task="feature-extraction", verify=True
-    )
+    exported = onnxpass.export_pretrained(tmp_path / "in", tmp_path / "out", verify=True)
     assert exported.parts[0].outputs == ("last_hidden_state", "pooler_output", "sentence_embedding")
     assert "sentence_embedding" in [output.name for output in exported.verification.outputs]
     assert module_files(tmp_path / "out").keys() == module_files(tmp_path / "in").keys()
