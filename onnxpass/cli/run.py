@@ -61,7 +61,11 @@ def execute(args: argparse.Namespace) -> int:
         with spinner.showing(f"reading {args.model}"):
             model = load(args.model)
             verifier = (
-                Verifier(args.model, model, verifying, after_each=args.verify_each) if verifying else None
+                Verifier(
+                    args.model, model, verifying, pipeline.declared_goal().loss, after_each=args.verify_each
+                )
+                if verifying
+                else None
             )
         nodes_before = count_nodes(model)
         warnings: tuple[str, ...] = ()

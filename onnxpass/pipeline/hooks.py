@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 import onnx_ir as ir
 
 from onnxpass.framework.base import Pass
-from onnxpass.framework.traits import Goal
+from onnxpass.framework.traits import Goal, Loss
 from onnxpass.pipeline.runner import Hook, Step
 from onnxpass.storage import save
 from onnxpass.verifier.settings import Settings
@@ -47,10 +47,14 @@ class Unverified(Exception):
 class Verifier(Hook):
     """Compares the model with the file that it came from, at the end or after every pass."""
 
-    def __init__(self, source: Path, model: ir.Model, settings: Settings, *, after_each: bool) -> None:
+    def __init__(
+        self, source: Path, model: ir.Model, settings: Settings, loss: Loss, *, after_each: bool
+    ) -> None:
         from onnxpass.verifier import Baseline
 
-        self.baseline, self._after_each, self._ports = Baseline(source, settings), after_each, Ports(model)
+        # The inputs suit the whole pipeline's loss, and the limits grow with each pass.
+        self.baseline = Baseline(source, settings.allowing(*loss))
+        self._after_each, self._ports = after_each, Ports(model)
         self._settings, self._goals = settings, list[Goal]()
         self.verification: Verification | None = None
         self.culprit: str | None = None

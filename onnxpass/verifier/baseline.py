@@ -86,6 +86,7 @@ class Baseline:
         self._dims = read_dims(settings.dims or {}, interface)
         self._runs: dict[frozenset[tuple[Axis, int]], list[Sample] | Verification] = {}
         self._vocabularies: set[int | None] = set()
+        self._for_lossy, self._scale = settings.is_lossy, 1.0
         for name in settings.outputs or ():
             if name not in (known := [port.name for port in interface.outputs]):
                 hint = did_you_mean(name, known) or f"; it has {', '.join(known[:8])}"
@@ -141,6 +142,7 @@ class Baseline:
         shapes = tuple({name: _shape(array) for name, array in sample.feeds.items()} for sample in samples)
         notes = () if fixed or self._dims or any(self._given) else reasons.untried_sizes(interface, shapes)
         notes += () if any(self._given) else reasons.idle_outputs(samples)
+        notes += reasons.scaled_inputs(self._scale)
         result = self._compare(pairing, samples)
         return dataclasses.replace(result, samples=shapes, notes=notes + result.notes)
 
@@ -160,7 +162,10 @@ class Baseline:
 
     def _run_first(self, pins: Mapping[Axis, int]) -> list[Sample] | Verification:
         first, model = self._first, self._first.flattened()
-        samplers = [Sampler(model, given, pins, self.settings.seed) for given in self._given]
+        samplers = [
+            Sampler(model, given, pins, self.settings.seed, for_lossy=self._for_lossy)
+            for given in self._given
+        ]
         self._vocabularies = {usage.rows for usage in usages(model) if usage.kind is Kind.DATA}
         del model
         is_loaded = False
@@ -168,6 +173,7 @@ class Baseline:
             with first.open(self.runtime) as session:
                 is_loaded = True
                 samples = [sample for sampler in samplers for sample in sampler.samples(session)]
+            self._scale = min(sampler.scale for sampler in samplers)
             if first.random_ops:  # The trials have advanced its generators, and not the second model's.
                 with first.open(self.runtime) as session:
                     samples = [Sample(sample.feeds, session.run(sample.feeds)) for sample in samples]

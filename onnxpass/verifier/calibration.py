@@ -6,12 +6,13 @@ op that makes such a value, and those that read it, must stay in float32.
 
 import dataclasses
 import os
+from collections import Counter
 from collections.abc import Iterator, Sequence
 
 import onnx_ir as ir
 
-from onnxpass.analysis.ops import MOVES
-from onnxpass.analysis.scopes import scope_of
+from onnxpass.analysis.ops import MOVES, is_heavy
+from onnxpass.analysis.scopes import scope_of, without_indices
 from onnxpass.framework.base import Pass
 from onnxpass.passes.convert_precision.keeping import Entries
 from onnxpass.verifier.baseline import Baseline
@@ -38,6 +39,7 @@ def overflowing(step: Pass, model: ir.Model, settings: Settings) -> list[str]:
     given = Settings(
         inputs=settings.inputs, dims=settings.dims, seed=settings.seed, custom_ops=settings.custom_ops
     )
+    given = given.allowing(*step.declared_goal().loss)
     feeds, runtime = Baseline(model, given).feeds(), Runtime(custom_ops=settings.custom_ops)
     step(converted := model.clone())
     subject = Subject(converted, settings.seed)
@@ -45,13 +47,23 @@ def overflowing(step: Pass, model: ir.Model, settings: Settings) -> list[str]:
     found = peaks(runtime, subject, list(map(pairing.feeds, feeds)), rounds=False)
     large = [peak.node for peak in found if peak.magnitude > _HEADROOM * FLOAT16_MAX]
     entries = Entries(model)
-    return list(
-        dict.fromkeys(
-            entries.naming(scope_of(node), node.op_type, node.metadata_props.get(NAME_IN_FUNCTION, node.name))
-            for node in _with_readers(large)
-            if is_rounded(node)
-        )
-    )
+    nodes = {
+        entries.naming(
+            scope_of(node), node.op_type, node.metadata_props.get(NAME_IN_FUNCTION, node.name)
+        ): node
+        for node in _with_readers(large)
+        if is_rounded(node)
+    }
+    # A light op that overflows in several layers, as a residual sum does, is kept in all, which stay alike.
+    patterns = {
+        entry: f"{without_indices(scope_of(node)[-1].path)}:{node.op_type}"
+        for entry, node in nodes.items()
+        if entry.endswith(f":{node.op_type}")
+        and len(scope_of(node)) > 1
+        and not (is_heavy(node) or node.domain)
+    }
+    counts = Counter(patterns.values())
+    return list(dict.fromkeys(patterns[e] if counts[patterns.get(e, "")] > 1 else e for e in nodes))
 
 
 def for_part(settings: Settings, model: ir.Model) -> Settings:

@@ -76,6 +76,14 @@ def padded(mask: Array) -> Array:
     return result
 
 
+def with_special_tokens(ids: Array, rows: int) -> Array:
+    """Every other id from the ends of the vocabulary. Marks such as `</s>` cause the largest activations."""
+    result = ids.copy()
+    slots = result.reshape(-1)[::-2]
+    slots[:] = np.resize([1, 0, -1, 2, 3, -2], slots.size) % rows
+    return result
+
+
 def read_dims(dims: Mapping[str, int], interface: Interface) -> dict[Axis, int]:
     """The axes that `dims` names, by their names or as `input:position`."""
     axes, ranks = interface.dynamic_axes(), {port.name: len(port.shape or ()) for port in interface.inputs}

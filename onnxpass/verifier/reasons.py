@@ -106,5 +106,10 @@ def idle_outputs(samples: Sequence[Sample]) -> tuple[str, ...]:
     return (note,) if idle else ()
 
 
+def scaled_inputs(scale: float) -> tuple[str, ...]:
+    note = f"made floats were scaled by {scale:g}, since on larger ones the first model amplifies rounding"
+    return (note,) if scale != 1 else ()
+
+
 def _some(words: Sequence[str], most: int) -> str:
     return ", ".join([*words[:most], *["..."] * (len(words) > most)])

@@ -68,7 +68,7 @@ def round_each_op(model: ir.Model) -> None:
     for graph, replacements in successors.items():
         replace_values(graph, replacements)
         for value, rounded in replacements.items():
-            value.name, value.type = names.fresh(f"{value.name}.unrounded"), None
+            value.name, value.type = names.fresh(f"{value.name}.unrounded"), ir.TensorType(ir.DataType.FLOAT)
             if (maker := value.producer()) is not None and rounded.dtype is not None:
                 build.after(maker).node("Cast", value, to=rounded.dtype, outputs=[rounded])
 

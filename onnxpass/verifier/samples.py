@@ -12,17 +12,20 @@ import onnx_ir as ir
 
 from onnxpass.analysis.graphs import all_nodes
 from onnxpass.verifier.compare import arrays_in, is_float, widened
-from onnxpass.verifier.inputs import Style, is_flag, make_array, padded
+from onnxpass.verifier.inputs import Style, is_flag, make_array, padded, with_special_tokens
 from onnxpass.verifier.interface import Axis
+from onnxpass.verifier.judging import relative_error
 from onnxpass.verifier.runtime import RuntimeFailure, Session
 from onnxpass.verifier.settings import Feeds
 from onnxpass.verifier.sizes import Plan, Planner, Role
-from onnxpass.verifier.usage import Kind, usages
+from onnxpass.verifier.usage import Kind, Usage, usages
 
 _MOST_PLANS = 60
 _MOST_ELEMENTS = 2**30
 # Conditions tend to test a sign or a magnitude.
 _BRANCH_FACTORS = (-1, 0.01)
+# A model is stable if rounding its inputs to float16 gives a relative error under this.
+_STABLE, _SCALES = 2e-3, (1.0, 0.25, 0.0625)
 
 
 class Sample(NamedTuple):
@@ -44,11 +47,25 @@ class _Trial:
     sample: Sample
 
 
-class Sampler:
-    """Makes the inputs that `given` leaves out. It keeps nothing of the model but facts about its inputs."""
+def _is_scalable(usage: Usage) -> bool:
+    is_noise = usage.kind in (Kind.DATA, Kind.CACHE) and not usage.port.is_sequence
+    return is_noise and usage.dtype in (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.DOUBLE)
 
-    def __init__(self, model: ir.Model, given: Feeds, pins: Mapping[Axis, int], seed: int) -> None:
-        self._given, self._seed = given, seed
+
+class Sampler:
+    """Makes the inputs that `given` leaves out. It keeps nothing of the model but facts about its inputs.
+
+    Args:
+        for_lossy: Also try special tokens, and make floats no larger than the model is stable on.
+
+    Attributes:
+        scale: The size of the made floats.
+    """
+
+    def __init__(
+        self, model: ir.Model, given: Feeds, pins: Mapping[Axis, int], seed: int, *, for_lossy: bool = False
+    ) -> None:
+        self._given, self._seed, self._for_lossy, self.scale = given, seed, for_lossy, 1.0
         every = usages(model)
         self._usages = [usage for usage in every if usage.port.name not in given]
         self._has_past = any(usage.kind is Kind.CACHE for usage in every)
@@ -68,6 +85,7 @@ class Sampler:
         if not self._usages:
             return [Sample(dict(self._given), session.run(self._given))]
         first = self._first(session)
+        first = self._stable(session, first) if self._for_lossy else first
         extras = (self._extra(session, first, candidates) for candidates in self._edge_cases(first))
         return [first.sample, *filter(None, (self._second(session, first), *extras))]
 
@@ -85,6 +103,25 @@ class Sampler:
             if best.sample.finite_share < 1 and (other := self._try(session, best.plan, style)):
                 best = max(best, other, key=lambda trial: trial.sample.finite_share)
         return best
+
+    def _stable(self, session: Session, first: _Trial) -> _Trial:
+        """Noise can saturate attention, and a model then amplifies any rounding as it never does in use."""
+        names = [usage.port.name for usage in self._usages if _is_scalable(usage)]
+        for self.scale in _SCALES if names else ():
+            trial = first if self.scale == 1 else self._try(session, first.plan, first.style)
+            if trial is None:
+                break
+            feeds, outputs = trial.sample
+            rounded = {name: feeds[name].astype(np.float16).astype(feeds[name].dtype) for name in names}
+            moved = self._run(session, feeds | rounded)
+            pairs = zip(
+                *(arrays_in([*found.values()]) for found in (outputs, (moved or trial.sample).outputs)),
+                strict=False,
+            )
+            if all(a.shape != b.shape or not is_float(a) or relative_error(a, b) < _STABLE for a, b in pairs):
+                return trial
+        self.scale = 1.0
+        return first
 
     def _second(self, session: Session, first: _Trial) -> Sample | None:
         """Other values, with another size for as many axes as the model allows."""
@@ -114,6 +151,9 @@ class Sampler:
         if flags := {usage.port.name: ~feeds[usage.port.name] for usage in self._usages if is_flag(usage)}:
             cleared = {name: np.asarray(flag) for name, flag in flags.items()}
             yield [self._feeds(first.plan.changed({Role.PAST: 0}), first.style, 0) | cleared, feeds | cleared]
+        tokens = {u.port.name: u.rows for u in self._usages if u.kind is Kind.DATA and u.dtype.is_integer()}
+        if self._for_lossy and any(tokens.values()):
+            yield [feeds | {name: with_special_tokens(feeds[name], n) for name, n in tokens.items() if n}]
         data = [u.port.name for u in self._usages if u.kind is Kind.DATA and u.dtype.is_floating_point()]
         if self._has_branches and (data := [name for name in data if isinstance(feeds[name], np.ndarray)]):
             for factor in _BRANCH_FACTORS:
@@ -147,6 +187,8 @@ class Sampler:
         for usage in self._usages:
             make = functools.partial(make_array, usage, shapes[usage.port.name], plan, style, rng)
             feeds[usage.port.name] = [make(), make()] if usage.port.is_sequence else make()
+            if self.scale != 1 and _is_scalable(usage):
+                feeds[usage.port.name] *= self.scale
         return feeds
 
     def _run(self, session: Session, feeds: Feeds) -> Sample | None:

@@ -6,6 +6,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from onnxpass.analysis.scopes import INDEX
 from onnxpass.verifier.compare import severity
 from onnxpass.verifier.report import Difference, ModuleError, OutputComparison, Verification
 from onnxpass.views.output import count, plain, show_line, table
@@ -80,17 +81,18 @@ def _verdict(output: OutputComparison) -> Text:
 
 def _modules(modules: Sequence[ModuleError]) -> Table:
     numbers = ("count", "error added", "mean")
-    errors = table("module", "class", *numbers, "worst", numbers=numbers)
-    for row in modules[:_MOST_MODULES]:
+    errors = table("module", "class", *numbers, "worst at", numbers=numbers)
+    shown = [row for row in modules[:_MOST_MODULES] if row.error] or modules[:1]
+    for row in shown:
         figures = (f"{row.count:,}", f"{row.error:.2e}", f"{row.mean_error:.2e}")
         errors.add_row(
             plain(row.module or "(root)"),
             plain(row.module_class or "", "magenta"),
             *figures,
-            plain(row.worst * (row.count > 1)),
+            plain(", ".join(INDEX.findall(row.worst)) * (row.count > 1)),
         )
-    if modules[_MOST_MODULES:]:
-        errors.add_row(plain(f"and {len(modules) - _MOST_MODULES} that add less (--json lists all)", "dim"))
+    if len(modules) > len(shown):
+        errors.add_row(plain(f"and {len(modules) - len(shown)} that add less (--json lists all)", "dim"))
     return errors
 
 

@@ -7,7 +7,7 @@ import onnx
 import onnx_ir as ir
 
 from onnxpass.analysis.calls import references_of
-from onnxpass.analysis.dataflow import OUTSIDE, PORT, Dataflow, Op
+from onnxpass.analysis.dataflow import OUTSIDE, Dataflow, Op
 from onnxpass.analysis.ops import PRODUCTS, is_safe_in_half
 from onnxpass.analysis.shapes.facts import UnknownError, known
 from onnxpass.analysis.shapes.inference import opset_of
@@ -45,6 +45,7 @@ class Floats:
     def __init__(self, rewriter: Rewriter, half: ir.DataType) -> None:
         model = rewriter.model
         self.rewriter, self.half = rewriter, half
+        self._fixed: dict[Op, set[int]] = {}
         self.flow = flow = Dataflow(model)
         self.constants = {
             value: tensor
@@ -121,11 +122,14 @@ class Floats:
     def fixed(self, op: Op) -> set[int]:
         """The positions, among its inputs and then its outputs, of floats that cannot change type."""
         node = op.node
-        if op.op_type == PORT or node is None or node.domain:
+        if node is None or node.domain:
             return set()
+        if op in self._fixed:
+            return self._fixed[op]
         allowed = _takes(node.op_type, self._opset, len(node.inputs), len(node.outputs), self.half)
         values = enumerate((*node.inputs, *node.outputs))
-        return {at for at, value in values if not allowed[at] and self.dtype(value) == FLOAT}
+        self._fixed[op] = {at for at, value in values if not allowed[at] and self.dtype(value) == FLOAT}
+        return self._fixed[op]
 
     @functools.cached_property
     def _opset(self) -> int:
