@@ -266,3 +266,28 @@ def test_a_llama_in_bfloat16_has_only_finite_constants():
     assert onnxpass.verify(RAW_LLAMA, model, max_error=0.03)
     tensors = [node.attributes["value"].value for node in all_nodes(model) if "value" in node.attributes]
     assert all(np.isfinite(t.numpy().astype(F)).all() for t in tensors if t.dtype == ir.DataType.BFLOAT16)
+
+
+def test_a_body_whose_calls_set_the_strides_is_converted():
+    model = build(
+        "(float[1,4,8,8] x) => (float[1,4,2,2] y)",
+        "h = m.F<s=[1,1]>(x, a) y = m.F<s=[2,2]>(h, b)",
+        "F <s> (i, w) => (o) { c = Conv<strides: ints = @s>(i, w) o = Relu(c) }",
+        a=(4, 4, 3, 3),
+        b=(4, 4, 3, 3),
+    )
+    assert apply_within(0.005, HALF, model)["convert-precision"].casts == 2
+    assert set(types_of(model).values()) == {"float16"}
+
+
+def test_a_body_that_splits_through_a_sequence_is_converted():
+    model = build(
+        UNARY,
+        "y = m.F(x, v, w)",
+        """F (i, v, w) => (o) { h = MatMul(i, v) n = Constant<value_int=32>() one = Constant<value_int=1>()
+            s = SplitToSequence<axis=1>(h, n) part = SequenceAt(s, one) o = MatMul(part, w) }""",
+        v=(64, 64),
+        w=(32, 64),
+    )
+    apply_within(0.005, HALF, model)
+    assert types_of(model)["w"] == "float16"

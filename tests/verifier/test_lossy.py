@@ -167,3 +167,37 @@ def test_ok_beside_a_large_error_says_why(command, monkeypatch):
         model = build("(float[2] x) => (float[2] y)", "y = Mul(x, w)", w=np.float32([1, tiny]))
         onnxpass.save(model, f"{name}.onnx")
     assert re.search(r"1\.00e\+00.*ok: what exceeds rtol", command("verify", "a.onnx", "b.onnx").out)
+
+
+def test_made_inputs_hold_the_special_tokens_that_overflow(command):
+    table = floats(5000, 64)
+    table[1] *= 1e4
+    body = '["blocks.0"] e = Gather(table, ids) ["blocks.1"] h = MatMul(e, w) ["blocks.2"] y = Tanh(h)'
+    onnxpass.save(
+        build("(int64[B,N] ids) => (float[B,N,64] y)", body, table=table, w=floats(64, 64)), "in.onnx"
+    )
+    half = ("run", "in.onnx", "--precision", "float16", "--verify")
+    assert "blocks.1 overflows" in command(*half).out
+    assert command(*half, "--calibrate").status == 0
+
+
+def test_a_sum_that_overflows_in_several_layers_is_kept_in_all(command):
+    body = " ".join(
+        f'["blocks.{i}.fc"] a{i} = Tanh(h{i}) ["blocks.{i}.fc"] b{i} = MatMul(a{i}, w) '
+        f'["blocks.{i}"] h{i + 1} = Add(h{i}, b{i})'
+        for i in range(5)
+    )
+    model = build("(float[N,64] h0) => (float[N,64] h5)", body, w=np.eye(64, dtype=np.float32) * 2e4)
+    onnxpass.save(model, "in.onnx")
+    flags = ("--to-functions", "Block", "--precision", "float16", "--calibrate", "--json")
+    report = json.loads(command("run", "in.onnx", *flags).out)["passes"][1]["report"]
+    assert "blocks.*:Add" in report["kept"]
+
+
+def test_made_floats_shrink_until_the_first_model_is_stable():
+    body = "h = MatMul(x, w) k = Mul(h, h) y = Sin(k)"
+    model = build("(float[N,64] x) => (float[N,64] y)", body, w=floats(64, 64))
+    Pipeline("convert-precision{float16}")(half := model.clone())
+    found = onnxpass.verify(model, half, max_error=0.02)
+    assert (found.verdict, "scaled by" in found.notes[0]) == ("equal", True)
+    assert not onnxpass.verify(model, half, max_error=0.02, inputs={"x": floats(3, 64, scale=3)})

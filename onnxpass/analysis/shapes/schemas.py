@@ -40,8 +40,12 @@ def _node_proto(op: Operation) -> onnx.NodeProto:
 def infer_by_schema(op: Operation) -> list[Fact]:
     schema, nothing = onnx.defs.get_schema(op.op_type, op.opset), [UNKNOWN] * op.output_count
     facts = {f"in{index}": fact for index, fact in enumerate(op.operands) if fact is not None}
-    if any(a.is_ref() for a in op.attributes.values()) or any(f.dtype is None for f in facts.values()):
+    if any(fact.dtype is None for fact in facts.values()):
         return nothing
+    if any(attribute.is_ref() for attribute in op.attributes.values()):
+        # Whatever each call sets, a result has the type of the operand that shares its type parameter.
+        bound = {formal.type_str: f.dtype for formal, f in zip(schema.inputs, op.operands, strict=False) if f}
+        return [Fact(bound.get(formal.type_str)) for formal in schema.outputs[: op.output_count]]
     # ONNX can only hand a symbol through, so each goes in under a name of its own.
     names: dict[Dim, str] = {}
     types, data = {}, {}

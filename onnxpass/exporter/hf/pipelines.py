@@ -94,7 +94,7 @@ def _has(model: ir.Model, key: str) -> bool:
     if any(value.name == key for inner in all_graphs(model) for value in values_of(inner)):
         return True
     try:
-        pattern = Selector.parse(key).pattern
+        pattern = Selector.parse(key).pattern.partition(":")[0]  # Of MODULE:Op, the module.
         return means_auto(pattern, root) or bool(find(root, pattern))
     except InputError:
         return any(fnmatch.fnmatchcase(value.name or "", key) for value in (*graph.inputs, *graph.outputs))

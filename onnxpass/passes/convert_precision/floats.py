@@ -103,13 +103,13 @@ class Floats:
         values, node = [value for value in (*op.inputs, *op.outputs) if value is not None], op.node
         if op.op_type in SHAPE_OPS:
             return None
-        if any(self.dtype(value) is None for value in values) or op.op_type == OUTSIDE:
-            return "unknown types"
         if node is None:
-            return None if all(self.dtype(value) == FLOAT for value in values) else "unknown types"
-        name = self.half.name.lower()
+            is_float = op.op_type != OUTSIDE and all(self.dtype(value) == FLOAT for value in values)
+            return None if is_float else "other types"
         if not is_safe_in_half(node, self.rewriter.model.opset_imports):
-            return f"{node.op_type}, which is not known to be safe"
+            return node.op_type
+        if any(self.dtype(value) is None for value in values):
+            return "unknown types"
         if not (node.domain or self.rewriter.inference.understands(node, self._opset)):
             return f"{node.op_type} of an unknown version"
         if node.op_type in ("Cast", "Constant", "ConstantOfShape") and references_of(node):
@@ -117,7 +117,7 @@ class Floats:
         if node.op_type == "DequantizeLinear" and self._is_activation_or_bias(op):
             return "quantized activations"
         fixed = self.fixed(op)
-        return f"{node.op_type}, which lacks {name}" if {0, len(op.inputs)} & fixed else None
+        return f"{node.op_type} without {self.half.name.lower()}" if {0, len(op.inputs)} & fixed else None
 
     def fixed(self, op: Op) -> set[int]:
         """The positions, among its inputs and then its outputs, of floats that cannot change type."""

@@ -34,11 +34,11 @@ def hazards(floats: Floats, ranges: Ranges, unfit: Iterable[Op]) -> Iterator[tup
     )
     yield from ((op, "tiny weights") for op in _readers(floats, tiny))
     yield from ((op, "large constants") for op in _readers(floats, _grown(floats, ranges.too_large)))
-    yield from ((op, "angles, sizes and positions") for op in _exact(floats, unfit))
+    yield from ((op, "angles and sizes") for op in _exact(floats, unfit))
     for op in ops:
         is_free = op.moves or op.op_type in (*LEAVES, *SHAPE_OPS, *DEQUANTIZERS)
         if not is_free and floats.data.isdisjoint(op.inputs):
-            yield op, "angles, sizes and positions"
+            yield op, "angles and sizes"
 
 
 def _squares(floats: Floats) -> Iterator[Op]:
