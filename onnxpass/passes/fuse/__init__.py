@@ -7,7 +7,7 @@ are one, and afterwards, to join the layout ops at the seams. A body is matched 
 
 import collections
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Literal, NamedTuple, get_args
 
 import onnx_ir as ir
@@ -26,6 +26,7 @@ from onnxpass.passes.fuse import gelu, norms, rotary
 from onnxpass.passes.fuse.attention import emit_attention, find_operands
 from onnxpass.passes.fuse.grouped_query import GroupedQueries
 from onnxpass.passes.fuse.invariants import Invariants
+from onnxpass.passes.fuse.lanes import Labels
 from onnxpass.passes.fuse.matching import insist
 from onnxpass.passes.fuse.reading import is_between_products, read_attention
 from onnxpass.passes.fuse.tuning import tune
@@ -35,6 +36,13 @@ from onnxpass.rewrite.rewriter import Rewriter
 
 Kind = Literal["rms-norm", "layer-norm", "gelu", "rotary", "attention"]
 _FIRST_OPSETS = {"layer-norm": 17, "gelu": 20, "rms-norm": 23, "rotary": 23, "attention": 23}
+_ANCHORS = {
+    "layer-norm": ("ReduceMean", "ReduceSum"),
+    "rms-norm": ("ReduceMean", "ReduceSum"),
+    "gelu": ("Erf", "Tanh"),
+    "rotary": ("Add", "Sub"),
+    "attention": ("Softmax",),
+}
 _MOST_NOTES = 8
 
 
@@ -106,6 +114,7 @@ class Fuse(Pass, built_in=True):
             for kind in get_args(Kind):
                 if kind in self.kinds:
                     sweep.run(kind)
+            sweep.finish()
         if sweep.is_changed:
             _sort(model)
             sweep.warnings += raise_to_fit(model, limit)
@@ -120,9 +129,11 @@ def _sort(model: ir.Model) -> None:
 class _Sweep:
     def __init__(self, rewriter: Rewriter, consumer: Consumer, limit: int | None) -> None:
         self._rewriter, self._consumer, self._limit = rewriter, consumer, limit
-        self._invariants = Invariants(rewriter)
+        self._invariants, self._labels = Invariants(rewriter), Labels(rewriter)
         self._grouped = GroupedQueries(rewriter, self._invariants) if consumer.shares_cache else None
         self._has_grouped = False
+        # For each reason why an attention is no GroupQueryAttention, its places.
+        self._ungrouped: dict[str, dict[str, None]] = {}
         self.fused, self.skipped = collections.Counter[str](), collections.Counter[Skipped]()
         self.notes, self.warnings = list[str](), list[str]()
 
@@ -132,64 +143,55 @@ class _Sweep:
 
     def run(self, kind: str) -> None:
         rewriter = self._rewriter
-        for node in self._anchors(kind):
+        for node in [node for node in all_nodes(rewriter.model) if node.op_type in _ANCHORS[kind]]:
             if node in rewriter.pruner.removed:
                 continue
             with rewriter.at(node):
-                if rewriter.understands(node) and (fusion := self._fusion_at(kind, node)):
-                    self._try(kind, node, fusion)
+                if rewriter.understands(node) and self._is_candidate(kind, node):
+                    self._try(kind, node)
+
+    def finish(self) -> None:
+        for reason, (place, *others) in self._ungrouped.items():
+            more = f" and {len(others):,} more" if others else ""
+            self.notes.append(f"attention in {place}{more} is no GroupQueryAttention: {reason}")
         if self._grouped and self._has_grouped:
             self._grouped.read_past_length_from_mask()
             self.notes.append("the model now takes only what genai gives it, such as padding on the right")
 
-    def _anchors(self, kind: str) -> Iterator[ir.Node]:
-        op_types = {"gelu": ("Erf", "Tanh"), "rotary": ("Add", "Sub"), "attention": ("Softmax",)}
-        wanted = op_types.get(kind, ("ReduceMean", "ReduceSum"))
-        return iter([node for node in all_nodes(self._rewriter.model) if node.op_type in wanted])
-
-    def _fusion_at(self, kind: str, node: ir.Node) -> Callable[[], bool] | None:
-        """None unless the node is a candidate, which is either fused or reported."""
+    def _is_candidate(self, kind: str, node: ir.Node) -> bool:
+        """A candidate is either fused or reported."""
         rewriter = self._rewriter
         if kind == "gelu":
-            return (lambda: gelu.fuse_gelu(rewriter, node)) if gelu.is_gate(rewriter, node) else None
+            return gelu.is_gate(rewriter, node)
         if kind == "rotary":
-            is_seed = rotary.mixes_lanes(rewriter, node)
-            return (
-                (lambda: rotary.fuse_rotary(rewriter, node, self._invariants, self._consumer))
-                if is_seed
-                else None
-            )
+            return rotary.mixes_lanes(rewriter, node)
         if kind == "attention":
-            return (lambda: self._fuse_attention(node)) if is_between_products(rewriter, node) else None
-        is_norm = norms.squared(rewriter, node.inputs[0]) and norms.is_centred(rewriter, node) == (
-            kind == "layer-norm"
-        )
-        return (lambda: norms.fuse_norm(rewriter, node)) if is_norm else None
+            return is_between_products(rewriter, node)
+        is_norm = norms.squared(rewriter, node.inputs[0]) is not None
+        return is_norm and norms.is_centred(rewriter, node) == (kind == "layer-norm")
+
+    def _fuse(self, kind: str, node: ir.Node) -> bool:
+        rewriter = self._rewriter
+        if kind == "gelu":
+            return gelu.fuse_gelu(rewriter, node)
+        if kind == "rotary":
+            return rotary.fuse_rotary(rewriter, node, self._labels, self._invariants, self._consumer)
+        return self._fuse_attention(node) if kind == "attention" else norms.fuse_norm(rewriter, node)
 
     def _fuse_attention(self, softmax: ir.Node) -> bool:
-        rewriter, invariants = self._rewriter, self._invariants
+        rewriter, invariants, place = self._rewriter, self._invariants, _place(self._rewriter, softmax)
         attention = read_attention(rewriter, softmax, invariants)
         rewriter.before(known(attention.result.producer()))
         operands = find_operands(rewriter, attention, invariants)
-        if self._grouped and self._fuse_grouped(
-            softmax, lambda: known(self._grouped).emit(attention, operands)
-        ):
-            return True
+        if self._grouped:
+            try:
+                self._has_grouped = self._grouped.emit(attention, operands)
+                return True
+            except UnknownError as error:
+                self._ungrouped.setdefault(_reason(error), {})[place] = None
         return emit_attention(rewriter, attention, operands, invariants, self._consumer)
 
-    def _fuse_grouped(self, softmax: ir.Node, emit: Callable[[], bool]) -> bool:
-        try:
-            emit()
-        except UnknownError as error:
-            note = (
-                f"attention in {_place(self._rewriter, softmax)} is no GroupQueryAttention: {_reason(error)}"
-            )
-            self.notes += [note] * (note not in self.notes)
-            return False
-        self._has_grouped = True
-        return True
-
-    def _try(self, kind: str, node: ir.Node, fusion: Callable[[], bool]) -> None:
+    def _try(self, kind: str, node: ir.Node) -> None:
         rewriter, place = self._rewriter, _place(self._rewriter, node)
 
         def work() -> bool:
@@ -199,7 +201,7 @@ class _Sweep:
                     needed <= (self._limit or needed),
                     f"it needs opset {needed}, and the model stays at {self._limit}",
                 )
-                return fusion()
+                return self._fuse(kind, node)
             except UnknownError as error:
                 self.skipped[Skipped(kind, place, _reason(error))] += rewriter.count_calls()
                 return False

@@ -59,7 +59,8 @@ def find_operands(rewriter: Rewriter, attention: Attention, invariants: Invarian
     extensions = [_extension(rewriter, view) for view in (k, v)]
     if None not in extensions and k.value is not v.value:
         new = [View.of(rewriter, operands_of(known(node))[1]).peeled(rewriter) for node in extensions]
-        if all(view.shape(rewriter)[0] == q.shape(rewriter)[0] for view in new):
+        is_one_length = new[0].shape(rewriter)[2] == new[1].shape(rewriter)[2]
+        if is_one_length and all(view.shape(rewriter)[0] == q.shape(rewriter)[0] for view in new):
             return Operands(q, new[0], new[1], tuple(map(known, extensions)))
     return Operands(*_broadcast(rewriter, [q, k, v], 0, invariants))  # type: ignore[arg-type]
 
@@ -129,7 +130,7 @@ def feeds_back(operands: Operands, attention: Attention, terms: "list[Term]") ->
         later = (out for node in value.consumers() for out in node.outputs if out is not attention.result)
         pending += (new := [out for out in later if out not in reached])
         reached.update(dict.fromkeys(new))
-        if len(pending) > _MOST_READERS_OF_A_CACHE:
+        if len(pending) > _MOST_READERS_OF_A_CACHE or value.graph is not attention.result.graph:
             return True
     read = (
         leaf

@@ -37,18 +37,24 @@ class Step(NamedTuple):
     padding: int = 0
 
 
+_PADDED = Step(3, 0, 7, padding=3)
+
+
 def find_window(rewriter: Rewriter, mask: Term) -> int:
     """How many positions a query sees, its own among them, or `NO_WINDOW`. `mask` reads the main graph."""
     try:
         longest, seen = _longest_step(rewriter, mask)
         window = NO_WINDOW if seen.all() else int(seen.sum())
         edge = min(max(window - 3, 17), longest.past - 6)
-        steps = [Step(1, 0, 1), Step(3, 0, 7, padding=3), Step(1, 5, 4), Step(1, edge, 6), longest]
+        steps = [Step(1, 0, 1), _PADDED, Step(1, 5, 4), Step(1, edge, 6), longest]
         steps += [Step(1, min(3 * edge + 1, longest.past - 2), 3)]
         is_causal = all(_is_as_expected(_Run(rewriter, step).of(mask), step, window) for step in steps)
     except (SkippedError, UnknownError, RecursionError):
         is_causal = False
     insist(is_causal, "its mask is not plainly causal")
+    # In an encoder-decoder, that input is the encoder's, and tells nothing of the decoder's lengths.
+    plain, padded = (_Run(rewriter, _PADDED._replace(padding=n)).of(mask) for n in (0, _PADDED.padding))
+    insist(not np.array_equal(plain, padded), f"its mask does not come from {MASK}")
     return window
 
 

@@ -15,7 +15,6 @@ import onnx_ir as ir
 
 from onnxpass.analysis.shapes.facts import UnknownError, known, require
 from onnxpass.passes.fuse.matching import (
-    HALVES,
     NearMissError,
     Numbers,
     float_type,
@@ -48,7 +47,7 @@ def is_gate(rewriter: Rewriter, curve: ir.Node) -> bool:
 
 def fuse_gelu(rewriter: Rewriter, curve: ir.Node) -> bool:
     (operand,), (t,) = operands_of(curve), curve.outputs
-    tolerance = 1e-2 if float_type(rewriter, t) in HALVES else 1e-5
+    tolerance = max(1e-5, 2 * float(float_type(rewriter, t).eps))  # The constants are rounded.
 
     def equals(value: ir.Value, x: ir.Value, expected: Polynomial) -> bool:
         try:

@@ -27,6 +27,7 @@ class GroupedQueries:
         self._rewriter, self._invariants = rewriter, invariants
         self._mask = next((value for value in rewriter.model.graph.inputs if value.name == MASK), None)
         self._windows: dict[Term, int] = {}
+        self._buffers: set[Term] = set()
 
     def emit(self, attention: Attention, operands: Operands) -> bool:
         rewriter, invariants, views = self._rewriter, self._invariants, (operands.q, operands.k, operands.v)
@@ -59,6 +60,8 @@ class GroupedQueries:
             local_window_size=rewriter.attribute_per_call(windows, "local_window_size") if is_local else None,
             **settings_of(rewriter, attention),
         )
+        for past in operands.past:
+            self._buffers.update(invariants.in_each_call(past, shared=False) or ())
         result = View(split(rewriter, node.outputs[0], heads, size), SWAP)
         return replace_attention(rewriter, attention, operands, result, node, invariants)
 
@@ -84,7 +87,7 @@ class GroupedQueries:
         ]:
             (past,), items = operands_of(node), rewriter.fact(node.outputs[0]).items
             shape = rewriter.fact(past).shape or ()
-            if items and past.is_graph_input() and len(shape) == 4 and as_ints(shape[1::2]):
+            if items and past in self._buffers and as_ints(shape[1::2]):
                 parts: dict[Dim, Term] = {shape[0]: Size(tokens, 0), shape[2]: length}
                 with rewriter.at(node):
                     term = sizes(*[item if isinstance(item, int) else parts[item] for item in items])

@@ -18,7 +18,7 @@ import onnx_ir as ir
 from onnxpass.analysis.constants import constant_value
 from onnxpass.analysis.fingerprints import attribute_key
 from onnxpass.analysis.scopes import Scope, scope_of, set_scope
-from onnxpass.analysis.shapes.facts import UnknownError, known
+from onnxpass.analysis.shapes.facts import UnknownError, known, require
 from onnxpass.passes.fuse.matching import operands_of, shape_of
 from onnxpass.rewrite.builder import as_attributes
 from onnxpass.rewrite.layers import role_of
@@ -162,6 +162,9 @@ class Invariants:
         leaf = self._earliest(leaf) if isinstance(leaf, Size) else leaf
         if self._rewriter.function is None:
             return [leaf]
+        require(
+            known(self._rewriter.origin).graph is self._rewriter.root
+        )  # Outside its branch it might fail.
         value = leaf.value if isinstance(leaf, Size) else leaf
         lists = self._rewriter.at_each_argument(
             value, lambda given: self._arguments(Size(given, leaf.axis) if isinstance(leaf, Size) else given)

@@ -131,47 +131,54 @@ def _multiplied(first: Sequence[Product], second: Sequence[Product]) -> tuple[Pr
     return tuple((a * b, left + right) for (a, left), (b, right) in itertools.product(first, second))
 
 
-def lane_labels(rewriter: Rewriter, value: ir.Value, rank: int = 1, steps: int = _MOST_STEPS * 2) -> Lanes:
+class Labels:
     """A label for each lane. Lanes with equal labels hold equal numbers, on every run and in every call."""
-    tail = tail_of(rewriter, value, rank)
-    try:
-        require(steps)
-        found: list[Hashable] = list(np.broadcast_to(_labels(rewriter, value, rank, steps - 1), tail).flat)
-    except UnknownError:
-        found = list(range(math.prod(tail)))
-    numbers: dict[Hashable, int] = {}
-    return _filled([(value, numbers.setdefault(label, len(numbers))) for label in found], tail)
 
+    def __init__(self, rewriter: Rewriter) -> None:
+        self._rewriter = rewriter
+        self._found: dict[tuple[ir.Value, int], Lanes] = {}
 
-def _labels(rewriter: Rewriter, value: ir.Value, rank: int, steps: int) -> Lanes:
-    def labels_of(each: ir.Value, tail_rank: int = rank) -> Lanes:
-        return lane_labels(rewriter, each, tail_rank, steps)
+    def of(self, value: ir.Value, rank: int, steps: int = _MOST_STEPS * 2) -> Lanes:
+        if (value, rank) not in self._found:
+            tail = tail_of(self._rewriter, value, rank)
+            try:
+                require(steps)
+                found = list(np.broadcast_to(self._look_into(value, rank, steps - 1), tail).flat)
+            except UnknownError:
+                found = list(range(math.prod(tail)))
+            numbers: dict[Hashable, int] = {}
+            labels = [(value, numbers.setdefault(label, len(numbers))) for label in found]
+            self._found[value, rank] = _filled(labels, tail)
+        return self._found[value, rank]
 
-    def together(parts: Sequence[Lanes]) -> Lanes:
-        return _lanewise(lambda *labels: labels, *parts)
+    def _look_into(self, value: ir.Value, rank: int, steps: int) -> Lanes:
+        rewriter = self._rewriter
 
-    tail, node = tail_of(rewriter, value, rank), value.producer()
-    if math.prod(tail) == 1:
-        return _filled([0], tail)
-    if node is None and rewriter.function is not None:
-        seen: dict[ir.Value, Lanes] = {}
-        rewriter.at_each_argument(
-            value, lambda given: given in seen or seen.update({given: labels_of(given)})
-        )
-        return together(list(seen.values()))
-    if node is None or node.op_type == "Constant":
-        tables = {id(table): table for table in rewriter.constants(value)}.values()
-        columns = (table.numpy().reshape(-1, math.prod(tail)).T for table in tables)
-        return together([_filled([column.tobytes() for column in each], tail) for each in columns])
-    if (function := rewriter.model.functions.get(node.op_identifier())) is not None:
-        with rewriter.at(function.graph[-1]):
-            return labels_of(function.outputs[known(value.index())])
-    require(rewriter.understands(node))
-    if node.op_type in _POINTWISE:
-        return together(list(map(labels_of, operands_of(node))))
-    if _keeps_rows(rewriter, node, rank):
-        return labels_of(operands_of(node)[0])
-    return moved(rewriter, value, rank, labels_of)
+        def labels_of(each: ir.Value, tail_rank: int = rank) -> Lanes:
+            return self.of(each, tail_rank, steps)
+
+        def together(parts: Sequence[Lanes]) -> Lanes:
+            return _lanewise(lambda *labels: labels, *parts)
+
+        tail, node = tail_of(rewriter, value, rank), value.producer()
+        if math.prod(tail) == 1:
+            return _filled([0], tail)
+        if node is None and rewriter.function is not None:
+            given = dict(rewriter.at_each_argument(value, lambda each: (each, labels_of(each))))
+            return together(list(given.values()))
+        if node is None or node.op_type == "Constant":
+            tables = {id(table): table for table in rewriter.constants(value)}.values()
+            columns = (table.numpy().reshape(-1, math.prod(tail)).T for table in tables)
+            return together([_filled([column.tobytes() for column in each], tail) for each in columns])
+        if (function := rewriter.model.functions.get(node.op_identifier())) is not None:
+            with rewriter.at(function.graph[-1]):
+                return labels_of(function.outputs[known(value.index())])
+        require(rewriter.understands(node))
+        if node.op_type in _POINTWISE:
+            return together(list(map(labels_of, operands_of(node))))
+        if _keeps_rows(rewriter, node, rank):
+            return labels_of(operands_of(node)[0])
+        return moved(rewriter, value, rank, labels_of)
 
 
 def _keeps_rows(rewriter: Rewriter, node: ir.Node, rank: int) -> bool:

@@ -11,7 +11,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxpass.analysis.shapes.dims import as_ints
-from onnxpass.analysis.shapes.facts import known, normal_axes, require
+from onnxpass.analysis.shapes.facts import UnknownError, known, normal_axes, require
 from onnxpass.passes.fuse.heads import SWAP, View
 from onnxpass.passes.fuse.matching import (
     HALVES,
@@ -54,7 +54,7 @@ def squared(rewriter: Rewriter, value: ir.Value | None) -> ir.Value | None:
 def is_centred(rewriter: Rewriter, reduction: ir.Node) -> bool:
     """Whether this reduction of squares is on the way to a variance."""
     difference = rewriter.made_by(squared(rewriter, reduction.inputs[0]), "Sub")
-    subtracts_mean = difference is not None and rewriter.made_by(difference.inputs[1], "ReduceMean")
+    subtracts_mean = difference and _is_mean(rewriter, difference.inputs[1], difference.inputs[0], reduction)
     return bool(subtracts_mean or readers(rewriter, reduction.outputs[0], "Sub"))
 
 
@@ -79,12 +79,13 @@ def fuse_norm(rewriter: Rewriter, reduction: ir.Node) -> bool:
 def _match(rewriter: Rewriter, reduction: ir.Node) -> Norm:
     x, rank = known(squared(rewriter, reduction.inputs[0])), _trailing_axes(rewriter, reduction)
     spread = _as_mean(rewriter, reduction, rank)
-    source = _before_centring(rewriter, x, rank)
+    source = _before_centring(rewriter, x, reduction)
     if source is None and (subtraction := only_reader(rewriter, spread, "Sub")):
-        source, (x, spread) = x, _variance_by_moments(rewriter, subtraction, x, rank)
+        source, (x, spread) = x, _variance_by_moments(rewriter, subtraction, x, reduction)
     epsilon = np.zeros(rewriter.count_calls())
     if addition := only_reader(rewriter, spread, "Add"):
         epsilon = known(scalar(rewriter, other_operand(addition, spread)))
+        insist((epsilon >= 0).all(), "its epsilon is negative")
         spread = addition.outputs[0]
     result, weight = _divided_by_root(rewriter, x, spread)
     insist(len(shape_of(rewriter, result)) == len(shape_of(rewriter, x)), "its constants add axes")
@@ -96,12 +97,18 @@ def _match(rewriter: Rewriter, reduction: ir.Node) -> Norm:
 
 
 def _trailing_axes(rewriter: Rewriter, reduction: ir.Node) -> int:
+    axes, keeps_axes = _reduced(rewriter, reduction)
+    insist(axes and axes == list(range(-len(axes), 0)), "it does not reduce the last axes")
+    insist(keeps_axes, "it drops the reduced axes")
+    return len(axes)
+
+
+def _reduced(rewriter: Rewriter, reduction: ir.Node) -> tuple[list[int], bool]:
+    """The axes, counted from the end, and whether they are kept."""
     op = rewriter.operation(reduction)
     rank = len(op.shape())
-    axes = sorted(normal_axes(op.ints(1, "axes") or (), rank))
-    insist(axes and axes == list(range(rank - len(axes), rank)), "it does not reduce the last axes")
-    insist(op.attribute("keepdims", 1), "it drops the reduced axes")
-    return len(axes)
+    axes = sorted(axis - rank for axis in normal_axes(op.ints(1, "axes") or (), rank))
+    return axes, bool(op.attribute("keepdims", 1))
 
 
 def _as_mean(rewriter: Rewriter, reduction: ir.Node, rank: int) -> ir.Value:
@@ -116,24 +123,29 @@ def _as_mean(rewriter: Rewriter, reduction: ir.Node, rank: int) -> ir.Value:
     return known(division).outputs[0]
 
 
-def _is_mean(rewriter: Rewriter, value: ir.Value | None, x: ir.Value, rank: int) -> bool:
-    mean = rewriter.made_by(value, "ReduceMean")
-    return mean is not None and mean.inputs[0] is x and _trailing_axes(rewriter, mean) == rank
+def _is_mean(rewriter: Rewriter, value: ir.Value | None, x: ir.Value | None, reduction: ir.Node) -> bool:
+    """Whether it is the mean of `x` over the axes of this reduction."""
+    if (mean := rewriter.made_by(value, "ReduceMean")) is None or mean.inputs[0] is not x:
+        return False
+    try:
+        return _reduced(rewriter, mean) == _reduced(rewriter, reduction)
+    except UnknownError:
+        return False
 
 
-def _before_centring(rewriter: Rewriter, value: ir.Value, rank: int) -> ir.Value | None:
+def _before_centring(rewriter: Rewriter, value: ir.Value, reduction: ir.Node) -> ir.Value | None:
     if (difference := rewriter.made_by(value, "Sub")) is None:
         return None
     x, mean = operands_of(difference)
-    return x if _is_mean(rewriter, mean, x, rank) else None
+    return x if _is_mean(rewriter, mean, x, reduction) else None
 
 
 def _variance_by_moments(
-    rewriter: Rewriter, subtraction: ir.Node, x: ir.Value, rank: int
+    rewriter: Rewriter, subtraction: ir.Node, x: ir.Value, reduction: ir.Node
 ) -> tuple[ir.Value, ir.Value]:
     """`x - mean`, and the variance as `Max(mean(x ** 2) - mean ** 2, 0)`."""
     mean, variance = squared(rewriter, subtraction.inputs[1]), subtraction.outputs[0]
-    require(_is_mean(rewriter, mean, x, rank))
+    require(_is_mean(rewriter, mean, x, reduction))
     if floor := only_reader(rewriter, variance, "Max"):
         require(len(floor.inputs) == 2 and is_number(rewriter, other_operand(floor, variance), 0))
         variance = floor.outputs[0]

@@ -1,5 +1,7 @@
 """From a Softmax back to the product of queries and keys, and on to the product with the values."""
 
+import functools
+
 import numpy as np
 import onnx_ir as ir
 
@@ -31,6 +33,7 @@ _MOST_STEPS = 14
 def is_between_products(rewriter: Rewriter, softmax: ir.Node) -> bool:
     """Whether a product of two activations leads to this Softmax, unlike that of a classifier or a router."""
 
+    @functools.cache
     def leads_here(value: ir.Value, steps: int) -> bool:
         node = value.producer()
         if node is None or not steps or node.op_type not in (*_PRODUCTS, *_ON_SCORES, *_IN_THE_WAY):
@@ -68,7 +71,8 @@ def read_attention(rewriter: Rewriter, softmax: ir.Node, invariants: Invariants)
     attention = Attention(
         q, k.swapped(-1, -2), v, last.outputs[0], result_perm, np.ones(rewriter.count_calls())
     )
-    insist(len({len(view.perm) for view in (q, k, v)}) == 1, "its queries, keys and values differ in rank")
+    ranks = {len(perm) for perm in (q.perm, k.perm, v.perm, result_perm)}
+    insist(len(ranks) == 1, "its queries, keys, values and weights differ in rank")
     insist(len(q.perm) <= 4, f"its products have {len(q.perm)} axes")
     is_regrouped = any(node.op_type in VIEWS for node, _ in (*path, *after))
     before, later = (shape_of(rewriter, value) for value in (first.outputs[0], weights))
@@ -78,14 +82,12 @@ def read_attention(rewriter: Rewriter, softmax: ir.Node, invariants: Invariants)
     )
     Scores(rewriter, invariants, attention, first.outputs[0]).follow(path)
     for node, value in after:
-        if node.op_type in ("Where", "Mul"):
-            is_guard = bool(rewriter.made_by(node.inputs[0], "IsNaN"))
-            insist(
-                is_guard or len(shape_of(rewriter, value)) == len(q.perm),
-                "its weights are masked in another layout",
-            )
-            attention.is_guarded |= is_guard
-            attention.row_edits += [] if is_guard else [(node, value)]
+        if node.op_type in VIEWS:
+            insist(not attention.row_edits, "its weights are masked in another layout")
+        elif node.op_type == "Where" and rewriter.made_by(node.inputs[0], "IsNaN"):
+            attention.is_guarded = True
+        elif node.op_type != "Cast":
+            attention.row_edits.append((node, value))
     return attention
 
 
@@ -158,6 +160,7 @@ def _factors(
     summed = [label for label in a if label not in out]
     own = [[label for label in term if label not in other] for term, other in ((a, b), (b, a))]
     is_matmul = len(summed) == len(own[0]) == len(own[1]) == 1 and len(set(a)) == len(a) == len(b) == len(out)
+    is_matmul = is_matmul and summed[0] in b and {*own[0], *own[1]} <= set(out)
     insist(
         is_matmul and len(b) == len(shape_of(rewriter, operands[1])), "its Einsum is no plain matrix product"
     )
@@ -167,5 +170,7 @@ def _factors(
         View(v, tuple(map(term.index, layout)))
         for v, term, layout in zip(operands, (a, b), layouts, strict=False)
     )
+    is_broadcast = (first.shape(rewriter)[-1] == 1) != (second.shape(rewriter)[-2] == 1)
+    insist(not is_broadcast, "its Einsum broadcasts the axis that it sums")
     insist(is_first or first.is_plain, "its weights are transposed")
     return first, second, tuple(map(layouts[2].index, out))

@@ -19,7 +19,7 @@ from onnxpass.analysis.shapes.dims import Dims
 from onnxpass.analysis.shapes.facts import UnknownError, known, require
 from onnxpass.passes.fuse.heads import SWAP, View, merged, split
 from onnxpass.passes.fuse.invariants import Invariants, Literal, Term, apply, sizes
-from onnxpass.passes.fuse.lanes import Atom, Formulas, Lanes, lane_labels
+from onnxpass.passes.fuse.lanes import Atom, Formulas, Labels, Lanes
 from onnxpass.passes.fuse.matching import (
     NearMissError,
     float_type,
@@ -44,10 +44,13 @@ class Table(NamedTuple):
 
 
 class Rotation(NamedTuple):
+    """`order` is that in which the lanes of `x` are taken, if it is not their own."""
+
     x: ir.Value
     cos: Table
     sin: Table
     is_interleaved: bool
+    order: Sequence[int] | None
 
 
 def mixes_lanes(rewriter: Rewriter, node: ir.Node) -> bool:
@@ -67,7 +70,9 @@ def mixes_lanes(rewriter: Rewriter, node: ir.Node) -> bool:
     return any(a[0] is b[0] and a[1] != b[1] for a in lane[0][1] for b in lane[1][1])
 
 
-def fuse_rotary(rewriter: Rewriter, seed: ir.Node, invariants: Invariants, consumer: Consumer) -> bool:
+def fuse_rotary(
+    rewriter: Rewriter, seed: ir.Node, labels: Labels, invariants: Invariants, consumer: Consumer
+) -> bool:
     """Try the widest result first: the lanes may be joined with those that do not rotate."""
     results = [seed]
     while len(results) <= _MOST_JOINS and (
@@ -77,7 +82,7 @@ def fuse_rotary(rewriter: Rewriter, seed: ir.Node, invariants: Invariants, consu
     reason = "its lanes are not known to rotate in pairs"
     for last in reversed(results):
         try:
-            rotation = _match(rewriter, last.outputs[0])
+            rotation = _match(rewriter, last.outputs[0], labels)
         except UnknownError as error:
             reason = str(error) or reason
         else:
@@ -85,20 +90,22 @@ def fuse_rotary(rewriter: Rewriter, seed: ir.Node, invariants: Invariants, consu
     raise NearMissError(reason)
 
 
-def _match(rewriter: Rewriter, result: ir.Value) -> Rotation:
+def _match(rewriter: Rewriter, result: ir.Value, labels: Labels) -> Rotation:
     formulas = Formulas(rewriter)
     lanes, shape = formulas.of(result, 1), shape_of(rewriter, result)
     for x, own in reversed(formulas.lanes.items()):
         is_plain = all(len(lane) == 1 and lane[0][0] == 1 and len(lane[0][1]) == 1 for lane in own.flat)
         if is_plain and own.shape == lanes.shape and len(shape_of(rewriter, x)) == len(shape):
             atoms = [lane[0][1][0] for lane in own]
-            for is_interleaved in (False, True):
+            evens_first = [*range(0, len(atoms), 2), *range(1, len(atoms), 2)]
+            for is_interleaved, order in ((False, None), (True, None), (False, evens_first)):
                 try:
-                    factors = list(_factors(lanes, atoms, is_interleaved))
+                    taken = atoms if order is None else [atoms[lane] for lane in order]
+                    factors = list(_factors(lanes, taken, is_interleaved))
                 except UnknownError:
                     continue
-                cos, sin = _tables(rewriter, formulas, factors)
-                return Rotation(x, cos, sin, is_interleaved)
+                cos, sin = _tables(rewriter, formulas, labels, factors)
+                return Rotation(x, cos, sin, is_interleaved, order)
     raise UnknownError
 
 
@@ -120,7 +127,7 @@ def _factors(lanes: Lanes, x: Sequence[Atom], is_interleaved: bool) -> Iterator[
 
 
 def _tables(
-    rewriter: Rewriter, formulas: Formulas, factors: Sequence[Sequence[tuple[int, Atom]]]
+    rewriter: Rewriter, formulas: Formulas, labels: Labels, factors: Sequence[Sequence[tuple[int, Atom]]]
 ) -> Iterator[Table]:
     for first in (0, 2):
         pairs = [row[first : first + 2] for row in factors]
@@ -131,8 +138,8 @@ def _tables(
         shape, tail = shape_of(rewriter, value), formulas.lanes[value].shape
         require(len(shape) >= len(tail))
         if any(a != b for a, b in lanes):
-            labels = lane_labels(rewriter, value, len(tail)).ravel()
-            insist(all(labels[a] == labels[b] for a, b in lanes), "a pair may turn by two different angles")
+            found = labels.of(value, len(tail)).ravel()
+            insist(all(found[a] == found[b] for a, b in lanes), "a pair may turn by two different angles")
         yield Table(value, shape[: len(shape) - len(tail)], tail, tuple(a for a, _ in lanes), sign < 0)
 
 
@@ -165,6 +172,8 @@ def _emit(rewriter: Rewriter, rotation: Rotation, invariants: Invariants, consum
         "interleaved": int(rotation.is_interleaved) or None,
         "rotary_embedding_dim": 2 * half if 2 * half != shape[-1] else None,
     }
+    if rotation.order is not None:
+        x = rewriter.op("Gather", x, rewriter.constant(rotation.order), axis=len(shape) - 1)
     if len(shape) == 3:
         x = rewriter.op("Unsqueeze", x, rewriter.constant([0]))
     view = View(x, SWAP if head_axis == 2 else (0, 1, 2, 3)).peeled(rewriter)

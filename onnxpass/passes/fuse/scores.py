@@ -9,16 +9,17 @@ import math
 import numpy as np
 import onnx_ir as ir
 
+from onnxpass.analysis.ops import VIEWS
 from onnxpass.analysis.shapes.dims import Dims
 from onnxpass.analysis.shapes.facts import known
 from onnxpass.passes.fuse.heads import View
 from onnxpass.passes.fuse.invariants import Invariants, Literal, Size, Term, apply, sizes
 from onnxpass.passes.fuse.matching import (
     Numbers,
-    either_way,
     float_type,
     insist,
     operands_of,
+    other_operand,
     scalar,
     scaling,
     shape_of,
@@ -69,6 +70,8 @@ class Scores:
         self._lowest = float(self._dtype.min)
         # A fill that is too high to absorb a score is exact only as the one mask.
         self._has_high_fill = False
+        # Taking off each row's peak changes no weight, unless a later op depends on the scores' level.
+        self._is_shifted = False
 
     def follow(self, path: Path) -> None:
         rewriter, attention = self._rewriter, self._attention
@@ -77,6 +80,11 @@ class Scores:
             if len(lead) == 2 and isinstance(lead[1], int) and attention.heads == 1:
                 attention.heads = lead[1]
         for node, scores in path:
+            is_linear = node.op_type in ("Mul", "Div") and attention.bias is None
+            insist(
+                not self._is_shifted or is_linear or node.op_type in ("Cast", *VIEWS),
+                "its scores are changed after their peak is taken off",
+            )
             if factor := scaling(rewriter, node):
                 self._scale(node, scores, factor[1])
             elif node.op_type in ("Mul", "Div"):
@@ -100,27 +108,29 @@ class Scores:
                 insist(len(set(factor)) == 1 and not self._has_high_fill, "its mask is scaled")
                 attention.bias = apply("Mul", attention.bias, Literal(float(factor[0]), self._dtype))
             return
-        other = next(b for a, b in either_way(node) if a is scores)
-        is_plain = attention.bias is None and attention.softcap is None and self._is_in_frame(scores)
-        is_plain &= (
-            self._rewriter.fact(other).dtype == self._dtype
-            and len(shape_of(self._rewriter, other)) <= len(self._lead) + 2
-        )
+        rewriter, other = self._rewriter, other_operand(node, scores)
+        shape = shape_of(rewriter, other)
+        insist(shape[-1:] in ((), (1,)), "its scale is not one for each row")
         insist(
-            is_plain and shape_of(self._rewriter, other)[-1:] in ((), (1,)),
-            "its scale is not one for each row",
+            attention.bias is None and attention.softcap is None,
+            "a scale that is no positive number follows its mask or soft cap",
+        )
+        fits_queries = shape_of(rewriter, scores)[:-2] == self._lead and len(shape) <= len(self._lead) + 2
+        insist(
+            fits_queries and rewriter.fact(other).dtype == self._dtype,
+            "its scale has another layout or type than its queries",
         )
         attention.query_factors.append((node, scores))
 
     def _add(self, node: ir.Node, scores: ir.Value) -> None:
         rewriter, attention = self._rewriter, self._attention
-        other = next(b for a, b in either_way(node) if a is scores)
+        other = other_operand(node, scores)
         peak = rewriter.made_by(other, "ReduceMax")
-        if peak is not None and peak.inputs[0] is scores:  # It changes no weight, if it is one for each row.
+        if peak is not None and peak.inputs[0] is scores:
             op, rank = rewriter.operation(peak), len(shape_of(rewriter, scores))
             is_by_row = op.ints(1, "axes") in ((-1,), (rank - 1,)) and op.attribute("keepdims", 1)
             insist(is_by_row and node.op_type == "Sub", "its scores are shifted by their own peak")
-            self._has_high_fill = True  # Nothing that depends on the scores' level may follow.
+            self._is_shifted = True
             return
         insist(rewriter.fact(other).dtype == self._dtype, "its mask has another type than its queries")
         insist(not self._has_high_fill, "a mask or bias follows a fill that may not hide")
@@ -154,9 +164,6 @@ class Scores:
         insist(floor is not None and (floor == self._lowest).all(), "its scores are clamped")
         if self._attention.bias is not None:
             self._attention.bias = apply("Max", self._attention.bias, Literal(self._lowest, self._dtype))
-
-    def _is_in_frame(self, scores: ir.Value) -> bool:
-        return len(shape_of(self._rewriter, scores)) == len(self._lead) + 2
 
     def _aligned(self, value: ir.Value, scores: ir.Value) -> Term:
         """A mask or bias of these scores, with four axes that line up with batch, heads, queries and keys."""

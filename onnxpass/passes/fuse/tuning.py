@@ -3,10 +3,11 @@
 import collections
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 import onnx_ir as ir
 
+from onnxpass.analysis.flow import Flow
 from onnxpass.analysis.graphs import all_nodes
 from onnxpass.analysis.scopes import scope_of, set_scope
 from onnxpass.analysis.shapes.dims import as_ints
@@ -16,6 +17,7 @@ from onnxpass.passes.fuse.grouped_query import OP
 from onnxpass.passes.fuse.invariants import Invariants, Literal, Size, apply, sizes
 from onnxpass.passes.fuse.matching import either_way, operands_of, readers, shape_of
 from onnxpass.rewrite.driver import Rule, analyzed, attempt
+from onnxpass.rewrite.layers import fusable_producer, role_of
 from onnxpass.rewrite.rewriter import Rewriter
 from onnxpass.rewrite.values import has_one_reader, uses_of
 from onnxpass.tensors.layouts import concatenated
@@ -25,11 +27,20 @@ _MOST_PACKED = 3
 _SKIP_NORM = "com.microsoft.SkipSimplifiedLayerNormalization"
 
 
-def keep_skip_apart(rewriter: Rewriter, norm: ir.Node) -> bool:
+def skips_before_layer_norms(model: ir.Model) -> set[ir.Node]:
+    """Also through calls, which onnxruntime inlines, and with their peers, so that layers stay alike."""
+    flow, nodes = Flow(model), list(all_nodes(model))
+    normalized = (node.inputs[0] for node in nodes if _op(node) == "LayerNormalization")
+    makers = (origin.producer() for value in normalized if value for origin in flow.origins(value))
+    skips = {node for node in makers if node is not None and _op(node) == "Add"}
+    roles = set(map(role_of, skips)) - {None}
+    return skips | {node for node in nodes if _op(node) == "Add" and role_of(node) in roles}
+
+
+def keep_skip_apart(rewriter: Rewriter, addition: ir.Node, skips: Container[ir.Node]) -> bool:
     """onnxruntime joins an Add and the norm after it into an op that is slower than both. It leaves a Sum."""
-    addition = known(rewriter.made_by(norm.inputs[0], "Add"))
-    first, second = (shape_of(rewriter, value) for value in operands_of(addition))
-    require(len(first) == len(second) == 3 and rewriter.fact(addition.outputs[0]).dtype == ir.DataType.FLOAT)
+    require(addition in skips and rewriter.fact(addition.outputs[0]).dtype == ir.DataType.FLOAT)
+    require(all(len(shape_of(rewriter, value)) == 3 for value in operands_of(addition)))
     return rewriter.change(addition, "Sum", addition.inputs)
 
 
@@ -63,7 +74,7 @@ def take_in_rotary(rewriter: Rewriter, attention: ir.Node, invariants: Invariant
 
 def join_skip(rewriter: Rewriter, norm: ir.Node) -> bool:
     """One op fewer for each token that is decoded."""
-    addition, op = known(rewriter.made_by(norm.inputs[0], "Add")), rewriter.operation(norm)
+    addition, op = fusable_producer(rewriter, norm, "Add"), rewriter.operation(norm)
     require(all(shape_of(rewriter, value) == op.shape() for value in operands_of(addition)))
     require(len(op.shape()) == 3 and op.shape(1) == op.shape()[2:] and op.dtype(0) == op.dtype(1))
     require(op.axis(-1) == 2 and addition.graph is norm.graph and op.dtype() == ir.DataType.FLOAT)
@@ -156,7 +167,8 @@ def tune(model: ir.Model) -> dict[str, int]:
     counts = collections.Counter[str]()
     with analyzed(model, as_intended=True) as rewriter:
         invariants = Invariants(rewriter)
-        changes: list[tuple[str, str, Rule]] = [("skip-kept-apart", "LayerNormalization", keep_skip_apart)]
+        keep_apart = functools.partial(keep_skip_apart, skips=skips_before_layer_norms(model))
+        changes: list[tuple[str, str, Rule]] = [("skip-kept-apart", "Add", keep_apart)]
         # These save calls of kernels, which counts only for one token at a time.
         if any(
             _op(node) == OP or (_op(node) == "Attention" and node.inputs[4:]) for node in all_nodes(model)

@@ -2,6 +2,7 @@
 
 import numpy as np
 import onnx
+import onnxruntime
 
 from onnxpass import Pipeline
 from tests.passes.optimizing import as_bytes, assert_same, session
@@ -29,10 +30,13 @@ def fused(model, *trials, text="fuse", tolerance=2e-5):
     before = session(as_bytes(model))
     steps = Pipeline(text)(model).report.steps
     onnx.checker.check_model(result := as_bytes(model), full_check=True)
-    after = session(result)
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = 1, 4
+    runners = session(result), onnxruntime.InferenceSession(result, options)  # It fuses too, by default.
     for sizes in trials or ({"B": 1, "S": 1, "T": 1, "P": 0}, {"B": 2, "S": 3, "T": 5, "P": 2}):
         feeds = feeds_for(before, sizes)
-        assert_same(after.run(None, feeds), before.run(None, feeds), tolerance)
+        for after in runners:
+            assert_same(after.run(None, feeds), before.run(None, feeds), tolerance)
     return next(step.report for step in steps if step.name == "fuse")
 
 

@@ -95,12 +95,33 @@ def test_other_spellings(nodes):
         (f"{PRODUCT} s = Add(s0, s0) {FINISH}", "elsewhere"),
         (f"{PRODUCT} a = Mul(s0, half) s = Add(s0, a) {FINISH}", "elsewhere"),
         (f"{PRODUCT} w = Softmax(s0) p = Where(mask, w, zero) y = MatMul(p, v)", "masked again"),
+        (f"{PRODUCT} m = ReduceMax(s0, last) a = Sub(s0, m) s = Tanh(a) {FINISH}", "peak"),
     ],
 )
 def test_a_near_miss_is_left_and_explained(nodes, reason):
     report = fused(model(nodes))
     assert not report.fused
     assert reason in reasons(report)
+
+
+REGROUP = "a = Reshape({}, regrouped) b = Mul(a, by_pair) {} = Reshape(b, square)"
+
+
+@pytest.mark.parametrize(
+    ("nodes", "reason"),
+    [
+        (f"{PRODUCT} {REGROUP.format('s0', 's')} {FINISH}", "another layout"),
+        (f"{PRODUCT} w = Softmax(s0) {REGROUP.format('w', 'p')} y = MatMul(p, v)", "another layout"),
+        (f'{PRODUCT} s = Einsum<equation="bhqd,bhkq->bhqk">(q, k) {FINISH}', "no plain matrix product"),
+        (f'a = ReduceSum(k, last) s = Einsum<equation="bhqd,bhkd->bhqk">(q, a) {FINISH}', "broadcasts"),
+        (f"{PRODUCT} s = Max(s0, deep) p = Softmax(s) o = MatMul(p, v) y = Squeeze(o, i0)", "rank"),
+    ],
+)
+def test_axes_that_only_look_alike(nodes, reason):
+    inputs = ", ".join(f"float[2,4,8,8] {name}" for name in "qkv")
+    shapes = {"regrouped": np.int64([4, 2, 8, 8]), "square": np.int64([2, 4, 8, 8])}
+    numbers = {"by_pair": floats(2, 1, 1), "deep": np.full([1] * 5, LOWEST), **shapes, **CONSTANTS}
+    assert reason in reasons(fused(parse(f"({inputs}) => (float[2,4,8,8] y) {{ {nodes} }}", **numbers)))
 
 
 @pytest.mark.parametrize(
@@ -143,6 +164,33 @@ def test_grouped_heads_and_the_cache_go_into_the_op():
     outputs = "float[B,4,S,8] y, float[B,2,L,8] k1, float[B,2,L,8] v1"
     fused(attention := model(f"{nodes} {PRODUCT} s = Mul(s0, half) {FINISH}", inputs, outputs))
     assert ops(attention) == {"Attention": 1}
+
+
+def test_keys_and_values_with_pasts_of_two_lengths():
+    inputs = "float[B,4,S,8] q, float[B,4,2,8] kp, float[B,4,3,8] k0, float[B,4,3,8] vp, float[B,4,2,8] v0"
+    nodes = f"k = Concat<axis=2>(kp, k0) v = Concat<axis=2>(vp, v0) {PRODUCT} s = Mul(s0, half) {FINISH}"
+    assert fused(model(nodes, inputs)).fused == {"attention": 1}
+
+
+def test_a_bias_that_a_branch_computes_from_the_cache():
+    inputs = "float[B,4,3,8] q, float[B,4,5,8] kp, float[B,4,3,8] k0, float[B,4,5,8] vp, float[B,4,3,8] v0"
+    nodes = f"""k = Concat<axis=2>(kp, k0) v = Concat<axis=2>(vp, v0) total = ReduceSum<keepdims=0>(q)
+        is = Less(total, three) m = If(is)
+        <then_branch = a () => (float[B,4,1,8] z) {{ z = ReduceSum(k, i2) }},
+         else_branch = b () => (float[B,4,1,8] n) {{ n = ReduceMax(k, i2) }}>
+        {PRODUCT} s = Add(s0, m) {FINISH}"""
+    assert fused(model(nodes, inputs, "float[B,4,3,8] y")).fused == {"attention": 1}
+
+
+def test_a_mask_is_not_prepared_for_a_branch_that_is_not_taken():
+    branch = f"{PRODUCT} s = Add(s0, m) p = Softmax(s) z = MatMul(p, v)"
+    body = f"""Layer (q, k, v, m, is) => (y) {{ y = If(is)
+        <then_branch = a () => (float[B,4,3,8] z) {{ {branch} }},
+         else_branch = b () => (float[B,4,3,8] n) {{ n = Neg(q) }}> }}"""
+    calls = """total = ReduceSum<keepdims=0>(q) is = Less(total, low)
+        h = local.Layer(q, k, v, m, is) y = local.Layer(h, k, v, m, is)"""
+    inputs = "float[B,4,3,8] q, float[B,4,T,8] k, float[B,4,T,8] v, float[B,1,P,T] m"
+    assert fused(model(calls, inputs, "float[B,4,3,8] y", body)).fused == {"attention": 2}
 
 
 def test_heads_that_take_turns_are_not_groups():

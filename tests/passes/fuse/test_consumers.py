@@ -6,7 +6,7 @@ import pytest
 
 import onnxpass
 from tests.passes.fuse.fusing import LOWEST, feeds_for, fused, reasons
-from tests.passes.optimizing import as_bytes, floats, ops, parse, session
+from tests.passes.optimizing import as_bytes, assert_same, floats, ops, parse, session
 from tests.support import LLAMA, LLAMA_FEEDS, results
 
 SIZES = {"B": 2, "S": 3, "P": 2, "T": 5}
@@ -43,9 +43,21 @@ def test_onnxruntime_gets_fewer_kernels_for_decoding():
     assert ops(model)["MatMul"] == 1
 
 
-def test_onnxruntime_does_not_join_the_skip_to_a_layer_norm(tmp_path):
-    nodes = "s = Add(x, h) y = LayerNormalization(s, gain, gain)"
-    model = parse(f"(float[B,S,8] x, float[B,S,8] h) => (float[B,S,8] y) {{ {nodes} }}", gain=floats(8))
+@pytest.mark.parametrize("target", ["onnxruntime", "genai"])
+def test_layers_that_are_tuned_first_still_share_a_body(target):
+    llama = onnxpass.load(LLAMA)
+    onnxpass.Pipeline(f"fuse,target{{{target}}}")(llama)
+    onnxpass.Pipeline("to-functions{DecoderLayer}")(llama)
+    assert len(llama.functions) == 1
+
+
+@pytest.mark.parametrize("op", ["Add", "local.Skip"])
+def test_onnxruntime_does_not_join_the_skip_to_a_layer_norm(tmp_path, op):
+    nodes, body = (
+        f"s = {op}(x, h) y = LayerNormalization(s, gain, gain)",
+        "Skip (x, h) => (s) { s = Add(x, h) }",
+    )
+    model = parse(f"(float[B,S,8] x, float[B,S,8] h) => (float[B,S,8] y) {{ {nodes} }}", body, gain=floats(8))
 
     def as_run():
         options = onnxruntime.SessionOptions()
@@ -56,6 +68,36 @@ def test_onnxruntime_does_not_join_the_skip_to_a_layer_norm(tmp_path):
     assert "SkipLayerNormalization" in as_run()
     fused(model, text="fuse,target{onnxruntime}")
     assert "SkipLayerNormalization" not in as_run()
+
+
+def causal(hides_padding):
+    """Attention with a cache, and beside it an input that is no cache and whose shape is an output."""
+    seen = "real = Cast<to=9>(attention_mask) keep = Unsqueeze(real, middle) seen = And(earlier, keep)"
+    nodes = f"""q = Reshape(x, heads) keys = Concat<axis=2>(kp, q) n = Neg(q) values = Concat<axis=2>(vp, n)
+        p1 = Shape<start=2, end=3>(kp) s1 = Shape<start=1, end=2>(x) past = Squeeze(p1) new = Squeeze(s1)
+        total = Add(past, new) columns = Range(i0, total, i1) at = Range(past, total, i1)
+        rows = Unsqueeze(at, last) earlier = LessOrEqual(columns, rows)
+        {seen if hides_padding else "seen = Identity(earlier)"}
+        t = Transpose<perm=[0,1,3,2]>(keys) s0 = MatMul(q, t) s = Where(seen, s0, lowest) p = Softmax(s)
+        y = MatMul(p, values) sizes = Shape(image)"""
+    inputs = "float[B,S,8] x, int64[B,T] attention_mask, float[B,1,P,8] kp, float[B,1,P,8] vp, "
+    inputs += "float[N,3,H,4] image"
+    outputs = "float[B,1,S,8] y, float[B,1,L,8] keys, float[B,1,L,8] values, int64[4] sizes"
+    integers = {"heads": [0, 1, -1, 8], "middle": [1, 2], "last": [-1], "i0": 0, "i1": 1}
+    constants = {name: np.array(numbers, np.int64) for name, numbers in integers.items()}
+    return parse(f"({inputs}) => ({outputs}) {{ {nodes} }}", lowest=LOWEST, **constants)
+
+
+@pytest.mark.parametrize(("hides_padding", "length"), [(True, 5), (False, 9)])
+def test_genai_reads_lengths_only_from_the_mask_of_the_cache(hides_padding, length):
+    model = causal(hides_padding)
+    feeds = feeds_for(session(as_bytes(model)), {"B": 1, "S": 3, "P": 2, "T": length, "N": 2, "H": 7})
+    feeds["attention_mask"] = np.ones((1, length), np.int64)
+    expected = results(model, feeds)
+    report = onnxpass.Pipeline("fuse,target{genai}")(model).report.steps[0].report
+    assert ops(model)["GroupQueryAttention"] == hides_padding
+    assert hides_padding or "does not come from attention_mask" in report.notes[0]
+    assert_same(results(model, feeds), expected, 1e-5)
 
 
 @pytest.mark.parametrize(

@@ -56,6 +56,7 @@ def test_spellings_of_a_layer_norm(nodes):
     [
         (f"p = Pow(x, two) m = ReduceMean(p, middle) {ROOT} y = Div(x, r)", "last axes"),
         (f"{MEAN} s = Sqrt(m) r = Add(s, eps) y = Div(x, r)", "outside the root"),
+        (f"{MEAN} e = Add(m, minus_half) r = Sqrt(e) y = Div(x, r)", "negative"),
         (f"{MEAN} {ROOT} o = Relu(x) y = Div(o, r)", "what was squared"),
         (f"{MEAN} {ROOT} y = Mul(x, r)", "what was squared"),
         (f"{MEAN} {ROOT} y = Div(r, x)", "what was squared"),
@@ -87,6 +88,20 @@ def test_a_near_miss_is_left_and_explained(nodes, reason):
 def test_spellings_of_gelu(nodes):
     fused(gelu := model(nodes, opset=13))
     assert (ops(gelu), gelu.opset_imports[""]) == ({"Gelu": 1}, 20)
+
+
+@pytest.mark.parametrize("mean", ["u = ReduceMean(x, middle)", "o = Relu(x) u = ReduceMean(o, last)"])
+def test_a_norm_that_takes_off_another_mean_is_an_rms_norm(mean):
+    nodes = f"{mean} c = Sub(x, u) p = Pow(c, two) m = ReduceMean(p, last) {ROOT} y = Div(c, r)"
+    assert fused(model(nodes)).fused == {"rms-norm": 1}
+
+
+@pytest.mark.parametrize(("half", "count"), [(0.5, 1), (0.504, 0)])
+def test_gelu_in_float16_is_held_to_that_precision(half, count):
+    nodes = "d = Div(x, root) t = Erf(d) s = Add(t, one) h = Mul(x, s) y = Mul(h, half)"
+    numbers = {"root": np.float16(2**0.5), "one": np.float16(1), "half": np.float16(half)}
+    gelu = parse(f"(float16[B,8] x) => (float16[B,8] y) {{ {nodes} }}", **numbers)
+    assert fused(gelu, tolerance=2e-3).fused.get("gelu", 0) == count
 
 
 def test_the_casts_around_a_half_precision_norm_go():

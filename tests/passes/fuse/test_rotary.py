@@ -26,6 +26,7 @@ SPELLINGS = {
     "turned halves": f"t = Identity(angles) {TABLES} {HALVES} {TURN} y = Concat<axis=-1>(u, v)",
     "turned backwards": f"t = Identity(angles) {TABLES} {HALVES} {BACK} y = Concat<axis=-1>(u, v)",
     "turned pairs": f"t = Identity(angles) {TABLES} {PAIRS} {TURN} {stacked('y', 'u', 'v')}",
+    "pairs turned into halves": f"t = Identity(angles) {TABLES} {PAIRS} {TURN} y = Concat<axis=-1>(u, v)",
     "rotated pairs": f"""t0 = Unsqueeze(angles, i_1) t1 = Expand(t0, twice) t = Reshape(t1, flat)
         {TABLES} {PAIRS}
         n = Neg(b) {stacked("r", "n", "a")} p = Mul(x, cos) q = Mul(r, sin) y = Add(q, p)""",
@@ -51,6 +52,12 @@ def test_each_spelling_in_each_layout(spelling, x, angles):
 @pytest.mark.parametrize(("x", "angles"), [("S,2,8", "S,1,4"), ("B,S,8", "S,4"), ("B,2,S,8", "4")])
 def test_fewer_axes(x, angles):
     assert fused(model(SPELLINGS["rotated halves"], x, angles)).fused == {"rotary": 1}
+
+
+def test_a_table_that_reads_each_step_twice():
+    steps = " ".join(f"c{n} = Cos(t{n}) t{n + 1} = Add(t{n}, c{n})" for n in range(20))
+    nodes = f"t0 = Concat<axis=-1>(angles, angles) {steps} t = Identity(t20) {TABLES} {HALVES} {ROTATE}"
+    assert fused(model(nodes)).fused == {"rotary": 1}
 
 
 def test_lanes_that_do_not_rotate_are_part_of_the_op():
