@@ -1,7 +1,9 @@
 """`onnxpass export`."""
 
 import argparse
+import atexit
 import contextlib
+import gc
 import io
 import logging
 import sys
@@ -12,6 +14,7 @@ from pathlib import Path
 from onnxpass.cli.pass_flags import add_pass_flags, build_pipeline, pass_hooks
 from onnxpass.cli.storage_flags import add_storage_flags, storage_options
 from onnxpass.cli.verify import add_verify_flags, verify_settings
+from onnxpass.collector import collection_paused
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -46,9 +49,10 @@ def execute(args: argparse.Namespace) -> int:
         pipeline = build_pipeline(args)
         announce(f"loading {args.model}")
 
-        from onnxpass.exporter.hf.api import Job
-        from onnxpass.exporter.hf.loading import load
-        from onnxpass.exporter.hf.verification import Checker
+        with _left_to_the_exit():
+            from onnxpass.exporter.hf.api import Job
+            from onnxpass.exporter.hf.loading import load
+            from onnxpass.exporter.hf.verification import Checker
 
         job = Job(
             output=args.output,
@@ -80,9 +84,21 @@ def execute(args: argparse.Namespace) -> int:
 
 
 @contextlib.contextmanager
+def _left_to_the_exit() -> Iterator[None]:
+    """Keep the cycle collector from the objects of torch and transformers, which takes it seconds."""
+    with collection_paused():
+        modules = len(sys.modules)
+        yield
+        if len(sys.modules) > modules:
+            gc.freeze()
+            atexit.register(gc.freeze)
+
+
+@contextlib.contextmanager
 def _libraries_hushed(*, verbose: bool) -> Iterator[list[str]]:
     """Hide the libraries' logs, warnings and prints unless `verbose`. Our own warnings go to the list."""
-    from onnxpass.exporter.errors import ExportWarning
+    with _left_to_the_exit():
+        from onnxpass.exporter.errors import ExportWarning
 
     ours: list[str] = []
     show = warnings.showwarning

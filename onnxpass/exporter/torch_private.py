@@ -73,8 +73,12 @@ def capture(module: torch.nn.Module, args: tuple[Any, ...], shapes: Any, *, stri
 
 def user_inputs(program: Any) -> list[Any]:
     """The fake tensor, symbolic size or constant for each leaf of the program's arguments."""
+    return [node.meta.get("val") for node in user_input_nodes(program)]
+
+
+def user_input_nodes(program: Any) -> list[torch.fx.Node]:
     pairs = zip(program.graph_signature.input_specs, program.graph.find_nodes(op="placeholder"), strict=True)
-    return [node.meta.get("val") for spec, node in pairs if spec.kind.name == "USER_INPUT"]
+    return [node for spec, node in pairs if spec.kind.name == "USER_INPUT"]
 
 
 def standard_translations(opset: int) -> dict[Any, Callable[..., Any]]:

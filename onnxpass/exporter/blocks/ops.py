@@ -19,11 +19,13 @@ OPENS = -1
 
 _library = torch.library.Library("onnxpass", "FRAGMENT")
 _library.define("edge(Tensor[] tensors, int key, int inputs) -> Tensor", alias_analysis="CONSERVATIVE")
-_library.define("repeat(Tensor[] inputs, Tensor[] like, int key) -> Tensor[]")
+_library.define("repeat(Tensor[] inputs, Tensor?[] like, int key) -> Tensor[]")
 torch.library.register_fake("onnxpass::edge", lambda *_: torch.empty(0), lib=_library)
 torch.library.register_fake(
     "onnxpass::repeat",
-    lambda inputs, like, key: [x.new_empty_strided(x.shape, x.stride()) for x in like],
+    lambda inputs, like, key: [
+        torch.empty(0) if x is None else x.new_empty_strided(x.shape, x.stride()) for x in like
+    ],
     lib=_library,
 )
 edge = torch.fx.node.has_side_effect(torch.ops.onnxpass.edge.default)
@@ -35,7 +37,9 @@ def _translate_edge(tensors: Sequence[ir.Value], key: int, inputs: int) -> ir.Va
     return torch_private.emit(ir.Node(DOMAIN, EDGE, tensors, attributes))[0]
 
 
-def _translate_repeat(inputs: Sequence[ir.Value], like: Sequence[ir.Value], key: int) -> Sequence[ir.Value]:
+def _translate_repeat(
+    inputs: Sequence[ir.Value], like: Sequence[ir.Value | None], key: int
+) -> Sequence[ir.Value]:
     return torch_private.emit(
         ir.Node(DOMAIN, REPEAT, inputs, [ir.AttrInt64("key", key)], num_outputs=len(like))
     )

@@ -106,6 +106,7 @@ def unroll_program(program: Any) -> Any:
             for item in list(node.users):  # It stays, since the program's signature may hold its name.
                 result = tensors[count + item.args[1]]
                 item.target, item.args = torch.ops.aten.alias.default, (copies.get(result, result),)
+                item.meta["val"] = result.meta["val"]
     for node in (node for node in nodes if node.target in (ops.edge, ops.repeat)):
         graph.erase_node(node)
     if starts:

@@ -11,6 +11,7 @@ import torch
 
 from onnxpass.errors import ExportError
 from onnxpass.exporter import torch_private
+from onnxpass.exporter.blocks.twins import Twins, with_sizes
 from onnxpass.exporter.inputs import trees
 from onnxpass.exporter.inputs.example import Example, Input
 from onnxpass.exporter.inputs.resizing import Resizer
@@ -24,17 +25,25 @@ class Flat(torch.nn.Module):  # type: ignore[misc]
     """Rebuilds the arguments from the given leaves, and tells capture which sizes are equal."""
 
     def __init__(
-        self, model: Any, example: Example, inputs: Sequence[Input], *, ties_axes: bool = True
+        self,
+        model: Any,
+        example: Example,
+        inputs: Sequence[Input],
+        *,
+        ties_axes: bool = True,
+        twins: Twins | None = None,
     ) -> None:
         super().__init__()
         setattr(self, ROOT, model)
         self.training = getattr(model, "training", False)
         paths = [leaf.path for leaf in inputs]
         axes = [[(index, axis.name) for index, axis in leaf.axes.items()] for leaf in inputs]
+        axes = [[] if place in (twins or ()) else named for place, named in enumerate(axes)]
         sums = Resizer(example).declared
 
         # A closure, since torch.export would take the example's tensors for constants of this module.
         def arguments(values: Sequence[Any]) -> tuple[list[Any], dict[str, Any]]:
+            values = with_sizes(values, twins) if twins else values
             if ties_axes:
                 sizes: dict[str, Any] = {}
                 for value, named in zip(values, axes, strict=True):

@@ -72,7 +72,7 @@ def _capture_and_convert(
         record_calls(recorded, request.plugins)
         try:
             with reusing(blocks):
-                captured = capture(request.model, request.example, may_be_strict=not blocks)
+                captured = capture(request.model, request.example, is_reusing=bool(blocks))
         except Exception as error:
             way_out = "change that line" + (
                 "" if request.fallback else ", or pass fallback=True to try TorchScript"
@@ -83,7 +83,7 @@ def _capture_and_convert(
 
 def _convert(request: Request, captured: Captured, placeholders: Placeholders) -> Traced:
     try:
-        model, program = conversion.convert(captured.program, request)
+        model, program = conversion.convert(captured.program, request, captured.twins)
     except Exception as error:
         way_out = "change that line, or declare its op with onnxpass.custom_op"
         raise export_error(error, request.model, "converted to ONNX", way_out) from error

@@ -8,7 +8,7 @@ torch specializes on sizes 0 and 1, so those are captured at 2 if the model allo
 import dataclasses
 import functools
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -16,6 +16,7 @@ from torch.export import Dim
 
 from onnxpass.errors import ExportError, one_line
 from onnxpass.exporter import torch_private
+from onnxpass.exporter.blocks.twins import Twins, find_twins, give_sizes
 from onnxpass.exporter.capture.flat_module import Flat, flat_inputs
 from onnxpass.exporter.capture.module_state import detach_weights, preserved
 from onnxpass.exporter.errors import warn
@@ -40,6 +41,7 @@ class Captured:
     inputs: Sequence[Input]
     sizes: Sizes
     static: Mapping[str, str] = dataclasses.field(default_factory=dict)  # As `_must_be_static` gives them.
+    twins: Twins = dataclasses.field(default_factory=dict)
 
     @functools.cached_property
     def assumptions(self) -> list[tuple[Any, str, int]]:
@@ -89,20 +91,23 @@ class Captured:
         values = [
             v for v in torch_private.user_inputs(self.program) if isinstance(v, torch.Tensor | torch.SymInt)
         ]
-        pairs = zip(self.inputs, values, strict=True)
-        return {axis.name: value.shape[index] for leaf, value in pairs for index, axis in leaf.axes.items()}
+        pairs = list(zip(self.inputs, values, strict=True))[::-1]  # The first of twins has the sizes.
+        sizes = {axis.name: value.shape[index] for leaf, value in pairs for index, axis in leaf.axes.items()}
+        return {axis.name: sizes[axis.name] for leaf in self.inputs for axis in leaf.axes.values()}
 
 
-def capture(model: torch.nn.Module, example: Example, *, may_be_strict: bool = True) -> Captured:
+def capture(model: torch.nn.Module, example: Example, *, is_reusing: bool = False) -> Captured:
     """Try each way in turn. If all fail, raise the error of non-strict capture on the example as given."""
     resizer, errors = Resizer(example), []
-    for strict in (False, True) if may_be_strict else (False,):
+    for strict in (False,) if is_reusing else (False, True):
         for inputs in _choices_of_inputs(example):
+            twins = find_twins(inputs) if is_reusing else {}
+            attempt = functools.partial(_capture, model, example, inputs, resizer, twins, strict)
             try:
-                captured = _capture_at_best_size(model, example, inputs, resizer, strict=strict)
+                captured = _capture_at_best_size(attempt, resizer)
                 while more := _must_be_static(captured, resizer.sizes):
                     static = {**captured.static, **more}
-                    captured = _capture(model, example, inputs, resizer, resizer.sizes, static, strict=strict)
+                    captured = attempt(resizer.sizes, static)
             except Exception as error:
                 logger.info("%s capture failed: %s", _name(strict), one_line(error))
                 errors += [] if strict else [error]
@@ -142,19 +147,17 @@ def _must_be_static(captured: Captured, sizes: Sizes) -> dict[str, str]:
     return {name: "broadcasts" for name in tied if sizes[name] == 1} | dict.fromkeys(squeezed, "squeezes")
 
 
-def _capture_at_best_size(
-    model: torch.nn.Module, example: Example, inputs: list[Input], resizer: Resizer, *, strict: bool
-) -> Captured:
+def _capture_at_best_size(attempt: Callable[..., Captured], resizer: Resizer) -> Captured:
     *grown, given = [sizes for sizes in resizer.for_capture() if sizes != resizer.sizes] + [resizer.sizes]
     for sizes in grown:
         try:
-            captured = _capture(model, example, inputs, resizer, sizes, {}, strict=strict)
+            captured = attempt(sizes, {})
         except Exception as error:
             logger.info("capture at %s failed: %s", sizes, one_line(error))
             continue
         if captured.holds_at_its_sizes() and all(sizes[name] == given[name] for name in captured.fixed):
             return captured
-    return _capture(model, example, inputs, resizer, given, {}, strict=strict)
+    return attempt(given, {})
 
 
 def _capture(
@@ -162,32 +165,33 @@ def _capture(
     example: Example,
     inputs: list[Input],
     resizer: Resizer,
+    twins: Twins,
+    strict: bool,
     sizes: Sizes,
     static: Mapping[str, str],
-    *,
-    strict: bool,
 ) -> Captured:
     logger.info("capturing, %s", _name(strict))
     values, shapes = flat_inputs(inputs, resizer.values(sizes)), []
-    for leaf in inputs:
+    for place, leaf in enumerate(inputs):
         # Every axis is AUTO, so that a model which narrows one gets a warning from us and no error.
         axes = {
             index: Dim.AUTO(min=axis.least, max=axis.most)
             for index, axis in leaf.axes.items()
-            if axis.name not in static
+            if axis.name not in static and place not in twins
         }
         shapes.append(Dim.AUTO if leaf.is_dynamic_int else axes or None)
     dynamic_shapes = (tuple(shapes),) if any(shapes) else None
     with preserved(model, training=None):  # One attempt must not see what the last left behind.
-        flat = Flat(model, example, inputs)
+        flat = Flat(model, example, inputs, twins=twins)
         program = torch_private.capture(flat, values, dynamic_shapes, strict=strict)
     if any(map(torch_private.is_fake, program.constants.values())):  # Converting it could crash the process.
         raise ExportError("capture lost the values of a tensor; write `.detach()` in place of `.data`")
     detach_weights(program)
+    give_sizes(program, twins, to_all=False)
     # A dynamic int that the model fixes is a constant of the program.
     pairs = zip(inputs, torch_private.user_inputs(program), strict=True)
     kept = [leaf for leaf, value in pairs if isinstance(value, torch.Tensor | torch.SymInt)]
-    return Captured(program, _name(strict), kept, sizes, static)
+    return Captured(program, _name(strict), kept, sizes, static, twins)
 
 
 def _name(strict: bool) -> str:

@@ -13,8 +13,8 @@ from onnxpass.exporter.api import export
 from onnxpass.exporter.hf.inputs import HEIGHT, Input, Maker, Sizes, Tensors
 from onnxpass.exporter.hf.loading import Source
 from onnxpass.exporter.hf.patches import dense_experts, symbolic_builtins
+from onnxpass.exporter.verify.onnx_checker import checked_later
 from onnxpass.exporter.weights.stored import dry_run
-from onnxpass.passes.remove_dead_code import RemoveDeadCode
 
 Run = Callable[[str, Tensors], Tensors]
 """Runs the part with this name, on those of the tensors that it takes."""
@@ -89,7 +89,7 @@ def export_part(model: Any, part: Part, opset: int | None) -> ir.Model:
     # A shallow copy and not a wrapper, so that weights and scopes keep their paths in the model.
     view = copy.copy(model)
     view.forward = lambda **inputs: tuple(part.call(inputs).values())
-    with dense_experts(model), symbolic_builtins(model):
+    with dense_experts(model), symbolic_builtins(model), checked_later():
         exported: ir.Model = export(
             view,
             kwargs=part.example,
@@ -99,7 +99,6 @@ def export_part(model: Any, part: Part, opset: int | None) -> ir.Model:
             opset_version=opset,
             optimize=False,
         ).model
-    RemoveDeadCode()(exported)  # The other parts' weights.
     for value, spec in list(zip(exported.graph.inputs, part.inputs, strict=True)):
         if spec.optional and not value.uses():
             exported.graph.inputs.remove(value)

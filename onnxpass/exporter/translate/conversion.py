@@ -13,6 +13,7 @@ from onnxpass.analysis.graphs import PINNED, all_nodes, nested_graphs
 from onnxpass.errors import ExportError
 from onnxpass.exporter import torch_private
 from onnxpass.exporter.blocks import ops
+from onnxpass.exporter.blocks.twins import Twins, drop_unread_sizes, give_sizes
 from onnxpass.exporter.capture.flat_module import ROOT, Flat, without_root
 from onnxpass.exporter.errors import warn
 from onnxpass.exporter.functions import markers
@@ -31,12 +32,14 @@ logger = logging.getLogger(__name__)
 Translations = Mapping[Any, Callable[..., Any]]
 
 
-def convert(program: Any, request: Request) -> tuple[ir.Model, Any]:
+def convert(program: Any, request: Request, twins: Twins) -> tuple[ir.Model, Any]:
     """The model, in torch's own opset, and the decomposed program that it was translated from."""
     translations = {markers.mark: markers.translate_mark, **ops.TRANSLATIONS, **request.translations}
     operators = Operators(request.opset, translations, in_training=request.in_training)
     logger.info("decomposing")
+    drop_unread_sizes(program)
     program = decompose(program, operators)
+    give_sizes(program, twins, to_all=True)
     _drop_root_from_scopes(program.graph_module)
     localize_sizes(program.graph_module)
     logger.info("translating")

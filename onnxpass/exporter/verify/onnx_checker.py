@@ -5,7 +5,9 @@ So the check also finds a translation that computes something of another shape o
 """
 
 import ast
-from collections.abc import Iterable
+import contextlib
+import contextvars
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import onnx_ir as ir
@@ -20,6 +22,7 @@ from onnxpass.exporter.functions.markers import is_mark, remove_marks
 from onnxpass.rewrite.dead_code import remove_dead
 
 _SYMBOLIC_NAMESPACE = "onnx_symbolic."
+_is_checked_later = contextvars.ContextVar("is_checked_later", default=False)
 
 
 def require_valid_translation(model: ir.Model, users_ops: Iterable[Any]) -> None:
@@ -43,6 +46,16 @@ def require_valid_translation(model: ir.Model, users_ops: Iterable[Any]) -> None
         )
 
 
+@contextlib.contextmanager
+def checked_later() -> Iterator[None]:
+    """For an export that is only a first step, and whose end result the caller checks."""
+    token = _is_checked_later.set(True)
+    try:
+        yield
+    finally:
+        _is_checked_later.reset(token)
+
+
 def warn_if_invalid(model: ir.Model, name: str = "the model") -> None:
-    if objection := objection_to(model):
+    if not _is_checked_later.get() and (objection := objection_to(model)):
         warn(f"the ONNX checker rejects {name}, so a runtime may too: {objection}")

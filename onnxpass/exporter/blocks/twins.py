@@ -1,0 +1,62 @@
+"""Sparing torch the symbolic sizes of tensors that only repeated blocks see.
+
+A cache has two inputs and two outputs for each layer, and torch takes longer over their sizes than over
+anything else in a repeated block. So an input that has the type and the axes of an earlier one, its twin, is
+captured as a static tensor, while the model sees the earlier one's sizes. Its node gets those before an op
+needs them. Likewise a result of `repeat` has no size until then, since its copy brings one.
+"""
+
+import collections
+import operator
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from onnxpass.exporter import torch_private
+from onnxpass.exporter.blocks import ops
+from onnxpass.exporter.inputs.example import Input
+
+Twins = Mapping[int, int]
+"""For the place of an input, the place of the first that is like it."""
+
+_SMALLEST_GROUP = 4
+
+
+def find_twins(inputs: Sequence[Input]) -> Twins:
+    groups = collections.defaultdict(list)
+    for place, leaf in enumerate(inputs):
+        if leaf.is_tensor and leaf.axes:
+            groups[leaf.value.dtype, leaf.value.device, leaf.value.shape, *leaf.axes.items()].append(place)
+    return {
+        place: group[0] for group in groups.values() if len(group) >= _SMALLEST_GROUP for place in group[1:]
+    }
+
+
+def with_sizes(values: Sequence[Any], twins: Twins) -> list[Any]:
+    """During capture: the inputs, with a stand-in of the right sizes for each twin."""
+    values = list(values)
+    for place, first in twins.items():
+        traced, values[place] = values[place], torch_private.fake_like(values[first])
+        torch_private.Tracer().bind(values[place], traced)
+    return values
+
+
+def give_sizes(program: Any, twins: Twins, *, to_all: bool) -> None:
+    nodes = torch_private.user_input_nodes(program)
+    for place, first in twins.items():
+        if to_all or not _is_only_passed_on(nodes[place]):
+            nodes[place].meta["val"] = torch_private.fake_like(nodes[first].meta["val"])
+
+
+def drop_unread_sizes(program: Any) -> None:
+    """Before decomposing. A result that is `like` None is an empty tensor."""
+    for node in program.graph.find_nodes(op="call_function", target=ops.repeat):
+        inputs, like, key = node.args
+        read = {i.args[1] for i in node.users if i.target is operator.getitem and not _is_only_passed_on(i)}
+        node.args = inputs, [model if index in read else None for index, model in enumerate(like)], key
+
+
+def _is_only_passed_on(node: torch.fx.Node) -> bool:
+    is_result = node.op != "placeholder"
+    return all(user.target is ops.repeat or (is_result and user.op == "output") for user in node.users)
