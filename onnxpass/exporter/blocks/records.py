@@ -18,6 +18,19 @@ _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _EXACT = (int, str, enum.Enum, torch.dtype, torch.device, torch.layout, torch.memory_format)
 
 
+class Same:
+    """Equal only for one and the same tensor. It holds the tensor, since an id alone could be used again."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self._tensor = tensor
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Same) and other._tensor is self._tensor
+
+    def __hash__(self) -> int:
+        return id(self._tensor)
+
+
 def is_query(func: Any, args: Any) -> bool:
     """Whether the call only tells a tensor's layout, or computes a size from others."""
     name = getattr(func, "__name__", "")

@@ -27,7 +27,7 @@ import torch
 from onnxpass.errors import ExportError
 from onnxpass.exporter import torch_private
 from onnxpass.exporter.blocks import ops
-from onnxpass.exporter.blocks.records import is_query, key_of, layout_of, mapped, state_of_torch
+from onnxpass.exporter.blocks.records import Same, is_query, key_of, layout_of, mapped, state_of_torch
 from onnxpass.exporter.capture.flat_module import ROOT
 from onnxpass.exporter.inputs import trees
 
@@ -248,7 +248,7 @@ class _Call(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         self._slots[id(tensor)] = weakref.ref(tensor), len(self._tensors)
         self._tensors.append(tensor)
         if not torch_private.is_plain_fake(tensor) or tensor.constant is not None:
-            return "constant", id(tensor)
+            return Same(tensor)
         self._edits[len(self._tensors) - 1] = torch_private.edit_count(tensor)
         return layout_of(tensor)
 

@@ -12,6 +12,7 @@ import torch
 import transformers
 
 from onnxpass.errors import InputError, OnnxPassError, one_line
+from onnxpass.exporter import torch_private
 from onnxpass.exporter.errors import warn
 from onnxpass.exporter.hf import on_disk, tasks
 from onnxpass.exporter.hf.checkpoints import Location, folder_of_model
@@ -178,7 +179,7 @@ def _from_files(
     options = {"dtype": dtype, "trust_remote_code": trust, "attn_implementation": "eager"}
     options["output_loading_info"] = True
     weights, notes = ON_DISK, []
-    with torch.random.fork_rng([]):
+    with torch_private.patching, torch.random.fork_rng([]):  # Loading sets the default type.
         torch.manual_seed(0)  # For the weights that the files lack.
         try:
             model, report = on_disk.build(loader, config, location, **options)

@@ -1,5 +1,6 @@
 import concurrent.futures
 
+import numpy as np
 import pytest
 import torch
 from torch import nn, randn
@@ -9,7 +10,7 @@ from benchmarks.architectures import build
 from onnxpass.analysis.scopes import scope_of
 from onnxpass.exporter import torch_private
 from onnxpass.exporter.blocks.unrolling import COPIED
-from tests.exporter.support import Net, assert_agrees, calls, function_names
+from tests.exporter.support import Net, assert_agrees, assert_gives, calls, function_names
 
 
 class Block(nn.Module):
@@ -66,6 +67,7 @@ STACKS = {
     "one is longer": (stack(lambda s, y, x: y.tanh().sin() if s.index == 1 else y.tanh()), 2),
     "one is shorter": (stack(lambda s, y, x: y.tanh() if s.index == 1 else y.tanh().sin()), 2),
     "a constant by index": (stack(lambda s, y, x: y + torch.tensor([1.0, 2, 3, s.index // 3])), 2),
+    "an array by index": (stack(lambda s, y, x: y + torch.from_numpy(np.full(1, s.index, "float32"))), 0),
     "a window by index": (stack(window), 2),
     "a side effect in one": (stack(keeps_an_activation, lambda s, x, _: x + s.blocks[2].seen.pop()), 2),
     "edits its input": (stack(lambda s, y, x: x.add_(y).tanh(), lambda s, x, between: x + between[2]), 0),
@@ -102,6 +104,27 @@ def test_the_exported_program_runs_and_functions_keep_their_signature():
     assert function_names(program.model_proto) == ["Block"]
     assert [len(call.input) for call in calls(program.model_proto.graph, "Block")] == [3] * 4
     torch.testing.assert_close(exported(module).exported_program.module()(x)[0], module(x))
+
+
+@pytest.mark.parametrize("edits", [False, True])
+def test_inputs_with_equal_axes_stay_apart_and_dynamic(edits):
+    def body(s, x, caches):
+        for block, cache in zip(s.blocks, caches, strict=True):
+            x = block(x, cache)
+        return x, caches[2] + caches[3]
+
+    def layer(s, x, cache):
+        return s.linear(x) + (cache.mul_(2) if edits else cache).sum(0)
+
+    module = Net(body, blocks=nn.ModuleList(Net(layer, linear=nn.Linear(4, 4)) for _ in range(4)))
+    program = onnxpass.export(
+        module, (randn(3, 4), [*randn(4, 2, 4)]), dynamic_shapes=(None, [{0: "past"}] * 4)
+    )
+    assert program.model.meta[COPIED] == (0 if edits else 3)
+    x, caches = randn(3, 4), randn(4, 6, 4)
+    expected = module(x, [*caches.clone()])
+    assert_gives(program.model_proto, expected, x, *caches)
+    torch.testing.assert_close(program.exported_program.module()(x, *map(torch.clone, caches)), expected)
 
 
 def test_exports_in_two_threads_leave_torch_as_it_was():
