@@ -167,6 +167,8 @@ def _outcome(model, target, case, judges):
     if caveats and any(not array.size for array in (*case.feeds.values(), *case.expected)):
         return UNJUDGED
     verdict = next((v for judge in judges if (v := _is_right(judge, model, case)) is not None), None)
+    if verdict is False and _in_onnxruntime not in judges:  # The reference has only the newest RoiAlign.
+        verdict = bool(_is_right(_in_onnxruntime, model, case))
     return {True: RIGHT, False: "wrong", None: UNJUDGED}[verdict]
 
 

@@ -25,6 +25,11 @@ SWITCH = "use_cache_branch"
 
 def merge_decoders(first: ir.Model, later: ir.Model) -> ir.Model:
     """A new model with the inputs of both and the outputs of `first`. It shares their tensors."""
+    if any(node.op_type == "DequantizeLinear" for model in (first, later) for node in all_nodes(model)):
+        raise InputError(
+            "onnxruntime fails to load a branch that dequantizes a weight from outside it; "
+            "leave out --merge-decoders or --quantize"
+        )
     first, later = first.clone(), later.clone()
     opset = max(opset_of(root) for model in (first, later) for root in root_graphs(model))
     for model in (first, later):

@@ -178,3 +178,6 @@ def test_merging_is_refused_where_it_cannot_work(tmp_path):
     with pytest.raises(InputError, match="TensorRT"):
         onnxpass.export_pretrained("unread", tmp_path, merge_decoders=True, passes="target{tensorrt}")
     assert not list(tmp_path.iterdir())
+    quantized = parse("(float s) => (float[2] y) { y = DequantizeLinear(w, s) }", w=np.int8([1, 2]))
+    with pytest.raises(InputError, match="--quantize"):
+        merge_decoders(quantized, quantized)
