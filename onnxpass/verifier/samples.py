@@ -56,7 +56,8 @@ class Sampler:
     """Makes the inputs that `given` leaves out. It keeps nothing of the model but facts about its inputs.
 
     Args:
-        for_lossy: Also try special tokens, and make floats no larger than the model is stable on.
+        for_lossy: Stay near real use: with special tokens, the model's own cache, and floats no larger than
+            it is stable on.
 
     Attributes:
         scale: The size of the made floats.
@@ -177,8 +178,28 @@ class Sampler:
     def _try(self, session: Session, plan: Plan, style: Style, round_: int = 0) -> _Trial | None:
         if sum(map(math.prod, self._planner.shapes(plan).values())) > _MOST_ELEMENTS:
             return None
-        sample = self._run(session, self._feeds(plan, style, round_))
+        feeds = self._feeds(plan, style, round_)
+        sample = self._run(
+            session, feeds | self._own_cache(session, plan, style) if self._for_lossy else feeds
+        )
         return _Trial(plan, style, sample) if sample else None
+
+    def _own_cache(self, session: Session, plan: Plan, style: Style) -> dict[str, Any]:
+        """What the model itself gives for earlier tokens. A cache of noise shows ten times the real error."""
+        shapes = self._planner.shapes(plan)
+        caches = [u.port for u in self._usages if u.kind is Kind.CACHE and u.grows is not None]
+        earlier = plan.changed({Role.PAST: 0, Role.LENGTH: plan.sizes[Role.PAST]})
+        if not caches or self._planner.shapes(earlier) == shapes:
+            return {}
+        try:
+            outputs = session.run(self._feeds(earlier, style, round_=2)).values()
+        except RuntimeFailure:
+            return {}
+        wanted = [shapes[port.name] for port in caches]
+        found = [array for array in outputs if getattr(array, "shape", None) in wanted]
+        if [array.shape for array in found] != wanted:
+            return {}
+        return {port.name: port.converted(array) for port, array in zip(caches, found, strict=True)}
 
     def _feeds(self, plan: Plan, style: Style, round_: int) -> dict[str, Any]:
         shapes, rng = self._planner.shapes(plan), np.random.default_rng([self._seed, round_])

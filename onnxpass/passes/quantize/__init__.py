@@ -23,14 +23,14 @@ from onnxpass.framework.options import Selectors
 from onnxpass.framework.traits import Goal, Loss, goal_of
 from onnxpass.opsets.conversion import raise_to_fit
 from onnxpass.passes.quantize.forms import FIRST_OPSET_WITH_BLOCKS, Forms
-from onnxpass.passes.quantize.sites import OPS, Matrix, Site, find_sites, is_rotary_table
+from onnxpass.passes.quantize.sites import OPS, Matrix, Site, find_sites, rotary_lookups
 from onnxpass.rewrite.driver import analyzed
 from onnxpass.rewrite.instances import label_nodes
 from onnxpass.tensors.layouts import original
 from onnxpass.tensors.quantizing import Scales
 from onnxpass.units import format_size
 
-_LOSSES = {8: Loss(error=0.1, kl=0.02), 4: Loss(error=0.6, kl=1.0)}
+_LOSSES = {8: Loss(error=0.15, kl=0.05), 4: Loss(error=0.8, kl=1.5)}
 _FIRST_OPSET_WITH_AXIS = 13
 _FIRST_IR_WITH_INT4 = 10
 # A weight that was left is reported if it holds this share of the model's bytes.
@@ -86,9 +86,10 @@ class Quantize(Pass, built_in=True):
             tables = {matrix for site in sites if site.is_lookup for matrix in site.matrices}
             forms = Forms(rewriter, self.block, goal.precision, opset, tables)
             own = {site.node for site in sites if consumer.has_onnxruntime_ops and forms.has_own_op(site)}
+            rotary = rotary_lookups(flow)
             for site in sites:
                 site.bits = widths.get(site.node, int(self.type[3:]))
-                if reason := self._objection(site, flow, consumer, None if site.node in own else opset):
+                if reason := self._objection(site, rotary, consumer, None if site.node in own else opset):
                     site.leave(reason)
                 elif opset < FIRST_OPSET_WITH_BLOCKS and site.node not in own:
                     site.bits = 8
@@ -131,7 +132,9 @@ class Quantize(Pass, built_in=True):
 
         return label_nodes(model, width)
 
-    def _objection(self, site: Site, flow: Dataflow, consumer: Consumer, opset: int | None) -> str | None:
+    def _objection(
+        self, site: Site, rotary: set[ir.Node], consumer: Consumer, opset: int | None
+    ) -> str | None:
         depths = [matrix.shape[1] for matrix in site.matrices]
         if not site.bits:
             return "it was not selected"
@@ -142,7 +145,7 @@ class Quantize(Pass, built_in=True):
         has_blocks = not opset or opset >= FIRST_OPSET_WITH_BLOCKS
         if consumer.needs_whole_blocks and has_blocks and any(depth % self.block for depth in depths):
             return f"{consumer.name} needs rows that are whole blocks of {self.block}"
-        if site.is_lookup and is_rotary_table(flow.makers[site.node.outputs[0]], flow):
+        if site.node in rotary:
             return "it is a table of factors or angles, and no embedding"
         return None
 

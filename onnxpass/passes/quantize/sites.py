@@ -9,7 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxpass.analysis.constants import SMALL_ELEMENTS
-from onnxpass.analysis.dataflow import Dataflow, Op
+from onnxpass.analysis.dataflow import Dataflow
 from onnxpass.analysis.shapes.facts import UnknownError, known, require
 from onnxpass.rewrite.rewriter import Rewriter
 from onnxpass.tensors import tiles
@@ -118,16 +118,18 @@ def _are_equal(a: Tensor, b: Tensor) -> bool:
     return all(np.array_equal(read(a, box), read(b, box)) for box in tiles.boxes(shape, tiles.band(shape)))
 
 
-def is_rotary_table(lookup: Op, flow: Dataflow) -> bool:
-    """Its rows multiply activations. An embedding's are added, normalized, projected or scaled."""
-    for op, index in flow.consumers(lookup.outputs):
-        if op.op_type.endswith("RotaryEmbedding") or op.op_type in ("Cos", "Sin"):
-            return True
-        if op.op_type == "Mul" and _is_projection(op.inputs[1 - index], flow):
-            return True
-    return False
-
-
-def _is_projection(value: ir.Value | None, flow: Dataflow) -> bool:
-    sources = flow.upstream([known(value)], lambda op, _: op.moves or op.op_type in ("Add", "Mul"))
-    return any(flow.makers[v].op_type in ("Gemm", "MatMul") for v in sources if v in flow.makers)
+def rotary_lookups(flow: Dataflow) -> set[ir.Node]:
+    """Their rows multiply projections. An embedding's are added, normalized, projected or scaled."""
+    products = (value for op in flow.ops if op.op_type in ("Gemm", "MatMul") for value in op.outputs)
+    projections = flow.downstream(products, lambda op, _: op.moves or op.op_type in ("Add", "Mul"))
+    factors = (
+        value
+        for op in flow.ops
+        for at, value in enumerate(op.inputs)
+        if value is not None and value not in projections
+        if op.op_type in ("Cos", "Sin")
+        or (op.op_type.endswith("RotaryEmbedding") and at)
+        or (op.op_type == "Mul" and op.inputs[1 - at] in projections)
+    )
+    makers = (value.producer() for value in flow.upstream(factors, lambda op, _: op.moves))
+    return {node for node in makers if node is not None and node.op_type == "Gather"}
