@@ -83,10 +83,8 @@ def tokens(folder: Path) -> Iterator[Row]:
         *(_rewritten(part, "convert-precision{float16}", calibrates=True) for part in parts), strict=True
     )
     expected, actual = _generate(parts, prompts), _generate(paths, prompts)
-    same = sum(
-        a == b for old, new in zip(expected, actual, strict=True) for a, b in zip(old, new, strict=False)
-    )
-    remark = f"{same} of {sum(map(len, expected))} tokens are float32's"
+    same = [len(old) for old, new in zip(expected, actual, strict=True) if old == new]
+    remark = f"float32's tokens for {len(same)} of {len(prompts)} prompts ({sum(same)} tokens)"
     yield made[0]._replace(seconds=sum(row.seconds for row in made), remark=remark)
 
 

@@ -21,7 +21,7 @@ def text_of(page):
     return page.read_text(encoding="utf-8")
 
 
-@pytest.mark.parametrize("name", ["editing", "functions", "pipelines", "writing-passes"])
+@pytest.mark.parametrize("name", ["editing", "functions", "pipelines", "precision", "writing-passes"])
 def test_following_a_page(name, command):
     shutil.copy(LLAMA, "model.onnx")
     blocks = BLOCK.findall(text_of(ROOT / "docs" / f"{name}.md"))

@@ -10,6 +10,8 @@ import torch
 
 import onnxpass
 from onnxpass import Pipeline
+from onnxpass.rewrite.builder import as_tensor
+from onnxpass.verifier import Baseline
 from onnxpass.verifier.judging import judge
 from onnxpass.verifier.settings import Settings
 from tests.passes.lossy import build, floats, in_reference, stack, types_of
@@ -73,7 +75,7 @@ def test_an_overflow_fails_although_the_result_is_right():
 
 def test_nan_is_traced_to_its_module():
     model = stack()
-    (broken := model.clone()).graph.initializers["d1"].const_value = onnxpass.rewrite.builder.as_tensor(
+    (broken := model.clone()).graph.initializers["d1"].const_value = as_tensor(
         np.full((64, 64), np.nan, np.float32)
     )
     assert onnxpass.verify(model, broken, max_error=1).first_difference.module == "blocks.1"
@@ -201,3 +203,13 @@ def test_made_floats_shrink_until_the_first_model_is_stable():
     found = onnxpass.verify(model, half, max_error=0.02)
     assert (found.verdict, "scaled by" in found.notes[0]) == ("equal", True)
     assert not onnxpass.verify(model, half, max_error=0.02, inputs={"x": floats(3, 64, scale=3)})
+
+
+def test_a_made_cache_is_the_models_own():
+    model = build(
+        "(float[B,1,N,4] x, float[B,1,P,4] past) => (float[B,1,T,4] present)",
+        "new = Sigmoid(x) present = Concat<axis=2>(past, new)",
+    )
+    noise, own = (Baseline(model, Settings(max_error=limit)).feeds()[0]["past"] for limit in (None, 1))
+    assert own.shape == noise.shape
+    assert noise.min() < 0 < own.min()
