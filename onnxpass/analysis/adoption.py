@@ -6,7 +6,7 @@ the strays of all layers fare alike:
     a product          the innermost of its neighbours' modules that is more than one finished layer
     its rescaling      the product's
     a conversion       its readers', as does what prepares a weight or only feeds a product
-    any other          the innermost that it shares with a neighbour on each side
+    any other          the innermost that it shares with a neighbour on each side, or that holds all it joins
 
     norm -> Quantize -> MatMulInteger -> Cast -> Mul -> mlp.act       all four join `mlp`
 """
@@ -60,21 +60,28 @@ class Strays:
         with_product, placed = set(found), {**known, **found}
         strays = [node for node in strays if node not in found]
         before, after = _nearest(strays, self._sources, placed), _nearest(strays[::-1], self._readers, placed)
-        found |= {node: _between(before[node], after[node]) or root for node in strays}
+        for node in strays:
+            options = [root, _between(before[node], after[node])]
+            is_measured = not self._readers[node] and not any(v.is_graph_output() for v in node.outputs)
+            if (sources := self._sources[node])[1:] or (sources and is_measured):
+                options.append(common_scope(placed[source] for source in sources))
+            placed[node] = found[node] = max(options, key=len)
 
         given = self._made_without_data(strays)
+        joining = given | self._conversions(strays)
         at_edges: dict[ir.Node, Scope] = {}
         for node in reversed(strays):
             readers = self._readers[node]
-            if not readers:
-                continue
-            is_conversion = node in given or node.op_type == "Cast" or node.op_type in _QUANTIZERS
-            if is_conversion or (with_product.issuperset(readers) and self._is_glue(node, known)):
-                if with_product.issuperset(readers) and node.op_type != "Identity":
+            feeds_products = with_product.issuperset(readers) and node.op_type != "Identity"
+            if readers and (node in joining or (feeds_products and self._is_glue(node))):
+                if feeds_products:
                     with_product.add(node)
                 elif node.op_type in ("Cast", "Identity") or node not in given:
                     at_edges[node] = found[node]
-                found[node] = common_scope(known.get(r) or found[r] for r in readers) or root
+                # It stays with its source if that module reads it too, as one that owns the mask of all does.
+                placed[node] = found[node] = max(
+                    common_scope(placed[r] for r in readers), found[node], key=len
+                )
         odd = self._in_few_layers({node: found[node] for node in at_edges}, layers.scopes)
         return found | {node: at_edges[node] for node in odd}
 
@@ -104,25 +111,17 @@ class Strays:
                 found[node] = found[product]
         return found
 
-    def _in_few_layers(self, adopted: Mapping[ir.Node, Scope], modules: set[Scope]) -> list[ir.Node]:
-        """The conversions that would set their module apart from its like, as an input's cast would."""
+    def _in_few_layers(self, adopted: Mapping[ir.Node, Scope], modules: set[Scope]) -> set[ir.Node]:
+        """The conversions that would set their module apart from its like. `adopted` has readers first."""
         like = collections.Counter(without_indices(scope[-1].path) for scope in modules)
-        places = {
-            node: (
-                without_indices(scope[-1].path),
-                node.op_type,
-                frozenset(r.op_type for r in self._readers[node]),
-            )
-            for node, scope in adopted.items()
-        }
-        counts = collections.Counter(
-            place for place, _ in {(places[n], scope) for n, scope in adopted.items()}
-        )
-        return [
-            node
-            for node, place in places.items()
-            if counts[place] < like[place[0]] * (0.51 if node.op_type in _QUANTIZERS else 1)
-        ]
+        places = {node: (without_indices(scope[-1].path), node.op_type) for node, scope in adopted.items()}
+        counts = collections.Counter(place for place, _ in {(places[n], s) for n, s in adopted.items()})
+        odd: set[ir.Node] = set()
+        for node, place in places.items():
+            least = like[place[0]] // 2 + 1 if node.op_type in _QUANTIZERS else like[place[0]]
+            if counts[place] < least or not odd.isdisjoint(self._readers[node]):
+                odd.add(node)
+        return odd
 
     def _rescaled(self, node: ir.Node, with_product: Mapping[ir.Node, Scope]) -> ir.Node | None:
         """The product, or the step after it, whose result this node only scales, shifts or converts."""
@@ -144,8 +143,21 @@ class Strays:
                 made.add(node)
         return made
 
-    def _is_glue(self, node: ir.Node, known: Mapping[ir.Node, Scope]) -> bool:
-        is_scale = any(s.op_type in _QUANTIZERS and s not in known for s in self._sources[node])
+    def _conversions(self, strays: Sequence[ir.Node]) -> set[ir.Node]:
+        """All but the casts of the model's inputs. Nor their quantizers, if sizes are read from those."""
+        found = [node for node in strays if node.op_type == "Cast" or node.op_type in _QUANTIZERS]
+        of_inputs: set[ir.Node | None] = set()
+        for node in found:
+            if (value := node.inputs[0]) is not None and (
+                value.is_graph_input() or value.producer() in of_inputs
+            ):
+                of_inputs.add(node)
+        readers = (reader for node in found if node in of_inputs for reader in node.successors())
+        are_measured = Role.SIZE in map(self._roles.of_node, readers)
+        return {n for n in found if n not in of_inputs or (n.op_type != "Cast" and not are_measured)}
+
+    def _is_glue(self, node: ir.Node) -> bool:
+        is_scale = any(s.op_type in _QUANTIZERS for s in self._sources[node])
         return node.op_type == "Reshape" or (node.op_type == "Mul" and is_scale)
 
 
@@ -170,7 +182,7 @@ class _Layers:
     def is_bias(self, scope: Scope) -> bool:
         """Whether all that is left of the module is the addition after its product."""
         nodes = self._ops.get(scope, ())
-        is_added = all(node.op_type == "Add" and self.reads_a_weight(node) for node in nodes)
+        is_added = all(node.op_type.endswith("Add") and self.reads_a_weight(node) for node in nodes)
         return bool(nodes) and is_added and not self._children[scope]
 
     def _holder(self, scope: Scope) -> Scope:

@@ -12,6 +12,7 @@ SMALL_ELEMENTS = 1024
 _MOST_LITERAL_ELEMENTS = 16
 _INPUT_KIND = "pkg.torch.export.graph_signature.InputSpec.kind"
 _PLAIN_TYPES = tuple(ir.DataType[name] for name in ("FLOAT", "FLOAT16", "DOUBLE", "INT32", "INT64"))
+_QUANTIZED_BIASES = {("DequantizeLinear", 0), ("QLinearConv", 8), ("QGemm", 6)}
 _SHORTHANDS = {
     "value_float": np.float32,
     "value_floats": np.float32,
@@ -67,6 +68,8 @@ def is_literal(value: ir.Value, tensor: ir.TensorProtocol) -> bool:
     """Scalars, and the short vectors that hold axes, bounds, shapes and scales. The rest are weights."""
     if tensor.size > _MOST_LITERAL_ELEMENTS or tensor.dtype == ir.DataType.STRING:
         return False
+    if tensor.dtype == ir.DataType.INT32 and tensor.size > 1:
+        return not any((use.node.op_type, use.idx) in _QUANTIZED_BIASES for use in value.uses())
     if tensor.dtype in (ir.DataType.INT64, ir.DataType.INT32):
         return True
     if tensor.size <= 1:

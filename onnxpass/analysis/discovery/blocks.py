@@ -73,7 +73,7 @@ def _add_side_work(
     trunk = {line.nodes[start - 1] for start in blocks}
 
     def is_private(node: ir.Node | None, start: int) -> bool:
-        if node is None or node in owners or node in trunk or node.op_type == "Constant" or not is_open(node):
+        if node is None or node in owners or node.op_type == "Constant" or not is_open(node):
             return False
         others = (reader for reader in readers[node] if owners.get(reader) != start)
         is_work = roles.of_node(node) is not Role.SIZE and node.graph is blocks[start][0].graph
@@ -88,7 +88,8 @@ def _add_side_work(
                 if value is None or (maker := value.producer()) is None or not is_private(maker, start):
                     break
                 makers.append(maker)
-            if len(makers) == len(row) and len(set(map(line.letter, makers))) == 1:
+            is_branch = len(makers) == len(row) and 2 * len(trunk.intersection(makers)) <= len(row)
+            if is_branch and len(set(map(line.letter, makers))) == 1:
                 rows.append(tuple(makers))
                 for start, maker in zip(blocks, makers, strict=True):
                     owners[maker] = start

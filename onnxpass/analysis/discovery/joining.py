@@ -14,7 +14,7 @@ from typing import NamedTuple
 from onnxpass.analysis.discovery.line import Line
 from onnxpass.analysis.discovery.segments import Segment
 
-# A segment of fewer nodes, such as a convolution with its activation, is never taken for a whole layer.
+# A chain of fewer nodes, such as a convolution with its activation, is never taken for a whole layer.
 _LEAST_LAYER = 6
 
 
@@ -24,12 +24,21 @@ class _Kind(NamedTuple):
     size: int
     first: int
     last: int
+    is_substantial: bool = True
 
 
 def join_segments(segments: list[Segment], line: Line) -> list[Segment]:
     counts = collections.Counter(segment.kind for segment in segments)
     segments = [segment for segment in segments if counts[segment.kind] > 1]
-    kinds = {kind: _Kind(stop - start, kind, kind) for start, stop, kind in segments}
+    kinds = {
+        kind: _Kind(
+            stop - start,
+            kind,
+            kind,
+            stop - start >= _LEAST_LAYER or any(read[1:] for read in line.reads[start:stop]),
+        )
+        for start, stop, kind in segments
+    }
     links = {b.start for a, b in itertools.pairwise(segments) if _feeds(a, b, line)}
     openers = collections.Counter(segment.kind for segment in segments if segment.start not in links)
     closers = set(
@@ -50,8 +59,8 @@ def join_segments(segments: list[Segment], line: Line) -> list[Segment]:
 
 
 def _feeds(first: Segment, second: Segment, line: Line) -> bool:
-    readers = line.readers[first.stop - 1]
-    return first.stop == second.start and bool(readers) and readers[0] < second.stop
+    sources = (source for read in line.reads[second.start : second.stop] for source in read)
+    return first.stop == second.start and any(first.start <= source < first.stop for source in sources)
 
 
 def _pairs_to_join(
@@ -60,18 +69,12 @@ def _pairs_to_join(
     """No two with a kind in common. What ends a stack of layers is joined to the right only at last."""
     counts = collections.Counter(segment.kind for segment in segments)
     pairs = collections.Counter((a.kind, b.kind) for a, b in itertools.pairwise(segments) if b.start in links)
-    layers = {a for (a, b) in pairs if a == b and kinds[a].size >= _LEAST_LAYER}
+    layers = {a for (a, b) in pairs if a == b and kinds[a].is_substantial}
     early, late = [], []
     for (a, b), count in pairs.items():
         left, right = kinds[a], kinds[b]
         ends = (x for x, y in ((left.first, right.first), (left.last, right.last)) if x == y)
-        if (
-            count < 2
-            or a == b
-            or a in layers
-            or b in layers
-            or any(kinds[x].size >= _LEAST_LAYER for x in ends)
-        ):
+        if count < 2 or a == b or a in layers or b in layers or any(kinds[x].is_substantial for x in ends):
             continue
         stored_twice = sum(kinds[kind].size for kind in (a, b) if counts[kind] > count)
         is_cheap = stored_twice <= max(count, (left.size + right.size) / 2)

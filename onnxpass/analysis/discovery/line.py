@@ -9,11 +9,12 @@ from onnxpass.analysis.discovery.ordering import line_up
 from onnxpass.analysis.fingerprints import form_key
 from onnxpass.analysis.graphs import dependency_order, nested_nodes, operands, subgraphs
 from onnxpass.analysis.roles import Role, Roles
+from onnxpass.analysis.shapes.facts import known
 from onnxpass.errors import InputError
 
 # Subgraphs of this many nodes are searched themselves. Smaller ones are part of their node's letter.
 _LARGE_SUBGRAPH = 32
-_MOST_MEASURED = 4
+_MOST_MEASURED = _MOST_SKIPS = 4
 # Files differ in which weights get these, and equal weights share them, so they get no letter.
 _PREPARES_A_WEIGHT = frozenset(
     """Cast Concat DequantizeLinear Expand Identity QuantizeLinear Reshape Slice Squeeze Transpose
@@ -25,16 +26,16 @@ class Line:
     """The nodes that do the work, of the main graph and then of each large subgraph, lined up.
 
     Attributes:
-        nodes: By place. None stands for an input of a graph.
+        nodes: By place. None stands before and after each graph.
         letters: By place. A node that may not be in a block has one that occurs nowhere else.
         reads: By place, the places of the values that it reads.
         readers: By place, the places that read it, in order.
     """
 
     def __init__(self, model: ir.Model, roles: Roles, is_open: Callable[[ir.Node], bool]) -> None:
-        self.nodes: list[ir.Node | None] = []
-        self.letters: list[int] = []
-        self.reads: list[list[int]] = []
+        self.nodes: list[ir.Node | None] = [None]
+        self.letters: list[int] = [-1]
+        self.reads: list[list[int]] = [[]]
         self.graphs = [model.graph]
         self._roles, self._is_open = roles, is_open
         self._alphabet: dict[Hashable, int] = {}
@@ -96,17 +97,28 @@ class Line:
 
         # Each layer may have inputs of its own, such as its cache, and these must not part it.
         order = [number for number in line_up(sources, letters, inputs) if number not in inputs]
-        places = {number: place for place, number in enumerate([*inputs, *order], len(self.nodes))}
+        places = {number: place for place, number in enumerate(order, len(self.nodes))}
         for number, place in places.items():
-            node = nodes[number]
-            self.nodes.append(node)
-            self.letters.append(letters[number] if node is not None and work[node] else -1 - place)
+            self.nodes.append(node := known(nodes[number]))
+            self.letters.append(letters[number] if work[node] else -1 - place)
             self.reads.append([places[source] for source in sources[number] if source not in inputs])
-            for index, value in enumerate(() if node is None else node.outputs):
+            for index, value in enumerate(node.outputs):
                 self._values[value] = place, index
+        self._link_inputs(range(len(self.nodes) - len(order), len(self.nodes)))
         self.nodes.append(None)
         self.letters.append(-len(self.nodes))
         self.reads.append([])
+
+    def _link_inputs(self, places: range) -> None:
+        """Let an input that skips the first layer be live across it, as if the place before had made it."""
+        readers: dict[ir.Value | None, list[int]] = {}
+        for place in places:
+            for value in self._operands[known(self.nodes[place])]:
+                if value not in self._values and self._roles.of(value) is Role.ACTIVATION:
+                    readers.setdefault(value, []).append(place)
+        for first, *others in readers.values():
+            if others and len(others) < _MOST_SKIPS and self.letters[first] != self.letters[others[-1]]:
+                self.reads[others[-1]].append(first - 1)
 
     def _through_sizes(
         self, graph: ir.Graph, needs: Mapping[ir.Node, Sequence[ir.Node | ir.Value]]

@@ -8,6 +8,7 @@ residual connections, and its ragged ends are dropped. What a repeat has taken, 
     segments      [norm attend add][norm matmul add]
 """
 
+import collections
 import itertools
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
@@ -49,11 +50,24 @@ def find_segments(line: Line) -> list[Segment]:
                         b"\1" * (end - begin),
                     )
 
-    kinds: dict[Hashable, int] = {}
-    return [
-        Segment(start, stop, kinds.setdefault(line.wiring(start, stop), len(kinds)))
-        for start, stop in sorted(stops.items())
+    segments = _with_kinds(sorted(stops.items()), line)
+    # A norm or an activation that stands alone joins the segment before it, if most of that kind have it.
+    counts = collections.Counter(segment.kind for segment in segments)
+    tails = [
+        (a, b)
+        for a, b in itertools.pairwise(segments)
+        if a.stop == b.start and products[a.start] < products[b.start] == products[b.stop]
     ]
+    pairs = collections.Counter((a.kind, b.kind) for a, b in tails)
+    for a, b in tails:
+        if 2 * pairs[a.kind, b.kind] > counts[a.kind]:
+            stops[a.start] = stops.pop(b.start)
+    return _with_kinds(sorted(stops.items()), line)
+
+
+def _with_kinds(spans: Sequence[tuple[int, int]], line: Line) -> list[Segment]:
+    kinds: dict[Hashable, int] = {}
+    return [Segment(*span, kinds.setdefault(line.wiring(*span), len(kinds))) for span in spans]
 
 
 def _priority(repeat: Repeat, line: Line) -> tuple[int, int]:
@@ -76,8 +90,8 @@ def _cuts(repeat: Repeat, line: Line, products: Sequence[int]) -> list[int]:
     live = [sorted(votes)[len(votes) // 2] for votes in zip(*counts, strict=True)]
     fewest = max(min(live), 1)
     narrow = [offset for offset, count in enumerate(live) if count <= fewest]
-    # A norm or an activation that stands alone belongs to what comes before it.
-    openings = {a for a, b in itertools.pairwise(narrow) if products[start + b] > products[start + a]}
+    heavy = [(a, b) for a, b in itertools.pairwise(narrow) if products[start + b] > products[start + a]]
+    openings = {a for a, _ in heavy}
     spans, last = [], 0
     for begin in narrow:
         while last + 1 < len(narrow) and narrow[last + 1] <= begin + repeat.gap:
@@ -86,8 +100,7 @@ def _cuts(repeat: Repeat, line: Line, products: Sequence[int]) -> list[int]:
     begin, end = max(spans, key=lambda s: (s[1] - s[0] == repeat.gap, s[0] in openings, s[1] - s[0]))
     if end - begin < LEAST_NODES:
         return [0]
-    first = min((offset for offset in openings if offset >= begin), default=end)
-    return [begin, *sorted(offset for offset in openings if first < offset < end), end]
+    return sorted({begin, end, *(offset for piece in heavy for offset in piece if begin < offset < end)})
 
 
 def _count_live(line: Line, start: int, length: int, reach: int) -> list[int]:
