@@ -40,7 +40,9 @@ def infer_scopes(
             scoped = {}  # A model of plain functions, with no module but the root.
         if not scoped and graph not in searched:
             continue
-        modules = {frame.path: s[:depth] for s in set(scoped.values()) for depth, frame in enumerate(s, 1)}
+        modules = {
+            frame.path: s[:depth] for s in dict.fromkeys(scoped.values()) for depth, frame in enumerate(s, 1)
+        }
         paths.update(modules)
         nodes = [
             n

@@ -14,8 +14,7 @@ from typing import NamedTuple
 from onnxpass.analysis.discovery.line import Line
 from onnxpass.analysis.discovery.segments import Segment
 
-# A chain of fewer nodes, such as a convolution with its activation, is never taken for a whole layer.
-_LEAST_LAYER = 6
+_LEAST_RESIDUAL, _LEAST_CHAIN = 4, 6
 
 
 class _Kind(NamedTuple):
@@ -31,12 +30,7 @@ def join_segments(segments: list[Segment], line: Line) -> list[Segment]:
     counts = collections.Counter(segment.kind for segment in segments)
     segments = [segment for segment in segments if counts[segment.kind] > 1]
     kinds = {
-        kind: _Kind(
-            stop - start,
-            kind,
-            kind,
-            stop - start >= _LEAST_LAYER or any(read[1:] for read in line.reads[start:stop]),
-        )
+        kind: _Kind(stop - start, kind, kind, _is_substantial(line.reads[start:stop]))
         for start, stop, kind in segments
     }
     links = {b.start for a, b in itertools.pairwise(segments) if _feeds(a, b, line)}
@@ -56,6 +50,11 @@ def join_segments(segments: list[Segment], line: Line) -> list[Segment]:
                 joined.append(segment)
         segments = joined
     return segments
+
+
+def _is_substantial(reads: list[list[int]]) -> bool:
+    """A short chain, such as a convolution with its activation, is never taken for a whole layer."""
+    return len(reads) >= (_LEAST_RESIDUAL if any(read[1:] for read in reads) else _LEAST_CHAIN)
 
 
 def _feeds(first: Segment, second: Segment, line: Line) -> bool:

@@ -66,11 +66,11 @@ class Line:
             trees.append(self._trees.setdefault((letter, *inner), len(self._trees)))
         return *self.letters[start:stop], *sorted(trees)
 
-    def last_read(self, place: int, reach: int) -> int:
-        """The last place within `reach` that reads this one. Itself if none does, or if layers share it."""
-        if 2 * self._spreads[place] > reach:
+    def last_read(self, place: int, period: int) -> int:
+        """Its last reader within two periods. Itself if there is none, or if layers share it."""
+        if 2 * self._spreads[place] > period:
             return place
-        count = bisect.bisect_right(self.readers[place], place + reach)
+        count = bisect.bisect_right(self.readers[place], place + 2 * period)
         return self.readers[place][count - 1] if count else place
 
     def _spread(self, readers: list[int]) -> int:

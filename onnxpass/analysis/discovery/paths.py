@@ -1,5 +1,6 @@
 """Scopes from the paths in names: `model/block_0/MatMul` on a node, `layers.3.mlp.weight` on a weight."""
 
+import collections
 import functools
 import re
 from collections.abc import Mapping, Sequence
@@ -10,6 +11,7 @@ from onnxpass.analysis.ops import is_product
 from onnxpass.analysis.roles import Role, Roles
 from onnxpass.analysis.scopes import INFERRED, MAX_DEPTH, Frame, Scope, scope_from_folder
 
+_MOST_STEPS = 16
 _PARAMETER = re.compile(r"(\w+(?:\.\w+)*)\.[^\W\d]\w*")
 _NUMBER = re.compile(r"([._-]?\d{1,18})+$")
 
@@ -17,6 +19,7 @@ _NUMBER = re.compile(r"([._-]?\d{1,18})+$")
 def named_scopes(nodes: Sequence[ir.Node], roles: Roles) -> dict[ir.Node, Scope]:
     """For the nodes whose names, or whose weights' names, hold a path: its modules, without the root."""
     found: dict[ir.Node, Scope] = {}
+    reads = collections.Counter(value for node in nodes for value in node.inputs)
     by_weight = []
     for node in nodes:
         if scope := _in_folder(node.name) or (_in_folder(node.outputs[0].name) if node.outputs else ()):
@@ -24,15 +27,13 @@ def named_scopes(nodes: Sequence[ir.Node], roles: Roles) -> dict[ir.Node, Scope]
             continue
         for value in node.inputs:
             # Tools merge equal weights, and then the name is that of just one reader's.
-            is_own = value is not None and roles.of(value) is Role.WEIGHT and len(value.uses()) == 1
+            is_own = reads[value] == 1 and roles.of(value) is Role.WEIGHT
             if is_own and value is not None and (scope := _of_weight(value, found)):
                 found[node] = scope
                 by_weight.append(node)
                 break
-    leading = (
-        pair for node in by_weight if not is_product(node) for pair in _leading_up_to(node, found, roles)
-    )
-    return dict(leading) | found
+    norms = (node for node in by_weight if not is_product(node))
+    return {step: found[last] for last in norms for step in _steps_before(last, found, reads, roles)} | found
 
 
 def _in_folder(name: str | None) -> Scope:
@@ -56,18 +57,18 @@ def _of_folder(folder: str) -> Scope:
     return tuple(Frame(frame.path, f"{INFERRED}.{word}") for frame, word in zip(frames, words, strict=True))
 
 
-def _leading_up_to(
-    last: ir.Node, named: Mapping[ir.Node, Scope], roles: Roles
-) -> list[tuple[ir.Node, Scope]]:
+def _steps_before(
+    last: ir.Node, named: Mapping[ir.Node, Scope], reads: Mapping[ir.Value | None, int], roles: Roles
+) -> list[ir.Node]:
     """The steps of a norm that come before its weight: the light nodes that only `last` needs."""
-    inside = {last: None}
-    for node in (pending := [last]):
-        for maker in node.predecessors():
-            if maker in named or maker in inside or roles.of_node(maker) is not Role.ACTIVATION:
+    steps, read_inside = [last], collections.Counter[ir.Value | None]()
+    for node in steps:
+        for value in node.inputs:
+            read_inside[value] += 1
+            maker = value.producer() if value is not None and read_inside[value] == reads[value] else None
+            if maker is None or maker.outputs[1:] or roles.of_node(maker) is not Role.ACTIVATION:
                 continue
             # What reads another module's result, such as a residual addition, is no part of the norm.
-            is_fresh = any(source in named or is_product(source) for source in (maker, *maker.predecessors()))
-            if not is_fresh and all(reader in inside for reader in maker.successors()):
-                inside[maker] = None
-                pending.append(maker)
-    return [(node, named[last]) for node in inside] if len(inside) < 16 else []
+            if not any(source in named or is_product(source) for source in (maker, *maker.predecessors())):
+                steps.append(maker)
+    return steps if len(steps) <= _MOST_STEPS else []

@@ -51,7 +51,7 @@ def find_segments(line: Line) -> list[Segment]:
                     )
 
     segments = _with_kinds(sorted(stops.items()), line)
-    # A norm or an activation that stands alone joins the segment before it, if most of that kind have it.
+    # A norm or an activation that stands alone joins the segment before it, if all of that kind have it.
     counts = collections.Counter(segment.kind for segment in segments)
     tails = [
         (a, b)
@@ -60,7 +60,7 @@ def find_segments(line: Line) -> list[Segment]:
     ]
     pairs = collections.Counter((a.kind, b.kind) for a, b in tails)
     for a, b in tails:
-        if 2 * pairs[a.kind, b.kind] > counts[a.kind]:
+        if pairs[a.kind, b.kind] == counts[a.kind]:
             stops[a.start] = stops.pop(b.start)
     return _with_kinds(sorted(stops.items()), line)
 
@@ -84,9 +84,9 @@ def _priority(repeat: Repeat, line: Line) -> tuple[int, int]:
 def _cuts(repeat: Repeat, line: Line, products: Sequence[int]) -> list[int]:
     """The offsets at which segments begin and end, in each occurrence."""
     # The first and the last of a stack have other neighbours than the rest, so several occurrences vote.
-    start, reach = repeat.starts[0], min(repeat.gap, 3 * repeat.length)
+    start, period = repeat.starts[0], min(repeat.gap, 3 * repeat.length)
     voters = repeat.starts[max(len(repeat.starts) - _VOTERS, 0) // 2 :][:_VOTERS]
-    counts = (_count_live(line, voter, repeat.length, reach) for voter in voters)
+    counts = (_count_live(line, voter, repeat.length, period) for voter in voters)
     live = [sorted(votes)[len(votes) // 2] for votes in zip(*counts, strict=True)]
     fewest = max(min(live), 1)
     narrow = [offset for offset, count in enumerate(live) if count <= fewest]
@@ -103,14 +103,14 @@ def _cuts(repeat: Repeat, line: Line, products: Sequence[int]) -> list[int]:
     return sorted({begin, end, *(offset for piece in heavy for offset in piece if begin < offset < end)})
 
 
-def _count_live(line: Line, start: int, length: int, reach: int) -> list[int]:
+def _count_live(line: Line, start: int, length: int, period: int) -> list[int]:
     """For each offset, how many nodes before it are read after it.
 
-    A read from further than `reach`, such as a U-Net's skip connection, does not count, nor does a mask.
+    A read from over two periods away, such as a U-Net's skip connection, does not count, nor does a mask.
     """
     changes = [0] * (length + 2)
-    for place in range(max(start - reach, 0), start + length):
-        if (last := line.last_read(place, reach)) >= max(start, place + 1):
+    for place in range(max(start - 2 * period, 0), start + length):
+        if (last := line.last_read(place, period)) >= max(start, place + 1):
             changes[max(place + 1 - start, 0)] += 1
             changes[min(last - start, length) + 1] -= 1
     return list(itertools.accumulate(changes))[:-1]

@@ -2,7 +2,10 @@
 
 import itertools
 import json
+import os
 import random
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -17,7 +20,7 @@ from onnxpass.passes import AsPlugin, FindBlocks, InlineFunctions, StripMetadata
 from onnxpass.testing import parse_model
 from tests.passes.to_functions.nets import Net, anonymized, stack
 from tests.passes.to_functions.test_random_graphs import random_model
-from tests.support import LLAMA, LLAMA_FEEDS, RAW_LLAMA, apply_exactly, op_types, results, serialized
+from tests.support import LLAMA, LLAMA_FEEDS, RAW_LLAMA, ROOT, apply_exactly, op_types, results, serialized
 
 
 def outlined(model, select="auto", feeds=None):
@@ -260,3 +263,22 @@ def test_maximal_repeats_are_those_that_trying_every_substring_finds(seed):
         if is_maximal and 3 <= len(word) < 2 * (gap := min(np.diff(starts))):
             expected.append((starts, len(word), gap))
     assert sorted(maximal_repeats(text, 3)) == sorted(expected)
+
+
+def test_the_same_input_gives_the_same_bytes_under_any_hash_seed(tmp_path):
+    onnxpass.save(anonymized(stack("aababb")), tmp_path / "m.onnx")
+    for seed in "12":
+        command = [
+            sys.executable,
+            "-m",
+            "onnxpass",
+            "run",
+            "m.onnx",
+            "--to-functions",
+            "auto",
+            "-o",
+            f"{seed}.onnx",
+        ]
+        environment = os.environ | {"PYTHONHASHSEED": seed, "PYTHONPATH": str(ROOT)}
+        subprocess.run(command, cwd=tmp_path, env=environment, check=True, capture_output=True)
+    assert (tmp_path / "1.onnx").read_bytes() == (tmp_path / "2.onnx").read_bytes()
