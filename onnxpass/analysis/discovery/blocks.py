@@ -6,14 +6,13 @@ import onnx_ir as ir
 
 from onnxpass.analysis.discovery.joining import join_segments
 from onnxpass.analysis.discovery.line import Line
-from onnxpass.analysis.discovery.segments import LEAST_NODES, find_segments
+from onnxpass.analysis.discovery.segments import LEAST_NODES, SHARE_IF_LIGHT, find_segments, holds_a_product
 from onnxpass.analysis.graphs import nested_nodes, operands, subgraphs
-from onnxpass.analysis.ops import is_product
 from onnxpass.analysis.roles import Role, Roles
 
 _LEAST_SAVED = 4
-# A short run of ops, or one without a product, can recur by chance. It must save this share of the model.
-_SHORT, _SHARE_IF_SHORT, _SHARE_IF_LIGHT = 12, 0.01, 0.05
+# A short run of ops can recur by chance, so it must save this share of the model.
+_SHORT, _SHARE_IF_SHORT = 12, 0.01
 
 Block = list[ir.Node]
 
@@ -54,7 +53,7 @@ def _is_worthwhile(blocks: Sequence[Block], total: int) -> bool:
     inner = [each for node in blocks[0] for graph in subgraphs(node) for each in nested_nodes(graph)]
     size = len(blocks[0]) + len(inner)
     share = _SHARE_IF_SHORT if size < _SHORT else 0
-    least = total * (share if any(map(is_product, (*blocks[0], *inner))) else _SHARE_IF_LIGHT)
+    least = total * (share if any(map(holds_a_product, blocks[0])) else SHARE_IF_LIGHT)
     return size >= LEAST_NODES and (len(blocks) - 1) * size - len(blocks) >= max(least, _LEAST_SAVED)
 
 

@@ -67,11 +67,11 @@ class Line:
         return *self.letters[start:stop], *sorted(trees)
 
     def last_read(self, place: int, period: int) -> int:
-        """Its last reader within two periods. Itself if there is none, or if layers share it."""
-        if 2 * self._spreads[place] > period:
+        """Its last reader within two periods. Itself if none comes within one, or if layers share it."""
+        readers = self.readers[place]
+        if not readers or readers[0] > place + period or 2 * self._spreads[place] > period:
             return place
-        count = bisect.bisect_right(self.readers[place], place + 2 * period)
-        return self.readers[place][count - 1] if count else place
+        return readers[bisect.bisect_right(readers, place + 2 * period) - 1]
 
     def _spread(self, readers: list[int]) -> int:
         """How far apart two readers with one letter are, at most."""

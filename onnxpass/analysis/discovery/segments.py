@@ -13,11 +13,16 @@ import itertools
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
+import onnx_ir as ir
+
 from onnxpass.analysis.discovery.line import Line
 from onnxpass.analysis.discovery.substrings import Repeat, maximal_repeats
+from onnxpass.analysis.graphs import subgraphs
 from onnxpass.analysis.ops import is_product
 
 LEAST_NODES = 3
+# A run of ops without a product can recur by chance, so it must save this share of the model.
+SHARE_IF_LIGHT = 0.05
 # Shorter runs, such as a convolution with its norm and activation, also stand in rows inside a layer.
 _LEAST_STACKED = 16
 _VOTERS = 5
@@ -33,11 +38,15 @@ class Segment(NamedTuple):
 
 def find_segments(line: Line) -> list[Segment]:
     """In the order of the line."""
-    products = [0, *itertools.accumulate(node is not None and is_product(node) for node in line.nodes)]
+    products = [0, *itertools.accumulate(node is not None and holds_a_product(node) for node in line.nodes)]
     is_taken, stops = bytearray(len(line.nodes)), dict[int, int]()
-    for repeat in sorted(
-        maximal_repeats(line.letters, LEAST_NODES), key=lambda repeat: _priority(repeat, line)
-    ):
+    repeats = (
+        repeat
+        for repeat in maximal_repeats(line.letters, LEAST_NODES)
+        if products[repeat.starts[0]] < products[repeat.starts[0] + repeat.length]
+        or len(repeat.starts) * repeat.length >= SHARE_IF_LIGHT * len(line.nodes)
+    )
+    for repeat in sorted(repeats, key=lambda repeat: _priority(repeat, line)):
         starts, length, _ = repeat
         if all(is_taken.find(bytes(2), start, start + length) < 0 for start in starts):
             continue
@@ -63,6 +72,10 @@ def find_segments(line: Line) -> list[Segment]:
         if pairs[a.kind, b.kind] == counts[a.kind]:
             stops[a.start] = stops.pop(b.start)
     return _with_kinds(sorted(stops.items()), line)
+
+
+def holds_a_product(node: ir.Node) -> bool:
+    return is_product(node) or any(holds_a_product(inner) for graph in subgraphs(node) for inner in graph)
 
 
 def _with_kinds(spans: Sequence[tuple[int, int]], line: Line) -> list[Segment]:
