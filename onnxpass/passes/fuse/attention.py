@@ -14,7 +14,7 @@ from onnxpass.analysis.ops import VIEWS
 from onnxpass.analysis.shapes.dims import as_ints
 from onnxpass.analysis.shapes.facts import known
 from onnxpass.framework.traits import goal_of
-from onnxpass.passes.fuse.heads import SWAP, View, before_repeating, merged, split
+from onnxpass.passes.fuse.heads import SWAP, View, before_repeating, merged, rejoin, split
 from onnxpass.passes.fuse.invariants import Apply, Invariants, Literal, Size, Term, apply, sizes
 from onnxpass.passes.fuse.matching import float_type, insist, operands_of, scaling, shape_of
 from onnxpass.passes.fuse.scores import Attention
@@ -217,6 +217,8 @@ def replace_attention(
     for extension, present in zip(operands.extensions, fused.outputs[1:], strict=False):
         if rewriter.pruner.is_alive(extension.outputs[0]):
             rewriter.replace(extension, present)
+    if result.perm == SWAP:
+        rejoin(rewriter, result.value)
     return True
 
 

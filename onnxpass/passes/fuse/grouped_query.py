@@ -9,7 +9,7 @@ import onnx_ir as ir
 from onnxpass.analysis.shapes.dims import Dim, as_ints
 from onnxpass.analysis.shapes.facts import known
 from onnxpass.passes.fuse.attention import Operands, feeds_back, replace_attention, settings_of
-from onnxpass.passes.fuse.causality import MASK, NO_WINDOW, find_window
+from onnxpass.passes.fuse.causality import MASK, find_window
 from onnxpass.passes.fuse.heads import SWAP, View, merged, split
 from onnxpass.passes.fuse.invariants import Invariants, Literal, Size, Term, apply, sizes
 from onnxpass.passes.fuse.matching import float_type, insist, operands_of
@@ -45,7 +45,6 @@ class GroupedQueries:
         for mask in set(known(masks)) - self._windows.keys():
             self._windows[mask] = find_window(rewriter, mask)
         windows = [self._windows[mask] for mask in known(masks)]
-        is_local = set(windows) != {NO_WINDOW}
         node = rewriter.node(
             OP,
             *(merged(rewriter, view) for view in views),
@@ -57,7 +56,7 @@ class GroupedQueries:
             outputs=3,
             num_heads=heads,
             kv_num_heads=kv_heads,
-            local_window_size=rewriter.attribute_per_call(windows, "local_window_size") if is_local else None,
+            local_window_size=rewriter.attribute_per_call(windows, "local_window_size"),
             **settings_of(rewriter, attention),
         )
         for past in operands.past:

@@ -6,7 +6,7 @@ import onnx_ir as ir
 
 from onnxpass.analysis.shapes.dims import Dim, Dims
 from onnxpass.analysis.shapes.facts import known
-from onnxpass.passes.fuse.matching import operands_of, shape_of
+from onnxpass.passes.fuse.matching import only_reader, operands_of, shape_of
 from onnxpass.rewrite.rewriter import Rewriter
 
 # Between positions before heads, as a projection leaves them, and heads before positions.
@@ -63,6 +63,18 @@ def merged(rewriter: Rewriter, view: View) -> ir.Value:
 def split(rewriter: Rewriter, flat: ir.Value, heads: Dim, size: Dim) -> ir.Value:
     """`[batch, positions, heads, size]`."""
     return rewriter.op("Reshape", flat, rewriter.constant([0, 0, heads, size]))
+
+
+def rejoin(rewriter: Rewriter, heads: ir.Value) -> None:
+    """If what `split` made is only merged again, read the flat value instead."""
+    flat, value = operands_of(known(heads.producer()))[0], heads
+    while node := only_reader(rewriter, value, "Transpose"):
+        value = node.outputs[0]
+    if reshape := only_reader(rewriter, value, "Reshape"):
+        before, after = (rewriter.fact(each).shape or () for each in (value, reshape.outputs[0]))
+        is_merged = len(before) == 4 and after[:-1] == before[:2]
+        if is_merged and View(value, (0, 1, 2, 3)).peeled(rewriter) == (heads, (0, 1, 2, 3)):
+            rewriter.replace(reshape, flat)
 
 
 def before_repeating(rewriter: Rewriter, view: View) -> View | None:

@@ -84,7 +84,9 @@ def _match(rewriter: Rewriter, reduction: ir.Node) -> Norm:
         source, (x, spread) = x, _variance_by_moments(rewriter, subtraction, x, reduction)
     epsilon = np.zeros(rewriter.count_calls())
     if addition := only_reader(rewriter, spread, "Add"):
-        epsilon = known(scalar(rewriter, other_operand(addition, spread)))
+        found = scalar(rewriter, other_operand(addition, spread))
+        insist(found is not None, "its epsilon is not one fixed number")
+        epsilon = known(found)
         insist((epsilon >= 0).all(), "its epsilon is negative")
         spread = addition.outputs[0]
     result, weight = _divided_by_root(rewriter, x, spread)
@@ -115,10 +117,11 @@ def _as_mean(rewriter: Rewriter, reduction: ir.Node, rank: int) -> ir.Value:
     if reduction.op_type == "ReduceMean":
         return reduction.outputs[0]
     division = only_reader(rewriter, reduction.outputs[0], "Div", "Mul")
-    _, factor = known(scaling(rewriter, division))
-    count = np.prod(known(as_ints(shape_of(rewriter, operands_of(reduction)[0])[-rank:])))
+    found = scaling(rewriter, division)
+    features = as_ints(shape_of(rewriter, operands_of(reduction)[0])[-rank:])
     insist(
-        np.allclose(factor * count, 1, rtol=1e-6, atol=0), "its sum is not divided by the number of features"
+        found and features and np.allclose(found[1] * np.prod(features), 1, rtol=1e-6, atol=0),
+        "its sum is not divided by the number of features",
     )
     return known(division).outputs[0]
 
@@ -145,7 +148,9 @@ def _variance_by_moments(
 ) -> tuple[ir.Value, ir.Value]:
     """`x - mean`, and the variance as `Max(mean(x ** 2) - mean ** 2, 0)`."""
     mean, variance = squared(rewriter, subtraction.inputs[1]), subtraction.outputs[0]
-    require(_is_mean(rewriter, mean, x, reduction))
+    insist(
+        _is_mean(rewriter, mean, x, reduction), "what it takes from the mean of squares is no squared mean"
+    )
     if floor := only_reader(rewriter, variance, "Max"):
         require(len(floor.inputs) == 2 and is_number(rewriter, other_operand(floor, variance), 0))
         variance = floor.outputs[0]

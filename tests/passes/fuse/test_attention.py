@@ -147,6 +147,16 @@ def test_heads_that_were_folded_into_the_batch():
     assert fused(model(nodes)).fused == {"attention": 1}
 
 
+def test_heads_are_not_split_only_to_be_merged_again():
+    """The optimizer cannot drop these Reshapes, as it does not take axes of one name to be equal."""
+    nodes = """four = Constant<value_ints=[0,0,4,8]>() a = Reshape(x, four) q = Transpose<perm=[0,2,1,3]>(a)
+        t = Transpose<perm=[0,2,3,1]>(a) s = MatMul(q, t) p = Softmax(s) o = MatMul(p, q)
+        b = Transpose<perm=[0,2,1,3]>(o) lead = Shape<end=2>(other) flat = Concat<axis=0>(lead, last)
+        y = Reshape(b, flat)"""
+    fused(attention := model(nodes, "float[B,S,32] x, float[B,S] other", "float[B,S,32] y"))
+    assert ops(attention) == {"Attention": 1}
+
+
 def test_a_mask_for_each_window():
     nodes = f"""{PRODUCT} five = Constant<value_ints=[-1,2,4,3,3]>() four = Constant<value_ints=[-1,4,3,3]>()
         a = Reshape(s0, five) b = Add(a, shift) s = Reshape(b, four) {FINISH}"""

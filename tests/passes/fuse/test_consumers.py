@@ -43,12 +43,12 @@ def test_onnxruntime_gets_fewer_kernels_for_decoding():
     assert ops(model)["MatMul"] == 1
 
 
-@pytest.mark.parametrize("target", ["onnxruntime", "genai"])
-def test_layers_that_are_tuned_first_still_share_a_body(target):
-    llama = onnxpass.load(LLAMA)
-    onnxpass.Pipeline(f"fuse,target{{{target}}}")(llama)
-    onnxpass.Pipeline("to-functions{DecoderLayer}")(llama)
-    assert len(llama.functions) == 1
+@pytest.mark.parametrize(("layer", "count"), [(0, 1), (1, 0)])
+def test_no_skip_norm_spans_two_layers(layer, count):
+    model = decoder()
+    for node in model.graph:
+        node.name = f"/layers.{layer if node is model.graph[-1] else 0}/{node.op_type}_{node.outputs[0].name}"
+    assert fused(model, SIZES, text="fuse,target{onnxruntime}").fused.get("skip-norm", 0) == count
 
 
 @pytest.mark.parametrize("op", ["Add", "local.Skip"])
@@ -96,6 +96,8 @@ def test_genai_reads_lengths_only_from_the_mask_of_the_cache(hides_padding, leng
     expected = results(model, feeds)
     report = onnxpass.Pipeline("fuse,target{genai}")(model).report.steps[0].report
     assert ops(model)["GroupQueryAttention"] == hides_padding
+    # Without a window too, so that layers with and without one can share a body.
+    assert sum("local_window_size" in node.attributes for node in model.graph) == hides_padding
     assert hides_padding or "does not come from attention_mask" in report.notes[0]
     assert_same(results(model, feeds), expected, 1e-5)
 

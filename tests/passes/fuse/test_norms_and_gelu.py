@@ -56,6 +56,8 @@ def test_spellings_of_a_layer_norm(nodes):
     [
         (f"p = Pow(x, two) m = ReduceMean(p, middle) {ROOT} y = Div(x, r)", "last axes"),
         (f"{MEAN} s = Sqrt(m) r = Add(s, eps) y = Div(x, r)", "outside the root"),
+        ("p = Pow(x, two) s = ReduceSum(p, last) r = Sqrt(s) y = Div(x, r)", "number of features"),
+        (f"{MEAN} e = Add(m, column) r = Sqrt(e) y = Div(x, r)", "one fixed number"),
         (f"{MEAN} e = Add(m, minus_half) r = Sqrt(e) y = Div(x, r)", "negative"),
         (f"{MEAN} {ROOT} o = Relu(x) y = Div(o, r)", "what was squared"),
         (f"{MEAN} {ROOT} y = Mul(x, r)", "what was squared"),
