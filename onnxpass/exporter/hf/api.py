@@ -137,6 +137,8 @@ class Job:
             sharing.check_shareable(source, self.output)
         beside = side_files.gather(source, self.output)
         is_for_genai = genai.is_wanted(self.pipeline, source)
+        if is_for_genai and self.checker:
+            self.checker.fixed_sizes = genai.VERIFIED_SIZES
         with (
             torch_private.patching,
             torch.no_grad(),

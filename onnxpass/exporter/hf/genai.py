@@ -12,9 +12,10 @@ from onnxpass.analysis.shapes.facts import known
 from onnxpass.errors import InputError
 from onnxpass.exporter.hf.inputs import BATCH
 from onnxpass.exporter.hf.loading import Source
-from onnxpass.exporter.hf.parts import Plan
 from onnxpass.pipeline.runner import Pipeline
 
+# genai gives several new tokens after a past only to a batch of one, and never pads on the left.
+VERIFIED_SIZES = {BATCH: 1}
 _LENGTH_WITHOUT_A_LIMIT = 4096
 
 
@@ -25,11 +26,6 @@ def is_wanted(pipeline: Pipeline, source: Source) -> bool:
             f"genai runs causal language models, not {source.task.name}; use --target onnxruntime"
         )
     return is_target
-
-
-def restrict_trials(plan: Plan) -> None:
-    """genai gives several new tokens after a past only to a batch of one, and never pads on the left."""
-    plan.trials = [{**sizes, BATCH: 1} for sizes in plan.trials]
 
 
 def config_file(

@@ -36,11 +36,12 @@ class Checker:
         if settings.outputs:
             raise InputError("an export is verified whole; leave out --outputs, or use `onnxpass verify`")
         self.settings = settings
+        self.fixed_sizes: Mapping[str, int] = {}
         # Now, so that it refuses before the export.
         self._runtime = PiecewiseRuntime(settings.provider, settings.custom_ops)
 
     def samples(self, plan: Plan) -> list[Tensors]:
-        dims, inputs = self.settings.dims or {}, self.settings.inputs
+        dims, inputs = {**self.fixed_sizes, **(self.settings.dims or {})}, self.settings.inputs
         for name, size in dims.items():
             if name not in plan.trials[0] or size < 1:
                 hint = did_you_mean(name, plan.trials[0].keys() - {name})
@@ -126,7 +127,9 @@ class Checker:
         self, old: ir.Model, new: ir.Model, names: Mapping[str, str] | None, goal: Goal
     ) -> Verification:
         """For a part that has lost precision, or can no longer be driven by its names or at every size."""
-        settings = dataclasses.replace(self.settings, inputs=None, dims=None).allowing(*goal.loss)
+        settings = dataclasses.replace(self.settings, inputs=None, dims=self.fixed_sizes or None).allowing(
+            *goal.loss
+        )
         return PiecewiseBaseline(old, settings).check(new, names=names)
 
     @contextlib.contextmanager
