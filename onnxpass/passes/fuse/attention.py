@@ -15,7 +15,7 @@ from onnxpass.analysis.shapes.dims import as_ints
 from onnxpass.analysis.shapes.facts import known
 from onnxpass.framework.traits import goal_of
 from onnxpass.passes.fuse.heads import SWAP, View, before_repeating, merged, rejoin, split
-from onnxpass.passes.fuse.invariants import Apply, Invariants, Literal, Size, Term, apply, sizes
+from onnxpass.passes.fuse.invariants import Invariants, Literal, Term, apply, leaves, sizes
 from onnxpass.passes.fuse.matching import float_type, insist, operands_of, scaling, shape_of
 from onnxpass.passes.fuse.scores import Attention
 from onnxpass.rewrite.rewriter import Rewriter
@@ -140,12 +140,6 @@ def feeds_back(operands: Operands, attention: Attention, terms: "list[Term]") ->
     return any(leaf in reached for leaf in read)
 
 
-def leaves(term: Term) -> list[ir.Value]:
-    if isinstance(term, Apply):
-        return [leaf for operand in term.operands for leaf in leaves(operand)]
-    return [] if isinstance(term, Literal) else [term.value if isinstance(term, Size) else term]
-
-
 def emit_attention(
     rewriter: Rewriter, attention: Attention, operands: Operands, invariants: Invariants, consumer: Consumer
 ) -> bool:
@@ -182,6 +176,7 @@ def emit_attention(
 
 
 def settings_of(rewriter: Rewriter, attention: Attention) -> dict[str, ir.Attr]:
+    insist((np.float32(attention.scale) > 0).all(), "its scale is too small for float32")
     numbers = {"scale": attention.scale, "softcap": attention.softcap}
     return {
         name: rewriter.attribute_per_call(list(np.float32(values)), name)  # type: ignore[call-overload]

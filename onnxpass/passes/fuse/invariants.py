@@ -75,6 +75,12 @@ def sizes(*items: "int | Term") -> Term:
     return apply("Concat", *(Literal((item,)) if isinstance(item, int) else item for item in items), axis=0)
 
 
+def leaves(term: Term) -> list[ir.Value]:
+    if isinstance(term, Apply):
+        return [leaf for operand in term.operands for leaf in leaves(operand)]
+    return [] if isinstance(term, Literal) else [term.value if isinstance(term, Size) else term]
+
+
 class Invariants:
     """Builds terms. A node may land before a later layer than the first that reads it, so sort afterwards."""
 
@@ -86,6 +92,14 @@ class Invariants:
     def size(self, value: ir.Value, axis: int) -> "int | Size":
         dim = shape_of(self._rewriter, value)[axis]
         return dim if isinstance(dim, int) else Size(value, axis % len(shape_of(self._rewriter, value)))
+
+    def is_ever_one(self, value: ir.Value, axis: int) -> bool:
+        """Whether the axis is known to be 1, if only in some of the function's calls."""
+        size = self.size(value, axis)
+        if isinstance(size, int):
+            return size == 1
+        given = self.in_each_call(size, shared=False) or ()
+        return any(isinstance(each, Size) and self.size(*each) == 1 for each in given)
 
     def lift(self, value: ir.Value, steps: int = _MOST_LIFTED) -> Term:
         """The value as a term over what its layer is given, so that its own preparing moves out too."""

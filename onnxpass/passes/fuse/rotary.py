@@ -151,10 +151,9 @@ def _emit(rewriter: Rewriter, rotation: Rotation, invariants: Invariants, consum
     insist(isinstance(shape[-1], int) and shape[-1] % 2 == 0, "its heads have an odd size")
     lead = (1, *shape)[-4:-1]
     table_leads = [(1, 1, 1, *table.lead)[-3:] for table in tables]
-    insist(
-        all(own == 1 or size != 1 for t in table_leads for own, size in zip(t, lead, strict=True)),
-        "a table is larger than x",
-    )
+    differing = {axis for t in table_leads for axis in range(3) if t[axis] not in (1, lead[axis])}
+    is_larger = any(lead[axis] == 1 or invariants.is_ever_one(x, axis - 4) for axis in differing)
+    insist(not is_larger, "a table is larger than what it rotates")
     head_axes = [axis for axis in (1, 2) if all(table_lead[axis] == 1 for table_lead in table_leads)]
     insist(head_axes, "each head has a table of its own")
     head_axis, position_axis = (1, 2) if head_axes[0] == 1 else (2, 1)
@@ -190,7 +189,7 @@ def _emit(rewriter: Rewriter, rotation: Rotation, invariants: Invariants, consum
 def _half_table(invariants: Invariants, table: Table, head_axis: int) -> Term:
     """As `[batch, positions, pairs]`, where the first two may still be 1."""
     term, rank, lanes = invariants.lift(table.value), len(table.lead) + 1, table.lanes
-    insist(rank <= 4, "a table has more axes than x")
+    insist(rank <= 4, "a table has more axes than what it rotates")
     if len(table.tail) != 1:
         term = apply("Reshape", term, sizes(*[0] * len(table.lead), math.prod(table.tail)))
     if rank < 4:

@@ -171,10 +171,9 @@ class Scores:
         stage, own, term = shape_of(rewriter, scores), shape_of(rewriter, value), self._invariants.lift(value)
         insist(len(own) <= len(stage), "its mask has more axes than its scores")
         shape: Dims = (1,) * (len(stage) - len(own)) + own
-        insist(
-            all(a == 1 or b != 1 for a, b in zip(shape, stage, strict=True)),
-            "its mask is larger than its scores",
-        )
+        differing = [axis for axis, dim in enumerate(shape) if dim not in (1, stage[axis])]
+        is_ever_one = self._invariants.is_ever_one
+        insist(not any(is_ever_one(scores, axis) for axis in differing), "its mask is larger than its scores")
         heads = self._lead[1] if len(self._lead) == 2 else attention.heads
         matrix = [1 if shape[axis] == 1 else size(value, axis) for axis in (-2, -1)]
         if len(stage) == 3 and shape[0] != 1:
@@ -190,6 +189,8 @@ class Scores:
             )
             term = apply("Unsqueeze", term, Literal(tuple(range(4 - len(own))))) if len(own) < 4 else term
             shape = (1, 1, *shape)[-4:]
+        if len(stage) - 1 in differing and is_ever_one(value, -1):
+            shape = (*shape[:-1], 1)
         attention.bias_shape = tuple(map(rewriter.inference.symbols.broadcast, attention.bias_shape, shape))
         return term
 

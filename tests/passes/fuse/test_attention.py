@@ -17,6 +17,7 @@ NUMBERS = {
     "never": -np.inf,
     "low": -1e9,
     "high": -3,
+    "huge": 1e30,
 }
 CONSTANTS = {name: np.float32(number) for name, number in NUMBERS.items()}
 CONSTANTS |= {
@@ -96,6 +97,7 @@ def test_other_spellings(nodes):
         (f"{PRODUCT} a = Mul(s0, half) s = Add(s0, a) {FINISH}", "elsewhere"),
         (f"{PRODUCT} w = Softmax(s0) p = Where(mask, w, zero) y = MatMul(p, v)", "masked again"),
         (f"{PRODUCT} m = ReduceMax(s0, last) a = Sub(s0, m) s = Tanh(a) {FINISH}", "peak"),
+        (f"{PRODUCT} a = Div(s0, huge) s = Div(a, huge) {FINISH}", "too small"),
     ],
 )
 def test_a_near_miss_is_left_and_explained(nodes, reason):
@@ -221,6 +223,19 @@ def test_calls_keep_their_scales_and_share_the_mask():
     assert fused(layers).fused == {"attention": 2}
     assert [node.op_type for function in layers.functions.values() for node in function] == ["Attention"]
     assert (ops(layers)["Where"], ops(layers)["Expand"]) == (1, 1)
+
+
+@pytest.mark.parametrize(
+    ("first", "count"),
+    [
+        ("r = ReduceMax(mask, last) h = local.Layer(q, k, v, r, lowest)", 2),
+        ("a = ReduceMax(q, i0) b = ReduceMax(k, i0) h = local.Layer(a, b, b, mask, lowest)", 0),
+    ],
+)
+def test_an_axis_that_is_broadcast_in_one_call_only(first, count):
+    body = f"Layer (q, k, v, m, fill) => (y) {{ {PRODUCT} s = Where(m, s0, fill) {FINISH} }}"
+    layers = model(f"{first} y = local.Layer(h, k, v, mask, lowest)", INPUTS, "float[B,4,S,8] y", body)
+    assert fused(layers).fused.get("attention", 0) == count
 
 
 def test_in_a_branch_of_an_old_opset():

@@ -94,3 +94,9 @@ def test_tables_are_proved_through_every_call_and_halved_once(second, count):
     if count:
         assert [node.op_type for f in rotary.functions.values() for node in f] == ["RotaryEmbedding"]
         assert ops(rotary)["Slice"] == 2
+
+
+def test_a_table_that_widens_the_batch_in_one_call_only():
+    body = f"Rope (x, cos, sin) => (y) {{ a, b = Split<axis=-1, num_outputs=2>(x) {ROTATE} }}"
+    nodes = f"{DOUBLED} one = ReduceMax(x, i0) h = local.Rope(one, cos, sin) y = local.Rope(h, cos, sin)"
+    assert "larger" in reasons(fused(model(nodes, "B,2,S,8", "B,1,S,4", body)))
