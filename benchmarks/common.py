@@ -16,15 +16,20 @@ class Row(NamedTuple):
     remark: str = ""
 
 
-def best_seconds(work: Callable[[Any], object], prepare: Callable[[], Any], repeats: int = 3) -> float:
+def best_seconds(
+    work: Callable[[Any], object],
+    prepare: Callable[[], Any],
+    repeats: int = 3,
+    clock: Callable[[], float] = time.perf_counter,
+) -> float:
     """The shortest of several runs of `work(prepare())`. Preparing is not timed."""
     times = []
     for _ in range(repeats):
         prepared = prepare()
         gc.collect()
-        start = time.perf_counter()
+        start = clock()
         work(prepared)
-        times.append(time.perf_counter() - start)
+        times.append(clock() - start)
     return min(times)
 
 

@@ -3,20 +3,19 @@
 python -m benchmarks.discovery MODEL.onnx [MODEL.onnx ...]
 """
 
-import gc
+import functools
 import random
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
 import onnxpass
-from benchmarks.common import Row, table
+from benchmarks.common import Row, best_seconds, table
 from onnxpass.analysis.graphs import count_nodes
 from onnxpass.passes import FindBlocks, StripMetadata, ToFunctions
 
@@ -55,15 +54,7 @@ CASES = {
 }
 
 
-def _cpu_seconds(work: Callable[[Any], object], prepare: Callable[[], Any], repeats: int) -> float:
-    times = []
-    for _ in range(repeats):
-        prepared = prepare()
-        gc.collect()
-        start = time.process_time()
-        work(prepared)
-        times.append(time.process_time() - start)
-    return min(times)
+_cpu_seconds = functools.partial(best_seconds, clock=time.process_time)
 
 
 def _rows_of(source: Path, folder: Path) -> list[Row]:
