@@ -8,8 +8,8 @@ from pathlib import Path
 from benchmarks.common import table
 
 FIXTURE = Path(__file__).parent.parent / "fixtures" / "llama.raw.onnx"
-ON_LLAMAS = ("functions", "optimize", "command", "fusion")
-GROUPS = (*ON_LLAMAS, "storage", "export", "stress", "serving")
+ON_LLAMAS = ("functions", "discovery", "optimize", "command", "fusion")
+GROUPS = (*ON_LLAMAS, "storage", "precision", "lossy_models", "serving", "export", "large_export", "stress")
 
 
 def main() -> None:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from onnxpass.cli.verify import verify_settings
 from onnxpass.errors import InputError
-from onnxpass.passes.catalog import CATALOG
+from onnxpass.passes.catalog import CATALOG, TOPICS
 
 if TYPE_CHECKING:
     from onnxpass.pipeline.hooks import Calibrator
@@ -24,23 +24,22 @@ class _AddPass(argparse.Action):
 
 
 def add_pass_flags(parser: argparse.ArgumentParser, *, without: str = "") -> None:
-    group = parser.add_argument_group(
-        "passes", "They run in the order given; `onnxpass passes` lists them all."
-    )
     common: dict[str, Any] = {"action": _AddPass, "dest": "passes", "default": []}
-    for name, entry in CATALOG.items():
-        if entry.flag and (flag := entry.flag_for(name)) != without:
-            nargs = None if entry.argument else 0
-            group.add_argument(
-                flag, const=name, nargs=nargs, metavar=entry.argument, help=entry.flag, **common
-            )
+    for topic, entries in TOPICS.items():
+        group = parser.add_argument_group(f"passes for {topic}")
+        for name, entry in entries.items():
+            if entry.flag and (flag := entry.flag_for(name)) != without:
+                nargs = None if entry.argument else 0
+                group.add_argument(
+                    flag, const=name, nargs=nargs, metavar=entry.argument, help=entry.flag, **common
+                )
+    group = parser.add_argument_group(
+        "pipelines", "Passes run in the order given. `onnxpass passes` lists them all, with their options."
+    )
     text_help = "passes as text, such as 'to-functions{select=auto,share=exact}', or @FILE"
     group.add_argument(_TEXT, "--pipeline", const=_TEXT, metavar="TEXT", help=text_help, **common)
-    group.add_argument(
-        "--calibrate",
-        action="store_true",
-        help="before --precision, run the model on --inputs, and keep in float32 the modules that overflow",
-    )
+    calibrate_help = "with --precision: keep in float32 the modules that overflow on --inputs"
+    group.add_argument("--calibrate", action="store_true", help=calibrate_help)
     add_load_flag(group)
 
 

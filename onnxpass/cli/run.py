@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s MODEL [-o OUT] [passes] [weights] [--verify]"
     parser.add_argument("model", type=Path, metavar="MODEL", help="the ONNX file to read")
     where = parser.add_mutually_exclusive_group()
     where.add_argument("-o", "--output", metavar="OUT", help="default: MODEL with .out.onnx")

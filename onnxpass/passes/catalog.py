@@ -24,40 +24,51 @@ class Entry(NamedTuple):
         return str(self.argument).endswith(("S", "..."))
 
 
-CATALOG = {
-    "to-functions": Entry(
-        "ToFunctions", "to_functions", "turn modules into calls to shared functions", "SELECTORS"
-    ),
-    "inline-functions": Entry("InlineFunctions", "inline_functions", "replace calls by their bodies"),
-    "merge-functions": Entry("MergeFunctions", "merge_functions", "merge functions whose bodies are equal"),
-    "fold-constants": Entry("FoldConstants", "fold_constants", "compute ahead what depends on no input"),
-    "optimize": Entry("Optimize", "optimize", "fold constants and simplify, keeping functions"),
-    "infer-shapes": Entry("InferShapes", "infer_shapes"),
-    "remove-dead-code": Entry("RemoveDeadCode", "remove_dead_code"),
-    "remove-no-ops": Entry("RemoveNoOps", "remove_no_ops"),
-    "fuse-chains": Entry("FuseChains", "fuse_chains"),
-    "fuse-convolutions": Entry("FuseConvolutions", "fuse_convolutions"),
-    "merge-duplicates": Entry("MergeDuplicates", "merge_duplicates"),
-    "find-blocks": Entry("FindBlocks", "find_blocks", "write scopes for repeated blocks that have none"),
-    "fuse": Entry("Fuse", "fuse", "make single ops of attention, norms, rotary embeddings and Gelu"),
-    "convert-precision": Entry(
-        "ConvertPrecision", "convert_precision", "convert to float16 or bfloat16", "TYPE", "--precision"
-    ),
-    "quantize": Entry("Quantize", "quantize", "store the weights as int8 or int4, in blocks", "TYPE"),
-    "convert-opset": Entry(
-        "ConvertOpset", "convert_opset", "convert to another opset, up or down", "N", "--opset"
-    ),
-    "add-outputs": Entry(
-        "AddOutputs", "add_outputs", "make tensors or modules' results outputs too", "NAMES"
-    ),
-    "keep-outputs": Entry(
-        "KeepOutputs", "keep_outputs", "drop the other outputs, and what only they need", "NAMES"
-    ),
-    "set-dims": Entry("SetDims", "set_dims", "give dynamic axes a fixed size", "NAME=SIZE,..."),
-    "rename": Entry("Rename", "rename", "rename inputs and outputs", "OLD=NEW,..."),
-    "restore-names": Entry("RestoreNames", "restore_names", "name weights after their parameters again"),
-    "strip-metadata": Entry("StripMetadata", "strip_metadata", "remove stack traces and other records"),
-    "target": Entry("Target", "target", "adapt to onnxruntime, genai, tensorrt or openvino", "CONSUMER"),
-    "as-plugin": Entry("AsPlugin", "as_plugin"),
-    "replace-function": Entry("ReplaceFunction", "replace_function"),
+TOPICS = {
+    "functions": {
+        "to-functions": Entry(
+            "ToFunctions", "to_functions", "turn modules into calls to shared functions", "SELECTORS"
+        ),
+        "find-blocks": Entry("FindBlocks", "find_blocks", "write scopes for repeated blocks that have none"),
+        "inline-functions": Entry("InlineFunctions", "inline_functions", "replace calls by their bodies"),
+        "merge-functions": Entry(
+            "MergeFunctions", "merge_functions", "merge functions whose bodies are equal"
+        ),
+        "as-plugin": Entry("AsPlugin", "as_plugin"),
+        "replace-function": Entry("ReplaceFunction", "replace_function"),
+    },
+    "optimizing": {
+        "optimize": Entry("Optimize", "optimize", "fold constants and simplify, keeping functions"),
+        "fold-constants": Entry("FoldConstants", "fold_constants", "compute ahead what depends on no input"),
+        "infer-shapes": Entry("InferShapes", "infer_shapes"),
+        "remove-dead-code": Entry("RemoveDeadCode", "remove_dead_code"),
+        "remove-no-ops": Entry("RemoveNoOps", "remove_no_ops"),
+        "fuse-chains": Entry("FuseChains", "fuse_chains"),
+        "fuse-convolutions": Entry("FuseConvolutions", "fuse_convolutions"),
+        "merge-duplicates": Entry("MergeDuplicates", "merge_duplicates"),
+    },
+    "shipping": {
+        "fuse": Entry("Fuse", "fuse", "make single ops of attention, norms, rotary embeddings and Gelu"),
+        "convert-precision": Entry(
+            "ConvertPrecision", "convert_precision", "convert to float16 or bfloat16", "TYPE", "--precision"
+        ),
+        "quantize": Entry("Quantize", "quantize", "store the weights as int8 or int4, in blocks", "TYPE"),
+        "convert-opset": Entry(
+            "ConvertOpset", "convert_opset", "convert to another opset, up or down", "N", "--opset"
+        ),
+        "target": Entry("Target", "target", "adapt to onnxruntime, genai, tensorrt or openvino", "CONSUMER"),
+    },
+    "editing": {
+        "add-outputs": Entry(
+            "AddOutputs", "add_outputs", "make tensors or modules' results outputs too", "NAMES"
+        ),
+        "keep-outputs": Entry(
+            "KeepOutputs", "keep_outputs", "drop the other outputs, and what only they need", "NAMES"
+        ),
+        "set-dims": Entry("SetDims", "set_dims", "give dynamic axes a fixed size", "NAME=SIZE,..."),
+        "rename": Entry("Rename", "rename", "rename inputs and outputs", "OLD=NEW,..."),
+        "restore-names": Entry("RestoreNames", "restore_names", "name weights after their parameters again"),
+        "strip-metadata": Entry("StripMetadata", "strip_metadata", "remove stack traces and other records"),
+    },
 }
+CATALOG = {name: entry for entries in TOPICS.values() for name, entry in entries.items()}
