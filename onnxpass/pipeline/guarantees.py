@@ -7,6 +7,7 @@ import onnx_ir as ir
 
 from onnxpass.analysis.graphs import all_graphs, nested_nodes, root_graphs, sorted_nodes
 from onnxpass.analysis.scopes import PATHS, inherit_origin
+from onnxpass.analysis.shapes.inference import opset_of
 from onnxpass.analysis.validity import objection_to
 from onnxpass.errors import InputError, PassError
 from onnxpass.framework.rollback import restored_on_error
@@ -21,11 +22,14 @@ _Wiring = dict[ir.Node | ir.Graph, list[ir.Node | None]]
 def guaranteed(model: ir.Model) -> Iterator[list[str]]:
     """After the block the model is valid, or else as it was and an error is raised. Yields the warnings."""
     wiring, was_valid, warnings = _wiring_of(model), objection_to(model) is None, list[str]()
+    # Going down to an opset that the user named is left to its own pass: others may first clear the path.
+    named = goal_of(model).opset
+    limit = named and max(named, *map(opset_of, root_graphs(model)))
     with restored_on_error(model):
         yield warnings
         _tidy(model)
         _give_provenance(model, wiring)
-        warnings += raise_to_fit(model, goal_of(model).opset)
+        warnings += raise_to_fit(model, limit)
         if was_valid and (objection := objection_to(model)):
             raise PassError(f"it left a model that the ONNX checker rejects, so it is undone: {objection}")
 

@@ -10,7 +10,7 @@ from onnxpass.analysis.scopes import inherit_origin
 from onnxpass.rewrite.names import Names
 
 # A name that is made from the last would otherwise grow with each rewrite.
-_LONGEST_STEM = 120
+LONGEST_STEM = 120
 
 
 def as_tensor(data: Any, dtype: ir.DataType | None = None) -> ir.TensorProtocol:
@@ -84,10 +84,15 @@ class Builder:
             outputs: How many there are, or for each a name to start from, or a value to take as it is.
             attributes: Python values, tensors or `onnx_ir.Attr`s. None omits one.
         """
+        for wrong in (value for value in inputs if not isinstance(value, ir.Value | None)):
+            raise TypeError(
+                f"the inputs of {op_type} must be values, not {type(wrong).__name__}; "
+                "constant(data, dtype) makes one of a number or an array"
+            )
         domain, _, op_type = op_type.rpartition(".")
         stem = self.origin.outputs[0].name if self.origin and self.origin.outputs else None
         wanted = (
-            [f"{(stem or 'value')[:_LONGEST_STEM]}_{op_type.lower()}"] * outputs
+            [f"{(stem or 'value')[:LONGEST_STEM]}_{op_type.lower()}"] * outputs
             if isinstance(outputs, int)
             else outputs
         )

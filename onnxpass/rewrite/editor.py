@@ -16,7 +16,7 @@ from onnxpass.analysis.shapes.inference import Inference, opset_of
 from onnxpass.analysis.shapes.signatures import is_understood
 from onnxpass.analysis.versions import is_known, schema_of, versions_of
 from onnxpass.framework.rewiring import Rewiring, set_inputs
-from onnxpass.rewrite.builder import Builder, as_attributes, as_tensor
+from onnxpass.rewrite.builder import LONGEST_STEM, Builder, as_attributes, as_tensor
 from onnxpass.rewrite.dead_code import Pruner
 from onnxpass.rewrite.names import Names
 from onnxpass.rewrite.values import is_needed, is_scalar_or_sizes
@@ -121,7 +121,7 @@ class Editor(Builder):
             newer = (v for v in versions_of(node.op_type) if v > self.opset and is_understood(node, v))
             if version := next(newer, None):
                 self.inference.written_for[node] = version
-        node.name = self.fresh_node_name((self.origin and self.origin.name) or node.op_type)
+        node.name = self.fresh_node_name(((self.origin and self.origin.name) or node.op_type)[:LONGEST_STEM])
         self._place(node)
         self.added.append(node)
         self.inference.visit(node, self.opset)

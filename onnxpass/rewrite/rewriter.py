@@ -21,7 +21,7 @@ from onnxpass.analysis.evaluation.evaluate import evaluate
 from onnxpass.analysis.evaluation.kernels.kernel import SkippedError
 from onnxpass.analysis.evaluation.limits import check_operation
 from onnxpass.analysis.fingerprints import attribute_key
-from onnxpass.analysis.graphs import is_pinned
+from onnxpass.analysis.graphs import describe, is_pinned
 from onnxpass.analysis.modules import Module
 from onnxpass.analysis.shapes.dims import as_ints
 from onnxpass.analysis.shapes.facts import Fact, UnknownError, known, require
@@ -32,6 +32,7 @@ from onnxpass.rewrite.builder import as_attributes, as_tensor
 from onnxpass.rewrite.editing import generalize
 from onnxpass.rewrite.editor import Editor
 from onnxpass.rewrite.names import Names
+from onnxpass.rewrite.replacing import new_uses, replace_together
 from onnxpass.rewrite.values import is_scalar_or_sizes
 from onnxpass.tensors import recipes
 
@@ -56,21 +57,26 @@ class Rewriter(Editor):
         self._passed: dict[Hashable, tuple[ir.Value, object]] = {}
         self._counts: dict[ir.Graph, int] = {}
 
-    def replace(self, old: ir.Node | Module, values: ir.Value | Sequence[ir.Value]) -> bool:
+    def replace(self, old: ir.Node | Module, values: ir.Value | ir.Node | Sequence[ir.Value]) -> bool:
         """Let all that reads the outputs of a node or a module read `values`, and return True.
 
+        A module's new values may be computed from its old ones, which puts the new nodes behind it.
+
         Raises:
-            PassError: A module has another number of outputs.
+            PassError: A module has another number of outputs, or a node's new values need its old ones.
         """
         new = [values] if isinstance(values, ir.Value) else values
+        new = new.outputs if isinstance(new, ir.Node) else new
         if isinstance(old, ir.Node):
+            if new_uses(self, old.outputs, new):
+                raise PassError(
+                    f"what replaces {describe(old)} reads that node's own result; compute it from the "
+                    "node's inputs, or add nodes behind a module with @rule(modules=...)"
+                )
             return self.replace_node(old, new)
         if len(outputs := old.outputs) != len(new):
             raise PassError(f"{old.path} has {len(outputs)} outputs, and the rule gave {len(new)} values")
-        for output, value in zip(outputs, new, strict=True):
-            self.replace_value(output, value)
-        self.pruner.release(outputs)
-        return True
+        return replace_together(self, outputs, new)
 
     def constants(self, value: ir.Value) -> list[Tensor]:
         """The tensor that a value holds, for each call of its function; a list of one in the main graph.

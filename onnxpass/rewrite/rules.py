@@ -100,9 +100,13 @@ class _ModuleStep(Step):
 
     def _apply(self, rewriter: Rewriter, module: Module) -> bool:
         last: ir.Node = module.region.nodes[-1]
+        removed = rewriter.pruner.removed
+        if last in removed:  # It lay inside a module that has been replaced.
+            return False
         with rewriter.at(last):
-            start = len(rewriter.added)
+            rewriter.added.clear()
             is_applied = attempt(rewriter, lambda: self._rule.function(rewriter, module))
-            for node in rewriter.added[start:]:
+            made = [node for node in rewriter.added if node not in removed]
+            for node in made:
                 set_scope(node, module.region.scope)
-        return is_applied
+        return is_applied or last in removed or bool(made)

@@ -1,0 +1,65 @@
+"""What users' rules hand to `op` and `replace`: a module's own results, nodes, and mistakes."""
+
+import pytest
+
+from onnxpass import PassError, Pipeline
+from onnxpass.passes import ConvertOpset, Optimize
+from onnxpass.rewrite import rule
+from onnxpass.testing import assert_rewrites, parse_model
+
+VECTOR = "g (float[4] x) => (float[4] y) {{ {} }}".format
+CLASSES = {"first": "Block", "second": "Block"}
+
+
+@rule(modules="Block")
+def clip_results(rewriter, module):
+    rewriter.replace(module, rewriter.op("Relu", *module.outputs))
+
+
+def test_nodes_go_behind_a_module_also_at_the_models_output():
+    before = VECTOR('["first"] a = Sin(x) ["second"] y = Cos(a)')
+    after = VECTOR("a = Sin(x) b = Relu(a) c = Cos(b) y = Relu(c)")
+    assert_rewrites(clip_results, before, after, classes=CLASSES, verify=False)
+
+
+def test_a_module_rule_that_forgets_to_return_has_applied():
+    model = parse_model(VECTOR('["first"] y = Sin(x)'), CLASSES)
+    assert Pipeline(clip_results)(model).modified
+    assert model.graph.outputs[0].name == "y"
+
+
+def test_a_modules_results_may_change_places():
+    swap = rule(modules="Block")(lambda rewriter, module: rewriter.replace(module, module.outputs[::-1]))
+    before = VECTOR('["first"] a = Sin(x) ["first"] b = Cos(x) y = Sub(a, b)')
+    after = VECTOR("a = Sin(x) b = Cos(x) c = Identity(b) d = Identity(a) y = Sub(c, d)")
+    assert_rewrites(swap, before, after, classes=CLASSES, verify=False)
+
+
+def test_a_node_stands_for_its_outputs():
+    by_abs = rule("Relu")(lambda rewriter, node: rewriter.replace(node, rewriter.node("Abs", *node.inputs)))
+    assert_rewrites(by_abs, VECTOR("y = Relu(x)"), VECTOR("y = Abs(x)"), verify=False)
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda op, node: op("Max", node.inputs[0], 0.0), r"must be values, not float; constant\("),
+        (lambda op, node: op("Abs", op("Neg", *node.outputs)), "reads that node's own result"),
+        (lambda op, node: op("Relu", *node.inputs), "^.{,300}it keeps rewriting"),
+    ],
+)
+def test_a_mistake_is_named_and_undone(make, message):
+    model = parse_model(VECTOR("y = Relu(x)"))
+    with pytest.raises(PassError, match=message):
+        Pipeline(rule("Relu")(lambda rewriter, node: rewriter.replace(node, make(rewriter.op, node))))(model)
+    assert [node.op_type for node in model.graph] == ["Relu"]
+
+
+def test_a_users_pass_does_not_lower_the_opset_before_others_have_cleared_the_path():
+    model = parse_model("""<ir_version: 10, opset_import: ["": 20]> g (float[4] x) => (float[4] y)
+    <int64 count = {1}> {
+        unused = BitwiseNot(count)
+        y = Relu(x)
+    }""")
+    Pipeline(rule("Sin")(lambda rewriter, node: False), Optimize(), ConvertOpset(opset=13))(model)
+    assert model.opset_imports[""] == 13
