@@ -20,8 +20,10 @@ def set_inputs(node: ir.Node, values: Iterable[ir.Value | None]) -> None:
             node.replace_input_with(index, value)
         return
     for index, value in enumerate(node.inputs):
-        if value is not None:
+        if isinstance(value, ir.Value):
             value._remove_usage(node, index)
+        elif value is not None:  # The node's constructor failed here, and recorded no further use.
+            break
     node._inputs = new
     for index, value in enumerate(new):
         if value is not None:

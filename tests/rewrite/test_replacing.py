@@ -1,9 +1,10 @@
 """What users' rules hand to `op` and `replace`: a module's own results, nodes, and mistakes."""
 
+import onnx_ir as ir
 import pytest
 
 from onnxpass import PassError, Pipeline
-from onnxpass.passes import ConvertOpset, Optimize
+from onnxpass.passes import ConvertOpset, Optimize, as_pass
 from onnxpass.rewrite import rule
 from onnxpass.testing import assert_rewrites, parse_model
 
@@ -63,3 +64,16 @@ def test_a_users_pass_does_not_lower_the_opset_before_others_have_cleared_the_pa
     }""")
     Pipeline(rule("Sin")(lambda rewriter, node: False), Optimize(), ConvertOpset(opset=13))(model)
     assert model.opset_imports[""] == 13
+
+
+def test_a_node_that_could_not_be_made_does_not_stop_the_rollback():
+    @as_pass
+    def careless(model):
+        (relu,), (x,) = model.graph, model.graph.inputs
+        relu.op_type = "Abs"
+        ir.node("Clip", [x, 0.0, x])
+
+    model = parse_model(VECTOR("y = Relu(x)"))
+    with pytest.raises(PassError, match="_add_usage"):
+        Pipeline(careless())(model)
+    assert [node.op_type for node in model.graph.inputs[0].consumers()] == ["Relu"]
