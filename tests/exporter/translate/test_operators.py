@@ -66,6 +66,11 @@ def test_tails_keep_their_digits():
     assert_exports(tails, EDGES, atol=1e-30)
 
 
+def test_a_logdet_whose_determinant_is_out_of_range():
+    near_identity = torch.eye(40) + 0.02 * torch.arange(1600.0).sin().reshape(40, 40)
+    assert_exports(torch.logdet, near_identity * tensor([20, 1.5, 0.01, 0])[:, None, None])
+
+
 def test_pairs_of_edge_values():
     def pairs(x):
         y = x[:, None]

@@ -57,20 +57,13 @@ def _extreme_of_all(standard: Any, x: ir.Value) -> Any:
 
 @translates(aten.argmax.default, aten.argmin.default)
 def _index_of_extreme(standard: Any, x: ir.Value, dim: int | None = None, keepdim: bool = False) -> Any:
-    index = standard(x, dim, keepdim)
-    return (
-        _or_first_nan(index, x if dim is not None else op.Reshape(x, [-1]), dim or 0, keepdim)
-        if _may_hold_nan(x)
-        else index
-    )
+    return _or_first_nan(standard(x, dim, keepdim), x, dim, keepdim)
 
 
 @translates(aten.max.dim, aten.min.dim)
 def _extreme_and_index(standard: Any, x: ir.Value, dim: int, keepdim: bool = False) -> Any:
     extreme, index = standard(x, dim, keepdim)
-    return _with_nan(extreme, x, [dim], keepdim), _or_first_nan(index, x, dim, keepdim) if _may_hold_nan(
-        x
-    ) else index
+    return _with_nan(extreme, x, [dim], keepdim), _or_first_nan(index, x, dim, keepdim)
 
 
 def _may_hold_nan(x: ir.Value) -> bool:
@@ -84,7 +77,11 @@ def _with_nan(extreme: Any, x: ir.Value, axes: list[int] | None, keepdim: bool) 
     return op.Add(extreme, op.ReduceSum(op.Where(op.IsNaN(x), x, 0.0), axes, keepdims=keepdim))
 
 
-def _or_first_nan(index: Any, x: Any, axis: int, keepdim: bool) -> Any:
+def _or_first_nan(index: Any, x: Any, axis: int | None, keepdim: bool) -> Any:
+    if not _may_hold_nan(x):
+        return index
+    if axis is None:
+        x, axis = op.Reshape(x, [-1]), 0
     flags = op.Cast(op.IsNaN(x), to=ir.DataType.FLOAT)
     has_nan = op.Cast(op.ReduceMax(flags, [axis], keepdims=keepdim), to=ir.DataType.BOOL)
     return op.Where(has_nan, op.ArgMax(flags, axis=axis, keepdims=keepdim), index)
