@@ -72,6 +72,10 @@ def extract_between(model: ir.Model, starts: Sequence[str], ends: Sequence[str])
     extracted = as_model(model, list(model.graph), wanted, roles, given=given)
     if unread := set(starts) - {value.name for value in extracted.graph.inputs}:
         raise InputError(f"{wanted[0].name!r} is not computed from {min(unread)!r}; check --from and --to")
+    places = {value.name: place for place, value in enumerate(dict.fromkeys([*given, *model.graph.inputs]))}
+    inputs = sorted(extracted.graph.inputs, key=lambda value: places.get(value.name, len(places)))
+    extracted.graph.inputs.clear()
+    extracted.graph.inputs.extend(inputs)
     passing = [repr(value.name) for value in _skip_connections(model.graph, given, extracted.graph, roles)]
     warning = (
         f"the part repeats work from before the cut; to avoid that, add {', '.join(passing[:4])} to --from"

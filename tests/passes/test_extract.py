@@ -164,6 +164,9 @@ def test_stages_between_tensors_give_the_whole(command, path, flags):
         assert command("extract", "m.onnx", *cut, "-o", "stage.onnx").status == 0
         stage = onnxpass.load("stage.onnx")
         assert count_of("Softmax", stage) == layers
+        order = [*cut[1:2] * (cut[0] == "--from"), *(v.name for v in onnxpass.load(path).graph.inputs)]
+        names = [value.name for value in stage.graph.inputs]
+        assert [name for name in names if name in order] == [name for name in order if name in names]
         outputs = results("stage.onnx", {value.name: values[value.name] for value in stage.graph.inputs})
         values |= zip((value.name for value in stage.graph.outputs), outputs, strict=True)
     np.testing.assert_array_equal(outputs[0], results(path, LLAMA_FEEDS)[0])
