@@ -8,11 +8,11 @@ from typing import Any
 import onnx_ir as ir
 
 from onnxpass.analysis.graphs import sorted_nodes
-from onnxpass.analysis.modules import Module
+from onnxpass.analysis.modules import Module, module_tree
 from onnxpass.analysis.ops import is_standard_op
 from onnxpass.analysis.scopes import set_scope
 from onnxpass.analysis.selected import selected_modules
-from onnxpass.errors import InputError
+from onnxpass.errors import InputError, PassError
 from onnxpass.framework.base import Pass
 from onnxpass.framework.options import read_selectors
 from onnxpass.framework.traits import canonical
@@ -54,7 +54,7 @@ def rule(*op_types: str, modules: str | type | None = None) -> Callable[[Functio
     Args:
         op_types: The ops whose nodes it is offered, until it changes none: `"Relu"`, `"com.example.Swish"`.
         modules: Selectors, in place of ops. It is offered each call of these modules once, and a shared body
-            once for all its calls.
+            once for all its calls, which must all be selected.
 
     Raises:
         InputError: Both or neither are given, or an op without a domain is no standard op.
@@ -91,18 +91,22 @@ class _ModuleStep(Step):
             return 0
         self._is_done, found = True, selected_modules(rewriter.model, self._rule.modules)
         calls = {call.region.nodes[-1]: call for module in found for call in module.calls}
-        count = sum(self._apply(rewriter, call) for call in calls.values())
+        others = _other_owners(rewriter.model, found)
+        applied = [last for last, call in calls.items() if self._apply(rewriter, call)]
+        for last in filter(others.__contains__, applied):
+            raise PassError(
+                f"{calls[last].path} shares its body with {others[last]}, which the rule would change too; "
+                "select both, or run the rule before to-functions or after inline-functions"
+            )
         rewriter.finish()
         # New nodes stand before the module's last node, and a result may be read earlier than that.
         for graph in {call.region.graph for call in calls.values()}:
             graph.extend(sorted_nodes(graph))
-        return count
+        return len(applied)
 
     def _apply(self, rewriter: Rewriter, module: Module) -> bool:
         last: ir.Node = module.region.nodes[-1]
         removed = rewriter.pruner.removed
-        if last in removed:  # It lay inside a module that has been replaced.
-            return False
         with rewriter.at(last):
             rewriter.added.clear()
             is_applied = attempt(rewriter, lambda: self._rule.function(rewriter, module))
@@ -110,3 +114,12 @@ class _ModuleStep(Step):
             for node in made:
                 set_scope(node, module.region.scope)
         return is_applied or last in removed or bool(made)
+
+
+def _other_owners(model: ir.Model, selected: list[Module]) -> dict[ir.Node, str]:
+    """For each node that also runs outside the selected modules, the path of a module in which it does."""
+    if not model.functions:
+        return {}
+    inside = {inner.path for module in selected for inner in module.walk()}
+    others = (module for module in module_tree(model).walk() if module.path not in inside)
+    return {node: module.path for module in others for node in module.own_nodes}

@@ -3,10 +3,11 @@
 import onnx_ir as ir
 import pytest
 
-from onnxpass import PassError, Pipeline
-from onnxpass.passes import ConvertOpset, Optimize, as_pass
+from onnxpass import PassError, Pipeline, load
+from onnxpass.passes import ConvertOpset, Optimize, ToFunctions, as_pass
 from onnxpass.rewrite import rule
 from onnxpass.testing import assert_rewrites, parse_model
+from tests.support import LLAMA
 
 VECTOR = "g (float[4] x) => (float[4] y) {{ {} }}".format
 CLASSES = {"first": "Block", "second": "Block"}
@@ -77,3 +78,14 @@ def test_a_node_that_could_not_be_made_does_not_stop_the_rollback():
     with pytest.raises(PassError, match="_add_usage"):
         Pipeline(careless())(model)
     assert [node.op_type for node in model.graph.inputs[0].consumers()] == ["Relu"]
+
+
+@pytest.mark.parametrize("function", ["DecoderLayer", "MLP"])
+def test_a_rule_for_some_layers_does_not_change_the_others_through_their_body(function):
+    model = load(LLAMA)
+    ToFunctions(function)(model)
+    with pytest.raises(PassError, match=r"layers.1.mlp shares its body with model.layers.3.mlp"):
+        Pipeline(rule(modules="layers.0..1.mlp")(clip_results.function))(model)
+    Pipeline(rule(modules="layers.0..3.mlp")(clip_results.function))(model)
+    (body,) = model.functions.values()
+    assert [node.op_type for node in body].count("Relu") == 1
