@@ -13,6 +13,9 @@ from onnxpass.errors import InputError
 from onnxpass.exporter.hf.inputs import BATCH
 from onnxpass.exporter.hf.loading import Source
 from onnxpass.pipeline.runner import Pipeline
+from onnxpass.rewrite.builder import Builder
+from onnxpass.rewrite.editing import successor_of
+from onnxpass.rewrite.names import Names
 
 # genai gives several new tokens after a past only to a batch of one, and never pads on the left.
 VERIFIED_SIZES = {BATCH: 1}
@@ -34,8 +37,10 @@ def config_file(
     ((name, model),) = models.items()
     config, generation = source.model.config.get_text_config(), source.model.generation_config
     inputs = {value.name or "": value for value in model.graph.inputs}
-    keys = [value for port, value in inputs.items() if port.endswith(".key")]
-    _, heads, _, head_size = known(keys[0].shape)
+    layers = sum(port.endswith(".key") for port in inputs)
+    if not layers:
+        raise InputError("genai needs a model with a cache of keys and values; use --target onnxruntime")
+    heads, head_size = _even_out_cache(model, notes)
     shares_buffer = _shares_buffer(model)
     if not shares_buffer:
         notes.append(
@@ -62,7 +67,7 @@ def config_file(
             "decoder": {
                 "filename": f"{name}.onnx",
                 "head_size": head_size,
-                "num_hidden_layers": len(keys),
+                "num_hidden_layers": layers,
                 "num_key_value_heads": heads,
                 "inputs": {
                     port: port for port in ("input_ids", "attention_mask", "position_ids") if port in inputs
@@ -78,13 +83,37 @@ def config_file(
     return {output / "genai_config.json": json.dumps(settings, indent=2).encode() + b"\n"}
 
 
+def _cache_ports(model: ir.Model) -> list[list[ir.Value]]:
+    sides = (model.graph.inputs, model.graph.outputs)
+    return [[value for value in ports if (value.name or "").endswith((".key", ".value"))] for ports in sides]
+
+
+def _even_out_cache(model: ir.Model, notes: list[str]) -> tuple[int, int]:
+    """genai has one number of heads, and one size, for all keys and values. Pad those that have less."""
+    graph, build, (past, present) = model.graph, Builder(Names.of_values(model)), _cache_ports(model)
+    layouts = [(int(str(known(v.shape)[1])), int(str(known(v.shape)[3]))) for v in past]
+    heads, size = map(max, zip(*layouts, strict=True))
+    for given, made, own in zip(past, present, layouts, strict=True):
+        if own != (heads, size):
+            uses, place = given.uses(), graph.outputs.index(made)
+            bounds = map(build.into(graph[0].prepend).constant, ([0, 0], own, [1, 3]))
+            cut = build.op("Slice", given, *bounds)
+            for reader, index in uses:
+                reader.replace_input_with(index, cut)
+            graph.outputs[place] = padded = successor_of(made)
+            made.name = build.fresh_name(f"{made.name}_unpadded")
+            pads = build.into(graph.append).constant([0] * 5 + [heads - own[0], 0, size - own[1]])
+            build.op("Pad", made, pads, outputs=[padded])
+            for port in (given, padded):
+                port.shape = ir.Shape([known(port.shape)[0], heads, known(port.shape)[2], size])
+    if len(set(layouts)) > 1:
+        notes.append(f"the cache is padded to {heads} heads of {size}, since genai takes one shape for all")
+    return heads, size
+
+
 def _shares_buffer(model: ir.Model) -> bool:
     """Whether nothing but GroupQueryAttention touches the cache."""
-    flow, graph = Flow(model), model.graph
-    past, present = (
-        [v for v in ports if (v.name or "").endswith((".key", ".value"))]
-        for ports in (graph.inputs, graph.outputs)
-    )
+    flow, (past, present) = Flow(model), _cache_ports(model)
     readers = (node for value in past for node, _ in flow.readers(value))
     makers = [origin for value in present for origin in flow.origins(value)]
     nodes = (

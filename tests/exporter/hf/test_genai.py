@@ -80,3 +80,10 @@ def test_a_quantized_model_is_verified_as_genai_feeds_it(tmp_path):
     exported = onnxpass.export_pretrained(build("llama", **WIDE), tmp_path, passes=passes, verify=True)
     assert exported.verification.outputs[0].relative_error > 0
     assert len(generated(tmp_path, PROMPTS[:1])[0]) > 0
+
+
+def test_keys_and_values_of_different_sizes_are_padded(tmp_path):
+    model = build("deepseek_v3", num_hidden_layers=1)
+    exported = onnxpass.export_pretrained(model, tmp_path, passes="target{genai}")
+    assert "padded to" in " ".join(exported.notes)
+    assert_same_tokens(model, tmp_path)
