@@ -14,6 +14,8 @@ from onnxpass.errors import InputError, did_you_mean, nearest
 
 AUTO = "auto"
 RANGE = re.compile(r"(\d{1,18})\.\.(\d{1,18})")
+# As `inspect` folds like modules into one row.
+_SPAN = re.compile(r"(?<![^.])(\d+)-(\d+)(?![^.])")
 _WORD = re.compile(r"\d+\.\.\d+(?![^.])|[^.]+")
 # For functions made from a file that records no classes.
 _DEFAULT_DOMAIN = "modules"
@@ -146,6 +148,8 @@ def _no_match(root: Module, pattern: str) -> str:
     repeated = [f"{name} x{count}" for name, count in repeats.items() if count > 1][:6]
     blocks = collections.Counter(module.class_name for module in modules if is_block(module))
     parts = [f"no module matches {pattern!r}", *glob_warnings([pattern])]
+    if (as_range := _SPAN.sub(r"\1..\2", pattern)) != pattern:
+        parts.append(f"a range is written {as_range}")
     if not root.children and not root.qualified_name:
         return f"{parts[0]}; {_NO_SCOPES}"
     if is_inferred(root):

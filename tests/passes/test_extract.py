@@ -208,6 +208,11 @@ def test_tensors_can_be_inputs_and_weights_of_the_model():
     results(part)
 
 
+def test_a_row_of_inspect_is_told_its_range():
+    with pytest.raises(onnxpass.InputError, match=r"a range is written layers\.1\.\.2\.mlp;"):
+        extract(onnxpass.load(LLAMA), "layers.1-2.mlp")
+
+
 def test_the_default_name_tells_the_stages_apart(command):
     command("run", LLAMA, "-o", "m.onnx")
     edge = extract(onnxpass.load(LLAMA), "layers.0").model.graph.outputs[-1].name
