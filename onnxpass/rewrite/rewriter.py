@@ -33,6 +33,7 @@ from onnxpass.rewrite.editing import generalize
 from onnxpass.rewrite.editor import Editor
 from onnxpass.rewrite.names import Names
 from onnxpass.rewrite.replacing import new_uses, replace_together
+from onnxpass.rewrite.tiling import mixes_elements
 from onnxpass.rewrite.values import is_scalar_or_sizes
 from onnxpass.tensors import recipes
 
@@ -146,6 +147,9 @@ class Rewriter(Editor):
         Without `shape`, the function must work element by element, and is given tiles of the arrays, which
         broadcast. With it, it is given them whole. The default `dtype` is the first operand's.
 
+        Raises:
+            PassError: There is no `shape`, and on made-up numbers the function mixes elements.
+
         Example:
             doubled = rewriter.lazy(lambda array: 2 * array, node.inputs[1])
         """
@@ -153,6 +157,8 @@ class Rewriter(Editor):
         def make(*sources: Tensor) -> list[Tensor]:
             kind = dtype or sources[0].dtype
             if shape is None:
+                if mixes_elements(function, sources):
+                    raise PassError("the function of a lazy weight needs its arrays whole; give it shape=")
                 return [recipes.elementwise(function, kind, *sources)]
             return [
                 *recipes.computed(

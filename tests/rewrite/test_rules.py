@@ -142,6 +142,19 @@ def test_a_lazy_weight_is_computed_when_it_is_saved_and_a_shared_one_once(tmp_pa
     assert len(seen) == 2
 
 
+@pytest.mark.parametrize(
+    "function", [np.transpose, np.sum, lambda w: w / w.max(), lambda w: w - w.mean(0), lambda w: w[:, ::-1]]
+)
+def test_a_function_that_would_go_wrong_on_tiles_is_refused(function):
+    @rule("Gemm")
+    def careless(rewriter, node):
+        weight = rewriter.lazy(function, node.inputs[1])
+        return rewriter.replace(node, rewriter.op("MatMul", node.inputs[0], weight))
+
+    with pytest.raises(PassError, match="give it shape="):
+        Pipeline(careless)(layers("b = Gemm(a, w)", width=40))
+
+
 def test_a_pinned_function_gets_no_new_input():
     model = layers("m = MatMul(a, w) s = Constant<value_float: float = @k>() b = Mul(m, s)")
     model.functions["local", "F", ""].metadata_props[PINNED] = "true"
