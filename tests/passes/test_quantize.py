@@ -98,6 +98,58 @@ def test_nested_calls_and_branches_with_weights_of_other_shapes(target):
     assert not {"a", "b"} & types_of(model).keys()
 
 
+def optimized(model, feeds):
+    """The results with onnxruntime's default optimizations, which fuse the standard form."""
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = 1, 4
+    return onnxruntime.InferenceSession(serialized(model), options).run(None, feeds)
+
+
+def branching(then):
+    return f"""y = If(c) <then_branch = t () => (float[3,64] p) {{ {then} }},
+        else_branch = e () => (float[3,64] q) {{ q = Neg(x) }}>"""
+
+
+@TARGETS
+@pytest.mark.parametrize("kind", LIMITS)
+@pytest.mark.parametrize(
+    "body",
+    [
+        branching("p = MatMul(x, a)"),
+        branching("p = Gemm(x, a)"),
+        branching("p = m.Outer(x, a)"),
+        "h = MatMul(x, a) " + branching("p = MatMul(h, a)"),
+        "u = Transpose(a) " + branching("p = MatMul(x, u)"),
+        """n = Constant<value_int=2>() y = Loop(n, c, x) <body = g (int64 i, bool k, float[3,64] s) =>
+            (bool k2, float[3,64] s2) { k2 = Identity(k) s2 = MatMul(s, a) }>""",
+    ],
+    ids=["MatMul", "Gemm", "call", "shared", "transposed", "Loop"],
+)
+def test_onnxruntime_optimizes_a_subgraph_that_reads_an_outer_weight(body, kind, target):
+    functions = "Outer (i, w) => (o) { o = m.Inner(i, w) }", "Inner (i, w) => (o) { o = MatMul(i, w) }"
+    model = build(
+        "(float[3,64] x, bool c) => (float[3,64] y)", body, *functions * ("Outer" in body), a=(64, 64)
+    )
+    feeds, text = {"x": floats(3, 64), "c": np.array(True)}, f"quantize{{{kind}}}{target}"
+    report = apply_within(LIMITS[kind], text, model, feeds, judge=optimized)["quantize"]
+    assert report.bytes_after < 0.3 * report.bytes_before
+
+
+@TARGETS
+def test_a_call_may_leave_out_the_bias(target):
+    calls, function = "h = m.F(x, a, v) y = m.F(h, b)", "F (i, w, bias) => (o) { o = Gemm(i, w, bias) }"
+    model = build("(float[3,64] x) => (float[3,64] y)", calls, function, a=(64, 64), b=(64, 64), v=(64,))
+    assert apply_within(0.03, "quantize{int8}" + target, model)["quantize"].quantized == {"int8": 2}
+
+
+@pytest.mark.parametrize(
+    "text", ["convert-precision{float16},quantize{int8}", "quantize{int8},convert-precision{float16}"]
+)
+def test_a_product_in_float16_is_right_without_onnxruntimes_optimizations(text):
+    model = build("(float[3,64] x) => (float[3,64] y)", "g = Tanh(x) h = MatMul(g, a) y = Tanh(h)", a=(64, 64))
+    apply_within(0.02, text + ",target{onnxruntime}", model)
+
+
 @TARGETS
 def test_a_pinned_function_stays_as_it_is(target):
     model = build(

@@ -78,6 +78,9 @@ class Conversion:
             for name in ("to", "output_dtype"):
                 if node.attributes.get_int(name):
                     node.attributes[name] = ir.AttrInt64(name, self._half)
+        elif node is not None and node.op_type == "MatMulNBits":
+            # With int8 activations, onnxruntime's CPU provider would give zeros at low optimization levels.
+            node.attributes.pop("accuracy_level", None)
 
     def _store(self, value: ir.Value, tensor: Tensor) -> None:
         self._tensors[value], node = tensor, value.producer()

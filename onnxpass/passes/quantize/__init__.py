@@ -22,7 +22,7 @@ from onnxpass.framework.base import Pass, Report, Result
 from onnxpass.framework.options import Selectors
 from onnxpass.framework.traits import Goal, Loss, goal_of
 from onnxpass.opsets.conversion import raise_to_fit
-from onnxpass.passes.quantize.forms import FIRST_OPSET_WITH_BLOCKS, Forms
+from onnxpass.passes.quantize.forms import FIRST_OPSET_WITH_BLOCKS, Forms, unfusable
 from onnxpass.passes.quantize.sites import OPS, Matrix, Site, find_sites, rotary_lookups
 from onnxpass.rewrite.driver import analyzed
 from onnxpass.rewrite.instances import label_nodes
@@ -83,8 +83,7 @@ class Quantize(Pass, built_in=True):
         widths, warnings = self._widths(model), dict[str, None]()
         with analyzed(model) as rewriter:
             sites = find_sites(rewriter, flow := Dataflow(model))
-            tables = {matrix for site in sites if site.is_lookup for matrix in site.matrices}
-            forms = Forms(rewriter, self.block, goal.precision, opset, tables)
+            forms = Forms(rewriter, self.block, goal.precision, opset, unfusable(model, sites))
             own = {site.node for site in sites if consumer.has_onnxruntime_ops and forms.has_own_op(site)}
             rotary = rotary_lookups(flow)
             for site in sites:

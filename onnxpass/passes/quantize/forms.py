@@ -12,6 +12,7 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
+from onnxpass.analysis.graphs import root_graphs, subgraphs
 from onnxpass.analysis.shapes.facts import UnknownError, known, require
 from onnxpass.analysis.shapes.layout import permutation_of
 from onnxpass.passes.quantize.sites import Matrix, Site
@@ -21,8 +22,25 @@ from onnxpass.tensors.recipes import Tensor
 
 FIRST_OPSET_WITH_BLOCKS = 21
 _FIRST_OPSET_WITH_HALF_SCALES = 19
-# onnxruntime then rounds the activations to int8 too, as it does when it fuses the standard form.
+# onnxruntime then rounds the activations to int8 too, as it does when it fuses the standard form. It is for
+# float32 only: in half precision, the CPU provider gives zeros unless its extended optimizations are on.
 _ACCURACY_LEVEL = 4
+
+
+def unfusable(model: ir.Model, sites: Sequence[Site]) -> set[Matrix]:
+    """The matrices to store as [N, K], although onnxruntime fuses only a product with [K, N].
+
+    A lookup needs that layout. And in a subgraph the fusion looks for the weight in the wrong graph, so that
+    the model would not load.
+    """
+    pending = [graph for root in root_graphs(model) for node in root for graph in subgraphs(node)]
+    enclosed = set(pending)
+    for graph in pending:
+        for node in graph:
+            callee = model.functions.get(node.op_identifier())
+            pending += (new := {*subgraphs(node), *([callee.graph] if callee is not None else ())} - enclosed)
+            enclosed |= new
+    return {m for site in sites if site.is_lookup or site.node.graph in enclosed for m in site.matrices}
 
 
 @dataclasses.dataclass
@@ -32,14 +50,14 @@ class Forms:
     Attributes:
         precision: The type that the pipeline will give the scales, if any.
         opset: The newest that may be used. Without blocks, each row has one scale.
-        tables: The matrices that a lookup reads. Their products read the same layout.
+        by_rows: The matrices that are stored as [N, K] for all their readers; see `unfusable`.
     """
 
     rewriter: Rewriter
     block: int
     precision: ir.DataType | None
     opset: int
-    tables: set[Matrix]
+    by_rows: set[Matrix]
     _made: dict[tuple[Matrix, Format], Sequence[Tensor]] = dataclasses.field(default_factory=dict)
     _dequantized: dict[tuple[ir.Graph | None, ir.Value], ir.Value] = dataclasses.field(default_factory=dict)
 
@@ -53,6 +71,8 @@ class Forms:
                 else:
                     require(site.index == 1 and not op.attribute("transA"))
                     require(op.attribute("alpha", 1) == op.attribute("beta", 1) == 1)
+                    for bias in filter(None, site.node.inputs[2:]):  # It has no type if a call leaves it out.
+                        known(self.rewriter.fact(bias).dtype)
             except UnknownError:
                 return False
             return self.rewriter.can_pass_in()
@@ -71,7 +91,8 @@ class Forms:
         product = rewriter.op(
             "com.microsoft.MatMulNBits", x, codes, scales,
             K=rewriter.attribute_per_call(depths, "K"), N=rewriter.attribute_per_call(rows, "N"),
-            bits=site.bits, block_size=self.block, accuracy_level=_ACCURACY_LEVEL,
+            bits=site.bits, block_size=self.block,
+            accuracy_level=_ACCURACY_LEVEL if site.dtype == ir.DataType.FLOAT else None,
         )  # fmt: skip
         return rewriter.op("Add", product, *bias) if any(bias) else product
 
@@ -112,7 +133,7 @@ class Forms:
             rewriter.at_each_argument(value, before_call)
         elif not is_trial:
             is_product = node is site.node and not site.is_lookup and index == 1
-            stored_axis = 1 if not self.tables.isdisjoint(matrices) else 0 if is_product else axis
+            stored_axis = 1 if not self.by_rows.isdisjoint(matrices) else 0 if is_product else axis
             weight = self._weight(site, node, matrices, stored_axis)
             if node.op_type == "Gemm" and is_product:
                 node.attributes["transB"] = ir.AttrInt64("transB", stored_axis)
@@ -131,7 +152,7 @@ class Forms:
             return rewriter.passed_in(matrices, self._name(site), before_call)
         codes, scales = self._stored(site, matrices, Layout.ROWS if axis else Layout.COLUMNS)
         # A table is large, so its lookup and its head share the work.
-        is_table = reader is site.node and matrices[0] in self.tables
+        is_table = reader is site.node and matrices[0] in self.by_rows
         if is_table and (reader.graph, codes) in self._dequantized:
             return self._dequantized[reader.graph, codes]
         if self.opset >= FIRST_OPSET_WITH_BLOCKS:
