@@ -1,7 +1,7 @@
 """The verdict: run a model once, and hold others against its results."""
 
 import dataclasses
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 
 import numpy as np
 
@@ -84,7 +84,7 @@ class Baseline:
         interface = self._first.interface
         self._given = [{}] if settings.inputs is None else read_inputs(settings.inputs, interface)
         self._dims = read_dims(settings.dims or {}, interface)
-        self._runs: dict[frozenset[tuple[Axis, int]], list[Sample] | Verification] = {}
+        self._runs: dict[Hashable, list[Sample] | Verification] = {}
         self._vocabularies: set[int | None] = set()
         self._for_lossy, self._scale = settings.is_lossy, 1.0
         for name in settings.outputs or ():
@@ -136,11 +136,15 @@ class Baseline:
                 return Verification(verdict="different", reason=reason)
             if asked - {size, None}:
                 return reasons.unverified(f"{change}; give it that size in --dim and --inputs")
-        samples = self._samples(fixed)
+        takes_lengths = pairing.second.takes_lengths
+        samples = self._samples(fixed, for_lengths=takes_lengths)
         if isinstance(samples, Verification):
             return samples
         shapes = tuple({name: _shape(array) for name, array in sample.feeds.items()} for sample in samples)
-        notes = () if fixed or self._dims or any(self._given) else reasons.untried_sizes(interface, shapes)
+        is_free = not (fixed or self._dims or any(self._given))
+        notes = reasons.untried_sizes(interface, shapes) if is_free else ()
+        if (takes_lengths or self._first.takes_lengths) and not any(self._given):
+            notes += (reasons.FOR_LENGTHS,)
         notes += () if any(self._given) else reasons.idle_outputs(samples)
         notes += reasons.scaled_inputs(self._scale)
         result = self._compare(pairing, samples)
@@ -152,18 +156,22 @@ class Baseline:
             for given in self._given
         }
 
-    def _samples(self, fixed: Mapping[Axis, int]) -> list[Sample] | Verification:
+    def _samples(
+        self, fixed: Mapping[Axis, int], *, for_lengths: bool = False
+    ) -> list[Sample] | Verification:
         """The first model's results at these sizes, or why there are none."""
-        pins = {**self._dims, **fixed}
-        key = frozenset(pins.items())
+        pins, for_lengths = {**self._dims, **fixed}, for_lengths or self._first.takes_lengths
+        key = frozenset(pins.items()), for_lengths
         if key not in self._runs:
-            self._runs[key] = self._run_first(pins)
+            self._runs[key] = self._run_first(pins, for_lengths)
         return self._runs[key]
 
-    def _run_first(self, pins: Mapping[Axis, int]) -> list[Sample] | Verification:
+    def _run_first(self, pins: Mapping[Axis, int], for_lengths: bool) -> list[Sample] | Verification:
         first, model = self._first, self._first.flattened()
         samplers = [
-            Sampler(model, given, pins, self.settings.seed, for_lossy=self._for_lossy)
+            Sampler(
+                model, given, pins, self.settings.seed, for_lossy=self._for_lossy, for_lengths=for_lengths
+            )
             for given in self._given
         ]
         self._vocabularies = {usage.rows for usage in usages(model) if usage.kind is Kind.DATA}

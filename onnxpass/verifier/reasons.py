@@ -19,6 +19,8 @@ _LACKS_OP = re.compile(
 )
 _LACKS_VERSION = re.compile(r"Unsupported model IR version|only \*guarantees\* support")
 
+FOR_LENGTHS = "for GroupQueryAttention, made inputs have no padding, and either one row or one new token"
+
 
 def unverified(reason: str) -> Verification:
     return Verification(verdict="could not verify", reason=reason)

@@ -58,13 +58,22 @@ class Sampler:
     Args:
         for_lossy: Stay near real use: with special tokens, the model's own cache, and floats no larger than
             it is stable on.
+        for_lengths: Keep to what GroupQueryAttention takes after a past: no padding, and either one row or
+            one new token.
 
     Attributes:
         scale: The size of the made floats.
     """
 
     def __init__(
-        self, model: ir.Model, given: Feeds, pins: Mapping[Axis, int], seed: int, *, for_lossy: bool = False
+        self,
+        model: ir.Model,
+        given: Feeds,
+        pins: Mapping[Axis, int],
+        seed: int,
+        *,
+        for_lossy: bool = False,
+        for_lengths: bool = False,
     ) -> None:
         self._given, self._seed, self._for_lossy, self.scale = given, seed, for_lossy, 1.0
         every = usages(model)
@@ -75,6 +84,9 @@ class Sampler:
             Axis(name, i): size for name, a in given.items() for i, size in enumerate(getattr(a, "shape", ()))
         }
         self._planner = Planner(model, every, {**pins, **sizes})
+        self._may_pad = not (for_lengths and self._has_past)
+        if not self._may_pad:
+            self._planner.restrict_batches()
         self._failure: RuntimeFailure | None = None
 
     def samples(self, session: Session) -> list[Sample]:
@@ -147,7 +159,7 @@ class Sampler:
     def _edge_cases(self, first: _Trial) -> Iterator[list[Feeds]]:
         """Masks of ones, set flags and branches leave parts of a model unused. Each case has fallbacks."""
         feeds = first.sample.feeds
-        if masks := [usage.port.name for usage in self._usages if usage.kind is Kind.MASK]:
+        if self._may_pad and (masks := [u.port.name for u in self._usages if u.kind is Kind.MASK]):
             yield [feeds | {name: padded(feeds[name]) for name in masks}]
         if flags := {usage.port.name: ~feeds[usage.port.name] for usage in self._usages if is_flag(usage)}:
             cleared = {name: np.asarray(flag) for name, flag in flags.items()}

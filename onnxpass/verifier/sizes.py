@@ -80,6 +80,15 @@ class Planner:
         }
         self._sides = self._plausible_sides(model)
 
+    def restrict_batches(self) -> None:
+        """From now on, several new tokens come only in a batch of one."""
+        caches = {usage.port.name for usage in self._usages if usage.kind is Kind.CACHE}
+        batches = (
+            n for axis, n in self._static.items() if axis.input in caches and self._roles[axis] is Role.BATCH
+        )
+        if self._settled.setdefault(Role.BATCH, max(batches, default=1)) > 1:
+            self._settled.setdefault(Role.LENGTH, 1)
+
     def plans(self) -> Iterator[Plan]:
         """Plans for the first inputs, the likeliest first."""
         length = Role.LENGTH

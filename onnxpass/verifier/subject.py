@@ -37,6 +37,7 @@ class Subject:
         objection: Why the ONNX checker rejects it, or None.
         random_ops: The kinds of random op in it.
         has_branches: Whether it has an If.
+        takes_lengths: Whether an attention with a cache reads lengths in place of a mask.
         rtol: The tolerance of the narrowest type in which it multiplies matrices.
     """
 
@@ -48,6 +49,9 @@ class Subject:
         self.interface = Interface.of(model)
         self.random_ops = {node.op_type for node in all_nodes(model) if is_random(node)}
         self.has_branches = any(node.op_type == "If" for node in all_nodes(model))
+        self.takes_lengths = any(
+            node.op_type == "GroupQueryAttention" and any(node.inputs[3:4]) for node in all_nodes(model)
+        )
         self.rtol = max(map(_working_rtol, all_nodes(model)), default=0.0)
         self.objection = _objection(source, model)
         self.has_halves = has_halves(model)

@@ -19,6 +19,8 @@ _MOVES = _SAME_SHAPE | {
 }
 _SCALES = _MOVES | {"Add", "Div", "DynamicQuantizeLinear", "DequantizeLinear", "Mul", "QuantizeLinear", "Sub"}
 _CONVOLUTIONS = frozenset({"Conv", "ConvInteger", "QLinearConv"})
+# These ops append to a cache of the shape [batch, heads, past, size].
+_PAST_OPERANDS = {"GroupQueryAttention": (3, 4), "MultiHeadAttention": (6, 7)}
 # An input is followed through this many values. What tells its meaning comes early.
 _MOST_VALUES = 256
 
@@ -79,7 +81,11 @@ def _usage(value: ir.Value) -> Usage:
     port, dtype = Port.of(value), value.dtype or ir.DataType.FLOAT
     is_float, rank = dtype.is_floating_point(), len(port.shape or ())
     direct = list(_readers(value, _SAME_SHAPE))
-    appended = (node.attributes.get_int("axis", 0) for node, _ in direct if node.op_type == "Concat")
+    appended = (
+        node.attributes.get_int("axis", 0) if node.op_type == "Concat" else 2
+        for node, index in direct
+        if node.op_type == "Concat" or index in _PAST_OPERANDS.get(node.op_type, ())
+    )
     grows = next((axis % rank for axis in appended), None) if is_float and rank > 2 else None
     tables = (_table_rows(node, index) for node, index in _readers(value, _MOVES | {"Add"}))
     convolutions = (node for node, _ in _readers(value, _SCALES) if node.op_type in _CONVOLUTIONS)

@@ -146,7 +146,9 @@ def test_a_call_may_leave_out_the_bias(target):
     "text", ["convert-precision{float16},quantize{int8}", "quantize{int8},convert-precision{float16}"]
 )
 def test_a_product_in_float16_is_right_without_onnxruntimes_optimizations(text):
-    model = build("(float[3,64] x) => (float[3,64] y)", "g = Tanh(x) h = MatMul(g, a) y = Tanh(h)", a=(64, 64))
+    model = build(
+        "(float[3,64] x) => (float[3,64] y)", "g = Tanh(x) h = MatMul(g, a) y = Tanh(h)", a=(64, 64)
+    )
     apply_within(0.02, text + ",target{onnxruntime}", model)
 
 

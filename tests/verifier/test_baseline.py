@@ -11,6 +11,7 @@ import pytest
 import onnxpass
 from onnxpass import InputError
 from onnxpass.verifier import Baseline
+from tests.passes.fuse.test_consumers import causal
 from tests.support import LLAMA, RAW_LLAMA, serialized
 from tests.verifier.building import model, unary
 
@@ -261,3 +262,17 @@ def test_float16_overflows_as_the_model_says(between):
 def test_an_axis_has_the_same_spellings_in_both_options(axis):
     assert onnxpass.verify(unary(NEG), unary(NEG), dims={axis: 5}).samples[0] == {"x": (5, 4)}
     assert onnxpass.passes.SetDims({axis: 5})(unary(NEG)).model.graph.inputs[0].shape == [5, 4]
+
+
+@pytest.mark.parametrize(
+    ("dims", "sizes"), [({}, [(1, 7), (1, 11)]), ({"B": 3}, [(3, 1), (3, 1)])], ids=["free", "batch"]
+)
+def test_made_inputs_keep_to_what_group_query_attention_takes(dims, sizes):
+    plain, fused = causal(hides_padding=True), causal(hides_padding=True)
+    onnxpass.Pipeline("fuse,target{genai}")(fused)
+    assert "GroupQueryAttention" in [node.op_type for node in fused.graph]
+    for first, second in ((plain, fused), (fused, plain)):
+        result = onnxpass.verify(first, second, dims=dims)
+        assert result, result.reason
+        assert [sample["x"][:2] for sample in result.samples] == sizes
+        assert any("no padding" in note for note in result.notes)
