@@ -42,7 +42,7 @@ def _norm(rewriter: Rewriter, node: ir.Node) -> list[ir.Value]:
     deviation = op("Sqrt", op("Add", variance, _number(rewriter, node, "epsilon", 1e-5, wide)))
     normal = _cast(rewriter, op("Div", x, deviation), wide, _type_of(rewriter, node.outputs[0]))
     y = op("Mul", normal, node.inputs[1])
-    y = y if operand(node, 2) is None else op("Add", y, node.inputs[2])
+    y = y if operand(rewriter, node, 2) is None else op("Add", y, node.inputs[2])
     return [y, *statistics, *(op("Reciprocal", deviation) for _ in node.outputs[2:])]
 
 
@@ -98,7 +98,9 @@ def _trilu(rewriter: Rewriter, node: ir.Node) -> list[ir.Value]:
         op("Range", constant(0), op("Gather", shape, constant(at)), constant(1)) for at in (-2, -1)
     )
     diagonal = op(
-        "Unsqueeze", rows if operand(node, 1) is None else op("Add", rows, node.inputs[1]), constant([1])
+        "Unsqueeze",
+        rows if operand(rewriter, node, 1) is None else op("Add", rows, node.inputs[1]),
+        constant([1]),
     )
     is_cut = op("Less" if setting(rewriter, node, "upper", 1) else "Greater", columns, diagonal)
     if dtype == ir.DataType.BOOL:  # onnxruntime has no Where for it.
@@ -109,7 +111,8 @@ def _trilu(rewriter: Rewriter, node: ir.Node) -> list[ir.Value]:
 def _by_definition(rewriter: Rewriter, node: ir.Node) -> list[ir.Value]:
     """The function body with which ONNX defines the op."""
     opset = rewriter.inference.opset_of(node, rewriter.opset)
-    schema, names = known(schema_of(node.op_type, opset)), [value and value.name for value in node.inputs]
+    operands = [operand(rewriter, node, index) for index in range(len(node.inputs))]
+    schema, names = known(schema_of(node.op_type, opset)), [value and value.name for value in operands]
     settings = {name: setting(rewriter, node, name) for name in node.attributes}
     proto = onnx.helper.make_node(
         node.op_type, [n or "" for n in names], [v.name or "" for v in node.outputs], **settings

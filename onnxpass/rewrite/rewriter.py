@@ -222,6 +222,18 @@ class Rewriter(Editor):
         position = known(self.function).inputs.index(value)
         return self._at_each_call(lambda call: work(known(next(iter(call.inputs[position:]), None))))
 
+    def may_be_omitted(self, value: ir.Value) -> bool:
+        """Whether the value is an input of the function that some call leaves out."""
+        if self.function is None or not value.is_graph_input() or value.graph is not self.root:
+            return False
+        position = self.function.inputs.index(value)
+
+        def omits(call: ir.Node) -> bool:
+            argument = next(iter(call.inputs[position:]), None)
+            return argument is None or self.may_be_omitted(argument)
+
+        return any(self._at_each_call(omits))
+
     def count_calls(self) -> int:
         if self.root not in self._counts:
             self._counts[self.root] = sum(self._at_each_call(lambda _: self.count_calls())) or 1

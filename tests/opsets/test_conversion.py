@@ -89,6 +89,21 @@ def test_a_type_that_only_a_call_sets_must_exist_in_the_opset():
         ConvertOpset(20)(model)
 
 
+@pytest.mark.parametrize("callee", ["Norm", "Outer"])
+def test_an_operand_that_a_call_omits_is_not_given_to_an_op_that_needs_it(callee):
+    model = parse(
+        f"(float[2,3] x) => (float[2,3] y) {{ h = local.{callee}(x, w, w) y = local.{callee}(h, w) }}",
+        "Norm (a, scale, bias) => (b) { b = LayerNormalization(a, scale, bias) }",
+        *["Outer (a, scale, bias) => (b) { b = local.Norm(a, scale, bias) }"] * (callee == "Outer"),
+        w=floats(3),
+    )
+    (before,) = results(model, {"x": floats(2, 3)})
+    with pytest.raises(PassError, match="a call omits its operand 'bias', so it must be inlined first"):
+        ConvertOpset(13)(model)
+    Pipeline("inline-functions", ConvertOpset(13))(model)
+    np.testing.assert_allclose(results(model, {"x": floats(2, 3)})[0], before, atol=1e-5)
+
+
 def test_the_mask_of_an_old_dropout_is_not_given_a_meaning():
     with pytest.raises(PassError, match="Dropout has no path"):
         ConvertOpset(13)(parse("(float[2] x) => (float[2] y, bool[2] m) { y, m = Dropout(x) }", opset=11))

@@ -25,7 +25,7 @@ _REDUCTIONS = "L1 L2 LogSum LogSumExp Max Mean Min Prod SumSquare"
 
 
 def _reduction_down(rewriter: Rewriter, node: ir.Node) -> None:
-    axes = as_attribute(rewriter, operand(node, 1), "axes")
+    axes = as_attribute(rewriter, operand(rewriter, node, 1), "axes")
     if axes is None and setting(rewriter, node, "noop_with_empty_axes"):
         if node.op_type.removeprefix("Reduce") not in ("Max", "Mean", "Min", "Prod", "Sum"):
             raise NoPathError("it reduces no axis")
@@ -87,12 +87,12 @@ def _hamming_up(rewriter: Rewriter, node: ir.Node) -> None:
 
 def _dft_up(rewriter: Rewriter, node: ir.Node) -> None:
     axis = rewriter.constant_per_call([ir.tensor(n) for n in rewriter.settings(node, "axis", 1)], "axis")
-    edit(rewriter, node, node.inputs[0], operand(node, 1), axis, axis=None)
+    edit(rewriter, node, node.inputs[0], operand(rewriter, node, 1), axis, axis=None)
 
 
 def _dft_down(rewriter: Rewriter, node: ir.Node) -> None:
-    axis = -2 if operand(node, 2) is None else as_attribute(rewriter, node.inputs[2], "axis")
-    edit(rewriter, node, node.inputs[0], operand(node, 1), axis=axis)
+    axis = -2 if operand(rewriter, node, 2) is None else as_attribute(rewriter, node.inputs[2], "axis")
+    edit(rewriter, node, node.inputs[0], operand(rewriter, node, 1), axis=axis)
 
 
 def _extreme_down(comparison: str, rewriter: Rewriter, node: ir.Node) -> None:

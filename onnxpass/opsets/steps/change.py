@@ -30,8 +30,12 @@ class Change(NamedTuple):
     down: Edit = _nothing
 
 
-def operand(node: ir.Node, index: int) -> ir.Value | None:
-    return node.inputs[index] if index < len(node.inputs) else None
+def operand(rewriter: Rewriter, node: ir.Node, index: int) -> ir.Value | None:
+    """An optional operand. If the node has it, it must have it in all calls of its function."""
+    value = node.inputs[index] if index < len(node.inputs) else None
+    if value is not None and rewriter.may_be_omitted(value):
+        raise NoPathError(f"a call omits its operand {value.name!r}, so it must be inlined first")
+    return value
 
 
 def setting(rewriter: Rewriter, node: ir.Node, name: str, default: Any = None) -> Any:
@@ -81,8 +85,12 @@ def moved(name: str) -> Change:
         edit(rewriter, node, node.inputs[0], as_operand(rewriter, node, name), **{name: None})
 
     def down(rewriter: Rewriter, node: ir.Node) -> None:
-        value = as_attribute(rewriter, operand(node, 1), name)
-        if value is None and operand(node, 1) is not None and node.op_type in ("Squeeze", "Unsqueeze"):
+        value = as_attribute(rewriter, operand(rewriter, node, 1), name)
+        if (
+            value is None
+            and operand(rewriter, node, 1) is not None
+            and node.op_type in ("Squeeze", "Unsqueeze")
+        ):
             raise NoPathError("its list of axes is empty")
         edit(rewriter, node, node.inputs[0], **{name: value})
 

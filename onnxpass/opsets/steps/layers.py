@@ -30,7 +30,7 @@ def _dropout_up(rewriter: Rewriter, node: ir.Node) -> None:
 
 
 def _dropout_down(rewriter: Rewriter, node: ir.Node) -> None:
-    if as_attribute(rewriter, operand(node, 2), "training_mode"):
+    if as_attribute(rewriter, operand(rewriter, node, 2), "training_mode"):
         raise NoPathError("it is in training mode")
     without_extra_outputs(rewriter, node)
     edit(rewriter, node, node.inputs[0], seed=None)
@@ -51,13 +51,15 @@ def _resize_11_up(rewriter: Rewriter, node: ir.Node) -> None:
 
 def _resize_13_up(rewriter: Rewriter, node: ir.Node) -> None:
     never("coordinate_transformation_mode", "tf_half_pixel_for_nn")(rewriter, node)
-    if operand(node, 3) is not None:  # The scales had to be empty then.
+    if operand(rewriter, node, 3) is not None:  # The scales had to be empty then.
         edit(rewriter, node, *node.inputs[:2], None, node.inputs[3])
 
 
 def _resize_13_down(rewriter: Rewriter, node: ir.Node) -> None:
-    roi, scales = (operand(node, index) or rewriter.constant(np.zeros(0, np.float32)) for index in (1, 2))
-    edit(rewriter, node, node.inputs[0], roi, scales, operand(node, 3))
+    roi, scales = (
+        operand(rewriter, node, index) or rewriter.constant(np.zeros(0, np.float32)) for index in (1, 2)
+    )
+    edit(rewriter, node, node.inputs[0], roi, scales, operand(rewriter, node, 3))
 
 
 def _grid_sample(names: dict[str, str], rewriter: Rewriter, node: ir.Node) -> None:
@@ -107,7 +109,7 @@ def _with_axes(rewriter: Rewriter, node: ir.Node) -> None:
 
 def _attention_down(rewriter: Rewriter, node: ir.Node) -> None:
     """Before opset 24, the mask had to be as long as the keys."""
-    if operand(node, 3) is not None:
+    if operand(rewriter, node, 3) is not None:
         op = rewriter.operation(node)
         if op.shape(3)[-1] != op.shape(1)[-2] + (op.shape(4)[-2] if op.has(4) else 0):
             raise NoPathError("its mask may be shorter than its keys")

@@ -25,7 +25,7 @@ from onnxpass.rewrite.rewriter import Rewriter
 
 
 def _split_up(rewriter: Rewriter, node: ir.Node) -> None:
-    if operand(node, 1) is None:
+    if operand(rewriter, node, 1) is None:
         edit(rewriter, node, node.inputs[0], num_outputs=len(node.outputs))
 
 
@@ -33,7 +33,7 @@ def _split_down(rewriter: Rewriter, node: ir.Node) -> None:
     """Before opset 18, parts without given sizes were equal, so an uneven Split gets its sizes."""
     (x, *sizes), count, axis = node.inputs, len(node.outputs), setting(rewriter, node, "axis", 0)
     shape = rewriter.fact(known(x)).shape
-    if operand(node, 1) is None and (shape is None or exact_quotient(shape[axis], count) is None):
+    if operand(rewriter, node, 1) is None and (shape is None or exact_quotient(shape[axis], count) is None):
         if shape is not None and isinstance(total := shape[axis], int):
             most = -(-total // count)
             sizes = [rewriter.constant([*[most] * (count - 1), total - most * (count - 1)])]
@@ -79,7 +79,7 @@ def _pad_up(rewriter: Rewriter, node: ir.Node) -> None:
 
 
 def _pad_down(rewriter: Rewriter, node: ir.Node) -> None:
-    if operand(node, 3) is not None:
+    if operand(rewriter, node, 3) is not None:
         op = rewriter.operation(node)
         pads = np.zeros((2, len(op.shape())), np.int64)
         pads[:, list(known(op.ints(3, "axes")))] = np.reshape(known(op.ints(1, "pads")), (2, -1))
