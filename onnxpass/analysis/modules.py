@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import re
 import string
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import onnx_ir as ir
 
@@ -155,27 +155,44 @@ class ModuleIndex:
         return Roles(self.model)
 
     def regions(self, module: Module) -> list[Region]:
-        """The nodes of each call. For a module that is a function, those of the body."""
+        """The nodes of each call. For a module that is a function, those of each of its bodies."""
         sites = self.call_sites(module)
-        for node in sites[0].nodes:
-            is_call = MODULE_CALL in node.metadata_props and node.op_identifier() in self._functions
-            if is_call and self.scope_of(node) == sites[0].scope:
-                body = self._functions[node.op_identifier()].graph
-                return [Region(body, (Frame("", module.qualified_name),), list(body), "", "")]
-        return sites
+        bodies = dict.fromkeys(
+            function.graph
+            for site in sites
+            for node in site.nodes
+            if MODULE_CALL in node.metadata_props
+            and self.scope_of(node) == site.scope
+            and (function := self._functions.get(node.op_identifier())) is not None
+        )
+        scope = (Frame("", module.qualified_name),)
+        return [Region(body, scope, list(body), "", "") for body in bodies] or sites
 
     def call_sites(self, module: Module) -> list[Region]:
-        """The nodes of each call, in the outermost graph that has any."""
-        root, scope = next(iter(self.sites[module]), (self.model.graph, ()))
+        """The nodes of each call, in the outermost graph of the module's home that has any."""
         by_graph: dict[ir.Graph | None, set[ir.Node]] = {}
         for node in module.nodes:
             by_graph.setdefault(node.graph, set()).add(node)
+        root, scope = self._home(module, by_graph)
         graph = root if root in by_graph else next((g for g in nested_graphs(root) if g in by_graph), root)
         own = by_graph.get(graph, set())
         sizes = strays_within(own, lambda node: not self.scope_of(node))
         region = Region(graph, scope, sorted(own | sizes, key=self._places.__getitem__), "", "")
         calls = split_repeats(region, self.roles) if scope and own else []
         return [dataclasses.replace(region, nodes=call) for call in calls] or [region]
+
+    def _home(self, module: Module, nodes: Mapping[ir.Graph | None, set[ir.Node]]) -> Site:
+        """The innermost body in which the module does work, or else the main graph.
+
+        What it owns further out was hoisted from that body, as the first layer's mask or a constant is.
+        """
+
+        def rank(site: Site) -> tuple[bool, int]:
+            own = (node for graph in nested_graphs(site[0]) for node in nodes.get(graph, ()))
+            return not self.roles.core_of(own), len(site[1])
+
+        sites = list(self.sites[module]) or [(self.model.graph, ())]
+        return min(sites, key=rank) if sites[1:] else sites[0]
 
     @functools.cached_property
     def _places(self) -> dict[ir.Node, int]:

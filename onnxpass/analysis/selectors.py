@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
-from onnxpass.analysis.modules import Module, is_block, is_inferred, kind_of
+from onnxpass.analysis.modules import Module, is_block, is_inferred, kind_of, module_tree
 from onnxpass.analysis.scopes import MODULE_CALL
 from onnxpass.errors import InputError, did_you_mean, nearest
 
@@ -52,6 +52,12 @@ def find(root: Module, pattern: str) -> set[Module]:
 
 def matching_paths(root: Module, patterns: Iterable[str]) -> set[str]:
     return {module.path for pattern in patterns for module in find(root, pattern)}
+
+
+def selected_modules(model: ir.Model, patterns: Iterable[str]) -> list[Module]:
+    """The outermost matches."""
+    root = module_tree(model)
+    return outermost(root, {module for pattern in patterns for module in find(root, pattern)})
 
 
 def means_auto(pattern: str, root: Module) -> bool:

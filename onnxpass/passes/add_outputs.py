@@ -12,7 +12,7 @@ import onnx_ir as ir
 from onnxpass.analysis.calls import calls_by_function
 from onnxpass.analysis.graphs import is_pinned, nested_values, root_graphs, values_of
 from onnxpass.analysis.scopes import Scope, absolute_scope, scope_of
-from onnxpass.analysis.selected import selected_modules
+from onnxpass.analysis.selectors import selected_modules
 from onnxpass.analysis.shapes.inference import infer_model
 from onnxpass.errors import InputError, did_you_mean
 from onnxpass.framework.base import Pass, Report, Result

@@ -11,7 +11,7 @@ from onnxpass.analysis.graphs import sorted_nodes
 from onnxpass.analysis.modules import Module, module_tree
 from onnxpass.analysis.ops import is_standard_op
 from onnxpass.analysis.scopes import set_scope
-from onnxpass.analysis.selected import selected_modules
+from onnxpass.analysis.selectors import selected_modules
 from onnxpass.errors import InputError, PassError
 from onnxpass.framework.base import Pass
 from onnxpass.framework.options import read_selectors

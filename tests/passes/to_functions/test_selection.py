@@ -10,7 +10,8 @@ from onnxpass.analysis.graphs import all_nodes
 from onnxpass.analysis.scopes import CLASSES, PATHS, Frame, scope_of, set_scope
 from onnxpass.passes import ToFunctions
 from onnxpass.testing import parse_model
-from tests.support import LLAMA, LLAMA_FEEDS, RAW_LLAMA, apply_exactly, serialized
+from tests.passes.to_functions.test_regions import model_of
+from tests.support import LLAMA, LLAMA_FEEDS, RAW_LLAMA, apply_exactly, op_types, serialized
 
 LLAMA_MODULE = "transformers.models.llama.modeling_llama"
 
@@ -169,3 +170,32 @@ def test_fuzzed_metadata_is_refused_or_leaves_the_numbers_alone():
             assert "malformed" in str(error)
             outcomes.add("refused")
     assert outcomes == {"rewritten", "refused"}
+
+
+def edge(model, path):
+    module = next(module for module in onnxpass.module_tree(model).walk() if module.path == path)
+    return [(len(call.inputs), len(call.weights), len(call.outputs)) for call in module.calls]
+
+
+@pytest.mark.parametrize("select", ["DecoderLayer", "DecoderLayer,Attention"])
+@pytest.mark.parametrize("inner", ["input_layernorm", "self_attn"])
+def test_the_first_layers_modules_have_the_edge_of_the_others_despite_hoisted_work(select, inner):
+    model = ToFunctions(select)(onnxpass.load(LLAMA)).model
+    assert edge(model, f"model.layers.0.{inner}") == edge(model, f"model.layers.1.{inner}")
+
+
+def test_hoisted_work_is_not_the_module_even_if_it_is_the_most_of_it():
+    model = model_of(
+        """["b.0.act"] p = Sin(x) ["b.0.act"] q = Cos(p) ["b.0.act"] m = Abs(q)
+           ["b.0.fc"] a = MatMul(x, v) ["b.0.act"] b = Add(a, m)
+           ["b.1.fc"] c = MatMul(b, w) ["b.1.act"] y = Add(c, m)"""
+    )
+    ToFunctions("Block")(model)
+    assert op_types(model.graph).count("Abs") == 1
+    assert edge(model, "b.0.act") == [(2, 0, 1)]
+
+
+def test_a_module_whose_calls_got_different_bodies_has_a_call_for_each():
+    model = model_of('["b.0"] a = Sin(x) n = Neg(a) ["b.0"] c = MatMul(n, w) ["b.0"] y = Cos(c)')
+    assert len(ToFunctions("Block")(model).report.functions) == 2
+    assert edge(model, "b.0") == [(1, 0, 1), (1, 1, 1)]
