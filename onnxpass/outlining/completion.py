@@ -10,6 +10,7 @@ import onnx_ir as ir
 
 from onnxpass.analysis.calls import references_of
 from onnxpass.analysis.graphs import subgraphs
+from onnxpass.analysis.ops import MOVES
 from onnxpass.analysis.roles import Roles
 from onnxpass.analysis.scopes import absolute_scope, relative_scope, scope_of, set_scope
 from onnxpass.outlining.wiring import Instance, Wiring
@@ -18,8 +19,16 @@ from onnxpass.outlining.wiring import Instance, Wiring
 _ANY_SHAPE = frozenset(
     "Abs Cast DynamicQuantizeLinear Erf Exp Gelu Identity Neg Relu Shape Sigmoid Size Sqrt Tanh".split()
 )
-# ...and the rest accept what has their template's shapes, unless other values than literals steer them.
+# ...these accept what has their template's shapes, and give its shapes again, whatever the numbers...
 _ONLY_DATA_OPERANDS = frozenset("Add Concat Einsum Gemm MatMul Max Min Mul Pow Sub Sum Where".split())
+# ...and so do these, if only their first operand varies. NonZero and Range are among those that do not.
+_ONE_DATA_OPERAND = MOVES | frozenset(
+    """And ArgMax ArgMin AveragePool Ceil Clip Cos CumSum DequantizeLinear Div Elu Equal Floor
+    GlobalAveragePool GlobalMaxPool Greater GreaterOrEqual HardSigmoid HardSwish IsInf IsNaN LeakyRelu Less
+    LessOrEqual Log LogSoftmax LpNormalization MaxPool Mish Not Or Pad QuantizeLinear Reciprocal ReduceL1
+    ReduceL2 ReduceMax ReduceMean ReduceMin ReduceProd ReduceSum Resize Round Selu Sign Sin Softmax Softplus
+    Swish TopK Trilu""".split()
+)  # fmt: skip
 
 
 def complete(groups: Sequence[Sequence[Instance]], wiring: Wiring) -> list[ir.Node]:
@@ -104,10 +113,11 @@ def _can_all_run(
                 return False
             same_shape[value] = ours.shape is not None and ours.shape == theirs.shape
         fits = all(same_shape[value] for value in data.values())
-        is_steered = max(data, default=0) > 0 and node.op_type not in _ONLY_DATA_OPERANDS
-        if node.op_type not in _ANY_SHAPE and (
-            is_steered or not (fits or _is_safe_slice(node, twins, wiring))
-        ):
+        needs_only_shapes = node.op_type in _ONLY_DATA_OPERANDS or (
+            node.op_type in _ONE_DATA_OPERAND and data.keys() <= {0}
+        )
+        is_safe = needs_only_shapes and (fits or _is_safe_slice(node, twins, wiring))
+        if not is_safe and node.op_type not in _ANY_SHAPE:
             return False
         same_shape |= dict.fromkeys(node.outputs, fits)
     return True

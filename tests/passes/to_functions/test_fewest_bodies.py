@@ -112,3 +112,14 @@ def test_share_shapes_keeps_a_body_for_each_set_of_shapes_with_its_sizes_as_cons
     assert calls == [2, 2]
     assert {function.attributes for function in report.functions} == {("mul_value",)}
     assert [function.inputs[0].shape[1] for function in model.functions.values()] == [2, 4]
+
+
+def test_no_node_whose_shape_depends_on_the_numbers_is_added_to_a_layer():
+    """The first layer's result has no zeros, and the second's is all zeros, so it has no first nonzero."""
+    model = model_of(
+        """["b.0.fc"] a = MatMul(x, v) ["b.0"] at = NonZero(a) ["b.0"] first = Gather<axis=1>(at, zero)
+           ["b.1.fc"] y = MatMul(a, none)""",
+        "int64 zero = {0}, float[2,2] none = {0, 0, 0, 0}",
+        "float[N,2] y, int64[2] first",
+    )
+    assert outline(model)[1] == [1, 1]

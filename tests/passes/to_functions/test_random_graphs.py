@@ -80,7 +80,7 @@ def test_outline_then_inline_is_the_identity(seed):
     present = sorted(name for name in ("Outer", "Middle", "Inner") if name.encode() in serialized(model))
     for _ in range(2):
         select = rng.sample([*present, "auto"], rng.randint(1, len(present)))
-        outline = ToFunctions(select, share=rng.choice(["parameters", "exact"]))
+        outline = ToFunctions(select, share=rng.choice(["parameters", "shapes", "exact"]))
         try:
             apply_exactly(outline, model)
         except ValueError as error:  # The module's only nodes were dead, and are gone.
