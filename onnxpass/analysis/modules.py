@@ -107,6 +107,12 @@ def is_block(module: Module) -> bool:
     )
 
 
+def with_blocks(root: Module) -> Module:
+    """The root of the tree that the model would have after `--find-blocks`."""
+    index = root._index
+    return root if index is None or index.finds_blocks else ModuleIndex(index.model, find_blocks=True).root
+
+
 def _by_number(module: Module) -> tuple[str, int, str]:
     return module.path.rstrip(string.digits), len(module.path), module.path
 
@@ -130,7 +136,7 @@ class ModuleIndex:
 
     def __init__(self, model: ir.Model, *, find_blocks: bool = False) -> None:
         check_limits(model)
-        self.model, self.root = model, Module("", "", _index=self)
+        self.model, self.root, self.finds_blocks = model, Module("", "", _index=self), find_blocks
         self.sites: dict[Module, dict[Site, None]] = {self.root: {}}
         self._functions = model.functions
         self._children: dict[tuple[Module, Frame], Module] = {}

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
-from onnxpass.analysis.modules import Module, is_block, is_inferred, kind_of, module_tree
+from onnxpass.analysis.modules import Module, is_block, is_inferred, kind_of, module_tree, with_blocks
 from onnxpass.analysis.scopes import MODULE_CALL
 from onnxpass.errors import InputError, did_you_mean, nearest
 
@@ -42,12 +42,22 @@ class Selector(NamedTuple):
 
 def find(root: Module, pattern: str) -> set[Module]:
     """The modules that match by the most exact rule that any does. The root matches only as a last resort."""
+    if matches := _matches(root, pattern):
+        return matches
+    if _matches(with_blocks(root), pattern):
+        raise InputError(
+            f"the file does not record the module {pattern!r}; add --find-blocks before this pass"
+        )
+    raise InputError(_no_match(root, pattern))
+
+
+def _matches(root: Module, pattern: str) -> set[Module]:
     inner = list(root.walk())[1:]
     rules = list(_rules(pattern))
     for modules, rule in [([root, *inner], rules[0]), *((inner, r) for r in rules[1:]), ([root], rules[1])]:
         if matches := set(filter(rule, modules)):
             return matches
-    raise InputError(_no_match(root, pattern))
+    return set()
 
 
 def matching_paths(root: Module, patterns: Iterable[str]) -> set[str]:

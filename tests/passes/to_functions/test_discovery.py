@@ -4,6 +4,7 @@ import itertools
 import json
 import os
 import random
+import re
 import subprocess
 import sys
 
@@ -16,7 +17,14 @@ from onnxpass.analysis.discovery.substrings import maximal_repeats
 from onnxpass.analysis.graphs import all_nodes
 from onnxpass.analysis.scopes import Frame, set_scope
 from onnxpass.cli import main
-from onnxpass.passes import AsPlugin, FindBlocks, InlineFunctions, StripMetadata, ToFunctions
+from onnxpass.passes import (
+    AsPlugin,
+    ConvertPrecision,
+    FindBlocks,
+    InlineFunctions,
+    StripMetadata,
+    ToFunctions,
+)
 from onnxpass.testing import parse_model
 from tests.passes.to_functions.nets import Net, anonymized, stack
 from tests.passes.to_functions.test_random_graphs import random_model
@@ -282,3 +290,27 @@ def test_the_same_input_gives_the_same_bytes_under_any_hash_seed(tmp_path):
         environment = os.environ | {"PYTHONHASHSEED": seed, "PYTHONPATH": str(ROOT)}
         subprocess.run(command, cwd=tmp_path, env=environment, check=True, capture_output=True)
     assert (tmp_path / "1.onnx").read_bytes() == (tmp_path / "2.onnx").read_bytes()
+
+
+def test_other_passes_say_when_find_blocks_would_serve_a_selector():
+    bare, partial = stack("aaa"), stack("aaa")
+    set_scope(partial.graph[-1], (Frame("", "m.Net"), Frame("head", "m.Head")))
+    for model in (bare, partial):
+        with pytest.raises(InputError, match="add --find-blocks before"):
+            ConvertPrecision("float16", keep="blocks.1")(model)
+    with pytest.raises(InputError, match=r"no module matches 'blocks.7'(?!.*--find-blocks)"):
+        ConvertPrecision("float16", keep="blocks.7")(partial)
+
+
+def test_keep_and_verify_address_the_blocks_that_were_found(tmp_path, capsys):
+    onnxpass.save(stack("aaa"), source := tmp_path / "m.onnx")
+    steps = "find-blocks,to-functions{select=auto},convert-precision{type=float16,keep=blocks.1}"
+    assert main(["run", str(source), "-p", steps, "--verify", "--by-module", "--max-error", "0.5"]) == 0
+    assert re.search(r"blocks\.\* +Block +3 ", capsys.readouterr().out)
+    model = InlineFunctions()(onnxpass.load(tmp_path / "m.out.onnx")).model
+    blocks = onnxpass.module_tree(model).children
+    weights = [
+        [v for n in b.nodes if n.op_type == "MatMul" for v in n.inputs if v.const_value] for b in blocks
+    ]
+    types = [{weight.dtype.name for weight in each} for each in weights]
+    assert types == [{"FLOAT16"}, {"FLOAT"}, {"FLOAT16"}]
