@@ -10,7 +10,7 @@ import onnx_ir as ir
 from onnxpass.analysis.graphs import all_nodes
 from onnxpass.analysis.numbering import Numbering
 from onnxpass.analysis.scopes import Frame, set_scope, without_indices
-from onnxpass.errors import InputError, one_line
+from onnxpass.errors import InputError
 from onnxpass.pipeline.runner import Pipeline
 
 __all__ = ["assert_rewrites", "assert_unchanged", "parse_model"]
@@ -33,7 +33,9 @@ def parse_model(text: str, classes: Mapping[str, str] | None = None) -> ir.Model
     try:
         model = ir.from_onnx_text(text)
     except onnx.parser.ParseError as error:
-        raise InputError(f"the text is not an ONNX model: {one_line(error)}") from None
+        (reason,) = error.args
+        reason = " ".join((reason.decode() if isinstance(reason, bytes) else reason).split())
+        raise InputError(f"the text is not an ONNX model: {reason}") from None
     if classes is not None:
         for index, node in enumerate(all_nodes(model)):
             label = "" if (node.name or "").startswith("node_") else node.name or ""

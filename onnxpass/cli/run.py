@@ -90,6 +90,8 @@ def execute(args: argparse.Namespace) -> int:
                 with transfer_bar(stderr()) as progress:
                     saved = save(model, output, progress=progress, **layout)
 
+    if args.load and not trail.steps:
+        warnings += ("no pass ran: --load only makes passes known; name one with -p",)
     seconds = time.perf_counter() - start
     summary = RunSummary.of(args.model, model, nodes_before, trail.steps, warnings, verifier, saved, seconds)
     for calibrator in calibrators:

@@ -1,9 +1,11 @@
 """What users' rules hand to `op` and `replace`: a module's own results, nodes, and mistakes."""
 
+from pathlib import Path
+
 import onnx_ir as ir
 import pytest
 
-from onnxpass import PassError, Pipeline, load
+from onnxpass import InputError, PassError, Pipeline, load
 from onnxpass.passes import ConvertOpset, Optimize, ToFunctions, as_pass
 from onnxpass.rewrite import rule
 from onnxpass.testing import assert_rewrites, parse_model
@@ -89,3 +91,13 @@ def test_a_rule_for_some_layers_does_not_change_the_others_through_their_body(fu
     Pipeline(rule(modules="layers.0..3.mlp")(clip_results.function))(model)
     (body,) = model.functions.values()
     assert [node.op_type for node in body].count("Relu") == 1
+
+
+def test_loading_a_rule_without_naming_it_gets_a_warning(command):
+    Path("mine.py").write_text("from onnxpass.rewrite import rule\nidle = rule('Sin')(lambda *_: False)")
+    assert "no pass ran" in str(command("run", LLAMA, "--load", "mine.py", "--dry-run", "-o", "m.onnx"))
+
+
+def test_a_syntax_error_in_a_models_text_reads_as_text():
+    with pytest.raises(InputError, match=r"model: \[ParseError .* Expected character \) not found"):
+        parse_model(VECTOR("y = Relu(x"))
