@@ -211,7 +211,7 @@ class Baseline:
         )
         false_shapes = (reasons.false_shape(a, b, [r[b.name] for r in results]) for a, b in ports)
         worst = samples[max(outputs, key=severity).sample].feeds
-        result, is_lossy = Verification(verdict="equal"), self.settings.is_lossy
+        result, is_lossy = reasons.without_a_limit(outputs, self.settings), self.settings.is_lossy
         if is_lossy and (overflow := first_overflow(self.runtime, second, feeds)):
             reason = (
                 f"{overflow.module or 'the model'} overflows float16; keep it in float32, or use --calibrate"
@@ -239,7 +239,9 @@ class Baseline:
         if random_ops and (where is None or (where.model == "second" and where.op_type in random_ops)):
             reason += f", but so may what {', '.join(sorted(random_ops))} drew; make the noise an input"
             return Verification(verdict="could not verify", reason=reason, first_difference=where)
-        return Verification(verdict="different", reason=reason, first_difference=where)
+        looks_lossy = pairing.second.is_narrow and not (self._first.is_narrow or self.settings.is_lossy)
+        notes = (reasons.LOOKS_LOSSY,) if looks_lossy else ()
+        return Verification(verdict="different", reason=reason, first_difference=where, notes=notes)
 
     def _by_module(self, pairing: Pairing, feeds: Feeds, result: Verification) -> Verification:
         try:
@@ -247,9 +249,8 @@ class Baseline:
                 self.runtime, pairing.runnable(self.runtime), (feeds, pairing.feeds(feeds))
             )
         except RuntimeFailure as failure:
-            return dataclasses.replace(
-                result, notes=(f"the modules' errors could not be measured: {failure}",)
-            )
+            note = f"the modules' errors could not be measured: {failure}"
+            return dataclasses.replace(result, notes=(*result.notes, note))
         return dataclasses.replace(result, modules=modules)
 
     def _output(self, port: Port, expected: Sequence[object], actual: Sequence[object]) -> OutputComparison:

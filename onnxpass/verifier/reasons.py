@@ -19,6 +19,7 @@ _LACKS_OP = re.compile(
 )
 _LACKS_VERSION = re.compile(r"Unsupported model IR version|only \*guarantees\* support")
 
+LOOKS_LOSSY = "the second model is quantized or in half precision; to allow for that, give --max-error"
 FOR_LENGTHS = "for GroupQueryAttention, made inputs have no padding, and either one row or one new token"
 
 
@@ -85,6 +86,17 @@ def difference(outputs: Sequence[OutputComparison], settings: Settings) -> str:
     return f"output {worst.name!r} {how}" + (
         f"; {wrong} of {len(outputs)} outputs differ" if wrong > 1 else ""
     )
+
+
+def without_a_limit(outputs: Sequence[OutputComparison], settings: Settings) -> Verification:
+    """The verdict on outputs that broke no limit. `max_kl` alone sets none for those that hold no logits."""
+    free = [repr(o.name) for o in outputs if not o.identical and o.kl_divergence is None]
+    if not free or settings.max_kl is None or settings.max_error is not None:
+        return Verification(verdict="equal")
+    reason = f"--max-kl judges only logits; give --max-error for {_some(free, 3)}"
+    if all(output.kl_divergence is None for output in outputs):
+        return unverified(reason)
+    return Verification(verdict="equal", notes=(reason,))
 
 
 def untried_sizes(interface: Interface, shapes: Sequence[Mapping[str, tuple[int, ...]]]) -> tuple[str, ...]:

@@ -28,6 +28,7 @@ NAME_IN_FUNCTION = "onnxpass.verifier.node"
 _SEEDS = 2**24
 # The checker refuses the links of a model cache. Loading has already checked the data files.
 _ABOUT_DATA_FILES = re.compile(r"Data of TensorProto|[Ee]xternal|link")
+_QUANTIZED = ("DequantizeLinear", "DynamicQuantizeLinear", "GatherBlockQuantized", "MatMulNBits")
 
 
 class Subject:
@@ -38,6 +39,7 @@ class Subject:
         random_ops: The kinds of random op in it.
         has_branches: Whether it has an If.
         takes_lengths: Whether an attention with a cache reads lengths in place of a mask.
+        is_narrow: Whether it is quantized or in half precision, in any part.
         rtol: The tolerance of the narrowest type in which it multiplies matrices.
     """
 
@@ -55,6 +57,7 @@ class Subject:
         self.rtol = max(map(_working_rtol, all_nodes(model)), default=0.0)
         self.objection = _objection(source, model)
         self.has_halves = has_halves(model)
+        self.is_narrow = self.has_halves or any(node.op_type in _QUANTIZED for node in all_nodes(model))
 
     def open(self, runtime: Runtime) -> contextlib.AbstractContextManager[Session]:
         """Load the model as it is, unless its random ops need seeds or its ops need rounding."""

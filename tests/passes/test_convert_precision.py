@@ -206,7 +206,8 @@ def test_keep_takes_modules_and_op_types(keep, kept, bodies):
 
 
 @pytest.mark.parametrize(
-    ("keep", "message"), [("Blocc", "nearest.*Block"), ("Block:Rellu", "no op type.*Relu")]
+    ("keep", "message"),
+    [("Blocc", "nearest.*Block"), ("Block:Rellu", "no op type.*Relu"), ("Rellu", "no op type.*Relu")],
 )
 def test_a_wrong_entry_is_refused(keep, message):
     with pytest.raises(InputError, match=message):

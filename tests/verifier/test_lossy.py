@@ -45,6 +45,26 @@ def test_one_element_that_is_not_finite_fails_any_limit(bad):
     assert not judge("y", [old], [new], Settings(max_error=1e9)).close
 
 
+def test_a_limit_for_logits_alone_passes_no_other_output_unsaid():
+    def two(y, logits="z"):
+        return build(
+            f"(float[N,8] x) => (float[N,8] y, float[N,8] {logits})", f"y = {y}(x) {logits} = Neg(x)"
+        )
+
+    blind = onnxpass.verify(two("Abs"), two("Neg"), max_kl=0.1)
+    assert blind.verdict == "could not verify"
+    assert blind.reason == "--max-kl judges only logits; give --max-error for 'y'"
+    partial = onnxpass.verify(two("Abs", "logits"), two("Neg", "logits"), max_kl=0.1)
+    assert partial
+    assert blind.reason in partial.notes
+
+
+def test_a_lossy_model_that_is_judged_by_elements_gets_a_hint():
+    Pipeline("quantize{int8}")(quantized := stack())
+    assert any("give --max-error" in note for note in onnxpass.verify(stack(), quantized).notes)
+    assert not onnxpass.verify(stack(), quantized, max_error=0.1).notes
+
+
 @pytest.mark.parametrize("flags", [("--quantize", "INT4"), ("--precision", "float16", "--quantize", "int8")])
 def test_a_lossy_pass_brings_its_limits_and_a_flag_overrides_them(command, flags):
     found = json.loads(command("run", LLAMA, *flags, "--verify", "--dry-run", "--json").out)["verification"]

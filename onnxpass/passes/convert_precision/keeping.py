@@ -37,9 +37,11 @@ def kept_nodes(model: ir.Model, entries: Sequence[str]) -> set[ir.Node]:
             try:
                 paths = matching_paths(root, [pattern if colon else entry])
             except InputError:
-                if not is_standard_op("", entry):
-                    raise
-                paths = set()
+                if is_standard_op("", entry):  # This model has none.
+                    continue
+                if hint := did_you_mean(entry, sorted({node.op_type for node in nodes})):
+                    raise InputError(f"{entry!r} is no module and no op type{hint}") from None
+                raise
             for path in paths:
                 by_path[path].add(op_type.lower() if colon else "")
 
