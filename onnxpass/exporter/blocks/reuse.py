@@ -14,12 +14,10 @@ So equality holds at every size, and no class name counts as evidence. A block i
 an input, returns a view of one, or reads a tensor's values.
 """
 
-import collections
-import contextlib
 import dataclasses
 import logging
 import weakref
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -50,7 +48,7 @@ class _Step(NamedTuple):
 
 
 @dataclasses.dataclass
-class _Kind:
+class Kind:
     """`outputs` has the traced tensor of each slot that outlives the call."""
 
     number: int
@@ -59,55 +57,10 @@ class _Kind:
     layouts: list[Hashable]
 
 
-def likely_blocks(model: torch.nn.Module) -> list[torch.nn.Module]:
-    """Where to look: the outermost modules with submodules whose class and weights' shapes occur twice."""
-    containers = (torch.nn.ModuleList, torch.nn.ModuleDict)
-    modules = [
-        m for m in model.modules() if any(True for _ in m.children()) and not isinstance(m, containers)
-    ]
-    looks = {m: (type(m), *(weight.shape for weight in m.parameters())) for m in modules}
-    counts, blocks, inside = collections.Counter(looks.values()), [], set[torch.nn.Module]()
-    for module in modules:
-        if (
-            counts[looks[module]] > 1
-            and module not in inside
-            and not isinstance(module, torch.jit.ScriptModule)
-        ):
-            blocks.append(module)
-            inside.update(module.modules())
-    return blocks
-
-
-@contextlib.contextmanager
-def reusing(blocks: Sequence[torch.nn.Module]) -> Iterator[None]:
-    """Around capture. Each attempt has a graph, and so kinds, of its own."""
-    kinds: dict[Any, list[_Kind]] = collections.defaultdict(list)
-    calls: list[_Call | None] = []
-
-    def enter(module: torch.nn.Module, args: Any, kwargs: Any) -> None:
-        if torch.compiler.is_dynamo_compiling():
-            return
-        calls.append(None)
-        if len(calls) == 1 and torch_private.is_capturing():
-            tracer = torch_private.Tracer()
-            calls[0] = _Call(tracer, kinds[tracer.graph], (args, kwargs)).__enter__()
-
-    def leave(module: torch.nn.Module, args: Any, result: Any) -> None:
-        if not torch.compiler.is_dynamo_compiling() and calls and (call := calls.pop()) is not None:
-            call.__exit__(None, None, None)
-            call.finish()
-
-    with contextlib.ExitStack() as hooks:
-        for block in blocks:
-            hooks.enter_context(block.register_forward_pre_hook(enter, with_kwargs=True))
-            hooks.enter_context(block.register_forward_hook(leave, prepend=True, always_call=True))
-        yield
-
-
-class _Call(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
+class Call(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
     """One call of a block. Its code only ever holds stand-ins, so those left at the end are its outputs."""
 
-    def __init__(self, tracer: torch_private.Tracer, kinds: list[_Kind], arguments: Any) -> None:
+    def __init__(self, tracer: torch_private.Tracer, kinds: list[Kind], arguments: Any) -> None:
         super().__init__()
         self._tracer, self._kinds, self._state = tracer, kinds, state_of_torch()
         self._path, self._depth = tracer.module()[0] + ".", len(tracer.modules())
@@ -162,7 +115,7 @@ class _Call(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         )
         if not obstacle:
             ops.edge([*inputs, *outputs.values()], self._number, len(inputs))
-            self._kinds.append(_Kind(self._number, self._steps, outputs, [*map(layout_of, outputs.values())]))
+            self._kinds.append(Kind(self._number, self._steps, outputs, [*map(layout_of, outputs.values())]))
 
     def _side_effect(self, inputs: list[torch.Tensor], outputs: list[torch.Tensor]) -> str:
         """A `repeat` has no effect but its results, and each of those has memory of its own."""

@@ -9,7 +9,7 @@ import torch
 
 from onnxpass.errors import ExportError, InputError, one_line
 from onnxpass.exporter import torch_private
-from onnxpass.exporter.blocks.reuse import likely_blocks, reusing
+from onnxpass.exporter.blocks.hooks import likely_blocks, reusing
 from onnxpass.exporter.blocks.unrolling import unroll
 from onnxpass.exporter.capture import torchscript
 from onnxpass.exporter.capture.module_state import preserved
