@@ -101,14 +101,14 @@ def _rows(folder: Path, groups: Sequence[str]) -> Iterator[Row]:
         return write_llama(folder / name, SHAPES[name], sparse=name == "70B")
 
     output = folder / "out"
-    for flags in ((), _FUNCTIONS) if "depth" in groups else ():
-        yield from (_export(name, llama(name), output, *flags) for name in ("2 layers", "64 layers"))
+    if "depth" in groups:
+        yield from (_export(name, llama(name), output) for name in ("2 layers", "64 layers"))
     if "70B" in groups:
         for name in ("2 layers", "70B"):
             yield _export(name, llama(name), folder / name, "--dtype", "bfloat16", "--share-data")
     if "8B" in groups:
         checkpoint = llama("8B")
-        for flags in (("--dtype", "float16"), ("--precision", "float16"), ("--quantize", "int4")):
+        for flags in (("--dtype", "float16"), ("--quantize", "int4")):
             yield _export("8B", checkpoint, output, *_FUNCTIONS, *flags)
 
 

@@ -101,7 +101,8 @@ def fuse_case(model_type: str, keep: Path | None = None) -> Result:
 def unshared_blocks(model: Any, exported: Exported, most_bodies: int) -> str:
     """Why the model's repeated blocks do not share bodies, or nothing if they do.
 
-    Repeated blocks are the items of one ModuleList that have submodules and print alike.
+    Repeated blocks are the items of one ModuleList that have submodules and print alike. A bare Sequential
+    is none, since `auto` passes over mere containers.
     """
     made = [
         [f for step in part.passes for f in getattr(step.report, "functions", ())] for part in exported.parts
@@ -128,7 +129,7 @@ def _repeated_blocks(model: Any) -> list[list[str]]:
         plan.expected(plan.sample(Maker(model), plan.trials[0]))
     for path, owner in model.named_modules():
         for index, block in enumerate(owner if isinstance(owner, torch.nn.ModuleList) else ()):
-            if block in called and any(block.children()):
+            if block in called and any(block.children()) and type(block) is not torch.nn.Sequential:
                 groups[path, repr(block)].append(f"{path}.{index}")
     return [paths for paths in groups.values() if len(paths) > 1]
 
@@ -233,8 +234,8 @@ def table(results: dict[str, dict[str, Result]]) -> str:
         cells = [
             case.group,
             f"`{name}`",
-            "yes" if name in passed else "**no**",
-            "yes" if name in on_disk else "no",
+            "yes" if name in passed else "**no**" if "onnxpass" in results.get(name, {}) else "",
+            "yes" if result.get("on_disk") else "no" if "on_disk" in result else "",
         ]
         cells += [result.get(key, "") for key in ("copied", "calls", "bodies")]
         cells += [f"{result['error']:.0e}" if "error" in result else "", result["remark"]]

@@ -152,7 +152,7 @@ def test_layers_that_differ_by_index(model_type, settings, copied, tmp_path):
 
 def test_auto_means_the_same_to_the_export_and_to_the_pass():
     """The outer blocks look alike and compute different things, so only their insides share a body."""
-    inner = [nn.Sequential(nn.Linear(4, 4), nn.Tanh()) for _ in range(2)]
+    inner = [Block(lambda s, y, x: y.tanh().sin() * x + y, index) for index in range(2)]
     ends = (torch.sin, torch.cos)
     outer = [
         Net(lambda s, x: s.end(s.inner(x)), inner=i, end=end) for i, end in zip(inner, ends, strict=True)
