@@ -79,7 +79,7 @@ class Conversion:
                 if node.attributes.get_int(name):
                     node.attributes[name] = ir.AttrInt64(name, self._half)
         elif node is not None and node.op_type == "MatMulNBits":
-            # With int8 activations, onnxruntime's CPU provider would give zeros at low optimization levels.
+            # With int8 activations, onnxruntime's CPU provider can give zeros; see quantize/forms.py.
             node.attributes.pop("accuracy_level", None)
 
     def _store(self, value: ir.Value, tensor: Tensor) -> None:

@@ -23,7 +23,7 @@ from onnxpass.tensors.recipes import Tensor
 FIRST_OPSET_WITH_BLOCKS = 21
 _FIRST_OPSET_WITH_HALF_SCALES = 19
 # onnxruntime then rounds the activations to int8 too, as it does when it fuses the standard form. It is for
-# float32 only: in half precision, the CPU provider gives zeros unless its extended optimizations are on.
+# float32 only: in half precision, the CPU provider gives zeros below its highest optimization level.
 _ACCURACY_LEVEL = 4
 
 

@@ -25,6 +25,14 @@ def test_a_shared_body_with_quantized_weights_builds(text):
     assert network.builds(FEEDS)
 
 
+def test_a_branch_with_a_quantized_outer_weight_is_parsed():
+    body = """y = If(c) <then_branch = t () => (float[2,64] p) { p = MatMul(x, w) },
+        else_branch = e () => (float[2,64] q) { q = Neg(x) }>"""
+    model = build("(float[2,64] x, bool c) => (float[2,64] y)", body, w=(64, 64))
+    assert Pipeline("quantize{int4},target{tensorrt}")(model).report.steps[0].report.quantized
+    assert Network(model).error == ""
+
+
 def test_a_body_that_quantizes_activations_is_inlined():
     body = "F (i, s, z) => (o) { q = QuantizeLinear(i, s, z) o = DequantizeLinear(q, s, z) }"
     model = build(
