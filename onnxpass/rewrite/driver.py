@@ -77,14 +77,17 @@ class RuleStep(Step):
         rules = self.rules.get(f"{node.domain}.{node.op_type}" if node.domain else node.op_type, ())
         if not rules or not (node.domain or rewriter.understands(node)):
             return False
-        return any(attempt(rewriter, lambda rule=rule: rule(rewriter, node)) for rule in rules)  # type: ignore[misc]
+        for rule in rules:  # noqa: SIM110 (A generator costs more than most rules do.)
+            if attempt(rewriter, rule, rewriter, node):
+                return True
+        return False
 
 
-def attempt(rewriter: Rewriter, work: Callable[[], object]) -> bool:
+def attempt(rewriter: Rewriter, work: Callable[..., object], *arguments: object) -> bool:
     """Run a rule. One that declines, or raises `UnknownError`, leaves none of the nodes that it made."""
     start = len(rewriter.added)
     try:
-        is_applied = bool(work())
+        is_applied = bool(work(*arguments))
     except UnknownError:
         is_applied = False
     for node in reversed(rewriter.added[start:]):
