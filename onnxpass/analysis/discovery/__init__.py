@@ -19,7 +19,7 @@ from onnxpass.analysis.discovery.naming import block_scopes
 from onnxpass.analysis.discovery.paths import named_scopes
 from onnxpass.analysis.graphs import all_graphs, subgraphs
 from onnxpass.analysis.roles import Role, Roles
-from onnxpass.analysis.scopes import INFERRED, Frame, Scope
+from onnxpass.analysis.scopes import INFERRED, PATHS, Frame, Scope
 
 _ROOT: Scope = (Frame("", f"{INFERRED}.Model"),)
 
@@ -44,6 +44,8 @@ def infer_scopes(
             frame.path: s[:depth] for s in dict.fromkeys(scoped.values()) for depth, frame in enumerate(s, 1)
         }
         paths.update(modules)
+        if graph in searched and _is_one_folder(scoped):
+            scoped = {}
         nodes = [
             n
             for n in graph
@@ -67,4 +69,12 @@ def infer_scopes(
     if unplaced:
         blocks = repeated_structure(model, roles, unplaced.__contains__)
         inferred |= block_scopes(blocks, inferred, named, paths)
-    return inferred if paths or any(len(scope) > 1 for scope in inferred.values()) else {}
+    if not paths and all(len(scope) == 1 for scope in inferred.values()):
+        return {}
+    return {node: scope for node, scope in inferred.items() if scope != recorded.get(node)}
+
+
+def _is_one_folder(scoped: Mapping[ir.Node, Scope]) -> bool:
+    """Names such as `/model/MatMul` tell no modules apart, though they have the form of TorchScript's."""
+    are_names = not any(PATHS in node.metadata_props for node in scoped)
+    return are_names and len(set(scoped.values())) == 1

@@ -22,6 +22,7 @@ def block_scopes(
     """The `scopes` that change when each block becomes a module. `recorded` are the file's own paths."""
     sizes = _count_nodes(list(named.values()))
     taken = {*recorded, *(scope[-1].path for scope in sizes)}
+    lists = {path.rpartition(".")[0] for path in taken if path.rpartition(".")[2].isdigit()}
     kinds = {kind: number for number, kind in enumerate(dict.fromkeys(kind for kind, _ in blocks))}
     numbers: collections.Counter[Scope] = collections.Counter()
     changed: dict[ir.Node, Scope] = {}
@@ -35,10 +36,10 @@ def block_scopes(
             claimed.add(module)
         else:
             above = common_scope(hints or [scopes[node] for node in nodes if node in scopes])
-            path = ".".join(filter(None, (above[-1].path, f"blocks.{numbers[above]}")))
-            while path in taken:
-                path = "_blocks".join(path.rsplit("blocks", 1))
-            own = (*above, Frame(path, class_name))
+            stem = ".".join(filter(None, (above[-1].path, "blocks")))
+            while stem in lists:
+                stem = "_blocks".join(stem.rsplit("blocks", 1))
+            own = (*above, Frame(f"{stem}.{numbers[above]}", class_name))
             numbers[above] += 1
         inner = (each for node in nodes for graph in subgraphs(node) for each in nested_nodes(graph))
         for node in (*nodes, *inner):

@@ -314,3 +314,19 @@ def test_keep_and_verify_address_the_blocks_that_were_found(tmp_path, capsys):
     ]
     types = [{weight.dtype.name for weight in each} for each in weights]
     assert types == [{"FLOAT16"}, {"FLOAT"}, {"FLOAT16"}]
+
+
+def test_names_that_put_all_nodes_in_one_folder_do_not_hide_the_blocks():
+    model, lone = stack("aaa"), stack("a")
+    for index, node in enumerate((*model.graph, *lone.graph)):
+        node.name = f"/model/{node.op_type}_{index}"
+    (function,) = apply_exactly(ToFunctions("auto"), model).functions
+    assert function.calls == ("model.blocks.0", "model.blocks.1", "model.blocks.2")
+    assert not FindBlocks()(lone).modified
+
+
+def test_blocks_are_numbered_in_one_list_when_names_have_taken_its_first_paths():
+    model = stack("aaaa")
+    for index, weight in enumerate(list(model.graph.initializers.values())):
+        weight.name = f"blocks.{index % 3}.w{index}"
+    assert ToFunctions("auto")(model).report.functions[0].calls == tuple(f"_blocks.{i}" for i in range(4))
