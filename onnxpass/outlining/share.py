@@ -22,7 +22,7 @@ from onnxpass.analysis.fingerprints import node_key
 from onnxpass.analysis.regions import Region
 from onnxpass.analysis.roles import Roles
 from onnxpass.outlining.completion import complete
-from onnxpass.outlining.wiring import Instance, Strictness, Wiring
+from onnxpass.outlining.wiring import Instance, Strictness, Wiring, differ_in_shapes
 
 # One node, or one value, of the shared body: what it is in each instance.
 Row = tuple[ir.Node, ...]
@@ -188,7 +188,11 @@ def _first_difference(first: Instance, other: Instance, wiring: Wiring) -> str:
                 return f"{here} has {node} where {there} has {theirs.op_type}"
             if their_step[0] != our_step[0]:
                 return f"in {here}, {node} has other attributes, inputs or outputs than in {there}"
-            what = "computes the sizes for" if with_sizes else "gives other operands to"
+            what = "gives other operands to"
+            if with_sizes:
+                what = "computes the sizes for"
+            elif differ_in_shapes(their_step, our_step):
+                what = "gives inputs of other shapes to"
             return f"{here} {what} {node}, unlike {there}"
         if len(first.order) != len(other.order):
             return f"{here} has {len(other.order)} nodes where {there} has {len(first.order)}"

@@ -23,6 +23,13 @@ Strictness = Literal["parameters", "shapes", "exact"]
 _SLOT = "slot"
 
 
+def differ_in_shapes(first: Step, second: Step) -> bool:
+    """Whether two steps of one op read the same, but for the shapes of values from outside."""
+    pairs = zip(first[1], second[1], strict=False)
+    unequal = (part for pair in pairs if pair[0] != pair[1] for part in pair)
+    return all(isinstance(part, tuple) and part[0] == _SLOT for part in unequal)
+
+
 class Instance:
     """A region, ready to be compared. `order` pairs its core nodes with those of an equal instance."""
 

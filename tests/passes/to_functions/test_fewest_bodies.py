@@ -3,7 +3,7 @@
 import pytest
 
 from onnxpass.analysis.numbering import Numbering
-from onnxpass.passes import ToFunctions
+from onnxpass.passes import Optimize, ToFunctions
 from onnxpass.testing import parse_model
 from tests.passes.to_functions.test_regions import model_of, outline
 from tests.support import apply_exactly, op_types
@@ -123,3 +123,16 @@ def test_no_node_whose_shape_depends_on_the_numbers_is_added_to_a_layer():
         "float[N,2] y, int64[2] first",
     )
     assert outline(model)[1] == [1, 1]
+
+
+def test_share_shapes_names_the_shapes_as_the_reason_and_lets_each_body_fold_its_sizes():
+    layers = (
+        f'["b.{i}"] n{i} = Shape<start=1>({x}) ["b.{i}"] f{i} = Cast<to=1>(n{i}) '
+        f'["b.{i}"] {y} = Div({x}, f{i})'
+        for i, (x, y) in enumerate(["xa", "cy"])
+    )
+    model = model_of(" c = Concat<axis=1>(a, a) ".join(layers), outputs="float[N,4] y")
+    report, _ = outline(model, share="shapes")
+    assert report.functions[1].difference == "b.1 gives inputs of other shapes to Div, unlike b.0"
+    apply_exactly(Optimize(), model)
+    assert all("Shape" not in op_types(function.graph) for function in model.functions.values())
