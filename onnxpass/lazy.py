@@ -39,5 +39,15 @@ def require(module: str, *, extra: str, purpose: str, hint: str = "") -> None:
         ) from error
 
 
+@functools.cache
+def is_older(module: str, release: str) -> bool:
+    """Whether an optional package is installed, and is from before a release such as "1.28"."""
+    try:
+        installed = importlib.import_module(module).__version__
+    except ImportError:
+        return False
+    return [int(number) for number in installed.split(".")[:2]] < list(map(int, release.split(".")))
+
+
 def _refuse(message: str, /, *_: object, **__: object) -> None:
     raise InputError(message)

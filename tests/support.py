@@ -9,13 +9,20 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 import onnxruntime
+import pytest
 
+from onnxpass.lazy import is_older
 from onnxpass.testing import parse_model
 
 ROOT = Path(__file__).parent.parent
 LLAMA = ROOT / "fixtures" / "llama.onnx"
 RAW_LLAMA = ROOT / "fixtures" / "llama.raw.onnx"
 LLAMA_FEEDS = {"input_ids": np.arange(14).reshape(2, 7), "attention_mask": np.ones((2, 7), np.int64)}
+
+
+def needs(module, release):
+    """Marks a test that an older release cannot run or judge."""
+    return pytest.mark.skipif(is_older(module, release), reason=f"needs {module} {release}")
 
 
 def serialized(model):

@@ -9,6 +9,7 @@ class Consumer:
     """The defaults are those of standard ONNX.
 
     Attributes:
+        may_be_onnxruntime: The installed onnxruntime may be what runs the model.
         has_onnxruntime_ops: It runs the `com.microsoft` ops, and those faster than the standard forms.
         shares_cache: It wants one buffer for the past and present keys and values.
         needs_whole_blocks: A quantized axis must be a multiple of the block size.
@@ -20,6 +21,7 @@ class Consumer:
     """
 
     name: str = "standard ONNX"
+    may_be_onnxruntime: bool = True
     has_onnxruntime_ops: bool = False
     shares_cache: bool = False
     needs_whole_blocks: bool = False
@@ -36,6 +38,7 @@ _CONSUMERS = (
     Consumer(name="genai", has_onnxruntime_ops=True, shares_cache=True),
     Consumer(
         name="tensorrt",
+        may_be_onnxruntime=False,
         needs_whole_blocks=True,
         attention_types=("FLOAT16", "BFLOAT16"),
         attention_head_sizes=range(16, 257, 8),
@@ -44,7 +47,7 @@ _CONSUMERS = (
         zeroes_hidden_rows=False,
         attention_takes_cache=False,
     ),
-    Consumer(name="openvino"),
+    Consumer(name="openvino", may_be_onnxruntime=False),
 )
 
 

@@ -7,7 +7,7 @@ from onnxpass.errors import InputError
 from onnxpass.lazy import require
 
 
-def check_torch(oldest: tuple[int, int] = (2, 13)) -> None:
+def check_torch(oldest: tuple[int, int] = (2, 9)) -> None:
     require("torch", extra="torch", purpose="exporting", hint=", or [hf] for Hugging Face models")
     from torch import __version__ as version
 

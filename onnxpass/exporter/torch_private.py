@@ -102,6 +102,9 @@ def registry_for(
             registry.register_op(op, translation)
             if isinstance(translation, onnxscript.OnnxFunction):
                 count_outputs(translation)
+    for options in registry.functions.values():
+        # Among several, torch 2.9 would choose by the arguments' types, and could pass over a correction.
+        options[:] = {option.is_complex: option for option in options[::-1]}.values()
     return registry
 
 
@@ -115,11 +118,15 @@ def pytorch_decompositions() -> Mapping[Any, Callable[..., Any]]:
 
 def decompose(program: Any, table: Mapping[Any, Callable[..., Any]]) -> Any:
     """The program decomposed by `table`, with explicit type promotion and without assertions."""
+    # Otherwise an LSTM is unrolled to find its shapes, which fixes its length. torch 2.9 has no other way.
+    loops = getattr(_capture_strategies, "_patch_dynamic_shape_rnn_decompositions", contextlib.nullcontext)
+    # torch 2.9 cannot trace the checks of the inputs that it would put into the module.
+    unchecked = mock.patch.object(program, "module", functools.partial(program.module, check_guards=False))
     with (
         _exporting(),
         torch.fx.experimental._config.patch(backed_size_oblivious=True),
-        # Otherwise an LSTM is unrolled to find its shapes, which fixes its length.
-        _capture_strategies._patch_dynamic_shape_rnn_decompositions(program.range_constraints),
+        loops(program.range_constraints),
+        contextlib.nullcontext() if IS_KNOWN else unchecked,
     ):
         program = program.run_decompositions(dict(table))
         for module in program.graph_module.modules():
@@ -147,14 +154,20 @@ def _promote_types(module: torch.fx.GraphModule) -> None:
 def translate(program: Any, registry: Any) -> ir.Model:
     with _exporting():
         model: ir.Model = _core._exported_program_to_onnx_program(program, registry=registry).model
+    for weight in model.graph.initializers.values():
+        # torch 2.9 declares a complex weight as pairs of floats, but leaves its tensor complex.
+        if isinstance(tensor := weight.const_value, _core.TorchTensor) and tensor.raw.is_complex():
+            weight.const_value = onnx_tensor(torch.view_as_real(tensor.raw.resolve_conj()))
     return model
 
 
 def count_outputs(function: Any) -> None:
     """torch takes an onnxscript function without a return annotation to have no outputs, and drops them."""
-    signature = _schemas.op_signature_from_function(
-        function, function.function_ir.domain, function.name, since_version=function.opset.version
-    )
+    names, version = (function.function_ir.domain, function.name), function.opset.version
+    if hasattr(_schemas, "op_signature_from_function"):
+        signature = _schemas.op_signature_from_function(function, *names, since_version=version)
+    else:
+        signature = _schemas.OpSignature.from_function(function, *names, opset_version=version)
     signature.outputs = [None] * len(function.function_ir.outputs)
     function._pt_onnx_signature = signature
 
@@ -202,10 +215,16 @@ def size_with(size: Any, example_size: Callable[[int, int], int]) -> Any:
     """Evaluate a symbolic size, with `example_size(hint, index of the symbol)` for each symbol."""
     if not isinstance(size, torch.SymInt | torch.SymFloat | torch.SymBool):
         return size
-    hints = size.node.shape_env.backed_var_to_val
+    hints = _hints(size.node.shape_env)
     values = {symbol: example_size(int(hint), rank) for rank, (symbol, hint) in enumerate(hints.items())}
     unknown = {symbol: example_size(2, len(values)) for symbol in size.node.expr.free_symbols}
     return size.node.pytype(size.node.expr.subs(unknown | values))
+
+
+def _hints(environment: Any) -> Any:
+    """The example's size for each symbol. torch 2.9 has them under another name."""
+    is_renamed = hasattr(environment, "backed_var_to_val")
+    return environment.backed_var_to_val if is_renamed else environment.var_to_val
 
 
 def fresh_size() -> Any:
@@ -227,7 +246,7 @@ def assumptions(size: Any) -> list[tuple[Any, str, int]]:
     found = [(guard.expr, guard.sloc.framework_loc) for guard in environment.guards]
     for symbol, known in environment.var_to_range.items():
         places = environment.var_to_range_sloc.get(symbol)
-        if places is not None and symbol in environment.backed_var_to_val:
+        if places is not None and symbol in _hints(environment):
             found += [(symbol >= known.lower, places.lower.framework_loc)] if known.lower.is_Integer else []
             found += [(symbol <= known.upper, places.upper.framework_loc)] if known.upper.is_Integer else []
     for check in (check for checks in environment.deferred_runtime_asserts.values() for check in checks):
@@ -366,11 +385,24 @@ def _exporting() -> Iterator[None]:
         torch._dynamo.config.patch(speedups),
         mock.patch.object(_flags, "_is_onnx_exporting", True),
         mock.patch.object(symbolic_shapes.ShapeEnv, "cleanup", lambda _: None),
+        contextlib.nullcontext() if IS_KNOWN else _with_corrected_lstm(),
         warnings.catch_warnings(),
     ):
         for text in _WARNINGS_ABOUT_TORCH_ITSELF:
             warnings.filterwarnings("ignore", text)
         yield
+
+
+def _with_corrected_lstm() -> Any:
+    """In torch 2.9, the decomposition of an LSTM gives the states of a batch one axis too many."""
+    decompositions = torch._decomp.decompositions
+    layer = decompositions.one_layer_lstm
+
+    def corrected(*args: Any, **kwargs: Any) -> Any:
+        result, states = layer(*args, **kwargs)
+        return result, tuple(state.squeeze(0) if state.ndim == 3 else state for state in states)
+
+    return mock.patch.object(decompositions, "one_layer_lstm", corrected)
 
 
 @contextlib.contextmanager
@@ -396,6 +428,11 @@ def _standard_registry(opset: int) -> Any:
         return _registration.ONNXRegistry.from_torchlib(max(opset, _constants.TORCHLIB_OPSET))
 
 
-def _quiet_registration() -> Any:
-    """It warns of every torchvision op that it skips, and of every op that is registered again."""
-    return mock.patch.object(logging.getLogger(_registration.__name__), "disabled", True)
+@contextlib.contextmanager
+def _quiet_registration() -> Iterator[None]:
+    """It warns of each skipped torchvision op, each op registered again, and each missing annotation."""
+    with (
+        mock.patch.object(logging.getLogger(_registration.__name__), "disabled", True),
+        mock.patch.object(logging.getLogger(_schemas.__name__), "disabled", True),
+    ):
+        yield

@@ -24,6 +24,7 @@ from tests.exporter.support import (
     run,
     shapes,
 )
+from tests.support import needs
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -175,6 +176,7 @@ def test_an_exported_program():
     assert_agrees(program.model_proto, module, randn(7, 3))
 
 
+@needs("torch", "2.13")
 def test_strict_capture_is_second_and_records_signatures():
     class Shifted(nn.Module):
         def forward(self, unused, x):
@@ -262,8 +264,8 @@ def test_verify_says_which_sizes_the_module_rejects():
 
 
 def test_an_old_torch_is_refused(monkeypatch):
-    monkeypatch.setattr(torch, "__version__", "2.9.1+cpu")
-    with pytest.raises(onnxpass.InputError, match=r"torch 2\.13 or later, and this is 2\.9\.1"):
+    monkeypatch.setattr(torch, "__version__", "2.8.0+cpu")
+    with pytest.raises(onnxpass.InputError, match=r"torch 2\.9 or later, and this is 2\.8\.0"):
         check_torch()
 
 

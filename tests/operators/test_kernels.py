@@ -11,6 +11,7 @@ from onnxpass.passes import FoldConstants
 from tests.operators.drawing import NO_KERNEL, ROUNDS, Draw, T, newest_opset, opsets_of, types_in
 from tests.operators.samples import SAMPLES
 from tests.passes.optimizing import as_bytes, session
+from tests.support import needs
 
 DRAWS, MOST_DRAWS = 30 * ROUNDS, 3000 + 100 * ROUNDS
 
@@ -123,6 +124,7 @@ def assert_agree(draw, operands, ours, theirs):
 
 
 @pytest.mark.parametrize("op_type", sorted(KERNELS))
+@needs("onnxruntime", "1.32")
 def test_a_fold_gives_what_onnxruntime_computes(op_type):
     kernel, (untried, pairs) = KERNELS[op_type], allowed_by(op_type)
     if not pairs:

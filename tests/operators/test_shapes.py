@@ -19,7 +19,7 @@ from tests.operators.drawing import REJECTED, ROUNDS, Draw, T, opsets_of, types_
 from tests.operators.samples import SAMPLES
 from tests.passes.optimizing import as_bytes, parse, session
 from tests.passes.random_graphs import SIZES, feeds_for, random_model
-from tests.support import LLAMA, RAW_LLAMA
+from tests.support import LLAMA, RAW_LLAMA, needs
 
 OPS = sorted(RULES.keys() | SIZES_BELIEVED | RANKS_BELIEVED)
 TYPES = (T.FLOAT, T.FLOAT, T.FLOAT16, T.INT64, T.INT32, T.UINT8, T.BOOL)
@@ -108,6 +108,7 @@ def with_open_sizes(draw, operands):
 
 
 @pytest.mark.parametrize("op_type", OPS)
+@needs("onnxruntime", "1.32")
 def test_what_is_inferred_of_one_node_holds(op_type):
     if not opsets_of(op_type):
         pytest.skip("newer than the installed onnx or onnxruntime")
@@ -123,6 +124,7 @@ def test_what_is_inferred_of_one_node_holds(op_type):
 
 
 @pytest.mark.parametrize("seed", range(60 * ROUNDS))
+@needs("onnxruntime", "1.32")
 def test_what_is_inferred_in_a_random_graph_holds(seed):
     if not check_values(ir.from_proto(random_model(seed, form="flat")), map(feeds_for, SIZES)):
         pytest.skip("onnxruntime runs this graph at no size")

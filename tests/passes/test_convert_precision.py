@@ -7,7 +7,7 @@ from onnxpass import Pipeline
 from onnxpass.analysis.graphs import PINNED, all_nodes
 from onnxpass.errors import InputError
 from tests.passes.lossy import apply_within, build, floats, in_reference, ops_of, stack, types_of
-from tests.support import LLAMA, LLAMA_FEEDS, RAW_LLAMA, results, serialized
+from tests.support import LLAMA, LLAMA_FEEDS, RAW_LLAMA, needs, results, serialized
 
 HALF = "convert-precision{float16}"
 UNARY = "(float[N,64] x) => (float[N,64] y)"
@@ -130,6 +130,7 @@ def test_angles_stay_in_float32(positions):
     survives(model, {"x": ROWS, "at": positions})
 
 
+@needs("onnx", "1.24")  # The reference Resize of 1.19 takes minutes.
 def test_sizes_and_scales_stay_in_float32():
     model = build(
         "(float[N,32] x) => (float[M,64] y)",

@@ -166,7 +166,7 @@ def test_onnxruntime_gets_distinct_outputs_and_no_overloads():
 
 def test_openvino_runs_the_result(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "openvino_telemetry", None)  # Or importing it phones home.
-    import openvino
+    openvino = pytest.importorskip("openvino")
 
     model = outlined("DecoderLayer,MLP")
     Target("openvino")(model)

@@ -9,7 +9,7 @@ from onnxpass import Pipeline
 from onnxpass.analysis.graphs import PINNED
 from onnxpass.errors import InputError
 from tests.passes.lossy import apply_within, build, floats, ops_of, stack, types_of
-from tests.support import LLAMA_FEEDS, RAW_LLAMA, results, serialized
+from tests.support import LLAMA_FEEDS, RAW_LLAMA, needs, results, serialized
 
 LIMITS = {"int8": 0.02, "int4": 0.15}
 TARGETS = pytest.mark.parametrize("target", ["", ",target{onnxruntime}"], ids=["standard", "onnxruntime"])
@@ -240,6 +240,7 @@ def test_precision_and_quantize_give_the_same_weights_in_either_order(target):
 
 
 @pytest.mark.parametrize("kind", LIMITS)
+@needs("onnxruntime", "1.26")
 def test_onnxruntime_fuses_the_standard_form(kind, tmp_path):
     Pipeline(f"to-functions{{auto}},quantize{{{kind},block=16}}")(model := onnxpass.load(RAW_LLAMA))
     options = onnxruntime.SessionOptions()

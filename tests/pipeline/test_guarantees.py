@@ -11,7 +11,7 @@ from onnxpass.analysis.scopes import module_of
 from onnxpass.passes.catalog import CATALOG
 from onnxpass.pipeline import registry
 from onnxpass.testing import parse_model
-from tests.support import LLAMA, LLAMA_FEEDS, op_types, results, serialized
+from tests.support import LLAMA, LLAMA_FEEDS, needs, op_types, results, serialized
 
 TWO = 'g (float[2,4] x) => (float[2,4] y) { ["first"] a = Relu(x) ["second"] y = Neg(a) }'
 
@@ -80,6 +80,7 @@ def test_new_nodes_get_the_module_of_the_one_that_they_replace(index, modules):
 
 
 @pytest.mark.parametrize("in_body", [False, True])
+@needs("onnxruntime", "1.24")
 def test_an_op_from_a_newer_opset_raises_the_whole_model(in_body):
     @passes.as_pass
     def use_swish(model):

@@ -107,6 +107,7 @@ def test_ops_that_the_runtime_lacks_are_all_named():
         )
 
 
+@pytest.mark.skipif(not importlib.util.find_spec("onnxruntime_extensions"), reason="it is not installed")
 def test_custom_ops_reach_the_runtime():
     # Found without importing the package, which would import torch.
     folder = Path(importlib.util.find_spec("onnxruntime_extensions").origin).parent

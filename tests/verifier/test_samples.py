@@ -9,6 +9,7 @@ from onnxpass.verifier.inputs import read_dims
 from onnxpass.verifier.interface import Interface
 from onnxpass.verifier.runtime import Runtime
 from onnxpass.verifier.samples import Sampler
+from tests.support import needs
 from tests.verifier.building import model, unary
 
 
@@ -44,6 +45,7 @@ def decoder(ids="a, b", mask="c, d", cache="e, 2, f, 4"):
         {"ids": "batch, seq", "mask": 'batch, "past + 1"', "cache": "batch, 2, past, 4"},
     ],
 )
+@needs("onnx", "1.24")  # The parser of 1.19 takes no formula for a size.
 def test_past_and_new_lengths_add_up_whatever_the_axes_are_called(names):
     first, second, *_ = made(decoder(**names))
     for feeds in (first, second):
@@ -114,6 +116,7 @@ def test_a_sound_is_long_enough_for_its_convolution():
     assert min(lengths) >= 900
 
 
+@needs("onnx", "1.24")  # The parser of 1.19 takes no formula for a size.
 def test_formulas_and_exported_ranges_are_respected():
     subject = model('(float[n, s1] a, float[n, "2*s1"] b) => (float[n, ?] y)', "y = Concat<axis=1>(a, b)")
     subject.graph.metadata_props[RANGE_CONSTRAINTS] = "{s1: VR[20, 64]}"

@@ -16,7 +16,14 @@ from onnxpass.analysis.shapes.facts import known
 from onnxpass.framework.traits import goal_of
 from onnxpass.passes.fuse.heads import SWAP, View, before_repeating, merged, rejoin, split
 from onnxpass.passes.fuse.invariants import Invariants, Literal, Term, apply, leaves, sizes
-from onnxpass.passes.fuse.matching import float_type, insist, operands_of, scaling, shape_of
+from onnxpass.passes.fuse.matching import (
+    float_type,
+    insist,
+    insist_on_onnxruntime,
+    operands_of,
+    scaling,
+    shape_of,
+)
 from onnxpass.passes.fuse.scores import Attention
 from onnxpass.rewrite.rewriter import Rewriter
 
@@ -143,6 +150,7 @@ def feeds_back(operands: Operands, attention: Attention, terms: "list[Term]") ->
 def emit_attention(
     rewriter: Rewriter, attention: Attention, operands: Operands, invariants: Invariants, consumer: Consumer
 ) -> bool:
+    insist_on_onnxruntime("1.28", consumer)  # Before, it differs on hidden rows; 1.23 mixes up grouped heads.
     dtype = float_type(rewriter, operands.q.value)
     _insist_on_a_kernel(rewriter, operands, goal_of(rewriter.model).precision or dtype, consumer)
     insist(

@@ -5,8 +5,10 @@ from collections.abc import Iterator
 import numpy as np
 import onnx_ir as ir
 
+from onnxpass.analysis.consumers import Consumer
 from onnxpass.analysis.shapes.dims import Dims
 from onnxpass.analysis.shapes.facts import UnknownError, known
+from onnxpass.lazy import is_older
 from onnxpass.rewrite.rewriter import Rewriter
 from onnxpass.rewrite.values import uses_of
 
@@ -87,3 +89,11 @@ def only_reader(rewriter: Rewriter, value: ir.Value, *op_types: str) -> ir.Node 
 def other_operand(node: ir.Node, value: ir.Value) -> ir.Value:
     first, second = operands_of(node)
     return second if first is value else first
+
+
+def insist_on_onnxruntime(release: str, consumer: Consumer) -> None:
+    """The kernel of an earlier release gets the fused op wrong."""
+    insist(
+        not (consumer.may_be_onnxruntime and is_older("onnxruntime", release)),
+        f"it needs onnxruntime {release}, and an older one is installed",
+    )

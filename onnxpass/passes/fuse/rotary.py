@@ -24,6 +24,7 @@ from onnxpass.passes.fuse.matching import (
     NearMissError,
     float_type,
     insist,
+    insist_on_onnxruntime,
     only_reader,
     operands_of,
     shape_of,
@@ -149,6 +150,8 @@ def _emit(rewriter: Rewriter, rotation: Rotation, invariants: Invariants, consum
     shape, half = shape_of(rewriter, x), len(rotation.cos.lanes)
     insist(len(shape) in (3, 4), f"it has {len(shape)} axes")
     insist(isinstance(shape[-1], int) and shape[-1] % 2 == 0, "its heads have an odd size")
+    if 2 * half != shape[-1]:
+        insist_on_onnxruntime("1.24", consumer)
     lead = (1, *shape)[-4:-1]
     table_leads = [(1, 1, 1, *table.lead)[-3:] for table in tables]
     differing = {axis for t in table_leads for axis in range(3) if t[axis] not in (1, lead[axis])}

@@ -11,6 +11,9 @@ from onnxpass.analysis.scopes import scope_of
 from onnxpass.exporter import torch_private
 from onnxpass.exporter.blocks.unrolling import COPIED
 from tests.exporter.support import Net, assert_agrees, assert_gives, calls, function_names
+from tests.support import needs
+
+pytestmark = needs("torch", "2.13")
 
 
 class Block(nn.Module):

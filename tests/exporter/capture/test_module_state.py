@@ -7,6 +7,7 @@ from torch import nn, randn
 
 import onnxpass
 from tests.exporter.support import Net, assert_agrees, assert_gives, export
+from tests.support import needs
 
 
 class Merging(nn.Module):
@@ -57,6 +58,7 @@ def test_verifying_leaves_a_parameter_that_forward_edits():
     assert module.weight.eq(1).all()
 
 
+@needs("torch", "2.13")
 def test_a_second_attempt_starts_from_the_users_state():
     def body(s, x):
         s.log["calls"].append(0)
@@ -67,6 +69,7 @@ def test_a_second_attempt_starts_from_the_users_state():
     assert_gives(proto, torch.ones(3), torch.zeros(1, 3))
 
 
+@needs("torch", "2.13")
 def test_a_module_made_in_inference_mode():
     with torch.inference_mode():
         module, x = nn.Linear(2, 2), randn(2)

@@ -6,6 +6,7 @@ from torch import nn, randn
 import onnxpass
 from onnxpass.analysis.graphs import is_pinned
 from tests.exporter.support import Net, assert_agrees, attributes, calls, export, function_names, makers
+from tests.support import needs
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:The .grad attribute")
 
@@ -162,6 +163,7 @@ def test_edits_through_views_stay_right():
     assert_agrees(export(module, randn(3, 3), export_modules_as_functions={Part}), module, randn(3, 3))
 
 
+@needs("torch", "2.13")
 def test_calls_inside_a_cond():
     module = Net(lambda s, x: torch.cond(x.sum() > 0, s.a, s.b, (s.a(x) * 0 + x,)), a=Block(), b=Block())
     proto = export(module, randn(2, 4), export_modules_as_functions={Block})
@@ -181,6 +183,7 @@ def test_user_hooks_stay_outside():
     assert_agrees(proto, module, randn(2, 4))
 
 
+@needs("torch", "2.13")
 def test_a_call_that_raises_and_is_caught():
     def body(s, x):
         try:

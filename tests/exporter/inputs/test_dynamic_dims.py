@@ -8,6 +8,7 @@ from torch.export import Dim
 
 import onnxpass
 from tests.exporter.support import Net, assert_agrees, assert_gives, export, run, shapes
+from tests.support import needs
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -170,7 +171,7 @@ def test_only_the_size_one_axis_that_the_model_needs_is_fixed():
     [
         (lambda _, x: x + torch.ones(6, 3), "fixes it at 6"),
         (lambda _, x: x * int(x.shape[0]), "fixes it at 6"),
-        (lambda _, x: x if x.shape[0] < 9 else -x, "rows <= 8.*test_dynamic_dims.py"),
+        (lambda _, x: x if x.shape[0] < 9 else -x, "rows (<= 8|< 9).*test_dynamic_dims.py"),
         (lambda _, x: x if x.shape[0] != 4 else -x, "false at size 4"),
         (lambda _, x: x if x.shape[0] % 2 == 0 else -x, "Mod"),
         (lambda _, x: x if x.shape[0] > 1 else -x, "false at size 1"),
@@ -199,6 +200,7 @@ def test_no_warning_where_nothing_asked_for_is_lost(body, axis):
     assert_agrees(export(Net(body), x, dynamic_shapes=({0: axis},)), Net(body), x)
 
 
+@needs("torch", "2.13")
 def test_the_length_of_an_lstm_stays_dynamic():
     module = nn.LSTM(3, 2)
     proto = export(module, randn(4, 2, 3), dynamic_axes={"input": [0]})
@@ -234,6 +236,7 @@ def test_a_squeezed_axis_has_the_examples_rank_and_is_named(rows):
 
 
 @pytest.mark.parametrize("rows", [2, 5])
+@needs("torch", "2.13")
 def test_an_axis_that_the_example_broadcasts_is_not_tied_to_the_other(rows):
     module, x, y = Net(lambda _, x, y: (x + y).flatten()), randn(1, 3), randn(rows, 3)
     with pytest.warns(UserWarning, match="axis 'one' .* broadcasts it, which fixes it at 1"):

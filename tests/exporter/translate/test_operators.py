@@ -14,9 +14,11 @@ from torch.utils._pytree import tree_leaves
 
 import onnxpass
 from onnxpass.exporter import torch_private
-from onnxpass.exporter.translate.operators import Operators
+from onnxpass.exporter.translate.operators import Operators, pooling
 from onnxpass.exporter.translate.operators.allowed import ALLOWED, is_allowed
+from onnxpass.lazy import is_older
 from tests.exporter.support import Net, assert_gives, export, run
+from tests.support import needs
 
 pytestmark = pytest.mark.filterwarnings("error::onnxpass.exporter.errors.ExportWarning")
 
@@ -125,6 +127,12 @@ def test_an_inverse_real_fft_of_any_size():
         return torch.fft.irfft2(torch.fft.rfft2(x), x.shape[-2:]), torch.fft.irfft(x, dim=1, norm="ortho")
 
     assert_exports(round_trip, randn(2, 4, 6), others=[(randn(2, 5, 7),)])
+
+
+def test_a_complex_weight():
+    module = Net(lambda s, x: torch.view_as_real(torch.view_as_complex(x) * s.turn))
+    module.register_buffer("turn", torch.polar(torch.ones(3), randn(3)))
+    assert_exports(module, randn(3, 2))
 
 
 def test_doubles_keep_their_digits_and_their_range():
@@ -243,6 +251,8 @@ def test_repeats_of_a_dynamic_count():
 
 @pytest.mark.parametrize("opset", [18, 20])
 def test_pools(opset):
+    with_indices = not is_older("onnxruntime", "1.29")
+
     def pools(x):
         averages = [
             F.avg_pool2d(x, kernel, 2, padding, ceil_mode, counts, divisor)
@@ -254,12 +264,19 @@ def test_pools(opset):
                 (3, 1, True, False, 5),
             ]
         ]
-        maxima = F.max_pool2d(x, 2, 2, 1, ceil_mode=True), F.max_pool2d(x, 2, 2, 1, 1, True, True)
+        maxima = F.max_pool2d(x, 2, 2, 1, ceil_mode=True), F.max_pool2d(x, 2, 2, 1, 1, True, with_indices)
         return averages, maxima, F.max_pool2d(x, [2], [2])
 
     assert_exports(pools, randn(1, 2, 5, 8), opset_version=opset)
 
 
+def test_indices_that_the_installed_onnxruntime_would_get_wrong_are_refused(monkeypatch):
+    monkeypatch.setattr(pooling, "is_older", lambda *_: True)
+    with pytest.raises(onnxpass.ExportError, match="indices of this max pool"):
+        export(nn.MaxPool2d(2, 2, 1, return_indices=True, ceil_mode=True), randn(1, 2, 5, 8))
+
+
+@needs("torch", "2.13")
 def test_a_pools_divisor_at_any_size():
     others = [(randn(1, 2, 6, 7),), (randn(1, 2, 1, 1),)]
     assert_exports(nn.AvgPool2d(3, 2, 1, ceil_mode=True), randn(1, 2, 5, 8), others=others)
@@ -292,6 +309,7 @@ def test_interpolation():
     assert_exports(lambda x, y: F.interpolate(x, y.shape) + y, randn(1, 1, 4), randn(7), others=others)
 
 
+@needs("torch", "2.13")
 def test_the_usual_calls_stay_one_node():
     def usual(x):
         return F.max_pool2d(F.avg_pool2d(F.interpolate(x, scale_factor=2), 2), 3, 2, ceil_mode=True)
@@ -310,7 +328,7 @@ def test_attention_with_a_wholly_hidden_row(opset):
 
     mask = edited(randn(2, 1, 3, 5) > 0, (0, 0, 0), False)
     proto = assert_exports(attention, randn(2, 2, 3, 8), randn(2, 2, 5, 8), mask, opset_version=opset)
-    assert ("Attention" in ops_of(proto)) == (opset == 23)
+    assert ("Attention" in ops_of(proto)) == (opset == 23 and not is_older("onnxruntime", "1.28"))
 
 
 def test_attention_drops_weights_in_training():
@@ -356,6 +374,11 @@ def test_convolutions_and_padding():
 
 def test_an_lstm_with_a_projection():
     assert_exports(nn.LSTM(4, 6, proj_size=3), randn(3, 2, 4))
+
+
+def test_the_last_state_of_an_lstm():
+    body = Net(lambda s, x: s.lstm(s.linear(x))[1][0][-1], linear=nn.Linear(4, 4), lstm=nn.LSTM(4, 6, 2))
+    assert_exports(body, randn(3, 2, 4))
 
 
 def test_losses():
@@ -418,6 +441,7 @@ def test_an_invalid_model_that_a_runtime_may_take_gets_a_warning():
     export(module, x, opset_version=22)
 
 
+@needs("torch", "2.13")
 def test_an_assumption_of_a_decomposition_is_told():
     with pytest.warns(UserWarning, match="'n' was asked to be dynamic"):
         export(

@@ -6,7 +6,9 @@ import pytest
 import onnxpass
 from tests.passes.fuse.fusing import LOWEST, fused, reasons
 from tests.passes.optimizing import floats, ops, parse
-from tests.support import LLAMA_FEEDS, RAW_LLAMA, results
+from tests.support import LLAMA_FEEDS, RAW_LLAMA, needs, results
+
+pytestmark = needs("onnxruntime", "1.28")
 
 NUMBERS = {
     "zero": 0,

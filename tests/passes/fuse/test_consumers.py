@@ -5,9 +5,10 @@ import onnxruntime
 import pytest
 
 import onnxpass
+from onnxpass.passes.fuse import matching
 from tests.passes.fuse.fusing import LOWEST, feeds_for, fused, reasons
 from tests.passes.optimizing import as_bytes, assert_same, floats, ops, parse, session
-from tests.support import LLAMA, LLAMA_FEEDS, results
+from tests.support import LLAMA, LLAMA_FEEDS, needs, results
 
 SIZES = {"B": 2, "S": 3, "P": 2, "T": 5}
 
@@ -37,13 +38,25 @@ def decoder(size=16):
     )
 
 
+@needs("onnxruntime", "1.28")
 def test_onnxruntime_gets_fewer_kernels_for_decoding():
     report = fused(model := decoder(), SIZES, text="fuse,target{onnxruntime}")
     assert report.fused == {"attention": 1, "packed-projections": 1, "skip-norm": 1}
     assert ops(model)["MatMul"] == 1
 
 
+@pytest.mark.parametrize(
+    ("target", "count"), [("", 0), (",target{onnxruntime}", 0), (",target{openvino}", 1)]
+)
+def test_attention_is_left_if_the_installed_onnxruntime_would_get_it_wrong(monkeypatch, target, count):
+    monkeypatch.setattr(matching, "is_older", lambda *_: True)
+    report = onnxpass.Pipeline(f"fuse{target}")(model := decoder()).report.steps[0].report
+    assert ops(model)["Attention"] == count
+    assert count or "needs onnxruntime 1.28" in reasons(report)
+
+
 @pytest.mark.parametrize(("layer", "count"), [(0, 1), (1, 0)])
+@needs("onnxruntime", "1.28")
 def test_no_skip_norm_spans_two_layers(layer, count):
     model = decoder()
     for node in model.graph:
@@ -88,7 +101,9 @@ def causal(hides_padding):
     return parse(f"({inputs}) => ({outputs}) {{ {nodes} }}", lowest=LOWEST, **constants)
 
 
-@pytest.mark.parametrize(("hides_padding", "length"), [(True, 5), (False, 9)])
+@pytest.mark.parametrize(
+    ("hides_padding", "length"), [(True, 5), pytest.param(False, 9, marks=needs("onnxruntime", "1.28"))]
+)
 def test_genai_reads_lengths_only_from_the_mask_of_the_cache(hides_padding, length):
     model = causal(hides_padding)
     feeds = feeds_for(session(as_bytes(model)), {"B": 1, "S": 3, "P": 2, "T": length, "N": 2, "H": 7})
@@ -137,6 +152,7 @@ def test_attention_that_stays_in_float32_is_spelled_out_again_for_tensorrt():
 
 
 @pytest.mark.parametrize("text", ["fuse,convert-precision{float16}", "convert-precision{float16},fuse"])
+@needs("onnxruntime", "1.28")
 def test_a_wholly_hidden_row_is_not_zeroed_in_half_precision(text):
     model = decoder()
     feeds = feeds_for(session(as_bytes(model)), SIZES)

@@ -3,6 +3,7 @@ import pytest
 
 from tests.passes.fuse.fusing import fused, reasons
 from tests.passes.optimizing import ops, parse
+from tests.support import needs
 
 CONSTANTS = {f"i{n}".replace("-", "_"): np.int64([n]) for n in (-2, -1, 0, 1, 2, 4, 8, 12)}
 CONSTANTS |= {"flat": np.int64([0, 0, 0, -1]), "twice": np.int64([1, 1, 1, 1, 2])}
@@ -60,6 +61,7 @@ def test_a_table_that_reads_each_step_twice():
     assert fused(model(nodes)).fused == {"rotary": 1}
 
 
+@needs("onnxruntime", "1.24")
 def test_lanes_that_do_not_rotate_are_part_of_the_op():
     turning = ROTATE.replace("(x,", "(part,").replace("y =", "z =")
     nodes = f"{DOUBLED} part = Slice(x, i0, i8, i_1) rest = Slice(x, i8, i12, i_1) {HALVES} {turning}"

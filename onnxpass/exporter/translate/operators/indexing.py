@@ -233,7 +233,7 @@ def _repeat_interleave(standard: Any, repeats: ir.Value, output_size: Any = None
 def _embedding_bag(weight: Tensor, indices: Tensor, offsets: Tensor, *options: Any) -> Any:
     """One scatter into the bags, and a spare one for the padding. The other results serve only gradients."""
     _, mode, _, factors, include_last_offset, padding_index = options
-    count, offsets = offsets.shape[0] - include_last_offset, offsets.long()
+    count, offsets = offsets.shape[0] - int(include_last_offset), offsets.long()
     starts = offsets.new_zeros(indices.shape[0] + 1).scatter_add(0, offsets[:count], offsets.new_ones(count))
     bags = torch.where(indices == padding_index, count, starts.cumsum(0)[:-1] - 1)
     rows = aten.embedding(weight, indices)

@@ -35,7 +35,7 @@ def corrects(*ops: Any, when: Condition = lambda call: True) -> Callable[[_F], _
     """Register a function that computes the ops from others, without editing a tensor.
 
     The function gets all of the schema's arguments by position. `when` gets them as attributes, and also the
-    first as `x`, the `op`, and `in_training`. A function may call its own op, if that call fails `when`.
+    first as `x`, the `op`, `opset` and `in_training`. A function may call its own op, if that fails `when`.
     """
 
     def register(rewrite: _F) -> _F:
@@ -98,7 +98,7 @@ class Operators:
     """
 
     def __init__(self, opset: int, custom: Mapping[Any, Function], *, in_training: bool = False) -> None:
-        self._in_training = in_training
+        self._opset, self._in_training = opset, in_training
         standard = torch_private.standard_translations(opset)
         ours = {target: _bound(own, standard.get(target)) for target, own in _translations.items()}
         self.registry = torch_private.registry_for(opset, is_allowed, {**ours, **custom})
@@ -113,7 +113,7 @@ class Operators:
         if target not in self._corrections:
             return None
         named = _bind(target, args, kwargs)
-        call = types.SimpleNamespace(op=target, in_training=self._in_training)
+        call = types.SimpleNamespace(op=target, opset=self._opset, in_training=self._in_training)
         vars(call).update(named, x=next(iter(named.values())))
         found = next((c for c in self._corrections[target] if c.when(call)), None)
         if found is None or (rewrite := found.rewrite) is None:
