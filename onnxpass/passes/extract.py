@@ -9,6 +9,7 @@ from onnx_ir.passes.common import ShapeInferencePass
 
 from onnxpass.analysis.constants import SMALL_ELEMENTS
 from onnxpass.analysis.graphs import (
+    all_nodes,
     operands,
     sorted_nodes,
     values_of,
@@ -19,6 +20,7 @@ from onnxpass.analysis.roles import Role, Roles
 from onnxpass.analysis.selectors import find, glob_warnings, outermost
 from onnxpass.errors import InputError, did_you_mean
 from onnxpass.framework.options import read_selectors
+from onnxpass.lazy import is_older
 from onnxpass.passes.infer_shapes import InferShapes
 from onnxpass.passes.inline_functions import InlineFunctions
 from onnxpass.rewrite.cutting import as_model
@@ -121,10 +123,17 @@ def _named(graph: ir.Graph, names: Sequence[str]) -> list[ir.Value]:
 
 def _infer_types(model: ir.Model) -> None:
     InferShapes()(model)
+    if is_older("onnx_ir", "1.2") and _has_containers(model):
+        return  # Its ShapeInferencePass would declare a sequence as a tensor.
     if any(value.uses() and _is_open(value) for node in model.graph for value in node.outputs):
         # ONNX's own inference also knows Loop, Scan, sequences and rare ops. It only annotates.
         ShapeInferencePass(check_type=False, strict_mode=False, data_prop=False)(model)
         InferShapes()(model)
+
+
+def _has_containers(model: ir.Model) -> bool:
+    is_given = any(not isinstance(value.type, ir.TensorType) for value in model.graph.inputs)
+    return is_given or any(re.search("Sequence|Optional", node.op_type) for node in all_nodes(model))
 
 
 def _is_open(value: ir.Value) -> bool:
