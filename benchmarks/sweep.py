@@ -79,6 +79,8 @@ def fuse_case(model_type: str, keep: Path | None = None) -> Result:
     """Fuse the exported parts, and compare them with PyTorch again."""
     model = build(model_type, attn_implementation="eager")
     with tempfile.TemporaryDirectory() as folder:
+        model.save_pretrained(checkpoint := Path(folder, "checkpoint"))  # Marian saves no position table.
+        model = type(model).from_pretrained(checkpoint, attn_implementation="eager")
         output = Path(keep or folder, model_type)
         if not any(output.glob("*.onnx")):
             onnxpass.export_pretrained(model, output, passes="to-functions{select=auto}")
@@ -110,7 +112,14 @@ def unshared_blocks(model: Any, exported: Exported, most_bodies: int) -> str:
     if not any(len(function.calls) > 1 for functions in made for function in functions):
         return "no function is called twice"
     trees = (onnxpass.module_tree(onnxpass.load(part.files[0])) for part in exported.parts)
-    needed = {module.path for tree in trees for module in tree.walk()}  # LLaVA ignores its last vision layer.
+    called = {call for functions in made for function in functions for call in function.calls}
+    # LLaVA ignores its last vision layer, and a block that only calls functions needs none of its own.
+    needed = {
+        module.path
+        for tree in trees
+        for module in tree.walk()
+        if module.own_nodes or not called.issuperset(child.path for child in module.children)
+    }
     for paths in _repeated_blocks(model):
         bodies = [{p: f.name for f in functions for p in f.calls if p in paths} for functions in made]
         for path in sorted(needed.intersection(paths)):
