@@ -10,7 +10,7 @@ from onnxpass.analysis.graphs import root_graphs
 from onnxpass.passes import ConvertOpset, ToFunctions
 from tests.opsets import sweep
 from tests.passes.optimizing import floats, ops, parse
-from tests.support import LLAMA, LLAMA_FEEDS, RAW_LLAMA, results, serialized
+from tests.support import LLAMA, LLAMA_FEEDS, RAW_LLAMA, needs, results, serialized
 
 # Each of these was once converted to an invalid or a wrong model.
 MENDED = ("attention_4d", "attention_local_window", "castlike_FLOAT_to_FLOAT8E4M3FN", "mvn")
@@ -35,6 +35,7 @@ def test_onnxs_cases_are_converted_and_right_or_refused():
 
 
 @pytest.mark.parametrize("op_type", sweep.DRAWN_OPS)
+@needs("onnxruntime", "1.32")  # 1.23 crashes on some of the drawn nodes.
 def test_each_version_of_an_op_with_steps_reaches_both_ends(op_type):
     chance, found = random.Random(op_type), []
     for case in sweep.drawn_cases(op_type, range(2)):
@@ -44,7 +45,7 @@ def test_each_version_of_an_op_with_steps_reaches_both_ends(op_type):
 
 
 @pytest.mark.parametrize("path", [LLAMA, RAW_LLAMA])
-@pytest.mark.parametrize("opset", [11, 17, 24])
+@pytest.mark.parametrize("opset", [11, 17, pytest.param(24, marks=needs("onnxruntime", "1.24"))])
 def test_a_model_keeps_its_functions_its_modules_and_its_results(path, opset):
     model = ToFunctions("LlamaDecoderLayer")(onnxpass.load(path)).model
     paths = {module.path for module in onnxpass.module_tree(model).walk()}

@@ -12,7 +12,7 @@ from onnxpass.passes import FoldConstants, InferShapes, Optimize, SetDims
 from onnxpass.passes.fold_constants.growth import SPENT
 from onnxpass.tensors.files import SparseTensor
 from tests.passes.optimizing import as_bytes, assert_same, floats, ops, parse, rewritten, session
-from tests.support import apply_exactly
+from tests.support import apply_exactly, needs
 
 STATISTICS = {"s": floats(2), "o": floats(2), "m": floats(2), "v": floats(2) ** 2}
 
@@ -229,6 +229,7 @@ EMPTY = [{"x": floats(*shape)} for shape in [(2, 0, 2, 3), (2, 0, 0, 3), (0, 0, 
 
 
 @pytest.mark.parametrize("result", ["y = Identity(r)", "s = Shape(r) y = ConstantOfShape(s)"])
+@needs("onnxruntime", "1.32")  # 1.23 cannot run the original.
 def test_minus_one_beside_a_size_that_may_be_zero_keeps_allowzero(result):
     nodes = f"n = Shape<end=2>(x) t = Concat<axis=0>(n, rest) r = Reshape<allowzero=1>(x, t) {result}"
     model = parse(f"(float[b,s,h,3] x) => (float[?,?,?] y) {{ {nodes} }}", rest=np.int64([-1]))
@@ -236,6 +237,7 @@ def test_minus_one_beside_a_size_that_may_be_zero_keeps_allowzero(result):
 
 
 @pytest.mark.parametrize("rewrite", [FoldConstants(), Optimize()])
+@needs("onnxruntime", "1.32")  # 1.23 cannot run the original.
 def test_a_target_of_zero_and_minus_one_stays_computed(rewrite):
     nodes = "n = Shape<end=1>(x) t = Concat<axis=0>(n, rest) c = Cast<to=7>(t) y = Reshape<allowzero=1>(x, c)"
     model = parse(f"(float[0,h,3] x) => (float[?,?] y) {{ {nodes} }}", rest=np.int64([-1]))
