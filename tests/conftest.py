@@ -17,6 +17,7 @@ class Outcome(NamedTuple):
 def command(capsys, tmp_path, monkeypatch):
     """Runs `onnxpass ARGUMENTS` in an empty folder."""
     monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("COLUMNS", raising=False)
 
     def run(*arguments):
         status = main([str(argument) for argument in arguments])

@@ -39,11 +39,7 @@ def show_model(console: Console, name: str, model: ModelSummary) -> None:
     show_functions(console, model.functions)
 
     if model.modules.children or model.modules.class_name:
-        numbers = ("Nodes", "Weights", "Params", "Mult-adds")
-        modules = table("Module", "Class", *numbers, numbers=numbers)
-        for row in _module_rows([model.modules], "", "", ""):
-            modules.add_row(*row)
-        console.print(modules)
+        _show_modules(console, model.modules)
     else:
         show_line(
             console,
@@ -63,6 +59,21 @@ def show_model(console: Console, name: str, model: ModelSummary) -> None:
         show_line(console, "note", "cyan", "some multiply-adds are not counted (?): their shapes are unknown")
     for problem in model.missing_data:
         show_line(console, "warning", "yellow", problem)
+
+
+def _show_modules(console: Console, root: ModuleSummary) -> None:
+    """A narrow terminal loses columns, since a tree that wraps cannot be read."""
+    headers = ("Module", "Class", "Nodes", "Weights", "Params", "Mult-adds")
+    rows = list(_module_rows([root], "", "", ""))
+    widths = [max(len(header), *(len(row[at]) for row in rows)) + 3 for at, header in enumerate(headers)]
+    shown = list(range(len(headers)))
+    for dropped in ("Nodes", "Weights", "Mult-adds"):
+        if sum(widths[at] for at in shown) - 3 > console.width:
+            shown.remove(headers.index(dropped))
+    modules = table(*(headers[at] for at in shown), numbers=headers[2:])
+    for row in rows:
+        modules.add_row(*(row[at] for at in shown))
+    console.print(modules)
 
 
 def _module_rows(run: Sequence[ModuleSummary], parent: str, branch: str, indent: str) -> Iterator[list[Text]]:

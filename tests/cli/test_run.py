@@ -201,6 +201,12 @@ def test_inspect_folds_repeats_and_sees_through_calls(command):
     assert mlp_bytes(LLAMA) == mlp_bytes("out.onnx") == [3 * 32 * 48 * 4] * 4
 
 
+def test_inspect_keeps_the_tree_whole_in_a_narrow_terminal(command, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+    (line,) = (line for line in command("inspect", LLAMA).out.splitlines() if "post_attention" in line)
+    assert line.split()[2:5] == ["├─", "post_attention_layernorm", "LlamaRMSNorm"]
+
+
 def test_help_imports_nothing_heavy():
     code = "import sys, onnxpass.cli as cli; cli.build_parser()[0].format_help(); print(*sys.modules)"
     loaded = subprocess.run(

@@ -44,7 +44,9 @@ def step(name):
 
 
 # The raw export is three times the work, so it starts only with the passes that change it most.
-STARTS = [(LLAMA, name) for name in CATALOG] + [
+# The optimizer stands for its own steps as the first of a pair.
+STEPS = {"remove-dead-code", "remove-no-ops", "fuse-chains", "fuse-convolutions", "merge-duplicates"}
+STARTS = [(LLAMA, name) for name in CATALOG if name not in STEPS] + [
     (RAW_LLAMA, name) for name in ("to-functions", "fold-constants", "optimize")
 ]
 
