@@ -14,7 +14,7 @@ import onnxpass
 from benchmarks.common import Row
 
 ENCODERS = ("sentence-transformers/all-MiniLM-L6-v2", "google-bert/bert-base-uncased")
-LENGTHS, ROUNDS = (128, 512), 15
+LENGTHS, ROUNDS = (128, 512), 7
 INPUTS = ["input_ids", "attention_mask", "token_type_ids"]
 
 
