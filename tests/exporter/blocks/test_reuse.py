@@ -43,7 +43,7 @@ def exported(module, **options):
 
 def window(s, y, x):
     """The windows are longer than the example, so runs at small sizes would take the blocks to be equal."""
-    return y * torch.sym_min(y.shape[0], 50 + s.index // 2)
+    return y * torch.sym_min(y.shape[0], 50 + s.index // 2) / 50
 
 
 def keeps_an_activation(s, y, x):

@@ -1,0 +1,13 @@
+"""Weights and examples are random, so each file and each test starts from one seed."""
+
+import pytest
+import torch
+
+
+def pytest_collectstart():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
