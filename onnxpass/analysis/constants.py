@@ -1,5 +1,6 @@
 """Which values are constant, and what they hold."""
 
+import math
 from collections.abc import Hashable
 from typing import Any
 
@@ -49,10 +50,10 @@ def attribute_tensor(name: str, value: Any) -> ir.TensorProtocol | None:
 
 def tensor_key(tensor: ir.TensorProtocol) -> Hashable:
     """Equal only for equal tensors: a small one's type and bytes, or a large one's identity."""
-    if tensor.size > SMALL_ELEMENTS:
+    dtype, dims = tensor.dtype, tensor.shape.numpy()
+    if math.prod(dims) > SMALL_ELEMENTS:
         return id(tensor)
-    is_text = tensor.dtype == ir.DataType.STRING
-    return tensor.dtype, tensor.shape.dims, tuple(tensor.numpy().flat) if is_text else tensor.tobytes()
+    return dtype, dims, tuple(tensor.numpy().flat) if dtype == ir.DataType.STRING else tensor.tobytes()
 
 
 def exact_cast(tensor: ir.TensorProtocol, to: int) -> ir.TensorProtocol | None:

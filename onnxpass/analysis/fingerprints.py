@@ -36,6 +36,8 @@ def op_key(node: ir.Node) -> Hashable:
 
 def node_key(node: ir.Node) -> Hashable:
     """Everything about a node but its operands."""
+    if not node.attributes.data:
+        return op_key(node), ()
     captured = captures(node) if subgraphs(node) else ()
     attributes = sorted(node.attributes.data.items())
     return op_key(node), tuple([(name, attribute_key(attribute, captured)) for name, attribute in attributes])

@@ -44,7 +44,7 @@ def nested_graphs(graph: ir.Graph) -> Iterator[ir.Graph]:
     pending = [graph]
     for current in pending:
         yield current
-        pending.extend(inner for node in current for inner in subgraphs(node))
+        pending.extend(inner for node in current if node.attributes.data for inner in subgraphs(node))
 
 
 def nested_nodes(graph: ir.Graph) -> Iterator[ir.Node]:
@@ -169,7 +169,8 @@ def check_limits(model: ir.Model) -> None:
                 body_size, body_depth = measured.get(node.op_identifier(), (0, -1))
                 size += 1 + body_size
                 deepest = max(deepest, depth + 1 + body_depth)
-                pending.extend((inner, depth + 1) for inner in subgraphs(node))
+                if inside := subgraphs(node):
+                    pending.extend((inner, depth + 1) for inner in inside)
         if deepest > MAX_NESTING:
             raise InputError(f"subgraphs and functions nest more than {MAX_NESTING} deep; flatten the model")
         if size > MAX_INLINED_NODES:

@@ -24,6 +24,7 @@ import onnx_ir as ir
 _ABSENT = -1
 _MOST_ELEMENTS_READ = 1024
 _PLAIN = {1: "<f4", 6: "<i4", 7: "<i8", 10: "<f2", 11: "<f8"}  # By ONNX's numbers for the types.
+_GRAPH_TYPES = (ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS)
 _CONSTANT_TYPES = {
     "value_int": "int64",
     "value_ints": "int64",
@@ -69,6 +70,8 @@ class Numbering:
         self._terms: list[_Term] = []
         self._numbers: dict[_Term, int] = {}
         self._large: dict[int, ir.TensorProtocol] = {}  # Kept alive, so that no id is used twice.
+        self._shorthands: dict[tuple[str, int], int | None] = {}
+        self._settings: dict[int, int] = {}  # By an attribute's id, in one model: each call runs its body.
         self._functions: Mapping[ir.OperatorIdentifier, ir.Function] = {}
         self._meaning = Meaning([])
         self._false = self._tensor(ir.Tensor(np.array(False)))
@@ -78,7 +81,7 @@ class Numbering:
         interface: list[Hashable] = [
             (v.name, str(v.type), str(v.shape)) for v in (*graph.inputs, *graph.outputs)
         ]
-        self._functions, self._meaning = model.functions, Meaning(interface)
+        self._functions, self._meaning, self._settings = model.functions, Meaning(interface), {}
         frame = _Frame(graph.opset_imports, {}, {})
         for value in graph.inputs:
             default = () if value.const_value is None else (self._tensor(value.const_value),)
@@ -178,13 +181,15 @@ class Numbering:
     def _attributes(self, given: Mapping[str, ir.Attr], frame: _Frame, depth: int) -> dict[str, int]:
         numbers = {}
         for name, attribute in given.items():
-            if attribute.ref_attr_name is None:
+            if id(attribute) in self._settings:
+                numbers[name] = self._settings[id(attribute)]
+            elif attribute.ref_attr_name is None:
                 value = attribute.value
-                if isinstance(value, list | tuple):
-                    items = tuple(self._item(item, frame, depth) for item in value)
-                    numbers[name] = self._number(("list", attribute.type), items)
-                else:
-                    numbers[name] = self._item(value, frame, depth)
+                is_list = isinstance(value, list | tuple)
+                items = tuple(self._item(item, frame, depth) for item in (value if is_list else (value,)))
+                numbers[name] = self._number(("list", attribute.type), items) if is_list else items[0]
+                if attribute.type not in _GRAPH_TYPES:  # A subgraph's number depends on what it captures.
+                    self._settings[id(attribute)] = numbers[name]
             elif attribute.ref_attr_name in frame.attributes:
                 numbers[name] = frame.attributes[attribute.ref_attr_name]
         return numbers
@@ -208,6 +213,11 @@ class Numbering:
         ((name, number),) = attributes.items()
         if name not in _CONSTANT_TYPES:
             return number if name == "value" else None
+        if (name, number) not in self._shorthands:
+            self._shorthands[name, number] = self._shorthand(name, number)
+        return self._shorthands[name, number]
+
+    def _shorthand(self, name: str, number: int) -> int | None:
         is_list = name.endswith("s")
         labels = [self._terms[n].label for n in (self._terms[number].operands if is_list else (number,))]
         items = [struct.unpack("d", item)[0] if kind == "float" else item for kind, item in labels]  # type: ignore[misc,has-type]

@@ -149,18 +149,17 @@ class Purity:
             self._functions[function.identifier()] = all(map(self.is_pure, function))
 
     def is_pure(self, node: ir.Node) -> bool:
-        pure = self._functions.get(node.op_identifier())
-        if pure is None and node.domain:
+        identifier = domain, op_type, _ = node.op_identifier()
+        pure = self._functions.get(identifier)
+        if pure is None and domain:
             declared = declaration_of(node, self._imports)
-            pure = declared.pure if declared else is_standard_op(node.domain, node.op_type)
+            pure = declared.pure if declared else is_standard_op(domain, op_type)
         elif pure is None:
-            is_op = (
-                is_standard_op("", node.op_type)
-                if self._opset is None
-                else is_known(node.op_type, self._opset)
-            )
+            is_op = is_standard_op("", op_type) if self._opset is None else is_known(op_type, self._opset)
             pure = is_op and not is_random(node)
-        return pure and all(self.is_pure(inner) for graph in subgraphs(node) for inner in graph)
+        if pure and (graphs := subgraphs(node)):
+            return all(self.is_pure(inner) for graph in graphs for inner in graph)
+        return pure
 
     def is_droppable(self, node: ir.Node) -> bool:
         """Whether a pass that only moves nodes may drop this one if it is dead. It keeps every call."""

@@ -20,6 +20,9 @@ class Copier:
         """Give the copy its name and metadata."""
         raise NotImplementedError
 
+    def declaration_for(self, value: ir.Value) -> tuple[ir.TypeProtocol | None, ir.Shape | None]:
+        return value.type, value.shape
+
     def copy_attribute(self, attribute: ir.Attr) -> ir.Attr | None:
         graphs = [self._copy_graph(graph) for graph in graphs_in(attribute)]
         if not graphs:
@@ -45,10 +48,11 @@ class Copier:
         return copy
 
     def _copy_value(self, value: ir.Value) -> ir.Value:
+        kind, shape = self.declaration_for(value)
         self.copies[value] = copy = ir.Value(
             name=self.name_for(value) if value.name else "",
-            type=value.type,
-            shape=None if value.shape is None else value.shape.copy(),
+            type=kind,
+            shape=None if shape is None else shape.copy(),
             const_value=value.const_value if value.is_initializer() else None,
         )
         return copy

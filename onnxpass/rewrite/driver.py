@@ -74,8 +74,9 @@ class RuleStep(Step):
     rules: Mapping[str, tuple[Rule, ...]]
 
     def rewrite(self, rewriter: Rewriter, node: ir.Node) -> bool:
-        rules = self.rules.get(f"{node.domain}.{node.op_type}" if node.domain else node.op_type, ())
-        if not rules or not (node.domain or rewriter.understands(node)):
+        domain = node.domain
+        rules = self.rules.get(f"{domain}.{node.op_type}" if domain else node.op_type)
+        if not rules or not (domain or rewriter.understands(node)):
             return False
         for rule in rules:  # noqa: SIM110 (A generator costs more than most rules do.)
             if attempt(rewriter, rule, rewriter, node):
@@ -90,6 +91,8 @@ def attempt(rewriter: Rewriter, work: Callable[..., object], *arguments: object)
         is_applied = bool(work(*arguments))
     except UnknownError:
         is_applied = False
+    if len(rewriter.added) == start:
+        return is_applied
     for node in reversed(rewriter.added[start:]):
         if node not in rewriter.pruner.removed and not any(map(is_needed, node.outputs)):
             rewriter.pruner.remove(node)

@@ -10,7 +10,7 @@ from onnxpass.analysis.graphs import all_nodes, graphs_in, nested_graphs, root_g
 from onnxpass.analysis.scopes import CLASSES, PATHS, Scope, absolute_scope, scope_of, set_scope
 from onnxpass.errors import InputError, did_you_mean
 from onnxpass.rewrite.copying import Copier
-from onnxpass.rewrite.declarations import sure_declarations
+from onnxpass.rewrite.declarations import Declaration, sure_declarations
 from onnxpass.rewrite.defaults import Defaults
 from onnxpass.rewrite.editing import detach, replace_values, successor_of
 from onnxpass.rewrite.names import Names, without_number
@@ -97,9 +97,6 @@ class _Expansion(Copier):
 
     def nodes(self, replacements: dict[ir.Value, ir.Value]) -> Iterator[ir.Node]:
         made = [self.copy_node(node) for node in self._function]
-        for old, new in self.copies.items():
-            if new is not None and (declared := self._inliner.declarations.get(old)):
-                new.type, new.shape = declared.type, None if declared.shape is None else declared.shape.copy()
         yield from made
         free = {value for node in made for value in node.outputs}
         for formal, actual in zip(self._function.outputs, self._call.outputs, strict=False):
@@ -123,6 +120,9 @@ class _Expansion(Copier):
 
     def name_for(self, value: ir.Value) -> str:
         return self._inliner.value_names.fresh(f"{self._prefix}.{value.name}")
+
+    def declaration_for(self, value: ir.Value) -> Declaration:
+        return self._inliner.declarations.get(value) or Declaration(value.type, value.shape)
 
     def annotate(self, copy: ir.Node, node: ir.Node) -> None:
         local, metadata = self._inliner.origin_of(node)

@@ -2,7 +2,7 @@
 
 import onnx_ir as ir
 
-from onnxpass.analysis.graphs import all_graphs, root_graphs, sorted_nodes, subgraphs, values_of
+from onnxpass.analysis.graphs import all_graphs, operands, root_graphs, sorted_nodes, subgraphs, values_of
 from onnxpass.rewrite.names import Names
 
 _FIRST_IR_WITH_CONSTANT_INITIALIZERS = 4
@@ -10,11 +10,14 @@ _FIRST_IR_WITH_CONSTANT_INITIALIZERS = 4
 
 def prepare(model: ir.Model) -> tuple[str, ...]:
     """Returns a note for each kind of change."""
-    notes = []
-    if _sort(model):
+    notes, graphs, roots = [], list(all_graphs(model)), root_graphs(model)
+    has_subgraphs = len(graphs) > len(roots)
+    if unsorted := [graph for graph in graphs if not _is_sorted(graph, has_subgraphs)]:
+        for graph in unsorted:
+            graph.extend(sorted_nodes(graph))
         notes.append("sorted nodes that came before their operands")
     # Such a value would capture a reader that a rewrite points at the outer one.
-    if hiding := [value for root in root_graphs(model) for value in _hiding_values(root, [])]:
+    if has_subgraphs and (hiding := [value for root in roots for value in _hiding_values(root, [])]):
         names = Names.of_values(model)
         for value in hiding:
             value.name = names.fresh(value.name or "")
@@ -29,13 +32,13 @@ def prepare(model: ir.Model) -> tuple[str, ...]:
     return tuple(notes)
 
 
-def _sort(model: ir.Model) -> bool:
-    was_sorted = True
-    for graph in list(all_graphs(model)):
-        if (order := sorted_nodes(graph)) != list(graph):
-            graph.extend(order)
-            was_sorted = False
-    return not was_sorted
+def _is_sorted(graph: ir.Graph, has_subgraphs: bool) -> bool:
+    made_later: set[ir.Value | None] = set()
+    for node in reversed(graph):
+        made_later.update(node.outputs)
+        if not made_later.isdisjoint(operands(node) if has_subgraphs else node.inputs):
+            return False
+    return True
 
 
 def _hiding_values(graph: ir.Graph, outer: list[set[str]]) -> list[ir.Value]:

@@ -75,15 +75,20 @@ def as_ints(dims: Iterable[Dim] | None) -> tuple[int, ...] | None:
     """The sizes as numbers, if they all are."""
     if dims is None:
         return None
-    given = tuple(dims)
-    numbers = tuple(dim for dim in given if isinstance(dim, int))
-    return numbers if len(numbers) == len(given) else None
+    numbers = []
+    for dim in dims:
+        if not isinstance(dim, int):
+            return None
+        numbers.append(dim)
+    return tuple(numbers)
 
 
 def exact_quotient(dividend: Dim, divisor: Dim) -> "Dim | None":
     """`dividend / divisor` if the divisor is one product that divides every term."""
     if divisor == 0 or len(_terms(divisor)) != 1:
         return None
+    if isinstance(dividend, int) and isinstance(divisor, int):
+        return None if dividend % divisor else dividend // divisor
     ((symbols, number),) = _terms(divisor)
     needed, terms = Counter(symbols), []
     for monomial, factor in _terms(dividend):

@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from onnxpass.analysis.constants import constant_value
 from onnxpass.analysis.graphs import callees_first, describe, subgraphs
-from onnxpass.analysis.ops import Declaration, declaration_of
+from onnxpass.analysis.ops import declaration_of
 from onnxpass.analysis.shapes import arithmetic, indexing, layers, layout, windows
 from onnxpass.analysis.shapes.axes import axis_names, names_tie_axes
 from onnxpass.analysis.shapes.dims import Dim, Dims, Symbols, as_ints, at_least, symbols_in
@@ -112,23 +112,22 @@ class Inference:
 
     def visit(self, node: ir.Node, opset: int) -> None:
         """Find the facts of the node's outputs. Its subgraphs must have been visited."""
-        function = self._functions.get(node.op_identifier())
-        self._understood[node] = function is None and is_understood(node, self.opset_of(node, opset))
+        identifier = _, op_type, _ = node.op_identifier()
+        function = self._functions.get(identifier)
+        is_known = self._understood[node] = function is None and is_understood(
+            node, self.opset_of(node, opset)
+        )
         if function is not None:
             found = self._call(function, node)
-        elif (declared := declaration_of(node, self._imports)) and (
-            found := self._as_declared(node, declared)
-        ):
-            pass
-        elif not self._understood[node]:
-            found = [self._declared_rank(value) for value in node.outputs]
-        elif node.op_type == "Constant":
+        elif not is_known:
+            found = self._as_declared(node) or [self._declared_rank(value) for value in node.outputs]
+        elif op_type == "Constant":
             tensor = constant_value(node.outputs[0])
             given = map(self._attribute, node.attributes.values())
             found = list(given) if tensor is None else [Fact.of_tensor(tensor)]
-        elif node.op_type == "SequenceAt":
+        elif op_type == "SequenceAt":
             found = self._part_of_split(node, opset)
-        elif node.op_type == "If":
+        elif op_type == "If":
             branches = ([self.fact(value) for value in graph.outputs] for graph in subgraphs(node))
             found = [self.join(facts, {}) for facts in zip(*branches, strict=False)]
         else:
@@ -148,9 +147,11 @@ class Inference:
         except UnknownError:
             return []
 
-    def _as_declared(self, node: ir.Node, declared: Declaration) -> list[Fact]:
+    def _as_declared(self, node: ir.Node) -> list[Fact]:
+        if (declared := declaration_of(node, self._imports)) is None or declared.shape is None:
+            return []
         operands = [None if value is None else self.fact(value) for value in node.inputs]
-        if declared.shape is None or any(fact and None in (fact.dtype, fact.shape) for fact in operands):
+        if any(fact and None in (fact.dtype, fact.shape) for fact in operands):
             return []
         found = declared.shape(operands, {name: a.value for name, a in node.attributes.items()})
         return [

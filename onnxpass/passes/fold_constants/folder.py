@@ -66,17 +66,17 @@ class Folder(Step):
         if _is_target_that_must_be_computed(rewriter, node, results):
             self._reasons[node] = "a constant target may not have both 0 and -1"
             return False
-        can_store = all(rewriter.can_store(node, result.dtype) for result in results)
-        if can_store and self._fold_sizes(rewriter, node, results):
+        if self._fold_sizes(rewriter, node, results):
             return True
         operands = [value for value in node.inputs if value is not None]
         if node.op_type == "CastLike" and rewriter.understands(node) and rewriter.fact(operands[1]).dtype:
             del operands[1]
-        if not all(value.is_initializer() or rewriter.fact(value).tensor is not None for value in operands):
-            return False
+        for value in operands:
+            if rewriter.fact(value).tensor is None and not value.is_initializer():
+                return False
         try:
             _check_allowed(rewriter, node, operands)
-            if not can_store:
+            if not all(rewriter.can_store(node, result.dtype) for result in results):
                 raise SkippedError(f"a Constant of opset {rewriter.opset} holds only floats")
             return self._fold(rewriter, node, results)
         except SkippedError as reason:
@@ -86,7 +86,11 @@ class Folder(Step):
     def _fold_sizes(self, rewriter: Rewriter, node: ir.Node, results: Sequence[Fact]) -> bool:
         """Inference has already computed short integer results, also from a partly dynamic shape."""
         items = as_ints(results[0].items) if len(results) == 1 else None
-        if items is None or not rewriter.purity.is_pure(node):
+        if (
+            items is None
+            or not rewriter.can_store(node, results[0].dtype)
+            or not rewriter.purity.is_pure(node)
+        ):
             return False
         (dtype, shape, *_), name = results[0], f"{node.outputs[0].name}_folded"
         array = np.array(items, known(dtype).numpy()).reshape(known(as_ints(shape)))
