@@ -1,8 +1,10 @@
-"""What the benchmarks share: a row of the results table, and a stopwatch."""
+"""What the benchmarks share: a row of the results table, a stopwatch, and a text."""
 
 import gc
+import subprocess
 import time
 from collections.abc import Callable, Iterable
+from pathlib import Path
 from typing import Any, NamedTuple
 
 
@@ -31,6 +33,12 @@ def best_seconds(
         work(prepared)
         times.append(clock() - start)
     return min(times)
+
+
+def sample_text() -> str:
+    """English prose that no model was trained on, and that stays as it is when the docs change."""
+    command = ["git", "show", "6c0d681:docs/functions.md"]
+    return subprocess.check_output(command, cwd=Path(__file__).parent, encoding="utf-8")
 
 
 def table(rows: Iterable[Row]) -> str:

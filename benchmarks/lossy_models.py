@@ -12,7 +12,7 @@ import onnxruntime
 import transformers
 
 import onnxpass
-from benchmarks.common import Row
+from benchmarks.common import Row, sample_text
 from benchmarks.large_model import ONNXPASS
 from onnxpass.pipeline.hooks import Calibrator
 from onnxpass.pipeline.runner import run
@@ -21,7 +21,7 @@ from onnxpass.verifier.runtime import Runtime
 from onnxpass.verifier.settings import Settings
 from onnxpass.verifier.subject import Subject
 
-TEXT = (Path(__file__).parent.parent / "docs" / "functions.md").read_text("utf-8")
+TEXT = sample_text()
 PROMPTS = (
     "Translate to German: The weather is cold today, so we will stay at home and read.",
     "Answer the question. Why do leaves change their colour in autumn?",

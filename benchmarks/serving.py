@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -12,14 +13,13 @@ from pathlib import Path
 import numpy as np
 import onnxruntime_genai as genai
 
-from benchmarks.common import Row
+from benchmarks.common import Row, sample_text
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 OURS = "-m onnxpass export {model} -o {out} --to-functions auto --fuse --quantize int4 --target genai"
 BUILDER = "-m onnxruntime_genai.models.builder -m {model} -o {out} -p int4 -e cpu -c {cache}"
 BUILDER += " --extra_options hf_token=false"
-PROMPTS, NEW_TOKENS, ROUNDS = (128, 1024), 32, 5
-TEXT = Path(__file__).parent.parent / "docs" / "functions.md"
+PROMPTS, NEW_TOKENS, ROUNDS, EXPORTS = (128, 1024), 32, 5, 3
 
 
 def rows() -> list[Row]:
@@ -28,20 +28,26 @@ def rows() -> list[Row]:
     snapshot_download(MODEL, allow_patterns=["*.json", "model.safetensors"])
     with tempfile.TemporaryDirectory() as scratch:
         folders = {tool: Path(scratch, tool) for tool in ("onnxpass", "builder")}
-        found = []
-        for (tool, folder), command in zip(folders.items(), (OURS, BUILDER), strict=True):
-            words = [w.format(model=MODEL, out=folder, cache=constants.HF_HUB_CACHE) for w in command.split()]
-            process = subprocess.Popen(
-                [sys.executable, *words], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
-            )
-            _, status, usage = os.wait4(process.pid, 0)
-            assert not status, f"{tool} failed"
-            size = sum(file.stat().st_size for file in folder.glob("model.onnx*"))
-            seconds = usage.ru_utime + usage.ru_stime
-            found.append(
-                Row("Export, CPU time", tool, seconds, usage.ru_maxrss / 1024, f"{size / 1e6:.1f} MB")
-            )
-        return found + race(folders)
+        runs = [
+            export(tool, command, folders[tool], constants.HF_HUB_CACHE)
+            for _ in range(EXPORTS)
+            for tool, command in (("onnxpass", OURS), ("builder", BUILDER))
+        ]
+        best = [
+            min((run for run in runs if run.tool == tool), key=lambda run: run.seconds) for tool in folders
+        ]
+        return best + race(folders)
+
+
+def export(tool: str, command: str, folder: Path, cache: str) -> Row:
+    shutil.rmtree(folder, ignore_errors=True)
+    words = [word.format(model=MODEL, out=folder, cache=cache) for word in command.split()]
+    process = subprocess.Popen([sys.executable, *words], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    _, status, usage = os.wait4(process.pid, 0)
+    assert not status, f"{tool} failed"
+    size = sum(file.stat().st_size for file in folder.glob("model.onnx*"))
+    seconds = usage.ru_utime + usage.ru_stime
+    return Row("Export, CPU time", tool, seconds, usage.ru_maxrss / 1024, f"{size / 1e6:.1f} MB")
 
 
 def load(folder: Path) -> genai.Model:
@@ -63,9 +69,7 @@ def race(folders: Mapping[str, Path], rounds: int = ROUNDS) -> list[Row]:
     import transformers
 
     models = {tool: load(folder) for tool, folder in folders.items()}
-    tokens = transformers.AutoTokenizer.from_pretrained(MODEL)(TEXT.read_text("utf-8")).input_ids[
-        : max(PROMPTS)
-    ]
+    tokens = transformers.AutoTokenizer.from_pretrained(MODEL)(sample_text()).input_ids[: max(PROMPTS)]
     found, logits, order = [], {}, np.random.default_rng(0)
     for length in PROMPTS:
         prefills, steps = ({tool: [] for tool in models} for _ in range(2))
