@@ -45,6 +45,11 @@ def read_list(value: str | Iterable[Any]) -> list[Any]:
     return list(value)
 
 
+def spelled_out(word: str) -> str:
+    """The full name of a type or a consumer, from the short one that other tools take."""
+    return _SHORT_NAMES.get(word.lower(), word.lower())
+
+
 def read_selectors(value: object) -> tuple[str, ...]:
     """Selectors as text. A class stands for its qualified name, and a dict's values name the functions."""
     if isinstance(value, type):
@@ -117,7 +122,7 @@ def reader_for(hint: Any) -> Reader:
         choices = {str(choice).lower(): choice for choice in arguments}
         return Reader(
             " or ".join(filter(None, (", ".join([*choices][:-1]), [*choices][-1]))),
-            lambda value: choices[str(value).lower()],
+            lambda value: choices[word if (word := str(value).lower()) in choices else spelled_out(word)],
         )
     if origin in (typing.Union, types.UnionType) and len(arguments) == 2 and type(None) in arguments:
         inner = reader_for(arguments[arguments[0] is type(None)])
@@ -150,6 +155,13 @@ def _read_text(value: object) -> str:
     return str(value)
 
 
+_SHORT_NAMES = {
+    "fp32": "float32",
+    "fp16": "float16",
+    "bf16": "bfloat16",
+    "ort": "onnxruntime",
+    "trt": "tensorrt",
+}
 _TRUTH = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
 _SCALARS: dict[object, Reader] = {
     bool: Reader("true or false", lambda value: _TRUTH[str(value).lower()]),

@@ -101,7 +101,7 @@ def _find(
     try:
         modules = selected_modules(model, [word])
     except InputError as error:
-        raise InputError(f"no tensor is called {word!r}{did_you_mean(word, tensors)}; and {error}") from None
+        raise InputError(f"no tensor is called {word!r}, and {error}{did_you_mean(word, tensors)}") from None
     for module in modules:
         found = [
             (value, run)

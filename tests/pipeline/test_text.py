@@ -120,3 +120,8 @@ def test_fuzzed_words_raise_nothing_else(parse):
 )
 def test_sizes(text, size):
     assert parse_size(text) == size
+
+
+def test_types_and_consumers_take_their_usual_short_names():
+    full = "convert-precision{type=bfloat16},target{consumer=tensorrt}"
+    assert str(Pipeline("convert-precision{BF16},target{trt}")) == full

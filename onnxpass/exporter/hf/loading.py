@@ -19,12 +19,12 @@ from onnxpass.exporter.hf.checkpoints import Location, folder_of_model
 from onnxpass.exporter.hf.sentence_modules import is_sentence_model
 from onnxpass.exporter.hf.tokenizer_files import read_settings
 from onnxpass.exporter.weights.stored import Stored
+from onnxpass.framework.options import spelled_out
 
 DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
 ON_DISK, IN_MEMORY = "on disk", "in memory"
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 _NEEDS_TRUST = "{} needs its own Python code to run; read that code, then pass --trust-remote-code"
-_DTYPE_ALIASES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -100,10 +100,10 @@ def load(
 
 
 def _dtype(dtype: Any) -> Any:
-    name = str(dtype).removeprefix("torch.")
-    if dtype is not None and _DTYPE_ALIASES.get(name, name) not in DTYPES:
+    name = spelled_out(str(dtype).removeprefix("torch."))
+    if dtype is not None and name not in DTYPES:
         raise InputError(f"--dtype is one of {', '.join(DTYPES)}, not {name!r}")
-    return DTYPES.get(_DTYPE_ALIASES.get(name, name))
+    return DTYPES.get(name)
 
 
 def _own_dtype(config: Any) -> Any:
