@@ -25,6 +25,7 @@ DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.
 ON_DISK, IN_MEMORY = "on disk", "in memory"
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 _NEEDS_TRUST = "{} needs its own Python code to run; read that code, then pass --trust-remote-code"
+_OWN_CODE_UNUSED = "{} has its own Python code, but transformers' {} ran; --trust-remote-code runs its own"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,6 +77,9 @@ def load(
             config, wanted, loader = _read_config(location, wanted, trust_remote_code)
             dtype = dtype or (_own_dtype(config) if keeps_dtype else torch.float32)
             source = _from_files(loader, config, location, wanted, dtype, trust_remote_code)
+        if not trust_remote_code and loader.__name__ in getattr(config, "auto_map", ()):
+            note = _OWN_CODE_UNUSED.format(location.name, type(source.model).__name__)
+            source = dataclasses.replace(source, notes=(*source.notes, note))
         return dataclasses.replace(source, processor=processor)
     if not isinstance(model, transformers.PreTrainedModel):
         raise InputError(

@@ -36,7 +36,7 @@ def build(loader: Any, config: Any, location: Location, **options: Any) -> tuple
         raise NeedsLoading("the checkpoint has an adapter")
     weights = {name: Stored(tensor) for name, tensor in read_safetensors(_files(location)).items()}
     try:
-        loader, config = _model_class(loader, config, trusts=options["trust_remote_code"])
+        loader, config = _model_class(loader, config, location, trusts=options["trust_remote_code"])
         model, report = loader.from_pretrained(
             None, config=config, state_dict=weights, ignore_mismatched_sizes=True, **options
         )
@@ -54,17 +54,21 @@ def build(loader: Any, config: Any, location: Location, **options: Any) -> tuple
     return model, report
 
 
-def _model_class(loader: Any, config: Any, *, trusts: bool) -> tuple[Any, Any]:
+def _model_class(loader: Any, config: Any, location: Location, *, trusts: bool) -> tuple[Any, Any]:
     """An auto class loads only by name. It may also choose the text part of the config."""
     if not hasattr(loader, "_model_mapping"):
         return loader, config
     kind = loader._model_mapping.get(type(config), None)
-    is_remote = trusts and loader.__name__ in getattr(config, "auto_map", ())
-    if not is_remote and getattr(kind, "config_class", None) is type(config):
+    # A class that has been registered goes before the checkpoint's own code.
+    is_registered = kind is not None and not getattr(kind, "__module__", "").startswith("transformers.")
+    remote = trusts and not is_registered and getattr(config, "auto_map", {}).get(loader.__name__)
+    if not remote and getattr(kind, "config_class", None) is type(config):
         return kind, config
+    # A config forgets its revision. Code in another repository, as in "org/name--file.Class", has its own.
+    code = {"code_revision": location.revision} if remote and "--" not in remote else {}
     with torch.device("meta"):
         model = loader.from_config(
-            copy.deepcopy(config), trust_remote_code=trusts, attn_implementation="eager"
+            copy.deepcopy(config), trust_remote_code=trusts, attn_implementation="eager", **code
         )
     return type(model), config if type(model.config) is type(config) else config.get_text_config()
 

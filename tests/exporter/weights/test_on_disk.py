@@ -1,12 +1,14 @@
 import json
+import sys
 
+import huggingface_hub
 import numpy as np
 import onnx
 import onnx_ir as ir
 import pytest
 import torch
 import transformers
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from torch import nn, randn
 
 import onnxpass
@@ -162,3 +164,30 @@ def test_a_file_that_is_cut_short_is_refused(length, tmp_path):
     file.write_bytes(file.read_bytes()[:length])
     with pytest.raises(InputError, match="is not a whole safetensors file"):
         read_safetensors([file])
+
+
+OWN_CODE = """
+import transformers
+
+class Mine(transformers.LlamaForCausalLM):
+    revision = {!r}
+"""
+
+
+def test_a_models_own_code_comes_from_the_revision_of_its_weights(tmp_path, monkeypatch):
+    repository, model = tmp_path / "hub" / "models--org--name", build("llama")
+    model.config.auto_map = {"AutoModelForCausalLM": "mine.Mine"}
+    (repository / "refs").mkdir(parents=True)
+    for revision, commit in {"main": "a" * 40, "old": "b" * 40}.items():
+        (repository / "refs" / revision).write_text(commit)
+        model.save_pretrained(repository / "snapshots" / commit)
+        (repository / "snapshots" / commit / "mine.py").write_text(OWN_CODE.format(revision))
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(repository.parent))
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", lambda *_, **__: None)
+    monkeypatch.setattr(transformers.dynamic_module_utils, "HF_MODULES_CACHE", str(tmp_path / "modules"))
+    monkeypatch.setattr(sys, "path", [*sys.path])
+
+    source = load("org/name", revision="old", trust_remote_code=True)
+    assert (source.model.revision, source.weights, source.notes) == ("old", "on disk", ())
+    assert "but transformers' LlamaForCausalLM ran" in load("org/name").notes[0]
