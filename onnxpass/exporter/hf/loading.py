@@ -24,6 +24,7 @@ from onnxpass.framework.options import spelled_out
 DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
 ON_DISK, IN_MEMORY = "on disk", "in memory"
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
+_INDEX = re.compile(r"\b\d+\b")
 _NEEDS_TRUST = "{} needs its own Python code to run; read that code, then pass --trust-remote-code"
 _OWN_CODE_UNUSED = "{} has its own Python code, but transformers' {} ran; --trust-remote-code runs its own"
 
@@ -192,17 +193,40 @@ def _from_files(
             model, report = loader.from_pretrained(
                 location.name, config=config, **location.options, **options
             )
-    if missing := sorted(report["missing_keys"]):
-        warn(
-            f"{location.name} lacks {len(missing)} weights for {task.name}, such as {missing[0]}, "
-            "so they are random"
-        )
+    missing = set(report["missing_keys"])
+    _check_names(model, location.name, task, missing, sorted(report["unexpected_keys"]))
     computed = [n for n, w in model.named_parameters() if not isinstance(w, Stored) and n not in missing]
     if weights == ON_DISK and computed:
         notes.append(
             f"{len(computed)} weights are in memory, since loading computes them, such as {computed[0]}"
         )
     return Source(model, task, location.folder(model.config), weights=weights, notes=tuple(notes))
+
+
+def _check_names(model: Any, name: str, task: tasks.Task, missing: set[str], unused: list[str]) -> None:
+    """transformers only logs these, and a verification cannot see them, since both sides share them."""
+    own = [key for key, _ in model.named_parameters()]
+    if own and missing.issuperset(own):
+        found = f", and has {unused[0]}" if unused else ""
+        raise InputError(
+            f"{name} lacks every weight of a {type(model).__name__}, such as {own[0]}{found}; "
+            "save the weights under the model's names"
+        )
+    if missing:
+        warn(
+            f"{name} lacks {len(missing)} weights for {task.name}, such as {min(missing)}, so they are random"
+        )
+
+    def layer_of(key: str) -> str:
+        return _INDEX.sub("*", key.removeprefix(f"{model.base_model_prefix}.").rpartition(".")[0])
+
+    # Another task's head is left out on purpose. A tensor in a kind of layer that the model has is not.
+    layers = {layer_of(key) for key in own} - {""}
+    if dropped := [key for key in unused if layer_of(key) in layers]:
+        warn(
+            f"{name} has {len(dropped)} weights that its config leaves out, such as {dropped[0]}; "
+            "check that they were saved with this config"
+        )
 
 
 @contextlib.contextmanager
@@ -212,5 +236,10 @@ def _as_input_error(name: str) -> Iterator[None]:
     except OnnxPassError:
         raise
     except Exception as error:  # The hub's, the file formats' and transformers' errors share no base.
+        if "`CONVERSION`" in str(error):  # It points at a report in the log, which the command hides.
+            raise InputError(
+                f"cannot load {name}: weights that loading joins, such as a mixture's experts, are missing "
+                "or differ in shape; --verbose names them"
+            ) from error
         place = "" if Path(name).is_dir() else ", which is no folder, from the hub"
         raise InputError(f"cannot load {name}{place}: {one_line(error, 300)}") from error

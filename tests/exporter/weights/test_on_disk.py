@@ -191,3 +191,41 @@ def test_a_models_own_code_comes_from_the_revision_of_its_weights(tmp_path, monk
     source = load("org/name", revision="old", trust_remote_code=True)
     assert (source.model.revision, source.weights, source.notes) == ("old", "on disk", ())
     assert "but transformers' LlamaForCausalLM ran" in load("org/name").notes[0]
+
+
+@pytest.mark.parametrize(
+    ("settings", "extra", "named"),
+    [
+        ({"num_hidden_layers": 1}, {}, "9 weights .* model.layers.1."),
+        ({}, {"model.layers.0.mlp.up_proj.bias": randn(48)}, "1 weights .*up_proj.bias"),
+    ],
+)
+def test_weights_that_the_config_leaves_out_are_named(settings, extra, named, tmp_path):
+    (model := build("llama")).save_pretrained(tmp_path)
+    save_file(model.state_dict() | extra, tmp_path / "model.safetensors")
+    model.config.update(settings)
+    model.config.save_pretrained(tmp_path)
+    for task in (None, "feature-extraction"):
+        with pytest.warns(UserWarning, match=named.replace("model.", "(model.)?")):
+            load(tmp_path, task)
+
+
+def test_the_head_of_another_task_is_left_out_without_a_warning(tmp_path, recwarn):
+    build("llama").save_pretrained(tmp_path)
+    load(tmp_path, "feature-extraction")
+    assert not [warning for warning in recwarn if "leaves out" in str(warning.message)]
+
+
+@pytest.mark.parametrize(
+    ("edit", "complaint"),
+    [
+        (lambda weights: {f"module.{n}": w for n, w in weights.items()}, "lacks every weight .* has module."),
+        (lambda weights: {n: w for n, w in weights.items() if ".1.w1" not in n}, "experts, are missing"),
+    ],
+)
+def test_a_checkpoint_that_cannot_fill_the_model_is_refused(edit, complaint, tmp_path):
+    build("mixtral").save_pretrained(tmp_path)
+    file = tmp_path / "model.safetensors"
+    save_file({name: weight.clone() for name, weight in edit(load_file(file)).items()}, file)
+    with pytest.raises(InputError, match=complaint):
+        load(tmp_path)
