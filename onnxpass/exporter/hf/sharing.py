@@ -1,5 +1,6 @@
 """`--share-data`: a graph that points at the checkpoint's own files."""
 
+import collections
 from pathlib import Path
 
 import onnx_ir as ir
@@ -34,8 +35,10 @@ def check_shareable(source: Source, output: Path) -> None:
                 f"--share-data: a model in {output} cannot reach {file.path}; pass -o {file.folder}, "
                 "or leave out --share-data"
             )
-    if torch_private.onnx_dtype(source.model.dtype) not in {tensor.dtype for tensor in ranges}:
-        own = str(torch_private.torch_dtype(max(ranges, key=lambda tensor: tensor.nbytes).dtype))
+    sizes = collections.Counter[ir.DataType]()  # Norms are often kept in float32, so the most bytes decide.
+    for tensor in ranges:
+        sizes[tensor.dtype] += tensor.nbytes
+    if (own := str(torch_private.torch_dtype(sizes.most_common(1)[0][0]))) != str(source.model.dtype):
         raise InputError(
             f"--share-data cannot convert the weights; pass --dtype {own.removeprefix('torch.')}, "
             "or leave out --share-data"

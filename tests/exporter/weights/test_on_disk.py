@@ -229,3 +229,11 @@ def test_a_checkpoint_that_cannot_fill_the_model_is_refused(edit, complaint, tmp
     save_file({name: weight.clone() for name, weight in edit(load_file(file)).items()}, file)
     with pytest.raises(InputError, match=complaint):
         load(tmp_path)
+
+
+def test_a_few_norms_in_float32_do_not_make_it_the_checkpoints_type(tmp_path):
+    (model := build("llama")).save_pretrained(tmp_path)
+    weights = {name: w if "norm" in name else w.half() for name, w in model.state_dict().items()}
+    save_file(weights, tmp_path / "model.safetensors")
+    with pytest.raises(InputError, match="pass --dtype float16"):
+        onnxpass.export_pretrained(tmp_path, tmp_path, share_data=True)
