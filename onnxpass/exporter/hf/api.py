@@ -28,7 +28,7 @@ from onnxpass.exporter.hf.parts import Plan, export_part
 from onnxpass.exporter.hf.patches import dense_experts, implementation
 from onnxpass.exporter.hf.plans import plan_for
 from onnxpass.exporter.hf.report import Exported, ExportedPart
-from onnxpass.exporter.hf.verification import Checker
+from onnxpass.exporter.hf.verification import Checker, joined, of_part
 from onnxpass.exporter.verify.onnx_checker import warn_if_invalid
 from onnxpass.exporter.verify.piecewise import weight_bytes
 from onnxpass.exporter.weights.stored import dry_run
@@ -148,8 +148,8 @@ class Job:
             with collection_paused():
                 plan, samples, models = self._export(source, notes)
                 rewritten = self._rewrite(models)
-            verification = self._verify(plan, samples, rewritten)
-        models = plan.files(models)
+            models = plan.files(models)
+            verification = self._verify(plan, samples, rewritten, models)
         steps = {name: [s for part in plan.parts_in(name) for s in rewritten[part].steps] for name in models}
         if is_for_genai:
             beside |= genai.config_file(source, models, self.output, notes)
@@ -229,18 +229,29 @@ class Job:
         return parts
 
     def _verify(
-        self, plan: Plan, samples: list[Tensors], parts: dict[str, pipelines.Rewritten]
+        self,
+        plan: Plan,
+        samples: list[Tensors],
+        parts: dict[str, pipelines.Rewritten],
+        files: dict[str, ir.Model],
     ) -> Verification | None:
         """PyTorch judges the last exact form of each part, and that form judges what was made of it."""
         if self.checker is None:
             return None
         self.announce("verifying")
-        exact = plan.files({name: part.exact for name, part in parts.items()})
-        verification = self.checker.check(plan, samples, exact)
-        for part in parts.values():
-            if verification and part.exact is not part.model:
-                again = self.checker.check_rewritten(part.exact, part.model, part.ports.names, part.goal)
-                verification = verification if again and not part.goal.loss.error else again
+        changed = {name: part for name, part in parts.items() if part.exact is not part.model}
+        exact = plan.files({name: part.exact for name, part in parts.items()}) if changed else files
+        if not (verification := self.checker.check(plan, samples, exact)):
+            return verification
+        shown = {}
+        for name, part in changed.items():
+            again = self.checker.check_rewritten(part.exact, part.model, part.ports.names, part.goal)
+            if part.goal.loss.error or not again:
+                shown[name] = again if len(parts) == 1 else of_part(name, again)
+        verification = joined(verification, list(shown.values()))
+        # Its parts have only run apart.
+        for name in (name for name in files if name not in parts and changed.keys() & plan.parts_in(name)):
+            verification = verification and self.checker.check_loads(name, files[name], verification)
         return verification
 
     def _save(self, models: dict[str, ir.Model]) -> dict[str, storage.Saved]:

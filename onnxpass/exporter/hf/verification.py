@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 import onnx_ir as ir
@@ -19,7 +19,7 @@ from onnxpass.framework.traits import Goal
 from onnxpass.verifier.compare import Array
 from onnxpass.verifier.inputs import read_npz
 from onnxpass.verifier.judging import judge
-from onnxpass.verifier.report import OutputComparison, Verification
+from onnxpass.verifier.report import OutputComparison, Verdict, Verification
 from onnxpass.verifier.runtime import RuntimeFailure, Session
 from onnxpass.verifier.settings import Settings
 from onnxpass.verifier.subject import Subject
@@ -132,6 +132,21 @@ class Checker:
         )
         return PiecewiseBaseline(old, settings).check(new, names=names)
 
+    def check_loads(self, name: str, model: ir.Model, so_far: Verification) -> Verification:
+        """`so_far`, unless the checker or onnxruntime rejects the model."""
+        subject = Subject(model, self.settings.seed)
+        if subject.objection:
+            reason = f"the ONNX checker rejects {name}.onnx: {subject.objection}"
+            return dataclasses.replace(so_far, verdict="different", reason=reason)
+        try:
+            with subject.open(self._runtime):
+                return so_far
+        except RuntimeFailure as error:
+            verdict: Verdict = "could not verify" if error.lacks_kernel else "different"
+            return dataclasses.replace(
+                so_far, verdict=verdict, reason=f"onnxruntime cannot load {name}.onnx: {error}"
+            )
+
     @contextlib.contextmanager
     def _opened(self, models: Mapping[str, ir.Model], subjects: Mapping[str, Subject]) -> Iterator[Run]:
         sessions: dict[str, Session] = {}
@@ -146,6 +161,31 @@ class Checker:
                 {name: stack.enter_context(part.open(self._runtime)) for name, part in subjects.items()}
             )
             yield run
+
+
+def of_part(name: str, verification: Verification) -> Verification:
+    """With the part's name on its outputs and its reason."""
+    outputs = tuple(dataclasses.replace(o, name=f"{name}: {o.name}") for o in verification.outputs)
+    reason = verification.reason and f"{name}.onnx: {verification.reason}"
+    return dataclasses.replace(verification, outputs=outputs, reason=reason)
+
+
+def joined(whole: Verification, parts: Sequence[Verification]) -> Verification:
+    """The outputs of all the parts, with the worst verdict. Without parts, that of the whole."""
+    if not parts:
+        return whole
+    outputs: list[OutputComparison] = []
+    samples: list[Mapping[str, tuple[int, ...]]] = []
+    for part in parts:
+        outputs += [dataclasses.replace(o, sample=o.sample + len(samples)) for o in part.outputs]
+        samples += part.samples
+    return dataclasses.replace(
+        min(parts, key=lambda part: ("different", "could not verify", "equal").index(part.verdict)),
+        identical=all(part.identical for part in parts),
+        outputs=tuple(outputs),
+        samples=tuple(samples),
+        notes=tuple(dict.fromkeys(note for each in (whole, *parts) for note in each.notes)),
+    )
 
 
 def _in_float32(plan: Plan, samples: list[Tensors], like: list[Tensors]) -> list[Tensors]:

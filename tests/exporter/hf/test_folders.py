@@ -13,7 +13,10 @@ from onnxpass.exporter.errors import ExportWarning
 from onnxpass.exporter.hf.merged_decoder import merge_decoders
 from onnxpass.exporter.hf.sentence_embedding import add_embedding, embed
 from onnxpass.exporter.hf.sentence_modules import POOLING_MODES, Unsupported, module_files, read_modules
+from onnxpass.exporter.hf.verification import Checker
 from onnxpass.testing import parse_model
+from onnxpass.verifier.report import Verification
+from onnxpass.verifier.settings import Settings
 from tests.passes.optimizing import floats, parse
 from tests.support import ROOT, results
 
@@ -181,3 +184,22 @@ def test_merging_is_refused_where_it_cannot_work(tmp_path):
     quantized = parse("(float s) => (float[2] y) { y = DequantizeLinear(w, s) }", w=np.int8([1, 2]))
     with pytest.raises(InputError, match="--quantize"):
         merge_decoders(quantized, quantized)
+
+
+def test_a_lossy_verification_reports_every_part(tmp_path):
+    model = build("bart", encoder_layers=1, decoder_layers=1)
+    options = {"passes": "convert-precision{float16}", "merge_decoders": True, "verify": True}
+    verification = onnxpass.export_pretrained(model, tmp_path, **options).verification
+    outputs = {output.name: output for output in verification.outputs}
+    for name, input_name in {
+        "encoder_model: last_hidden_state": "attention_mask",
+        "decoder_model: logits": "encoder_hidden_states",
+        "decoder_with_past_model: logits": "past_key_values.0.decoder.key",
+    }.items():
+        assert outputs[name].relative_error > 0
+        assert input_name in verification.samples[outputs[name].sample]
+
+
+def test_a_merged_decoder_that_onnxruntime_cannot_load_fails_the_verification():
+    model = parse("(float[2] x) => (float[2] y) { y = local.Unknown(x) }", opset=18)
+    assert not Checker(Settings()).check_loads("merged", model, Verification(verdict="equal"))
