@@ -19,6 +19,7 @@ from onnxpass.opsets.conversion import convert
 from onnxpass.rewrite.builder import Builder
 from onnxpass.rewrite.editing import successor_of
 from onnxpass.rewrite.names import Names
+from onnxpass.storage.origin import origin_of, remember_origin
 
 SWITCH = "use_cache_branch"
 
@@ -52,7 +53,7 @@ def merge_decoders(first: ir.Model, later: ir.Model) -> ir.Model:
     node = ir.node("If", [inputs[SWITCH]], branches, outputs=outputs, name="choose_step")
     imports = {**later.opset_imports, **first.opset_imports}
     later.graph.name, first.graph.name = "later_steps", "first_step"
-    return ir.Model(
+    merged = ir.Model(
         ir.Graph(
             list(inputs.values()),
             outputs,
@@ -67,6 +68,9 @@ def merge_decoders(first: ir.Model, later: ir.Model) -> ir.Model:
         functions=[*first.functions.values(), *later.functions.values()],
         metadata_props={**later.metadata_props, **first.metadata_props},
     )
+    if (origin := origin_of(first)) is not None:  # Else a save would take the checkpoint's layout.
+        remember_origin(merged, origin)
+    return merged
 
 
 def _either(value: ir.Value, other: ir.Value | None) -> ir.Value:

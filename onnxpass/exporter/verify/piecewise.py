@@ -32,7 +32,8 @@ def weight_bytes(model: ir.Model) -> int:
 
 
 def runs_in_pieces(model: ir.Model) -> bool:
-    return weight_bytes(model) > WHOLE_BYTES
+    """A graph of one node, such as a merged decoder's If, cannot be cut."""
+    return weight_bytes(model) > WHOLE_BYTES and len(_cut(model.graph)) > 1
 
 
 class PiecewiseRuntime(Runtime):
