@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 import onnx_ir as ir
 import torch
 
-from onnxpass.errors import InputError, did_you_mean
+from onnxpass.errors import ExportError, InputError, did_you_mean
 from onnxpass.exporter import torch_private
 from onnxpass.exporter.errors import warn
 from onnxpass.exporter.inputs import trees
@@ -39,9 +40,25 @@ def with_weights(model: torch.nn.Module, checkpoint: Checkpoint) -> Iterator[Non
         for store, before in stores:
             store.update({n: stored[id(w)] for n, w in before.items() if stored.get(id(w)) is not None})
         yield
+    except ExportError as error:
+        if not re.search(r"devices?\b.*\bmeta\b", error.problem):
+            raise
+        # Its own way out names `fallback`, which cannot use weights.
+        raise ExportError(
+            f"{error.problem}; {_left_on_meta(model)} is no parameter or buffer, so the checkpoint cannot "
+            "fill it; make it on the CPU"
+        ) from error
     finally:
         for store, before in stores:
             store.update(before)
+
+
+def _left_on_meta(model: torch.nn.Module) -> str:
+    for path, module in model.named_modules():
+        for name, value in vars(module).items():
+            if isinstance(value, torch.Tensor) and value.is_meta:
+                return f"{path}.{name}".lstrip(".")
+    return "the tensor on the meta device"
 
 
 def _files(checkpoint: Checkpoint) -> list[Path]:

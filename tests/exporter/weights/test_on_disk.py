@@ -13,7 +13,7 @@ from torch import nn, randn
 
 import onnxpass
 from benchmarks.architectures import build
-from onnxpass.errors import InputError
+from onnxpass.errors import ExportError, InputError
 from onnxpass.exporter.hf.loading import load
 from onnxpass.exporter.verify import piecewise
 from onnxpass.exporter.weights.stored import Stored
@@ -237,3 +237,11 @@ def test_a_few_norms_in_float32_do_not_make_it_the_checkpoints_type(tmp_path):
     save_file(weights, tmp_path / "model.safetensors")
     with pytest.raises(InputError, match="pass --dtype float16"):
         onnxpass.export_pretrained(tmp_path, tmp_path, share_data=True)
+
+
+def test_a_plain_tensor_on_the_meta_device_is_named(tmp_path):
+    save_file({"bias": randn(4)}, tmp_path / "w.safetensors")
+    with torch.device("meta"):
+        module = Net(lambda s, x: x * s.scale + s.bias, bias=nn.Parameter(randn(4)), scale=randn(4))
+    with pytest.raises(ExportError, match=r"scale is no parameter or buffer.* make it on the CPU"):
+        onnxpass.export(module, (randn(4),), weights=tmp_path)
