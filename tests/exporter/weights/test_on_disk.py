@@ -245,3 +245,19 @@ def test_a_plain_tensor_on_the_meta_device_is_named(tmp_path):
         module = Net(lambda s, x: x * s.scale + s.bias, bias=nn.Parameter(randn(4)), scale=randn(4))
     with pytest.raises(ExportError, match=r"scale is no parameter or buffer.* make it on the CPU"):
         onnxpass.export(module, (randn(4),), weights=tmp_path)
+
+
+def test_a_wrong_weight_fails_a_verification_in_pieces(tmp_path, monkeypatch):
+    class Spoil(ir.passes.InPlacePass):
+        def call(self, model):
+            weight = next(v for n, v in model.graph.initializers.items() if "layers.1.mlp.down" in n)
+            weight.const_value = ir.tensor(weight.const_value.numpy()[::-1].copy())
+            return ir.passes.PassResult(model, modified=True)
+
+    build("llama").save_pretrained(tmp_path)
+    monkeypatch.setattr(piecewise, "WHOLE_BYTES", 0)
+    monkeypatch.setattr(piecewise, "PIECE_BYTES", 16_000)
+    with pytest.raises(onnxpass.VerificationError, match="other numbers for logits"):
+        onnxpass.export_pretrained(
+            tmp_path, tmp_path / "out", passes=["to-functions{select=auto}", Spoil()], verify=True
+        )
