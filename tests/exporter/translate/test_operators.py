@@ -135,6 +135,27 @@ def test_a_complex_weight():
     assert_exports(module, randn(3, 2))
 
 
+def test_complex_tensors_are_indexed_and_broadcast():
+    def moved(x):
+        z = torch.view_as_complex(x)
+        picked = z[:, -1], z[:, INDEX[1]], z.index_select(-1, INDEX[0]), z.gather(-1, INDEX), z.conj()[0]
+        parts = *z.split(2, -1), *z.split([1, 3], -1), *z.unbind(-1), z[:1].squeeze()
+        grown = z[..., None], z[:, None].expand(-1, 3, -1), z.repeat(2, 1, 2)
+        return [torch.view_as_real(part.resolve_conj()) for part in (*picked, *parts, *grown)]
+
+    assert_exports(moved, randn(3, 4, 2), others=[(randn(5, 4, 2),)])
+
+
+def test_an_edit_reaches_a_view_of_a_complex_tensor():
+    def edit(x):
+        z = torch.view_as_complex(x * 2)
+        view = z[None]
+        z.mul_(z)
+        return torch.view_as_real(view)
+
+    assert_exports(edit, randn(3, 4, 2))
+
+
 def test_doubles_keep_their_digits_and_their_range():
     def doubles(x):
         fills = x.masked_fill(x > 0, -1e300), torch.full_like(x, 0.1), x.new_full((2,), 0.1)

@@ -18,6 +18,7 @@ takes the first of these ways that is open to it:
 from onnxpass.exporter.translate.operators import (  # noqa: F401  Importing these fills the tables.
     arguments,
     attention,
+    complex_numbers,
     elementwise,
     factories,
     indexing,
