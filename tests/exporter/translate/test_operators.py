@@ -156,6 +156,23 @@ def test_an_edit_reaches_a_view_of_a_complex_tensor():
     assert_exports(edit, randn(3, 4, 2))
 
 
+def test_integers_with_numbers_of_another_type_and_with_sizes():
+    def mixed(index):
+        size, flags = index.shape[0], index > 0
+        widened = 1.0 - index, torch.rsub(index, 2.5, alpha=2), index * (size / 4), flags * size, flags // 2
+        return *widened, index % size, size % index, 2 // index, index & size, size ** index.abs()
+
+    assert_exports(mixed, tensor([-7, -1, 2, 7]), others=[(tensor([3, -4, 5]),)])
+
+
+def test_choices_between_booleans():
+    def chosen(x):
+        a, b, c = x > 0
+        return torch.where(a, b, c), b.masked_fill(a, False), b.masked_fill(a, 0.5), b.masked_fill(a, c[0])
+
+    assert_exports(chosen, randn(3, 32))
+
+
 def test_doubles_keep_their_digits_and_their_range():
     def doubles(x):
         fills = x.masked_fill(x > 0, -1e300), torch.full_like(x, 0.1), x.new_full((2,), 0.1)

@@ -147,6 +147,49 @@ def _remainder(x: Any, y: Any) -> Tensor:
     return torch.where(_wraps(rest, y), rest + y, rest)
 
 
+def _number_widens_integers(call: Any) -> bool:
+    tensors = [x for x in (call.x, call.other) if isinstance(x, Tensor)]
+    if len(tensors) != 1 or tensors[0].is_floating_point() or tensors[0].is_complex():
+        return False
+    return bool(torch.result_type(call.x, call.other) != tensors[0].dtype)
+
+
+def _is_awkward_integer(call: Any) -> bool:
+    """A number that comes first, or is a dynamic size."""
+    is_awkward = not isinstance(call.x, Tensor) or isinstance(call.other, torch.SymInt)
+    return not _has_float(call) and (is_awkward or _number_widens_integers(call))
+
+
+@corrects_each(
+    *(form for op in (aten.add, aten.sub, aten.mul) for form in (op.Tensor, op.Scalar)),
+    when=_number_widens_integers,
+)
+@corrects_each(
+    *(aten.floor_divide.default, aten.floor_divide.Scalar, aten.fmod.Scalar),
+    *(
+        form
+        for op in (aten.remainder, aten.bitwise_and, aten.bitwise_or, aten.bitwise_xor)
+        for form in (op.Scalar, op.Scalar_Tensor)
+    ),
+    when=_is_awkward_integer,
+)
+def _between_tensors(op: Any, x: Any, other: Any, **options: Any) -> Any:
+    """torch's type promotion fails on `1.0 - mask`, and the translations on `index % x.shape[0]`."""
+    return op.overloadpacket(*_promoted(x, other), **options)
+
+
+@corrects(aten.where.self, when=lambda call: call.self.dtype == call.other.dtype == torch.bool)
+def _choose_flags(condition: Tensor, x: Tensor, other: Tensor) -> Tensor:
+    """onnxruntime has no Where for booleans."""
+    return (condition & x) | (~condition & other)
+
+
+@corrects(aten.masked_fill.Scalar, aten.masked_fill.Tensor, when=lambda call: call.x.dtype == torch.bool)
+def _fill_flags(x: Tensor, mask: Tensor, value: Any) -> Tensor:
+    fill = value if isinstance(value, Tensor) else torch.scalar_tensor(value, dtype=torch.float64)
+    return _choose_flags(mask, fill.bool(), x)
+
+
 _SHIFTS = (aten.bitwise_left_shift, aten.bitwise_right_shift)
 corrects(aten.__lshift__.Tensor)(torch.bitwise_left_shift)
 corrects(aten.__rshift__.Tensor)(torch.bitwise_right_shift)
@@ -169,6 +212,7 @@ def _has_mixed_types(call: Any) -> bool:
 
 @corrects(aten.pow.Tensor_Tensor, aten.pow.Tensor_Scalar, aten.pow.Scalar, when=_has_mixed_types)
 @corrects(aten.pow.Tensor_Scalar, when=lambda call: isinstance(call.exponent, torch.SymInt | torch.SymFloat))
+@corrects(aten.pow.Scalar, when=lambda call: isinstance(call.x, torch.SymInt | torch.SymFloat))
 @corrects(aten.pow.Scalar, when=lambda call: call.exponent.dtype == torch.float64)
 def _pow(base: Any, exponent: Any) -> Tensor:
     """ONNX's result has the type of the base."""
