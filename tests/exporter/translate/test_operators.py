@@ -165,6 +165,10 @@ def test_integers_with_numbers_of_another_type_and_with_sizes():
     assert_exports(mixed, tensor([-7, -1, 2, 7]), others=[(tensor([3, -4, 5]),)])
 
 
+def test_integer_types_that_onnxruntime_has_no_kernel_for():
+    assert_exports(lambda x: (x.relu(), x.byte().triu(1), x.short().tril()), tensor([[1, -2], [-3, 4]]))
+
+
 def test_choices_between_booleans():
     def chosen(x):
         a, b, c = x > 0

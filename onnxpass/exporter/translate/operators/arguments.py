@@ -8,6 +8,7 @@ from torch import Tensor
 from onnxpass.exporter.translate.operators.tables import aten, corrects_each, refuses
 
 _PER_AXIS = ("kernel_size", "stride", "padding", "dilation", "output_padding")
+_SHORT_INTEGERS = (torch.uint8, torch.int8, torch.int16)
 _RANKS = {
     op: rank
     for rank in (2, 3)
@@ -70,6 +71,12 @@ def _in_integers(op: Any, x: Tensor, **options: Any) -> Any:
 
     result = op(x.int(), **{name: widened(value) for name, value in options.items()})
     return result.bool() if isinstance(result, Tensor) else (result[0].bool(), result[1])
+
+
+@corrects_each(aten.tril.default, aten.triu.default, when=lambda call: call.x.dtype in _SHORT_INTEGERS)
+def _triangle_in_int64(op: Any, x: Tensor, **options: Any) -> Any:
+    """onnxruntime's Trilu takes none of these, and older code builds its masks in uint8."""
+    return op(x.long(), **options).to(x.dtype)
 
 
 @corrects_each(

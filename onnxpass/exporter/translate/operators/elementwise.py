@@ -47,6 +47,12 @@ def _isinf(x: Tensor) -> Tensor:
     return x.abs() == math.inf
 
 
+@corrects(aten.relu.default, when=_is_integral)
+def _relu_of_integers(x: Tensor) -> Tensor:
+    """onnxruntime has no Relu for int64."""
+    return x.clamp(min=0)
+
+
 @corrects(aten.signbit.default)
 def _signbit(x: Tensor) -> Tensor:
     """Only its reciprocal tells -0 from 0."""
