@@ -18,6 +18,8 @@ from onnxpass.storage.commit.neighbours import Reference, references_of
 from onnxpass.storage.commit.transaction import TEMPORARY
 from onnxpass.storage.read.references import real
 from onnxpass.storage.write.plan import Plan
+from onnxpass.tensors.files import FileTensor
+from onnxpass.tensors.recipes import leaves
 
 _OWN_ENDING = r"(\.alt\d+)?(-\d{5,}-of-\d{5,})?\.(data|safetensors)"
 # As Optimum and transformers.js expect: `model.onnx_data`, then `model.onnx_data_1` and so on.
@@ -47,6 +49,8 @@ class Ownership:
         self._at_stake = bool(named or temporary or earlier or (out.is_file() and out.suffix != ".onnx"))
         if out.is_file() and out in self._users:
             raise InputError(f"{out} holds the data of {self._users[out]}; choose another output")
+        if out.suffix == ".safetensors" and out in _files_read_by(plan):
+            raise InputError(f"{out} holds the weights that are being saved; choose another output")
         self._listed = set(self._files)
         self._spellings = {path.name.casefold(): path.name for path in self._files}
         if out.is_file() and out not in self._listed and self._spellings.get(out.name.casefold()):
@@ -75,7 +79,9 @@ class Ownership:
         if removed:
             self.notes.append(f"removed the replaced model's data: {_and_more(removed)}")
         if left := [path for path in self.old_data if path not in self.doomed and path not in self._users]:
-            self.notes.append(f"the model no longer uses {_and_more(left)}; remove it if nothing else does")
+            may_be_checkpoint = any(path.suffix == ".safetensors" for path in left)
+            advice = "" if may_be_checkpoint else "; remove it if nothing else does"
+            self.notes.append(f"the model no longer uses {_and_more(left)}{advice}")
 
     def _named(self, ending: str) -> set[Path]:
         pattern = re.compile(re.escape(self._out.name) + ending)
@@ -158,6 +164,11 @@ class Ownership:
                 with contextlib.suppress(FileNotFoundError, PermissionError):
                     if path.is_file():
                         yield path, references_of(path)
+
+
+def _files_read_by(plan: Plan) -> set[Path]:
+    tensors = (leaf for hole in plan.holes for leaf in leaves(hole.tensor))
+    return {tensor.source.file.path for tensor in tensors if isinstance(tensor, FileTensor)}
 
 
 def _and_more(paths: list[Path]) -> str:

@@ -133,7 +133,9 @@ class Plan:
     def _explain(self) -> None:
         options = self.options
         if options.share_data and not self.shared:
-            self.notes.append("--share-data: the model has no external data to share")
+            self.notes.append(
+                "--share-data: the model has no external data to share, or none that is unchanged"
+            )
         if over := [s for s in self.shards if s.size > (options.max_shard_size or s.size)]:
             self.notes.append(
                 f"{len(over)} of the shards are over --max-shard-size, since a tensor is never split; "

@@ -106,6 +106,19 @@ def test_share_data_writes_only_the_graph_and_is_verified_in_pieces(command, tmp
     assert all(tensor.external_data[0].value.endswith(".safetensors") for tensor in matrices)
 
 
+def test_a_checkpoint_is_never_overwritten_and_no_note_says_to_remove_it(tmp_path):
+    module, file, graph = nn.Linear(64, 64), tmp_path / "weights.safetensors", tmp_path / "m.onnx"
+    save_file(module.state_dict(), file)
+    before = file.read_bytes()
+    with pytest.raises(InputError, match="holds the weights that are being saved"):
+        onnxpass.export(module, (randn(2, 64),), file, weights=file)
+    model = onnxpass.export(module, (randn(2, 64),), weights=file, optimize=False).model
+    onnxpass.save(model, graph, share_data=True)
+    assert file.name.encode() in graph.read_bytes()
+    assert onnxpass.save(model, graph, embed_data=True).notes == (f"the model no longer uses {file}",)
+    assert file.read_bytes() == before
+
+
 def test_pieces_give_the_results_of_the_whole(monkeypatch):
     layers = nn.ModuleList(nn.Linear(16, 16) for _ in range(3))
     module = Net(lambda s, x: (y := s.layers[0](x), s.layers[2](s.layers[1](y)) + x), layers=layers)
