@@ -108,7 +108,7 @@ def export(
         example=example,
         output_axes=output_axes,
         selected={},
-        opset=_opset(opset_version),
+        opset=checked_opset(opset_version, "opset_version"),
         names_opset=opset_version is not None,
         custom_opsets=_custom_opsets(custom_opsets or {}),
         translations=declared_translations() | _translations(custom_translation_table or {}),
@@ -212,10 +212,10 @@ def _from_metadata(program: Any, wanted: Any) -> Any:
     return ToFunctions(wanted)
 
 
-def _opset(version: int | None) -> int:
+def checked_opset(version: int | None, argument: str) -> int:
     newest = onnx.defs.onnx_opset_version()
     if version is not None and (not isinstance(version, int) or not _OLDEST_OPSET <= version <= newest):
-        raise InputError(f"opset_version takes a number from {_OLDEST_OPSET} to {newest}, not {version!r}")
+        raise InputError(f"{argument} takes a number from {_OLDEST_OPSET} to {newest}, not {version!r}")
     return version or torch_private.DEFAULT_OPSET
 
 

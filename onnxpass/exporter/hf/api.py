@@ -18,6 +18,7 @@ from onnxpass.analysis.summary import summarize_functions
 from onnxpass.collector import collection_paused
 from onnxpass.errors import ExportError, InputError, VerificationError, did_you_mean, one_line
 from onnxpass.exporter import torch_private
+from onnxpass.exporter.api import checked_opset
 from onnxpass.exporter.blocks.unrolling import COPIED
 from onnxpass.exporter.capture.module_state import preserved
 from onnxpass.exporter.capture.narrowed_axes import NarrowedAxis
@@ -112,6 +113,7 @@ class Job:
     announce: Callable[[str], None] = lambda activity: None
 
     def __post_init__(self) -> None:
+        checked_opset(self.opset, "--opset")
         if self.merge_decoders and self.pipeline.declared_goal().target == "tensorrt":
             raise InputError(
                 "TensorRT needs an If's branches to give equal shapes; leave out --merge-decoders"

@@ -29,9 +29,10 @@ def argument(model: Any) -> str:
 def require_keys_and_values(model: Any, cache: Any) -> None:
     layers = getattr(cache, "layers", None) or [cache]
     if other := [layer for layer in layers if type(layer) not in _KEY_VALUE_LAYERS]:
+        state = "returns no cache" if cache is None else f"keeps its state in a {type(other[0]).__name__}"
         raise ExportError(
-            f"{type(model).__name__} keeps its state in a {type(other[0]).__name__}, and only caches of keys "
-            "and values are supported; pass --task feature-extraction, or use onnxpass.export"
+            f"{type(model).__name__} {state}, and only caches of keys and values are supported; "
+            "pass --task feature-extraction, or use onnxpass.export"
         )
 
 

@@ -73,7 +73,10 @@ class Stored(torch.Tensor):  # type: ignore[misc]
         names = (argument.name for argument in torch_private.schema_of(op).arguments)
         named = dict(zip(names, args, strict=False)) | kwargs
         if any(_stored_in(named.get(name)) for name in torch_private.edited_arguments(op)):
-            raise ExportError(f"the model edits a weight in place, with {op}, and that weight is on disk")
+            raise ExportError(
+                f"the model edits a weight in place, with {op}, and that weight is on disk",
+                way_out="load the model in Python, and export the object",
+            )
         if _is_dry.get() and any(t.ndim > 1 and t.is_floating_point() for t in _stored_in((args, kwargs))):
             return _made_up(op, args, kwargs)
         args, kwargs = map_aggregate((args, kwargs), lambda x: x.read() if isinstance(x, cls) else x)

@@ -138,7 +138,7 @@ def test_detections_are_paired_only_one_to_one():
         (["--task", "text-generaton"], "did you mean 'text-generation'"),
         (["--task", "object-detection"], "pass --task with one of text-generation"),
         (["--dtype", "int3"], "--dtype is one of"),
-        (["--opset", "900"], "takes a number from"),
+        (["--opset", "900"], "--opset takes a number from"),
         (["--share-data"], "cannot reach"),
         (["--rtol", "1"], "without --verify"),
         (["--verify", "--dim", "batch=2"], "batch_size"),
