@@ -9,6 +9,8 @@ import onnx_ir as ir
 
 # A tensor of more elements than this is a weight: questions about structure never read it.
 SMALL_ELEMENTS = 1024
+# In the `meta` of a weight that is an input only so that nothing is folded into it: the reason for that.
+HELD_BECAUSE = "onnxpass.held_because"
 
 _MOST_LITERAL_ELEMENTS = 16
 _INPUT_KIND = "pkg.torch.export.graph_signature.InputSpec.kind"

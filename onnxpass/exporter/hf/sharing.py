@@ -5,6 +5,7 @@ from pathlib import Path
 
 import onnx_ir as ir
 
+from onnxpass.analysis.constants import HELD_BECAUSE
 from onnxpass.errors import InputError
 from onnxpass.exporter import torch_private
 from onnxpass.exporter.hf.loading import ON_DISK, Source
@@ -59,6 +60,8 @@ class Unfolded(Hook):
             weights = (v for v in model.graph.initializers.values() if isinstance(v.const_value, FileTensor))
             held = [value for value in weights if not value.is_graph_input()]
             model.graph.inputs.extend(held)
+            for value in held:
+                value.meta[HELD_BECAUSE] = "its weight stays in the checkpoint"
             self._held = set(held)
         return step
 
@@ -68,5 +71,6 @@ class Unfolded(Hook):
         graph.inputs.clear()
         graph.inputs.extend(inputs)
         for value in held:
+            del value.meta[HELD_BECAUSE]
             if not value.uses() and not value.is_graph_output():
                 graph.initializers.pop(value.name or "", None)

@@ -7,7 +7,7 @@ from collections.abc import Hashable, Sequence
 import numpy as np
 import onnx_ir as ir
 
-from onnxpass.analysis.constants import constant_value, is_constant_node
+from onnxpass.analysis.constants import HELD_BECAUSE, constant_value, is_constant_node
 from onnxpass.analysis.evaluation.evaluate import evaluate
 from onnxpass.analysis.evaluation.kernels.kernel import SkippedError
 from onnxpass.analysis.evaluation.limits import check_operation
@@ -166,8 +166,9 @@ def _check_allowed(rewriter: Rewriter, node: ir.Node, operands: Sequence[ir.Valu
         raise SkippedError("random")
     if node.op_type in _QUANTIZATION:
         raise SkippedError("keeps a weight quantized")
-    if any(constant_value(value) is None for value in operands):
-        raise SkippedError("a caller can override its operand")
+    for value in operands:
+        if constant_value(value) is None:
+            raise SkippedError(value.meta.get(HELD_BECAUSE, "a caller can override its operand"))
     if any(attribute.is_ref() for attribute in node.attributes.values()):
         raise SkippedError("each call sets its attribute")
     if subgraphs(node):

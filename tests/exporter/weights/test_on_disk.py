@@ -97,6 +97,7 @@ def test_share_data_writes_only_the_graph_and_is_verified_in_pieces(command, tmp
     outcome = command(*export, "--to-functions", "auto", "--verify", "--json")
     assert outcome.status == 0, outcome.err
     assert json.loads(outcome.out)["verification"]["notes"][0] == "model.onnx ran a block at a time"
+    assert "Transpose: its weight stays in the checkpoint" in outcome.out
     assert {file: file.read_bytes() for file in folder.iterdir() if file.suffix != ".onnx"} == before
     onnx.checker.check_model(folder / "model.onnx")
     graph = onnx.load(folder / "model.onnx", load_external_data=False).graph
