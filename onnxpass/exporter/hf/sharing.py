@@ -52,9 +52,6 @@ class Unfolded(Hook):
     While it runs the weights are inputs too, which a caller could replace.
     """
 
-    def __init__(self) -> None:
-        self._held: set[ir.Value] = set()
-
     def prepare(self, step: ir.passes.PassBase, model: ir.Model) -> ir.passes.PassBase:
         if traits_of(step).is_optimizer:
             weights = (v for v in model.graph.initializers.values() if isinstance(v.const_value, FileTensor))
@@ -62,12 +59,12 @@ class Unfolded(Hook):
             model.graph.inputs.extend(held)
             for value in held:
                 value.meta[HELD_BECAUSE] = "its weight stays in the checkpoint"
-            self._held = set(held)
         return step
 
     def after(self, step: Step, model: ir.Model, goal: Goal) -> None:
-        graph, held, self._held = model.graph, self._held, set()
-        inputs = [value for value in graph.inputs if value not in held]
+        graph = model.graph
+        held = [value for value in graph.inputs if HELD_BECAUSE in value.meta]
+        inputs = [value for value in graph.inputs if HELD_BECAUSE not in value.meta]
         graph.inputs.clear()
         graph.inputs.extend(inputs)
         for value in held:
