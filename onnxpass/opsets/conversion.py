@@ -17,10 +17,12 @@ from onnxpass.analysis.shapes.inference import opset_of
 from onnxpass.analysis.versions import is_known, schema_of, version_at, versions_of
 from onnxpass.errors import PassError
 from onnxpass.opsets.expansions import EXPANSIONS
+from onnxpass.opsets.ir_version import version_for_opsets
 from onnxpass.opsets.schemas import NoPathError, default_of, misfit
 from onnxpass.opsets.steps import CHANGES
 from onnxpass.opsets.steps.change import Change
 from onnxpass.rewrite.driver import Step, run_steps
+from onnxpass.rewrite.optional_outputs import drop_unread_outputs
 from onnxpass.rewrite.rewriter import Rewriter
 
 OLDEST_TARGET = 11
@@ -40,7 +42,7 @@ def newest_opset() -> int:
 
 
 def convert(model: ir.Model, target: int, written_for: Mapping[ir.Node, int] | None = None) -> list[str]:
-    """Bring the main graph and every function to this opset, and return warnings.
+    """Bring the main graph and every function to this opset, and return warnings of what got slower.
 
     Args:
         written_for: The nodes that are written for another opset than the graph that holds them.
@@ -55,11 +57,10 @@ def convert(model: ir.Model, target: int, written_for: Mapping[ir.Node, int] | N
     for root in root_graphs(model):
         if opset_of(root) or root is model.graph:
             root.opset_imports[""] = target
-    needed = onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", target)], ignore_unknown=True)
-    model.ir_version = max(model.ir_version, needed)
+    model.ir_version = max(model.ir_version, version_for_opsets(model))
     return [
-        f"at opset {target}, {count:,} {op_type} {caveat}; the first is {_place(conversion.first[op_type])}"
-        for (op_type, caveat), count in conversion.caveats.items()
+        f"at opset {target}, {count:,} {op_type} {cost}; the first is {_place(conversion.first[op_type])}"
+        for (op_type, cost), count in conversion.costs.items()
     ]
 
 
@@ -102,7 +103,7 @@ class _Conversion(Step):
 
     def __init__(self, target: int, written_for: Mapping[ir.Node, int]) -> None:
         self._target, self._written_for = target, written_for
-        self.caveats: Counter[tuple[str, str]] = Counter()
+        self.costs: Counter[tuple[str, str]] = Counter()
         self.first: dict[str, ir.Node] = {}
         # What steps have made, and the target's schemas have yet to accept.
         self._unchecked: set[ir.Node] = set()
@@ -117,6 +118,7 @@ class _Conversion(Step):
         is_done = opset == self._target and node not in self._unchecked
         if is_done or node.domain or node.op_identifier() in rewriter.model.functions:
             return False
+        drop_unread_outputs(node)
         try:
             opsets[node] = self._step(rewriter, node, opset)
         except (NoPathError, UnknownError) as error:
@@ -148,11 +150,11 @@ class _Conversion(Step):
                 rewriter.replace(node, EXPANSIONS[op_type][1](rewriter, node))
                 return target
             change = CHANGES.get((op_type, version), Change())
-            if caveat := (change.up if opset < target else change.down)(rewriter, node):
-                self.caveats[op_type, caveat] += 1
+            if cost := (change.up if opset < target else change.down)(rewriter, node):
+                self.costs[op_type, cost] += 1
                 self.first.setdefault(op_type, node)
             if node.op_type != op_type:  # What it became is a plain op, or keeps its place in history.
-                return version if version < OLDEST_TARGET + 1 else _OPSET_OF_STEPS
+                return version if version <= OLDEST_TARGET else _opset_with_place_for(node)
             _drop_defaults(
                 rewriter, node, *((version - 1, version) if opset < target else (version, version - 1))
             )
@@ -163,6 +165,11 @@ class _Conversion(Step):
             _require_place(node, target, types)
         self._unchecked.discard(node)
         return target
+
+
+def _opset_with_place_for(node: ir.Node) -> int:
+    newer = (version for version in versions_of(node.op_type) if version > _OPSET_OF_STEPS)
+    return next((opset for opset in (_OPSET_OF_STEPS, *newer) if not misfit(node, opset)), _OPSET_OF_STEPS)
 
 
 def _require_place(node: ir.Node, opset: int, types: Sequence[ir.DataType | None] = ()) -> None:

@@ -31,7 +31,8 @@ def _cast(rewriter: Rewriter, value: ir.Value, source: ir.DataType, target: ir.D
 
 def _norm(rewriter: Rewriter, node: ir.Node) -> list[ir.Value]:
     x, op, dtype = known(node.inputs[0]), rewriter.op, _type_of(rewriter, node.inputs[0])
-    wide = dtype if dtype == ir.DataType.DOUBLE else ir.DataType(setting(rewriter, node, "stash_type", 1))
+    stashed = ir.DataType(setting(rewriter, node, "stash_type", 1))
+    wide = dtype if dtype == ir.DataType.DOUBLE else stashed
     axis = setting(rewriter, node, "axis", -1)
     axes = list(range(axis, 0) if axis < 0 else range(axis, len(known(rewriter.fact(x).shape))))
     x, statistics = _cast(rewriter, x, dtype, wide), []
@@ -43,7 +44,8 @@ def _norm(rewriter: Rewriter, node: ir.Node) -> list[ir.Value]:
     normal = _cast(rewriter, op("Div", x, deviation), wide, _type_of(rewriter, node.outputs[0]))
     y = op("Mul", normal, node.inputs[1])
     y = y if operand(rewriter, node, 2) is None else op("Add", y, node.inputs[2])
-    return [y, *statistics, *(op("Reciprocal", deviation) for _ in node.outputs[2:])]
+    statistics += [op("Reciprocal", deviation) for _ in node.outputs[2:]]
+    return [y, *(_cast(rewriter, value, wide, stashed) for value in statistics[: len(node.outputs) - 1])]
 
 
 def _group_norm(rewriter: Rewriter, node: ir.Node) -> list[ir.Value]:

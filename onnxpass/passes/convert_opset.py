@@ -1,6 +1,7 @@
 """Taking a model to another opset. `opsets/` has the steps."""
 
 import dataclasses
+from collections.abc import Iterator
 from typing import Annotated
 
 import onnx_ir as ir
@@ -12,6 +13,7 @@ from onnxpass.errors import InputError
 from onnxpass.framework.base import Pass, Report, Result
 from onnxpass.framework.traits import Goal
 from onnxpass.opsets.conversion import OLDEST_TARGET, OpsetError, convert, newest_opset
+from onnxpass.opsets.ir_version import METADATA, greatest_need, version_for_opsets
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -37,12 +39,31 @@ class ConvertOpset(Pass, built_in=True):
 
     def call(self, model: ir.Model) -> Result[OpsetReport]:
         before = [opset_of(root) for root in root_graphs(model)]
-        # Steps check the types that hold in all calls of a body. The checker also sees those of single calls.
-        is_checked = bool(model.functions) and self.opset < max(before) and objection_to(model) is None
+        ir_version = model.ir_version
+        # Steps check the element types that hold in all calls of a body. The checker also sees those of
+        # single calls, and sequences.
+        is_checked = self.opset < max(before) and objection_to(model) is None
         warnings = tuple(convert(model, self.opset))
+        notes = tuple(_lower_ir_version(model))
         if is_checked and (objection := objection_to(model)):
             raise OpsetError(
-                f"a function has no path to opset {self.opset}: {objection}", way_out="choose another opset"
+                f"the model has no path to opset {self.opset}: {objection}", way_out="choose another opset"
             )
-        report = OpsetReport(opset_before=before[0], opset_after=self.opset, warnings=warnings)
-        return Result(model, before != [opset_of(root) for root in root_graphs(model)], report)
+        report = OpsetReport(opset_before=before[0], opset_after=self.opset, warnings=warnings, notes=notes)
+        is_converted = before != [opset_of(root) for root in root_graphs(model)]
+        return Result(model, is_converted or model.ir_version != ir_version, report)
+
+
+def _lower_ir_version(model: ir.Model) -> Iterator[str]:
+    """Lower it as far as the opsets and the content allow. Yield a note if the content holds it back."""
+    oldest = version_for_opsets(model)
+    if model.ir_version <= oldest:
+        return
+    need = greatest_need(model)
+    model.ir_version = min(model.ir_version, max(oldest, need.version if need else 0))
+    if need and model.ir_version > oldest:
+        way_out = "; put --strip-metadata before --opset" if need == METADATA else ""
+        yield (
+            f"the IR version is {model.ir_version}, for {need.feature}, and a runtime of this opset's time "
+            f"reads only {oldest}{way_out}"
+        )

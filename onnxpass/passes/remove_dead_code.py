@@ -5,13 +5,14 @@ import onnx_ir as ir
 from onnxpass.analysis.graphs import all_graphs
 from onnxpass.framework.base import Pass, Result
 from onnxpass.rewrite.driver import RewriteReport, Step, run_steps
+from onnxpass.rewrite.optional_outputs import drop_unread_outputs
 from onnxpass.rewrite.rewriter import Rewriter
 from onnxpass.rewrite.signatures import drop_inputs
 from onnxpass.rewrite.values import is_needed
 
 
 class RemoveDeadCode(Pass, built_in=True):
-    """Remove nodes, initializers and inputs of functions that nothing reads. Random and unknown ops stay."""
+    """Remove unread nodes, optional outputs, weights and inputs of functions. Random and unknown ops stay."""
 
     def call(self, model: ir.Model) -> Result[RewriteReport]:
         return run_steps(model, [DeadCode()])
@@ -30,7 +31,7 @@ class DeadCode(Step):
         return drop_inputs(rewriter)
 
     def rewrite(self, rewriter: Rewriter, node: ir.Node) -> bool:
-        is_dead = rewriter.pruner.is_dead(node)
-        if is_dead:
+        if rewriter.pruner.is_dead(node):
             rewriter.pruner.remove(node)
-        return is_dead
+            return True
+        return len(node.outputs) > 1 and rewriter.understands(node) and drop_unread_outputs(node)

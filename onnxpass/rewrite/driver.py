@@ -30,6 +30,7 @@ from onnxpass.rewrite.dead_code import remove_uncalled
 from onnxpass.rewrite.preparing import prepare
 from onnxpass.rewrite.rewriter import Rewriter
 from onnxpass.rewrite.signatures import drop_attributes, drop_inputs
+from onnxpass.rewrite.sliced_axes import name_sliced_axes
 from onnxpass.rewrite.values import is_needed
 
 Rule = Callable[[Rewriter, ir.Node], bool]
@@ -148,6 +149,8 @@ class _Driver:
                 self._each_step(rewriter, "end_round")
             if self.counts.total() == changes:
                 self._each_step(rewriter, "conclude")
+                if self.counts.total():
+                    name_sliced_axes(rewriter)
                 return True
         return False
 

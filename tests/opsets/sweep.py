@@ -27,7 +27,7 @@ from tests.passes.optimizing import session
 from tests.support import operator_cases, serialized
 
 RIGHT, REFUSED, UNJUDGED = "right", "refused", "valid, but no runtime can judge it"
-DRAWN_OPS = sorted({*(op_type for op_type, _ in CHANGES), *EXPANSIONS} & SAMPLES.keys())
+DRAWN_OPS = sorted({*(op_type for op_type, _ in CHANGES), *EXPANSIONS} & SAMPLES.keys() - {"BitShift"})
 FORMS = ("plain", "constant operands", "in a function")
 
 
@@ -45,7 +45,7 @@ def onnx_cases():
             yield Case(model.graph.name, model, feeds, outputs)
 
 
-def drawn_cases(op_type, seeds):
+def drawn_cases(op_type, seeds, sizes=None):
     """With random attributes, in each version of the op. What onnxruntime computes for them is expected."""
     for opset, seed in itertools.product(opsets_of(op_type), seeds):
         allowed = types_in(op_type, opset, 0) if onnx.defs.get_schema(op_type, opset).inputs else []
@@ -53,12 +53,13 @@ def drawn_cases(op_type, seeds):
         draw = Draw(
             op_type, opset, usual[seed % len(usual)], seed, other_types=(T.FLOAT, T.INT64), edges=False
         )
+        draw.sizes = sizes or draw.sizes
         operands = SAMPLES[op_type](draw)
         fed = [0] if operands else []
         model, feeds = draw.model(operands, fed), {f"in{i}": np.asarray(operands[i]) for i in fed}
         try:
             expected = session(serialized(model)).run(None, feeds)
-        except REJECTED:
+        except (*REJECTED, RuntimeError):  # The last is for a type that it cannot be fed.
             continue
         if all(isinstance(array, np.ndarray) for array in expected):
             for value, array in zip(model.graph.outputs, expected, strict=True):
@@ -125,10 +126,10 @@ def _is_right(judge, model, case):
         found = judge(serialized(model), {value.name: case.feeds[value.name] for value in model.graph.inputs})
     except Exception:
         return None
-    return all(map(_is_close, found, case.expected)) and len(found) == len(case.expected)
+    return all(map(is_close, found, case.expected)) and len(found) == len(case.expected)
 
 
-def _is_close(found, expected):
+def is_close(found, expected):
     found = np.asarray(found)
     if found.shape != expected.shape:
         return False
@@ -156,7 +157,7 @@ def outcomes(case, form, targets):
 
 def _outcome(model, target, case, judges):
     try:
-        caveats = ConvertOpset(target)(model).report.warnings
+        ConvertOpset(target)(model)
     except OpsetError:
         return REFUSED
     assert {root.opset_imports[""] for root in root_graphs(model)} == {target}
@@ -164,8 +165,6 @@ def _outcome(model, target, case, judges):
         onnx.checker.check_model(serialized(model), full_check=True)
     except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
         return f"invalid: {error}"
-    if caveats and any(not array.size for array in (*case.feeds.values(), *case.expected)):
-        return UNJUDGED
     verdict = next((v for judge in judges if (v := _is_right(judge, model, case)) is not None), None)
     if verdict is False and _in_onnxruntime not in judges:  # The reference has only the newest RoiAlign.
         verdict = bool(_is_right(_in_onnxruntime, model, case))

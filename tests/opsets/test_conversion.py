@@ -1,16 +1,20 @@
+import contextlib
 import random
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 import pytest
 
 import onnxpass
 from onnxpass import InputError, PassError, Pipeline
 from onnxpass.analysis.graphs import root_graphs
+from onnxpass.opsets.conversion import OpsetError
 from onnxpass.passes import ConvertOpset, ToFunctions
+from tests.operators.drawing import NO_KERNEL, ROUNDS
 from tests.opsets import sweep
-from tests.passes.optimizing import floats, ops, parse
-from tests.support import LLAMA, LLAMA_FEEDS, RAW_LLAMA, needs, results, serialized
+from tests.passes.optimizing import assert_same, floats, ops, parse, session
+from tests.support import LLAMA, LLAMA_FEEDS, RAW_LLAMA, apply_exactly, needs, results, serialized
 
 # Each of these was once converted to an invalid or a wrong model.
 MENDED = ("attention_4d", "attention_local_window", "castlike_FLOAT_to_FLOAT8E4M3FN", "mvn")
@@ -110,10 +114,115 @@ def test_the_mask_of_an_old_dropout_is_not_given_a_meaning():
         ConvertOpset(13)(parse("(float[2] x) => (float[2] y, bool[2] m) { y, m = Dropout(x) }", opset=11))
 
 
-def test_a_step_that_differs_on_empty_axes_warns():
-    model = parse("(float[a,b] x, int64[2] s) => (float[c,d] y) { y = Reshape<allowzero=1>(x, s) }")
-    (warning,) = ConvertOpset(13)(model).report.warnings
-    assert "Reshape" in warning and "empty" in warning
+def test_an_output_that_nothing_reads_does_not_stand_in_the_way():
+    model = parse("(float[2] x) => (float[2] y) { y, mask = Dropout(x) }", opset=9)
+    apply_exactly(ConvertOpset(13), model)
+    assert len(model.graph[-1].outputs) == 1
+
+
+@pytest.mark.parametrize(
+    ("shape", "target"),
+    [((3, 0), [0, 0]), ((0, 2), [4, 0, 5]), ((2, 0), [0]), ((2, 3), [3, -1]), ((1, 1), [])],
+)
+@pytest.mark.parametrize("opset", [11, 13])
+def test_a_reshape_keeps_its_zeros_without_allowzero(shape, target, opset):
+    result = f"float[{','.join('?' * len(target))}]" if target else "float"
+    model = parse(f"(float[a,b] x, int64[n] s) => ({result} y) {{ y = Reshape<allowzero=1>(x, s) }}")
+    apply_exactly(ConvertOpset(opset), model, {"x": floats(*shape), "s": np.array(target, np.int64)})
+
+
+@pytest.mark.parametrize(
+    ("sizes", "added"),
+    [("a, b, two, four", set()), ("ab, four, two", set()), ("b, a, two, four", {"Expand"})],
+)
+def test_only_a_reshape_that_needs_it_pays_for_empty_axes(sizes, added):
+    model = parse(
+        f"""(float[A,B,8] x) => (float[{",".join("?" for _ in sizes.split())}] y) {{
+            a = Shape<end=1>(x) b = Shape<start=1,end=2>(x) ab = Mul(a, b)
+            s = Concat<axis=0>({sizes}) y = Reshape<allowzero=1>(x, s) }}""",
+        two=np.int64([2]),
+        four=np.int64([4]),
+    )
+    feeds = [{"x": floats(*shape, 8)} for shape in ((2, 3), (0, 3), (2, 0), (0, 0))]
+    before = [results(model, feed)[0] for feed in feeds]
+    report = ConvertOpset(13)(model).report
+    assert ops(model).keys() & {"Expand"} == added
+    assert bool(report.warnings) == bool(added)
+    for feed, old in zip(feeds, before, strict=True):
+        np.testing.assert_array_equal(results(model, feed)[0], old, strict=True)
+
+
+@pytest.mark.parametrize("op_type", sweep.DRAWN_OPS)
+@needs("onnxruntime", "1.32")
+def test_steps_are_right_on_dynamic_axes_that_turn_out_empty(op_type):
+    for case in sweep.drawn_cases(op_type, range(2 * ROUNDS), sizes=[0, 2, 3]):
+        if all(array.size for array in case.feeds.values()) or op_type == "Dropout":
+            continue
+        _, targets = sweep.targets_of(case)
+        for target in {targets[0], min(targets[-1], 23)}:
+            model = sweep.in_form(case, "plain")
+            model.graph.inputs[0].shape = ir.Shape([None] * case.feeds["in0"].ndim)
+            with contextlib.suppress(OpsetError, NO_KERNEL):
+                found = session(serialized(ConvertOpset(target)(model).model)).run(None, case.feeds)
+                assert all(map(sweep.is_close, found, case.expected)), (case.name, target)
+
+
+@pytest.mark.parametrize("op_type", ["QuantizeLinear", "DequantizeLinear"])
+def test_opset_12_gets_one_scale_and_never_one_for_each_channel(op_type):
+    ports = "(uint8[2,3] x) => (float[2,3] y)" if op_type[0] == "D" else "(float[2,3] x) => (uint8[2,3] y)"
+    text = f"{ports} {{ y = {op_type}<axis=-1>(x, s) }}"
+    with pytest.raises(PassError, match="a scale for each channel"):
+        ConvertOpset(12)(parse(text, opset=13, s=np.float32([1, 2, 4])))
+    x = np.arange(6, dtype=np.uint8 if op_type[0] == "D" else np.float32).reshape(2, 3)
+    apply_exactly(ConvertOpset(12), parse(text, opset=13, s=np.array(2, np.float32)), {"x": x})
+
+
+def test_a_sequence_is_not_given_to_an_op_that_took_only_tensors():
+    text = "(float[2] x) => (float[2] y) { s = SequenceConstruct(x) t = Identity(s) y = SequenceAt(t, i) }"
+    with pytest.raises(PassError, match=r"no path to opset 13.*Identity"):
+        ConvertOpset(13)(parse(text, opset=16, i=np.array(0)))
+
+
+def test_a_scalar_axis_becomes_a_list():
+    model = parse("(float[3,2] x) => (float[3,1,2] y) { y = Unsqueeze(x, a) }", opset=13, a=np.array(1))
+    apply_exactly(ConvertOpset(12), model)
+
+
+def test_the_statistics_of_a_float64_norm_stay_float32():
+    ports = "(double[2,4] x) => (double[2,4] y, float[2,1] mean, float[2,1] inverse)"
+    model = parse(f"{ports} {{ y, mean, inverse = LayerNormalization(x, w) }}", opset=17, w=np.ones(4))
+    before = results(model, feeds := {"x": floats(2, 4, dtype=np.float64)})
+    assert_same(results(ConvertOpset(16)(model).model, feeds), before, 1e-5)
+
+
+@needs("onnx", "1.24")
+def test_a_shift_past_the_width_still_gives_zero():
+    text = '(uint32[3] x, uint32[3] n) => (uint32[3] y) { y = BitShift<direction="LEFT">(x, n) }'
+    model = ConvertOpset(21)(parse(text, opset=28)).model
+    assert results(model, {"x": np.uint32([1, 1, 1]), "n": np.uint32([3, 32, 33])})[0].tolist() == [8, 0, 0]
+
+
+@pytest.mark.parametrize(
+    ("nodes", "functions", "opset", "version"),
+    [
+        ("y = Relu(x)", [], 17, 8),
+        ("y = Relu(x)", [], 13, 7),
+        ("y = local.F(x)", ["F (a) => (b) { b = Relu(a) }"], 13, 8),
+        ("y = local.F(x)", ["F <k: float = 0.5> (a) => (b) { b = Elu<alpha: float = @k>(a) }"], 17, 9),
+    ],
+)
+def test_the_ir_version_falls_as_far_as_the_model_allows(nodes, functions, opset, version):
+    model = parse(f"(float[2] x) => (float[2] y) {{ {nodes} }}", *functions)
+    report = apply_exactly(ConvertOpset(opset), model)
+    assert model.ir_version == version
+    assert bool(report.notes) == bool(functions)
+
+
+def test_metadata_holds_the_ir_version_and_a_note_names_the_way_out():
+    model = onnxpass.load(LLAMA)
+    (note,) = ConvertOpset(17)(model).report.notes
+    assert model.ir_version == 10 and "--strip-metadata" in note
+    assert Pipeline("strip-metadata", ConvertOpset(17))(model).model.ir_version == 8
 
 
 @pytest.mark.parametrize("opset", [10, onnx.defs.onnx_opset_version() + 1])

@@ -4,13 +4,14 @@ import numpy as np
 import onnx_ir as ir
 import pytest
 
-from onnxpass import passes
+from onnxpass import Pipeline, passes
 from onnxpass.analysis.graphs import PINNED
 from onnxpass.analysis.scopes import Frame, scope_of, set_scope
 from onnxpass.analysis.shapes.axes import RANGE_CONSTRAINTS
 from onnxpass.errors import PassError
 from onnxpass.passes.fuse_chains import Chains
 from tests.passes.optimizing import as_bytes, floats, ops, parse, rewritten
+from tests.support import apply_exactly
 
 LITERALS = """<float one = {1}, float near = {1.000001}, float zero = {0}, float tiny = {1e-9},
     float[1,1,1,1] deep = {1}, int64 i1 = {1}, int64[1] a0 = {0}, int64[1] a1 = {1}, int64[1] a2 = {2},
@@ -293,3 +294,29 @@ def test_a_body_that_chunks_its_input_is_split_also_when_its_calls_follow_each_o
     model = parse("(float[N,5] x) => (float[N,5] y) { h = local.F(x) y = local.F(h) }", body)
     rewritten(passes.Optimize(), model)
     assert ops(model) == {"F": 2, "Split": 1, "Concat": 1}
+
+
+@pytest.mark.parametrize(
+    ("node", "left"),
+    [
+        ("y, i = MaxPool<kernel_shape=[1]>(x)", 1),
+        ("y, m, d = LayerNormalization(x, w)", 1),
+        ("h, m, d = LayerNormalization(x, w) y = Add(h, m)", 2),
+        ("h, m, d = LayerNormalization(x, w) y = Add(h, d)", 3),
+        ("h, m = Dropout(x) n = Not(m) y = Neg(h)", 1),
+        ("h, rest = Split<axis=-1, num_outputs=2>(x) y = Concat<axis=-1>(h, h)", 2),
+    ],
+)
+def test_optional_outputs_that_nothing_reads_are_dropped(node, left):
+    model = parse(f"(float[1,2,4] x) => (float[1,2,4] y) {{ {node} }}", w=floats(4))
+    rewritten(passes.RemoveDeadCode(), model)
+    assert len(model.graph[0].outputs) == left
+
+
+@pytest.mark.parametrize("step", ["optimize", "remove-no-ops"])
+def test_a_slice_of_opset_10_does_not_take_the_name_of_the_axis_that_it_cuts(step):
+    nodes = "r = Reshape(x, m) s = Slice(r, a, b) t = ReduceMax(s) u = Mul(r, t) y = Abs(u)"
+    sizes = {"a": np.int64([1]), "b": np.int64([3]), "m": np.int64([-1])}
+    model = parse(f"(float[n] x) => (float[k] y) {{ {nodes} }}", opset=10, **sizes)
+    apply_exactly(Pipeline(step), model, {"x": floats(5)})
+    assert "Reshape" not in ops(model)

@@ -64,7 +64,6 @@ def set_opset(model: ir.Model, opset: int) -> None:
         if opset < opsets.OLDEST_TARGET:
             raise opsets.OpsetError(f"the oldest opset that torch.export leads to is {opsets.OLDEST_TARGET}")
         with restored_on_error(model):
-            # Its warnings about empty axes hold of TorchScript's exports in these opsets too.
             opsets.convert(model, opset, opsets.newer_nodes(model))
     except opsets.OpsetError as error:
         opsets.raise_to_fit(model)

@@ -1,15 +1,14 @@
 """Steps of reductions, Softmax and other arithmetic."""
 
+import contextlib
 import functools
 
 import numpy as np
 import onnx_ir as ir
 
-from onnxpass.analysis.shapes.dims import at_least
-from onnxpass.analysis.shapes.facts import known
+from onnxpass.analysis.shapes.facts import UnknownError, known
 from onnxpass.opsets.schemas import NoPathError
 from onnxpass.opsets.steps.change import (
-    ON_EMPTY_AXES,
     Change,
     as_attribute,
     as_operand,
@@ -45,14 +44,13 @@ def _rank_unless_last(rewriter: Rewriter, node: ir.Node, default: int) -> int | 
     return len(shape or ())
 
 
-def _softmax_up(rewriter: Rewriter, node: ir.Node) -> str | None:
+def _softmax_up(rewriter: Rewriter, node: ir.Node) -> None:
     """Before opset 13, Softmax worked on all the axes from `axis` on, flattened into one."""
     if _rank_unless_last(rewriter, node, 1) is None:
-        return None
-    (x,), shape = node.inputs, rewriter.fact(node.outputs[0]).shape
-    rows = rewriter.op("Flatten", x, axis=node.attributes.get("axis"))
-    rewriter.change(node, "Reshape", [rewriter.op(node.op_type, rows, axis=-1), rewriter.op("Shape", x)], {})
-    return None if shape and all(at_least(size, 1) for size in shape[1:]) else ON_EMPTY_AXES
+        return
+    (x,) = node.inputs
+    rows = rewriter.op(node.op_type, rewriter.op("Flatten", x, axis=node.attributes.get("axis")), axis=-1)
+    rewriter.change(node, "Reshape", [rows, rewriter.op("Shape", x)], {"allowzero": 1})
 
 
 def _softmax_down(rewriter: Rewriter, node: ir.Node) -> None:
@@ -91,8 +89,8 @@ def _dft_up(rewriter: Rewriter, node: ir.Node) -> None:
 
 
 def _dft_down(rewriter: Rewriter, node: ir.Node) -> None:
-    axis = -2 if operand(rewriter, node, 2) is None else as_attribute(rewriter, node.inputs[2], "axis")
-    edit(rewriter, node, node.inputs[0], operand(rewriter, node, 1), axis=axis)
+    axis = as_attribute(rewriter, operand(rewriter, node, 2), "axis", is_list=False)
+    edit(rewriter, node, node.inputs[0], operand(rewriter, node, 1), axis=-2 if axis is None else axis)
 
 
 def _extreme_down(comparison: str, rewriter: Rewriter, node: ir.Node) -> None:
@@ -111,6 +109,16 @@ def _mod_down(rewriter: Rewriter, node: ir.Node) -> None:
         raise NoPathError("it takes the sign of a float divisor")
 
 
+def _bit_shift_down(rewriter: Rewriter, node: ir.Node) -> None:
+    """Before opset 28, a shift by the width of the type or more was undefined. Since then it gives 0."""
+    op, dtype = rewriter.op, known(rewriter.fact(node.outputs[0]).dtype)
+    with contextlib.suppress(UnknownError):
+        if all((each.numpy() < dtype.bitwidth).all() for each in rewriter.constants(known(node.inputs[1]))):
+            return
+    is_within = op("Cast", op("Less", node.inputs[1], rewriter.constant(dtype.bitwidth, dtype)), to=dtype)
+    rewriter.change(node, "Mul", [op("BitShift", *node.inputs, **node.attributes), is_within], {})
+
+
 def _gemm_down(rewriter: Rewriter, node: ir.Node) -> None:
     if len(known(rewriter.fact(known(node.inputs[0])).shape)) != 2:
         raise NoPathError("its first operand is no matrix")
@@ -119,6 +127,7 @@ def _gemm_down(rewriter: Rewriter, node: ir.Node) -> None:
 CHANGES: dict[tuple[str, int], Change] = {
     **{(f"Reduce{kind}", 18): Change(moved("axes").up, _reduction_down) for kind in _REDUCTIONS.split()},
     **{(op, 13): Change(_softmax_up, _softmax_down) for op in ("Hardmax", "LogSoftmax", "Softmax")},
+    ("BitShift", 28): Change(down=_bit_shift_down),
     ("Clip", 11): Change(_clip_up),
     ("DFT", 20): Change(_dft_up, _dft_down),
     ("Gemm", 29): Change(down=_gemm_down),

@@ -11,10 +11,8 @@ from onnxpass.analysis.shapes.facts import UnknownError
 from onnxpass.opsets.schemas import NoPathError
 from onnxpass.rewrite.rewriter import Rewriter
 
-# A step returns a caveat if it is exact for all but empty tensors.
+# A step returns what it costs, if it makes the model slower.
 Edit = Callable[[Rewriter, ir.Node], str | None]
-
-ON_EMPTY_AXES = "may fail or differ if an axis is empty"
 
 
 def _nothing(rewriter: Rewriter, node: ir.Node) -> None:
@@ -63,19 +61,22 @@ def as_operand(rewriter: Rewriter, node: ir.Node, name: str, dtype: Any = np.int
     return rewriter.constant_per_call([ir.Tensor(np.array(value, dtype)) for value in values], name)
 
 
-def as_attribute(rewriter: Rewriter, value: ir.Value | None, name: str) -> object:
-    """A constant operand as an attribute's value. An empty list is the same as none."""
+def as_attribute(rewriter: Rewriter, value: ir.Value | None, name: str, *, is_list: bool = True) -> object:
+    """A constant operand as an attribute's value: a list, or else one number. An empty list is none.
+
+    Runtimes take a scalar for a list of one and the reverse, so the operand's rank does not decide.
+    """
     if value is None:
         return None
     if (items := as_ints(rewriter.fact(value).items)) is not None:
-        return (list(items) if rewriter.fact(value).shape else items[0]) if items else None
+        return (list(items) if is_list else items[0]) if items else None
     try:
-        lists = [tensor.numpy().tolist() for tensor in rewriter.constants(value)]
+        lists = [tensor.numpy().ravel().tolist() for tensor in rewriter.constants(value)]
     except UnknownError:
         raise NoPathError(f"its {name} is computed at run time") from None
     if [] in lists:
         raise NoPathError(f"only some calls set its {name}")
-    return rewriter.attribute_per_call(lists, name)
+    return rewriter.attribute_per_call(lists if is_list else [numbers[0] for numbers in lists], name)
 
 
 def moved(name: str) -> Change:
@@ -99,7 +100,7 @@ def moved(name: str) -> Change:
 
 def without_extra_outputs(rewriter: Rewriter, node: ir.Node) -> None:
     if any(value.name for value in node.outputs[1:]):
-        raise NoPathError("it has the outputs of training")
+        raise NoPathError("it has an output that meant something else in the other opset")
 
 
 def renamed(op_type: str, rewriter: Rewriter, node: ir.Node) -> None:

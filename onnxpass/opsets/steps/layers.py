@@ -30,7 +30,7 @@ def _dropout_up(rewriter: Rewriter, node: ir.Node) -> None:
 
 
 def _dropout_down(rewriter: Rewriter, node: ir.Node) -> None:
-    if as_attribute(rewriter, operand(rewriter, node, 2), "training_mode"):
+    if as_attribute(rewriter, operand(rewriter, node, 2), "training_mode", is_list=False):
         raise NoPathError("it is in training mode")
     without_extra_outputs(rewriter, node)
     edit(rewriter, node, node.inputs[0], seed=None)

@@ -5,11 +5,10 @@ import functools
 import numpy as np
 import onnx_ir as ir
 
-from onnxpass.analysis.shapes.dims import at_least, exact_quotient
+from onnxpass.analysis.shapes.dims import Dims, at_least, exact_quotient
 from onnxpass.analysis.shapes.facts import known
 from onnxpass.opsets.schemas import NoPathError
 from onnxpass.opsets.steps.change import (
-    ON_EMPTY_AXES,
     Change,
     Edit,
     as_operand,
@@ -48,14 +47,41 @@ def _split_down(rewriter: Rewriter, node: ir.Node) -> None:
 
 def _reshape_down(rewriter: Rewriter, node: ir.Node) -> str | None:
     """Before opset 14 there was no `allowzero`: a zero in the target copied the operand's size."""
-    is_literal = any(rewriter.settings(node, "allowzero"))
-    source, target = rewriter.fact(known(node.inputs[0])).shape, rewriter.fact(known(node.inputs[1])).items
-    may_be_zero = [axis for axis, size in enumerate(target or ()) if size != -1 and not at_least(size, 1)]
-    differing = [axis for axis in may_be_zero if (source or ())[axis : axis + 1] != (known(target)[axis],)]
-    if is_literal and any(known(target)[axis] == 0 for axis in differing):
-        raise NoPathError("its target has a size of 0")
-    edit(rewriter, node, *node.inputs, allowzero=None)
-    return ON_EMPTY_AXES if is_literal and (target is None or differing) else None
+    (x, sizes), op = map(known, node.inputs), rewriter.op
+    target = rewriter.fact(sizes).items
+    if not any(rewriter.settings(node, "allowzero")) or _copies_only_zeros(rewriter.fact(x).shape, target):
+        edit(rewriter, node, x, sizes, allowzero=None)
+        return None
+    setting(rewriter, node, "allowzero")  # It must be set in every call.
+    inferred = [size if isinstance(size, int) and size > 0 else -1 for size in target or ()]
+    if inferred.count(-1) == 1:
+        edit(rewriter, node, x, rewriter.constant(inferred), allowzero=None)
+        return None
+    # Broadcasting gives the flat operand a size of 0 wherever the target has one, and otherwise no change.
+    ones_and_zeros = op("Cast", op("Cast", sizes, to=ir.DataType.BOOL), to=ir.DataType.INT64)
+    edit(
+        rewriter,
+        node,
+        op("Expand", op("Reshape", x, rewriter.constant([-1])), ones_and_zeros),
+        sizes,
+        allowzero=None,
+    )
+    return "copy their operand, to stay right on empty axes (--set-dims before --opset avoids that)"
+
+
+def _copies_only_zeros(source: Dims | None, target: Dims | None) -> bool:
+    """Whether each entry of the target that may be 0 is the operand's size there. Beside a -1, none may."""
+    if target is None:
+        return False
+    unsure = (axis for axis, size in enumerate(target) if not at_least(size, 1))
+    return -1 in target or all((source or ())[axis : axis + 1] == (target[axis],) for axis in unsure)
+
+
+def _one_scale_down(rewriter: Rewriter, node: ir.Node) -> None:
+    """Before opset 13, one scale served the whole tensor."""
+    if rewriter.fact(known(node.inputs[1])).shape not in ((), (1,)):
+        raise NoPathError("it may have a scale for each channel")
+    edit(rewriter, node, *node.inputs, axis=None)
 
 
 def _shape_down(rewriter: Rewriter, node: ir.Node) -> None:
@@ -111,6 +137,7 @@ CHANGES: dict[tuple[str, int], Change] = {
     **{(op, 18): Change(down=never("reduction", "max", "min")) for op in ("ScatterElements", "ScatterND")},
     **{(op, 19): Change(down=_for_narrow_floats("saturate", "FLOAT8")) for op in ("Cast", "CastLike")},
     **{(op, 24): Change(down=_for_narrow_floats("round_mode", "FLOAT8E8")) for op in ("Cast", "CastLike")},
+    **{(op, 13): Change(down=_one_scale_down) for op in ("DequantizeLinear", "QuantizeLinear")},
     ("Constant", 12): Change(down=_constant_down),
     ("Pad", 11): Change(_pad_up),
     ("Pad", 18): Change(down=_pad_down),
