@@ -37,6 +37,10 @@ class Flow:
         uses = (use for alias in self.aliases(value) for use in alias.uses())
         return ((node, index) for node, index in uses if not self.is_call(node))
 
+    def sources(self, value: ir.Value) -> list[ir.Value]:
+        """The arguments for a function's input, or the body's result for a call's output."""
+        return self._back.get(value, [])
+
     def origins(self, value: ir.Value) -> list[ir.Value]:
         """What the value may be: results of ops, constants, and inputs of the model or of a subgraph."""
         reached = _closure([value], lambda each: self._back.get(each, ()))

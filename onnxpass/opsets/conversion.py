@@ -10,12 +10,15 @@ from collections.abc import Mapping, Sequence
 import onnx
 import onnx_ir as ir
 
+from onnxpass.analysis.consumers import consumer_named
 from onnxpass.analysis.graphs import all_nodes, describe, nested_nodes, root_graphs
+from onnxpass.analysis.kernel_gaps import kernels_at_risk
 from onnxpass.analysis.scopes import module_of
 from onnxpass.analysis.shapes.facts import UnknownError
 from onnxpass.analysis.shapes.inference import opset_of
 from onnxpass.analysis.versions import is_known, schema_of, version_at, versions_of
 from onnxpass.errors import PassError
+from onnxpass.framework.traits import goal_of
 from onnxpass.opsets.expansions import EXPANSIONS
 from onnxpass.opsets.ir_version import version_for_opsets
 from onnxpass.opsets.schemas import NoPathError, default_of, misfit
@@ -42,7 +45,7 @@ def newest_opset() -> int:
 
 
 def convert(model: ir.Model, target: int, written_for: Mapping[ir.Node, int] | None = None) -> list[str]:
-    """Bring the main graph and every function to this opset, and return warnings of what got slower.
+    """Bring the model and its functions to this opset. Return warnings of what got slower or lost its kernel.
 
     Args:
         written_for: The nodes that are written for another opset than the graph that holds them.
@@ -53,6 +56,7 @@ def convert(model: ir.Model, target: int, written_for: Mapping[ir.Node, int] | N
     if not written_for and all(opset_of(root) in (0, target) for root in root_graphs(model)):
         return []
     conversion = _Conversion(target, written_for or {})
+    at_risk = kernels_at_risk(model) if consumer_named(goal_of(model).target).may_be_onnxruntime else {}
     run_steps(model, [conversion], rounds=1)
     for root in root_graphs(model):
         if opset_of(root) or root is model.graph:
@@ -61,6 +65,10 @@ def convert(model: ir.Model, target: int, written_for: Mapping[ir.Node, int] | N
     return [
         f"at opset {target}, {count:,} {op_type} {cost}; the first is {_place(conversion.first[op_type])}"
         for (op_type, cost), count in conversion.costs.items()
+    ] + [
+        f"onnxruntime has no kernel for {op_type} from opset {first} on; choose --opset {first - 1}"
+        for op_type, first in at_risk.items()
+        if first <= target
     ]
 
 

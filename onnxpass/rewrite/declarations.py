@@ -72,6 +72,7 @@ class _Widening(Inference):
         self._any = self.symbols.fresh()
 
     def _results(self, function: ir.Function, arguments: tuple[Fact, ...]) -> list[Fact]:
+        arguments = tuple(fact._replace(tensor=None) for fact in arguments)  # A pattern serves any setting.
         key = (
             function,
             *(_with_dims(fact, lambda d: d if isinstance(d, int) else self._any) for fact in arguments),

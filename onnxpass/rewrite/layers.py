@@ -40,12 +40,12 @@ class Peers:
 def fusable_producer(rewriter: Rewriter, node: ir.Node, *op_types: str) -> ir.Node:
     """The node that makes this one's first operand. The rule does not apply unless it is one of these ops."""
     first = rewriter.made_by(node.inputs[0], *op_types)
-    if first is None or not _in_one_layer(first, node):
+    if first is None or not in_one_layer(first, node):
         raise UnknownError
     return first
 
 
-def _in_one_layer(first: ir.Node, second: ir.Node) -> bool:
+def in_one_layer(first: ir.Node, second: ir.Node) -> bool:
     """False if a numbered layer begins or ends between the nodes. The first layer has no such neighbour."""
     paths = [module_of(first), module_of(second)]
     if None in paths or paths[0] == paths[1]:

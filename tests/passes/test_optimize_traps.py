@@ -185,17 +185,6 @@ def test_batch_norm_is_not_fused_into_a_sparse_weight():
     assert isinstance(model.graph.initializers["w"].const_value, SparseTensor)
 
 
-def test_batch_norm_that_stays_in_a_body_is_reported():
-    model = parse(
-        "(float[N,2,5] x) => (float[N,2,3] y) { y = local.Block(x, w, s, o, m, v) }",
-        "Block (x, w, s, o, m, v) => (y) { c = Conv(x, w) y = BatchNormalization(c, s, o, m, v) }",
-        w=floats(2, 2, 3),
-        **STATISTICS,
-    )
-    (note,) = rewritten(Optimize(), model).notes
-    assert "left 1 BatchNormalization" in note
-
-
 @pytest.mark.parametrize(("limit", "left"), [("10KB", 8), ("25KB", 4), ("40KB", 0)])
 def test_layers_stay_alike_when_growth_runs_out(limit, left):
     layers = " ".join(

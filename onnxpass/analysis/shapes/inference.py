@@ -6,12 +6,21 @@ from collections.abc import Sequence
 import onnx_ir as ir
 
 from onnxpass.analysis.constants import constant_value
-from onnxpass.analysis.graphs import callees_first, describe, subgraphs
+from onnxpass.analysis.graphs import callees_first, describe, nested_values, subgraphs
 from onnxpass.analysis.ops import declaration_of
 from onnxpass.analysis.shapes import arithmetic, indexing, layers, layout, windows
 from onnxpass.analysis.shapes.axes import axis_names, names_tie_axes
 from onnxpass.analysis.shapes.dims import Dim, Dims, Symbols, as_ints, at_least, symbols_in
-from onnxpass.analysis.shapes.facts import INDEX_TYPES, UNKNOWN, Fact, Operation, UnknownError, is_short
+from onnxpass.analysis.shapes.facts import (
+    INDEX_TYPES,
+    UNKNOWN,
+    Fact,
+    Operation,
+    UnknownError,
+    is_short,
+    known,
+)
+from onnxpass.analysis.shapes.per_call import Settings, Walks, hides_shapes
 from onnxpass.analysis.shapes.schemas import infer_by_schema
 from onnxpass.analysis.shapes.signatures import conforms, is_understood
 from onnxpass.errors import PassError, one_line
@@ -66,6 +75,9 @@ class Inference:
         self._arguments: dict[ir.Function, dict[tuple[Fact, ...], list[Fact] | None]] = {}
         # In a function's body, the facts of the attributes that its Constants refer to.
         self._attributes: dict[str, Fact] | None = None
+        self._settings = Settings()
+        # While a body is walked for all its calls at once, what each of them gives on its own.
+        self._walks: Walks | None = None
         self._understood: dict[ir.Node, bool] = {}
         self._enter_main(model.graph, is_tied=as_intended or names_tie_axes(model))
 
@@ -103,7 +115,17 @@ class Inference:
         """Give a body's inputs the facts that hold in every call visited so far."""
         shared: dict[Dims, Dim] = {}
         calls = self._arguments.get(function) or [[Fact(_declared_type(value)) for value in function.inputs]]
-        self._bind(function, [self.join(facts, shared) for facts in zip(*calls, strict=True)])
+        columns = list(zip(*calls, strict=True))
+        joined = [self.join(facts, shared) for facts in columns]
+        self._walks = None
+        if hides_shapes(columns, joined):
+            self._walks = Walks([self._walk_call(function, call) for call in list(calls)], self.join)
+        self._bind(function, joined)
+
+    def _walk_call(self, function: ir.Function, arguments: Sequence[Fact]) -> dict[ir.Value, Fact]:
+        self._bind(function, arguments)
+        self.walk(function.graph, opset_of(function.graph))
+        return {value: self.fact(value) for value in nested_values(function.graph)}
 
     def _bind(self, function: ir.Function, arguments: Sequence[Fact]) -> None:
         """The arguments are the facts of the inputs, then those of the attributes."""
@@ -112,30 +134,55 @@ class Inference:
 
     def visit(self, node: ir.Node, opset: int) -> None:
         """Find the facts of the node's outputs. Its subgraphs must have been visited."""
+        older = self.symbols.count
+        found = self._outputs(node, opset)
+        walks = self._walks if self._walks and self._depends_on_call(node) else None
+        for value in filter(None, node.inputs) if walks else ():
+            known(walks).tie(value, self.fact(value))
+        for index, value in enumerate(node.outputs):
+            fact = found[index] if index < len(found) else UNKNOWN
+            if value not in self._assumed:
+                self._facts[value] = self._complete(
+                    walks.filled_in(value, fact, older) if walks else fact, value
+                )
+
+    def _outputs(self, node: ir.Node, opset: int) -> list[Fact]:
         identifier = _, op_type, _ = node.op_identifier()
         function = self._functions.get(identifier)
         is_known = self._understood[node] = function is None and is_understood(
             node, self.opset_of(node, opset)
         )
         if function is not None:
-            found = self._call(function, node)
-        elif not is_known:
-            found = self._as_declared(node) or [self._declared_rank(value) for value in node.outputs]
-        elif op_type == "Constant":
-            tensor = constant_value(node.outputs[0])
-            given = map(self._attribute, node.attributes.values())
-            found = list(given) if tensor is None else [Fact.of_tensor(tensor)]
-        elif op_type == "SequenceAt":
-            found = self._part_of_split(node, opset)
-        elif op_type == "If":
+            return self._call(function, node)
+        if not is_known:
+            return self._as_declared(node) or [self._declared_rank(value) for value in node.outputs]
+        if op_type == "Constant":
+            return self._constant(node)
+        if op_type == "SequenceAt":
+            return self._part_of_split(node, opset)
+        if op_type == "If":
             branches = ([self.fact(value) for value in graph.outputs] for graph in subgraphs(node))
-            found = [self.join(facts, {}) for facts in zip(*branches, strict=False)]
-        else:
-            found = [] if subgraphs(node) else _infer(self.operation(node, opset))
-        for index, value in enumerate(node.outputs):
-            fact = found[index] if index < len(found) else UNKNOWN
-            if value not in self._assumed:
-                self._facts[value] = self._complete(fact, value)
+            return [self.join(facts, {}) for facts in zip(*branches, strict=False)]
+        if subgraphs(node):
+            return []
+        op = self.operation(node, opset)
+        if self._attributes and op.attributes:
+            op = op._replace(attributes=self._settings.resolved(op.attributes, self._attributes))
+        return _infer(op)
+
+    def _constant(self, node: ir.Node) -> list[Fact]:
+        if (tensor := constant_value(node.outputs[0])) is not None:
+            return [Fact.of_tensor(tensor)]
+        facts = map(self._attribute, node.attributes.values())
+        return [fact if fact.tensor is None else Fact.of_tensor(fact.tensor) for fact in facts]
+
+    def _depends_on_call(self, node: ir.Node) -> bool:
+        """Whether it has an attribute that each call sets, or an operand with an unknown rank or integers."""
+        facts = (self.fact(value) for value in node.inputs if value is not None)
+        return any(attribute.is_ref() for attribute in node.attributes.data.values()) or any(
+            fact.shape is None or any(s.signed for item in fact.items or () for s in symbols_in(item))
+            for fact in facts
+        )
 
     def _part_of_split(self, node: ir.Node, opset: int) -> list[Fact]:
         """Without this, a body that chunks a tensor would give its next call an input of unknown shape."""
@@ -196,7 +243,7 @@ class Inference:
 
     def _attribute(self, attribute: ir.Attr) -> Fact:
         if attribute.ref_attr_name is None:
-            return Fact.of_attribute(attribute)
+            return self._settings.fact(attribute)
         return (self._attributes or {}).get(attribute.ref_attr_name, UNKNOWN)
 
     def _complete(self, fact: Fact, value: ir.Value) -> Fact:
@@ -223,10 +270,11 @@ class Inference:
         seen = self._arguments.setdefault(function, {})
         if (results := seen.get(arguments)) is not None:
             return results
-        older, callers_attributes = self.symbols.count, self._attributes
+        older, callers = self.symbols.count, (self._attributes, self._walks)
+        self._walks = None
         self._bind(function, arguments)
         self.walk(function.graph, opset_of(function.graph))
-        self._attributes = callers_attributes
+        self._attributes, self._walks = callers
         results = [self.fact(value)._replace(tensor=None) for value in function.outputs]
         # A symbol that is new may depend on the data, which differs in the next call.
         dims = (dim for fact in results for dim in (*(fact.shape or ()), *(fact.items or ())))

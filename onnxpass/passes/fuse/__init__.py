@@ -7,6 +7,7 @@ are one, and afterwards, to join the layout ops at the seams. A body is matched 
 
 import collections
 import dataclasses
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Literal, NamedTuple, get_args
 
@@ -14,6 +15,7 @@ import onnx_ir as ir
 
 from onnxpass.analysis.consumers import Consumer, consumer_named
 from onnxpass.analysis.graphs import all_graphs, all_nodes, sorted_nodes
+from onnxpass.analysis.kernel_gaps import kernels_at_risk
 from onnxpass.analysis.scopes import module_of, without_indices
 from onnxpass.analysis.shapes.facts import UnknownError, known
 from onnxpass.analysis.shapes.inference import opset_of
@@ -28,6 +30,7 @@ from onnxpass.passes.fuse.grouped_query import GroupedQueries
 from onnxpass.passes.fuse.invariants import Invariants
 from onnxpass.passes.fuse.lanes import Labels
 from onnxpass.passes.fuse.matching import insist
+from onnxpass.passes.fuse.nan_checks import checked_values
 from onnxpass.passes.fuse.reading import is_between_products, read_attention
 from onnxpass.passes.fuse.tuning import tune
 from onnxpass.passes.optimize import Optimize
@@ -73,10 +76,18 @@ class FuseReport(Report):
         return {"fused": self.fused}  # The notes tell of the rest.
 
 
+class _Limit(NamedTuple):
+    """The newest opset that the model may get. `cause` ends the sentence that tells of it."""
+
+    opset: int | None
+    cause: str = ""
+
+
 class Fuse(Pass, built_in=True):
     """Make single ops of attention, norms, rotary embeddings and Gelu."""
 
     kinds: Annotated[Sequence[Kind], "what to fuse"] = get_args(Kind)
+    trust_fill: Annotated[bool, "take a mask's fill from -1e4 to -1e30 to be far below every score"] = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -84,12 +95,12 @@ class Fuse(Pass, built_in=True):
             raise InputError(f"fuse needs something to fuse; choose among {', '.join(get_args(Kind))}")
 
     def call(self, model: ir.Model) -> Result[FuseReport]:
-        is_optimized, limit = Optimize(exact=True)(model).modified, goal_of(model).opset
+        is_optimized, limit = Optimize(exact=True)(model).modified, _limit(model)
         try:
             with restored_on_error(model):
                 sweep = self._fuse(model, limit)
         except PassError as error:
-            sweep = self._fuse(model, limit=opset_of(model.graph))
+            sweep = self._fuse(model, _Limit(opset_of(model.graph)))
             sweep.warnings.append(f"the opset cannot be raised: {error}")
         if sweep.is_changed:
             Optimize(exact=True)(model)
@@ -108,17 +119,28 @@ class Fuse(Pass, built_in=True):
         )
         return Result(model, is_optimized or bool(report.fused), report)
 
-    def _fuse(self, model: ir.Model, limit: int | None) -> "_Sweep":
+    def _fuse(self, model: ir.Model, limit: _Limit) -> "_Sweep":
         with analyzed(model, as_intended=True) as rewriter:
-            sweep = _Sweep(rewriter, consumer_named(goal_of(model).target), limit)
+            sweep = _Sweep(rewriter, consumer_named(goal_of(model).target), limit, self.trust_fill)
             for kind in get_args(Kind):
                 if kind in self.kinds:
                     sweep.run(kind)
             sweep.finish()
         if sweep.is_changed:
             _sort(model)
-            sweep.warnings += raise_to_fit(model, limit)
+            sweep.warnings += raise_to_fit(model, limit.opset)
         return sweep
+
+
+def _limit(model: ir.Model) -> _Limit:
+    """The opset that the user named, or else the last in which the consumer has all the model's ops."""
+    goal = goal_of(model)
+    at_risk = kernels_at_risk(model) if consumer_named(goal.target).may_be_onnxruntime else {}
+    if goal.opset or not at_risk:
+        return _Limit(goal.opset)
+    op_type = min(at_risk, key=at_risk.__getitem__)
+    cause = f" or below, since onnxruntime has no newer {op_type}; --opset or another --target lifts that"
+    return _Limit(at_risk[op_type] - 1, cause)
 
 
 def _sort(model: ir.Model) -> None:
@@ -127,8 +149,9 @@ def _sort(model: ir.Model) -> None:
 
 
 class _Sweep:
-    def __init__(self, rewriter: Rewriter, consumer: Consumer, limit: int | None) -> None:
+    def __init__(self, rewriter: Rewriter, consumer: Consumer, limit: _Limit, trust_fill: bool) -> None:
         self._rewriter, self._consumer, self._limit = rewriter, consumer, limit
+        self._trust_fill = trust_fill
         self._invariants, self._labels = Invariants(rewriter), Labels(rewriter)
         self._grouped = GroupedQueries(rewriter, self._invariants) if consumer.shares_cache else None
         self._has_grouped = False
@@ -140,6 +163,11 @@ class _Sweep:
     @property
     def is_changed(self) -> bool:
         return bool(self.fused)
+
+    @functools.cached_property
+    def _checked_for_nan(self) -> set[ir.Value]:
+        """As the model was before its first attention was fused."""
+        return checked_values(self._rewriter)
 
     def run(self, kind: str) -> None:
         rewriter = self._rewriter
@@ -180,7 +208,11 @@ class _Sweep:
 
     def _fuse_attention(self, softmax: ir.Node) -> bool:
         rewriter, invariants, place = self._rewriter, self._invariants, _place(self._rewriter, softmax)
-        attention = read_attention(rewriter, softmax, invariants)
+        attention = read_attention(rewriter, softmax, invariants, trust_fill=self._trust_fill)
+        insist(
+            attention.result not in self._checked_for_nan or attention.bias is None or attention.is_guarded,
+            "a later op may test for the NaNs of a row that its mask hides wholly",
+        )
         rewriter.before(known(attention.result.producer()))
         operands = find_operands(rewriter, attention, invariants)
         if self._grouped:
@@ -197,9 +229,10 @@ class _Sweep:
         def work() -> bool:
             try:
                 needed = _FIRST_OPSETS[kind]
+                limit, cause = self._limit
                 insist(
-                    needed <= (self._limit or needed),
-                    f"it needs opset {needed}, and the model stays at {self._limit}",
+                    needed <= (limit or needed),
+                    f"it needs opset {needed}, and the model stays at {limit}{cause}",
                 )
                 return self._fuse(kind, node)
             except UnknownError as error:

@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from onnxpass.analysis.consumers import Consumer
 from onnxpass.analysis.ops import VIEWS
-from onnxpass.analysis.shapes.dims import as_ints
+from onnxpass.analysis.shapes.dims import Dim, as_ints
 from onnxpass.analysis.shapes.facts import known
 from onnxpass.framework.traits import goal_of
 from onnxpass.passes.fuse.heads import SWAP, View, before_repeating, merged, rejoin, split
@@ -28,6 +28,7 @@ from onnxpass.passes.fuse.scores import Attention
 from onnxpass.rewrite.rewriter import Rewriter
 
 _MOST_READERS_OF_A_CACHE = 64
+_FIRST_OPSET_WITH_SHORT_MASKS = 24
 
 
 @dataclasses.dataclass
@@ -250,7 +251,24 @@ def _mask(
     # The kernel gives zeros for a row that is all of the lowest number, where Softmax gives equal weights.
     step = 1 - float(dtype.eps) / 2
     mask = apply("Mul", mask, Literal(step, dtype))
-    q, k = operands.q, operands.without_cache(rewriter).k
+    q = operands.q
     queries = 1 if attention.bias_shape[2] == q.shape(rewriter)[2] else invariants.size(q.value, q.perm[2])
-    keys = invariants.size(k.value, k.perm[2]) if attention.bias_shape[3] == 1 else 1
+    keys = _keys_to_span(rewriter, attention.bias_shape[3], operands, invariants)
     return mask if queries == keys == 1 else apply("Expand", mask, sizes(queries, keys))
+
+
+def _keys_to_span(
+    rewriter: Rewriter, length: Dim, operands: Operands, invariants: Invariants
+) -> "int | Term":
+    """The number of keys, if the mask's key axis of this length may be 1 instead; or else 1."""
+    k = operands.without_cache(rewriter).k
+    if length == k.shape(rewriter)[2] or (isinstance(length, int) and length != 1):
+        return 1
+    if length == 1 or not operands.extensions:
+        return invariants.size(k.value, k.perm[2])
+    # Each layer has a past of its own, and would expand the mask again. That is worth it only where a short
+    # mask is padded with hidden keys, and not rejected.
+    if max(rewriter.opset, goal_of(rewriter.model).opset or 0) < _FIRST_OPSET_WITH_SHORT_MASKS:
+        return 1
+    parts = operands_of(operands.extensions[0])
+    return apply("Add", *(sizes(invariants.size(part, 2)) for part in parts))

@@ -49,7 +49,9 @@ def is_between_products(rewriter: Rewriter, softmax: ir.Node) -> bool:
     return leads_here(operands_of(softmax)[0], _MOST_STEPS)
 
 
-def read_attention(rewriter: Rewriter, softmax: ir.Node, invariants: Invariants) -> Attention:
+def read_attention(
+    rewriter: Rewriter, softmax: ir.Node, invariants: Invariants, *, trust_fill: bool
+) -> Attention:
     rank = len(shape_of(rewriter, softmax.outputs[0]))
     axes = rewriter.settings(softmax, "axis", -1 if rewriter.opset >= 13 else 1)
     insist(all(axis in (-1, rank - 1) for axis in axes), "its Softmax is not over the keys")
@@ -80,7 +82,7 @@ def read_attention(rewriter: Rewriter, softmax: ir.Node, invariants: Invariants)
     insist(
         len({float_type(rewriter, view.value) for view in (q, k, v)}) == 1, "its two products differ in type"
     )
-    Scores(rewriter, invariants, attention, first.outputs[0]).follow(path)
+    Scores(rewriter, invariants, attention, first.outputs[0], trust_fill=trust_fill).follow(path)
     for node, value in after:
         if node.op_type in VIEWS:
             insist(not attention.row_edits, "its weights are masked in another layout")

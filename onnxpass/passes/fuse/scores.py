@@ -26,7 +26,8 @@ from onnxpass.passes.fuse.matching import (
 )
 from onnxpass.rewrite.rewriter import Rewriter
 
-# A fill as low as the first absorbs a score that is added to it. One as low as the second hides a score.
+# A fill as low as the first absorbs a score that is added to it. One as low as the second hides only the
+# usual scores: beside one that is lower still, it gets all the weight.
 _ABSORBING, _HIDING = -1e30, -1e4
 
 Path = list[tuple[ir.Node, ir.Value]]
@@ -63,8 +64,15 @@ class Scores:
     """Folds the ops on the scores into an `Attention`, in running order."""
 
     def __init__(
-        self, rewriter: Rewriter, invariants: Invariants, attention: Attention, product: ir.Value
+        self,
+        rewriter: Rewriter,
+        invariants: Invariants,
+        attention: Attention,
+        product: ir.Value,
+        *,
+        trust_fill: bool,
     ) -> None:
+        self._trust_fill = trust_fill
         self._rewriter, self._invariants, self._attention = rewriter, invariants, attention
         self._lead, self._dtype = shape_of(rewriter, product)[:-2], float_type(rewriter, product)
         self._lowest = float(self._dtype.min)
@@ -148,6 +156,11 @@ class Scores:
         if math.isfinite(number):
             insist(self._lowest < _ABSORBING, "float16 has no fill that hides a whole row alike")
             self._has_high_fill = number > _ABSORBING
+            insist(
+                self._trust_fill or not self._has_high_fill,
+                f"its mask's fill of {number:g} hides only scores above it; if all are, "
+                "use fuse{trust_fill=true}",
+            )
             insist(
                 attention.bias is None or not self._has_high_fill,
                 "its mask's fill is too high to hide a bias",

@@ -74,7 +74,7 @@ def test_any_order_of_scales_and_masks_keeps_even_the_wholly_hidden_rows(seed):
 @pytest.mark.parametrize(
     "nodes",
     [
-        f"{PRODUCT} s = Where(mask, s0, low) {FINISH}",
+        f"{PRODUCT} s = Where(mask, s0, lowest) {FINISH}",
         f"{PRODUCT} m = ReduceMax(s0, last) s = Sub(s0, m) {FINISH}",
         f"a = Mul(q, half) t = Transpose<perm=[0,1,3,2]>(k) b = Div(t, three) s = MatMul(a, b) {FINISH}",
         's = Einsum<equation="bhqd,bhkd->bhqk">(q, k) p = Softmax(s) '
@@ -91,7 +91,7 @@ def test_other_spellings(nodes):
     [
         (f"{PRODUCT} p = Softmax<axis=2>(s0) y = MatMul(p, v)", "not over the keys"),
         (f"{PRODUCT} s = Where(mask, s0, high) {FINISH}", "too high"),
-        (f"{PRODUCT} a = Where(mask, s0, low) s = Add(a, bias) {FINISH}", "may not hide"),
+        (f"{PRODUCT} a = Where(mask, s0, low) s = Add(a, bias) {FINISH}", "only scores above it"),
         (f"{PRODUCT} a = Add(s0, bias) s = Tanh(a) {FINISH}", "soft cap"),
         (f"{PRODUCT} s = Mul(s0, bias) {FINISH}", "each row"),
         (f"{PRODUCT} s = Max(s0, high) {FINISH}", "clamped"),
@@ -106,6 +106,62 @@ def test_a_near_miss_is_left_and_explained(nodes, reason):
     report = fused(model(nodes))
     assert not report.fused
     assert reason in reasons(report)
+
+
+def test_a_fill_that_a_score_can_fall_below_is_fused_only_on_trust():
+    nodes = f"{PRODUCT} a = Mul(s0, large) s = Where(mask, a, low) {FINISH}"
+    steep = parse(f"({INPUTS}) => (float[B,4,S,8] y) {{ {nodes} }}", large=np.float32(1e10), **CONSTANTS)
+    assert "trust_fill=true" in reasons(fused(steep))
+    trusting = "fuse{trust_fill=true}"
+    assert fused(model(f"{PRODUCT} s = Where(mask, s0, low) {FINISH}"), text=trusting).fused
+    biased = model(f"{PRODUCT} a = Where(mask, s0, low) s = Add(a, bias) {FINISH}")
+    assert "may not hide" in reasons(fused(biased, text=trusting))
+
+
+HIDDEN = f"{PRODUCT} s = Where(mask, s0, never) p = Softmax(s) o = MatMul(p, v)"
+IN_A_LOOP = """two = Constant<value_int=2>() y, last_seen = Loop(two, , q, o) <body = b (int64 i, bool c,
+    float[B,4,S,8] kept, float[B,4,S,8] seen) => (bool d, float[B,4,S,8] mended, float[B,4,S,8] next) {
+    d = Identity(c) n = IsNaN(seen) mended = Where(n, kept, seen) next = Neg(seen) }>"""
+
+
+@pytest.mark.parametrize(
+    "check",
+    [
+        "a = Tanh(o) n = IsNaN(a) y = Where(n, q, a)",
+        "n = Equal(o, o) y = Where(n, o, q)",
+        "a = Abs(o) n = Less(a, huge) y = Where(n, o, q)",
+        "a = local.Pass(o) y = local.Mend(a, q)",
+        IN_A_LOOP,
+    ],
+)
+def test_attention_stays_if_a_later_op_finds_the_nans_of_a_hidden_row(check):
+    bodies = "Pass (a) => (b) { b = Neg(a) }", "Mend (a, c) => (b) { n = IsNaN(a) b = Where(n, c, a) }"
+    assert "NaNs" in reasons(fused(model(f"{HIDDEN} {check}", INPUTS, "float[B,4,S,8] y", *bodies)))
+
+
+@pytest.mark.parametrize(
+    ("nodes", "count"),
+    [
+        (f"{PRODUCT} p = Softmax(s0) o = MatMul(p, v) n = IsNaN(o) y = Where(n, q, o)", 1),
+        (
+            f"{PRODUCT} s = Add(s0, bias) p = Softmax(s) o = MatMul(p, v) n = IsNaN(q) y = Where(n, zero, o)",
+            1,
+        ),
+        (f"{PRODUCT} a = Add(s0, bias) b = Softmax(a) o = MatMul(b, v) s = MatMul(o, t) {GUARDED}", 2),
+    ],
+)
+def test_other_tests_for_nan_do_not_stand_in_the_way(nodes, count):
+    assert fused(model(nodes)).fused == {"attention": count}
+
+
+@pytest.mark.parametrize("has_cache", [False, True])
+def test_a_mask_whose_key_axis_turns_out_to_be_one(has_cache):
+    inputs = "float[B,4,S,8] q, float[B,1,S,M] m, " + ", ".join(f"float[B,4,T,8] {n}" for n in ("k0", "v0"))
+    join = "k = Concat<axis=2>(k0, q) v = Concat<axis=2>(v0, q)" if has_cache else "k = Neg(k0) v = Neg(v0)"
+    attention = model(f"{join} {PRODUCT} s = Add(s0, m) {FINISH}", inputs, opset=24 if has_cache else 21)
+    trials = [{"B": 2, "S": 3, "T": 4, "M": keys} for keys in (1, 4 + 3 * has_cache)]
+    assert fused(attention, *trials).fused == {"attention": 1}
+    assert len(attention.graph[-1].inputs) == (6 if has_cache else 4)
 
 
 REGROUP = "a = Reshape({}, regrouped) b = Mul(a, by_pair) {} = Reshape(b, square)"

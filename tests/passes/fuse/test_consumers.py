@@ -1,10 +1,15 @@
 """Each consumer judges what `fuse` makes for it."""
 
+import collections
+import itertools
+
 import numpy as np
 import onnxruntime
 import pytest
 
 import onnxpass
+from onnxpass.analysis.kernel_gaps import FIRST_OPSET_WITHOUT_KERNEL
+from onnxpass.analysis.versions import schema_of, versions_of
 from onnxpass.passes.fuse import matching
 from tests.passes.fuse.fusing import LOWEST, feeds_for, fused, reasons
 from tests.passes.optimizing import as_bytes, assert_same, floats, ops, parse, session
@@ -53,6 +58,43 @@ def test_attention_is_left_if_the_installed_onnxruntime_would_get_it_wrong(monke
     report = onnxpass.Pipeline(f"fuse{target}")(model := decoder()).report.steps[0].report
     assert ops(model)["Attention"] == count
     assert count or "needs onnxruntime 1.28" in reasons(report)
+
+
+@pytest.mark.parametrize(
+    ("rest", "opset"),
+    [("", 20), (",target{onnxruntime}", 20), (",target{openvino}", 23), (",convert-opset{23}", 23)],
+)
+@needs("onnxruntime", "1.28")
+def test_the_opset_does_not_rise_past_the_last_kernel_of_an_op(rest, opset):
+    nodes = """t = Transpose<perm=[0,1,3,2]>(x) s = MatMul(x, t) p = Softmax(s) a = MatMul(p, x)
+        d = Div(a, root) e = Erf(d) f = Add(e, one) m = Mul(a, f) y = Mul(m, half)
+        noise = RandomUniformLike(x)"""
+    numbers = {"root": np.float32(2**0.5), "one": np.float32(1), "half": np.float32(0.5)}
+    ports = "(float[1,2,3,8] x) => (float[1,2,3,8] y, float[1,2,3,8] noise)"
+    model = parse(f"{ports} {{ {nodes} }}", opset=17, **numbers)
+    expected = results(model)[0]
+    report = onnxpass.Pipeline(f"fuse{rest}")(model).report.steps[0].report
+    assert (model.opset_imports[""], report.fused["gelu"]) == (opset, 1)
+    assert any("no kernel for RandomUniformLike" in line for line in report.warnings) == ("opset" in rest)
+    if opset == 20:
+        assert "no newer RandomUniformLike" in reasons(report)
+        np.testing.assert_allclose(results(model)[0], expected, atol=1e-5)
+
+
+@needs("onnxruntime", "1.28")
+def test_each_op_that_loses_its_kernel_up_to_opset_23_is_listed():
+    kernels = collections.defaultdict(set)
+    for kernel in onnxruntime.capi.onnxruntime_pybind11_state.get_all_opkernel_def():
+        if kernel.provider == "CPUExecutionProvider" and not kernel.domain:
+            first, last = kernel.version_range
+            kernels[kernel.op_name].update(range(first, last + 1) if last < 100 else [first])
+    lost = {
+        op: new
+        for op, versions in kernels.items()
+        for old, new in itertools.pairwise(versions_of(op))
+        if old in versions and new not in versions and new <= 23 and not schema_of(op, new).deprecated
+    }
+    assert lost and lost.items() <= FIRST_OPSET_WITHOUT_KERNEL.items()
 
 
 @pytest.mark.parametrize(("layer", "count"), [(0, 1), (1, 0)])

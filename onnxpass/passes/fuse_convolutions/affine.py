@@ -1,0 +1,203 @@
+"""Folding a scale and a shift for each channel into the weight and the bias of the layer before them.
+
+    Conv(x, w, b) * scale + shift      →      Conv(x, w * scale, b * scale + shift)
+
+A BatchNormalization is such a pair. In a function's body, each call gets its own folded weight and bias.
+"""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxpass.analysis.constants import constant_value
+from onnxpass.analysis.evaluation.evaluate import deferred
+from onnxpass.analysis.shapes.facts import known, require
+from onnxpass.rewrite.layers import in_one_layer
+from onnxpass.rewrite.rewriter import Rewriter, Tensor
+from onnxpass.rewrite.values import has_one_reader, uses_of
+from onnxpass.tensors.files import SparseTensor
+from onnxpass.tensors.layouts import reshaped
+from onnxpass.tensors.recipes import elementwise
+
+CONVOLUTIONS = ("Conv", "ConvTranspose")
+_FLOATS = (ir.DataType.FLOAT, ir.DataType.DOUBLE, ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
+# A larger scale, or a smaller one but 0, could take a weight out of float32's range.
+_LARGEST_SCALE = 2.0**40
+
+
+class Affine(NamedTuple):
+    """What one call does to the layer's result. Each is float64, with one number or one for each channel."""
+
+    scale: np.ndarray
+    shift: np.ndarray
+
+
+class _Layout(NamedTuple):
+    """A shape for the weight, and one in which a scale for each output channel broadcasts against it."""
+
+    weight: tuple[int, ...]
+    scale: tuple[int, ...]
+
+
+def fold_batch_norm(rewriter: Rewriter, node: ir.Node) -> bool:
+    layer = known(rewriter.made_by(node.inputs[0], *CONVOLUTIONS, "Gemm"))
+    require(len(node.outputs) == 1 and not any(rewriter.settings(node, "training_mode")))
+    require(all(rewriter.settings(node, "spatial", 1)) and has_one_reader(layer.outputs[0]))
+    columns = [_doubles(rewriter, known(value)) for value in node.inputs[1:]]
+    affines = []
+    for gain, offset, mean, variance, epsilon in zip(
+        *columns, rewriter.settings(node, "epsilon", 1e-5), strict=True
+    ):
+        require(gain.ndim == 1 and gain.shape == offset.shape == mean.shape == variance.shape)
+        with np.errstate(all="ignore"):
+            scale = gain / np.sqrt(variance + epsilon)
+            affines.append(Affine(scale, offset - mean * scale))
+    return _fold(rewriter, layer, node, affines)
+
+
+def fold_arithmetic(rewriter: Rewriter, node: ir.Node) -> bool:
+    """A Mul, Div, Add or Sub of a convolution's result and a constant for each channel."""
+    position = int(node.op_type in ("Add", "Mul") and not rewriter.made_by(node.inputs[0], *CONVOLUTIONS))
+    if (layer := rewriter.made_by(node.inputs[position], *CONVOLUTIONS)) is None:
+        return False
+    other = known(node.inputs[1 - position])
+    require(has_one_reader(layer.outputs[0]) and in_one_layer(layer, node))
+    rank = len(rewriter.operation(layer).shape(1))
+    require(all(_is_by_channel(tensor.shape.numpy(), rank) for tensor in rewriter.constants(other)))
+    one, zero = np.ones(1), np.zeros(1)
+    affines = []
+    for numbers in map(np.ravel, _doubles(rewriter, other)):
+        with np.errstate(all="ignore"):
+            forms = {
+                "Add": (one, numbers),
+                "Sub": (one, -numbers),
+                "Mul": (numbers, zero),
+                "Div": (1 / numbers, zero),
+            }
+        affines.append(Affine(*forms[node.op_type]))
+    return _fold(rewriter, layer, node, affines)
+
+
+def _is_by_channel(shape: Sequence[int], rank: int) -> bool:
+    aligned = [*[1] * (rank - len(shape)), *shape]
+    return len(shape) <= rank and all(size == 1 for axis, size in enumerate(aligned) if axis != 1)
+
+
+def _doubles(rewriter: Rewriter, value: ir.Value) -> list[np.ndarray]:
+    return [tensor.numpy().astype(np.float64) for tensor in rewriter.constants(value)]
+
+
+def _fold(rewriter: Rewriter, layer: ir.Node, node: ir.Node, affines: Sequence[Affine]) -> bool:
+    """Replace `node`, which applies these to the layer's result, by a layer with other weights."""
+    weight = known(layer.inputs[1])
+    require(layer.graph is node.graph and rewriter.can_pass_in())
+    weights = rewriter.constants(weight)
+    require(all(each.dtype in _FLOATS and not isinstance(each, SparseTensor) for each in weights))
+    layouts = _layouts(rewriter, layer, weights)
+    biases = list(map(_new_bias, _biases(rewriter, layer), affines, layouts, weights))
+    stem = rewriter.weight_name(weight).removesuffix("_fused")
+    if any((affine.scale != 1).any() for affine in affines):
+        weight = rewriter.constant_per_call(_new_weights(rewriter, weight, affines, layouts), f"{stem}_fused")
+    inputs = [layer.inputs[0], weight]
+    if layer.op_type == "Gemm" or any(bias.numpy().any() for bias in biases):  # An old Gemm needs one.
+        inputs.append(rewriter.constant_per_call(biases, _bias_name(stem)))
+    fused = rewriter.before(node, layer).node(
+        layer.op_type,
+        *inputs,
+        outputs=[f"{node.outputs[0].name}_fused"],
+        **{**layer.attributes, "beta": None},
+    )
+    return rewriter.replace(node, fused.outputs)
+
+
+def _bias_name(weight: str) -> str:
+    return f"{weight.removesuffix('_fused').removesuffix('weight')}bias_fused"
+
+
+def _layouts(rewriter: Rewriter, layer: ir.Node, weights: Sequence[Tensor]) -> list[_Layout]:
+    def layout(weight: Tensor, groups: int, is_transposed: int) -> _Layout:
+        require(len(weight.shape) >= 2 and groups > 0)
+        first, second, *kernel = shape = tuple(weight.shape.numpy())
+        if layer.op_type == "ConvTranspose":
+            require(first % groups == 0)
+            return _Layout((groups, first // groups, second, math.prod(kernel)), (groups, 1, second, 1))
+        if layer.op_type == "Gemm" and not is_transposed:
+            return _Layout(shape, (1, second))
+        return _Layout((first, math.prod(shape[1:])), (first, 1))
+
+    return list(
+        map(layout, weights, rewriter.settings(layer, "group", 1), rewriter.settings(layer, "transB"))
+    )
+
+
+def _biases(rewriter: Rewriter, layer: ir.Node) -> list[np.ndarray]:
+    if len(layer.inputs) < 3 or layer.inputs[2] is None:
+        return [np.zeros(1)] * rewriter.count_calls()
+    betas = rewriter.settings(layer, "beta", 1.0)
+    return [bias * beta for bias, beta in zip(_doubles(rewriter, layer.inputs[2]), betas, strict=True)]
+
+
+def _new_bias(bias: np.ndarray, affine: Affine, layout: _Layout, weight: Tensor) -> Tensor:
+    channels = math.prod(layout.scale)
+    require(all(array.shape[-1:] in ((), (1,), (channels,)) for array in (bias, *affine)))
+    with np.errstate(all="ignore"):
+        array = (bias * affine.scale + affine.shift + np.zeros(channels)).astype(weight.dtype.numpy())
+    require(np.isfinite(array).all())
+    return ir.Tensor(array, weight.dtype, name=weight.name and _bias_name(weight.name))
+
+
+def _new_weights(
+    rewriter: Rewriter, value: ir.Value, affines: Sequence[Affine], layouts: Sequence[_Layout]
+) -> list[Tensor]:
+    """The scaled weight of each call. Declines if the file would then hold a weight twice."""
+    require(has_one_reader(value) and _is_stored_for_it_alone(rewriter, value))
+    owners: dict[int, object] = {}
+    made: dict[int, Tensor] = {}
+    for weight, affine, layout in zip(weights := rewriter.constants(value), affines, layouts, strict=True):
+        key = layout, affine.scale.tobytes()
+        require(owners.setdefault(id(weight), key) == key)
+        if id(weight) not in made:
+            made[id(weight)] = _scaled(weight, affine.scale, layout)
+    return [made[id(weight)] for weight in weights]
+
+
+def _is_stored_for_it_alone(rewriter: Rewriter, value: ir.Value) -> bool:
+    """Whether the value is a constant, or an input of the function for constants that only its calls read."""
+    if value.producer() is not None or not value.is_graph_input():
+        return constant_value(value) is not None
+    function = known(rewriter.function)
+    place = function.identifier(), function.inputs.index(value) if value.graph is function.graph else None
+
+    def is_private(argument: ir.Value) -> bool:
+        is_only_passed = all((call.op_identifier(), at) == place for call, at in uses_of(argument))
+        return (
+            is_only_passed and not argument.is_graph_output() and _is_stored_for_it_alone(rewriter, argument)
+        )
+
+    return all(rewriter.at_each_argument(value, functools.cache(is_private)))
+
+
+def _scaled(weight: Tensor, scale: np.ndarray, layout: _Layout) -> Tensor:
+    sizes = abs(scale[scale != 0])
+    require(((sizes < _LARGEST_SCALE) & (sizes > 1 / _LARGEST_SCALE)).all())
+    wide: type = np.float64 if weight.dtype == ir.DataType.DOUBLE else np.float32
+    scales: np.ndarray = np.broadcast_to(scale, math.prod(layout.scale)).astype(wide).reshape(layout.scale)
+    grouped = reshaped(weight, layout.weight)
+    product = elementwise(np.multiply, weight.dtype, grouped, ir.Tensor(scales))
+    if weight.dtype.itemsize < 4:
+        require(_is_held(grouped.numpy().astype(wide) * scales, product, layout))
+    result = deferred(reshaped(product, weight.shape.numpy()))
+    result.name = weight.name and f"{weight.name.removesuffix('_fused')}_fused"
+    return result
+
+
+def _is_held(exact: np.ndarray, rounded: Tensor, layout: _Layout) -> bool:
+    """In half precision a channel's weights can overflow or vanish, where the two steps did neither."""
+    axes = tuple(axis for axis, size in enumerate(layout.scale) if size == 1)
+    with np.errstate(all="ignore"):
+        error = abs(rounded.numpy().astype(exact.dtype) - exact).max(axes, initial=0)
+    return bool((error <= float(rounded.dtype.eps) * abs(exact).max(axes, initial=0)).all())
