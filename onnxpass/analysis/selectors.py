@@ -60,6 +60,12 @@ def _matches(root: Module, pattern: str) -> set[Module]:
     return set()
 
 
+def names_a_module(root: Module, selector: str) -> bool:
+    """Whether a selector, which may end in `:Op` or `=NewName`, matches any module."""
+    pattern = re.split("[:=]", selector)[0].strip()
+    return bool(pattern and _matches(root, pattern))
+
+
 def matching_paths(root: Module, patterns: Iterable[str]) -> set[str]:
     return {module.path for pattern in patterns for module in find(root, pattern)}
 

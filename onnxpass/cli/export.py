@@ -26,6 +26,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--subfolder", metavar="PATH", help="where the checkpoint is inside MODEL")
     parser.add_argument("--opset", type=int, metavar="N", help="the ONNX opset (default: PyTorch's)")
     parser.add_argument("--trust-remote-code", action="store_true", help="let the model's Python files run")
+    parser.add_argument(
+        "--ignore",
+        action="append",
+        default=[],
+        metavar="NAMES",
+        help="weights or settings that may be left out, as a refusal names them",
+    )
     parser.add_argument("--no-optimize", action="store_true", help="run only the passes that are named")
     parser.add_argument(
         "--merge-decoders", action="store_true", help="store an encoder-decoder's decoder once, in one file"
@@ -73,6 +80,7 @@ def execute(args: argparse.Namespace) -> int:
             revision=args.revision,
             subfolder=args.subfolder,
             keeps_dtype=job.shares_data,
+            ignore=args.ignore,
         )
         exported = job.run(source)
 

@@ -47,7 +47,7 @@ def execute(args: argparse.Namespace) -> int:
 
     from onnxpass.analysis.graphs import count_nodes
     from onnxpass.collector import collection_paused
-    from onnxpass.pipeline.hooks import Dump, Trail, Unverified, Verifier
+    from onnxpass.pipeline.hooks import Dump, FoldedModules, SharedWeights, Trail, Unverified, Verifier
     from onnxpass.pipeline.runner import Hook, run
     from onnxpass.storage import load, save
     from onnxpass.views.output import print_json, stderr, stdout
@@ -72,7 +72,16 @@ def execute(args: argparse.Namespace) -> int:
         warnings: tuple[str, ...] = ()
         calibrators = pass_hooks(args, of_parts=False)
         dump = args.dump_after and Dump(args.dump_after)
-        hooks: list[Hook | None] = [*calibrators, trail, dump, verifier, spinner]
+        held = SharedWeights() if args.share_data else None
+        hooks: list[Hook | None] = [
+            held,
+            FoldedModules(pipeline),
+            *calibrators,
+            trail,
+            dump,
+            verifier,
+            spinner,
+        ]
         try:
             with spinner.showing("starting"):
                 warnings = run(pipeline, model, [hook for hook in hooks if hook]).report.warnings

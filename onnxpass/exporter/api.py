@@ -24,6 +24,7 @@ from onnxpass.exporter.functions import selection
 from onnxpass.exporter.inputs import dynamic_dims
 from onnxpass.exporter.inputs.example import Example
 from onnxpass.exporter.inputs.request import Request
+from onnxpass.exporter.mismatches import Ignored
 from onnxpass.exporter.program import Destination, ONNXProgram, check_destination
 from onnxpass.exporter.translate.custom_ops import declared_translations
 from onnxpass.exporter.verify.onnx_checker import warn_if_invalid
@@ -51,6 +52,7 @@ def export(
     export_modules_as_functions: bool | str | Collection[type | str] = False,
     passes: Any = None,
     weights: checkpoint.Checkpoint | None = None,
+    ignore_weights: str | Collection[str] = (),
     optimize: bool = True,
     verify: bool = False,
     fallback: bool = False,
@@ -81,6 +83,7 @@ def export(
         passes: Pipeline text, a pass or a list of either, to run after the optimizer.
         weights: A safetensors file, a folder of them, their index or a list. The module, which may be on the
             meta device, is exported with these values, and they stay on disk until they are written.
+        ignore_weights: Names or globs of the tensors that only one of `weights` and the module may have.
         verify: Compare the saved model with the module, on the example, at a larger size and at size 1.
         fallback: If torch.export fails, trace with TorchScript.
 
@@ -98,6 +101,7 @@ def export(
         if is_program or fallback or not _uses_dynamo(model, dynamo, fallback):
             raise InputError("weights needs a module and torch.export; leave out fallback and dynamo=False")
         args, kwargs = checkpoint.example_on_cpu((args, kwargs), needs_values=verify)
+    ignored = Ignored.read(ignore_weights, 'ignore_weights="{}"')
     example = _example(model, args, kwargs, input_names, output_names)
     output_axes = dynamic_dims.read_both(example, dynamic_axes, dynamic_shapes, model)
     dynamic_dims.separate_unequal_axes(example)
@@ -126,7 +130,7 @@ def export(
     with (
         with_diagnostics(folder, verbose=bool(verbose), report=report, profile=profile),
         torch_private.patching,
-        contextlib.nullcontext() if weights is None else checkpoint.with_weights(model, weights),
+        contextlib.nullcontext() if weights is None else checkpoint.with_weights(model, weights, ignored),
     ):
         with collection_paused():
             if not is_program:

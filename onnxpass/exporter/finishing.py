@@ -4,7 +4,6 @@ import logging
 
 import onnx_ir as ir
 
-from onnxpass import passes
 from onnxpass.analysis.shapes.inference import opset_of
 from onnxpass.errors import ExportError, one_line
 from onnxpass.exporter.errors import warn
@@ -12,6 +11,8 @@ from onnxpass.exporter.functions.from_markers import form_functions
 from onnxpass.exporter.inputs.request import Request, Traced
 from onnxpass.exporter.translate import naming
 from onnxpass.framework.traits import Goal, aiming
+from onnxpass.pipeline.hooks import FoldedModules
+from onnxpass.pipeline.runner import Hook, Pipeline, run
 
 logger = logging.getLogger(__name__)
 
@@ -34,26 +35,27 @@ def finish(model: ir.Model, request: Request) -> None:
     for missing in sorted(named - {request.selected[path].name for path in formed}):
         warn(f"{missing} is not a function: the example never calls it, or it does nothing")
     if request.from_metadata is not None:
-        _run(request.from_metadata, model)
+        _run(Pipeline(request.from_metadata), model)
     _set_custom_opsets(model, request)
     if request.weights_are_inputs:  # Before the optimizer, which then leaves them alone.
         model.graph.inputs.extend(list(model.graph.initializers.values()))
+    folded = FoldedModules(request.pipeline)
     if request.optimizer is not None:
         logger.info("optimizing")
         try:
-            _run(request.optimizer, model)
+            _run(request.optimizer, model, folded)
         except Exception as error:
             warn(f"the optimizer failed, so the model is not optimized: {one_line(error)}")
     # Only now, since the optimizer trusts that equal names are equal sizes.
     naming.name_output_axes(model, request.output_axes)
     with aiming(model, Goal(opset=opset_of(model.graph) if request.names_opset else None)):
-        _run(request.pipeline, model)
+        _run(request.pipeline, model, folded)
 
 
-def _run(step: ir.passes.PassBase, model: ir.Model) -> None:
-    if isinstance(result := step(model), passes.Result):
-        reports = [result.report, *(inner.report for inner in getattr(result.report, "steps", ()))]
-        for text in (text for report in reports for text in report.warnings):
+def _run(pipeline: Pipeline, model: ir.Model, *hooks: Hook) -> None:
+    whole = run(pipeline, model, hooks).report
+    for report in (whole, *(step.report for step in whole.steps)):
+        for text in report.warnings:
             warn(text)
 
 

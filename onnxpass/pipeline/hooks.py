@@ -1,14 +1,21 @@
-"""Hooks that record, dump and verify what a run goes through."""
+"""Hooks that record, dump, verify and adjust what a run goes through."""
 
+import dataclasses
+from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import onnx_ir as ir
 
-from onnxpass.framework.base import Pass
+from onnxpass.analysis.constants import HELD_BECAUSE
+from onnxpass.analysis.modules import module_tree
+from onnxpass.analysis.selectors import names_a_module
+from onnxpass.framework.base import Pass, declared_goal, traits_of
+from onnxpass.framework.options import options_of, read_selectors
 from onnxpass.framework.traits import Goal, Loss
-from onnxpass.pipeline.runner import Hook, Step
+from onnxpass.pipeline.runner import Hook, Pipeline, Step
 from onnxpass.storage import save
+from onnxpass.tensors.files import FileTensor
 from onnxpass.verifier.settings import Settings
 
 if TYPE_CHECKING:
@@ -102,6 +109,84 @@ class Calibrator(Hook):
         )
         self.kept += found
         return step.calibrated(found) or step
+
+
+class SharedWeights(Hook):
+    """Keeps the exact passes from folding or joining weights in data files, which would then be written anew.
+
+    While such a pass runs the matrices are inputs too, which a caller could replace. It must be the first
+    hook, so that the others see the model without those inputs after the pass.
+    """
+
+    def prepare(self, step: ir.passes.PassBase, model: ir.Model) -> ir.passes.PassBase:
+        goal = declared_goal(step)
+        asks_for_weights = goal.loss.error or goal.runs_users_code or not traits_of(step).built_in
+        if not (asks_for_weights or goal.changes_interface):
+            for value in model.graph.initializers.values():
+                tensor = value.const_value
+                if isinstance(tensor, FileTensor) and len(tensor.shape) > 1 and not value.is_graph_input():
+                    value.meta[HELD_BECAUSE] = "its weight stays in the checkpoint"
+                    model.graph.inputs.append(value)
+        return step
+
+    def after(self, step: Step, model: ir.Model, goal: Goal) -> None:
+        graph = model.graph
+        held = [value for value in graph.inputs if HELD_BECAUSE in value.meta]
+        inputs = [value for value in graph.inputs if HELD_BECAUSE not in value.meta]
+        graph.inputs.clear()
+        graph.inputs.extend(inputs)
+        for value in held:
+            del value.meta[HELD_BECAUSE]
+            if not value.uses() and not value.is_graph_output():
+                graph.initializers.pop(value.name or "", None)
+
+
+class FoldedModules(Hook):
+    """Drops the selectors of modules that the optimizer has folded into constants, as later passes come.
+
+    Such a selector was right for the model that the user knows, so it is no mistake to refuse.
+    """
+
+    def __init__(self, pipeline: Pipeline) -> None:
+        self._selectors = set(_selectors_of(pipeline))
+        self._before_optimizer: set[str] = set()
+        self._folded: set[str] = set()
+
+    def prepare(self, step: ir.passes.PassBase, model: ir.Model) -> ir.passes.PassBase:
+        self._before_optimizer = self._matching(model) if traits_of(step).is_optimizer else set()
+        changes: dict[str, Any] = {
+            name: [selector for selector in selectors if selector not in self._folded]
+            for name, selectors in _optional_selectors(step).items()
+            if self._folded.intersection(selectors)
+        }
+        return dataclasses.replace(step, **changes) if changes else step  # type: ignore[type-var]
+
+    def after(self, step: Step, model: ir.Model, goal: Goal) -> None:
+        if self._before_optimizer:
+            self._folded |= self._before_optimizer - self._matching(model)
+
+    def _matching(self, model: ir.Model) -> set[str]:
+        if not self._selectors:
+            return set()
+        root = module_tree(model)
+        return {selector for selector in self._selectors if names_a_module(root, selector)}
+
+
+def _selectors_of(step: ir.passes.PassBase) -> Iterator[str]:
+    for inner in step.passes if isinstance(step, Pipeline) else ():
+        yield from _selectors_of(inner)
+    for selectors in _optional_selectors(step).values():
+        yield from selectors
+
+
+def _optional_selectors(step: ir.passes.PassBase) -> dict[str, tuple[str, ...]]:
+    """The options that make exceptions, such as `skip`. Those that say what to work on must match."""
+    options = options_of(type(step)) if isinstance(step, Pass) else {}
+    return {
+        name: getattr(step, name)
+        for name, option in options.items()
+        if option.reader.read is read_selectors and not option.required and name != "select"
+    }
 
 
 class Ports:

@@ -4,7 +4,7 @@ import dataclasses
 import os
 import time
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +22,7 @@ from onnxpass.exporter.api import checked_opset
 from onnxpass.exporter.blocks.unrolling import COPIED
 from onnxpass.exporter.capture.module_state import preserved
 from onnxpass.exporter.capture.narrowed_axes import NarrowedAxis
-from onnxpass.exporter.hf import genai, pipelines, sharing, side_files
+from onnxpass.exporter.hf import genai, matching, pipelines, sharing, side_files
 from onnxpass.exporter.hf.inputs import HEIGHT, WIDTH, Tensors
 from onnxpass.exporter.hf.loading import Source, load
 from onnxpass.exporter.hf.parts import Plan, export_part
@@ -34,6 +34,7 @@ from onnxpass.exporter.verify.onnx_checker import warn_if_invalid
 from onnxpass.exporter.verify.piecewise import weight_bytes
 from onnxpass.exporter.weights.stored import dry_run
 from onnxpass.framework.traits import Goal, aiming
+from onnxpass.pipeline.hooks import FoldedModules, SharedWeights
 from onnxpass.pipeline.runner import Hook, Pipeline, Step, run
 from onnxpass.storage.options import Options, output_file
 from onnxpass.verifier.report import Verification
@@ -55,6 +56,7 @@ def export_pretrained(
     trust_remote_code: bool = False,
     revision: str | None = None,
     subfolder: str | None = None,
+    ignore: str | Collection[str] = (),
     **layout: Any,
 ) -> Exported:
     """Export a Hugging Face model to a folder, with its config and its tokenizer or processor.
@@ -73,6 +75,8 @@ def export_pretrained(
         trust_remote_code: Let the model's own Python files run.
         revision: The branch, tag or commit of a hub id.
         subfolder: Where the checkpoint is, inside the repository or the folder.
+        ignore: Names or globs of what the export may leave out, as a refusal gives them: a checkpoint's
+            surplus or missing weights, its adapter, or generation settings that genai lacks.
         layout: The options of `onnxpass.save`, such as `external_data=True`.
 
     Raises:
@@ -92,7 +96,8 @@ def export_pretrained(
         layout=layout,
     )
     options = {"trust_remote_code": trust_remote_code, "revision": revision, "subfolder": subfolder}
-    exported = job.run(load(model, task, dtype, processor, keeps_dtype=job.shares_data, **options))  # type: ignore[arg-type]
+    source = load(model, task, dtype, processor, keeps_dtype=job.shares_data, ignore=ignore, **options)  # type: ignore[arg-type]
+    exported = job.run(source)
     if exported.verification is not None and not exported.verification:
         raise VerificationError(f"{exported.verification.reason}; nothing was written")
     return exported
@@ -138,8 +143,10 @@ class Job:
         if self.shares_data:
             sharing.check_shareable(source, self.output)
         beside = side_files.gather(source, self.output)
-        is_for_genai = genai.is_wanted(self.pipeline, source)
-        if is_for_genai and self.checker:
+        for_genai = (
+            genai.Folder(source, self.output, beside) if genai.is_wanted(self.pipeline, source) else None
+        )
+        if for_genai and self.checker:
             self.checker.fixed_sizes = genai.VERIFIED_SIZES
         with (
             torch_private.patching,
@@ -148,13 +155,17 @@ class Job:
             implementation(model, "attn", "eager"),
         ):
             with collection_paused():
-                plan, samples, models = self._export(source, notes)
+                plan, samples, models = self._export(source, for_genai, notes)
+                notes += matching.check_missing(plan, models)
                 rewritten = self._rewrite(models)
+            if for_genai:
+                ((name, part),) = rewritten.items()
+                notes += for_genai.finish(name, part.model, part.ports.names)
+                beside = for_genai.files
+            # No graph changes from here on: what is verified is what is written.
             models = plan.files(models)
             verification = self._verify(plan, samples, rewritten, models)
         steps = {name: [s for part in plan.parts_in(name) for s in rewritten[part].steps] for name in models}
-        if is_for_genai:
-            beside |= genai.config_file(source, models, self.output, notes)
         is_written = verification is None or bool(verification)
         saved = self._save(models) if is_written else dict.fromkeys(models, storage.Saved((), 0))
         other_files = side_files.write(beside) if is_written else ()
@@ -175,11 +186,13 @@ class Job:
             weights=source.weights,
         )
 
-    def _export(self, source: Source, notes: list[str]) -> tuple[Plan, list[Tensors], dict[str, ir.Model]]:
+    def _export(
+        self, source: Source, for_genai: genai.Folder | None, notes: list[str]
+    ) -> tuple[Plan, list[Tensors], dict[str, ir.Model]]:
         self.announce("finding the inputs")
         try:
             with dry_run(), dense_experts(source.model):
-                plan = plan_for(source)
+                plan = for_genai.plan() if for_genai else plan_for(source)
         except ExportError:
             raise
         except Exception as error:
@@ -226,7 +239,8 @@ class Job:
                 model, name, self.announce, keeps_exact=self.checker is not None
             )
             with aiming(model, Goal(opset=self.opset and opset_of(model.graph))):
-                run(own, model, [parts[name], *self.hooks, *[sharing.Unfolded()] * self.shares_data])
+                held = [SharedWeights()] if self.shares_data else []
+                run(own, model, [*held, FoldedModules(own), parts[name], *self.hooks])
             warn_if_invalid(model, f"{name}.onnx")
         return parts
 

@@ -1,8 +1,9 @@
 """Between transformers' cache objects and flat tensors under Optimum's names."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+import torch
 from transformers import cache_utils
 
 from onnxpass.errors import ExportError
@@ -61,6 +62,30 @@ def describe(cache: Any, length: str, side: str = "") -> list[Input]:
         Input(name, (BATCH, *tensor.shape[1:-2], length, tensor.shape[-1]), dtype=tensor.dtype)
         for name, tensor in flatten(cache, PAST_NAME, side).items()
     ]
+
+
+def uniform(inputs: Sequence[Input]) -> list[Input]:
+    """The cache's inputs, each with the most heads and the largest size that any has."""
+    heads, size = (max((spec.shape[axis] for spec in inputs), default=0) for axis in (1, 3))
+    return [spec._replace(shape=(BATCH, heads, spec.shape[2], size)) for spec in inputs]
+
+
+def resized(tensors: Tensors, inputs: Sequence[Input]) -> Tensors:
+    """The cache's tensors, cut or padded with zeros to the heads and sizes of these inputs."""
+    results = {}
+    for spec in inputs:
+        tensor, heads, size = tensors[spec.name], int(spec.shape[-3]), int(spec.shape[-1])
+        padding = (0, size - tensor.shape[-1], 0, 0, 0, heads - tensor.shape[-3])
+        if min(padding) < 0:
+            tensor = tensor[..., :heads, :, :size]
+        elif max(padding) > 0:
+            tensor = torch.nn.functional.pad(tensor, padding)
+        results[spec.name] = tensor
+    return results
+
+
+def as_present(cache: Tensors) -> Tensors:
+    return {PRESENT_NAME + name.removeprefix(PAST_NAME): tensor for name, tensor in cache.items()}
 
 
 def as_past(outputs: Tensors) -> Tensors:

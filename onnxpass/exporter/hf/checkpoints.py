@@ -16,7 +16,7 @@ from transformers import utils
 
 from onnxpass.errors import one_line
 from onnxpass.exporter.errors import warn
-from onnxpass.exporter.hf.tokenizer_files import tokenizer_file_names, tokenizer_files
+from onnxpass.exporter.hf.tokenizer_files import read_settings, tokenizer_file_names, tokenizer_files
 
 # With "*" for a variant, or for the number of a shard.
 WEIGHT_FILES = tuple(name.replace(".", "*.") for name in (utils.SAFE_WEIGHTS_NAME, utils.WEIGHTS_NAME))
@@ -61,13 +61,15 @@ class Location(NamedTuple):
         return _completed(_Checkpoint(Path(cached).parent, snapshot), self.name, config)
 
 
-def folder_of_model(model: Any, *, needs_tokenizer: bool) -> Path | None:
+def folder_of_model(model: Any, processor: Any) -> Path | None:
     """The model's own folder, or one with the same tokenizer. None, with a warning, if that is in doubt."""
     name = model.name_or_path
-    candidates = list(_checkpoints(name)) if name else []
+    candidates = list(_checkpoints(name, processor)) if name else []
+    if name and not candidates:
+        return _downloaded(model, processor)
     if len(candidates) > 1:
         candidates = [c for c in candidates if _holds_weights_of(c.folder, model)] or candidates
-    if not needs_tokenizer:
+    if processor is not None:
         return candidates[0].folder if len(candidates) == 1 else None
     folders = [_completed(candidate, name, model.config) for candidate in candidates]
     tokenizers = [
@@ -82,18 +84,45 @@ def folder_of_model(model: Any, *, needs_tokenizer: bool) -> Path | None:
     return folders[0] if folders else None
 
 
-def _checkpoints(name: str) -> Iterator[_Checkpoint]:
+def _downloaded(model: Any, processor: Any) -> Path | None:
+    """For a model whose cache cannot be found: the files that the hub has under its name now."""
+    location = Location(model.name_or_path)
+    if not Path(location.name).is_absolute() and (config := location.find(utils.CONFIG_NAME)):
+        own, saved = model.config.to_dict(), read_settings(config)
+        if all(saved.get(key, own.get(key)) == own.get(key) for key in ("model_type", "vocab_size")):
+            return location.folder(model.config)
+    if processor is None or model.base_model is model:
+        lost = "tokenizer or processor" if processor is None else "pooling module of sentence-transformers"
+        warn(
+            f"no {lost} is saved, since the files of {location.name} cannot be found; give the checkpoint's "
+            "folder in place of the model"
+        )
+    return None
+
+
+def _checkpoints(name: str, processor: Any) -> Iterator[_Checkpoint]:
     is_local = Path(name).is_dir()
-    for root in [Path(name)] if is_local else _snapshots(name):
+    for root in [Path(name)] if is_local else _snapshots(name, processor):
         for depth in range(_MAX_SUBFOLDER_DEPTH + 1):
             for config in sorted(root.glob("*/" * depth + utils.CONFIG_NAME)):
                 if not depth or any(any(config.parent.glob(pattern)) for pattern in WEIGHT_FILES):
                     yield _Checkpoint(config.parent, None if is_local else root)
 
 
-def _snapshots(repository: str) -> list[Path]:
-    folder = Path(huggingface_hub.constants.HF_HUB_CACHE, "--".join(["models", *repository.split("/")]))
-    return sorted(folder.glob("snapshots/*"))
+def _snapshots(repository: str, processor: Any) -> list[Path]:
+    """Those in the default cache, and in any other that is seen to be in use."""
+    name = "--".join(["models", *repository.split("/")])
+    folders = {Path(huggingface_hub.constants.HF_HUB_CACHE, name), *_cache_folders(processor, name)}
+    return sorted({snapshot.resolve() for folder in folders for snapshot in folder.glob("snapshots/*")})
+
+
+def _cache_folders(processor: Any, name: str) -> Iterator[Path]:
+    """A model forgets its `cache_dir`, but a tokenizer keeps its files' paths, and weights may be mapped."""
+    settings = getattr(getattr(processor, "tokenizer", processor), "init_kwargs", {})
+    paths = [value for value in settings.values() if isinstance(value, str)]
+    with contextlib.suppress(OSError):  # Only Linux lists the mapped files.
+        paths += (line.split(maxsplit=5)[-1] for line in Path("/proc/self/maps").read_text().splitlines())
+    return (folder for path in paths if name in path for folder in Path(path).parents if folder.name == name)
 
 
 def _holds_weights_of(folder: Path, model: Any) -> bool:
@@ -120,7 +149,9 @@ def _completed(checkpoint: _Checkpoint, repository: str, config: Any) -> Path:
         asked |= names
         patterns = [(folder.relative_to(snapshot) / name).as_posix() for name in names]
         try:
-            huggingface_hub.snapshot_download(repository, revision=snapshot.name, allow_patterns=patterns)
+            huggingface_hub.snapshot_download(
+                repository, revision=snapshot.name, allow_patterns=patterns, cache_dir=snapshot.parents[2]
+            )
         except Exception as error:  # The hub's errors and the network's share no base.
             warn(f"only cached files of the tokenizer or processor are copied: {one_line(error, 200)}")
             break

@@ -8,6 +8,7 @@ import torch
 
 from onnxpass.errors import ExportError
 from onnxpass.exporter.hf.families import family_of
+from onnxpass.exporter.hf.image_size import processor_image_size
 from onnxpass.exporter.hf.inputs import (
     BATCH,
     HEIGHT,
@@ -109,7 +110,7 @@ def _images(found: Modalities, source: Source, config: Any, names: Any, *, fixed
     """From the most general: any size, multiples of a stride, the processor's size, the config's."""
     count = "image_batch_size" if found.inputs else BATCH
     found = found.adding(**{count: (4, 1, 2)}) if found.inputs else found
-    channels, height, width = image_shape(config, source.image_size())
+    channels, height, width = image_shape(config, processor_image_size(source))
 
     def taking(*size: int | str, **sizes: tuple[int, ...]) -> Modalities:
         mask = [Input("pixel_mask", (count, *size), "mask", optional=True)] if "pixel_mask" in names else []

@@ -16,6 +16,7 @@ from transformers import utils
 from onnxpass.errors import InputError, one_line
 from onnxpass.exporter import torch_private
 from onnxpass.exporter.hf.checkpoints import Location
+from onnxpass.exporter.hf.half_precision import dtype_for
 from onnxpass.exporter.verify.eager import as_array
 from onnxpass.exporter.weights.stored import Stored
 from onnxpass.storage.read.safetensors import read_safetensors, shards_of
@@ -93,12 +94,11 @@ def copy_for_cpu(model: Any, dtype: Any) -> Any:
 
     Computed buffers, such as frequencies, keep their types.
     """
-    kept = set(model._keep_in_fp32_modules or ()) if dtype == torch.float16 else set()
     copies = {id(buffer): buffer.detach().cpu() for buffer in model.buffers()}
     for name, weight in model.state_dict(keep_vars=True).items():
         copied: Any = Stored(_from_device(weight.detach()))
-        if dtype != model.dtype and weight.is_floating_point() and not kept.intersection(name.split(".")):
-            copied = copied.to(dtype)
+        if dtype != model.dtype and weight.is_floating_point():
+            copied = copied.to(dtype_for(model, name, dtype))
         is_parameter = isinstance(weight, torch.nn.Parameter)
         copies[id(weight)] = torch.nn.Parameter(copied, requires_grad=False) if is_parameter else copied
     model = copy.deepcopy(model, copies)

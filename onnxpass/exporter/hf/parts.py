@@ -3,7 +3,7 @@
 import abc
 import copy
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import onnx_ir as ir
@@ -62,6 +62,10 @@ class Plan(abc.ABC):
     def with_fixed_image_size(self) -> "Plan":
         """What to use if the image's height and width cannot be dynamic."""
         return self
+
+    def leave_out(self, outputs: Collection[str]) -> bool:
+        """From now on, do without these outputs, if the task can. Returns whether it can."""
+        return False
 
     def merge_decoders(self) -> None:
         """From now on, let `files` put the decoders into one."""

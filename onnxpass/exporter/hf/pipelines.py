@@ -10,8 +10,7 @@ import onnx_ir as ir
 
 from onnxpass.analysis.graphs import all_graphs, values_of
 from onnxpass.analysis.modules import module_tree
-from onnxpass.analysis.selectors import Selector, find, means_auto
-from onnxpass.errors import InputError
+from onnxpass.analysis.selectors import means_auto, names_a_module
 from onnxpass.framework.base import Pass, declared_goal, traits_of
 from onnxpass.framework.options import options_of
 from onnxpass.framework.traits import Goal
@@ -93,8 +92,6 @@ def _has(model: ir.Model, key: str) -> bool:
         return True
     if any(value.name == key for inner in all_graphs(model) for value in values_of(inner)):
         return True
-    try:
-        pattern = Selector.parse(key).pattern.partition(":")[0]  # Of MODULE:Op, the module.
-        return means_auto(pattern, root) or bool(find(root, pattern))
-    except InputError:
-        return any(fnmatch.fnmatchcase(value.name or "", key) for value in (*graph.inputs, *graph.outputs))
+    if means_auto(key.partition("=")[0].strip(), root) or names_a_module(root, key):
+        return True
+    return any(fnmatch.fnmatchcase(value.name or "", key) for value in (*graph.inputs, *graph.outputs))

@@ -33,7 +33,11 @@ OUTPUT = "sentence_embedding"
 
 _LIST, _SETTINGS = "modules.json", "config.json"
 _WEIGHTS = ("model.safetensors", "pytorch_model.bin")
-_GENERAL_SETTINGS = ("sentence_bert_config.json", "config_sentence_transformers.json")
+_TRANSFORMER_SETTINGS = "sentence_bert_config.json"
+# These choose how a model is loaded or run, and not what it computes.
+_ONLY_FOR_LOADING = ("trust_remote_code", "dtype", "torch_dtype", "attn_implementation", "add_pooling_layer")
+_PLAIN_USE = {"method": "forward", "method_output_name": "last_hidden_state"}
+_GENERAL_SETTINGS = (_TRANSFORMER_SETTINGS, "config_sentence_transformers.json")
 _FOLDER_NAME = re.compile(r"\w[\w.-]*")
 
 
@@ -57,14 +61,26 @@ def is_sentence_model(folder: Path | None) -> bool:
     return False
 
 
-def read_modules(folder: Path | None) -> list[SentenceModule]:
-    """The pooling and what follows it. Empty if the model is none of sentence-transformers'."""
+def config_changes(folder: Path | None) -> dict[str, Any]:
+    """What sentence-transformers changes in the model's config when it loads the transformer."""
+    with contextlib.suppress(Unsupported):
+        if folder is not None and is_sentence_model(folder):
+            return _arguments(_transformer_settings(folder), "config")
+    return {}
+
+
+def read_modules(folder: Path | None, config: Any = None) -> list[SentenceModule]:
+    """The pooling and what follows it. Empty if the model is none of sentence-transformers'.
+
+    `config` is that of the transformer which is exported.
+    """
     entries = _entries(folder)
     if folder is None or not any(_kind(entry) == "Pooling" for entry in entries):
         return []
     kinds = [_kind(entry) for entry in entries]
     if kinds[:2] != ["Transformer", "Pooling"] or entries[0].get("path") or "Pooling" in kinds[2:]:
         raise Unsupported(f"its modules are {', '.join(kinds)}, and not one transformer and then one pooling")
+    _check_transformer(_transformer_settings(folder), config)
     return [_module(folder, entry) for entry in entries[1:] if _kind(entry) != "Dropout"]
 
 
@@ -81,6 +97,38 @@ def module_files(folder: Path | None) -> dict[str, Path]:
                 *(f"{path}/{file.name}" for file in itertools.islice(weights, 1)),
             ]
     return {name: file for name in names if (file := _file(folder, name))}
+
+
+def _transformer_settings(folder: Path) -> dict[str, Any]:
+    settings = _json(folder, _TRANSFORMER_SETTINGS) if _file(folder, _TRANSFORMER_SETTINGS) else {}
+    if not isinstance(settings, dict):
+        raise Unsupported(f"{_TRANSFORMER_SETTINGS} holds no settings")
+    return settings
+
+
+def _arguments(settings: dict[str, Any], owner: str) -> dict[str, Any]:
+    """The keywords for loading the "config" or the "model", under their older name or their newer one."""
+    arguments = settings.get(f"{owner}_kwargs") or settings.get(f"{owner}_args") or {}
+    if not isinstance(arguments, dict):
+        raise Unsupported(f"{_TRANSFORMER_SETTINGS} holds no settings for the {owner}")
+    return {name: value for name, value in arguments.items() if name not in _ONLY_FOR_LOADING}
+
+
+def _check_transformer(settings: dict[str, Any], config: Any) -> None:
+    """The pooling must get the hidden states of the model that is exported."""
+    changes = _arguments(settings, "config")
+    if unmet := [name for name, value in changes.items() if getattr(config, name, value) != value]:
+        raise Unsupported(f"{_TRANSFORMER_SETTINGS} has config_args for another {unmet[0]} than the model's")
+    if arguments := _arguments(settings, "model"):
+        raise Unsupported(f"{_TRANSFORMER_SETTINGS} has model_args, such as {min(arguments)}")
+    if (task := settings.get("transformer_task", "feature-extraction")) != "feature-extraction":
+        raise Unsupported(f"{_TRANSFORMER_SETTINGS} has the transformer_task {task}")
+    modalities = settings.get("modality_config")
+    for use in modalities.values() if isinstance(modalities, dict) else ():
+        if not isinstance(use, dict) or any(
+            use.get(key, usual) != usual for key, usual in _PLAIN_USE.items()
+        ):
+            raise Unsupported(f"{_TRANSFORMER_SETTINGS} has a modality_config for other hidden states")
 
 
 def _entries(folder: Path | None) -> list[dict[str, Any]]:
@@ -162,13 +210,14 @@ def _json(folder: Path, name: str) -> Any:
 
 
 def _file(folder: Path, name: str) -> Path | None:
-    """A file of the model. If the folder is a snapshot in the hub's cache, the file is downloaded."""
-    file, cache = folder / name, Path(huggingface_hub.constants.HF_HUB_CACHE)
-    if not file.is_file() and file.is_relative_to(cache):
-        match file.relative_to(cache).parts:
-            case repository, "snapshots", revision, *inner:
-                hub_id, path = repository.removeprefix("models--").replace("--", "/"), "/".join(inner)
-                if huggingface_hub.try_to_load_from_cache(hub_id, path, revision=revision) is None:
-                    with contextlib.suppress(Exception):  # The hub's errors and the network's share no base.
-                        huggingface_hub.hf_hub_download(hub_id, path, revision=revision)
+    """A file of the model. If the folder is in a snapshot of a hub's cache, the file is downloaded."""
+    file = folder / name
+    snapshots = (p for p in file.parents if p.match("models--*/snapshots/*"))
+    if not file.is_file() and (snapshot := next(snapshots, None)):
+        hub_id = snapshot.parents[1].name.removeprefix("models--").replace("--", "/")
+        path = file.relative_to(snapshot).as_posix()
+        place: dict[str, Any] = {"revision": snapshot.name, "cache_dir": snapshot.parents[2]}
+        if huggingface_hub.try_to_load_from_cache(hub_id, path, **place) is None:
+            with contextlib.suppress(Exception):  # The hub's errors and the network's share no base.
+                huggingface_hub.hf_hub_download(hub_id, path, **place)
     return file if file.is_file() else None

@@ -5,14 +5,10 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from onnxpass.analysis.constants import HELD_BECAUSE
 from onnxpass.errors import InputError
 from onnxpass.exporter import torch_private
 from onnxpass.exporter.hf.loading import ON_DISK, Source
 from onnxpass.exporter.weights.stored import Stored
-from onnxpass.framework.base import traits_of
-from onnxpass.framework.traits import Goal
-from onnxpass.pipeline.runner import Hook, Step
 from onnxpass.storage.read.references import real
 from onnxpass.tensors.files import FileTensor
 from onnxpass.tensors.recipes import leaves
@@ -44,30 +40,3 @@ def check_shareable(source: Source, output: Path) -> None:
             f"--share-data cannot convert the weights; pass --dtype {own.removeprefix('torch.')}, "
             "or leave out --share-data"
         )
-
-
-class Unfolded(Hook):
-    """Keeps the optimizer from folding a Transpose into a weight, which would have to be written then.
-
-    While it runs the weights are inputs too, which a caller could replace.
-    """
-
-    def prepare(self, step: ir.passes.PassBase, model: ir.Model) -> ir.passes.PassBase:
-        if traits_of(step).is_optimizer:
-            weights = (v for v in model.graph.initializers.values() if isinstance(v.const_value, FileTensor))
-            held = [value for value in weights if not value.is_graph_input()]
-            model.graph.inputs.extend(held)
-            for value in held:
-                value.meta[HELD_BECAUSE] = "its weight stays in the checkpoint"
-        return step
-
-    def after(self, step: Step, model: ir.Model, goal: Goal) -> None:
-        graph = model.graph
-        held = [value for value in graph.inputs if HELD_BECAUSE in value.meta]
-        inputs = [value for value in graph.inputs if HELD_BECAUSE not in value.meta]
-        graph.inputs.clear()
-        graph.inputs.extend(inputs)
-        for value in held:
-            del value.meta[HELD_BECAUSE]
-            if not value.uses() and not value.is_graph_output():
-                graph.initializers.pop(value.name or "", None)

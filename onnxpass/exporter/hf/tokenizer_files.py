@@ -54,7 +54,7 @@ def tokenizer_file_names(folder: Path, config: Any) -> set[str]:
     classes.add(tokenization_auto.TOKENIZER_MAPPING_NAMES.get(config.model_type))
     for class_name in filter(None, classes):
         names.update(_vocabulary_of(class_name.removesuffix("Fast")))
-    for module in filter(_is_plain_name, _own_modules(settings)):
+    for module in filter(_is_plain_name, _own_modules([*settings, vars(config)])):
         names.add(module)
         with contextlib.suppress(OSError, SyntaxError, ValueError):
             names.update(
@@ -81,7 +81,7 @@ def read_settings(file: Path) -> dict[str, Any]:
 
 
 def _own_modules(settings: list[dict[str, Any]]) -> Iterator[str]:
-    """The Python files of a tokenizer or processor that comes with the model."""
+    """The Python files that come with the model, for its config, itself, its tokenizer or its processor."""
     for mapping in (own.get("auto_map") or [] for own in settings):
         for entry in mapping.values() if isinstance(mapping, dict) else mapping:
             for reference in filter(None, entry if isinstance(entry, list) else [entry]):

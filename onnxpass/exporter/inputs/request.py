@@ -8,6 +8,7 @@ import onnx_ir as ir
 
 from onnxpass.exporter.functions.selection import Selected
 from onnxpass.exporter.inputs.example import Example, Input
+from onnxpass.pipeline.runner import Pipeline
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -28,8 +29,8 @@ class Request:
     script_options: Mapping[str, Any]
     from_metadata: ir.passes.PassBase | None  # Forms the functions of a program that has no markers.
     weights_are_inputs: bool
-    optimizer: ir.passes.PassBase | None
-    pipeline: ir.passes.PassBase
+    optimizer: Pipeline | None
+    pipeline: Pipeline
 
     @property
     def in_training(self) -> bool:

@@ -12,8 +12,8 @@ import torch
 
 from onnxpass.errors import ExportError, InputError, did_you_mean
 from onnxpass.exporter import torch_private
-from onnxpass.exporter.errors import warn
 from onnxpass.exporter.inputs import trees
+from onnxpass.exporter.mismatches import Ignored
 from onnxpass.exporter.weights.stored import Stored
 from onnxpass.storage.read.safetensors import read_safetensors, shards_of
 
@@ -21,7 +21,7 @@ Checkpoint = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
 
 @contextlib.contextmanager
-def with_weights(model: torch.nn.Module, checkpoint: Checkpoint) -> Iterator[None]:
+def with_weights(model: torch.nn.Module, checkpoint: Checkpoint, ignored: Ignored) -> Iterator[None]:
     """In the block, the module has the checkpoint's values, in its own types, and none of them in memory."""
     found = {name: Stored(tensor) for name, tensor in read_safetensors(_files(checkpoint)).items()}
     own = dict(model.named_parameters(remove_duplicate=False))
@@ -31,10 +31,15 @@ def with_weights(model: torch.nn.Module, checkpoint: Checkpoint) -> Iterator[Non
         names.setdefault(id(weight), []).append(name)
     stored = {key: _stored_for(own[tied[0]], tied, found) for key, tied in names.items()}
     saved = model.state_dict().keys()
-    if kept := [tied[0] for key, tied in names.items() if stored[key] is None and tied[0] in saved]:
-        warn(f"the checkpoint lacks {len(kept)} weights, such as {kept[0]}, which keep the module's values")
-    if unused := sorted(found.keys() - own.keys()):
-        warn(f"the checkpoint has {len(unused)} tensors that the module lacks, such as {unused[0]}")
+    kept = [tied[0] for key, tied in names.items() if stored[key] is None and tied[0] in saved]
+    ignored.refuse_others(
+        kept, "the checkpoint lacks weights, which keep the module's values", "save them too"
+    )
+    ignored.refuse_others(
+        found.keys() - own.keys(),
+        "the checkpoint has tensors that the module lacks",
+        "build it as it was saved",
+    )
     stores = [(s, dict(s)) for module in model.modules() for s in torch_private.weight_stores(module)]
     try:
         for store, before in stores:

@@ -27,6 +27,7 @@ from onnxpass.opsets.conversion import raise_to_fit
 from onnxpass.passes.fuse import gelu, norms, rotary
 from onnxpass.passes.fuse.attention import emit_attention, find_operands
 from onnxpass.passes.fuse.grouped_query import GroupedQueries
+from onnxpass.passes.fuse.grouped_query_checks import reject_other_padding, reject_other_positions
 from onnxpass.passes.fuse.invariants import Invariants
 from onnxpass.passes.fuse.lanes import Labels
 from onnxpass.passes.fuse.matching import insist
@@ -108,6 +109,10 @@ class Fuse(Pass, built_in=True):
         if tuned:
             _sort(model)
             Optimize(exact=True)(model)
+        if sweep.has_grouped:
+            reject_other_padding(model)
+        if "rotary-in-attention" in tuned:
+            reject_other_positions(model)
         skipped = tuple(Unfused(*key, count) for key, count in sweep.skipped.items())
         notes = [f"{s.kind} in {s.module} is left (x{s.count:,}): {s.reason}" for s in skipped]
         more = [f"and {len(notes) - _MOST_NOTES:,} more; --json lists all"] if notes[_MOST_NOTES:] else []
@@ -154,7 +159,7 @@ class _Sweep:
         self._trust_fill = trust_fill
         self._invariants, self._labels = Invariants(rewriter), Labels(rewriter)
         self._grouped = GroupedQueries(rewriter, self._invariants) if consumer.shares_cache else None
-        self._has_grouped = False
+        self.has_grouped = False
         # For each reason why an attention is no GroupQueryAttention, its places.
         self._ungrouped: dict[str, dict[str, None]] = {}
         self.fused, self.skipped = collections.Counter[str](), collections.Counter[Skipped]()
@@ -182,9 +187,9 @@ class _Sweep:
         for reason, (place, *others) in self._ungrouped.items():
             more = f" and {len(others):,} more" if others else ""
             self.notes.append(f"attention in {place}{more} is no GroupQueryAttention: {reason}")
-        if self._grouped and self._has_grouped:
+        if self._grouped and self.has_grouped:
             self._grouped.read_past_length_from_mask()
-            self.notes.append("the model now takes only what genai gives it, such as padding on the right")
+            self.notes.append("the model now fails on what genai never gives it, such as padding on the left")
 
     def _is_candidate(self, kind: str, node: ir.Node) -> bool:
         """A candidate is either fused or reported."""
@@ -217,7 +222,7 @@ class _Sweep:
         operands = find_operands(rewriter, attention, invariants)
         if self._grouped:
             try:
-                self._has_grouped = self._grouped.emit(attention, operands)
+                self.has_grouped = self._grouped.emit(attention, operands)
                 return True
             except UnknownError as error:
                 self._ungrouped.setdefault(_reason(error), {})[place] = None

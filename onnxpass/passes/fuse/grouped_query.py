@@ -2,6 +2,7 @@
 
 It takes the length of each row in place of a mask. That is the same attention only as onnxruntime-genai feeds
 it: padded on the right, and with several new tokens after a past only in a batch of one.
+`grouped_query_checks.py` makes the model fail on other inputs.
 """
 
 import onnx_ir as ir
@@ -10,6 +11,7 @@ from onnxpass.analysis.shapes.dims import Dim, as_ints
 from onnxpass.analysis.shapes.facts import known
 from onnxpass.passes.fuse.attention import Operands, feeds_back, replace_attention, settings_of
 from onnxpass.passes.fuse.causality import MASK, find_window
+from onnxpass.passes.fuse.grouped_query_checks import input_named, tokens_of
 from onnxpass.passes.fuse.heads import SWAP, View, merged, split
 from onnxpass.passes.fuse.invariants import Invariants, Literal, Size, Term, apply, sizes
 from onnxpass.passes.fuse.matching import float_type, insist, operands_of
@@ -25,7 +27,8 @@ class GroupedQueries:
 
     def __init__(self, rewriter: Rewriter, invariants: Invariants) -> None:
         self._rewriter, self._invariants = rewriter, invariants
-        self._mask = next((value for value in rewriter.model.graph.inputs if value.name == MASK), None)
+        self._mask = input_named(rewriter.model, MASK)
+        self._tokens = tokens_of(rewriter.model)
         self._windows: dict[Term, int] = {}
         self._buffers: set[Term] = set()
 
@@ -33,6 +36,7 @@ class GroupedQueries:
         rewriter, invariants, views = self._rewriter, self._invariants, (operands.q, operands.k, operands.v)
         insist(operands.extensions and not feeds_back(operands, attention, []), "it has no cache of its own")
         insist(self._mask is not None and rewriter.can_pass_in(), f"it cannot read an input named {MASK}")
+        insist(self._tokens is not None, "no input tells the number of new tokens")
         insist(float_type(rewriter, operands.q.value) != ir.DataType.BFLOAT16, "it computes in bfloat16")
         (heads, size), (kv_heads, _), (_, value_size) = (
             known(as_ints(v.shape(rewriter)[1::2])) for v in views
@@ -77,10 +81,8 @@ class GroupedQueries:
     def read_past_length_from_mask(self) -> None:
         """A shared buffer is longer than the past that it holds, so its shape no longer tells the length."""
         rewriter, graph = self._rewriter, self._rewriter.model.graph
-        tokens = next((v for v in graph.inputs if v is not self._mask and len(v.shape or ()) in (2, 3)), None)
-        if self._mask is None or tokens is None:
-            return
-        length = apply("Sub", Size(self._mask, 1), Size(tokens, 1))
+        tokens = known(self._tokens)
+        length = apply("Sub", Size(known(self._mask), 1), Size(tokens, 1))
         for node in [
             node for node in graph if node.op_type == "Shape" and node not in rewriter.pruner.removed
         ]:

@@ -10,6 +10,7 @@ import onnxpass
 from benchmarks.architectures import build
 from onnxpass import InputError
 from onnxpass.exporter.errors import ExportWarning
+from onnxpass.exporter.hf.loading import load
 from onnxpass.exporter.hf.merged_decoder import merge_decoders
 from onnxpass.exporter.hf.sentence_embedding import add_embedding, embed
 from onnxpass.exporter.hf.sentence_modules import POOLING_MODES, Unsupported, module_files, read_modules
@@ -116,14 +117,29 @@ def test_a_sentence_model_gets_its_embedding_whatever_its_config_names(tmp_path)
     dense = {"linear.weight": torch.randn(5, model.config.hidden_size)}
     write_modules(tmp_path / "in", ("Pooling", {}, None), ("Dense", {}, dense), ("Normalize", None, None))
     exported = onnxpass.export_pretrained(tmp_path / "in", tmp_path / "out", verify=True)
-    assert exported.parts[0].outputs == ("last_hidden_state", "pooler_output", "sentence_embedding")
+    assert exported.parts[0].outputs == ("last_hidden_state", "sentence_embedding")
     assert "sentence_embedding" in [output.name for output in exported.verification.outputs]
     assert module_files(tmp_path / "out").keys() == module_files(tmp_path / "in").keys()
     assert "2_Dense/model.safetensors" in module_files(tmp_path / "out")
 
 
+@pytest.mark.parametrize("key", ["config_args", "config_kwargs"])
+def test_the_settings_of_the_transformer_module_reach_the_config(tmp_path, key):
+    (model := build("bert")).save_pretrained(tmp_path)
+    write_modules(tmp_path, ("Pooling", {}, None))
+    settings = tmp_path / "sentence_bert_config.json"
+    settings.write_text(json.dumps({key: {"num_hidden_layers": 1, "trust_remote_code": True}}))
+    source = load(tmp_path)
+    assert len(source.model.encoder.layer) == 1
+    assert read_modules(tmp_path, source.model.config)
+    with pytest.raises(Unsupported, match="another num_hidden_layers"):
+        read_modules(tmp_path, model.config)
+    settings.write_text(json.dumps({"model_args": {"default_task": "retrieval"}}))
+    with pytest.raises(Unsupported, match="default_task"):
+        read_modules(tmp_path, model.config)
+
+
 def test_modules_that_do_not_fit_get_a_warning_and_no_output(tmp_path):
-    from onnxpass.exporter.hf.loading import load
     from onnxpass.exporter.hf.plans import plan_for
 
     build("bert").save_pretrained(tmp_path)

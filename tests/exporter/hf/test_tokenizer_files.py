@@ -1,5 +1,7 @@
+import gc
 import json
 import shutil
+import sys
 
 import huggingface_hub
 import pytest
@@ -7,6 +9,7 @@ import torch
 import transformers
 
 from onnxpass.exporter.hf import side_files
+from onnxpass.exporter.hf.image_size import processor_image_size
 from onnxpass.exporter.hf.loading import load
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -53,7 +56,7 @@ def test_the_missing_files_come_from_the_models_revision(tmp_path, monkeypatch):
         settings = json.dumps({"tokenizer_class": "BertweetTokenizer"})
         save(hub / revision, tokenizer_config_json=settings, bpe_codes=revision)
 
-    def download(repository, revision, allow_patterns):
+    def download(repository, revision, allow_patterns, cache_dir):
         for file in (file for pattern in allow_patterns for file in (hub / revision).glob(pattern)):
             shutil.copy(file, snapshots / revision)
 
@@ -88,3 +91,55 @@ def test_a_tokenizer_that_cannot_be_imported_is_complete_and_never_run(tmp_path)
     (tmp_path / "secret").write_text("")
     expected = {"tokenizer_config.json", "own.py", "helper.py", "own.bpe", "source.spm"}
     assert copied(tmp_path / "in", tmp_path / "out").keys() == expected
+
+
+def test_a_cache_of_the_users_own_is_found(tmp_path, monkeypatch):
+    repository = tmp_path / "mine" / "models--org--name"
+    save(repository / "snapshots" / ("c" * 40), vocab_txt="[UNK]")
+    (repository / "refs").mkdir()
+    (repository / "refs" / "main").write_text("c" * 40)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", lambda *_, **__: None)
+    model = transformers.AutoModel.from_pretrained("org/name", cache_dir=repository.parent)
+    if sys.platform == "linux":
+        assert copied(model, tmp_path / "out") == {"vocab.txt": "[UNK]"}
+    model = model.double()  # No weight is a mapped file any more.
+    gc.collect()
+    tokenizer = transformers.AutoTokenizer.from_pretrained("org/name", cache_dir=repository.parent)
+    assert load(model, processor=tokenizer).folder.name == "c" * 40
+    with pytest.warns(UserWarning, match="no tokenizer or processor is saved"):
+        assert copied(model, tmp_path / "out") == {}
+
+
+def test_the_code_that_the_config_names_is_copied(tmp_path):
+    save(tmp_path / "in", mine_py="from .helper import x", helper_py="x = 1", other_py="")
+    model = transformers.AutoModel.from_pretrained(tmp_path / "in")
+    model.config.auto_map = {"AutoConfig": "mine.Config"}
+    assert copied(model, tmp_path / "out").keys() == {"mine.py", "helper.py"}
+
+
+@pytest.mark.parametrize(
+    ("file", "settings", "size"),
+    [
+        ("preprocessor", {"feature_extractor_type": "ViTFeatureExtractor", "size": 20}, (20, 20)),
+        (
+            "preprocessor",
+            {"image_processor_type": "CLIPImageProcessor", "size": 30, "crop_size": 24},
+            (24, 24),
+        ),
+        (
+            "preprocessor",
+            {"image_processor_type": "ConvNextImageProcessor", "size": {"shortest_edge": 28}},
+            (28, 28),
+        ),
+        ("preprocessor", {"image_processor_type": "DetrImageProcessor", "size": 30}, None),
+        (
+            "processor",
+            {"image_processor": {"image_processor_type": "Own", "size": {"height": 8, "width": 9}}},
+            (8, 9),
+        ),
+    ],
+)
+def test_an_image_has_the_size_that_its_processor_makes(file, settings, size, tmp_path):
+    save(tmp_path, **{f"{file}_config_json": json.dumps(settings)})
+    assert processor_image_size(load(tmp_path)) == size

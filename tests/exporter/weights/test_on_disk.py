@@ -56,6 +56,8 @@ def test_a_stored_tensor_moves_as_a_real_one(move):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
 def test_loading_reads_nothing_and_gives_what_transformers_does(dtype, tmp_path, unread):
     build("mixtral").bfloat16().save_pretrained(tmp_path, max_shard_size="20KB")
+    if dtype == torch.float16:  # Then each weight is read once, to see that it does not overflow.
+        unread.undo()
     source = load(tmp_path, dtype=dtype)
     unread.undo()
     assert (source.weights, source.notes) == ("on disk", ())
@@ -77,10 +79,6 @@ def test_what_cannot_stay_on_disk_is_loaded_or_refused_with_the_reason(tmp_path)
     weights = model.state_dict()
     save_file(weights | {"model.norm.weight": randn(5)}, tmp_path / "model.safetensors")
     with pytest.raises(InputError, match=r"model.norm.weight has the shape \[5\]"):
-        load(tmp_path)
-    del weights["model.norm.weight"]
-    save_file(weights, tmp_path / "model.safetensors")
-    with pytest.warns(UserWarning, match="lacks 1 weights .* model.norm.weight"):
         load(tmp_path)
 
 
@@ -105,6 +103,22 @@ def test_share_data_writes_only_the_graph_and_is_verified_in_pieces(command, tmp
     matrices = [tensor for tensor in graph.initializer if len(tensor.dims) == 2]
     assert len(matrices) == 16
     assert all(tensor.external_data[0].value.endswith(".safetensors") for tensor in matrices)
+
+
+def test_no_exact_pass_copies_shared_weights(command, tmp_path):
+    build("llama", hidden_size=64, head_dim=16).save_pretrained(tmp_path)
+    passes = ("--fuse", "--target", "onnxruntime", "--share-data", "--verify")
+    for arguments in (
+        ("export", tmp_path, "-o", tmp_path),
+        ("run", "model.onnx", "--in-place", "--optimize"),
+    ):
+        outcome = command(*arguments, *passes)
+        assert outcome.status == 0, outcome.err
+        graph = onnx.load("model.onnx", load_external_data=False).graph
+        matrices = [tensor for tensor in graph.initializer if len(tensor.dims) == 2]
+        assert {tensor.external_data[0].value for tensor in matrices} == {"model.safetensors"}
+        assert len(graph.input) == 7
+        assert any("Normalization" in node.op_type for node in graph.node)
 
 
 def test_a_checkpoint_is_never_overwritten_and_no_note_says_to_remove_it(tmp_path):
@@ -141,6 +155,11 @@ def test_a_model_on_the_meta_device_gets_the_weights_that_it_names(tmp_path):
         with pytest.raises(InputError, match="names no checkpoint"):
             load(type(real)(real.config))
     assert torch.equal(load(hollow).model.lm_head.weight, real.lm_head.weight)
+    hollow.transformer.ln_f.load_state_dict(real.transformer.ln_f.state_dict(), assign=True)
+    assert load(hollow).weights == "on disk"
+    hollow.transformer.ln_f.bias.data += 1
+    with pytest.raises(InputError, match=r"ln_f.bias differs"):
+        load(hollow)
 
 
 def test_a_meta_module_is_exported_with_its_checkpoint(tmp_path, unread):
@@ -163,6 +182,10 @@ def test_a_meta_module_is_exported_with_its_checkpoint(tmp_path, unread):
         ({"head.bias": None}, "head.bias is on the meta device and not in the checkpoint"),
         ({"head.bias": randn(3)}, r"head.bias has the shape \[3\]"),
         ({"head.weight": randn(9, 4)}, "are one tensor in the module and differ"),
+        (
+            {"head.scale": randn(9)},
+            'tensors that the module lacks: head.scale; .* ignore_weights="head.scale"',
+        ),
     ],
 )
 def test_a_checkpoint_that_does_not_fit_is_refused(changes, complaint, tmp_path):
@@ -170,6 +193,16 @@ def test_a_checkpoint_that_does_not_fit_is_refused(changes, complaint, tmp_path)
     save_file({name: w.clone() for name, w in weights if w is not None}, tmp_path / "w.safetensors")
     with torch.device("meta"), pytest.raises(InputError, match=complaint):
         onnxpass.export(tied(), (torch.ones(3, dtype=torch.int64),), weights=tmp_path)
+
+
+def test_a_weight_keeps_the_modules_value_only_if_it_is_named(tmp_path):
+    module, x = nn.Linear(4, 4), randn(2, 4)
+    save_file({"weight": module.weight.detach()}, tmp_path / "w.safetensors")
+    with pytest.raises(InputError, match=r"lacks weights.*: bias"):
+        onnxpass.export(module, (x,), weights=tmp_path)
+    with pytest.warns(UserWarning, match=r"lacks weights.*: bias"):
+        program = onnxpass.export(module, (x,), weights=tmp_path, ignore_weights="bias")
+    assert_agrees(program.model_proto, module, x)
 
 
 @pytest.mark.parametrize("length", [0, 20, -1])
@@ -205,29 +238,6 @@ def test_a_models_own_code_comes_from_the_revision_of_its_weights(tmp_path, monk
     source = load("org/name", revision="old", trust_remote_code=True)
     assert (source.model.revision, source.weights, source.notes) == ("old", "on disk", ())
     assert "but transformers' LlamaForCausalLM ran" in load("org/name").notes[0]
-
-
-@pytest.mark.parametrize(
-    ("settings", "extra", "named"),
-    [
-        ({"num_hidden_layers": 1}, {}, "9 weights .* model.layers.1."),
-        ({}, {"model.layers.0.mlp.up_proj.bias": randn(48)}, "1 weights .*up_proj.bias"),
-    ],
-)
-def test_weights_that_the_config_leaves_out_are_named(settings, extra, named, tmp_path):
-    (model := build("llama")).save_pretrained(tmp_path)
-    save_file(model.state_dict() | extra, tmp_path / "model.safetensors")
-    model.config.update(settings)
-    model.config.save_pretrained(tmp_path)
-    for task in (None, "feature-extraction"):
-        with pytest.warns(UserWarning, match=named.replace("model.", "(model.)?")):
-            load(tmp_path, task)
-
-
-def test_the_head_of_another_task_is_left_out_without_a_warning(tmp_path, recwarn):
-    build("llama").save_pretrained(tmp_path)
-    load(tmp_path, "feature-extraction")
-    assert not [warning for warning in recwarn if "leaves out" in str(warning.message)]
 
 
 @pytest.mark.parametrize(

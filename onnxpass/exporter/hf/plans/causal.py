@@ -26,9 +26,14 @@ def steps(length: int) -> Iterator[tuple[int, int]]:
 
 
 class Decoder:
-    """A causal model's `forward` with a flat cache. `leading` is its token ids or embeddings."""
+    """A causal model's `forward` with a flat cache. `leading` is its token ids or embeddings.
 
-    def __init__(self, name: str, model: Any, leading: Input, *others: Input) -> None:
+    With `uniform_cache`, keys and values are padded to one number of heads and one size for all layers.
+    """
+
+    def __init__(
+        self, name: str, model: Any, leading: Input, *others: Input, uniform_cache: bool = False
+    ) -> None:
         self._model = model
         inputs = [leading, Input("attention_mask", (BATCH, TOTAL), "mask"), *others]
         if "position_ids" in parameters(model) and not any(spec.name == "position_ids" for spec in others):
@@ -37,16 +42,20 @@ class Decoder:
         prompt = Maker(model).make(inputs, CAPTURE_SIZES | {PAST: 0})
         cache = getattr(model(**prompt, use_cache=True, return_dict=True), caches.argument(model), None)
         caches.require_keys_and_values(model, cache)
-        self._past = caches.describe(cache, PAST)
+        self._unpadded = caches.describe(cache, PAST)
+        self._past = caches.uniform(self._unpadded) if uniform_cache else self._unpadded
         inputs += self._past
         self.part = Part(name, inputs, Maker(model).make(inputs, CAPTURE_SIZES), self._call)
 
     def _call(self, inputs: Tensors) -> Tensors:
         constrain_range(inputs[self.names[0]].shape[1], min=1)  # Capture needs it to settle some slices.
-        cache = caches.build(inputs)
+        is_padded = self._past != self._unpadded
+        cache = caches.build(caches.resized(inputs, self._unpadded) if is_padded else inputs)
         arguments = {name: inputs[name] for name in self.names} | {caches.argument(self._model): cache}
         logits = self._model.forward(**arguments, use_cache=True, return_dict=True).logits
-        return {"logits": logits} | caches.flatten(cache, caches.PRESENT_NAME)
+        present = caches.flatten(cache, caches.PAST_NAME)
+        present = caches.resized(present, self._past) if is_padded else present
+        return {"logits": logits} | caches.as_present(present)
 
     def padded_on_the_left(self, tokens: torch.Tensor) -> Tensors:
         """Row n starts with 2n tokens of padding, as far as its prompt has room."""
@@ -90,9 +99,10 @@ def _by_step(logits: torch.Tensor, mask: torch.Tensor) -> Tensors:
 class Causal(Plan):
     trials = ({BATCH: 1, SEQUENCE: 1}, {BATCH: 3, SEQUENCE: 13})
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: Source, *, uniform_cache: bool = False) -> None:
         super().__init__(source)
-        self._decoder = Decoder("model", self.model, Input("input_ids", (BATCH, SEQUENCE), "tokens"))
+        tokens = Input("input_ids", (BATCH, SEQUENCE), "tokens")
+        self._decoder = Decoder("model", self.model, tokens, uniform_cache=uniform_cache)
         self.parts = [self._decoder.part]
 
     def sample(self, maker: Maker, sizes: Sizes) -> Tensors:

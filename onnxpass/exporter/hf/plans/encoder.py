@@ -1,7 +1,7 @@
 """Models that give their results in one call: encoders with any head, and detectors."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 import onnx_ir as ir
 import torch
@@ -22,6 +22,7 @@ class Encoder(Plan):
     def __init__(self, source: Source, *, fixed_image_size: bool = False) -> None:
         super().__init__(source)
         self._sentence_modules: Sequence[SentenceModule] = ()
+        self._left_out: Collection[str] = ()
         found = find_inputs(source, self.model, self._forward, fixed_image_size=fixed_image_size)
         if "decoder_input_ids" in parameters(self.model) and not source.task.outputs:
             tokens = Input("decoder_input_ids", (BATCH, "decoder_sequence_length"), "tokens")
@@ -32,6 +33,13 @@ class Encoder(Plan):
 
     def with_fixed_image_size(self) -> Plan:
         return Encoder(self.source, fixed_image_size=True)
+
+    def leave_out(self, outputs: Collection[str]) -> bool:
+        """A bare model's other results, such as the pooler's, are extras beside its hidden states."""
+        if self.source.task.name != "feature-extraction" or {STATES, OUTPUT} & {*outputs}:
+            return False
+        self._left_out = outputs
+        return True
 
     def sample(self, maker: Maker, sizes: Sizes) -> Tensors:
         sample = maker.make(self._found.inputs, sizes)
@@ -49,7 +57,7 @@ class Encoder(Plan):
         """What adds the `sentence_embedding` output, if the model is one of sentence-transformers'."""
         try:
             if self.source.task.name == "feature-extraction" and (
-                modules := read_modules(self.source.folder)
+                modules := read_modules(self.source.folder, self.model.config)
             ):
                 width = self._embedding_width(modules, example)
                 self._sentence_modules = modules
@@ -76,7 +84,7 @@ class Encoder(Plan):
             raise ExportError(
                 f"{type(self.model).__name__} gives no {missing[0]} for {task.name}; pass --task"
             )
-        return {name: tensors[name] for name in task.outputs or tensors}
+        return {name: tensors[name] for name in task.outputs or tensors if name not in self._left_out}
 
     def actual(self, run: Run, sample: Tensors, expected: Tensors) -> Tensors:
         results = run("model", sample)

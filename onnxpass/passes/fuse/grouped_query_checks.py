@@ -1,0 +1,66 @@
+"""Checks in the graph for the inputs on which GroupQueryAttention differs from plain attention.
+
+The op knows only each row's length. It takes the real tokens to come first, and counts positions itself.
+"""
+
+import functools
+
+import onnx_ir as ir
+
+from onnxpass.analysis.shapes.facts import known
+from onnxpass.passes.fuse.causality import MASK, POSITIONS
+from onnxpass.rewrite.assertions import assert_before, size_of
+from onnxpass.rewrite.builder import Builder
+
+_END = 2**63 - 1
+
+
+def input_named(model: ir.Model, name: str) -> ir.Value | None:
+    return next((value for value in model.graph.inputs if value.name == name), None)
+
+
+def tokens_of(model: ir.Model) -> ir.Value | None:
+    """The input whose first two axes are the batch and the new tokens."""
+    inputs = (value for value in model.graph.inputs if value.name != MASK and not value.is_initializer())
+    return next((value for value in inputs if len(value.shape or ()) in (2, 3)), None)
+
+
+def reject_other_padding(model: ir.Model) -> None:
+    """Only a prompt may have padding, and only at its end. In the past, that padding is then a gap."""
+    mask, tokens = known(input_named(model, MASK)), known(tokens_of(model))
+
+    def violations(build: Builder) -> ir.Value:
+        real, one = build.op("Cast", mask, to=ir.DataType.INT64), build.constant(1)
+        past = build.op("Sub", size_of(build, mask, 1), size_of(build, tokens, 1))
+        new = _columns(build, real, past, build.constant([_END]))
+        earlier = _columns(build, new, build.constant([0]), build.constant([-1]))
+        later = _columns(build, new, build.constant([1]), build.constant([_END]))
+        first = _columns(build, real, build.constant([0]), build.constant([1]))
+        kinds = [
+            build.op("Less", first, one),
+            build.op("Less", earlier, later),
+            build.op("And", build.op("Less", new, one), build.op("Greater", past, build.constant(0))),
+            build.op("Less", real, build.op("Mul", real, real)),  # Neither 0 nor 1.
+        ]
+        return build.op("Concat", *kinds, axis=1)
+
+    assert_before(model, mask, violations, f"{MASK} may only pad a prompt, on the right")
+
+
+def reject_other_positions(model: ir.Model) -> None:
+    """With the rotary embedding inside the op, each real token's position must be its count in the row."""
+    mask, positions = known(input_named(model, MASK)), known(input_named(model, POSITIONS))
+
+    def violations(build: Builder) -> ir.Value:
+        real, given = (build.op("Cast", value, to=ir.DataType.INT64) for value in (mask, positions))
+        past = build.op("Sub", size_of(build, mask, 1), size_of(build, positions, 1))
+        of_new = functools.partial(_columns, build, start=past, end=build.constant([_END]))
+        counted = of_new(build.op("CumSum", real, build.constant(1), exclusive=1))
+        errors = build.op("Mul", build.op("Sub", given, counted), of_new(real))
+        return build.op("Cast", errors, to=ir.DataType.BOOL)
+
+    assert_before(model, positions, violations, f"{POSITIONS} must count each row's tokens from 0")
+
+
+def _columns(build: Builder, matrix: ir.Value, start: ir.Value, end: ir.Value) -> ir.Value:
+    return build.op("Slice", matrix, start, end, build.constant([1]))
