@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import itertools
 
 import numpy as np
 import onnx
@@ -41,10 +42,35 @@ class Network:
     def supports(self, op_type):
         return self._parser.supports_operator(op_type)
 
+    def typed_layers(self):
+        """Each layer with the name of its kind, and as an object of its own class."""
+        layers = (self._network.get_layer(index) for index in range(self._network.num_layers))
+        typed = [(trt.ILayer.type.fget(layer).name, layer) for layer in layers]
+        for kind, layer in typed:
+            layer.__class__ = _LAYER_CLASSES.get(kind.replace("_", ""), trt.ILayer)
+        return typed
+
     def layers(self):
         """Each layer's kind, settings and results. A call may add identities, so those are left out."""
-        layers = (self._network.get_layer(index) for index in range(self._network.num_layers))
-        return collections.Counter(_settings(layer) for layer in layers if layer.type.name != "IDENTITY")
+        return collections.Counter(_settings(*pair) for pair in self.typed_layers() if pair[0] != "IDENTITY")
+
+    def wiring(self):
+        """The layers in order, each with its settings and where its operands come from."""
+        layers = self.typed_layers()
+        places = {
+            layer.get_output(index).name: (position, index)
+            for position, (_, layer) in enumerate(layers)
+            for index in range(layer.num_outputs)
+        }
+        operands = ([layer.get_input(index) for index in range(layer.num_inputs)] for _, layer in layers)
+        sources = [[value and places.get(value.name, value.name) for value in row] for row in operands]
+        return list(zip(itertools.starmap(_settings, layers), sources, strict=True))
+
+    def output_names(self):
+        return [self._network.get_output(index).name for index in range(self._network.num_outputs)]
+
+    def output_shapes(self):
+        return [tuple(self._network.get_output(index).shape) for index in range(self._network.num_outputs)]
 
     def builds(self, feeds=None):
         config, profile = self._builder.create_builder_config(), self._builder.create_optimization_profile()
@@ -57,13 +83,12 @@ class Network:
         return self._builder.build_serialized_network(self._network, config) is not None
 
 
-def _settings(layer):
-    layer.__class__ = _LAYER_CLASSES.get(layer.type.name.replace("_", ""), trt.ILayer)
-    own = sorted(set(dir(layer)) - set(dir(trt.ILayer)))
+def _settings(kind, layer):
+    own = sorted({*dir(layer)} - {*dir(trt.ILayer)} | {"type"})  # That of an activation or a pool is its own.
     values = ((name, _setting(layer, name)) for name in own if not name.startswith("_"))
     results = (layer.get_output(index) for index in range(layer.num_outputs))
     shapes = tuple(f"{result.dtype}{_setting(result, 'shape')}" for result in results)
-    return layer.type.name, tuple(pair for pair in values if pair[1] is not None), shapes
+    return kind, tuple(pair for pair in values if pair[1] is not None), shapes
 
 
 def _setting(owner, name):

@@ -82,3 +82,12 @@ def version_at(op_type: str, opset: int) -> int | None:
     """The version of the op that an opset selects, if it has the op."""
     schema = schema_of(op_type, opset)
     return None if schema is None else int(schema.since_version)
+
+
+def default_of(op_type: str, opset: int, name: str) -> object:
+    """The value of an attribute that a node leaves out, or None if the schema gives none."""
+    schema = schema_of(op_type, opset)
+    if schema is None or name not in schema.attributes or not schema.attributes[name].default_value.type:
+        return None
+    value = onnx.helper.get_attribute_value(schema.attributes[name].default_value)
+    return value.decode() if isinstance(value, bytes) else value

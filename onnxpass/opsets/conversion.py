@@ -16,12 +16,12 @@ from onnxpass.analysis.kernel_gaps import kernels_at_risk
 from onnxpass.analysis.scopes import module_of
 from onnxpass.analysis.shapes.facts import UnknownError
 from onnxpass.analysis.shapes.inference import opset_of
-from onnxpass.analysis.versions import is_known, schema_of, version_at, versions_of
+from onnxpass.analysis.versions import default_of, is_known, schema_of, version_at, versions_of
 from onnxpass.errors import PassError
 from onnxpass.framework.traits import goal_of
 from onnxpass.opsets.expansions import EXPANSIONS
 from onnxpass.opsets.ir_version import version_for_opsets
-from onnxpass.opsets.schemas import NoPathError, default_of, misfit
+from onnxpass.opsets.schemas import NoPathError, misfit
 from onnxpass.opsets.steps import CHANGES
 from onnxpass.opsets.steps.change import Change
 from onnxpass.rewrite.driver import Step, run_steps

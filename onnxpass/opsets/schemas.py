@@ -12,14 +12,6 @@ class NoPathError(Exception):
     """A node cannot take a step. The message says what of it stands in the way."""
 
 
-def default_of(op_type: str, opset: int, name: str) -> object:
-    schema = schema_of(op_type, opset)
-    if schema is None or name not in schema.attributes or not schema.attributes[name].default_value.type:
-        return None
-    value = onnx.helper.get_attribute_value(schema.attributes[name].default_value)
-    return value.decode() if isinstance(value, bytes) else value
-
-
 def misfit(node: ir.Node, opset: int, types: Sequence[ir.DataType | None] = ()) -> str | None:
     """What of the node this opset has no place for. `types` are those of its inputs, then of its outputs."""
     schema = schema_of(node.op_type, opset)

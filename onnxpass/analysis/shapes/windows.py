@@ -37,6 +37,14 @@ def windows_of(op: Operation) -> list[Window]:
     return list(map(Window, extents, dilations, strides, pads[:count], pads[count:]))
 
 
+def last_window_starts_inside(size: "Dim | None", window: Window) -> bool:
+    """Whether, with `ceil_mode`, the last window surely starts before the padding at the end."""
+    if not isinstance(size, int) or not isinstance(window.extent, int):
+        return at_least(window.extent, window.after + window.stride)
+    room = size + window.before + window.after - window.extent
+    return -(-room // window.stride) * window.stride < size + window.before
+
+
 def _positions(op: Operation, size: Dim, window: Window) -> Dim:
     """How many places a window takes along an axis."""
     padding, rounds_up = op.attribute("auto_pad", "NOTSET"), op.attribute("ceil_mode")

@@ -12,6 +12,7 @@ import onnx_ir as ir
 from onnxpass.analysis.calls import references_of
 from onnxpass.analysis.graphs import nested_nodes
 from onnxpass.analysis.ops import is_standard_op
+from onnxpass.analysis.tensorrt.ops import BY_PLUGIN, SUPPORTED
 
 MAX_DEPTH = 24
 NAMESPACE, VERSION = "plugin_namespace", "plugin_version"
@@ -59,6 +60,11 @@ def is_plugin(function: ir.Function) -> bool:
     return NAMESPACE in function.attributes
 
 
+def is_built_in(name: str) -> bool:
+    """Whether the parser takes a node of this name for its own op, whatever its domain."""
+    return name in SUPPORTED or name in BY_PLUGIN
+
+
 def misread_references(function: ir.Function, model: ir.Model) -> dict[str, str]:
     """For each attribute of the function that the parser would misread, a use of it: `Conv's strides`."""
     uses: dict[str, str] = {}
@@ -78,8 +84,8 @@ def _resolves(node: ir.Node, attribute: ir.Attr, model: ir.Model) -> bool:
 
 
 def hazards(function: ir.Function, model: ir.Model) -> Iterator[str]:
-    """Warnings of what TensorRT would get wrong about a function, each with the way out."""
-    if is_standard_op("", function.name):
+    """What TensorRT would silently get wrong about a function, each with the way out."""
+    if is_built_in(function.name):
         yield (
             f"function {function.name!r} has the name of a standard op, which TensorRT runs in its place; "
             f"name it with --to-functions SELECTOR=My{function.name}"

@@ -1,5 +1,8 @@
 """The standard ops that TensorRT takes, and the forms of them that it does not."""
 
+import contextlib
+from collections.abc import Callable, Container
+
 import onnx_ir as ir
 
 from onnxpass.analysis.shapes.facts import INDEX_TYPES, Operation, UnknownError, known
@@ -36,6 +39,9 @@ _RESIZE_MODES = ("align_corners", "asymmetric", "half_pixel", "pytorch_half_pixe
 # Attributes that must have one of these values. The first is the default.
 _SETTINGS: dict[str, dict[str, tuple[object, ...]]] = {
     "Attention": {"softcap": (0,), "softmax_precision": (None,)},
+    "BatchNormalization": {"spatial": (1,), "training_mode": (0,)},
+    **{f"{kind}Window": {"output_datatype": (1,)} for kind in ("Blackman", "Hamming", "Hann")},
+    "LSTM": {"input_forget": (0,)},
     "LpPool": {"p": (2, 1)},
     "Resize": {
         "antialias": (0,),
@@ -44,7 +50,7 @@ _SETTINGS: dict[str, dict[str, tuple[object, ...]]] = {
     },
     "ScatterElements": {"reduction": ("none",)},
     "ScatterND": {"reduction": ("none",)},
-    "TensorScatter": {"mode": ("linear",)},
+    "TensorScatter": {"axis": (-2, 2), "mode": ("linear",)},
 }
 
 
@@ -57,40 +63,49 @@ def objection(op: Operation, result_type: ir.DataType | None) -> str | None:
         return f"on {foreign[0]}"
     if op.op_type in _ONE_OUTPUT and op.output_count > 1:
         return "with more than one output"
-    try:
-        for name, allowed in _SETTINGS.get(op.op_type, {}).items():
+    for name, allowed in _SETTINGS.get(op.op_type, {}).items():
+        with contextlib.suppress(UnknownError):
             if (value := op.attribute(name, allowed[0])) not in allowed:
                 return f"with {name}={value}"
-        return _special_objection(op)
-    except UnknownError:
-        return None
+    return _special_objection(op)
 
 
 def _special_objection(op: Operation) -> str | None:
-    match op.op_type:
-        case "AveragePool" | "LpPool" | "MaxPool" if any(step != 1 for step in op.attribute("dilations", ())):
-            return "with dilations"
-        case "Attention" if op.has(4):
-            return "with a past"
-        case "Attention" if op.dtype() == _T.FLOAT and op.shape()[-2] != 1:
-            return "in float32"
-        case "Dropout" if op.has(2) and known(op.operands[2]).items != (0,):
-            return "in training mode"
-        case "DequantizeLinear" | "QuantizeLinear" if op.has(2) and _holds_nonzero(op, 2):
-            return "with a zero point other than 0"
-        case "Gemm" if len(op.shape()) != 2:
-            return "on other than matrices"
-        case "Mod" if not op.attribute("fmod") and known(op.dtype()) not in INDEX_TYPES:
-            return "with fmod=0 on other than int32 and int64"
-        case "Range" if op.dtype() in (_T.FLOAT16, _T.BFLOAT16):
-            return "in half precision"
-        case "ReduceMax" | "ReduceMin" if op.dtype() == _T.BOOL:
-            return "on bool"
-        case "TensorScatter" if len(op.shape()) != 4:
-            return "on other than four axes"
-    is_computing = op.op_type not in ("Cast", "CastLike", "Constant", "Identity")
-    return "on uint8" if is_computing and op.has(0) and op.dtype() == _T.UINT8 else None
+    for ops, is_rejected, why in _SPECIAL:
+        with contextlib.suppress(UnknownError):
+            if op.op_type in ops and is_rejected(op):
+                return why
+    return None
 
 
-def _holds_nonzero(op: Operation, index: int) -> bool:
-    return bool(known(known(op.operands[index]).tensor).numpy().any())
+def has_zero_point(op: Operation) -> bool:
+    """Whether a QuantizeLinear or DequantizeLinear is known to have one other than 0."""
+    tensor = op.operand(2).tensor if op.has(2) else None
+    return tensor is not None and bool(tensor.numpy().any())
+
+
+_POOLS = ("AveragePool", "LpPool", "MaxPool")
+_ON_FLOATS = ("Einsum", "Gemm", "MatMul", "PRelu", "ReduceL2", "ReduceLogSum", "ReduceLogSumExp")
+_COMPUTING = SUPPORTED - {"Cast", "CastLike", "Constant", "Identity"}
+# Ops, a test of a node, and words for the form that it finds.
+Forms = list[tuple[Container[str], Callable[[Operation], object], str]]
+_SPECIAL: Forms = [
+    (_POOLS, lambda op: any(step != 1 for step in op.attribute("dilations", ())), "with dilations"),
+    (("Attention",), lambda op: op.has(4), "with a past"),
+    (("Attention",), lambda op: op.has(3) and op.attribute("is_causal"), "with both a mask and is_causal"),
+    (("Attention",), lambda op: op.dtype() == _T.FLOAT and op.shape()[-2] != 1, "in float32"),
+    (("DequantizeLinear", "QuantizeLinear"), has_zero_point, "with a zero point other than 0"),
+    (("Dropout",), lambda op: op.has(2) and op.operand(2).items != (0,), "in training mode"),
+    (("Einsum",), lambda op: any(map(str.isupper, op.attribute("equation", ""))), "with capital letters"),
+    (("Gemm",), lambda op: len(op.shape()) != 2, "on other than matrices"),
+    (
+        ("Mod",),
+        lambda op: not op.attribute("fmod") and known(op.dtype()) not in INDEX_TYPES,
+        "with fmod=0 on other than int32 and int64",
+    ),
+    (("Range",), lambda op: op.dtype() in (_T.FLOAT16, _T.BFLOAT16), "in half precision"),
+    (("ReduceMax", "ReduceMin"), lambda op: op.dtype() == _T.BOOL, "on bool"),
+    (("TensorScatter",), lambda op: len(op.shape()) != 4, "on other than four axes"),
+    (_ON_FLOATS, lambda op: op.dtype() == _T.INT64, "on int64"),
+    (_COMPUTING, lambda op: op.has(0) and op.dtype() == _T.UINT8, "on uint8"),
+]

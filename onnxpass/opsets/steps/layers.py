@@ -6,6 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxpass.analysis.shapes.facts import known
+from onnxpass.analysis.shapes.windows import Window, last_window_starts_inside
 from onnxpass.opsets.schemas import NoPathError
 from onnxpass.opsets.steps.change import (
     Change,
@@ -90,13 +91,9 @@ def _pool(rewriter: Rewriter, node: ir.Node) -> None:
     strides, dilations = (setting(rewriter, node, name, [1] * count) for name in ("strides", "dilations"))
     pads = setting(rewriter, node, "pads", [0] * 2 * count)
     for axis, size in enumerate(sizes[-count:]):
-        span, stride = (kernel[axis] - 1) * dilations[axis] + 1, strides[axis]
-        if isinstance(size, int):
-            last_start = -(-(size + pads[axis] + pads[count + axis] - span) // stride) * stride
-            is_inside = last_start < size + pads[axis]
-        else:
-            is_inside = pads[count + axis] + stride <= span
-        if not is_inside:
+        extent = (kernel[axis] - 1) * dilations[axis] + 1
+        window = Window(extent, dilations[axis], strides[axis], pads[axis], pads[count + axis])
+        if not last_window_starts_inside(size, window):
             raise NoPathError("its last window may start in the padding")
 
 

@@ -9,7 +9,6 @@ import itertools
 from collections.abc import Sequence
 from typing import Annotated
 
-import onnx
 import onnx_ir as ir
 
 from onnxpass.analysis.calls import referenced_names
@@ -21,8 +20,8 @@ from onnxpass.framework.base import Pass, Report, Result
 from onnxpass.framework.options import Selectors, read_selectors
 from onnxpass.framework.traits import Goal
 from onnxpass.passes.as_plugin.contract import (
-    field_warnings,
     follow_from_the_rest,
+    misreadings,
     require_one_signature,
 )
 from onnxpass.passes.as_plugin.finding import calls_for
@@ -58,6 +57,7 @@ class AsPlugin(Pass, built_in=True, before_optimizer=True):
     version: Annotated[str, "the plugin's version"] = "1"
     keep_body: Annotated[bool, "keep the function, for runtimes that lack the plugin"] = True
     domain: Annotated[str | None, "the calls' domain, in place of their function's"] = None
+    allow_misreading: Annotated[bool, "only warn of a name or a field that TensorRT would misread"] = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -100,11 +100,9 @@ class AsPlugin(Pass, built_in=True, before_optimizer=True):
                     f"{differ}, and a name can have only one; select fewer, or set keep_body=false"
                 )
             warnings.append(f"{differ}; the plugin must tell them apart by their attributes and shapes")
-        if onnx.defs.has(name):
-            warnings.append(
-                f"TensorRT may run its own {name} and not the plugin; rename it: select={name}=My{name}"
-            )
-        warnings += field_warnings(model, name, calls)
+        if (misread := list(misreadings(model, name, calls))) and not self.allow_misreading:
+            raise PassError(f"{misread[0]}, or set allow_misreading=true")
+        warnings += misread
 
         domain = self.domain or calls[0].domain
         inputs = [value.name or "" for value in bodies[0].inputs] if bodies else []

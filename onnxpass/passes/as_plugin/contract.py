@@ -7,8 +7,9 @@ import onnx_ir as ir
 from onnxpass.analysis.calls import calls_by_function, setting
 from onnxpass.analysis.fingerprints import attribute_key
 from onnxpass.analysis.graphs import describe, nested_graphs
-from onnxpass.analysis.tensorrt.functions import NAMESPACE, VERSION, field_problem
+from onnxpass.analysis.tensorrt.functions import NAMESPACE, VERSION, field_problem, is_built_in
 from onnxpass.errors import PassError
+from onnxpass.framework.traits import goal_of
 
 
 def follow_from_the_rest(calls: Sequence[ir.Node], derived: Collection[str]) -> bool:
@@ -63,8 +64,10 @@ def _disagreement(name: str, first: ir.Node, has: str, other: ir.Node, other_has
     )
 
 
-def field_warnings(model: ir.Model, name: str, calls: Sequence[ir.Node]) -> Iterator[str]:
-    """What the plugin would not get as the file has it."""
+def misreadings(model: ir.Model, name: str, calls: Sequence[ir.Node]) -> Iterator[str]:
+    """What TensorRT would not hand to the plugin as the file has it, each with the way out."""
+    if is_built_in(name):
+        yield f"TensorRT would run its own {name} and not the plugin; rename it: select={name}=My{name}"
     owners = {graph: f for f in model.functions.values() for graph in nested_graphs(f.graph)}
     outer_calls = calls_by_function(model)
     for call in calls:
@@ -74,7 +77,7 @@ def field_warnings(model: ir.Model, name: str, calls: Sequence[ir.Node]) -> Iter
                 given += filter(
                     None, (setting(c, owner, attribute.ref_attr_name) for c in outer_calls[owner])
                 )
-                if any(each.is_ref() for each in given[1:]):
+                if any(each.is_ref() for each in given[1:]) and goal_of(model).target != "tensorrt":
                     yield (
                         f"an attribute of {name} passes through two enclosing functions, and TensorRT "
                         "resolves only one; add --target tensorrt"

@@ -1,4 +1,6 @@
-"""Exact rewrites of what raw exports hold and TensorRT rejects: computed axes, and sequences."""
+"""Exact rewrites of what exports hold and TensorRT rejects: computed axes, sequences, unread outputs."""
+
+from collections.abc import Mapping
 
 import onnx_ir as ir
 
@@ -7,10 +9,16 @@ from onnxpass.analysis.shapes.facts import known, require
 from onnxpass.analysis.tensorrt.ops import CONSTANT_OPERANDS
 from onnxpass.framework.traits import goal_of
 from onnxpass.passes.fuse_chains import sequences
-from onnxpass.rewrite.driver import RuleStep
+from onnxpass.passes.target import respelling
+from onnxpass.rewrite.driver import Rule, RuleStep
+from onnxpass.rewrite.optional_outputs import WITH_OPTIONAL_OUTPUTS, drop_unread_outputs
 from onnxpass.rewrite.rewriter import Rewriter
 
 _FIRST_OPSET_WITH_AXES_OPERAND = 13
+
+
+def _drop_outputs(rewriter: Rewriter, node: ir.Node) -> bool:
+    return drop_unread_outputs(node)
 
 
 def _store_operands(rewriter: Rewriter, node: ir.Node) -> bool:
@@ -66,10 +74,17 @@ class Lowering(RuleStep):
     name = "lower-for-tensorrt"
 
     def __init__(self) -> None:
+        tables: list[Mapping[str, tuple[Rule, ...]]] = [
+            dict.fromkeys(WITH_OPTIONAL_OUTPUTS, (_drop_outputs,)),
+            dict.fromkeys(CONSTANT_OPERANDS, (_store_operands,)),
+            sequences.RULES,
+            {
+                "Attention": (_spell_out_attention,),
+                "ConcatFromSequence": (_stack,),
+                "SequenceAt": (_part_as_slice,),
+            },
+            respelling.RULES,
+        ]
         self.rules = {
-            **dict.fromkeys(CONSTANT_OPERANDS, (_store_operands,)),
-            **sequences.RULES,
-            "Attention": (_spell_out_attention,),
-            "ConcatFromSequence": (*sequences.RULES["ConcatFromSequence"], _stack),
-            "SequenceAt": (*sequences.RULES["SequenceAt"], _part_as_slice),
+            op: tuple(rule for table in tables for rule in table.get(op, ())) for op in set().union(*tables)
         }

@@ -1,17 +1,14 @@
-"""Adapting a model to TensorRT's parser, and naming what it will still reject."""
+"""Adapting a model's functions to TensorRT's parser."""
 
-from collections import Counter
 from collections.abc import Iterator
 
 import onnx_ir as ir
 
-from onnxpass.analysis.calls import bodiless_ops, call_depths, calls_by_function, calls_in, references_of
+from onnxpass.analysis.calls import call_depths, calls_by_function, calls_in, references_of
 from onnxpass.analysis.constants import is_constant_node
-from onnxpass.analysis.graphs import callees_first, describe, is_pinned, nested_nodes
-from onnxpass.analysis.ops import is_standard_op
-from onnxpass.analysis.shapes.inference import Inference, opset_of
-from onnxpass.analysis.tensorrt.functions import MAX_DEPTH, hazards, misread_references
-from onnxpass.analysis.tensorrt.ops import CONSTANT_OPERANDS, objection
+from onnxpass.analysis.graphs import is_pinned, nested_nodes
+from onnxpass.analysis.tensorrt.functions import MAX_DEPTH, misread_references
+from onnxpass.analysis.tensorrt.ops import CONSTANT_OPERANDS
 from onnxpass.passes.target.functions import give_unique_names, separate_input_names, separate_outputs
 from onnxpass.passes.target.quantizers import dequantize_before_calls, with_repeated_quantizers
 from onnxpass.passes.target.specializing import specialize
@@ -31,27 +28,6 @@ def adapt(model: ir.Model) -> Iterator[str]:
     yield from separate_input_names(model)
 
 
-def rejections(model: ir.Model) -> Iterator[str]:
-    names, calls = Counter(function.name for function in model.functions.values()), calls_by_function(model)
-    for function, depth in call_depths(model).items():
-        yield from hazards(function, model)
-        if depth > MAX_DEPTH:
-            yield f"pinned function {function.name!r} is nested more than {MAX_DEPTH} deep"
-        if names[function.name] > 1:
-            yield f"pinned function {function.name!r} shares its name, and TensorRT ignores the domain"
-        if any(None in call.inputs or len(call.inputs) < len(function.inputs) for call in calls[function]):
-            yield f"a call of pinned function {function.name!r} omits an input, which TensorRT rejects"
-    for function in with_repeated_quantizers(model):
-        yield f"pinned function {function.name!r} quantizes, which TensorRT rejects from its second call on"
-    for domain, op in bodiless_ops(model):
-        taken = ", but runs its own op of that name first" if is_standard_op("", op) else ""
-        yield f"{domain}.{op} has no body, so TensorRT needs a plugin named {op}{taken}"
-    for problem, (first, *others) in _rejected_nodes(model).items():
-        yield f"TensorRT rejects {problem}: {describe(first)}" + (
-            f" and {len(others):,} more" if others else ""
-        )
-
-
 def _to_inline(model: ir.Model) -> list[ir.Function]:
     """Those that are nested too deep, quantize activations, or get a reference handed down."""
     calls = (call for function in model.functions.values() for call in calls_in(function, model))
@@ -61,7 +37,7 @@ def _to_inline(model: ir.Model) -> list[ir.Function]:
     return [f for f, depth in depths.items() if (f in unreadable or depth > MAX_DEPTH) and not is_pinned(f)]
 
 
-def _computed_operands(node: ir.Node) -> list[ir.Node]:
+def computed_operands(node: ir.Node) -> list[ir.Node]:
     """The nodes that compute an operand which TensorRT wants stored."""
     operands = (v for at, v in enumerate(node.inputs) if v and at in CONSTANT_OPERANDS.get(node.op_type, ()))
     return [maker for value in operands if (maker := value.producer()) and not is_constant_node(maker)]
@@ -69,7 +45,7 @@ def _computed_operands(node: ir.Node) -> list[ir.Node]:
 
 def _steering_attributes(function: ir.Function) -> set[str]:
     """The attributes from which such an operand is computed. Once they are bound, it can be folded."""
-    pending = [maker for node in nested_nodes(function.graph) for maker in _computed_operands(node)]
+    pending = [maker for node in nested_nodes(function.graph) for maker in computed_operands(node)]
     seen = set(pending)
     for node in pending:
         makers = set(() if node.op_type in ("Shape", "Size") else node.predecessors()) - seen
@@ -90,21 +66,3 @@ def _name_all_outputs(model: ir.Model) -> Iterator[str]:
                 value.name = value.name or names.fresh(f"{call.name or function.name}.unused")
         if lacking:
             yield f"named the unused outputs of {function.name}"
-
-
-def _rejected_nodes(model: ir.Model) -> dict[str, list[ir.Node]]:
-    inference, found = Inference(model), dict[str, list[ir.Node]]()
-    for function in (None, *reversed(callees_first(model))):
-        root = model.graph if function is None else function.graph
-        if function is not None:
-            inference.enter(function)
-        inference.walk(root, opset_of(root))
-        for node in nested_nodes(root):
-            if not is_standard_op(node.domain, node.op_type) or node.op_identifier() in model.functions:
-                continue
-            why = objection(inference.operation(node, opset_of(root)), inference.fact(node.outputs[0]).dtype)
-            if why is None and _computed_operands(node):
-                why = "with an operand that is computed at run time"
-            if why is not None:
-                found.setdefault(f"{node.op_type} {why}", []).append(node)
-    return found

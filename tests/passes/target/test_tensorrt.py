@@ -1,14 +1,30 @@
 """`--target tensorrt`, judged by TensorRT's parser and builder, and by onnxruntime."""
 
+import contextlib
+from pathlib import Path
+
 import numpy as np
 import onnx_ir as ir
 import pytest
+from onnx.reference import ReferenceEvaluator
 
 import onnxpass
+from onnxpass import PassError
 from onnxpass.analysis.graphs import PINNED
 from onnxpass.passes import AsPlugin, Target, ToFunctions
 from onnxpass.testing import parse_model
-from tests.support import LLAMA_FEEDS, RAW_LLAMA, apply_exactly, function_named, with_functions
+from tests.passes.optimizing import assert_same, floats, parse
+from tests.passes.target.interpreter import interpret
+from tests.support import (
+    LLAMA_FEEDS,
+    RAW_LLAMA,
+    apply_exactly,
+    function_named,
+    needs,
+    results,
+    serialized,
+    with_functions,
+)
 from tests.tensorrt import Network, assert_read_as_inlined, trt
 
 LEAK = "Leak <s> (a) => (b) { b = LeakyRelu<alpha: float = @s>(a) }"
@@ -58,11 +74,13 @@ def test_a_pinned_function_is_split_too_and_keeps_its_signature():
     assert all(len(node.attributes) == 1 for node in model.graph)
 
 
-def test_a_plugins_body_is_not_split_but_reported():
+def test_a_plugins_body_that_would_be_misread_is_refused():
     model = pools(1, 2)
     AsPlugin("Block")(model)
-    (warning,) = Target("tensorrt")(model).report.warnings
-    assert "keep_body=false" in warning
+    with pytest.raises(PassError, match=r"keep_body=false.*allow_misreading=true"):
+        Target("tensorrt")(model)
+    (warning,) = Target("tensorrt", allow_misreading=True)(model).report.warnings
+    assert "misread MaxPool's strides" in warning
     assert len(model.functions) == 1
 
 
@@ -142,15 +160,60 @@ def test_a_raw_export_builds():
     assert adapted(model, LLAMA_FEEDS) == ["LlamaDecoderLayer"]
 
 
-def test_what_cannot_be_adapted_is_reported():
-    model = with_functions(
-        "a = m.Attention(x) b = vendor.Kernel(a) y = Unique(b)", "Attention (a) => (b) { b = Sin(a) }"
-    )
-    function_named(model, "Attention").metadata_props[PINNED] = "true"
-    pinned, kernel, unique = Target("tensorrt")(model).report.warnings
-    assert "standard op" in pinned
+def test_what_tensorrt_rejects_aloud_is_a_warning():
+    kernel, unique = Target("tensorrt")(with_functions("b = vendor.Kernel(x) y = Unique(b)")).report.warnings
     assert "plugin named Kernel" in kernel
     assert "rejects Unique" in unique
+
+
+@pytest.mark.parametrize(
+    ("nodes", "reason"),
+    [
+        ("y = m.Relu(x)", "name of a standard op"),
+        ("y = vendor.Softmax(x)", "its own Softmax in place of vendor.Softmax"),
+        ("y = vendor.Kernel<seed=8589934592>(x)", "field seed is cut to 32 bits"),
+        ("a = m.Leak(x) y = m.Leak<s=0.25>(a)", "ignores its default"),
+    ],
+)
+def test_a_call_that_would_be_misread_is_refused_and_nothing_changes(nodes, reason):
+    leak = LEAK.replace("<s>", "<s: float = 0.5, plugin_namespace>")
+    model = with_functions(nodes, "Relu (a) => (b) { b = Sin(a) }", leak)
+    for function in model.functions.values():
+        function.metadata_props[PINNED] = "true"
+    before = serialized(model)
+    with pytest.raises(PassError, match=reason):
+        Target("tensorrt")(model)
+    assert serialized(model) == before
+
+
+def test_a_resolved_attribute_is_judged_in_each_call():
+    pool = "Pool <up> (a) => (b) { b = MaxPool<kernel_shape=[1,1], strides=[2,2], ceil_mode: int = @up>(a) }"
+    assert adapted(with_functions("a = m.Pool<up=0>(x) y = m.Pool<up=0>(a)", pool, **IMAGES)) == ["Pool"]
+    with pytest.raises(PassError, match="MaxPool whose last window"):
+        Target("tensorrt")(with_functions("a = m.Pool<up=0>(x) y = m.Pool<up=1>(a)", pool, **IMAGES))
+
+
+@pytest.mark.parametrize(("op_type", "gates"), [("RNN", 1), ("GRU", 3), ("LSTM", 4)])
+def test_a_recurrent_op_with_the_batch_first_gets_the_time_first(op_type, gates):
+    text = f"""(float[2,3,4] x, float[2,1,5] h) => (float[2,3,1,5] y, float[2,1,5] last) {{
+        y, last = {op_type}<hidden_size=5, layout=1>(x, w, r, , , h) }}"""
+    model = parse(text, w=floats(1, 5 * gates, 4), r=floats(1, 5 * gates, 5))
+    feeds = {"x": floats(2, 3, 4), "h": floats(2, 1, 5)}
+    expected = ReferenceEvaluator(ir.to_proto(model)).run(None, feeds)  # onnxruntime lacks this layout.
+    assert not Target("tensorrt")(model).report.warnings
+    assert_same(results(model, feeds), expected, 1e-5)
+    assert_same(interpret(Network(model), feeds), expected, 1e-5)
+
+
+@needs("onnx", "1.24")
+def test_an_attention_with_a_window_is_spelled_out_in_a_shared_body():
+    body = "Local (a) => (b) { b = Attention<is_causal=1, left_window_size=1>(a, a, a) }"
+    text = "(float16[1,2,4,16] x) => (float16[1,2,4,16] y) { h = local.Local(x) y = local.Local(h) }"
+    model, feeds = parse(text, body, opset=25), {"x": floats(1, 2, 4, 16, dtype=np.float16)}
+    expected = results(model, feeds)
+    assert not Target("tensorrt")(model).report.warnings
+    assert_same(interpret(network := Network(model), feeds), expected, 0.01)
+    assert network.builds()
 
 
 class Creator(trt.IPluginCreatorV3One):
@@ -221,8 +284,47 @@ def test_the_plugin_is_not_found_under_another_namespace_or_version(creator, opt
     ],
     ids=repr,
 )
-def test_a_field_that_does_not_arrive_whole_is_warned_of(creator, value):
+def test_a_field_that_does_not_arrive_whole_is_refused(creator, value):
     attribute = ir.tensor(value) if isinstance(value, np.ndarray) else value
-    model, report = plugin_model(attribute, attribute, keep_body=False)
+    model, report = plugin_model(attribute, attribute, keep_body=False, allow_misreading=True)
     is_whole = fields_of_each_call(model, creator) == [np.ravel(value).tolist()] * 2
     assert bool(report.warnings) != is_whole
+    with contextlib.nullcontext() if is_whole else pytest.raises(PassError, match="allow_misreading=true"):
+        plugin_model(attribute, attribute)
+
+
+def test_a_plugin_may_have_the_name_only_of_an_op_that_tensorrt_lacks():
+    model = with_functions("y = m.F(x)", "F (a) => (b) { b = Sin(a) }")
+    with pytest.raises(PassError, match="its own Attention"):
+        AsPlugin("F=Attention")(model)
+    assert AsPlugin("F=Unique")(model).report.plugins
+
+
+@pytest.mark.parametrize(
+    ("ports", "node", "reason"),
+    [
+        ("(float[2] x) => (uint8[2] y)", "QuantizeLinear(x, one)", "to uint8"),
+        ("(float[2] x) => (uint8[2] y)", "QuantizeLinear(x, one, zero)", "to uint8"),
+        (
+            "(int8[48,1] x) => (float[48,1] y)",
+            "DequantizeLinear<axis=0, block_size=32>(x, two)",
+            "partial block",
+        ),
+        (
+            "(float[1,1,N] x) => (float[1,1,M] y)",
+            "MaxPool<kernel_shape=[1], strides=[2], ceil_mode=1>(x)",
+            "last window",
+        ),
+        ("(float[1,1,2] x) => (float[1,1,1] y)", "GlobalLpPool<p=1>(x)", "odd p"),
+        ("(float[2] x) => (float[2] y)", "Relu<unheard_of=1>(x)", "with unheard_of=1"),
+    ],
+)
+def test_a_node_that_would_be_misread_is_refused(command, ports, node, reason):
+    constants = {"one": np.float32(1), "zero": np.uint8(0), "two": np.float32([[1], [2]])}
+    onnxpass.save(parse(f"{ports} {{ y = {node} }}", **constants), "m.onnx")
+    outcome = command("run", "m.onnx", "--target", "tensorrt", "-o", "out.onnx")
+    assert (outcome.status, outcome.err.count("\n"), Path("out.onnx").exists()) == (1, 1, False)
+    assert reason in outcome.err
+    assert not command(
+        "run", "m.onnx", "-p", "target{tensorrt,allow_misreading=true}", "-o", "out.onnx"
+    ).status

@@ -1,0 +1,123 @@
+"""What is left wrong with a model for TensorRT: what it would misread in silence, and what it rejects."""
+
+from collections import Counter
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import onnx_ir as ir
+
+from onnxpass.analysis.calls import (
+    bodiless_ops,
+    call_depths,
+    calls_by_function,
+    referenced_names,
+    references_of,
+)
+from onnxpass.analysis.graphs import all_nodes, describe
+from onnxpass.analysis.ops import is_standard_op
+from onnxpass.analysis.shapes.facts import Operation, UnknownError
+from onnxpass.analysis.tensorrt.functions import MAX_DEPTH, NAMESPACE, field_problem, hazards, is_built_in
+from onnxpass.analysis.tensorrt.ops import objection
+from onnxpass.analysis.tensorrt.reading import misreading
+from onnxpass.passes.target.quantizers import with_repeated_quantizers
+from onnxpass.passes.target.tensorrt import computed_operands
+from onnxpass.rewrite.driver import analyzed
+from onnxpass.rewrite.rewriter import Rewriter
+
+# NVIDIA's tools put ops here that are meant for the parser's own op of that name.
+_OWN_DOMAIN = "trt"
+
+
+class Faults(NamedTuple):
+    """One line for each thing that a consumer would get wrong without an error, and that it would reject."""
+
+    misread: tuple[str, ...] = ()
+    rejected: tuple[str, ...] = ()
+
+
+def faults(model: ir.Model) -> Faults:
+    with analyzed(model) as rewriter:
+        misread, rejected = _of_nodes(rewriter)
+    return Faults((*_misread_functions(model), *misread), (*_rejected_functions(model), *rejected))
+
+
+def _misread_functions(model: ir.Model) -> Iterator[str]:
+    """Only pinned functions and plugins are left, since the others have been renamed, split or inlined."""
+    names = Counter(function.name for function in model.functions.values())
+    for function, calls in calls_by_function(model).items():
+        yield from hazards(function, model) if calls else ()
+        if calls and names[function.name] > 1:
+            yield f"pinned function {function.name!r} shares its name, and TensorRT ignores the domain"
+        for name in sorted(referenced_names(function)):
+            if any(name not in call.attributes for call in calls):
+                yield f"only some calls of {function.name!r} set {name}, and TensorRT ignores its default"
+    for domain, op in bodiless_ops(model):
+        if is_built_in(op) and domain != _OWN_DOMAIN:
+            yield f"TensorRT would run its own {op} in place of {domain}.{op}"
+
+
+def _rejected_functions(model: ir.Model) -> Iterator[str]:
+    calls = calls_by_function(model)
+    for function, depth in call_depths(model).items():
+        if depth > MAX_DEPTH:
+            yield f"pinned function {function.name!r} is nested more than {MAX_DEPTH} deep"
+        if any(None in call.inputs or len(call.inputs) < len(function.inputs) for call in calls[function]):
+            yield f"a call of pinned function {function.name!r} omits an input, which TensorRT rejects"
+    for function in with_repeated_quantizers(model):
+        yield f"pinned function {function.name!r} quantizes, which TensorRT rejects from its second call on"
+    for domain, op in bodiless_ops(model):
+        if not is_built_in(op):
+            yield f"{domain}.{op} has no body, so TensorRT needs a plugin named {op}"
+
+
+def _of_nodes(rewriter: Rewriter) -> Faults:
+    misread: dict[str, list[ir.Node]] = {}
+    rejected: dict[str, list[ir.Node]] = {}
+    for node in all_nodes(rewriter.model):
+        with rewriter.at(node):
+            found = _of_node(rewriter, node)
+        for table, reasons in zip((misread, rejected), found, strict=True):
+            for reason in reasons[:1]:
+                table.setdefault(f"{node.op_type} {reason}", []).append(node)
+    return Faults(tuple(_lines("would misread", misread)), tuple(_lines("rejects", rejected)))
+
+
+def _lines(verb: str, nodes_by_problem: dict[str, list[ir.Node]]) -> Iterator[str]:
+    for problem, (first, *others) in nodes_by_problem.items():
+        yield f"TensorRT {verb} {problem}: {describe(first)}" + (
+            f" and {len(others):,} more" if others else ""
+        )
+
+
+def _of_node(rewriter: Rewriter, node: ir.Node) -> Faults:
+    is_call = node.op_identifier() in rewriter.model.functions
+    if NAMESPACE in node.attributes or not (is_call or is_standard_op(node.domain, node.op_type)):
+        fields = (field for op in _in_each_call(rewriter, node) for field in op.attributes.values())
+        return Faults(
+            tuple(f"whose field {field.name} {why}" for field in fields if (why := field_problem(field)))
+        )
+    if is_call:
+        return Faults()
+    dtype, ops = rewriter.fact(node.outputs[0]).dtype, _in_each_call(rewriter, node)
+    computed = ["with an operand that is computed at run time"] if computed_operands(node) else []
+    return Faults(
+        tuple(filter(None, (misreading(op, dtype) for op in ops))),
+        (*filter(None, (objection(op, dtype) for op in ops)), *computed),
+    )
+
+
+def _in_each_call(rewriter: Rewriter, node: ir.Node) -> list[Operation]:
+    """The node with the attribute values of each call of its function."""
+    op, references = rewriter.operation(node), references_of(node)
+    if not references:
+        return [op]
+    try:
+        columns = [rewriter.settings(node, reference.name) for reference in references]
+    except UnknownError:  # Nothing calls it.
+        return []
+    plain = {name: attribute for name, attribute in op.attributes.items() if not attribute.is_ref()}
+    rows = (zip(references, row, strict=True) for row in zip(*columns, strict=True))
+    given = (
+        {a.name: ir.Attr(a.name, a.type, value) for a, value in row if value is not None} for row in rows
+    )
+    return [op._replace(attributes=plain | attributes) for attributes in given]
