@@ -10,6 +10,7 @@ from google.protobuf.message import DecodeError
 
 from onnxpass.collector import collection_paused
 from onnxpass.errors import InputError
+from onnxpass.storage import shared_files
 from onnxpass.storage.options import as_path
 from onnxpass.storage.origin import Origin, remember_origin
 from onnxpass.storage.read.decoding import decode, root_cause
@@ -59,6 +60,7 @@ def _load(path: Path, check_data: bool) -> ir.Model:
     if check_data and loss:
         raise InputError(loss)
     model, in_files = decode(proto, References(path.parent, path))
+    shared_files.mark_changed(in_files, model.metadata_props.pop(shared_files.KEY, None))
     # A save replaces the graph before its data, so an unchanged graph means that the data seen was its own.
     if Stamp.of(path) != stamp:
         raise InputError("the file was replaced while it was read; try again")

@@ -8,6 +8,7 @@ from pathlib import Path
 import onnx_ir as ir
 
 from onnxpass.errors import InputError
+from onnxpass.storage import shared_files
 from onnxpass.storage.options import DEFAULT_SIZE_THRESHOLD, Options
 from onnxpass.storage.origin import Origin, origin_of
 from onnxpass.storage.read.references import References
@@ -32,7 +33,7 @@ class Plan:
         self.merged: dict[Hole, Hole] = {}
         self.shared: dict[Hole, Range] = {}
         self.written: dict[Hole, Blob] = {}
-        in_files = _adopt_external_tensors(self.holes)
+        in_files = _adopt_external_tensors(self.holes, model.metadata_props.get(shared_files.KEY))
         self.origin = origin_of(model) or Origin.of(in_files)
         if self.origin.loss:
             raise InputError(self.origin.loss)
@@ -58,11 +59,13 @@ class Plan:
     def fill_graph(self) -> None:
         for hole in self.embedded:
             hole.embed()
+        files = {}
         for hole, source in self.shared.items():
             assert isinstance(hole.tensor, FileTensor)
-            hole.refer(
-                source.file.path.relative_to(self._folder).as_posix(), source.offset, hole.tensor.extras
-            )
+            location = source.file.path.relative_to(self._folder).as_posix()
+            hole.refer(location, source.offset, hole.tensor.extras)
+            files[location] = source.file
+        self._skeleton.set_metadata(shared_files.KEY, shared_files.record(files) if files else None)
 
     def graph(self, shard_names: Sequence[str], checksums: Sequence[str]) -> bytes:
         """The filled graph, pointing at shards of these names."""
@@ -149,7 +152,7 @@ class Plan:
             self.notes.append("tensors that moved into the graph passed their checksum, and have none there")
 
 
-def _adopt_external_tensors(holes: list[Hole]) -> list[FileTensor]:
+def _adopt_external_tensors(holes: list[Hole], shared_entry: str | None) -> list[FileTensor]:
     """Check the references of a model from `onnx_ir.load` too, and return all tensors that are in files."""
     external = [(hole, hole.tensor) for hole in holes if isinstance(hole.tensor, ir.ExternalTensor)]
     # onnx-ir forgets to tell the tensors in functions where their model is.
@@ -162,7 +165,8 @@ def _adopt_external_tensors(holes: list[Hole]) -> list[FileTensor]:
             if folder not in references:
                 references[folder] = References(Path(folder))
             hole.tensor = tensor = references[folder].adopt(tensor, hole.name)
-        if tensor.problem:
-            raise InputError(tensor.problem)
         adopted.append(tensor)
+    shared_files.mark_changed(adopted, shared_entry)
+    if problem := next((tensor.problem for tensor in adopted if tensor.problem), None):
+        raise InputError(problem)
     return adopted

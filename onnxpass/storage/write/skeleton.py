@@ -111,6 +111,14 @@ class Skeleton:
         names = {name for name, value in graph.initializers.items() if name not in keep and _is_plain(value)}
         remove_named(self.proto.graph.value_info, names)
 
+    def set_metadata(self, key: str, value: str | None) -> None:
+        """Set or remove one of the model's metadata entries, in the file only."""
+        entries = self.proto.metadata_props
+        for entry in [entry for entry in entries if entry.key == key]:
+            entries.remove(entry)
+        if value is not None:
+            entries.add(key=key, value=value)
+
     def to_bytes(self) -> bytes:
         content: bytes = self.proto.SerializeToString()
         if map_types.MARK.encode() in content:  # Searching the bytes is faster than visiting each type.
