@@ -141,7 +141,7 @@ def export(
             if weights is not None:
                 checkpoint.require_values(traced.model)
             finishing.name(traced, request)
-            finishing.finish(traced.model, request)
+            finishing.finish(traced, request)
         warn_if_invalid(traced.model)
         program, by_script = ONNXProgram(traced, example), traced.capture == "torchscript"
         _warn_without_effect(

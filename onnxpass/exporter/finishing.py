@@ -10,6 +10,7 @@ from onnxpass.exporter.errors import warn
 from onnxpass.exporter.functions.from_markers import form_functions
 from onnxpass.exporter.inputs.request import Request, Traced
 from onnxpass.exporter.translate import naming
+from onnxpass.exporter.translate.size_checks import add_size_checks
 from onnxpass.framework.traits import Goal, aiming
 from onnxpass.pipeline.hooks import FoldedModules
 from onnxpass.pipeline.runner import Hook, Pipeline, run
@@ -28,7 +29,8 @@ def name(traced: Traced, request: Request) -> None:
     naming.name_input_axes(traced.model, axes)
 
 
-def finish(model: ir.Model, request: Request) -> None:
+def finish(traced: Traced, request: Request) -> None:
+    model = traced.model
     logger.info("forming functions")
     formed = form_functions(model, request.selected)
     named = {selected.name for selected in request.selected.values() if selected.is_named}
@@ -36,6 +38,7 @@ def finish(model: ir.Model, request: Request) -> None:
         warn(f"{missing} is not a function: the example never calls it, or it does nothing")
     if request.from_metadata is not None:
         _run(Pipeline(request.from_metadata), model)
+    add_size_checks(traced)
     _set_custom_opsets(model, request)
     if request.weights_are_inputs:  # Before the optimizer, which then leaves them alone.
         model.graph.inputs.extend(list(model.graph.initializers.values()))

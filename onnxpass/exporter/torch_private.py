@@ -6,14 +6,18 @@ import functools
 import itertools
 import logging
 import operator
+import re
+import sys
 import threading
 import warnings
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 from unittest import mock
 
 import onnx_ir as ir
 import onnxscript
+import sympy
 import torch
 from torch._subclasses import fake_tensor
 from torch.fx.experimental import proxy_tensor, recording, sym_node, symbolic_shapes
@@ -39,6 +43,10 @@ _WARNINGS_ABOUT_TORCH_ITSELF = (
     r"The \.grad attribute of a Tensor that is not a leaf",
 )
 _SYMBOLIC_FILES = {module.__file__ for module in (torch, recording, sym_node, symbolic_shapes)}
+
+_COMPARISONS = {f"__{name.lower()}__": getattr(sympy, name) for name in ("Eq", "Ne", "Lt", "Le", "Gt", "Ge")}
+# For each shape environment, what `branches` gives.
+_branches: "weakref.WeakKeyDictionary[Any, dict[tuple[Any, str, int], None]]" = weakref.WeakKeyDictionary()
 
 # Held while anything global is patched, by us or by torch, so that exports in two threads take turns.
 patching = threading.RLock()
@@ -67,7 +75,8 @@ def capture(module: torch.nn.Module, args: tuple[Any, ...], shapes: Any, *, stri
     masks_as_given = mock.patch.object(
         torch.nn.modules.transformer, "_detect_is_causal_mask", _is_declared_causal
     )
-    with _exporting(), without_fast_attention(), masks_as_given:
+    branches_noted = contextlib.nullcontext() if strict else _noting_branches()
+    with _exporting(), without_fast_attention(), masks_as_given, branches_noted:
         return strategy()._capture(module, args, {}, shapes)
 
 
@@ -259,6 +268,68 @@ def assumptions(size: Any) -> list[tuple[Any, str, int]]:
     ]
 
 
+def own_expression(size: Any) -> Any:
+    """A symbolic size as it was made, before capture found it to equal another."""
+    return size.node._expr
+
+
+def branches(size: Any) -> list[tuple[Any, str, int]]:
+    """Each test of sizes that Python made, as the condition that held, with its file and line.
+
+    Unlike the guards, these include tests that a declared range settled, and those that tied two sizes.
+    Strict capture runs no Python, so for it these are the guards.
+    """
+    environment = size.node.shape_env
+    if environment in _branches:
+        return list(_branches[environment])
+    return [(guard.expr, *_line_of(guard.sloc)) for guard in environment.guards]
+
+
+def _line_of(place: Any) -> tuple[str, int]:
+    """Where a guard was made. Of a line that dynamo traced, torch keeps only text."""
+    if found := re.search(r"# ([^#]+):(\d+) in \S+$", place.maybe_user_loc or ""):
+        return found[1], int(found[2])
+    return getattr(place.framework_loc, "filename", ""), getattr(place.framework_loc, "lineno", 0)
+
+
+@contextlib.contextmanager
+def _noting_branches() -> Iterator[None]:
+    decide = torch.SymBool.__bool__
+
+    def note(environment: Any, condition: Any, outcome: bool) -> None:
+        frame = sys._getframe(2)
+        while frame.f_back is not None and frame.f_code.co_filename in _SYMBOLIC_FILES:
+            frame = frame.f_back
+        held = condition if outcome else condition.negated if condition.is_Relational else ~condition
+        _branches.setdefault(environment, {})[held, frame.f_code.co_filename, frame.f_lineno] = None
+
+    def deciding(test: Any) -> bool:
+        condition = test.node.expr
+        outcome: bool = decide(test)
+        if condition.free_symbols:
+            note(test.node.shape_env, condition, outcome)
+        return outcome
+
+    def comparing(compare: Any, relation: Any) -> Any:
+        """sympy takes each size to be positive, so it settles a test for emptiness at once."""
+
+        def method(size: Any, other: Any) -> Any:
+            result = compare(size, other)
+            if type(other) is int and other in (0, 1) and expression(size).free_symbols:
+                outcome = expression(result) if isinstance(result, torch.SymBool) else sympy.sympify(result)
+                if outcome in (sympy.true, sympy.false):
+                    note(
+                        size.node.shape_env, relation(expression(size), other, evaluate=False), bool(outcome)
+                    )
+            return result
+
+        return method
+
+    methods = {name: comparing(getattr(torch.SymInt, name), kind) for name, kind in _COMPARISONS.items()}
+    with mock.patch.object(torch.SymBool, "__bool__", deciding), mock.patch.multiple(torch.SymInt, **methods):
+        yield
+
+
 @contextlib.contextmanager
 def untraced() -> Iterator[None]:
     """During capture: compute on fake tensors without recording nodes or assumptions."""
@@ -348,6 +419,12 @@ def memory_of(tensor: torch.Tensor) -> int:
     """Equal for tensors that are views of each other."""
     with without_modes():
         return int(tensor.untyped_storage()._cdata)
+
+
+def has_offset(tensor: torch.Tensor) -> bool:
+    """Whether it may start later than its memory does."""
+    with without_modes():
+        return not symbolic_shapes.statically_known_true(tensor.storage_offset() == 0)
 
 
 def changes_layout(method: str) -> bool:

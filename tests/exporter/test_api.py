@@ -229,17 +229,12 @@ def test_a_scripted_module_needs_torchscript():
     assert_agrees(export(scripted, randn(2, 3), dynamic_shapes=ROWS, fallback=True), scripted, randn(4, 3))
 
 
-def test_verify_finds_a_branch_at_another_size_and_names_its_module():
-    class Odd(Net):
-        pass
-
+def test_verify_finds_a_branch_at_another_size():
     for size, condition in (7, lambda rows: rows < 5), (1, lambda rows: rows > 1):
-        module = nn.Sequential(
-            linear(), Odd(lambda _, x, holds=condition: x + 1 if holds(x.shape[0]) else -x), linear()
-        )
+        module = Net(lambda _, x, holds=condition: x + 1 if holds(x.shape[0]) else -x)
         with (
             pytest.warns(UserWarning, match="rows"),
-            pytest.raises(onnxpass.VerificationError, match=rf"rows={size}.* 1 \(Odd\)$"),
+            pytest.raises(onnxpass.VerificationError, match=rf"at rows={size}.* exported only for"),
         ):
             export(module, randn(3, 3), dynamic_shapes=ROWS, verify=True)
 

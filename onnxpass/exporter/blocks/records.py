@@ -61,7 +61,7 @@ def key_of(value: Any, identify: Callable[[torch.Tensor], Hashable]) -> Any:
 def layout_of(tensor: torch.Tensor) -> Hashable:
     """All that an op can know about a fake tensor."""
     with torch_private.without_modes():
-        sizes = (*tensor.shape, *tensor.stride())
+        sizes = (*tensor.shape, *tensor.stride(), tensor.storage_offset())
         return (
             tensor.dtype,
             tensor.device,

@@ -124,6 +124,8 @@ class Call(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         edits = list(map(torch_private.edit_count, inputs))
         if list(self._edits.values()) != edits or any(tensor.is_inference() for tensor in inputs):
             return "may edit an input"
+        if any(map(torch_private.has_offset, outputs)):
+            return "returns a view"
         own = set(map(torch_private.memory_of, outputs))
         others = (t for slot, t in enumerate(self._tensors) if slot not in self._stand_ins)
         is_apart = len(own) == len(outputs) and own.isdisjoint(map(torch_private.memory_of, others))

@@ -1,20 +1,26 @@
-"""Warning of dynamic axes that capture specialized or guarded. Each guard is evaluated at a few likely sizes.
+"""Finding the sizes at which a captured program is wrong, and warning of them.
 
-if x.shape[1] > 512: ...   ->   "captured assuming length <= 512 (model.py:9), which is false at size 513"
+    if x.shape[1] > 512: ...   ->   "captured assuming length <= 512 (model.py:9), which is false at size 513"
+
+Capture follows one side of a branch on a size. The conditions that it assumed are returned in terms of the
+axes' names, and `size_checks.py` makes the model fail where one is false.
 """
 
+import bisect
 import contextlib
 import functools
 import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import sympy
 import torch
 
 from onnxpass.exporter.blocks.unrolling import unroll_program
 from onnxpass.exporter.capture.flat_module import flat_inputs
 from onnxpass.exporter.capture.torch_export import Captured
 from onnxpass.exporter.errors import ExportWarning, is_library_file, warn
+from onnxpass.exporter.inputs.example import Axis
 from onnxpass.exporter.inputs.request import Request
 from onnxpass.exporter.inputs.resizing import Resizer, Sizes
 from onnxpass.exporter.verify.eager import as_array, run_eagerly
@@ -22,6 +28,7 @@ from onnxpass.verifier.compare import compare
 
 # A bound above this is an artefact, such as the end of an open slice.
 _HUGE = 2**30
+_LARGEST_TRIAL, _LARGEST_PERIOD = 4097, 64
 
 
 class NarrowedAxis(ExportWarning):
@@ -33,58 +40,142 @@ class NarrowedAxis(ExportWarning):
         return f"axis {self.axis!r} was asked to be dynamic, but {self.reason}"
 
 
-def warn_of_narrowed_axes(request: Request, captured: Captured, decomposed: Any) -> None:
-    resizer = Resizer(request.example)
-    required = {name for name, axis in resizer.axes.items() if axis.required}
+def size_conditions(request: Request, captured: Captured, decomposed: Any) -> list[Any]:
+    """What must hold of the axes for the program to be right. Warns of each axis that is narrowed."""
+    search = _Search(request, captured, decomposed)
     for name, size in captured.fixed.items():
-        if name in required:
-            cause = f"{captured.static[name]} it, which " if name in captured.static else ""
-            warn(NarrowedAxis(name, f"the model {cause}fixes it at {size}"))
+        cause = f"{captured.static[name]} it, which " if name in captured.static else ""
+        search.warn(name, f"the model {cause}fixes it at {size}")
+    for size, names in captured.squeezed_axes():
+        search.add_squeeze(size, names)
+    for condition, file, line in captured.branches:
+        if file and not is_library_file(file):
+            search.add(condition, f"{file}:{line}", is_branch=True)
+    for condition, file, line in captured.assumptions:
+        search.add(condition, f"{file}:{line}" if file and not is_library_file(file) else "")
+    return list(search.conditions.values())
 
-    # Of the axes that share a symbol, one stands for all.
-    names: dict[Any, str] = {}
-    for name in sorted(captured.symbols, key=lambda name: name not in required):
-        names.setdefault(captured.symbols[name], name)
-    is_harmless = functools.cache(functools.partial(_agrees_at_size_one, request, captured, decomposed))
 
-    def matters(name: str, size: int, condition: Any, *, from_model: bool) -> bool:
-        if size == 1:  # Models and kernels branch on it all the time, mostly to take a shortcut.
-            return from_model and not is_harmless(name)
+class _Search:
+    """Sorts capture's assumptions. Most come from PyTorch's choice of kernels, and limit nothing."""
+
+    def __init__(self, request: Request, captured: Captured, decomposed: Any) -> None:
+        self._resizer, self._sizes = Resizer(request.example), captured.sizes
+        self._agrees = functools.cache(functools.partial(_agrees_at, request, captured, decomposed))
+        self._unwarned = {name for name, axis in self._resizer.axes.items() if axis.required}
+        self._seen: set[Any] = set()
+        self.conditions: dict[Any, Any] = {}
+        named = {name: _symbol(name) for name in captured.names.values()} | captured.fixed
+        for name, total in self._resizer.declared.items():
+            named[name] = total.of(named) if named.keys() >= total.factors.keys() else _symbol(name)
+        self._named = {symbol: sympy.sympify(named[name]) for symbol, name in captured.names.items()}
+
+    def warn(self, name: str, reason: str) -> None:
+        if name in self._unwarned:
+            self._unwarned.remove(name)
+            warn(NarrowedAxis(name, reason))
+
+    def add_squeeze(self, size: Any, names: Sequence[str]) -> None:
+        """PyTorch removes an axis of size 1, and a graph's ranks are fixed."""
+        if not names or not size.free_symbols <= self._named.keys():
+            return
+        for name in names:
+            self.warn(name, "the model squeezes it, and the ONNX model keeps it also at size 1")
+        self._keep(sympy.Ne(size.xreplace(self._named), 1))
+
+    def add(self, condition: Any, place: str, *, is_branch: bool = False) -> None:
+        """`place` is the line of the model's own code that made the assumption, if it did."""
+        if not condition.free_symbols <= self._named.keys():
+            return
+        condition = _not_strict(condition.xreplace(self._named))
+        if not condition.free_symbols or (condition, bool(place)) in self._seen:
+            return
+        self._seen.add((condition, bool(place)))
+        is_shortcut = bool(place) and self._is_harmless_shortcut(condition)
+        is_needed = is_branch and not is_shortcut and not _holds_from_two(condition)
+        for name in self._axes_in(condition):
+            sizes = _excluded_sizes(condition, name, self._sizes, self._resizer, is_in_range=not is_branch)
+            doubtful = (size for size in sizes if size < 2 or not is_shortcut)
+            bad = next((size for size in doubtful if self._matters(condition, name, size, bool(place))), None)
+            is_needed |= bad is not None
+            if bad is not None and _is_in_range(self._resizer.axes[name], bad):
+                assumed = f"{condition} ({place})" if place else condition
+                self.warn(name, f"the model was captured assuming {assumed}, which is false at size {bad}")
+        if is_needed:
+            self._keep(condition)
+
+    def _is_harmless_shortcut(self, condition: Any) -> bool:
+        """Whether the other side is for special sizes, at which the captured side gives the same results.
+
+        So it is when a table of positions is resized unless it fits already.
+        """
+        if getattr(condition, "rel_op", "") != "!=":
+            return False
+        axes = self._axes_in(condition)
+        groups = dict.fromkeys([tuple(axes), *((name,) for name in axes)])
+        found = (_first_failure(condition, group, self._sizes) for group in groups if group)
+        trials = [changes for changes in found if changes]
+        return bool(trials) and all(self._agrees(*changes.items()) for changes in trials)
+
+    def _matters(self, condition: Any, name: str, size: int, from_model: bool) -> bool:
+        # Models and kernels branch on 0 and 1 all the time, mostly to take a shortcut.
+        if size == 0:
+            return from_model and self._agrees((name, 0)) is False
+        if size == 1:
+            return from_model and not self._agrees((name, 1))
         return from_model or _is_size_limit(condition)
 
-    for name in sorted(required & {name for _, axes in captured.squeezed_axes() for name in axes}):
-        warn(NarrowedAxis(name, "the model squeezes it, and the ONNX model keeps it also at size 1"))
+    def _keep(self, condition: Any) -> None:
+        """A size of 0 or 1 at which the program gives PyTorch's results is let through."""
+        harmless = [
+            sympy.Eq(_symbol(name), size)
+            for name in self._axes_in(condition)
+            for size in (0, 1)
+            if _fails(condition, self._sizes | {name: size}) and self._agrees((name, size))
+        ]
+        if ~condition not in harmless:
+            self.conditions.setdefault(condition, sympy.Or(condition, *harmless))
 
-    for symbol, name in names.items():
-        for condition, file, line in captured.assumptions if name in required else ():
-            if symbol not in condition.free_symbols or not condition.free_symbols <= names.keys():
-                continue
-            from_model = bool(file) and not is_library_file(file)
-            sizes = _excluded_sizes(condition, name, names, captured.sizes, resizer)
-            if bad := next((s for s in sizes if matters(name, s, condition, from_model=from_model)), None):
-                text = condition.xreplace({s: type(s)(n) for s, n in names.items()})
-                place = f" ({file}:{line})" if from_model else ""
-                warn(
-                    NarrowedAxis(
-                        name, f"the model was captured assuming {text}{place}, which is false at size {bad}"
-                    )
-                )
-                break
+    def _axes_in(self, condition: Any) -> list[str]:
+        return sorted(symbol.name for symbol in condition.free_symbols if symbol.name in self._resizer.axes)
 
 
-def _agrees_at_size_one(request: Request, captured: Captured, decomposed: Any, axis: str) -> bool:
-    """Whether the captured program and the eager module give the same results when the axis has size 1."""
+def _symbol(name: str) -> Any:
+    return sympy.Symbol(name, integer=True)
+
+
+def _not_strict(condition: Any) -> Any:
+    """`n <= 4` for `n < 5`, so that a guard and the range that follows from it are one condition."""
+    if getattr(condition, "rel_op", "") not in ("<", ">") or not all(
+        side.is_integer for side in condition.args
+    ):
+        return condition
+    left, right = condition.args
+    return left <= right - 1 if condition.rel_op == "<" else left >= right + 1
+
+
+def _holds_from_two(condition: Any) -> bool:
+    """Whether it is sure to hold if no size is 0 or 1."""
+    larger = {symbol: sympy.Dummy(integer=True, nonnegative=True) + 2 for symbol in condition.free_symbols}
+    return condition.xreplace(larger) is sympy.true
+
+
+def _agrees_at(
+    request: Request, captured: Captured, decomposed: Any, *changes: tuple[str, int]
+) -> bool | None:
+    """Whether the program gives the eager module's results at these sizes. None if the module fails."""
     resizer = Resizer(request.example)
-    sizes = resizer.changed({axis: 1})
-    inputs = flat_inputs(captured.inputs, resizer.values(sizes))
-    try:
-        with warnings.catch_warnings(action="ignore"), torch.no_grad():
+    sizes = resizer.changed(dict(changes)) | dict(changes)  # Also outside an axis's declared range.
+    with warnings.catch_warnings(action="ignore"), torch.no_grad():
+        try:
             expected = run_eagerly(request.model, request.example, resizer.values(sizes), request.training)
-            return compare(
-                expected, [as_array(tensor) for tensor in _run(unroll_program(decomposed), inputs)]
-            ).close
-    except Exception:  # Whichever side failed, nothing shows that the branch is harmless.
-        return False
+        except Exception:
+            return None
+        try:
+            results = _run(unroll_program(decomposed), flat_inputs(captured.inputs, resizer.values(sizes)))
+            return compare(expected, [as_array(tensor) for tensor in results]).close
+        except Exception:
+            return False
 
 
 def _run(program: Any, inputs: Sequence[Any]) -> list[Any]:
@@ -101,16 +192,43 @@ def _is_size_limit(condition: Any) -> bool:
 
 
 def _excluded_sizes(
-    condition: Any, name: str, names: dict[Any, str], example: Sizes, resizer: Resizer
+    condition: Any, name: str, example: Sizes, resizer: Resizer, *, is_in_range: bool
 ) -> Iterator[int]:
-    """Of a few likely sizes within the axis's declared range, those at which the condition fails."""
+    """Of a few likely sizes, those at which the condition fails. Size 0 comes last."""
     axis = resizer.axes[name]
-    near = [abs(int(atom)) for atom in condition.atoms() if atom.is_Integer] + list(example.values())
+    near = [abs(int(atom)) for atom in condition.atoms() if atom.is_Number and atom.is_finite]
+    near += example.values()
     likely = {1, 2, 2 * max(near), *(size + step * axis.step for size in near for step in (-1, 0, 1))}
-    for size in sorted(likely):
-        if max(axis.least, 1) <= size <= (axis.most or _HUGE) and (size - example[name]) % axis.step == 0:
+    for size in [*sorted(size for size in likely if size > 0), 0]:
+        if (_is_in_range(axis, size) or not is_in_range) and (size - example[name]) % axis.step == 0:
             sizes = example | {name: size}
-            sizes = resizer.changed(sizes) if len(condition.free_symbols) > 1 else sizes
-            with contextlib.suppress(ZeroDivisionError, TypeError, AssertionError):  # sympy's, on no value.
-                if not condition.subs({symbol: sizes[other] for symbol, other in names.items()}):
-                    yield size
+            if _fails(condition, resizer.changed(sizes) if len(condition.free_symbols) > 1 else sizes):
+                yield size
+
+
+def _first_failure(inequality: Any, axes: Sequence[str], example: Sizes) -> Sizes | None:
+    """A size from 2 that, given to all these axes, makes the two sides equal, if one is found."""
+
+    def difference(size: int) -> Any:
+        sizes = example | dict.fromkeys(axes, size)
+        return (inequality.lhs - inequality.rhs).subs({_symbol(name): n for name, n in sizes.items()})
+
+    sizes, crossing = range(2, _LARGEST_TRIAL), list[int]()
+    # Most such sizes only grow or only shrink with the axes. A remainder comes round soon.
+    with contextlib.suppress(ZeroDivisionError, TypeError, AssertionError):
+        start = difference(2)
+        crossing += sizes[bisect.bisect_left(sizes, True, key=lambda n: bool(difference(n) * start <= 0)) :][
+            :1
+        ]
+    tries = (dict.fromkeys(axes, size) for size in (*sizes[:_LARGEST_PERIOD], *crossing))
+    return next((changes for changes in tries if _fails(inequality, example | changes)), None)
+
+
+def _is_in_range(axis: Axis, size: int) -> bool:
+    return axis.least <= size <= (axis.most or _HUGE)
+
+
+def _fails(condition: Any, sizes: Sizes) -> bool:
+    with contextlib.suppress(ZeroDivisionError, TypeError, AssertionError):  # sympy's, on no value.
+        return not condition.subs({_symbol(name): size for name, size in sizes.items()})
+    return False

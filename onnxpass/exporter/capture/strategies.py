@@ -13,7 +13,7 @@ from onnxpass.exporter.blocks.hooks import likely_blocks, reusing
 from onnxpass.exporter.blocks.unrolling import unroll
 from onnxpass.exporter.capture import torchscript
 from onnxpass.exporter.capture.module_state import preserved
-from onnxpass.exporter.capture.narrowed_axes import warn_of_narrowed_axes
+from onnxpass.exporter.capture.narrowed_axes import size_conditions
 from onnxpass.exporter.capture.placeholders import Placeholders
 from onnxpass.exporter.capture.torch_export import Captured, capture
 from onnxpass.exporter.errors import export_error, warn
@@ -94,8 +94,8 @@ def _convert(request: Request, captured: Captured, placeholders: Placeholders) -
     naming.drop_root(model)
     require_valid_translation(model, request.translations)
     unroll(model)
-    warn_of_narrowed_axes(request, captured, program)
-    return Traced(model, list(captured.inputs), captured.strategy, program, captured.fixed)
+    conditions = size_conditions(request, captured, program)
+    return Traced(model, list(captured.inputs), captured.strategy, program, captured.fixed, conditions)
 
 
 def _as_captured(request: Request) -> Captured:

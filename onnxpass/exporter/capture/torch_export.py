@@ -46,8 +46,18 @@ class Captured:
     @functools.cached_property
     def assumptions(self) -> list[tuple[Any, str, int]]:
         """The conditions on the sizes under which the program is right, each with the line that made it."""
-        symbolic = [size for size in self._traced.values() if not isinstance(size, int)]
-        return list(dict.fromkeys(torch_private.assumptions(symbolic[0]))) if symbolic else []
+        return list(dict.fromkeys(torch_private.assumptions(self._sizes[0][1]))) if self._sizes else []
+
+    @property
+    def branches(self) -> list[tuple[Any, str, int]]:
+        """The tests of sizes that Python made, each as the condition that held, with its line."""
+        return torch_private.branches(self._sizes[0][1]) if self._sizes else []
+
+    @functools.cached_property
+    def names(self) -> dict[Any, str]:
+        """For each symbol of those conditions, the name of its axis or of its dynamic int."""
+        own = ((torch_private.own_expression(size), name) for name, size in reversed(self._sizes))
+        return {symbol: name for symbol, name in own if symbol.is_Symbol}
 
     @functools.cached_property
     def fixed(self) -> dict[str, int]:
@@ -87,11 +97,21 @@ class Captured:
         return all(c.subs(sizes) for c, _, _ in self.assumptions if c.free_symbols <= sizes.keys())
 
     @functools.cached_property
+    def _values(self) -> list[tuple[Input, Any]]:
+        values = torch_private.user_inputs(self.program)
+        kept = (value for value in values if isinstance(value, torch.Tensor | torch.SymInt))
+        return list(zip(self.inputs, kept, strict=True))
+
+    @functools.cached_property
+    def _sizes(self) -> list[tuple[str, Any]]:
+        """Every symbolic size of the inputs, and every dynamic int, with its name."""
+        sizes = [(axis.name, v.shape[index]) for leaf, v in self._values for index, axis in leaf.axes.items()]
+        sizes += [(leaf.name, value) for leaf, value in self._values]
+        return [(name, size) for name, size in sizes if isinstance(size, torch.SymInt)]
+
+    @functools.cached_property
     def _traced(self) -> dict[str, Any]:
-        values = [
-            v for v in torch_private.user_inputs(self.program) if isinstance(v, torch.Tensor | torch.SymInt)
-        ]
-        pairs = list(zip(self.inputs, values, strict=True))[::-1]  # The first of twins has the sizes.
+        pairs = self._values[::-1]  # The first of twins has the sizes.
         sizes = {axis.name: value.shape[index] for leaf, value in pairs for index, axis in leaf.axes.items()}
         return {axis.name: sizes[axis.name] for leaf in self.inputs for axis in leaf.axes.values()}
 

@@ -22,6 +22,12 @@ class _AnyStepCache(cache_utils.DynamicCache):  # type: ignore[misc]
         return False
 
 
+class _AnyStepLayer(cache_utils.DynamicLayer):  # type: ignore[misc]
+    def get_seq_length(self) -> Any:
+        """With no branch for an empty cache, which the export would run the model to find harmless."""
+        return self.keys.shape[-2] if self.is_initialized else 0
+
+
 def argument(model: Any) -> str:
     """What `forward` and its result call the cache. Remote code still has the old name."""
     return PAST_NAME if PAST_NAME in parameters(model) else "cache"
@@ -50,7 +56,7 @@ def flatten(cache: Any, prefix: str, side: str = "") -> Tensors:
 def build(inputs: Mapping[str, Any], side: str = "") -> Any:
     cache = _AnyStepCache()
     while f"{(name := f'{PAST_NAME}.{len(cache.layers)}{side}')}.key" in inputs:
-        keys, values, layer = inputs[f"{name}.key"], inputs[f"{name}.value"], cache_utils.DynamicLayer()
+        keys, values, layer = inputs[f"{name}.key"], inputs[f"{name}.value"], _AnyStepLayer()
         layer.keys, layer.values, layer.device, layer.is_initialized = keys, values, keys.device, True
         cache.layers.append(layer)
     return cache

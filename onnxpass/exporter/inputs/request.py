@@ -1,7 +1,7 @@
 """The validated arguments of `export`, and the result of capture and translation."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import onnx_ir as ir
@@ -49,6 +49,7 @@ class Traced:
         inputs: The example's leaves that are the model's inputs, in order.
         capture: "non-strict", "strict", "torchscript" or "exported-program".
         fixed: The axes that were asked to be dynamic and that the model fixed, with their sizes.
+        conditions: What must hold for the model to be right, in sympy, with the axes' names as symbols.
     """
 
     model: ir.Model
@@ -56,3 +57,4 @@ class Traced:
     capture: str
     exported_program: Any = None
     fixed: Mapping[str, int] = dataclasses.field(default_factory=dict)
+    conditions: Sequence[Any] = ()

@@ -22,6 +22,7 @@ from onnxpass.exporter.inputs.request import Request
 from onnxpass.exporter.translate.custom_ops import declared_functions
 from onnxpass.exporter.translate.decomposition import decompose
 from onnxpass.exporter.translate.operators import Operators
+from onnxpass.exporter.translate.operators.rounded_sizes import sizes_in_double
 from onnxpass.exporter.weights.stored import point_at_stored
 from onnxpass.framework.rollback import restored_on_error
 from onnxpass.opsets import conversion as opsets
@@ -43,7 +44,8 @@ def convert(program: Any, request: Request, twins: Twins) -> tuple[ir.Model, Any
     _drop_root_from_scopes(program.graph_module)
     localize_sizes(program.graph_module)
     logger.info("translating")
-    model = torch_private.translate(program, operators.registry)
+    with sizes_in_double(program.graph_module):
+        model = torch_private.translate(program, operators.registry)
     point_at_stored(model)
     # Those that torch made for the branches of a `cond`, or took from its own library, are not the user's.
     InlinePass(lambda function: function.domain.startswith(("pkg.torch", "pkg.onnxscript")))(model)

@@ -146,7 +146,7 @@ def _first_module_that_differs(request: Request, trial: _Trial) -> str | None:
             traced = trace(request, modules)
             finishing.name(traced, request)
             watched = _watch(traced.model)
-            finishing.finish(traced.model, request)
+            finishing.finish(traced, request)
         (results,) = PiecewiseRuntime().run(traced.model, [_feeds(traced, trial)])
     except OnnxPassError as error:
         logger.info("could not find the module that differs: %s", error)

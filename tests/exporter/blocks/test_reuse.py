@@ -10,7 +10,7 @@ from benchmarks.architectures import build
 from onnxpass.analysis.scopes import scope_of
 from onnxpass.exporter import torch_private
 from onnxpass.exporter.blocks.unrolling import COPIED
-from tests.exporter.support import Net, assert_agrees, assert_gives, calls, function_names
+from tests.exporter.support import Net, assert_agrees, assert_gives, calls, export, function_names
 from tests.support import needs
 
 pytestmark = needs("torch", "2.13")
@@ -167,3 +167,15 @@ def test_auto_means_the_same_to_the_export_and_to_the_pass():
             "outer.0.inner",
             "outer.1.inner",
         ]
+
+
+def test_a_block_is_not_copied_for_an_input_at_another_place_in_memory():
+    def block():
+        return Net(lambda s, x: s.linear(x.as_strided((2, 4), (4, 1), 8)), linear=nn.Linear(4, 4))
+
+    def body(s, x):
+        whole = x * 2
+        return s.blocks[0](whole[:4]) + s.blocks[1](whole[2:])
+
+    module, x = Net(body, blocks=nn.ModuleList([block(), block()])), randn(6, 4)
+    assert_agrees(export(module, x), module, x)

@@ -6,6 +6,7 @@ import math
 import operator
 
 import numpy as np
+import onnx
 import pytest
 import torch
 from torch import nn, randn, tensor
@@ -17,7 +18,7 @@ from onnxpass.exporter import torch_private
 from onnxpass.exporter.translate.operators import Operators, pooling
 from onnxpass.exporter.translate.operators.allowed import ALLOWED, is_allowed
 from onnxpass.lazy import is_older
-from tests.exporter.support import Net, assert_gives, export, run
+from tests.exporter.support import Net, assert_agrees, assert_gives, export, run
 from tests.support import needs
 
 pytestmark = pytest.mark.filterwarnings("error::onnxpass.exporter.errors.ExportWarning")
@@ -531,3 +532,22 @@ def test_no_allowed_translation_ignores_an_argument_unawares():
             name = op.overloadpacket.__name__
             ignored |= {f"{name}.{p}" for p in unread if not ("upsample" in name and p.startswith("scales"))}
     assert ignored == {*IGNORED}
+
+
+def test_a_number_beyond_float16_is_not_rounded_to_it_first():
+    module = Net(lambda _, x: (x * -1e5, x / 86400, x * 1e-9 * 1e6, x * 0.5))
+    x = tensor([0, 0.25, 0.5]).half()
+    proto = export(module, x)
+    assert_agrees(proto, module, x)
+    assert all(np.isfinite(onnx.numpy_helper.to_array(t)).all() for t in proto.graph.initializer)
+
+
+def test_a_size_computed_through_floats_is_pythons():
+    def sizes(_, x):
+        n = x.shape[0]
+        return x[: math.floor(n * 0.29)], x[: math.ceil(n * 0.07)], x[: torch.sym_int(n / 49 * 49)]
+
+    module = Net(sizes)
+    proto = export(module, randn(60), dynamic_shapes=({0: "n"},))
+    for n in (100, 27):
+        assert_agrees(proto, module, randn(n))

@@ -26,6 +26,7 @@ from onnxpass.exporter.translate.operators import (  # noqa: F401  Importing the
     pooling,
     reductions,
     resampling,
+    rounded_sizes,
 )
 from onnxpass.exporter.translate.operators.tables import Operators
 

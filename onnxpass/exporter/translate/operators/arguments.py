@@ -1,5 +1,6 @@
 """Corrections for whole kinds of argument, which come before those of each op."""
 
+import math
 from typing import Any
 
 import torch
@@ -86,6 +87,26 @@ def _triangle_in_int64(op: Any, x: Tensor, **options: Any) -> Any:
 def _with_a_dynamic_number(op: Any, x: Tensor, other: Any, **options: Any) -> Any:
     """These translations make a constant of the number."""
     return op.overloadpacket.Tensor(x, other, **options)
+
+
+def _number_is_beyond_float16(call: Any) -> bool:
+    """A tiny number matters only as a factor or a divisor."""
+    operands = (call.x, call.other)
+    sizes = [abs(x) for x in operands if isinstance(x, int | float) and x and math.isfinite(x)]
+    if not sizes or not any(isinstance(x, Tensor) and x.dtype is torch.float16 for x in operands):
+        return False
+    limits, is_sum = torch.finfo(torch.float16), hasattr(call, "alpha")
+    return bool(sizes[0] > limits.max or (sizes[0] < limits.smallest_normal and not is_sum))
+
+
+@corrects_each(
+    *(form for op in (aten.add, aten.sub, aten.mul, aten.div) for form in (op.Tensor, op.Scalar)),
+    when=_number_is_beyond_float16,
+)
+def _with_the_number_in_float32(op: Any, x: Any, other: Any, **options: Any) -> Any:
+    """PyTorch does not round a Python number to float16 first, where it would be infinite or 0."""
+    x, other = (side.float() if isinstance(side, Tensor) else side for side in (x, other))
+    return op(x, other, **options).half()
 
 
 @corrects_each(
