@@ -10,11 +10,16 @@ from onnx_ir.passes.common import ShapeInferencePass
 from onnxpass.analysis.constants import SMALL_ELEMENTS
 from onnxpass.analysis.graphs import (
     all_nodes,
+    callees_first,
+    describe,
+    nested_values,
     operands,
     sorted_nodes,
+    subgraphs,
     values_of,
 )
 from onnxpass.analysis.modules import Module, ModuleIndex
+from onnxpass.analysis.ops import is_random
 from onnxpass.analysis.regions import Region, strays_within
 from onnxpass.analysis.roles import Role, Roles
 from onnxpass.analysis.selectors import find, glob_warnings, outermost
@@ -74,6 +79,7 @@ def extract_between(model: ir.Model, starts: Sequence[str], ends: Sequence[str])
     extracted = as_model(model, list(model.graph), wanted, roles, given=given)
     if unread := set(starts) - {value.name for value in extracted.graph.inputs}:
         raise InputError(f"{wanted[0].name!r} is not computed from {min(unread)!r}; check --from and --to")
+    _refuse_drawing_again(model, given, extracted.graph)
     places = {value.name: place for place, value in enumerate(dict.fromkeys([*given, *model.graph.inputs]))}
     inputs = sorted(extracted.graph.inputs, key=lambda value: places.get(value.name, len(places)))
     extracted.graph.inputs.clear()
@@ -83,6 +89,27 @@ def extract_between(model: ir.Model, starts: Sequence[str], ends: Sequence[str])
         f"the part repeats work from before the cut; to avoid that, add {', '.join(passing[:4])} to --from"
     )
     return Extract(extracted, warnings=(warning,) if passing else ())
+
+
+def _refuse_drawing_again(model: ir.Model, given: Sequence[ir.Value], part: ir.Graph) -> None:
+    """A random op that led to the cut would give the part other numbers than those behind its inputs."""
+    computed = {
+        value.name for node in part for value in node.outputs if value.uses() or value.is_graph_output()
+    }
+    random: set[ir.OperatorIdentifier] = set()
+
+    def draws(node: ir.Node) -> bool:
+        inner = (each for graph in subgraphs(node) for each in graph)
+        return is_random(node) or node.op_identifier() in random or any(map(draws, inner))
+
+    for function in callees_first(model):
+        random.update([function.identifier()] if any(map(draws, function)) else [])
+    before = sorted_nodes(model.graph, filter(None, (value.producer() for value in given)))
+    if again := [v.name for node in before if draws(node) for v in node.outputs if v.name in computed]:
+        raise InputError(
+            "the part would draw other random numbers than those before the cut; "
+            f"add {', '.join(map(repr, again[:4]))} to --from"
+        )
 
 
 def _skip_connections(
@@ -115,10 +142,21 @@ def _is_float(value: ir.Value) -> bool:
 def _named(graph: ir.Graph, names: Sequence[str]) -> list[ir.Value]:
     values = {value.name or "": value for value in values_of(graph)}
     for name in names:
+        if name not in values and (owner := _holder_of(graph, name)):
+            raise InputError(
+                f"{name!r} lies in a subgraph of {describe(owner)}, where no cut can pass; "
+                "choose one of that node's inputs or outputs"
+            )
         if name not in values:
             hint = did_you_mean(name, values) or "; --from and --to take tensors, and --module takes modules"
             raise InputError(f"the model has no tensor {name!r}{hint}")
     return [values[name] for name in dict.fromkeys(names)]
+
+
+def _holder_of(graph: ir.Graph, name: str) -> ir.Node | None:
+    """The If, Loop or Scan in which a value of this name lies."""
+    inner = ((node, value) for node in graph for top in subgraphs(node) for value in nested_values(top))
+    return next((node for node, value in inner if value.name == name), None)
 
 
 def _infer_types(model: ir.Model) -> None:

@@ -17,8 +17,9 @@ from onnxpass.analysis.graphs import (
 )
 from onnxpass.analysis.roles import Role, Roles
 from onnxpass.analysis.shapes.dims import Dim
+from onnxpass.analysis.shapes.facts import known
 from onnxpass.errors import InputError
-from onnxpass.rewrite.builder import Builder
+from onnxpass.rewrite.builder import Builder, as_tensor
 from onnxpass.rewrite.copying import Copier
 from onnxpass.rewrite.editing import successor_of
 from onnxpass.rewrite.names import Names
@@ -66,7 +67,8 @@ class _Cutter(Copier):
         super().__init__()
         self._own, self._roles, self._given = dict.fromkeys(nodes), roles, dict.fromkeys(given)
         self._graph = ir.Graph([], [], nodes=[])
-        self._build = Builder(Names.of_values(model)).into(self._graph.append)
+        self._names = Names.of_values(model)
+        self._build = Builder(self._names).into(self._graph.append)
         self._read = {v for node in nodes if roles.of_node(node) is not Role.SIZE for v in node.inputs}
         # For each size, an axis of an input that surely has it.
         self._axes: dict[Dim, tuple[ir.Value, int]] = {}
@@ -83,7 +85,7 @@ class _Cutter(Copier):
                 continue
             node = value.producer()
             if node is not None and self._is_computed(value):
-                self._graph.append(self.copy_node(node))
+                self._add_node(node)
             elif not self._read_from_inputs(value):
                 self._add_given(value)
         self._graph.outputs.extend(self._typed(value) for value in results)
@@ -120,13 +122,25 @@ class _Cutter(Copier):
         node = value.producer()
         return [v for v in operands(node) if v is not None] if node and self._is_computed(value) else []
 
+    def _add_node(self, node: ir.Node) -> None:
+        """A result of the node that the part is given stays an input, and the node's own goes unread."""
+        inputs = {value: self.copies[value] for value in node.outputs if value in self.copies}
+        self._graph.append(copy := self.copy_node(node))
+        for value in inputs:
+            copy.outputs[known(value.index())].name = self._names.fresh(f"{value.name}_unread")
+        self.copies.update(inputs)
+
     def _add_given(self, value: ir.Value) -> None:
         self.copies[value] = copy = successor_of(value)
         is_weight = value.is_initializer() and value not in self._given
         if is_weight:
             copy.const_value = value.const_value
             self._graph.register_initializer(copy)
-        elif value.is_initializer() and (tensor := value.const_value) is not None:
+        if (
+            value.is_initializer()
+            and not value.is_graph_input()
+            and (tensor := value.const_value) is not None
+        ):
             copy.type, copy.shape = ir.TensorType(tensor.dtype), ir.Shape(tensor.shape.numpy())
         if value.is_graph_input() or not is_weight:
             self._graph.inputs.append(self._typed(value))
@@ -136,9 +150,7 @@ class _Cutter(Copier):
     def _typed(self, value: ir.Value) -> ir.Value:
         copy = self.copies[value]
         if copy is None or copy.type is None:
-            raise InputError(
-                f"the type of {value.name!r}, at the module's edge, is unknown; add its value_info"
-            )
+            raise InputError(f"the type of {value.name!r}, at the cut, is unknown; add its value_info")
         return copy
 
     def _read_from_inputs(self, value: ir.Value) -> bool:
@@ -146,7 +158,7 @@ class _Cutter(Copier):
         _, shape, sizes, _ = self._roles.inference.fact(value)
         if not sizes or not all(isinstance(size, int) or size in self._axes for size in sizes):
             return False
-        op, constant, parts = self._build.op, self._build.constant, []
+        op, constant, parts = self._build.op, self._integers, []
         for size in sizes:
             if isinstance(size, int):
                 parts.append(constant([size]))
@@ -159,6 +171,12 @@ class _Cutter(Copier):
         result.name, result.type, result.shape = value.name, value.type, value.shape
         self.copies[value] = result
         return True
+
+    def _integers(self, numbers: int | list[int]) -> ir.Value:
+        """An initializer, since before opset 9 a Constant holds only floats."""
+        value = ir.val(self._names.fresh("size_constant"), const_value=as_tensor(numbers))
+        self._graph.register_initializer(value)
+        return value
 
 
 def _measured(value: ir.Value) -> ir.Value | None:

@@ -10,6 +10,7 @@ from onnxpass import InputError
 from onnxpass.analysis.shapes.axes import RANGE_CONSTRAINTS
 from onnxpass.passes import ToFunctions
 from onnxpass.passes.extract import extract, extract_between
+from tests.passes.optimizing import parse
 from tests.support import LLAMA, LLAMA_FEEDS, RAW_LLAMA, needs, op_types, results, serialized
 from tests.verifier.building import unary
 
@@ -227,3 +228,34 @@ def test_the_default_name_tells_the_stages_apart(command):
     for arguments in (("--to", edge), ("--from", edge), ("--module", "layers.1..2")):
         assert command("extract", "m.onnx", *arguments).status == 0
     assert len(list(Path().glob("m.*.onnx"))) == 3
+
+
+def test_a_cut_at_one_of_a_nodes_results_reads_the_input_and_computes_the_other():
+    model = parse("(float[4] x) => (float[2] y) { a, b = Split<num_outputs=2>(x) y = Sub(a, b) }")
+    feeds = {"a": np.float32([10, 20]), "x": np.float32([1, 2, 3, 4])}
+    assert results(extract_between(model, ["a"], []).model, feeds)[0].tolist() == [7, 16]
+
+
+@pytest.mark.parametrize("draw", ["r = RandomUniformLike(x)", "r = local.Noise(x)"])
+def test_noise_from_before_the_cut_is_not_drawn_again(draw):
+    graph = f"(float[4] x) => (float[4] y) {{ {draw} a = Mul(x, r) y = Div(a, r) }}"
+    model = parse(graph, "Noise (p) => (q) { q = RandomUniformLike(p) }")
+    with pytest.raises(InputError, match="add 'r' to --from"):
+        extract_between(model, ["a"], [])
+    assert op_types(extract_between(model, ["a", "r"], []).model.graph) == ["Div"]
+
+
+def test_a_tensor_in_a_branch_is_told_where_it_lies():
+    model = parse(
+        """(float[4] x, bool c) => (float[4] y) { y = If(c) <
+            then_branch = t () => (float[4] p) { deep = Sin(x) p = Neg(deep) },
+            else_branch = e () => (float[4] q) { q = Abs(x) }> }"""
+    )
+    with pytest.raises(InputError, match="'deep' lies in a subgraph of If"):
+        extract_between(model, [], ["deep"])
+
+
+def test_a_size_is_read_from_an_input_in_opset_8():
+    graph = "(float[n] x) => (float[n] y) { a = Neg(x) s = Shape(x) y = Reshape(a, s) }"
+    part = extract_between(parse(graph, opset=8), ["a"], []).model
+    assert results(part, {"a": np.float32([1, 2])})[0].tolist() == [1, 2]
