@@ -5,8 +5,10 @@ python -m benchmarks.sweep llama t5        these cases, again
 python -m benchmarks.sweep --again         all cases, again
 python -m benchmarks.sweep --plain         the same for the column of torch.onnx.export
 python -m benchmarks.sweep --fused         the same for the column of --fuse
+python -m benchmarks.sweep --tensorrt      the same for the column of TensorRT's parser
+python -m benchmarks.sweep --openvino      the same for the column of OpenVINO
 
-With `--keep DIR` the exports stay in DIR/MODEL_TYPE, and `--fused` takes those that it finds there.
+With `--keep DIR` the exports stay in DIR/MODEL_TYPE, and the last three take those that they find there.
 """
 
 import argparse
@@ -21,18 +23,21 @@ import multiprocessing
 import tempfile
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+import onnx_ir as ir
 import torch
 import transformers
 
 import onnxpass
+from benchmarks import consumers
 from benchmarks.architectures import CASES, build
 from onnxpass.errors import one_line
 from onnxpass.exporter.hf.inputs import HEIGHT, Maker
 from onnxpass.exporter.hf.loading import load
+from onnxpass.exporter.hf.parts import Plan
 from onnxpass.exporter.hf.plans import plan_for
 from onnxpass.exporter.hf.report import Exported
 from onnxpass.exporter.hf.verification import Checker
@@ -45,6 +50,7 @@ Result = dict[str, Any]
 _RESULTS = Path(__file__).with_suffix(".json")
 _PAGE = Path(__file__).parents[1] / "docs" / "sweep.md"
 _HEADING = "## Results\n"
+_MOST_ERROR = 1e-3
 
 
 def export_case(model_type: str, keep: Path | None = None) -> Result:
@@ -74,9 +80,9 @@ def _misplaced_weight(checkpoint: Path) -> str:
     return next((f"{name} is not as loaded" for name in old if not torch.equal(new[name], old[name])), "")
 
 
-@torch.no_grad()
-def fuse_case(model_type: str, keep: Path | None = None) -> Result:
-    """Fuse the exported parts, and compare them with PyTorch again."""
+@contextlib.contextmanager
+def _exported(model_type: str, keep: Path | None) -> Iterator[tuple[Plan, dict[str, ir.Model], Path]]:
+    """How to drive the case, its parts with functions, and a folder for what is made of them."""
     model = build(model_type, attn_implementation="eager")
     with tempfile.TemporaryDirectory() as folder:
         model.save_pretrained(checkpoint := Path(folder, "checkpoint"))  # Marian saves no position table.
@@ -85,10 +91,48 @@ def fuse_case(model_type: str, keep: Path | None = None) -> Result:
         if not any(output.glob("*.onnx")):
             onnxpass.export_pretrained(model, output, passes="to-functions{select=auto}")
         parts = {path.stem: onnxpass.load(path) for path in sorted(output.glob("*.onnx"))}
-        reports = [onnxpass.passes.Fuse()(part).report for part in parts.values()]
-        plan, checker = plan_for(load(model)), Checker(Settings())
+        plan = plan_for(load(model))
         if not any(HEIGHT in (value.shape or ()) for part in parts.values() for value in part.graph.inputs):
             plan = plan.with_fixed_image_size()
+        yield plan, parts, Path(folder)
+
+
+def _adapted(parts: dict[str, ir.Model], passes: str, folder: Path) -> tuple[dict[str, Path], list[str]]:
+    """The file of each part after the passes, and the warnings of the last."""
+    paths, warned = {name: folder / f"{name}.onnx" for name in parts}, []
+    for name, part in parts.items():
+        warned += onnxpass.Pipeline(passes)(part).report.steps[-1].report.warnings
+        onnxpass.save(part, paths[name])
+    return paths, warned
+
+
+def tensorrt_case(model_type: str, keep: Path | None = None) -> Result:
+    """Give the parts, after the README's flags, to TensorRT's parser."""
+    with _exported(model_type, keep) as (_, parts, folder):
+        paths, warned = _adapted(parts, consumers.TENSORRT, folder)
+        rejection = next(filter(None, map(consumers.rejection_by_tensorrt, paths.values())), "")
+    if rejection and warned:
+        return {"remark": f"warned: {warned[0].partition(':')[0]}"}
+    return {"passed": not rejection, "remark": rejection and f"rejected: {rejection}"}
+
+
+def openvino_case(model_type: str, keep: Path | None = None) -> Result:
+    """Run the fused parts in OpenVINO, and compare them with PyTorch."""
+    with _exported(model_type, keep) as (plan, parts, folder):
+        paths, _ = _adapted(parts, consumers.OPENVINO, folder)
+        try:
+            error = consumers.error_in_openvino(plan, paths)
+        except RuntimeError as failure:
+            return {"remark": f"fails: {consumers.last_words(failure)}"}
+    return {"passed": error < _MOST_ERROR, "remark": "" if error < _MOST_ERROR else f"off by {error:.0e}"}
+
+
+@torch.no_grad()
+def fuse_case(model_type: str, keep: Path | None = None) -> Result:
+    """Fuse the exported parts, and compare them with PyTorch again."""
+    with _exported(model_type, keep) as (plan, parts, _):
+        reports = [onnxpass.passes.Fuse()(part).report for part in parts.values()]
+        checker = Checker(Settings())
         verification = checker.check(plan, checker.samples(plan), parts)
     left = [entry for report in reports for entry in report.skipped if entry.kind == "attention"]
     fused = sum(report.fused.get("attention", 0) for report in reports)
@@ -221,7 +265,9 @@ def table(results: dict[str, dict[str, Result]]) -> str:
     def column(tool: str) -> dict[str, Result]:
         return {name: results.get(name, {}).get(tool, {"remark": "not run"}) for name in CASES}
 
-    ours, plain, fused = map(column, ("onnxpass", "plain", "fused"))
+    ours, plain, fused, tensorrt, openvino = map(
+        column, ("onnxpass", "plain", "fused", "tensorrt", "openvino")
+    )
     passed = {name for name, result in ours.items() if result.get("passed")}
     on_disk = {name for name in passed if ours[name].get("on_disk")}
     copied = {name for name in passed if ours[name].get("copied")}
@@ -233,10 +279,12 @@ def table(results: dict[str, dict[str, Result]]) -> str:
         f"{len(copied & causal)}.",
         f"After `--fuse`, {len(right)} still have PyTorch's numbers, with {sum(r['fused'] for r in right)} "
         f"of their {sum(r['attentions'] for r in right)} attentions fused.",
+        f"TensorRT's parser takes {_count_passed(tensorrt)}, and OpenVINO gives PyTorch's numbers for "
+        f"{_count_passed(openvino)}.",
         f"The plain export is right for {sum(r['remark'].startswith('right') for r in plain.values())}.\n",
         "| Group | Model type | Passed | On disk | Copied | Calls | Bodies | Max error | Remark "
-        "| Attention fused | Plain export |",
-        "|---|---|---|---|--:|--:|--:|--:|---|---|---|",
+        "| Attention fused | TensorRT | OpenVINO | Plain export |",
+        "|---|---|---|---|--:|--:|--:|--:|---|---|---|---|---|",
     ]
     for name, case in CASES.items():
         result = ours[name]
@@ -248,9 +296,15 @@ def table(results: dict[str, dict[str, Result]]) -> str:
         ]
         cells += [result.get(key, "") for key in ("copied", "calls", "bodies")]
         cells += [f"{result['error']:.0e}" if "error" in result else "", result["remark"]]
-        cells += [_fused_cell(fused[name]), plain[name]["remark"]]
+        cells += [_fused_cell(fused[name]), *(c[name]["remark"] or "yes" for c in (tensorrt, openvino))]
+        cells += [plain[name]["remark"]]
         lines.append("| " + " | ".join(str(cell).replace("|", "\\|") for cell in cells) + " |")
     return "\n".join(lines)
+
+
+def _count_passed(results: dict[str, Result]) -> str:
+    tried = [result for result in results.values() if result["remark"] != "not run"]
+    return f"{sum(bool(result.get('passed')) for result in tried)} of {len(tried)}"
 
 
 def _fused_cell(result: Result) -> str:
@@ -270,15 +324,27 @@ def main() -> None:
     )
     parser.add_argument("model_types", nargs="*", metavar="MODEL_TYPE")
     parser.add_argument("--again", action="store_true", help="also run the cases that have a result")
-    parser.add_argument("--plain", action="store_true", help="run torch.onnx.export, and not onnxpass")
-    parser.add_argument("--fused", action="store_true", help="run --fuse on the exports")
+    columns = parser.add_mutually_exclusive_group()
+    for tool, text in (
+        ("plain", "run torch.onnx.export, and not onnxpass"),
+        ("fused", "run --fuse on the exports"),
+        ("tensorrt", "give the exports to TensorRT's parser"),
+        ("openvino", "run the exports in OpenVINO"),
+    ):
+        columns.add_argument(f"--{tool}", dest="tool", action="store_const", const=tool, help=text)
     parser.add_argument("--keep", type=Path, metavar="DIR", help="where the exports stay")
     parser.add_argument("--seconds", type=float, default=300, help="the time limit of one case")
     args = parser.parse_args()
     if unknown := [name for name in args.model_types if name not in CASES]:
         parser.error(f"there is no case {unknown[0]!r}")
-    tool, work = ("fused", fuse_case) if args.fused else ("onnxpass", export_case)
-    tool, work = ("plain", export_plainly) if args.plain else (tool, functools.partial(work, keep=args.keep))
+    tool = args.tool or "onnxpass"
+    cases = {
+        "onnxpass": export_case,
+        "fused": fuse_case,
+        "tensorrt": tensorrt_case,
+        "openvino": openvino_case,
+    }
+    work = functools.partial(cases[tool], keep=args.keep) if tool in cases else export_plainly
     _warm_up()
     for name in args.model_types or CASES:
         if args.model_types or args.again or tool not in _read(_RESULTS).get(name, {}):

@@ -12,6 +12,7 @@ from onnxpass import InputError, Pipeline
 from onnxpass.analysis.graphs import PINNED
 from onnxpass.passes import InlineFunctions, MergeFunctions, ReplaceFunction, Target, ToFunctions
 from onnxpass.testing import assert_rewrites, parse_model
+from tests.passes.optimizing import floats, parse
 from tests.support import (
     LLAMA,
     LLAMA_FEEDS,
@@ -175,6 +176,20 @@ def test_openvino_runs_the_result(tmp_path, monkeypatch):
         tmp_path / "model.onnx", "CPU", {"INFERENCE_PRECISION_HINT": "f32"}
     )
     np.testing.assert_allclose(compiled(LLAMA_FEEDS)[0], results(LLAMA, LLAMA_FEEDS)[0], atol=1e-3)
+
+
+@pytest.mark.parametrize("rows", ["N,8", "1,N,8", "N,3,8"])
+def test_openvino_multiplies_rows_by_a_stack_of_weights(monkeypatch, rows):
+    monkeypatch.setitem(sys.modules, "openvino_telemetry", None)
+    core = pytest.importorskip("openvino").Core()
+    model = parse(f"(float[{rows}] x) => (float[4,?,6] y) {{ y = MatMul(x, w) }}", w=floats(4, 8, 6))
+    x = floats(*map(int, rows.replace("N", "1").split(",")))
+    Target("openvino")(model)
+    assert not Target("openvino")(model).modified
+    compiled = core.compile_model(
+        core.read_model(serialized(model)), "CPU", {"INFERENCE_PRECISION_HINT": "f32"}
+    )
+    np.testing.assert_allclose(compiled({"x": x})[0], x @ floats(4, 8, 6), atol=1e-5, strict=True)
 
 
 def test_a_body_written_for_another_opset_keeps_its_meaning_when_inlined():

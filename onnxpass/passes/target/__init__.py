@@ -15,6 +15,7 @@ from onnxpass.opsets.conversion import align
 from onnxpass.passes.target import tensorrt
 from onnxpass.passes.target.functions import give_unique_names, separate_outputs
 from onnxpass.passes.target.lowering import Lowering
+from onnxpass.passes.target.openvino import OpenVinoLowering
 from onnxpass.passes.target.tensorrt_faults import Faults, faults
 from onnxpass.rewrite.driver import Step, run_steps
 from onnxpass.rewrite.inlining import inline
@@ -97,5 +98,5 @@ _CONSUMERS: Mapping[str, _Consumer] = {
     "onnxruntime": _Consumer(_adapt_to_onnxruntime, _faults_in_onnxruntime),
     "genai": _Consumer(_adapt_to_onnxruntime, _faults_in_onnxruntime),
     "tensorrt": _Consumer(tensorrt.adapt, faults, Lowering),
-    "openvino": _Consumer(_adapt_to_openvino, _faults_in_openvino),
+    "openvino": _Consumer(_adapt_to_openvino, _faults_in_openvino, OpenVinoLowering),
 }

@@ -2,6 +2,7 @@
 
 import collections
 import itertools
+import sys
 
 import numpy as np
 import onnxruntime
@@ -205,7 +206,8 @@ def test_a_wholly_hidden_row_is_not_zeroed_in_half_precision(text):
     np.testing.assert_allclose(results(model, feeds)[0], expected, atol=0.03)
 
 
-def test_openvino_runs_what_it_gets():
+def test_openvino_runs_what_it_gets(monkeypatch):
+    monkeypatch.setitem(sys.modules, "openvino_telemetry", None)  # Or importing it phones home.
     openvino = pytest.importorskip("openvino")
 
     def run(model, feeds):
