@@ -20,6 +20,7 @@ from onnxpass.analysis.roles import Roles
 from onnxpass.analysis.scopes import MODULE_CALL, set_scope
 from onnxpass.analysis.tensorrt.functions import hazards
 from onnxpass.errors import PassError
+from onnxpass.framework.traits import goal_of
 from onnxpass.outlining.body import Body
 from onnxpass.outlining.share import Column, Group, share
 from onnxpass.outlining.wiring import Instance, Strictness
@@ -168,7 +169,8 @@ class Outliner:
                 difference=group.difference,
             )
         )
-        self.warnings += hazards(function, self.model)
+        if not goal_of(self.model).target:  # That of TensorRT mends or refuses these.
+            self.warnings += hazards(function, self.model)
 
 
 def _refuse_sharded(instances: Iterable[Instance]) -> None:

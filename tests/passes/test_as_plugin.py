@@ -135,12 +135,22 @@ def test_two_bodies_can_be_one_plugin_only_without_them():
     assert len(calls(ir.to_proto(model).graph, "Core")) == 2 and not model.functions
 
 
+def test_two_bodies_that_nothing_tells_apart_cannot_be_one_plugin():
+    module = layers(Core("same"), Core("same", torch.mul))
+    model = onnxpass.export(module, (randn(3, 3),), export_modules_as_functions={Core}).model
+    with pytest.raises(onnxpass.PassError, match="equal attributes and shapes"):
+        AsPlugin("Core", keep_body=False)(model)
+
+
 @pytest.mark.filterwarnings("ignore::FutureWarning")
 @pytest.mark.parametrize("optimize", [False, True])
-def test_a_file_from_torch_warns_where_a_fusion_moved_the_boundary(optimize):
+def test_a_file_from_torch_is_refused_where_a_fusion_moved_the_boundary(optimize):
     module = layers()
     model = torch.onnx.export(module, (randn(3, 3),), optimize=optimize, verbose=False).model
-    warnings = AsPlugin("Core")(model).report.warnings
+    if optimize:
+        with pytest.raises(onnxpass.PassError, match=r"moved the boundary.*allow_misreading=true"):
+            AsPlugin("Core")(model)
+    warnings = AsPlugin("Core", allow_misreading=optimize)(model).report.warnings
     assert sum("moved the boundary" in text for text in warnings) == (2 if optimize else 0)
     assert any("inferred" in text for text in warnings) and all(map(is_pinned, model.functions.values()))
     assert_agrees(ir.to_proto(model), module, randn(3, 3))

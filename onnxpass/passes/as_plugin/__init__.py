@@ -20,6 +20,7 @@ from onnxpass.framework.base import Pass, Report, Result
 from onnxpass.framework.options import Selectors, read_selectors
 from onnxpass.framework.traits import Goal
 from onnxpass.passes.as_plugin.contract import (
+    can_tell_apart,
     follow_from_the_rest,
     misreadings,
     require_one_signature,
@@ -57,7 +58,7 @@ class AsPlugin(Pass, built_in=True, before_optimizer=True):
     version: Annotated[str, "the plugin's version"] = "1"
     keep_body: Annotated[bool, "keep the function, for runtimes that lack the plugin"] = True
     domain: Annotated[str | None, "the calls' domain, in place of their function's"] = None
-    allow_misreading: Annotated[bool, "only warn of a name or a field that TensorRT would misread"] = False
+    allow_misreading: Annotated[bool, "only warn where the plugin would not get what the file means"] = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -71,19 +72,26 @@ class AsPlugin(Pass, built_in=True, before_optimizer=True):
 
     def call(self, model: ir.Model) -> Result[AsPluginReport]:
         warnings: list[str] = []
+        faults: list[str] = []
         before = _state(model)
         plugins: dict[str, dict[ir.Node, None]] = {}
         for selector in self._selectors():
-            for call, name in calls_for(model, selector, warnings):
+            for call, name in calls_for(model, selector, warnings, faults):
                 plugins.setdefault(selector.new_name or name, {})[call] = None
-        made = tuple(self._mark(model, name, list(calls), warnings) for name, calls in plugins.items())
-        report = AsPluginReport(plugins=made, warnings=tuple(dict.fromkeys(warnings)))
+        made = tuple(
+            self._mark(model, name, list(calls), warnings, faults) for name, calls in plugins.items()
+        )
+        if faults and not self.allow_misreading:
+            raise PassError(f"{faults[0]}, or set allow_misreading=true")
+        report = AsPluginReport(plugins=made, warnings=tuple(dict.fromkeys((*faults, *warnings))))
         return Result(model, _state(model) != before, report)
 
     def _selectors(self) -> list[Selector]:
         return [Selector.parse(text) for text in read_selectors(self.select)]
 
-    def _mark(self, model: ir.Model, name: str, calls: list[ir.Node], warnings: list[str]) -> Plugin:
+    def _mark(
+        self, model: ir.Model, name: str, calls: list[ir.Node], warnings: list[str], faults: list[str]
+    ) -> Plugin:
         bodies = list(
             dict.fromkeys(f for call in calls if (f := model.functions.get(call.op_identifier())) is not None)
         )
@@ -99,10 +107,13 @@ class AsPlugin(Pass, built_in=True, before_optimizer=True):
                 raise PassError(
                     f"{differ}, and a name can have only one; select fewer, or set keep_body=false"
                 )
-            warnings.append(f"{differ}; the plugin must tell them apart by their attributes and shapes")
-        if (misread := list(misreadings(model, name, calls))) and not self.allow_misreading:
-            raise PassError(f"{misread[0]}, or set allow_misreading=true")
-        warnings += misread
+            if can_tell_apart(calls):
+                warnings.append(f"{differ}; the plugin must tell them apart by their attributes and shapes")
+            else:
+                faults.append(
+                    f"{differ}, and equal attributes and shapes; give each its own name (PATH=NewName)"
+                )
+        faults += misreadings(model, name, calls)
 
         domain = self.domain or calls[0].domain
         inputs = [value.name or "" for value in bodies[0].inputs] if bodies else []

@@ -25,6 +25,17 @@ def follow_from_the_rest(calls: Sequence[ir.Node], derived: Collection[str]) -> 
     return True
 
 
+def can_tell_apart(calls: Sequence[ir.Node]) -> bool:
+    """Whether calls of different bodies differ in an attribute or in a declared shape."""
+    bodies: dict[Hashable, ir.OperatorIdentifier] = {}
+    for call in calls:
+        fields = tuple((key, attribute_key(attribute)) for key, attribute in sorted(call.attributes.items()))
+        shapes = tuple(str(value and value.shape) for value in call.inputs)
+        if bodies.setdefault((fields, shapes), call.op_identifier()) != call.op_identifier():
+            return False
+    return True
+
+
 def require_one_signature(name: str, calls: Sequence[ir.Node], derived: Collection[str]) -> None:
     first = calls[0]
     for call in calls[1:]:

@@ -20,8 +20,13 @@ _FX_NAME = re.compile(r"%(\w+)")
 _LAYOUT_OP = re.compile(r"(transpose|permute|t|view|_unsafe_view|reshape|squeeze|unsqueeze|_to_copy)(_\d+)?")
 
 
-def calls_for(model: ir.Model, selector: Selector, warnings: list[str]) -> list[tuple[ir.Node, str]]:
-    """The calls that a selector means, each with its plugin's name. Modules become functions first."""
+def calls_for(
+    model: ir.Model, selector: Selector, warnings: list[str], faults: list[str]
+) -> list[tuple[ir.Node, str]]:
+    """The calls that a selector means, each with its plugin's name. Modules become functions first.
+
+    `faults` gets a line for each module whose plugin would get other tensors than the module did.
+    """
     calls = [n for n in all_nodes(model) if n.op_identifier() in model.functions or NAMESPACE in n.attributes]
     names = {call.op_type for call in calls}
     stems = {name: stem if (stem := without_number(name)) in names else name for name in names}
@@ -32,7 +37,7 @@ def calls_for(model: ir.Model, selector: Selector, warnings: list[str]) -> list[
         or (selector.new_name == call.op_type and NAMESPACE in call.attributes and not scope_of(call))
     ]
     if not found:
-        found = _calls_of_modules(model, selector.pattern, stems, warnings)
+        found = _calls_of_modules(model, selector.pattern, stems, faults)
     for call, name in found:
         if (function := model.functions.get(call.op_identifier())) is not None and not is_pinned(function):
             warnings.append(
@@ -43,14 +48,14 @@ def calls_for(model: ir.Model, selector: Selector, warnings: list[str]) -> list[
 
 
 def _calls_of_modules(
-    model: ir.Model, pattern: str, stems: dict[str, str], warnings: list[str]
+    model: ir.Model, pattern: str, stems: dict[str, str], faults: list[str]
 ) -> list[tuple[ir.Node, str]]:
     root = ModuleIndex(model, find_blocks=True).root
     modules = outermost(root, find(root, pattern))
     if flat := [
         module for module in modules if not any(MODULE_CALL in n.metadata_props for n in module.own_nodes)
     ]:
-        warnings += _moved_boundaries(
+        faults += _moved_boundaries(
             model, {module.path or module.class_name: module.nodes for module in flat}
         )
         ToFunctions(pattern).call(model)
