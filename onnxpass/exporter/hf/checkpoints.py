@@ -5,6 +5,7 @@ checkpoint under that name is a candidate, and the weights tell them apart.
 """
 
 import contextlib
+import os
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
@@ -121,7 +122,8 @@ def _cache_folders(processor: Any, name: str) -> Iterator[Path]:
     settings = getattr(getattr(processor, "tokenizer", processor), "init_kwargs", {})
     paths = [value for value in settings.values() if isinstance(value, str)]
     with contextlib.suppress(OSError):  # Only Linux lists the mapped files.
-        paths += (line.split(maxsplit=5)[-1] for line in Path("/proc/self/maps").read_text().splitlines())
+        mapped = os.fsdecode(Path("/proc/self/maps").read_bytes())
+        paths += (line.split(maxsplit=5)[-1] for line in mapped.splitlines())
     return (folder for path in paths if name in path for folder in Path(path).parents if folder.name == name)
 
 

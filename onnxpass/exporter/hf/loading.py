@@ -259,7 +259,7 @@ def _from_files(
             model, report = loader.from_pretrained(
                 location.name, config=config, **location.options, **options
             )
-        missing = frozenset(report["missing_keys"])
+        missing = matching.with_tied_names(model, report["missing_keys"])
         matching.check_any_loaded(model, location.name, missing, report["unexpected_keys"])
         matching.check_surplus(model, saved_config, location.name, report["unexpected_keys"], ignored)
     check_no_overflow(model, missing)

@@ -61,6 +61,13 @@ def check_quantization(config: Any, name: str, ignored: Ignored) -> None:
             del owner.quantization_config
 
 
+def with_tied_names(model: Any, names: Collection[str]) -> frozenset[str]:
+    """Every name of these weights, since the graph may call a tied one by any."""
+    weights = model.state_dict(keep_vars=True)
+    named = {id(weights[name]) for name in names if name in weights}
+    return frozenset(name for name, weight in weights.items() if id(weight) in named)
+
+
 def check_any_loaded(model: Any, name: str, missing: Collection[str], unused: Collection[str]) -> None:
     own = [key for key, _ in model.named_parameters()]
     if own and all(key in missing for key in own):

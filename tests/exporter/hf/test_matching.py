@@ -71,9 +71,10 @@ def test_the_refusal_gives_the_flag_that_lifts_it(command, tmp_path):
     assert "warning" in outcome.out
 
 
-def test_a_missing_weight_is_refused_also_in_a_copied_block(tmp_path):
-    save(build("llama", num_hidden_layers=3), tmp_path / "in", without="layers.2.mlp.up_proj")
-    with pytest.raises(InputError, match=r"would be random: model\.layers\.2\.mlp\.up_proj\.weight;"):
+@pytest.mark.parametrize(("without", "named"), [("h.2.mlp.c_fc.bias",) * 2, ("wte", "(wte|lm_head).weight")])
+def test_a_missing_weight_is_refused_also_if_it_is_tied_or_in_a_copied_block(without, named, tmp_path):
+    save(build("gpt2", n_layer=3), tmp_path / "in", without=without)
+    with pytest.raises(InputError, match=f"would be random: [^;]*{named};"):
         onnxpass.export_pretrained(tmp_path / "in", tmp_path / "out")
     assert not (tmp_path / "out").exists()
 

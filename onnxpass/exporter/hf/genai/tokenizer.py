@@ -47,6 +47,7 @@ def _missing_files(tokenizer: Any, folder: Path, output: Path) -> dict[Path, byt
     # transformers takes these from the tokenizer's class, which genai does not know.
     implied = {"tokenizer_class": type(tokenizer).__name__, **tokenizer.special_tokens_map}
     stated = read_settings(folder / TOKENIZER_CONFIG_FILE)
-    if implied.keys() - stated.keys():
+    # A checkpoint's own file is added to only if genai could not read it otherwise.
+    if ({"tokenizer_class"} if folder == output else implied.keys()) - stated.keys():
         files[TOKENIZER_CONFIG_FILE] = json.dumps(implied | stated, indent=2)
     return {output_file(output / name): text.encode() for name, text in files.items()}
