@@ -58,7 +58,8 @@ def write(contents: Mapping[Path, bytes]) -> tuple[Path, ...]:
 
 def leftovers(output: Path, config: Any, models: Collection[Path], companions: Collection[Path]) -> list[str]:
     """A note on the files of an earlier export, which could be taken for this model's."""
-    related = {_GENERATION_CONFIG, *tokenizer_file_names(output, config)} if companions else set()
+    has_config = output / _CONFIG in companions  # Otherwise this is the model's own folder.
+    related = {_GENERATION_CONFIG, *tokenizer_file_names(output, config)} if has_config else set()
     patterns = {"*.onnx", *(PurePosixPath(name).with_suffix(".*").as_posix() for name in related)}
     files = {file for pattern in patterns for file in output.glob(pattern)} - {*models, *companions}
     names = ", ".join(sorted(file.relative_to(output).as_posix() for file in files))

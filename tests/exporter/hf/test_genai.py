@@ -103,6 +103,12 @@ def test_a_model_that_counts_padding_fails_on_a_padded_batch(tmp_path, model_typ
         generated(tmp_path, PROMPTS)
 
 
+def test_a_window_takes_a_padded_batch_also_with_a_cache_that_is_cast(tmp_path):
+    passes = "fuse,convert-precision{float16},target{genai}"
+    onnxpass.export_pretrained(build("mistral", **WIDE, num_hidden_layers=1), tmp_path, passes=passes)
+    assert generated(tmp_path, PROMPTS)[1] == generated(tmp_path, PROMPTS[1:])[0]
+
+
 @pytest.fixture(scope="module")
 def renamed(tmp_path_factory):
     """A folder whose graph has other names for all that genai feeds and reads."""

@@ -93,7 +93,8 @@ def reject_padding_gaps(graph: ir.Model, ports: Ports, model: Any) -> list[str]:
     GroupQueryAttention closes that gap. Other attention hides it, but a window or a position may count it.
     """
     takes_positions = _POSITIONS in ports and bool(ports[_POSITIONS].uses())
-    if shares_buffer(graph, ports):
+    flow = Flow(graph)
+    if all(_comes_from_grouped_query(flow, value) for value in ports.cache(PRESENT_NAME)):
         is_safe = takes_positions or _ignores_a_gap(model, takes_positions=False)
     else:
         is_safe = not _has_window(model.config) and _ignores_a_gap(model, takes_positions=takes_positions)
@@ -110,6 +111,19 @@ def reject_padding_gaps(graph: ir.Model, ports: Ports, model: Any) -> list[str]:
 
     assert_before(graph, mask, has_gap, "the prompts of a batch must be equally long")
     return ["the model would count padding, so a batch of prompts of different lengths is an error"]
+
+
+def _comes_from_grouped_query(flow: Flow, value: ir.Value) -> bool:
+    """Also through a Cast, which a cache in another precision has."""
+    return all(
+        node is not None
+        and (
+            _comes_from_grouped_query(flow, known(node.inputs[0]))
+            if node.op_type == "Cast"
+            else node.op_type == "GroupQueryAttention"
+        )
+        for node in (origin.producer() for origin in flow.origins(value))
+    )
 
 
 def _has_window(config: Any) -> bool:
