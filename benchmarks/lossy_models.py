@@ -14,8 +14,6 @@ import transformers
 import onnxpass
 from benchmarks.common import Row, sample_text
 from benchmarks.large_model import ONNXPASS
-from onnxpass.pipeline.hooks import Calibrator
-from onnxpass.pipeline.runner import run
 from onnxpass.verifier.judging import judge
 from onnxpass.verifier.runtime import Runtime
 from onnxpass.verifier.settings import Settings
@@ -79,9 +77,7 @@ def tokens(folder: Path) -> Iterator[Row]:
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     prompts = [dict(tokenizer(prompt, return_tensors="np")) for prompt in PROMPTS]
     parts = [folder / f"{name}_model.onnx" for name in ("encoder", "decoder", "decoder_with_past")]
-    made, paths = zip(
-        *(_rewritten(part, "convert-precision{float16}", calibrates=True) for part in parts), strict=True
-    )
+    made, paths = zip(*(_rewritten(part, "convert-precision{float16}") for part in parts), strict=True)
     expected, actual = _generate(parts, prompts), _generate(paths, prompts)
     same = [len(old) for old, new in zip(expected, actual, strict=True) if old == new]
     remark = f"float32's tokens for {len(same)} of {len(prompts)} prompts ({sum(same)} tokens)"
@@ -111,10 +107,9 @@ def _generate(parts, prompts) -> list[list[int]]:
     return results
 
 
-def _rewritten(source: Path, text: str, *, calibrates: bool = False) -> tuple[Row, Path]:
+def _rewritten(source: Path, text: str) -> tuple[Row, Path]:
     start, path = time.process_time(), source.with_suffix(".lossy.onnx")
-    hooks = [Calibrator(Settings(), of_parts=False)] * calibrates
-    run(onnxpass.Pipeline(text), model := onnxpass.load(source), hooks)
+    onnxpass.Pipeline(text)(model := onnxpass.load(source))
     size = onnxpass.save(model, path).bytes_written
     return Row("", text, time.process_time() - start, remark=f"{size / 1e6:.1f} MB"), path
 

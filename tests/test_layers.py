@@ -8,7 +8,7 @@ import pytest
 from onnxpass.passes.catalog import CATALOG
 from tests.support import ROOT
 
-TOP_DOWN = """testing cli views exporter pipeline verifier passes outlining opsets rewrite framework storage
+TOP_DOWN = """testing cli views exporter pipeline passes verifier outlining opsets rewrite framework storage
 analysis tensors""".split()
 ONLY_IN = {
     "torch": {"exporter"},
@@ -76,6 +76,7 @@ def test_every_package_has_its_place_in_the_order_and_in_the_docs():
 
 def test_a_pass_reads_no_file():
     rewriting = [path for path in SOURCES if rank("passes") <= rank(layer_of(path)) <= rank("framework")]
+    rewriting = [path for path in rewriting if layer_of(path) != "verifier"]
     assert not [path for path in rewriting if ["onnxpass", "storage"] in (w[:2] for w in imports(path))]
 
 

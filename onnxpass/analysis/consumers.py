@@ -13,6 +13,7 @@ class Consumer:
         has_onnxruntime_ops: It runs the `com.microsoft` ops, and those faster than the standard forms.
         shares_cache: It wants one buffer for the past and present keys and values.
         needs_whole_blocks: A quantized axis must be a multiple of the block size.
+        int4_blocks: The sizes of a block of int4 that it is known to take, the best first.
         attention_types: The types that its Attention takes, or None for all.
         attention_head_sizes: The sizes of a head that it has a kernel for, or None for all.
         merges_heads: Its Attention and RotaryEmbedding take `[batch, positions, heads * size]` too.
@@ -25,6 +26,7 @@ class Consumer:
     has_onnxruntime_ops: bool = False
     shares_cache: bool = False
     needs_whole_blocks: bool = False
+    int4_blocks: tuple[int, ...] = (32,)
     attention_types: Container[str] | None = None
     attention_head_sizes: Container[int] | None = None
     merges_heads: bool = True
@@ -40,6 +42,7 @@ _CONSUMERS = (
         name="tensorrt",
         may_be_onnxruntime=False,
         needs_whole_blocks=True,
+        int4_blocks=(64, 32),
         attention_types=("FLOAT16", "BFLOAT16"),
         attention_head_sizes=range(16, 257, 8),
         attention_takes_softcap=False,
@@ -47,7 +50,7 @@ _CONSUMERS = (
         zeroes_hidden_rows=False,
         attention_takes_cache=False,
     ),
-    Consumer(name="openvino", may_be_onnxruntime=False),
+    Consumer(name="openvino", may_be_onnxruntime=False, needs_whole_blocks=True),
 )
 
 

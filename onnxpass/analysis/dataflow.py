@@ -31,6 +31,8 @@ class Op:
     inputs: Sequence[ir.Value | None]
     outputs: Sequence[ir.Value]
     node: ir.Node | None = None
+    # A port of a loop's state. Its first input is the body's result, and its last output the body's input.
+    is_carried: bool = False
 
     @property
     def moves(self) -> bool:
@@ -43,6 +45,7 @@ class Dataflow:
 
     def __init__(self, model: ir.Model) -> None:
         self.ops = list(_ops_of(model))
+        self.carried = [op for op in self.ops if op.is_carried and op.outputs]
         self.makers = {value: op for op in self.ops for value in op.outputs}
         self.readers: dict[ir.Value, list[tuple[Op, int]]] = defaultdict(list)
         for op in self.ops:
@@ -52,15 +55,24 @@ class Dataflow:
 
     def downstream(self, values: Iterable[ir.Value], passes: Callable[[Op, int], object]) -> set[ir.Value]:
         """The values, and the results of each op that `passes` one of them at that operand, and so on."""
-        return _closure(
-            values, lambda value: (v for op, at in self.readers[value] if passes(op, at) for v in op.outputs)
-        )
+        passed: set[Op] = set()  # A wide op is expanded once.
+
+        def results(value: ir.Value) -> Iterator[ir.Value]:
+            for op, at in self.readers.get(value, ()):
+                if op not in passed and passes(op, at):
+                    passed.add(op)
+                    yield from op.outputs
+
+        return _closure(values, results)
 
     def upstream(self, values: Iterable[ir.Value], passes: Callable[[Op, int], object]) -> set[ir.Value]:
         """The values, and the operands that their makers pass, and so on."""
 
+        expanded: set[Op] = set()
+
         def sources(value: ir.Value) -> Iterator[ir.Value]:
-            if (op := self.makers.get(value)) is not None:
+            if (op := self.makers.get(value)) is not None and op not in expanded:
+                expanded.add(op)
                 yield from (v for at, v in enumerate(op.inputs) if v is not None and passes(op, at))
 
         return _closure(values, sources)
@@ -122,6 +134,7 @@ def _control_flow_ports(node: ir.Node) -> list[Op]:
             slots.append((node, inputs_before + at))
             results.append(body.inputs[inputs_before + at])
         ports.append(_port(slots, results))
+        ports[-1].is_carried = at < carried
     return ports
 
 

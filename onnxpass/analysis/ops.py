@@ -1,4 +1,4 @@
-"""What an op is: pure or not, heavy or light, safe in half precision. Users declare their own ops here too.
+"""What an op is: pure or not, heavy or light. Users declare their own ops here too.
 
 The standard ops' reviewed versions are in `versions.py`, their shape rules in `shapes/`, and their kernels
 in `evaluation/`.
@@ -36,17 +36,6 @@ _HEAVY = PRODUCTS | set(
 _RANDOM = frozenset(
     {"Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
 )
-# Left out are those that accumulate, iterate, or take coordinates, such as CumSum, LSTM and GridSample.
-_SAFE_IN_HALF = PRODUCTS | {*VIEWS} | set(
-    """Abs Add ArgMax ArgMin Attention AveragePool BatchNormalization Cast CastLike Ceil Celu Clip Concat
-    Constant ConstantOfShape Cos DepthToSpace DequantizeLinear Div Dropout Einsum Elu Equal Erf Exp Expand
-    Floor Gather GatherElements GatherND Gelu GlobalAveragePool GlobalMaxPool Greater GreaterOrEqual
-    GroupNormalization HardSigmoid HardSwish Identity InstanceNormalization IsInf IsNaN LayerNormalization
-    LeakyRelu Less LessOrEqual Log LogSoftmax Max MaxPool Mean Min Mish Mul Neg PRelu Pad Pow RMSNormalization
-    Reciprocal ReduceL2 ReduceMax ReduceMean ReduceMin ReduceSum ReduceSumSquare Relu Resize RotaryEmbedding
-    ScatterElements ScatterND Selu Sigmoid Sign Sin Slice Softmax Softplus SpaceToDepth Split Sqrt Sub Sum
-    Swish Tanh TensorScatter Tile TopK Transpose Trilu Where""".split()
-)  # fmt: skip
 
 ShapeRule = Callable[[Sequence[Any], Mapping[str, Any]], Fact | list[Fact] | None]
 
@@ -119,11 +108,6 @@ def is_product(node: ir.Node) -> bool:
     if node.domain:
         return any(v is not None and v.is_initializer() and len(v.shape or ()) > 1 for v in node.inputs)
     return node.op_type in _HEAVY and not node.op_type.endswith(("Normalization", "Softmax"))
-
-
-def is_safe_in_half(node: ir.Node, imports: Mapping[str, int]) -> bool:
-    declared = declaration_of(node, imports)
-    return declared.half_precision if declared else not node.domain and node.op_type in _SAFE_IN_HALF
 
 
 def is_random(node: ir.Node) -> bool:

@@ -11,9 +11,9 @@ import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
-from onnxpass.cli.pass_flags import add_pass_flags, build_pipeline, pass_hooks
+from onnxpass.cli.pass_flags import add_pass_flags, build_pipeline, calibration_hooks
 from onnxpass.cli.storage_flags import add_storage_flags, storage_options
-from onnxpass.cli.verify import add_verify_flags, verify_settings
+from onnxpass.cli.verify import add_verify_flags, settings_if_verifying
 from onnxpass.collector import collection_paused
 
 
@@ -45,7 +45,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(args: argparse.Namespace) -> int:
-    layout, verifying = storage_options(args), verify_settings(args, wanted=args.verify)
+    layout = storage_options(args)
 
     from onnxpass.views.export import progress, show_export
     from onnxpass.views.output import as_json, print_json, stderr, stdout
@@ -54,6 +54,8 @@ def execute(args: argparse.Namespace) -> int:
     console.file = sys.stderr  # The real one, while the libraries' is redirected.
     with progress(console) as announce, _libraries_hushed(verbose=args.verbose) as warned:
         pipeline = build_pipeline(args)
+        measures = bool(pipeline.declared_goal().precision)
+        verifying = settings_if_verifying(args, wanted=args.verify, measures=measures)
         announce(f"loading {args.model}")
 
         with _left_to_the_exit():
@@ -65,7 +67,7 @@ def execute(args: argparse.Namespace) -> int:
             output=args.output,
             opset=args.opset,
             pipeline=pipeline,
-            hooks=pass_hooks(args),
+            hooks=calibration_hooks(args, pipeline, of_parts=True),
             optimize=not args.no_optimize,
             merge_decoders=args.merge_decoders,
             checker=Checker(verifying) if verifying else None,

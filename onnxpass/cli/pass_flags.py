@@ -38,8 +38,11 @@ def add_pass_flags(parser: argparse.ArgumentParser, *, without: str = "") -> Non
     )
     text_help = "passes as text, such as 'to-functions{select=auto,share=exact}', or @FILE"
     group.add_argument(_TEXT, "--pipeline", const=_TEXT, metavar="TEXT", help=text_help, **common)
-    calibrate_help = "with --precision: keep in float32 the modules that overflow on --inputs"
-    group.add_argument("--calibrate", action="store_true", help=calibrate_help)
+    calibrate_help = (
+        "with --precision: fail unless the model can be run to measure its ranges, or do not run it "
+        "(default: run it if that is possible)"
+    )
+    group.add_argument("--calibrate", action=argparse.BooleanOptionalAction, help=calibrate_help)
     add_load_flag(group)
 
 
@@ -90,14 +93,18 @@ def build_pipeline(args: argparse.Namespace) -> "Pipeline":
         except InputError as error:
             raise InputError(f"{entry.flag_for(name)}: {error}") from error
     pipeline = Pipeline(steps)
-    if args.calibrate and not pipeline.declared_goal().precision:
-        raise InputError("--calibrate does nothing without --precision; add --precision float16")
+    if args.calibrate is not None and not pipeline.declared_goal().precision:
+        flag = "--calibrate" if args.calibrate else "--no-calibrate"
+        raise InputError(f"{flag} does nothing without --precision; add --precision float16")
     return pipeline
 
 
-def pass_hooks(args: argparse.Namespace, *, of_parts: bool = True) -> list["Calibrator"]:
-    """What the flags add around each pass."""
+def calibration_hooks(
+    args: argparse.Namespace, pipeline: "Pipeline", *, of_parts: bool
+) -> list["Calibrator"]:
+    """Return the hook that hands `--inputs` and the like to the passes that measure, if there are any."""
     from onnxpass.pipeline.hooks import Calibrator
 
-    settings = verify_settings(args) if args.calibrate else None
-    return [Calibrator(settings, of_parts=of_parts)] if settings else []
+    if not pipeline.declared_goal().precision:
+        return []
+    return [Calibrator(verify_settings(args), wanted=args.calibrate, of_parts=of_parts)]

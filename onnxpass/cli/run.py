@@ -10,9 +10,9 @@ import time
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from onnxpass.cli.pass_flags import add_pass_flags, build_pipeline, pass_hooks
+from onnxpass.cli.pass_flags import add_pass_flags, build_pipeline, calibration_hooks
 from onnxpass.cli.storage_flags import add_storage_flags, storage_options
-from onnxpass.cli.verify import add_verify_flags, verify_settings
+from onnxpass.cli.verify import add_verify_flags, settings_if_verifying
 from onnxpass.errors import InputError, PassError
 from onnxpass.storage.options import output_file
 
@@ -43,7 +43,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def execute(args: argparse.Namespace) -> int:
     start = time.perf_counter()
     output, layout = _output_path(args), storage_options(args)
-    verifying = verify_settings(args, wanted=args.verify or args.verify_each)
 
     from onnxpass.analysis.graphs import count_nodes
     from onnxpass.collector import collection_paused
@@ -59,6 +58,8 @@ def execute(args: argparse.Namespace) -> int:
     # What a user's pass prints must not land in the JSON.
     with collection_paused(), contextlib.redirect_stdout(sys.stderr if args.json else sys.stdout):
         pipeline = build_pipeline(args)
+        measures = bool(pipeline.declared_goal().precision)
+        verifying = settings_if_verifying(args, wanted=args.verify or args.verify_each, measures=measures)
         with spinner.showing(f"reading {args.model}"):
             model = load(args.model)
             verifier = (
@@ -70,7 +71,7 @@ def execute(args: argparse.Namespace) -> int:
             )
         nodes_before = count_nodes(model)
         warnings: tuple[str, ...] = ()
-        calibrators = pass_hooks(args, of_parts=False)
+        calibrators = calibration_hooks(args, pipeline, of_parts=False)
         dump = args.dump_after and Dump(args.dump_after)
         held = SharedWeights() if args.share_data else None
         hooks: list[Hook | None] = [
@@ -103,9 +104,8 @@ def execute(args: argparse.Namespace) -> int:
         warnings += ("no pass ran: --load only makes passes known; name one with -p",)
     seconds = time.perf_counter() - start
     summary = RunSummary.of(args.model, model, nodes_before, trail.steps, warnings, verifier, saved, seconds)
-    for calibrator in calibrators:
-        found = f"kept {', '.join(calibrator.kept)} in float32" if calibrator.kept else "found no overflow"
-        note = f"calibration {found}; the same file, without it: {shlex.join(['-p', ','.join(trail.texts)])}"
+    if (texts := [step.text for step in trail.steps]) != trail.texts:
+        note = f"the same file, without a runtime: {shlex.join(['-p', ','.join(texts)])}"
         summary = dataclasses.replace(summary, notes=(*summary.notes, note))
     if args.json:
         print_json(summary)

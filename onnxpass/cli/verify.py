@@ -37,14 +37,17 @@ def add_verify_flags(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def verify_settings(args: argparse.Namespace, *, wanted: bool = True) -> Settings | None:
-    """None if no verification is `wanted`."""
+def verify_settings(args: argparse.Namespace) -> Settings:
     given = {field.name: getattr(args, field.name, None) for field in dataclasses.fields(Settings)}
     given["dims"] = dict(read_dim(item) for text in args.dim for item in text.split(",")) or None
     given["outputs"] = [name.strip() for text in args.outputs for name in text.split(",")] or None
-    settings = Settings(**given | {"custom_ops": tuple(args.custom_ops)})  # type: ignore[arg-type]
-    # Calibration runs the model too.
-    used = ("inputs", "dims", "seed", "custom_ops") if getattr(args, "calibrate", False) else ()
+    return Settings(**given | {"custom_ops": tuple(args.custom_ops)})  # type: ignore[arg-type]
+
+
+def settings_if_verifying(args: argparse.Namespace, *, wanted: bool, measures: bool) -> Settings | None:
+    """Return the settings if verification is `wanted`, and refuse flags that nothing would read."""
+    settings = verify_settings(args)
+    used = ("inputs", "dims", "seed", "custom_ops") if measures and args.calibrate is not False else ()
     if not wanted and settings != Settings(**{name: getattr(settings, name) for name in used}):
         raise InputError("the verification flags do nothing without --verify; add it")
     return settings if wanted else None

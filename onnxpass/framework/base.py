@@ -1,7 +1,6 @@
 """The base classes of passes, and of their reports and results."""
 
 import dataclasses
-from collections.abc import Sequence
 from typing import Any, ClassVar, Generic, TypeVar, dataclass_transform
 
 import onnx_ir as ir
@@ -37,9 +36,14 @@ R = TypeVar("R", bound=Report, covariant=True)
 
 @dataclasses.dataclass
 class Result(ir.passes.PassResult, Generic[R]):
-    """An onnx-ir `PassResult` with a report."""
+    """An onnx-ir `PassResult` with a report.
+
+    Attributes:
+        replay: If the pass has measured the model, a pass that gives the same result without a runtime.
+    """
 
     report: R
+    replay: "Pass | None" = None
 
 
 @dataclass_transform(frozen_default=True, field_specifiers=(dataclasses.field,))
@@ -79,10 +83,6 @@ class Pass(ir.passes.InPlacePass):
     def declared_goal(self) -> Goal:
         """The target, opset, precision and error that the pass brings about with these options."""
         return Goal()
-
-    def calibrated(self, keep: Sequence[str]) -> "Pass | None":
-        """The pass with these places kept in float32 too, or None if it has no use for calibration."""
-        return None
 
 
 def traits_of(step: object) -> Traits:

@@ -86,29 +86,16 @@ class Verifier(Hook):
 
 
 class Calibrator(Hook):
-    """Lets each pass that can keep modules in float32 keep those that overflow on the settings' inputs.
+    """Tells the passes that measure the model which inputs to run it on."""
 
-    Args:
-        of_parts: The inputs are those of a whole of several models. A part that lacks some gets made ones.
+    def __init__(self, settings: Settings, *, wanted: bool | None = None, of_parts: bool = False) -> None:
+        from onnxpass.verifier.calibration import Calibration
 
-    Attributes:
-        kept: What was added.
-    """
-
-    def __init__(self, settings: Settings, *, of_parts: bool) -> None:
-        self._settings, self._of_parts = settings, of_parts
-        self.kept: list[str] = []
+        self._calibration = Calibration(settings, wanted, of_parts)
 
     def prepare(self, step: ir.passes.PassBase, model: ir.Model) -> ir.passes.PassBase:
-        if not isinstance(step, Pass) or step.calibrated(()) is None:
-            return step
-        from onnxpass.verifier.calibration import for_part, overflowing
-
-        found = overflowing(
-            step, model, for_part(self._settings, model) if self._of_parts else self._settings
-        )
-        self.kept += found
-        return step.calibrated(found) or step
+        self._calibration.attach(model)
+        return step
 
 
 class SharedWeights(Hook):

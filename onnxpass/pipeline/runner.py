@@ -140,6 +140,8 @@ def _run_pass(step: ir.passes.PassBase, model: ir.Model, hooks: Sequence[Hook]) 
         raise PassError(f"pass {name} failed: {explain(error)}{hint}") from error
     report = result.report if isinstance(result, Result) else Report()
     report = dataclasses.replace(report, warnings=(*report.warnings, *warnings)) if warnings else report
+    if isinstance(result, Result) and result.replay is not None:
+        text = register(result.replay)[1]
     seconds = time.perf_counter() - start
     record = Step(name, text, seconds, nodes_before, count_nodes(model), bool(result.modified), report)
     for hook in hooks:

@@ -21,7 +21,7 @@ from onnxpass.analysis.evaluation.evaluate import evaluate
 from onnxpass.analysis.evaluation.kernels.kernel import SkippedError
 from onnxpass.analysis.evaluation.limits import check_operation
 from onnxpass.analysis.fingerprints import attribute_key
-from onnxpass.analysis.graphs import describe, is_pinned
+from onnxpass.analysis.graphs import describe, is_pinned, subgraphs
 from onnxpass.analysis.modules import Module
 from onnxpass.analysis.shapes.dims import as_ints
 from onnxpass.analysis.shapes.facts import Fact, UnknownError, known, require
@@ -297,7 +297,7 @@ class Rewriter(Editor):
             return [
                 *itertools.chain(*self.at_each_argument(value, lambda v: self._constants_of(v, steps - 1)))
             ]
-        require(self.understands(node))
+        require(self.understands(node) and not subgraphs(node))
         if node.op_type == "Constant":
             ((name, reference),) = node.attributes.items()
             return [known(attribute_tensor(name, known(found).value)) for found in self._resolved(reference)]

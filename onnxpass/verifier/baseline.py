@@ -20,8 +20,9 @@ from onnxpass.verifier.judging import judge
 from onnxpass.verifier.locate import failing_node, first_difference
 from onnxpass.verifier.overflow import first_nan, first_overflow
 from onnxpass.verifier.pairing import Pairing
+from onnxpass.verifier.pieces import PiecewiseRuntime
 from onnxpass.verifier.report import OutputComparison, Verification
-from onnxpass.verifier.runtime import ModelOrPath, Runtime, RuntimeFailure
+from onnxpass.verifier.runtime import ModelOrPath, RuntimeFailure
 from onnxpass.verifier.samples import Sample, Sampler
 from onnxpass.verifier.settings import Feeds, FilePath, Inputs, Settings
 from onnxpass.verifier.subject import Subject
@@ -79,7 +80,7 @@ class Baseline:
 
     def __init__(self, model: ModelOrPath, settings: Settings | None = None) -> None:
         self.settings = settings = settings or Settings()
-        self.runtime = Runtime(settings.provider, settings.custom_ops)
+        self.runtime = PiecewiseRuntime(settings.provider, settings.custom_ops)
         self._first = Subject(model, settings.seed)
         interface = self._first.interface
         self._given = [{}] if settings.inputs is None else read_inputs(settings.inputs, interface)
@@ -92,13 +93,6 @@ class Baseline:
                 hint = did_you_mean(name, known) or f"; it has {', '.join(known[:8])}"
                 raise InputError(f"the first model has no output {name!r}{hint}")
         self._samples({})
-
-    def feeds(self) -> list[Feeds]:
-        """The inputs on which the model ran."""
-        samples = self._samples({})
-        if isinstance(samples, Verification):
-            raise InputError(str(samples.reason))
-        return [sample.feeds for sample in samples]
 
     def check(self, model: ModelOrPath, *, names: Mapping[str, str] | None = None) -> Verification:
         """Compare a model with the baseline.
@@ -213,9 +207,8 @@ class Baseline:
         worst = samples[max(outputs, key=severity).sample].feeds
         result, is_lossy = reasons.without_a_limit(outputs, self.settings), self.settings.is_lossy
         if is_lossy and (overflow := first_overflow(self.runtime, second, feeds)):
-            reason = (
-                f"{overflow.module or 'the model'} overflows float16; keep it in float32, or use --calibrate"
-            )
+            place = overflow.module or "the model"
+            reason = f"{place} overflows float16; keep it in float32, or convert with such --inputs"
             result = Verification(verdict="different", reason=reason, first_difference=overflow)
         elif is_lossy and not all(output.close or output.nan_mismatches for output in outputs):
             result = Verification(verdict="different", reason=reasons.difference(outputs, self.settings))

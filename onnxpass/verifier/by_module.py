@@ -12,9 +12,9 @@ from collections.abc import Hashable, Iterator, Sequence
 import numpy as np
 import onnx_ir as ir
 
-from onnxpass.analysis.modules import is_block, module_tree
+from onnxpass.analysis.modules import ModuleIndex, is_block, module_tree
 from onnxpass.analysis.scopes import Frame, scope_of, without_indices
-from onnxpass.passes.find_blocks import FindBlocks
+from onnxpass.rewrite.editing import write_scopes
 from onnxpass.rewrite.names import Names
 from onnxpass.verifier.compare import is_float
 from onnxpass.verifier.judging import relative_error
@@ -32,7 +32,8 @@ def errors_by_module(
 ) -> tuple[ModuleError, ...]:
     """Worst first, with repeats folded. It takes the models over."""
     if not any(map(scope_of, models[0].graph)) and any(map(is_block, module_tree(models[1]).walk())):
-        FindBlocks()(models[0])  # As was done to the second, whose blocks the user knows by their paths.
+        # As was done to the second, whose blocks the user knows by their paths.
+        write_scopes(models[0], ModuleIndex(models[0], find_blocks=True).inferred)
     old, new = (Trace(runtime, model, given) for model, given in zip(models, feeds, strict=True))
     partners = dict(_pairs(old, new))
     graph, names, forced = models[1].graph, Names.of_values(models[1]), dict(feeds[1])

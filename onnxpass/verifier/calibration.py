@@ -1,87 +1,127 @@
-"""Measuring which modules overflow float16, as entries for the option `keep`.
-
-A copy is converted and run without narrowing anything, so one run finds every value that is too large. The
-op that makes such a value, and those that read it, must stay in float32.
-"""
+"""Showing a model's activations to a pass that measures them before it rewrites the model."""
 
 import dataclasses
 import os
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator
+from typing import Protocol, TypeVar
 
 import onnx_ir as ir
 
-from onnxpass.analysis.ops import MOVES, is_heavy
-from onnxpass.analysis.scopes import scope_of, without_indices
-from onnxpass.framework.base import Pass
-from onnxpass.passes.convert_precision.keeping import Entries
-from onnxpass.verifier.baseline import Baseline
-from onnxpass.verifier.inputs import read_npz
+from onnxpass.errors import InputError
+from onnxpass.verifier.inputs import read_dims, read_inputs, read_npz
 from onnxpass.verifier.interface import Interface
-from onnxpass.verifier.overflow import FLOAT16_MAX, peaks
-from onnxpass.verifier.pairing import Pairing
-from onnxpass.verifier.rounding import is_rounded
-from onnxpass.verifier.runtime import Runtime
-from onnxpass.verifier.settings import Settings
-from onnxpass.verifier.subject import NAME_IN_FUNCTION, Subject
+from onnxpass.verifier.pieces import Arrays, observe, split_large_products
+from onnxpass.verifier.runtime import Runtime, RuntimeFailure
+from onnxpass.verifier.samples import Sampler
+from onnxpass.verifier.settings import Feeds, Settings
 
-# Other inputs give other peaks, so a value may reach only this share of the range.
-_HEADROOM = 2 / 3
+_CALIBRATION = "onnxpass.calibration"
+_MOST_UNSATISFYING_RUNS = 2
 
 
-def overflowing(step: Pass, model: ir.Model, settings: Settings) -> list[str]:
-    """What the pass has to keep besides, on the settings' inputs. The model is not changed.
+@dataclasses.dataclass(frozen=True)
+class Calibration:
+    """What the user has said about measuring.
+
+    Attributes:
+        settings: The inputs, sizes, seed and libraries of ops.
+        wanted: True if it is an error that the model cannot run, and False if it must not run.
+        of_parts: The settings are those of a whole of several models. A part uses what fits it.
+    """
+
+    settings: Settings = dataclasses.field(default_factory=Settings)
+    wanted: bool | None = None
+    of_parts: bool = False
+
+    def attach(self, model: ir.Model) -> None:
+        model.meta[_CALIBRATION] = self
+
+    @classmethod
+    def of(cls, model: ir.Model) -> "Calibration":
+        found: Calibration = model.meta.get(_CALIBRATION) or cls()
+        return found
+
+
+class Observer(Protocol):
+    def see(self, nodes: list[ir.Node], arrays: Arrays) -> None:
+        """Take note of what these nodes read and made on one sample."""
+
+    def is_satisfied(self) -> bool:
+        """Whether the samples were good enough. If not, tamer ones are tried."""
+
+
+class CannotMeasure(Exception):
+    """The model was not run, for the reason given."""
+
+
+O = TypeVar("O", bound=Observer)  # noqa: E741
+
+
+def measure(model: ir.Model, calibration: Calibration, new_observer: Callable[[], O]) -> O:
+    """Run a model without functions, which it takes over, and return an observer that has seen it run.
 
     Raises:
-        InputError: The model does not run on those inputs.
+        CannotMeasure: The model does not run, or is not to be run.
+        InputError: The same, if the user asked for the run. Or the user's inputs do not fit.
     """
-    # Only the CPU provider is made to round.
-    given = Settings(
-        inputs=settings.inputs, dims=settings.dims, seed=settings.seed, custom_ops=settings.custom_ops
-    )
-    given = given.allowing(*step.declared_goal().loss)
-    feeds, runtime = Baseline(model, given).feeds(), Runtime(custom_ops=settings.custom_ops)
-    step(converted := model.clone())
-    subject = Subject(converted, settings.seed)
-    pairing = Pairing(Subject(model, settings.seed), subject, None, None)
-    found = peaks(runtime, subject, list(map(pairing.feeds, feeds)), rounds=False)
-    large = [peak.node for peak in found if peak.magnitude > _HEADROOM * FLOAT16_MAX]
-    entries = Entries(model)
-    nodes = {
-        entries.naming(
-            scope_of(node), node.op_type, node.metadata_props.get(NAME_IN_FUNCTION, node.name)
-        ): node
-        for node in _with_readers(large)
-        if is_rounded(node)
-    }
-    # A light op that overflows in several layers, as a residual sum does, is kept in all, which stay alike.
-    patterns = {
-        entry: f"{without_indices(scope_of(node)[-1].path)}:{node.op_type}"
-        for entry, node in nodes.items()
-        if entry.endswith(f":{node.op_type}")
-        and len(scope_of(node)) > 1
-        and not (is_heavy(node) or node.domain)
-    }
-    counts = Counter(patterns.values())
-    return list(dict.fromkeys(patterns[e] if counts[patterns.get(e, "")] > 1 else e for e in nodes))
+    if calibration.wanted is False:
+        raise CannotMeasure("--no-calibrate was given")
+    settings = _for_part(calibration.settings, model) if calibration.of_parts else calibration.settings
+    is_wanted = calibration.wanted or settings.inputs is not None
+    try:
+        runtime = Runtime(custom_ops=settings.custom_ops)
+    except InputError as error:
+        raise (error if is_wanted or settings.custom_ops else CannotMeasure(str(error))) from None
+    attempts = _attempts(model, settings)
+    split_large_products(model)
+    try:
+        return _first_that_runs(runtime, model, attempts, new_observer)
+    except RuntimeFailure as failure:
+        reason = f"onnxruntime cannot run it ({failure})"
+        if is_wanted:
+            raise InputError(
+                f"the model cannot be measured: {reason}; check --inputs, or pass --no-calibrate"
+            ) from None
+        raise CannotMeasure(f"{reason}; --inputs or --custom-ops may help") from None
 
 
-def for_part(settings: Settings, model: ir.Model) -> Settings:
-    """With the arrays that the model takes, if they are all there, and the sizes of its own axes."""
+def _attempts(model: ir.Model, settings: Settings) -> Iterator[list[Feeds]]:
+    """Return lists of samples, the likeliest to run first."""
+    interface = Interface.of(model)
+    given = [{}] if settings.inputs is None else read_inputs(settings.inputs, interface)
+    pins = read_dims(settings.dims or {}, interface)
+    candidates = [Sampler(model, feeds, pins, settings.seed, for_lossy=True).candidates() for feeds in given]
+    return ([feeds for group in groups for feeds in group] for groups in zip(*candidates, strict=False))
+
+
+def _first_that_runs(
+    runtime: Runtime, model: ir.Model, attempts: Iterator[list[Feeds]], new_observer: Callable[[], O]
+) -> O:
+    failures, observers = [], list[O]()
+    for samples in attempts:
+        observer = new_observer()
+        try:
+            for nodes, arrays in observe(runtime, model, samples):
+                observer.see(nodes, arrays)
+        except RuntimeFailure as failure:
+            failures.append(failure)
+            if failure.is_at_load:
+                break
+            continue
+        if observer.is_satisfied():
+            return observer
+        observers.append(observer)
+        if len(observers) > _MOST_UNSATISFYING_RUNS:
+            break
+    if observers:
+        return observers[0]
+    raise failures[0] if failures else RuntimeFailure("its inputs would be too large")
+
+
+def _for_part(settings: Settings, model: ir.Model) -> Settings:
+    """Keep the arrays that the model takes, if they are all there, and the sizes of its own axes."""
     interface, inputs = Interface.of(model), settings.inputs
     arrays = read_npz(inputs) if isinstance(inputs, str | os.PathLike) else {}
     own = {port.name: arrays[port.name] for port in interface.inputs if port.name in arrays}
     dims = {name: size for name, size in (settings.dims or {}).items() if name in interface.axis_labels()}
     return dataclasses.replace(settings, inputs=own if len(own) == len(interface.inputs) else None, dims=dims)
-
-
-def _with_readers(nodes: Sequence[ir.Node]) -> Iterator[ir.Node]:
-    """Those of the nodes that compute, and the next that compute with their results."""
-    pending, seen, large = list(nodes), set(nodes), set(nodes)
-    for node in pending:
-        if node.op_type not in MOVES:
-            yield node
-        if node.op_type in MOVES or node in large:
-            readers = [reader for value in node.outputs for reader in value.consumers() if reader not in seen]
-            pending += readers
-            seen.update(readers)

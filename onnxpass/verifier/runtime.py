@@ -35,6 +35,7 @@ class RuntimeFailure(InputError):
     """onnxruntime could not load a model, or not run it on these inputs."""
 
     lacks_kernel = False
+    is_at_load = False
 
 
 class Session:
@@ -71,9 +72,13 @@ class Runtime:
         self.is_cpu = self._provider == _CPU
         self._options()
 
+    def open(self, model: ModelOrPath) -> contextlib.AbstractContextManager[Session]:
+        """Make the model ready to run, until the end of the block."""
+        return self.load(model)
+
     @contextlib.contextmanager
-    def open(self, model: ModelOrPath) -> Iterator[Session]:
-        """Load the model, and free it at the end of the block."""
+    def load(self, model: ModelOrPath) -> Iterator[Session]:
+        """Load the whole model, and free it at the end of the block."""
         with contextlib.ExitStack() as stack:
             if not isinstance(model, ir.Model):
                 try:
@@ -101,7 +106,7 @@ class Runtime:
 
         options = self._options()
         options.add_session_config_entry("session.load_model_format", "ONNX")
-        with _as_runtime_failure():
+        with _as_runtime_failure(is_at_load=True):
             session = onnxruntime.InferenceSession(
                 os.fspath(path), options, list(dict.fromkeys((self._provider, _CPU))), enable_fallback=False
             )
@@ -151,7 +156,7 @@ def _find_provider(name: str) -> str:
 
 
 @contextlib.contextmanager
-def _as_runtime_failure() -> Iterator[None]:
+def _as_runtime_failure(*, is_at_load: bool = False) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # onnxruntime's errors share no narrower base.
@@ -159,6 +164,7 @@ def _as_runtime_failure() -> Iterator[None]:
 
         failure = RuntimeFailure(_message(error))
         failure.lacks_kernel = isinstance(error, errors.NotImplemented)
+        failure.is_at_load = is_at_load
         raise failure from None
 
 

@@ -99,8 +99,26 @@ class Sampler:
             return [Sample(dict(self._given), session.run(self._given))]
         first = self._first(session)
         first = self._stable(session, first) if self._for_lossy else first
-        extras = (self._extra(session, first, candidates) for candidates in self._edge_cases(first))
+        edge_cases = self._edge_cases(first.plan, first.style, first.sample.feeds)
+        extras = (self._extra(session, first, candidates) for candidates in edge_cases)
         return [first.sample, *filter(None, (self._second(session, first), *extras))]
+
+    def candidates(self) -> Iterator[list[Feeds]]:
+        """Yield lists of inputs that bring out the largest activations, the likeliest to run first.
+
+        No trial is needed to make them, so a list can go through a large model in one pass.
+        """
+        if not self._usages:
+            yield [self._given]
+            return
+        plans = list(itertools.islice(self._distinct(self._planner.plans()), _MOST_PLANS))
+        for plan, style in itertools.product(plans, self._styles()):
+            if sum(map(math.prod, self._planner.shapes(plan).values())) <= _MOST_ELEMENTS:
+                # The first token of a text often has the largest activations.
+                starts = self._distinct(iter((plan, plan.changed({Role.PAST: 0}))))
+                usual = [self._feeds(start, style, round_) for round_, start in enumerate(starts)]
+                edges = (cases[0] for feeds in usual for cases in self._edge_cases(plan, style, feeds))
+                yield [*usual, *edges]
 
     def _first(self, session: Session) -> _Trial:
         plans = list(itertools.islice(self._distinct(self._planner.plans()), _MOST_PLANS))
@@ -156,14 +174,13 @@ class Sampler:
         best = best or attempt(first.plan)
         return best.sample if best else None
 
-    def _edge_cases(self, first: _Trial) -> Iterator[list[Feeds]]:
+    def _edge_cases(self, plan: Plan, style: Style, feeds: dict[str, Any]) -> Iterator[list[Feeds]]:
         """Masks of ones, set flags and branches leave parts of a model unused. Each case has fallbacks."""
-        feeds = first.sample.feeds
         if self._may_pad and (masks := [u.port.name for u in self._usages if u.kind is Kind.MASK]):
             yield [feeds | {name: padded(feeds[name]) for name in masks}]
         if flags := {usage.port.name: ~feeds[usage.port.name] for usage in self._usages if is_flag(usage)}:
             cleared = {name: np.asarray(flag) for name, flag in flags.items()}
-            yield [self._feeds(first.plan.changed({Role.PAST: 0}), first.style, 0) | cleared, feeds | cleared]
+            yield [self._feeds(plan.changed({Role.PAST: 0}), style, 0) | cleared, feeds | cleared]
         tokens = {u.port.name: u.rows for u in self._usages if u.kind is Kind.DATA and u.dtype.is_integer()}
         if self._for_lossy and any(tokens.values()):
             yield [feeds | {name: with_special_tokens(feeds[name], n) for name, n in tokens.items() if n}]

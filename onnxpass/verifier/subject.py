@@ -14,7 +14,9 @@ from onnxpass.analysis.ops import PRODUCTS, is_random
 from onnxpass.analysis.scopes import PATHS, scope_of
 from onnxpass.analysis.validity import objection_to
 from onnxpass.errors import InputError, OnnxPassError, one_line
-from onnxpass.passes.inline_functions import InlineFunctions
+from onnxpass.framework.rollback import restored_on_error
+from onnxpass.opsets.conversion import align
+from onnxpass.rewrite.inlining import inline
 from onnxpass.verifier.compare import default_rtol
 from onnxpass.verifier.interface import Interface
 from onnxpass.verifier.rounding import has_halves, round_each_op
@@ -79,22 +81,27 @@ class Subject:
 
     def flattened(self) -> ir.Model:
         """A copy with its functions inlined and its random ops seeded."""
-        model = _copy(self._source) if isinstance(self._source, ir.Model) else storage.load(self._source)
-        for function in model.functions.values():
-            for node in nested_nodes(function.graph):
-                node.metadata_props[FUNCTION] = function.name
-                node.metadata_props[NAME_IN_FUNCTION] = node.name or ""
-        if model.functions:
-            with contextlib.suppress(OnnxPassError):  # A call then counts as one node.
-                InlineFunctions()(model)
-        if self.random_ops:
-            for number, node in enumerate(_live_random_nodes(model.graph)):
-                seed = 1 + (self._seed + number) % _SEEDS
-                given = (
-                    ir.AttrInt64("seed", seed) if node.op_type == "Dropout" else ir.AttrFloat32("seed", seed)
-                )
-                node.attributes.setdefault("seed", given)
-        return model
+        return flattened(self._source, self._seed)
+
+
+def flattened(source: ModelOrPath, seed: int = 0) -> ir.Model:
+    """Return a copy of the model with its functions inlined and its random ops seeded."""
+    model = _copy(source) if isinstance(source, ir.Model) else storage.load(source)
+    for function in model.functions.values():
+        for node in nested_nodes(function.graph):
+            node.metadata_props[FUNCTION] = function.name
+            node.metadata_props[NAME_IN_FUNCTION] = node.name or ""
+    if model.functions:
+        # If that fails, a call counts as one node.
+        with contextlib.suppress(OnnxPassError), restored_on_error(model):
+            align(model)
+            inline(model, list(model.functions.values()))
+    if any(map(is_random, all_nodes(model))):
+        for number, node in enumerate(_live_random_nodes(model.graph)):
+            own = 1 + (seed + number) % _SEEDS
+            given = ir.AttrInt64("seed", own) if node.op_type == "Dropout" else ir.AttrFloat32("seed", own)
+            node.attributes.setdefault("seed", given)
+    return model
 
 
 def _copy(model: ir.Model) -> ir.Model:

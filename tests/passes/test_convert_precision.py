@@ -1,11 +1,13 @@
 import numpy as np
 import onnx_ir as ir
+import onnxruntime
 import pytest
 
 import onnxpass
 from onnxpass import Pipeline
 from onnxpass.analysis.graphs import PINNED, all_nodes
 from onnxpass.errors import InputError
+from onnxpass.verifier import pieces
 from tests.passes.lossy import apply_within, build, floats, in_reference, ops_of, stack, types_of
 from tests.support import LLAMA, LLAMA_FEEDS, RAW_LLAMA, needs, results, serialized
 
@@ -149,13 +151,13 @@ def test_control_flow_carries_half_precision():
         "(float[3,64] x, bool c, int64 n) => (float[3,64] y, float[T,3,64] all, float[3,64] rows)",
         """a = If(c) <then_branch = t () => (float[3,64] p) { p = MatMul(x, w) },
                       else_branch = e () => (float[3,64] q) { q = CumSum(x, zero) }>
-        first = Tanh(a)
+        g0 = Tanh(a) first = MatMul(g0, w)
         y, all = Loop(n, , first) <body = b (int64 i, bool go, float[3,64] h)
             => (bool on, float[3,64] k, float[3,64] s) {
             on = Identity(go) g = MatMul(h, w) k = Tanh(g) s = Neg(k) }>
         last, rows = Scan(start, a) <num_scan_inputs = 1, body = s (float[64] u, float[64] r)
             => (float[64] v, float[64] o) {
-            z = MatMul(u, w) v = Add(z, r) o = Relu(v) }>""",
+            z = MatMul(u, w) t = Add(z, r) v = Tanh(t) o = Relu(v) }>""",
         w=(64, 64),
         zero=np.int64(0),
         start=(64,),
@@ -293,3 +295,109 @@ def test_a_body_that_splits_through_a_sequence_is_converted():
     )
     apply_within(0.005, HALF, model)
     assert types_of(model)["w"] == "float16"
+
+
+def scaled_down(body, feeds, **weights):
+    """Convert a model of `x` and further inputs, and hold it to float32's result."""
+    kinds = {"float32": "float", "int64": "int64", "bool": "bool"}
+    ports = ", ".join(f"{kinds[a.dtype.name]}{list(a.shape)} {name}" for name, a in feeds.items())
+    model = build(f"({ports}) => (float[?,?] y)".replace("[] ", " "), body, **weights)
+    return survives(model, feeds), types_of(model)
+
+
+def test_a_large_divisor_is_no_mask():
+    body = "a = Div(t, day) b = Exp(a) h = MatMul(x, w) y = Mul(h, b)"
+    scaled_down(body, {"x": ROWS, "t": F([[-100], [-9e3], [-5e4]])}, w=(64, 64), day=F(86400))
+
+
+def test_a_guard_of_a_logarithm_stays_with_the_ops_before_it():
+    body = "h = MatMul(x, w) r = Relu(h) g = Add(r, tiny) y = Log(g)"
+    scaled_down(body, {"x": ROWS}, w=(64, 64), tiny=np.full(64, 1e-10, F))
+
+
+def test_a_table_of_indices_stays():
+    body = "r = Gather(table, i) j = Cast<to=7>(r) y = Gather(values, j)"
+    table = F(np.arange(4001, 4201).reshape(50, 4))
+    _, types = scaled_down(body, {"i": np.int64([0, 7, 31])}, table=table, values=(4300,))
+    assert types["table"] == "float"
+
+
+def test_a_sum_in_a_loop_stays_and_its_terms_are_halved():
+    body = """t = MatMul(x, w) y = Loop(n, yes, t) <body = b (int64 i, bool c, float[3,64] s)
+        => (bool d, float[3,64] o) { d = Identity(c) o = Add(s, t) }>"""
+    _, types = scaled_down(body, {"x": ROWS, "n": np.array(3000)}, w=(64, 64), yes=np.array(True))
+    assert types["w"] == "float16"
+
+
+def test_sums_of_integers_stay_until_they_are_scaled():
+    body = """q, s, z = DynamicQuantizeLinear(x) i = MatMulInteger(q, codes, z) f = Cast<to=1>(i)
+        k = Mul(s, step) h = Mul(f, k) y = MatMul(h, w)"""
+    codes = np.full((64, 64), 200, np.uint8)
+    scaled_down(body, {"x": np.abs(ROWS)}, codes=codes, step=F(1e-4), w=(64, 64))
+
+
+def test_all_that_a_running_phase_depends_on_stays():
+    body = "a = MatMul(x, v) b = Relu(a) p = MatMul(b, w) c = CumSum(p, zero) t = Mul(c, rate) y = Sin(t)"
+    _, types = scaled_down(body, {"x": floats(99, 64)}, v=(64, 64), w=(64, 64), zero=np.int64(0), rate=F(300))
+    assert types["v"] == "float"
+
+
+def test_a_small_angle_lets_the_layers_before_it_shrink():
+    body = "a = MatMul(x, v) b = Relu(a) p = MatMul(b, w) s = Sin(p) y = Add(p, s)"
+    _, types = scaled_down(body, {"x": ROWS}, v=(64, 64), w=(64, 64))
+    assert set(types.values()) == {"float16"}
+
+
+def test_a_row_of_minus_infinity_stays_hidden():
+    body = "s = MatMul(x, w) t = Add(s, m) p = Softmax(t) n = IsNaN(p) z = Where(n, zero, p) y = MatMul(z, w)"
+    scaled_down(body, {"x": floats(3, 64), "m": np.where(KEEP, F(0), -np.inf)}, w=(64, 64), zero=F(0))
+
+
+def test_an_if_on_a_constant_may_read_an_outer_value():
+    body = """e = If(flag) <then_branch = a () => (float p) { p = Neg(t) }, else_branch = b () => (float q) {
+        q = Abs(t) }> h = MatMul(x, w) k = Abs(h) y = Pow(k, e)"""
+    scaled_down(body, {"x": ROWS, "t": np.array(-2, F)}, w=(64, 64), flag=np.array(True))
+
+
+def test_activations_that_overflow_or_underflow_are_found_by_default():
+    for gain in (3e4, 1e-6):
+        weights = {"u": floats(64, 64, scale=gain**0.5 / 8), "g": np.ones(64, F)}
+        body = "a = MatMul(x, u) b = MatMul(a, u) y = LayerNormalization<epsilon=1e-20>(b, g)"
+        assert scaled_down(body, {"x": floats(3, 64)}, **weights)[0].kept
+
+
+def test_an_overflow_inside_a_loop_is_found():
+    body = """y = Loop(n, yes, x) <body = b (int64 i, bool c, float[3,64] s) => (bool d, float[3,64] o) {
+        d = Identity(c) a = MatMul(s, u) b = MatMul(a, u) o = LayerNormalization(b, g) }>"""
+    weights = {"u": floats(64, 64, scale=40), "g": np.ones(64, F), "yes": np.array(True)}
+    assert scaled_down(body, {"x": floats(3, 64), "n": np.array(2)}, **weights)[0].kept
+
+
+@pytest.mark.parametrize("ranges", ["measure", "bound"])
+def test_without_a_run_only_what_is_bounded_is_halved(ranges):
+    body = "a = m.Unknown(x) b = MatMul(a, u) n = LayerNormalization(b, g) c = MatMul(n, v) y = MatMul(c, w)"
+    weights = {"u": (64, 64), "v": floats(64, 64, scale=9), "w": floats(64, 64, scale=9), "g": np.ones(64, F)}
+    model = build(UNARY, body, **weights)
+    model.graph[0].outputs[0].type, model.graph[0].outputs[0].shape = (
+        ir.TensorType(ir.DataType.FLOAT),
+        ir.Shape(["N", 64]),
+    )
+    (step,) = Pipeline(f"convert-precision{{float16,ranges={ranges}}}")(model).report.steps
+    assert [types_of(model)[name] for name in "uvw"] == ["float", "float16", "float"]
+    assert "was not run" in step.report.warnings[0] and "ranges=assume" in step.text
+
+
+def test_a_weight_larger_than_a_piece_is_measured_in_parts(monkeypatch):
+    monkeypatch.setattr(pieces, "PIECE_BYTES", 3000)
+    model = stack(gains=(1, 3e4, 1))
+    assert "blocks.1.fc" in survives(model, {"h0": ROWS}).kept
+
+
+def test_a_quantized_file_in_float16_gives_no_zeros_at_the_extended_level():
+    Pipeline("quantize{int8}")(model := stack())
+    (expected,) = results(model, {"h0": ROWS})
+    Pipeline(HALF)(model)
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
+    (found,) = onnxruntime.InferenceSession(serialized(model), options).run(None, {"h0": ROWS})
+    assert np.linalg.norm(found - expected) < 0.02 * np.linalg.norm(expected)

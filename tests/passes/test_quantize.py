@@ -1,3 +1,5 @@
+import sys
+
 import numpy as np
 import onnx
 import onnx_ir as ir
@@ -270,3 +272,69 @@ def test_a_weight_that_a_caller_may_override_is_left():
     (weight,) = Pipeline("quantize{int8}")(model).report.steps[0].report.left
     assert "override" in weight.reason
     assert model.graph.initializers["w"].dtype == ir.DataType.FLOAT
+
+
+TABLE = np.random.default_rng(0).normal(size=(64, 64)).astype(np.float32)
+
+
+@pytest.mark.parametrize(
+    ("body", "table"),
+    [
+        ("j = Cast<to=7>(r) y = Gather(values, j)", np.abs(TABLE) * 9),
+        ("y = Identity(r)", np.round(TABLE * 300)),
+        ("s = Add(h, r) p = Softmax(s) y = MatMul(p, w)", TABLE),
+        ("c = Cos(r) y = Add(h, c)", TABLE),
+        ("n = LayerNormalization(h, values) y = Mul(n, r)", TABLE),
+    ],
+    ids=["indices", "whole numbers", "scores", "angles", "factors"],
+)
+def test_a_table_that_is_no_embedding_stays_also_on_a_second_run(body, table):
+    signature = "(float[N,64] x, int64[N] i) => (float[N,64] y)"
+    model = build(
+        signature, f"h = MatMul(x, w) r = Gather(table, i) {body}", table=table, w=(64, 64), values=(64,)
+    )
+    Pipeline("quantize{int8},quantize{int4}")(model)
+    assert types_of(model)["table"] == "float"
+
+
+def test_a_matrix_of_frequencies_stays():
+    model = build("(float[N,64] x) => (float[N,64] y)", "a = MatMul(x, w) y = Sin(a)", w=(64, 64))
+    assert not Pipeline("quantize{int8}")(model).modified
+
+
+@pytest.mark.parametrize(
+    ("body", "dtype"),
+    [
+        ("a = MatMul(x, w) y = Add(a, w)", np.float32),
+        ("a = MatMul(x, w) y = Gemm<transB=1>(a, w)", np.float16),
+    ],
+    ids=["a float reader", "two layouts"],
+)
+def test_a_file_never_grows(body, dtype):
+    kind = {np.float32: "float", np.float16: "float16"}[dtype]
+    model = build(f"({kind}[64,64] x) => ({kind}[64,64] y)", body, w=TABLE.astype(dtype))
+    (step,) = Pipeline("quantize{int8}")(model).report.steps
+    assert not step.modified and step.report.left[0].name == "w"
+
+
+@pytest.mark.parametrize(("depth", "block"), [(128, 64), (96, 32)])
+def test_int4_for_tensorrt_takes_blocks_of_64_where_the_rows_allow(depth, block):
+    model = build(f"(float[N,{depth}] x) => (float[N,64] y)", "y = MatMul(x, w)", w=(depth, 64))
+    Pipeline("quantize{int4},target{tensorrt}")(model)
+    assert model.graph[0].attributes.get_int("block_size") == block
+
+
+def test_openvino_loads_rows_that_are_not_whole_blocks(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "openvino_telemetry", None)
+    openvino = pytest.importorskip("openvino")
+    body = "h = MatMul(x, v) y = MatMul(h, w)"
+    model = build("(float[N,80] x) => (float[N,48] y)", body, v=(80, 64), w=(64, 48))
+    Pipeline("quantize{int4},target{openvino}")(model)
+    onnxpass.save(model, tmp_path / "m.onnx")
+    openvino.Core().read_model(tmp_path / "m.onnx")
+    assert types_of(model)["w_int4"] == "int4"
+
+
+def test_a_table_with_a_partial_block_is_valid_at_an_old_opset():
+    model = build("(int64[2] i) => (float[2,50] y)", "y = Gather(w, i)", opset=9, w=floats(49, 50))
+    apply_within(0.02, "quantize{int8},target{onnxruntime}", model, {"i": np.int64([1, 48])})

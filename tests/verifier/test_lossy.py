@@ -11,8 +11,9 @@ import torch
 import onnxpass
 from onnxpass import Pipeline
 from onnxpass.rewrite.builder import as_tensor
-from onnxpass.verifier import Baseline
 from onnxpass.verifier.judging import judge
+from onnxpass.verifier.runtime import Runtime
+from onnxpass.verifier.samples import Sampler
 from onnxpass.verifier.settings import Settings
 from tests.passes.lossy import build, floats, in_reference, stack, types_of
 from tests.support import LLAMA
@@ -104,14 +105,12 @@ def test_nan_is_traced_to_its_module():
 @pytest.mark.parametrize("flags", [(), ("--to-functions", "Block"), ("--quantize", "int8")])
 def test_calibration_keeps_what_overflows_and_prints_how(command, overflowing, flags):
     onnxpass.save(overflowing, "in.onnx")
-    half = ("run", "in.onnx", *flags, "--precision", "float16", "--inputs", "given.npz")
-    refused = command(*half, "--verify")
+    given = ("run", "in.onnx", *flags, "--inputs", "given.npz")
+    refused = command(*given, "-p", "convert-precision{float16,ranges=assume}", "--verify")
     assert (refused.status, "blocks.1.fc overflows float16" in refused.out) == (1, True)
-    (note,) = json.loads(command(*half, "--calibrate", "-o", "a.onnx", "--json").out)["notes"]
-    assert "kept blocks.1.fc, blocks.1:Relu, blocks.1:MatMul in float32" in note
-    assert (
-        command("run", "in.onnx", *shlex.split(note.partition("without it: ")[2]), "-o", "b.onnx").status == 0
-    )
+    (note,) = json.loads(command(*given, "--precision", "float16", "-o", "a.onnx", "--json").out)["notes"]
+    assert "keep=[blocks.1.fc,blocks.1:Relu,blocks.1:MatMul]" in note
+    assert command("run", "in.onnx", *shlex.split(note.partition("runtime: ")[2]), "-o", "b.onnx").status == 0
     assert Path("a.onnx").read_bytes() == Path("b.onnx").read_bytes()
     model = onnxpass.load("a.onnx")
     (old,), (new,) = (in_reference(each, FEEDS) for each in (overflowing, model))
@@ -198,9 +197,9 @@ def test_made_inputs_hold_the_special_tokens_that_overflow(command):
     onnxpass.save(
         build("(int64[B,N] ids) => (float[B,N,64] y)", body, table=table, w=floats(64, 64)), "in.onnx"
     )
-    half = ("run", "in.onnx", "--precision", "float16", "--verify")
-    assert "blocks.1 overflows" in command(*half).out
-    assert command(*half, "--calibrate").status == 0
+    unmeasured = ("-p", "convert-precision{float16,ranges=assume}")
+    assert "blocks.1 overflows" in command("run", "in.onnx", *unmeasured, "--verify").out
+    assert command("run", "in.onnx", "--precision", "float16", "--verify").status == 0
 
 
 def test_a_sum_that_overflows_in_several_layers_is_kept_in_all(command):
@@ -209,7 +208,8 @@ def test_a_sum_that_overflows_in_several_layers_is_kept_in_all(command):
         f'["blocks.{i}"] h{i + 1} = Add(h{i}, b{i})'
         for i in range(5)
     )
-    model = build("(float[N,64] h0) => (float[N,64] h5)", body, w=np.eye(64, dtype=np.float32) * 2e4)
+    weights = {"v": (64, 64), "w": np.eye(64, dtype=np.float32) * 2e4}
+    model = build("(float[N,64] x) => (float[N,64] h5)", "h0 = MatMul(x, v) " + body, **weights)
     onnxpass.save(model, "in.onnx")
     flags = ("--to-functions", "Block", "--precision", "float16", "--calibrate", "--json")
     report = json.loads(command("run", "in.onnx", *flags).out)["passes"][1]["report"]
@@ -219,7 +219,8 @@ def test_a_sum_that_overflows_in_several_layers_is_kept_in_all(command):
 def test_made_floats_shrink_until_the_first_model_is_stable():
     body = "h = MatMul(x, w) k = Mul(h, h) y = Sin(k)"
     model = build("(float[N,64] x) => (float[N,64] y)", body, w=floats(64, 64))
-    Pipeline("convert-precision{float16}")(half := model.clone())
+    rounded = "a = Cast<to=10>(x) b = Cast<to=1>(a) " + body.replace("(x,", "(b,")
+    half = build("(float[N,64] x) => (float[N,64] y)", rounded, w=floats(64, 64))
     found = onnxpass.verify(model, half, max_error=0.02)
     assert (found.verdict, "scaled by" in found.notes[0]) == ("equal", True)
     assert not onnxpass.verify(model, half, max_error=0.02, inputs={"x": floats(3, 64, scale=3)})
@@ -230,6 +231,8 @@ def test_a_made_cache_is_the_models_own():
         "(float[B,1,N,4] x, float[B,1,P,4] past) => (float[B,1,T,4] present)",
         "new = Sigmoid(x) present = Concat<axis=2>(past, new)",
     )
-    noise, own = (Baseline(model, Settings(max_error=limit)).feeds()[0]["past"] for limit in (None, 1))
+    with Runtime().open(model) as session:
+        samplers = (Sampler(model, {}, {}, 0, for_lossy=for_lossy) for for_lossy in (False, True))
+        noise, own = (sampler.samples(session)[0].feeds["past"] for sampler in samplers)
     assert own.shape == noise.shape
     assert noise.min() < 0 < own.min()

@@ -163,6 +163,8 @@ class Inference:
         if op_type == "If":
             branches = ([self.fact(value) for value in graph.outputs] for graph in subgraphs(node))
             return [self.join(facts, {}) for facts in zip(*branches, strict=False)]
+        if op_type in ("Loop", "Scan"):  # A Loop's body gives its condition first.
+            return [Fact(self.fact(value).dtype) for value in subgraphs(node)[0].outputs[op_type == "Loop" :]]
         if subgraphs(node):
             return []
         op = self.operation(node, opset)

@@ -31,12 +31,12 @@ from onnxpass.exporter.hf.plans import plan_for
 from onnxpass.exporter.hf.report import Exported, ExportedPart
 from onnxpass.exporter.hf.verification import Checker, joined, of_part
 from onnxpass.exporter.verify.onnx_checker import warn_if_invalid
-from onnxpass.exporter.verify.piecewise import weight_bytes
 from onnxpass.exporter.weights.stored import dry_run
 from onnxpass.framework.traits import Goal, aiming
 from onnxpass.pipeline.hooks import FoldedModules, SharedWeights
 from onnxpass.pipeline.runner import Hook, Pipeline, Step, run
 from onnxpass.storage.options import Options, output_file
+from onnxpass.verifier.pieces import weight_bytes
 from onnxpass.verifier.report import Verification
 from onnxpass.verifier.settings import Settings
 

@@ -14,11 +14,12 @@ from onnxpass.errors import InputError, did_you_mean, one_line
 from onnxpass.exporter.hf.inputs import Maker, Tensors
 from onnxpass.exporter.hf.parts import FIRST_LOGITS, LATER_LOGITS, Plan, Run
 from onnxpass.exporter.verify.eager import as_array
-from onnxpass.exporter.verify.piecewise import PiecewiseBaseline, PiecewiseRuntime, runs_in_pieces
 from onnxpass.framework.traits import Goal
+from onnxpass.verifier import Baseline
 from onnxpass.verifier.compare import Array
 from onnxpass.verifier.inputs import read_npz
 from onnxpass.verifier.judging import judge
+from onnxpass.verifier.pieces import PiecewiseRuntime, runs_in_pieces
 from onnxpass.verifier.report import OutputComparison, Verdict, Verification
 from onnxpass.verifier.runtime import RuntimeFailure, Session
 from onnxpass.verifier.settings import Settings
@@ -130,7 +131,7 @@ class Checker:
         settings = dataclasses.replace(self.settings, inputs=None, dims=self.fixed_sizes or None).allowing(
             *goal.loss
         )
-        return PiecewiseBaseline(old, settings).check(new, names=names)
+        return Baseline(old, settings).check(new, names=names)
 
     def check_loads(self, name: str, model: ir.Model, so_far: Verification) -> Verification:
         """`so_far`, unless the checker or onnxruntime rejects the model."""

@@ -12,6 +12,7 @@ from typing import Any
 import onnx_ir as ir
 import torch
 
+from onnxpass import storage
 from onnxpass.errors import OnnxPassError, VerificationError, one_line
 from onnxpass.exporter import finishing
 from onnxpass.exporter.capture.flat_module import as_tensor
@@ -25,9 +26,9 @@ from onnxpass.exporter.inputs import trees
 from onnxpass.exporter.inputs.request import Request, Traced
 from onnxpass.exporter.inputs.resizing import Resizer, Sizes
 from onnxpass.exporter.verify.eager import as_array, run_eagerly
-from onnxpass.exporter.verify.piecewise import PiecewiseRuntime
 from onnxpass.verifier.compare import Array, compare
 from onnxpass.verifier.judging import judge
+from onnxpass.verifier.pieces import PiecewiseRuntime
 from onnxpass.verifier.report import Comparison
 from onnxpass.verifier.runtime import ModelOrPath, RuntimeFailure
 from onnxpass.verifier.settings import Settings
@@ -53,7 +54,9 @@ def verify_export(saved: ModelOrPath, traced: Traced, request: Request) -> None:
     )
     names = [value.name or "" for value in traced.model.graph.outputs]
     try:
-        with Subject(saved, 0).open(PiecewiseRuntime()) as session:
+        with Subject(saved if isinstance(saved, ir.Model) else storage.load(saved), 0).open(
+            PiecewiseRuntime()
+        ) as session:
             for trial in trials:
                 logger.info("verifying %s", trial.label)
                 try:

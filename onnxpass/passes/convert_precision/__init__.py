@@ -1,10 +1,12 @@
 """Conversion from float32 to float16 or bfloat16, with one decision for all the calls of a body.
 
 1. `keeping.py` finds the nodes that `keep` names, and gives a body a copy where its calls differ.
-2. `ranges.py` and `hazards.py` find what would overflow, underflow or lose needed digits.
-3. `planning.py` gives every value a type, and `casting.py` rewrites the model.
+2. `planning.py` chooses the ops that are safe to narrow, from `constants.py`, `masks.py` and the activations.
+3. `ranges.py` runs the model, or `bounds.py` bounds it, to find the ops among them that would overflow.
+4. `casting.py` rewrites the model.
 """
 
+import contextlib
 import dataclasses
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -18,17 +20,20 @@ from onnxpass.analysis.selectors import matching_names
 from onnxpass.analysis.shapes.inference import opset_of
 from onnxpass.analysis.weights import stored_bytes, stored_tensors
 from onnxpass.framework.base import Pass, Report, Result
-from onnxpass.framework.options import PortNames, Selectors
+from onnxpass.framework.options import PortNames, Selectors, read_selectors
 from onnxpass.framework.traits import Goal, Loss, goal_of
 from onnxpass.opsets.conversion import align, convert
+from onnxpass.passes.activations import is_matrix
 from onnxpass.passes.convert_precision.casting import Conversion
-from onnxpass.passes.convert_precision.floats import FLOAT, Floats, is_matrix
+from onnxpass.passes.convert_precision.constants import Constants, Scanner
+from onnxpass.passes.convert_precision.floats import FLOAT, Floats
 from onnxpass.passes.convert_precision.keeping import Entries, kept_nodes
 from onnxpass.passes.convert_precision.planning import Plan
-from onnxpass.passes.convert_precision.ranges import Ranges, Scanner
+from onnxpass.passes.convert_precision.ranges import out_of_range
 from onnxpass.rewrite.driver import analyzed
 from onnxpass.rewrite.rewriter import Rewriter
 from onnxpass.units import format_size
+from onnxpass.verifier.calibration import Calibration
 
 _LOSSES = {"float16": Loss(error=0.02, kl=0.002), "bfloat16": Loss(error=0.15, kl=0.05)}
 # The first opsets in which these ops take bfloat16.
@@ -56,11 +61,15 @@ class PrecisionReport(Report):
 
 
 class ConvertPrecision(Pass, built_in=True):
-    """Convert weights and arithmetic to half precision, and keep in float32 what is known to break."""
+    """Convert layers, their weights and the activations between them to half precision."""
 
     type: Annotated[Literal["float16", "bfloat16"], "what float32 becomes"]
     keep: Annotated[Selectors, "modules, op types, MODULE:Op or names of nodes that stay in float32"] = ()
     io: Annotated[PortNames, "the inputs and outputs that change type too, as names or globs"] = ()
+    ranges: Annotated[
+        Literal["measure", "bound", "assume"],
+        "run the model to find what overflows, keep all that cannot be bounded, or assume that the rest fits",
+    ] = "measure"
 
     @property
     def _half(self) -> ir.DataType:
@@ -69,34 +78,14 @@ class ConvertPrecision(Pass, built_in=True):
     def declared_goal(self) -> Goal:
         return Goal(precision=self._half, loss=_LOSSES[self.type], changes_interface=bool(self.io))
 
-    def calibrated(self, keep: Sequence[str]) -> "ConvertPrecision":
-        return dataclasses.replace(self, keep=list(dict.fromkeys([*self.keep, *keep])))  # type: ignore[misc]
-
     def call(self, model: ir.Model) -> Result[PrecisionReport]:
-        bytes_before, scanner, ports = stored_bytes(model), Scanner(self._half), self._ports(model)
+        bytes_before, scanner, ports = stored_bytes(model), Scanner(), self._ports(model)
         warnings = self._settle_opset(model)
-        entries, kept = [*map(str, self.keep)], kept_nodes(model, self.keep)  # type: ignore[arg-type]
-        for is_last in (False, True):
-            with analyzed(model) as rewriter:
-                _replace_cast_like(rewriter)
-                ranges = Ranges(floats := Floats(rewriter, self._half), scanner)
-                weights = [
-                    v for v in ranges.too_large if v in floats.constants and floats.constants[v].size > 1
-                ]
-                if is_last or not weights:
-                    plan = Plan(floats, ranges, kept, ports)
-                    (conversion := Conversion(floats, ranges, plan)).run(ports)
-                    break
-                naming = Entries(model)
-                for value in weights:
-                    entries += (places := naming.reading(value) if value.is_initializer() else [])
-                    warnings.append(
-                        f"the weight {value.name!r} reaches {ranges.too_large[value]:.3g}, which overflows "
-                        f"{self.type}; {', '.join(places) or 'what reads it'} stays in float32"
-                    )
-            kept = kept_nodes(model, entries)
+        entries = self._all_to_keep(model, scanner, warnings)
+        with self._planned(model, entries, scanner) as plan:
+            (conversion := Conversion(plan)).run(ports)
         reasons = (
-            why for op, why in plan.reasons.items() if op.node and not op.moves and floats.operands(op)
+            why for op, why in plan.reasons.items() if op.node and not op.moves and plan.floats.operands(op)
         )
         report = PrecisionReport(
             bytes_before=bytes_before,
@@ -104,11 +93,45 @@ class ConvertPrecision(Pass, built_in=True):
             converted_ops=sum(op.node is not None and op.op_type != "Constant" for op in plan.halved),
             casts=conversion.casts,
             float32_ops=dict(sorted(Counter(reasons).items())),
-            kept=tuple(dict.fromkeys(entries)),
+            kept=tuple(entries),
             notes=tuple(self._notes(model, conversion.changed)),
             warnings=(*warnings, *self._warnings(model)),
         )
-        return Result(model, bool(conversion.changed or conversion.casts or ranges.fills), report)
+        replay = dataclasses.replace(self, keep=entries, ranges="assume")
+        return Result(model, bool(conversion.changed or conversion.casts), report, replay)
+
+    def _all_to_keep(self, model: ir.Model, scanner: Scanner, warnings: list[str]) -> list[str]:
+        """Return `keep`, and entries for the weights and activations that are out of range.
+
+        It works on a copy, so that the model's bodies are split just as they are when the result is replayed.
+        """
+        calibration, copy, entries = Calibration.of(model), model.clone(), [*read_selectors(self.keep)]
+        copy.meta.update(model.meta)
+        with self._planned(copy, entries, scanner) as plan:
+            for value, peak in plan.constants.overflowing_weights():
+                entries += (places := Entries(copy).reading(value) if value.is_initializer() else [])
+                warnings.append(
+                    f"the weight {value.name!r} reaches {peak:.3g}, which overflows "
+                    f"{self.type}; {', '.join(places) or 'what reads it'} stays in float32"
+                )
+        if self.ranges != "assume":
+            with self._planned(copy, entries, scanner) as plan:
+                found = out_of_range(plan, scanner, None if self.ranges == "bound" else calibration)
+            entries += found.entries
+            if found.entries and found.not_measured:
+                warnings.append(
+                    f"the model was not run, since {found.not_measured}; so all that cannot be bounded "
+                    "stays in float32. If you know that it fits, give the pass ranges=assume"
+                )
+        return list(dict.fromkeys(entries))
+
+    @contextlib.contextmanager
+    def _planned(self, model: ir.Model, entries: Sequence[str], scanner: Scanner) -> Iterator[Plan]:
+        kept = kept_nodes(model, entries)
+        with analyzed(model) as rewriter:
+            _replace_cast_like(rewriter)
+            floats = Floats(rewriter, self._half)
+            yield Plan(floats, Constants(floats, scanner), kept, self._ports(model))
 
     def _ports(self, model: ir.Model) -> set[ir.Value]:
         ports = [*model.graph.inputs, *model.graph.outputs]

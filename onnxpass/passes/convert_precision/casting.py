@@ -7,13 +7,15 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxpass.analysis.constants import SMALL_ELEMENTS
-from onnxpass.analysis.dataflow import Slot
+from onnxpass.analysis.dataflow import Op, Slot
 from onnxpass.analysis.graphs import all_nodes
 from onnxpass.analysis.scopes import CLASSES, PATHS, Scope, scope_of, set_scope
 from onnxpass.analysis.shapes.facts import known
-from onnxpass.passes.convert_precision.floats import DEQUANTIZERS, FLOAT, SHAPE_OPS, Floats
+from onnxpass.passes.activations import SHAPE_OPS
+from onnxpass.passes.convert_precision.constants import LIMITS
+from onnxpass.passes.convert_precision.floats import FLOAT
+from onnxpass.passes.convert_precision.masks import clipped
 from onnxpass.passes.convert_precision.planning import Plan
-from onnxpass.passes.convert_precision.ranges import LIMITS, Ranges, shrunk
 from onnxpass.tensors import recipes
 from onnxpass.tensors.files import SparseTensor
 from onnxpass.tensors.quantizing import LEAST_FLOAT16
@@ -23,19 +25,18 @@ from onnxpass.tensors.recipes import Tensor
 class Conversion:
     """Use it once. `changed` then has the values whose type changed, and `casts` counts the new casts."""
 
-    def __init__(self, floats: Floats, ranges: Ranges, plan: Plan) -> None:
-        self._floats, self._ranges, self._plan = floats, ranges, plan
+    def __init__(self, plan: Plan) -> None:
+        floats = plan.floats
+        self._floats, self._masks, self._plan = floats, plan.masks, plan
         self._rewriter, self._half = floats.rewriter, floats.half
         self._positions = {node: at for at, node in enumerate(all_nodes(floats.rewriter.model))}
-        self._tensors = dict(ranges.tensors)
-        self._converted: dict[Tensor, Tensor] = {}
+        self._tensors = dict(plan.constants.tensors)
+        self._converted: dict[tuple[Tensor, bool], Tensor] = {}
         self.changed: set[ir.Value] = set()
         self.casts = 0
 
     def run(self, half_ports: Collection[ir.Value]) -> None:
         floats, flow = self._floats, self._floats.flow
-        for value in self._ranges.fills:
-            self._store(value, _like(shrunk(self._tensors[value], self._half), self._tensors[value]))
         for value in (value for value in half_ports if value.is_graph_input()):
             self._retype(value)
         for op in (op for op in flow.ops if op in self._plan.halved and op.op_type != "Constant"):
@@ -52,17 +53,25 @@ class Conversion:
             if self._is_convertible(value) and {dtype for *_, dtype in wishes} == {self._half}:
                 self._retype(value)
             own = self._half if value in self.changed else FLOAT
-            if slots := [op.slots[at] for op, at, dtype in wishes if dtype != own and op.op_type != "Cast"]:
+            if slots := [
+                op.slots[at] for op, at, dtype in wishes if dtype != own and not self._casts_itself(op)
+            ]:
                 self._cast_for(value, slots, FLOAT if value in self.changed else self._half)
         for op in self._plan.halved:
             if op.op_type == "Cast" and (
-                op.inputs[0] in self.changed or floats.dtype(op.inputs[0]) == self._half
+                op.inputs[0] in self.changed
+                or floats.dtype(op.inputs[0]) == self._half
+                or not self._casts_itself(op)
             ):
                 known(op.node).op_type = "Identity"
                 known(op.node).attributes.clear()
 
+    def _casts_itself(self, op: Op) -> bool:
+        """Whether the op is a Cast, which takes any type. One that narrows a mask needs it clipped."""
+        return op.op_type == "Cast" and not (op in self._plan.halved and op.inputs[0] in self._masks.clipped)
+
     def _is_convertible(self, value: ir.Value) -> bool:
-        tensor = self._floats.constants.get(value)
+        tensor = self._plan.constants.stored.get(value)
         return tensor is not None and not isinstance(tensor, SparseTensor)
 
     def _retype(self, value: ir.Value) -> None:
@@ -91,16 +100,16 @@ class Conversion:
             node.attributes["value"] = ir.AttrTensor("value", tensor)
 
     def _halved(self, value: ir.Value, tensor: Tensor) -> Tensor:
-        if tensor not in self._converted:
-            readers = self._floats.flow.consumers([value])
-            if self._half == ir.DataType.FLOAT16 and any(
-                DEQUANTIZERS.get(op.op_type) == at for op, at in readers
-            ):
-                half: Tensor = recipes.elementwise(_away_from_zero, self._half, tensor)
+        key = tensor, value in self._masks.clipped
+        if key not in self._converted:
+            if value in self._masks.clipped:
+                half = recipes.cast(clipped(tensor, self._half), self._half)
+            elif self._half == ir.DataType.FLOAT16 and value in self._plan.constants.scales:
+                half = recipes.elementwise(_away_from_zero, self._half, tensor)
             else:
                 half = recipes.cast(tensor, self._half)
-            self._converted[tensor] = _like(half, tensor)
-        return self._converted[tensor]
+            self._converted[key] = _like(half, tensor)
+        return self._converted[key]
 
     def _cast_for(self, value: ir.Value, slots: Sequence[Slot], dtype: ir.DataType) -> None:
         """So that layers stay alike, a cast joins the module around its readers, and a narrowed source."""
@@ -125,7 +134,7 @@ class Conversion:
                 new.doc_string = value.doc_string
                 new.metadata_props.update(value.metadata_props)
             scope = _common_scope(readers) if len(readers) == len(slots) else scope_of(neighbour)[:1]
-            if dtype != FLOAT and value not in self._floats.constants:
+            if dtype != FLOAT and value not in self._plan.constants.stored:
                 scope = _common_scope([*readers, maker]) if maker and scope_of(maker) else scope[:1]
             for node in rewriter.added[start:]:
                 node.metadata_props.pop(PATHS, None)
@@ -140,10 +149,14 @@ class Conversion:
                 owner.outputs[index] = new
 
     def _floored(self, value: ir.Value, dtype: ir.DataType) -> ir.Value:
-        """A mask that the caller gives may hold the lowest float32."""
-        if dtype == FLOAT or value not in self._ranges.open_masks:
+        """Clip a mask's fill before it is narrowed. Minus infinity stays, since it alone gives NaN."""
+        if dtype == FLOAT or value not in self._masks.clipped:
             return value
-        return self._rewriter.op("Max", value, self._rewriter.constant(-LIMITS[dtype].fill))
+        build = self._rewriter
+        floored = build.op("Max", value, build.constant(-LIMITS[dtype].fill))
+        if value not in self._masks.infinite:
+            return floored
+        return build.op("Where", build.op("Greater", value, build.constant(-np.inf)), floored, value)
 
 
 def _common_scope(nodes: Sequence[ir.Node]) -> Scope:

@@ -1,23 +1,28 @@
-"""Choosing each value's type, so that few casts are needed.
+"""Choosing which ops compute in half precision.
 
-An op that computes takes half precision unless something speaks against it. An op that only moves elements,
-and a port of a function or a subgraph, stays in float32 only between a source and a reader that do.
+Layers do, and the usual ops between them if their operands are known to be of an activation's magnitude.
+Everything else stays in float32. An op that only moves elements, and a port of a function or a subgraph,
+stays in float32 only between a source and a reader that do, so that few casts are needed.
 """
 
-from collections.abc import Collection, Container
+from collections.abc import Collection, Container, Sequence
 
 import onnx_ir as ir
 
 from onnxpass.analysis.dataflow import OUTSIDE, Op
-from onnxpass.passes.convert_precision.floats import FLOAT, SHAPE_OPS, Floats
-from onnxpass.passes.convert_precision.hazards import LEAVES, hazards
-from onnxpass.passes.convert_precision.ranges import Ranges
+from onnxpass.passes.activations import SHAPE_OPS
+from onnxpass.passes.convert_precision.constants import Constants
+from onnxpass.passes.convert_precision.floats import FLOAT, Floats
+from onnxpass.passes.convert_precision.masks import Masks
+from onnxpass.rewrite.layers import role_of
 
-ASKED = "keep"
+# They take the type that their readers want.
+_SOURCES = ("Constant", "ConstantOfShape", "DequantizeLinear")
+_UNKNOWN_RANGE = "operands of unknown range"
 
 
 class Plan:
-    """The types.
+    """The type of each op.
 
     Attributes:
         reasons: The ops that stay in float32, and why.
@@ -25,50 +30,127 @@ class Plan:
     """
 
     def __init__(
-        self, floats: Floats, ranges: Ranges, kept: Container[ir.Node], half_ports: Collection[ir.Value]
+        self, floats: Floats, constants: Constants, kept: Container[ir.Node], half_ports: Collection[ir.Value]
     ) -> None:
-        self._floats, self._half_ports = floats, half_ports
-        ops = [op for op in floats.flow.ops if FLOAT in map(floats.dtype, (*op.inputs, *op.outputs))]
-        unfit = {op: obstacle for op in ops if (obstacle := floats.obstacle(op))}
-        self.reasons = {op: ASKED for op in ops if op.node in kept and op.op_type != "Constant"} | unfit
-        for op, reason in hazards(floats, ranges, unfit):
-            self.reasons.setdefault(op, reason)
-        free = [op for op in ops if op not in self.reasons and op.op_type not in SHAPE_OPS]
+        self.floats, self.constants, self.masks = floats, constants, Masks(floats, constants)
+        self._half_ports, flow = half_ports, floats.flow
+        self._iterated = self._iterated_ops()
+        self._unfit = flow.downstream(constants.unfit, self._hands_on)
+        sums = (value for op in self._iterated for value in op.outputs)
+        self._unbounded = flow.downstream(
+            [*floats.unbounded_results, *constants.unfit, *sums], self._passes_range
+        )
+        self._unsafe = self._unbounded | flow.downstream(self._loose_inputs(), self._passes_range)
+        # The first layer of a stack reads an input, and has to stay like the others.
+        self._roles = {role_of(op.node) for op in flow.ops if op.node and self._is_learned(op)} - {None}
+        ops = [op for op in flow.ops if FLOAT in map(floats.dtype, (*op.inputs, *op.outputs))]
+        ops = [op for op in ops if op.op_type not in SHAPE_OPS]
+        reasons = (
+            ("keep" if op.node in kept and op.op_type != "Constant" else self._reason(op)) for op in ops
+        )
+        self.reasons = {op: reason for op, reason in zip(ops, reasons, strict=True) if reason}
+        self._follow_peers(ops)
+        free = (op for op in ops if op not in self.reasons)
         # A cast from float32 to another type has nothing to change.
         self.halved = {op for op in free if op.op_type != "Cast" or FLOAT in map(floats.dtype, op.outputs)}
         self.halved -= self._following_float32(ops)
 
     def wanted(self, op: Op, index: int) -> ir.DataType:
-        """The type in which the op reads an operand that was float32."""
+        """Return the type in which the op reads an operand that was float32."""
         if op.op_type == OUTSIDE:
             is_half = op.inputs[index] in self._half_ports
         else:
-            is_half = op in self.halved and index not in self._floats.fixed(op)
-        return self._floats.half if is_half else FLOAT
+            is_half = op in self.halved and index not in self.floats.fixed(op)
+        return self.floats.half if is_half else FLOAT
 
-    def _following_float32(self, ops: Collection[Op]) -> set[Op]:
-        floats, flow = self._floats, self._floats.flow
-        movers = {
-            op
-            for op in self.halved - floats.lookups
-            if op.moves or op.op_type in (*LEAVES, "DequantizeLinear")
-        }
+    def _reason(self, op: Op) -> str | None:
+        """Return why the op stays in float32, if it has to."""
+        floats = self.floats
+        is_neutral = op not in floats.lookups and (op.moves or op.op_type in _SOURCES)
+        if not (is_neutral or op in floats.layers or floats.is_between_layers(op)):
+            return op.op_type.rpartition(".")[2]
+        if obstacle := floats.obstacle(op):
+            return obstacle
+        if op in floats.exact and op.op_type != "Constant":
+            return "what feeds angles, indices or divisors"
+        if op in self._iterated:
+            return "sums in loops"
+        if is_neutral:
+            is_converted = op.op_type == "Cast" and floats.dtype(op.inputs[0]) != FLOAT
+            return "masks" if is_converted and op.outputs[0] in self.masks.clipped else None
+        return self._reason_of_operands(op)
+
+    def _reason_of_operands(self, op: Op) -> str | None:
+        floats = self.floats
+        operands = {value for at, value in enumerate(op.inputs) if (op, at) not in self.masks.operands}
+        if not self._unfit.isdisjoint(operands):
+            return "constants out of range"
+        if op in floats.layers:
+            is_safe = all(value in floats.learned for value in operands & self._unbounded)
+            return None if is_safe else _UNKNOWN_RANGE
+        if not (self._is_learned(op) or (op.node and role_of(op.node) in self._roles)):
+            return "what comes before the layers"
+        return None if self._unsafe.isdisjoint(operands) else _UNKNOWN_RANGE
+
+    def _follow_peers(self, ops: Sequence[Op]) -> None:
+        """Keep an op in all layers if its range is unknown in one, so that they can still share a body."""
+        unknown = {role_of(op.node) for op, why in self.reasons.items() if op.node and why == _UNKNOWN_RANGE}
+        for op in ops if unknown - {None} else ():
+            if op.node and op not in self.floats.layers and (role := role_of(op.node)) and role in unknown:
+                self.reasons.setdefault(op, _UNKNOWN_RANGE)
+
+    def _is_learned(self, op: Op) -> bool:
+        return not (self.floats.learned.isdisjoint(op.inputs) and self.floats.weights.isdisjoint(op.inputs))
+
+    def _hands_on(self, op: Op, index: int) -> bool:
+        is_mover = op.moves or op.op_type == "DequantizeLinear"
+        return is_mover and self.floats.carries(op, index) and (op, index) not in self.masks.operands
+
+    def _passes_range(self, op: Op, index: int) -> bool:
+        return self.floats.passes_range(op, index) and (op, index) not in self.masks.operands
+
+    def _loose_inputs(self) -> list[ir.Value]:
+        """Return the float inputs that feed no layer. Nothing says that they are of an activation's size."""
+        floats = self.floats
+        takers = (*floats.layers, *floats.normalizers)
+        fed = floats.flow.upstream(
+            (value for op in takers for value in op.inputs if value is not None),
+            lambda op, at: floats.carries(op, at) and (op.moves or floats.learned.isdisjoint(op.outputs[:1])),
+        )
+        return [v for v in floats.inputs if floats.is_real(v) and v not in fed and v not in self._half_ports]
+
+    def _iterated_ops(self) -> set[Op]:
+        """Return the ops that update a loop's state with no bounded op or norm on the way. Errors add up."""
+        floats, flow = self.floats, self.floats.flow
+
+        def passes(op: Op, index: int) -> bool:
+            return floats.carries(op, index) and not floats.resets_range(op)
+
+        from_state = flow.downstream((port.outputs[-1] for port in flow.carried), passes)
+        to_state = flow.upstream(
+            (value for port in flow.carried for value in port.inputs[:1] if value), passes
+        )
+        makers = (flow.makers[value] for value in from_state & to_state)
+        return {op for op in makers if not op.moves}
+
+    def _following_float32(self, ops: Sequence[Op]) -> set[Op]:
+        """Return the movers, lookups and sources that lie between a source and a reader in float32."""
+        floats, flow = self.floats, self.floats.flow
+        movers = {op for op in self.halved - floats.lookups if op.moves or op.op_type in _SOURCES}
 
         def moves(op: Op, index: int) -> bool:
             return op in movers and floats.dtype(op.inputs[index]) == FLOAT
 
         halves = (value for op in self.halved - movers for value in op.outputs)
         from_half = flow.downstream([*halves, *(v for v in self._half_ports if v.is_graph_input())], moves)
-        from_float = flow.downstream(
-            (v for op in self.reasons if op.op_type not in LEAVES for v in op.outputs), moves
-        )
+        results = (value for op in self.reasons if op.op_type not in _SOURCES for value in op.outputs)
+        from_float = flow.downstream([*results, *self._unsafe], moves)
         able = {
             op for op in movers if from_half.isdisjoint(op.outputs) or not from_float.isdisjoint(op.outputs)
         }
         read = (
             value
             for op in ops
-            if op.op_type not in SHAPE_OPS
             for at, value in enumerate(op.inputs)
             if value is not None and floats.dtype(value) == FLOAT == self.wanted(op, at)
         )

@@ -1,169 +1,246 @@
-"""Constants that half precision cannot hold: the fills of masks, which shrink, and the others, which stay."""
+"""Finding the ops whose activations do not fit half precision, as entries for the option `keep`.
 
-from collections.abc import Iterable
+A flattened copy of the model runs in float32, and the operands and results of each op that would be narrowed
+are watched. A value that no run reaches gets a bound from `bounds.py`.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
 
-from onnxpass.analysis.constants import SMALL_ELEMENTS
 from onnxpass.analysis.dataflow import Op
-from onnxpass.analysis.ops import PRODUCTS
-from onnxpass.analysis.shapes.facts import known
-from onnxpass.passes.convert_precision.floats import DEQUANTIZERS, SHAPE_OPS, Floats, is_matrix
-from onnxpass.tensors import recipes
-from onnxpass.tensors.layouts import original
-from onnxpass.tensors.quantizing import Scales
-from onnxpass.tensors.recipes import Tensor
+from onnxpass.analysis.graphs import all_nodes, callees_first, nested_nodes, operands, subgraphs
+from onnxpass.analysis.tensorrt.functions import is_plugin
+from onnxpass.passes.convert_precision.bounds import bounds
+from onnxpass.passes.convert_precision.constants import LIMITS, Extremes, Scanner
+from onnxpass.passes.convert_precision.floats import FLOAT
+from onnxpass.passes.convert_precision.keeping import Entries
+from onnxpass.passes.convert_precision.planning import Plan
+from onnxpass.rewrite.values import is_needed
+from onnxpass.verifier.calibration import Calibration, CannotMeasure, measure
+from onnxpass.verifier.lifting import lift_peaks
+from onnxpass.verifier.pieces import Arrays
+from onnxpass.verifier.subject import flattened
+
+# Other inputs give other peaks, so a value may reach only this share of the range.
+_HEADROOM = 2 / 3
+# Scores have to stay well above a clipped fill.
+_SHARE_OF_FILL = 0.4
+# An op that makes its result this much smaller than a rounded operand has lost five bits.
+_AMPLIFICATION = 32
+_PERIODIC = ("Cos", "Mod", "Sin", "Tan")
+_WATCH = "onnxpass.watch"
 
 
-class Limits(NamedTuple):
-    """Magnitudes. Three masks of the size `fill`, and a score, add up to a finite number."""
-
-    least_normal: float
-    largest: float
-    fill: float
-
-
-LIMITS = {
-    ir.DataType.FLOAT16: Limits(2.0**-14, 65504.0, 20000.0),
-    ir.DataType.BFLOAT16: Limits(0.0, 3.38e38, 1e38),
-}
-# A fill is still a fill after these.
-_KEEP_FILLS = frozenset(
-    "Add Clip Div Max Min Mul Neg Pad ReduceMax ScatterElements ScatterND Sub Trilu".split()
-)
-_COMPARISONS = ("Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual")
-
-
-def _extremes(tensor: Tensor) -> tuple[float, float]:
-    """The least and the greatest of zero and the finite elements."""
-    low = high = 0.0
-    for piece in recipes.pieces(tensor):
-        numbers = piece.astype(np.float32) if piece.itemsize < 4 else piece
-        ends = numbers.min(initial=0), numbers.max(initial=0)
-        if not np.isfinite(ends).all():
-            numbers = numbers[np.isfinite(numbers)]
-            ends = numbers.min(initial=0), numbers.max(initial=0)
-        low, high = min(low, float(ends[0])), max(high, float(ends[1]))
-    return low, high
-
-
-class Scanner:
-    """Reads each weight at most once."""
-
-    def __init__(self, half: ir.DataType) -> None:
-        self._half, self._found = half, dict[Tensor, tuple[float, float]]()
-
-    def extremes(self, tensor: Tensor) -> tuple[float, float]:
-        """For scales, those of their matrix. Zeros for a tensor that is sure to fit."""
-        source = original(tensor.sources[0] if isinstance(tensor, Scales) else tensor)[0]
-        if source not in self._found:
-            fits = source.dtype in (ir.DataType.FLOAT16, self._half)
-            self._found[source] = (0.0, 0.0) if fits else _extremes(source)
-        return self._found[source]
-
-
-class Ranges:
-    """Sorts the constants by size.
+class Watch(NamedTuple):
+    """What to check at a node, in every call.
 
     Attributes:
-        tensors: The constants, and the values of ConstantOfShape.
-        fills: Those that hold a mask's fill. It only has to be far below every score.
-        open_masks: The values that an input's elements reach, if that input is used as a mask.
-        too_large, too_small: The other constants that do not fit, each with its largest magnitude.
+        limits: The largest magnitude allowed, by position among the inputs and then the outputs.
+        is_narrowed: Whether the node would compute in half precision.
+        is_normalizer: Whether it ends a norm.
+        cancels: Whether its result may be much smaller than the error of its operands.
+        is_in_plugin: Whether all calls must be treated alike.
     """
 
-    def __init__(self, floats: Floats, scanner: Scanner) -> None:
-        self._floats, self._scanner, self._limits = floats, scanner, LIMITS[floats.half]
-        flow, limits = floats.flow, self._limits
-        self.tensors = floats.constants | {
-            op.outputs[0]: tensor
-            for op in flow.ops
-            if op.op_type == "ConstantOfShape" and op.outputs
-            if (given := known(op.node).attributes.get("value")) and (tensor := given.value) is not None
-            if tensor.dtype.is_floating_point()
-        }
-        ends = {value: self._extremes(value, tensor) for value, tensor in self.tensors.items()}
-        peaks = {value: max(-low, high) for value, (low, high) in ends.items()}
-        large = (value for value, peak in peaks.items() if peak > limits.fill)
-        self.fills = self._masks_among(
-            v for v in large if self.tensors[v].size == 1 or ends[v][1] < limits.fill
+    limits: dict[int, float]
+    is_narrowed: bool
+    is_normalizer: bool
+    cancels: bool
+    is_in_plugin: bool
+
+
+class Findings(NamedTuple):
+    """The entries to keep, and why the model was not run, if it was not."""
+
+    entries: list[str]
+    not_measured: str | None = None
+
+
+def out_of_range(plan: Plan, scanner: Scanner, calibration: Calibration | None) -> Findings:
+    """Return what has to stay in float32 beyond the plan. It marks the model's nodes, so give it a copy."""
+    model, watches = plan.floats.rewriter.model, list(_watches(plan))
+    if not any(watch.limits for _, watch in watches):
+        return Findings([])
+    for number, (node, _) in enumerate(watches):
+        node.metadata_props[_WATCH] = str(number)
+    flat = flattened(model)
+    watched = {
+        node: watches[int(node.metadata_props[_WATCH])][1]
+        for node in all_nodes(flat)
+        if _WATCH in node.metadata_props
+    }
+    peaks, not_measured = _measured_peaks(flat, watched, calibration)
+    normalizers = {node for node, watch in watched.items() if watch.is_normalizer}
+    wanted = (value for node, watch in watched.items() for value, _ in _limited(node, watch))
+    is_complete = not not_measured and peaks.found.keys() >= set(wanted)
+    bounded = peaks.found if is_complete else bounds(flat, peaks.found, normalizers, scanner)
+    least = LIMITS[plan.floats.half].least_normal
+    kept = {
+        node
+        for node, watch in watched.items()
+        for value, limit in _limited(node, watch)
+        if bounded.get(value, math.inf) > limit or 0 < peaks.found.get(value, 0) < least
+    }
+    unseen = {
+        node: v
+        for node, v in peaks.rounded_readers.items()
+        if node.op_type in _PERIODIC and node not in peaks.shares
+    }
+    amplifiers = [
+        node for node, angles in unseen.items() if bounded.get(angles[0], math.inf) > _AMPLIFICATION
+    ]
+    amplifiers += peaks.amplifiers()
+    kept |= _ancestors(flat, amplifiers)
+    narrowed = [node for node, watch in watched.items() if watch.is_narrowed]
+    in_plugins = {node for node, watch in watched.items() if watch.is_in_plugin}
+    return Findings(Entries(model).naming_all(narrowed, kept, in_plugins), not_measured)
+
+
+def _watches(plan: Plan) -> Iterator[tuple[ir.Node, Watch]]:
+    floats, masks, model = plan.floats, plan.masks, plan.floats.rewriter.model
+    in_plugins: set[ir.Node] = set()
+    called: set[ir.OperatorIdentifier] = set()
+    for function in reversed(callees_first(model)):
+        if is_plugin(function) or function.identifier() in called:
+            in_plugins.update(nodes := list(nested_nodes(function.graph)))
+            called.update(node.op_identifier() for node in nodes)
+    for op in floats.flow.ops:
+        # An op that only moves one value has no range of its own.
+        has_range = op in floats.lookups or len(floats.operands(op)) > (1 if op.moves else 0)
+        is_narrowed = op in plan.halved and has_range and op.op_type != "DequantizeLinear"
+        cancels = op.op_type in ("Add", "Sub", *_PERIODIC) and masks.masked.isdisjoint(op.inputs)
+        if op.node is not None and (is_narrowed or cancels or op in floats.normalizers):
+            limits = dict(_limits(plan, op)) if is_narrowed else {}
+            yield (
+                op.node,
+                Watch(limits, is_narrowed, op in floats.normalizers, cancels, op.node in in_plugins),
+            )
+
+
+def _limits(plan: Plan, op: Op) -> Iterator[tuple[int, float]]:
+    floats, masks, limits = plan.floats, plan.masks, LIMITS[plan.floats.half]
+    is_masking = op.op_type != "Attention" and not masks.clipped.isdisjoint(op.outputs)
+    limit = _SHARE_OF_FILL * limits.fill if is_masking else _HEADROOM * limits.largest
+    for at, value in enumerate((*op.inputs, *(op.node.outputs if op.node else ()))):
+        is_activation = (
+            value in floats.varying and floats.dtype(value) == FLOAT and at not in floats.fixed(op)
         )
-        holders = flow.downstream(self.fills, self._keeps_fill)
-        added = filter(self._is_only_added, floats.rewriter.model.graph.inputs)
-        self.open_masks = flow.downstream(self._masks_among(added), lambda op, _: op.moves)
-        for op in (op for op in flow.ops if op.node and op.outputs):  # Scalars that are computed.
-            result = op.outputs[0]
-            if floats.is_real(result) and not any(result in each for each in (peaks, floats.data, holders)):
-                sizes = sorted(abs(n) for n in floats.numbers(op, result) if n and np.isfinite(n)) or [0.0]
-                peaks[result] = sizes[-1] if sizes[-1] > limits.largest else sizes[0]
-        self.too_large = {
-            v: peak for v, peak in peaks.items() if peak > limits.largest and v not in self.fills
-        }
-        self.too_small = {
-            value: peak
-            for value, peak in peaks.items()
-            if 0 < peak < limits.least_normal
-            if (tensor := self.tensors.get(value)) is None or tensor.size == 1 or is_matrix(tensor)
-        }
-
-    def _extremes(self, value: ir.Value, tensor: Tensor) -> tuple[float, float]:
-        readers = list(self._floats.flow.consumers([value])) if tensor.size >= 2 else []
-        is_weight = all(op.op_type in PRODUCTS or op.op_type in DEQUANTIZERS for op, _ in readers)
-        if self._floats.half == ir.DataType.BFLOAT16 and tensor.size > SMALL_ELEMENTS and is_weight:
-            return 0.0, 0.0  # It has the range of float32, but for the last step.
-        low, high = self._scanner.extremes(tensor)
-        if not isinstance(tensor, Scales) and any(DEQUANTIZERS.get(op.op_type) == at for op, at in readers):
-            high = max(-low, high)
-            return 0.0, high * 128 if high >= self._limits.least_normal else high
-        return low, high
-
-    def _is_only_added(self, value: ir.Value) -> bool:
-        readers = self._floats.flow.consumers([value])
-        return all(op.op_type in ("Add", *SHAPE_OPS, *_MASK_OPERANDS) for op, _ in readers)
-
-    def _masks_among(self, candidates: Iterable[ir.Value]) -> set[ir.Value]:
-        """Those that end only where all very low numbers do the same. Two may be tested for equality."""
-        flow, masks = self._floats.flow, set(candidates)
-        while True:
-            holders = flow.downstream(masks, self._keeps_fill)
-            exposed = [
-                value
-                for value in holders
-                if not all(
-                    self._keeps_fill(op, at) or self._hides(op, at, holders) for op, at in flow.readers[value]
-                )
-            ]
-            if not exposed:
-                return masks
-            masks -= flow.upstream(exposed, lambda op, at: op.inputs[at] in holders)  # noqa: B023
-
-    def _keeps_fill(self, op: Op, index: int) -> bool:
-        if op.op_type in ("Div", "Mul") and op.inputs[1 - index] in self._floats.learned:
-            return False
-        return (op.moves or op.op_type in _KEEP_FILLS) and self._floats.carries(op, index)
-
-    def _hides(self, op: Op, index: int, holders: set[ir.Value]) -> bool:
-        if op.op_type in _COMPARISONS:
-            numbers = self._floats.numbers(op, other := op.inputs[1 - index])
-            is_small = bool(numbers) and all(abs(n) < self._limits.fill / 2 or np.isinf(n) for n in numbers)
-            return is_small or (op.op_type == "Equal" and other in holders)
-        if op.op_type == "Cast":
-            return self._floats.dtype(op.outputs[0]) == ir.DataType.BOOL
-        is_attention_mask = index == _MASK_OPERANDS.get(op.op_type)
-        return is_attention_mask or op.op_type in ("Exp", "IsInf", "IsNaN", "Softmax", *SHAPE_OPS)
+        if (
+            is_activation
+            and value not in masks.masked
+            and (at >= len(op.inputs) or (op, at) not in masks.operands)
+        ):
+            yield at, limit
 
 
-_MASK_OPERANDS = {
-    "Attention": 3,
-    "com.microsoft.Attention": 5,
-    "com.microsoft.GroupQueryAttention": 10,
-    "com.microsoft.MultiHeadAttention": 5,
-}
+def _limited(node: ir.Node, watch: Watch) -> Iterator[tuple[ir.Value, float]]:
+    """Return the node's watched values. A call may have omitted some, or passed a constant."""
+    values = (*node.inputs, *node.outputs)
+    for at, limit in watch.limits.items():
+        if (
+            at < len(values)
+            and (value := values[at]) is not None
+            and is_needed(value)
+            and not value.is_initializer()
+        ):
+            yield value, limit
 
 
-def shrunk(tensor: Tensor, half: ir.DataType) -> Tensor:
-    """A mask, with its finite elements no larger than a fill."""
-    fill = LIMITS[half].fill
-    return recipes.elementwise(lambda a: np.where(np.isinf(a), a, a.clip(-fill, fill)), tensor.dtype, tensor)
+class _Peaks:
+    """Observes the largest magnitude of each value, and how often an op amplifies its operands' rounding.
+
+    Attributes:
+        found: The peaks of the values that have held a finite number.
+        rounded_readers: The ops that may cancel, and read a value that a narrowed op has had a part in.
+        shares: For those, how many elements were amplified, and how many there were.
+    """
+
+    def __init__(
+        self, readers: Mapping[ir.Node, list[ir.Value]], lifted: Mapping[ir.Value, ir.Value]
+    ) -> None:
+        self.found: dict[ir.Value, float] = {}
+        self.rounded_readers, self._lifted = readers, lifted
+        self.shares: dict[ir.Node, np.ndarray] = defaultdict(lambda: np.zeros(2, np.int64))
+        self._undefined: set[ir.Value] = set()
+
+    def see(self, nodes: list[ir.Node], arrays: Arrays) -> None:
+        for value, array in arrays.items():
+            if isinstance(array, np.ndarray) and array.dtype == np.float32:
+                self._see_value(value, array)
+        for node in filter(self.rounded_readers.__contains__, nodes):
+            if (result := arrays.get(node.outputs[0])) is not None and result.dtype == np.float32:
+                for operand in (arrays[value] for value in self.rounded_readers[node]):
+                    self.shares[node] += _count_amplified(operand, result), result.size
+
+    def _see_value(self, value: ir.Value, array: np.ndarray) -> None:
+        ends, original = Extremes.of(array), self._lifted.get(value, value)
+        if value in self._lifted and ends.high < 0:  # Its subgraph did not run, or it was not finite.
+            return
+        if ends.low <= ends.high or not np.isnan(array).any():
+            self.found[original] = max(self.found.get(original, 0.0), ends.peak)
+        else:
+            self._undefined.add(original)
+
+    def is_satisfied(self) -> bool:
+        return self.found.keys() >= self._undefined
+
+    def amplifiers(self) -> Iterator[ir.Node]:
+        return (node for node, (amplified, total) in self.shares.items() if 2 * amplified > total)
+
+
+def _measured_peaks(
+    flat: ir.Model, watched: Mapping[ir.Node, Watch], calibration: Calibration | None
+) -> tuple[_Peaks, str | None]:
+    """Return the peaks, which are empty if there is a reason why the model was not run."""
+    rounded = _descendants(flat.graph, {node for node, watch in watched.items() if watch.is_narrowed}, set())
+    cancelling = (node for node, watch in watched.items() if watch.cancels)
+    readers = {
+        node: found for node in cancelling if (found := [v for v in node.inputs if v in rounded and v])
+    }
+    values = [value for node, watch in watched.items() for value, _ in _limited(node, watch)]
+    values += (value for node in readers if node.op_type in _PERIODIC for value in readers[node])
+    if calibration is None:
+        return _Peaks(readers, {}), "ranges=bound was given"
+    lifted = lift_peaks(flat, values)
+    try:
+        return measure(flat, calibration, lambda: _Peaks(readers, lifted)), None
+    except CannotMeasure as reason:
+        return _Peaks(readers, lifted), str(reason)
+
+
+def _count_amplified(operand: np.ndarray, result: np.ndarray) -> int:
+    """A gate that is subtracted from one does not count: its error is small beside what it multiplies."""
+    sizes = np.abs(operand)
+    if not sizes.max(initial=0) > 1:
+        return 0
+    return int(np.count_nonzero((sizes / _AMPLIFICATION > np.abs(result)) & (result != 0)))
+
+
+def _descendants(graph: ir.Graph, sources: set[ir.Node], found: set[ir.Value]) -> set[ir.Value]:
+    """Add the values that are computed from the results of these nodes."""
+    for node in graph:
+        for inner in subgraphs(node):
+            found.update(() if found.isdisjoint(node.inputs) else inner.inputs)
+            if not _descendants(inner, sources, found).isdisjoint(inner.outputs):
+                found.update(node.outputs)
+        if node in sources or (node.op_type not in ("Shape", "Size") and not found.isdisjoint(node.inputs)):
+            found.update(node.outputs)
+    return found
+
+
+def _ancestors(model: ir.Model, nodes: Sequence[ir.Node]) -> set[ir.Node]:
+    """Return the nodes, and all whose elements they depend on."""
+    loops = {v: node for node in all_nodes(model) for inner in subgraphs(node) for v in inner.inputs}
+    found = set(pending := list(nodes))
+    for node in pending:
+        sources = [] if node.op_type in ("Shape", "Size") else [v for v in operands(node) if v is not None]
+        sources += (value for inner in subgraphs(node) for value in inner.outputs)
+        owners = {value.producer() or loops.get(value) for value in sources} - found
+        found.update(more := [owner for owner in owners if owner is not None])
+        pending += more
+    return found

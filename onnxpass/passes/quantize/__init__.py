@@ -1,6 +1,6 @@
 """Weight-only quantization. `sites.py` finds the weights, and `forms.py` rewrites their readers.
 
-The pass reads no weight, except to compare tables of one shape. The codes are computed when they are saved.
+The pass reads no weight, except samples of tables. The codes are computed when they are saved.
 """
 
 import dataclasses
@@ -22,8 +22,11 @@ from onnxpass.framework.base import Pass, Report, Result
 from onnxpass.framework.options import Selectors
 from onnxpass.framework.traits import Goal, Loss, goal_of
 from onnxpass.opsets.conversion import raise_to_fit
+from onnxpass.passes.activations import Activations
 from onnxpass.passes.quantize.forms import FIRST_OPSET_WITH_BLOCKS, Forms, unfusable
-from onnxpass.passes.quantize.sites import OPS, Matrix, Site, find_sites, rotary_lookups
+from onnxpass.passes.quantize.sharing import settle
+from onnxpass.passes.quantize.sites import OPS, Site, find_sites
+from onnxpass.passes.quantize.tables import Tables
 from onnxpass.rewrite.driver import analyzed
 from onnxpass.rewrite.instances import label_nodes
 from onnxpass.tensors.layouts import original
@@ -33,6 +36,7 @@ from onnxpass.units import format_size
 _LOSSES = {8: Loss(error=0.15, kl=0.05), 4: Loss(error=0.8, kl=1.5)}
 _FIRST_OPSET_WITH_AXIS = 13
 _FIRST_IR_WITH_INT4 = 10
+_USUAL_BLOCK = 32
 # A weight that was left is reported if it holds this share of the model's bytes.
 _LARGE_SHARE = 0.001
 
@@ -68,7 +72,10 @@ class Quantize(Pass, built_in=True):
     """Store the weights of MatMul, Gemm and embedding tables as integers, in symmetric blocks."""
 
     type: Annotated[Literal["int8", "int4"], "of the weights"]
-    block: Annotated[Literal[16, 32, 64, 128, 256], "how many weights share a scale"] = 32
+    block: Annotated[
+        Literal[16, 32, 64, 128, 256] | None,
+        "how many weights share a scale; by default 32, or for TensorRT's int4 64 where the rows allow it",
+    ] = None
     select: Annotated[Selectors, "only these modules; by default, all"] = ()
     skip: Annotated[Selectors, "modules that stay as they are"] = ()
     int8: Annotated[Selectors, "modules that get int8, whatever the type"] = ()
@@ -82,29 +89,31 @@ class Quantize(Pass, built_in=True):
         consumer, opset = consumer_named(goal.target), goal.opset or FIRST_OPSET_WITH_BLOCKS
         widths, warnings = self._widths(model), dict[str, None]()
         with analyzed(model) as rewriter:
-            sites = find_sites(rewriter, flow := Dataflow(model))
-            forms = Forms(rewriter, self.block, goal.precision, opset, unfusable(model, sites))
-            own = {site.node for site in sites if consumer.has_onnxruntime_ops and forms.has_own_op(site)}
-            rotary = rotary_lookups(flow)
+            sites = find_sites(activations := Activations(rewriter))
+            is_half = ir.DataType.FLOAT16 in (goal.precision, *(site.dtype for site in sites))
+            by_rows = unfusable(model, sites, in_float16=is_half and consumer.may_be_onnxruntime)
+            forms, tables = Forms(rewriter, goal.precision, opset, by_rows), Tables(activations)
             for site in sites:
                 site.bits = widths.get(site.node, int(self.type[3:]))
-                if reason := self._objection(site, rotary, consumer, None if site.node in own else opset):
+                site.block = self._block(site, consumer)
+                site.has_own_op = consumer.has_onnxruntime_ops and forms.can_use_own_op(site)
+                if reason := _objection(site, consumer, opset) or tables.objection(site):
                     site.leave(reason)
-                elif opset < FIRST_OPSET_WITH_BLOCKS and site.node not in own:
+                elif opset < FIRST_OPSET_WITH_BLOCKS and not site.has_own_op:
                     site.bits = 8
                     warnings[
                         f"opset {opset} has no blocks and no int4, so each row got int8 with one scale"
                     ] = None
-            _agree(sites)
+            settle(sites, activations)
             for site in (site for site in sites if site.bits):
                 try:
-                    forms.use_own_op(site) if site.node in own else forms.use_standard_op(site)
+                    forms.use_own_op(site) if site.has_own_op else forms.use_standard_op(site)
                 except UnknownError:
                     site.leave("a pinned function holds or computes it")
         done = [site for site in sites if site.bits]
-        if any(site.node not in own for site in done):
+        if any(not site.has_own_op for site in done):
             warnings |= dict.fromkeys(raise_to_fit(model, goal.opset))
-        if any(site.bits == 4 and site.node not in own for site in done):
+        if any(site.bits == 4 and not site.has_own_op for site in done):
             model.ir_version = max(model.ir_version, _FIRST_IR_WITH_INT4)
         counts = Counter({matrix: f"int{site.bits}" for site in done for matrix in site.matrices}.values())
         report = QuantizeReport(
@@ -131,43 +140,34 @@ class Quantize(Pass, built_in=True):
 
         return label_nodes(model, width)
 
-    def _objection(
-        self, site: Site, rotary: set[ir.Node], consumer: Consumer, opset: int | None
-    ) -> str | None:
-        depths = [matrix.shape[1] for matrix in site.matrices]
-        if not site.bits:
-            return "it was not selected"
-        if opset and opset < _FIRST_OPSET_WITH_AXIS:
-            return f"opset {opset} has only one scale for a whole tensor"
-        if 2 * max(depths) < self.block:
-            return f"its rows are under half a block of {self.block}"
-        has_blocks = not opset or opset >= FIRST_OPSET_WITH_BLOCKS
-        if consumer.needs_whole_blocks and has_blocks and any(depth % self.block for depth in depths):
-            return f"{consumer.name} needs rows that are whole blocks of {self.block}"
-        if site.node in rotary:
-            return "it is a table of factors or angles, and no embedding"
-        return None
+    def _block(self, site: Site, consumer: Consumer) -> int:
+        """Return the option, or else the first of the consumer's block sizes that divides the rows."""
+        if self.block is not None:
+            return self.block
+        sizes = consumer.int4_blocks if site.bits == 4 else (_USUAL_BLOCK,)
+        fitting = (size for size in sizes if not any(matrix.shape[1] % size for matrix in site.matrices))
+        return next(fitting, _USUAL_BLOCK)
+
+
+def _objection(site: Site, consumer: Consumer, opset: int) -> str | None:
+    """Return why the options, the opset or the consumer leave the site without a form, if they do."""
+    depths = [matrix.shape[1] for matrix in site.matrices]
+    if not site.bits:
+        return "it was not selected"
+    if not site.has_own_op and opset < _FIRST_OPSET_WITH_AXIS:
+        return f"opset {opset} has only one scale for a whole tensor"
+    if 2 * max(depths) < site.block:
+        return f"its rows are under half a block of {site.block}"
+    has_blocks = site.has_own_op or opset >= FIRST_OPSET_WITH_BLOCKS
+    if consumer.needs_whole_blocks and has_blocks and any(depth % site.block for depth in depths):
+        return f"{consumer.name} needs rows that are whole blocks of {site.block}"
+    return None
 
 
 _WHOLE_TABLE = (
     "in the standard form onnxruntime dequantizes a whole embedding table on each run; "
     "--target onnxruntime avoids that"
 )
-
-
-def _agree(sites: Sequence[Site]) -> None:
-    """The readers of one weight take the widest of their types, so that it is stored once."""
-    readers: dict[Matrix, list[Site]] = defaultdict(list)
-    for site in sites:
-        for matrix in site.matrices:
-            readers[matrix].append(site)
-    for bits in (None, 8):
-        pending = [site for site in sites if site.bits == bits]
-        for site in pending:
-            for other in (other for matrix in site.matrices for other in readers.pop(matrix, ())):
-                if other.bits != bits:
-                    other.bits, other.reason = bits, site.reason
-                    pending.append(other)
 
 
 def _left(model: ir.Model, sites: Sequence[Site], total: int) -> Iterator[LeftWeight]:

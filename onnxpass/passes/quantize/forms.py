@@ -22,16 +22,17 @@ from onnxpass.tensors.recipes import Tensor
 
 FIRST_OPSET_WITH_BLOCKS = 21
 _FIRST_OPSET_WITH_HALF_SCALES = 19
+_FIRST_OPSET_WITH_SLICE_INPUTS = 11  # And with negative axes.
 # onnxruntime then rounds the activations to int8 too, as it does when it fuses the standard form. It is for
 # float32 only: in half precision, the CPU provider gives zeros below its highest optimization level.
 _ACCURACY_LEVEL = 4
 
 
-def unfusable(model: ir.Model, sites: Sequence[Site]) -> set[Matrix]:
+def unfusable(model: ir.Model, sites: Sequence[Site], *, in_float16: bool) -> set[Matrix]:
     """The matrices to store as [N, K], although onnxruntime fuses only a product with [K, N].
 
     A lookup needs that layout. And in a subgraph the fusion looks for the weight in the wrong graph, so that
-    the model would not load.
+    the model would not load. With `in_float16`, the fused op gives zeros at some optimization levels.
     """
     pending = [graph for root in root_graphs(model) for node in root for graph in subgraphs(node)]
     enclosed = set(pending)
@@ -40,7 +41,12 @@ def unfusable(model: ir.Model, sites: Sequence[Site]) -> set[Matrix]:
             callee = model.functions.get(node.op_identifier())
             pending += (new := {*subgraphs(node), *([callee.graph] if callee is not None else ())} - enclosed)
             enclosed |= new
-    return {m for site in sites if site.is_lookup or site.node.graph in enclosed for m in site.matrices}
+    return {
+        m
+        for site in sites
+        if in_float16 or site.is_lookup or site.node.graph in enclosed
+        for m in site.matrices
+    }
 
 
 @dataclasses.dataclass
@@ -54,20 +60,21 @@ class Forms:
     """
 
     rewriter: Rewriter
-    block: int
     precision: ir.DataType | None
     opset: int
     by_rows: set[Matrix]
     _made: dict[tuple[Matrix, Format], Sequence[Tensor]] = dataclasses.field(default_factory=dict)
     _dequantized: dict[tuple[ir.Graph | None, ir.Value], ir.Value] = dataclasses.field(default_factory=dict)
 
-    def has_own_op(self, site: Site) -> bool:
+    def can_use_own_op(self, site: Site) -> bool:
         """Whether one of onnxruntime's ops can stand for the node."""
         with self.rewriter.at(site.node):
             op = self.rewriter.operation(site.node)
             try:
                 if site.is_lookup:
                     require(site.axis == 1 and len({matrix.shape for matrix in site.matrices}) == 1)
+                    is_padded = site.matrices[0].shape[1] % site.block
+                    require(not is_padded or self.rewriter.opset >= _FIRST_OPSET_WITH_SLICE_INPUTS)
                 else:
                     require(site.index == 1 and not op.attribute("transA"))
                     require(op.attribute("alpha", 1) == op.attribute("beta", 1) == 1)
@@ -91,7 +98,7 @@ class Forms:
         product = rewriter.op(
             "com.microsoft.MatMulNBits", x, codes, scales,
             K=rewriter.attribute_per_call(depths, "K"), N=rewriter.attribute_per_call(rows, "N"),
-            bits=site.bits, block_size=self.block,
+            bits=site.bits, block_size=site.block,
             accuracy_level=_ACCURACY_LEVEL if site.dtype == ir.DataType.FLOAT else None,
         )  # fmt: skip
         return rewriter.op("Add", product, *bias) if any(bias) else product
@@ -101,9 +108,9 @@ class Forms:
         table = rewriter.op("Reshape", codes, rewriter.constant([0, -1]))
         rows = rewriter.op(
             "com.microsoft.GatherBlockQuantized", table, site.node.inputs[1], scales,
-            bits=site.bits, block_size=self.block, gather_axis=0, quantize_axis=1,
+            bits=site.bits, block_size=site.block, gather_axis=0, quantize_axis=1,
         )  # fmt: skip
-        if depth % self.block:
+        if depth % site.block:
             return rewriter.op("Slice", rows, *(rewriter.constant([number]) for number in (0, depth, -1)))
         return rows
 
@@ -156,7 +163,7 @@ class Forms:
         if is_table and (reader.graph, codes) in self._dequantized:
             return self._dequantized[reader.graph, codes]
         if self.opset >= FIRST_OPSET_WITH_BLOCKS:
-            weight = rewriter.op("DequantizeLinear", codes, scales, axis=axis, block_size=self.block)
+            weight = rewriter.op("DequantizeLinear", codes, scales, axis=axis, block_size=site.block)
         else:
             weight = rewriter.op("DequantizeLinear", codes, scales, axis=1 - axis)
         if self._scale_type(site, Layout.ROWS) != site.dtype:
@@ -178,7 +185,7 @@ class Forms:
         has_blocks = layout is Layout.PACKED or self.opset >= FIRST_OPSET_WITH_BLOCKS
         scale_type = self._scale_type(site, layout)
         precision = self.precision if scale_type == ir.DataType.FLOAT and self.precision else scale_type
-        form = Format(known(site.bits), self.block, layout, scale_type, precision)
+        form = Format(known(site.bits), site.block, layout, scale_type, precision)
         suffixes, name = (f"int{site.bits}", "scales"), self._name(site)
         for matrix in matrices:
             if (matrix, form) not in self._made:

@@ -9,8 +9,8 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxpass.analysis.constants import SMALL_ELEMENTS
-from onnxpass.analysis.dataflow import Dataflow
 from onnxpass.analysis.shapes.facts import UnknownError, known, require
+from onnxpass.passes.activations import Activations
 from onnxpass.rewrite.rewriter import Rewriter
 from onnxpass.tensors import tiles
 from onnxpass.tensors.layouts import original, transposed
@@ -45,6 +45,8 @@ class Site:
         axis: The operand's axis that the blocks lie along.
         matrices: One for each call of the node's function.
         bits: None if it stays as it is, for the `reason` given.
+        block: How many weights share a scale.
+        has_own_op: Whether it gets one of onnxruntime's ops.
     """
 
     node: ir.Node
@@ -54,6 +56,8 @@ class Site:
     matrices: list[Matrix]
     bits: int | None = None
     reason: str = ""
+    block: int = 0
+    has_own_op: bool = False
 
     @property
     def is_lookup(self) -> bool:
@@ -63,9 +67,13 @@ class Site:
         self.bits, self.reason = None, reason
 
 
-def find_sites(rewriter: Rewriter, flow: Dataflow) -> list[Site]:
+def find_sites(activations: Activations) -> list[Site]:
+    """Return the operands that are float matrices, and not computed from quantized ones."""
+    rewriter, flow = activations.rewriter, activations.flow
+    codes = (v for v in activations.weights if not activations.is_real(v) and v not in flow.makers)
+    dequantized = flow.downstream(codes, lambda op, _: activations.varying.isdisjoint(op.outputs))
     results = (value for op in flow.ops if op.op_type == "DequantizeLinear" for value in op.outputs)
-    dequantized = flow.downstream(results, lambda op, _: op.moves)
+    dequantized |= flow.downstream(results, lambda op, _: op.moves)
     sites = []
     for op in flow.ops:
         if op.op_type in OPS and dequantized.isdisjoint(op.inputs):
@@ -116,20 +124,3 @@ def _tie_equal_tables(sites: Sequence[Site]) -> None:
 def _are_equal(a: Tensor, b: Tensor) -> bool:
     shape = a.shape.numpy()
     return all(np.array_equal(read(a, box), read(b, box)) for box in tiles.boxes(shape, tiles.band(shape)))
-
-
-def rotary_lookups(flow: Dataflow) -> set[ir.Node]:
-    """Their rows multiply projections. An embedding's are added, normalized, projected or scaled."""
-    products = (value for op in flow.ops if op.op_type in ("Gemm", "MatMul") for value in op.outputs)
-    projections = flow.downstream(products, lambda op, _: op.moves or op.op_type in ("Add", "Mul"))
-    factors = (
-        value
-        for op in flow.ops
-        for at, value in enumerate(op.inputs)
-        if value is not None and value not in projections
-        if op.op_type in ("Cos", "Sin")
-        or (op.op_type.endswith("RotaryEmbedding") and at)
-        or (op.op_type == "Mul" and op.inputs[1 - at] in projections)
-    )
-    makers = (value.producer() for value in flow.upstream(factors, lambda op, _: op.moves))
-    return {node for node in makers if node is not None and node.op_type == "Gather"}

@@ -15,8 +15,8 @@ from onnxpass.exporter.hf.merged_decoder import merge_decoders
 from onnxpass.exporter.hf.sentence_embedding import add_embedding, embed
 from onnxpass.exporter.hf.sentence_modules import POOLING_MODES, Unsupported, module_files, read_modules
 from onnxpass.exporter.hf.verification import Checker
-from onnxpass.exporter.verify import piecewise
 from onnxpass.testing import parse_model
+from onnxpass.verifier import pieces
 from onnxpass.verifier.report import Verification
 from onnxpass.verifier.settings import Settings
 from tests.passes.optimizing import floats, parse
@@ -224,8 +224,8 @@ def test_a_merged_decoder_that_onnxruntime_cannot_load_fails_the_verification():
 
 def test_a_merged_decoder_from_a_checkpoint_is_one_file_and_runs_whole(tmp_path, monkeypatch):
     build("bart", encoder_layers=1, decoder_layers=1).save_pretrained(tmp_path)
-    monkeypatch.setattr(piecewise, "WHOLE_BYTES", 0)
-    monkeypatch.setattr(piecewise, "PIECE_BYTES", 16_000)
+    monkeypatch.setattr(pieces, "WHOLE_BYTES", 0)
+    monkeypatch.setattr(pieces, "PIECE_BYTES", 16_000)
     exported = onnxpass.export_pretrained(tmp_path, tmp_path / "out", merge_decoders=True, verify=True)
     assert [len(part.files) for part in exported.parts] == [1, 1]
     assert exported.verification.notes == ("encoder_model.onnx ran a block at a time",)

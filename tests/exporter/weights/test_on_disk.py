@@ -15,10 +15,10 @@ import onnxpass
 from benchmarks.architectures import build
 from onnxpass.errors import ExportError, InputError
 from onnxpass.exporter.hf.loading import load
-from onnxpass.exporter.verify import piecewise
 from onnxpass.exporter.weights.stored import Stored
 from onnxpass.storage.read.safetensors import read_safetensors
 from onnxpass.tensors.ranges import DataFile
+from onnxpass.verifier import pieces
 from tests.exporter.support import Net, assert_agrees
 
 
@@ -90,8 +90,8 @@ def test_share_data_writes_only_the_graph_and_is_verified_in_pieces(command, tmp
     assert "pass --dtype bfloat16" in command(*export, "--dtype", "float16").err
     assert "has no revisions" in command(*export, "--revision", "v2").err
 
-    monkeypatch.setattr(piecewise, "WHOLE_BYTES", 0)
-    monkeypatch.setattr(piecewise, "PIECE_BYTES", 16_000)
+    monkeypatch.setattr(pieces, "WHOLE_BYTES", 0)
+    monkeypatch.setattr(pieces, "PIECE_BYTES", 16_000)
     outcome = command(*export, "--to-functions", "auto", "--verify", "--json")
     assert outcome.status == 0, outcome.err
     assert json.loads(outcome.out)["verification"]["notes"][0] == "model.onnx ran a block at a time"
@@ -138,10 +138,10 @@ def test_pieces_give_the_results_of_the_whole(monkeypatch):
     layers = nn.ModuleList(nn.Linear(16, 16) for _ in range(3))
     module = Net(lambda s, x: (y := s.layers[0](x), s.layers[2](s.layers[1](y)) + x), layers=layers)
     model, x = onnxpass.export(module, (randn(2, 16),)).model, randn(2, 16)
-    monkeypatch.setattr(piecewise, "WHOLE_BYTES", 0)
-    monkeypatch.setattr(piecewise, "PIECE_BYTES", 1200)
-    assert len(piecewise._cut(model.graph)) == 3
-    (results,) = piecewise.PiecewiseRuntime().run(model, [{model.graph.inputs[0].name: x.numpy()}])
+    monkeypatch.setattr(pieces, "WHOLE_BYTES", 0)
+    monkeypatch.setattr(pieces, "PIECE_BYTES", 1200)
+    assert len(pieces._Cut(model).pieces) == 3
+    (results,) = pieces.PiecewiseRuntime().run(model, [{model.graph.inputs[0].name: x.numpy()}])
     for actual, expected in zip(results.values(), module(x), strict=True):
         np.testing.assert_allclose(actual, expected.detach(), atol=1e-5)
 
@@ -279,8 +279,8 @@ def test_a_wrong_weight_fails_a_verification_in_pieces(tmp_path, monkeypatch):
             return ir.passes.PassResult(model, modified=True)
 
     build("llama").save_pretrained(tmp_path)
-    monkeypatch.setattr(piecewise, "WHOLE_BYTES", 0)
-    monkeypatch.setattr(piecewise, "PIECE_BYTES", 16_000)
+    monkeypatch.setattr(pieces, "WHOLE_BYTES", 0)
+    monkeypatch.setattr(pieces, "PIECE_BYTES", 16_000)
     with pytest.raises(onnxpass.VerificationError, match="other numbers for logits"):
         onnxpass.export_pretrained(
             tmp_path, tmp_path / "out", passes=["to-functions{select=auto}", Spoil()], verify=True

@@ -1,0 +1,83 @@
+"""Telling weights and embedding tables from tables of indices, masks and angles."""
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxpass.analysis.dataflow import OUTSIDE, Op
+from onnxpass.passes.activations import SHAPE_OPS, Activations
+from onnxpass.passes.quantize.sites import Matrix, Site
+from onnxpass.tensors.recipes import read
+
+# What else may read an embedding: pooling, the parts of a norm, recurrent layers, and the model's caller.
+_OTHER_READERS = frozenset(
+    {"GRU", "LSTM", "LpNormalization", "Pow", "RNN", "ReduceL2", "ReduceSum", "ReduceSumSquare", OUTSIDE}
+)
+_SAMPLE_SIDE = 64
+
+
+class Tables:
+    """Judges each site by what becomes of its result.
+
+    An embedding is scaled, added to, normalized or projected, and its rows reach a layer's data or an output.
+    """
+
+    def __init__(self, activations: Activations) -> None:
+        self._activations, flow = activations, activations.flow
+        self._ops = {op.node: op for op in flow.ops}
+        readers = [(op, at) for found in flow.readers.values() for op, at in found]
+        misused = (op.inputs[at] for op, at in readers if not self._may_read_an_embedding(op, at))
+        self._misused = flow.upstream(filter(None, misused), self._hands_on)
+        taken = (op.inputs[at] for op, at in readers if self._takes_data(op, at))
+        self._taken = flow.upstream(
+            filter(None, taken),
+            lambda op, at: (
+                activations.carries(op, at) and op.op_type != "Softmax" and op not in activations.layers
+            ),
+        )
+
+    def objection(self, site: Site) -> str | None:
+        """Return why the site's matrix is no weight and no embedding, if it is not."""
+        op = self._ops[site.node]
+        if op in self._activations.exact:
+            return "its results become angles, indices or divisors"
+        if not site.is_lookup:
+            return None
+        if op.outputs[0] in self._misused or op.outputs[0] not in self._taken:
+            return "it is a table of factors or angles, and no embedding"
+        return "it is a table of whole numbers" if any(map(_holds_whole_numbers, site.matrices)) else None
+
+    def _hands_on(self, op: Op, index: int) -> bool:
+        """Whether the op's result is still the same rows, moved or scaled."""
+        is_scaled = op.op_type in ("Div", "Mul") and not self._is_activation(op.inputs[1 - index])
+        return (op.moves or is_scaled) and self._activations.carries(op, index)
+
+    def _is_activation(self, value: ir.Value | None) -> bool:
+        return value in self._activations.learned or value in self._activations.data
+
+    def _takes_data(self, op: Op, index: int) -> bool:
+        if op.op_type == OUTSIDE or op in self._activations.normalizers:
+            return True
+        if op.op_type.endswith("Attention"):  # Its other operands are masks, biases and rotary tables.
+            return index < 3
+        is_norm = op.op_type.endswith("Normalization")
+        return (
+            is_norm or op in self._activations.layers or (op.op_type in ("GRU", "LSTM", "RNN") and index == 0)
+        )
+
+    def _may_read_an_embedding(self, op: Op, index: int) -> bool:
+        if self._takes_data(op, index) or self._hands_on(op, index) or op.op_type in (*SHAPE_OPS, "CastLike"):
+            return True
+        if op.op_type == "Mul":
+            return op.inputs[0] is op.inputs[1]
+        if op.op_type == "RotaryEmbedding":
+            return index == 0
+        return op.op_type in _OTHER_READERS or self._activations.is_between_layers(op)
+
+
+def _holds_whole_numbers(matrix: Matrix) -> bool:
+    """Whether a sample from the middle of a table is indices, counts or a mask. No learned table is."""
+    rows, depth = matrix.shape
+    first = max(0, (rows - _SAMPLE_SIDE) // 2)
+    box = slice(first, min(rows, first + _SAMPLE_SIDE)), slice(0, min(depth, _SAMPLE_SIDE))
+    sample = read(matrix.by_rows, box).astype(np.float32)
+    return bool(sample.any() and np.array_equal(sample, np.round(sample)))
