@@ -1,11 +1,11 @@
 """A pass's options, read from its typed fields. Each may be given as a Python value or as text."""
 
 import dataclasses
-import functools
 import inspect
 import types
 import typing
-from collections.abc import Callable, Iterable, Mapping
+import weakref
+from collections.abc import Callable, Iterable, Mapping, MutableMapping
 from typing import Annotated, Any, Literal, NamedTuple
 
 from onnxpass.errors import InputError
@@ -76,11 +76,18 @@ PortNames = Annotated[
 NAMES_PARTS = object()
 
 
-@functools.cache
+_options: MutableMapping[type, dict[str, Option]] = weakref.WeakKeyDictionary()
+
+
 def options_of(pass_class: type) -> dict[str, Option]:
     """A pass's options: its dataclass fields, or else its constructor's parameters."""
-    if not dataclasses.is_dataclass(pass_class):
-        return _constructor_options(pass_class)
+    if pass_class not in _options:
+        read = _field_options if dataclasses.is_dataclass(pass_class) else _constructor_options
+        _options[pass_class] = read(pass_class)
+    return _options[pass_class]
+
+
+def _field_options(pass_class: type) -> dict[str, Option]:
     hints, options = typing.get_type_hints(pass_class, include_extras=True), {}
     for field in dataclasses.fields(pass_class):
         if field.init:

@@ -28,9 +28,9 @@ def load_passes(path: Path) -> None:
         if name.startswith("_") or (isinstance(item, type) and item.__module__ != module.__name__):
             continue
         if is_script_function(item):
-            registry.named_objects[name] = item
+            registry.add_object(item, name)
         elif isinstance(item, UserRule):
-            registry.named_objects[name] = item
+            registry.add_object(item, name)
             registry.add(item.as_pass_class, name)
         elif is_rewrite_rule(item) or _is_pass_class(item):
             registry.add(as_pass_class(item, name), name)

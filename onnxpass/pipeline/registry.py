@@ -5,7 +5,8 @@ import importlib.metadata
 import inspect
 import itertools
 import sys
-from collections.abc import Container, Iterator
+import weakref
+from collections.abc import Container, Iterator, MutableMapping
 from typing import Any
 
 import onnx_ir as ir
@@ -22,14 +23,24 @@ _IR_PREFIX = "ir-"
 
 PassClass = type[ir.passes.PassBase]
 
-_added: dict[str, PassClass] = {}
-# What `--load` found besides passes, for options that take an object by its name.
-named_objects: dict[str, object] = {}
+# A name lasts as long as what it stands for: a rule may hold a whole model.
+_added: MutableMapping[str, PassClass] = weakref.WeakValueDictionary()
+# Rules and functions, for options that take an object by its name.
+named_objects: MutableMapping[str, object] = weakref.WeakValueDictionary()
+# What the user has loaded or installed stays.
+_lasting: list[object] = []
 
 
 def add(pass_class: PassClass, name: str) -> None:
     """Bind a name that the user chose. It never takes the name of one of ours."""
     _added[_unreserved(name)] = pass_class
+    _lasting.append(pass_class)
+
+
+def add_object(item: object, name: str) -> None:
+    """Bind a name that the user chose to a rule or a function."""
+    named_objects[name] = item
+    _lasting.append(item)
 
 
 def register(pass_class: PassClass) -> str:
@@ -78,7 +89,8 @@ def find(name: str) -> PassClass:
     if found := _added.get(wanted) or _ir_passes().get(wanted):
         return found
     if entry := _installed().get(wanted):
-        return _added.setdefault(wanted, _load_installed(entry))
+        _lasting.append(_added.setdefault(wanted, _load_installed(entry)))
+        return _added[wanted]
     if defined := [cls for cls in _subclasses(Pass) if _is_users(cls) and canonical(cls.__name__) == wanted]:
         return defined[-1]
     if wanted == "repeat":

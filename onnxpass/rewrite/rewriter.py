@@ -33,7 +33,7 @@ from onnxpass.rewrite.editing import generalize
 from onnxpass.rewrite.editor import Editor
 from onnxpass.rewrite.names import Names
 from onnxpass.rewrite.replacing import new_uses, replace_together
-from onnxpass.rewrite.tiling import mixes_elements
+from onnxpass.rewrite.tiling import is_elementwise
 from onnxpass.rewrite.values import is_scalar_or_sizes
 from onnxpass.tensors import recipes
 
@@ -144,11 +144,9 @@ class Rewriter(Editor):
     ) -> ir.Value:
         """A weight that `function` computes from constants when the model is saved, for each call.
 
-        Without `shape`, the function must work element by element, and is given tiles of the arrays, which
-        broadcast. With it, it is given them whole. The default `dtype` is the first operand's.
-
-        Raises:
-            PassError: There is no `shape`, and on made-up numbers the function mixes elements.
+        A function that applies only numpy's elementwise operations is given a tile of the arrays at a time.
+        Any other is given copies of the whole arrays. By default the result has the first operand's `dtype`,
+        and the `shape` to which the operands broadcast. Another shape raises `PassError` when it is computed.
 
         Example:
             doubled = rewriter.lazy(lambda array: 2 * array, node.inputs[1])
@@ -156,14 +154,13 @@ class Rewriter(Editor):
 
         def make(*sources: Tensor) -> list[Tensor]:
             kind = dtype or sources[0].dtype
-            if shape is None:
-                if mixes_elements(function, sources):
-                    raise PassError("the function of a lazy weight needs its arrays whole; give it shape=")
+            if shape is None and is_elementwise(function, len(sources)):
                 return [recipes.elementwise(function, kind, *sources)]
+            sizes = (
+                np.broadcast_shapes(*(s.shape.numpy() for s in sources)) if shape is None else tuple(shape)
+            )
             return [
-                *recipes.computed(
-                    lambda: [function(*(s.numpy() for s in sources))], [(kind, tuple(shape))], sources
-                )
+                *recipes.computed(lambda: [_on_copies(function, sources, sizes)], [(kind, sizes)], sources)
             ]
 
         operands = zip(*map(self.constants, values), strict=True)
@@ -329,3 +326,13 @@ class Rewriter(Editor):
         return [
             self.derive(key, make, sources, node.op_type.lower())[known(value.index())] for sources in rows
         ]
+
+
+def _on_copies(function: Callable[..., Any], sources: Sequence[Tensor], shape: tuple[int, ...]) -> np.ndarray:
+    result = np.asarray(function(*(source.numpy().copy() for source in sources)))
+    if result.shape != shape:
+        raise PassError(
+            f"the function of a lazy weight gives the shape {list(result.shape)}, not {list(shape)}; "
+            "give it shape="
+        )
+    return result

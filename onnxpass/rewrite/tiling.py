@@ -1,37 +1,48 @@
-"""Telling whether a user's function may be given tiles of a weight, by trying it on made-up numbers."""
+"""Telling whether a user's function may be given tiles of a weight, by tracing it on stand-ins."""
 
-import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
-import onnx_ir as ir
 
-_MOST_TRIES = 16
+_ELEMENTWISE_FUNCTIONS = (np.clip, np.nan_to_num, np.round, np.where)
 
 
-def mixes_elements(function: Callable[..., Any], sources: Sequence[ir.TensorProtocol]) -> bool:
-    """Whether an element alone gives another result than among others. No weight is read."""
-    samples = []
-    for source in sources:
-        shape = [min(size, 2) for size in source.shape.numpy()]
-        samples.append((1 + np.arange(np.prod(shape, dtype=int)) % 7).reshape(shape))
-    places = list(itertools.islice(np.ndindex(np.broadcast(*samples).shape), _MOST_TRIES))
+class _Traced(np.lib.mixins.NDArrayOperatorsMixin):
+    """An array with no shape and no elements. Only what works element by element accepts it."""
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: object, **options: object) -> Any:
+        is_elementwise = method == "__call__" and ufunc.signature is None and options.keys() <= {"dtype"}
+        return _Traced() if is_elementwise and _are_scalars_or_traced(operands) else NotImplemented
+
+    def __array_function__(self, function: object, _: object, operands: tuple[Any, ...], options: Any) -> Any:
+        is_elementwise = function in _ELEMENTWISE_FUNCTIONS and (
+            function is not np.where or len(operands) == 3
+        )
+        is_plain = _are_scalars_or_traced((*operands, *options.values())) and options.keys().isdisjoint(
+            ("out", "copy")
+        )
+        return _Traced() if is_elementwise and is_plain else NotImplemented
+
+    def __array__(self, *_: object, **__: object) -> np.ndarray:
+        raise TypeError("the elements are not known")
+
+    def __bool__(self) -> bool:
+        raise TypeError("the elements are not known")
+
+    def astype(self, _: object) -> "_Traced":
+        return _Traced()
+
+
+def is_elementwise(function: Callable[..., Any], operands: int) -> bool:
+    """Whether the function is shown to treat each element alone, and to leave its operands as they are."""
     try:
-        with np.errstate(all="ignore"):
-            samples = [x.astype(source.dtype.numpy()) for x, source in zip(samples, sources, strict=True)]
-            whole = np.asarray(function(*(x.copy() for x in samples)), np.float64)
-            alone = [np.asarray(function(*(_element(x, at) for x in samples)), np.float64) for at in places]
-    except Exception:  # It may not be meant for such numbers. A real fault shows on the real ones.
+        return isinstance(function(*(_Traced() for _ in range(operands))), _Traced)
+    except Exception:  # It needs something that a stand-in lacks, in whatever way it fails.
         return False
-    return whole.shape != np.broadcast(*samples).shape or not all(
-        np.allclose(result, whole[place], rtol=1e-2, atol=0, equal_nan=True)
-        for place, result in zip(places, alone, strict=True)
+
+
+def _are_scalars_or_traced(operands: Iterable[object]) -> bool:
+    return all(
+        operand is None or isinstance(operand, _Traced) or np.isscalar(operand) for operand in operands
     )
-
-
-def _element(sample: np.ndarray, place: Sequence[int]) -> np.ndarray:
-    """The element that broadcasts to this place, with all the sample's axes."""
-    own = place[len(place) - sample.ndim :]
-    index = tuple(min(at, size - 1) for at, size in zip(own, sample.shape, strict=True))
-    return np.full([1] * sample.ndim, sample[index], sample.dtype)

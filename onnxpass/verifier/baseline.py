@@ -25,6 +25,8 @@ from onnxpass.verifier.report import OutputComparison, Verification
 from onnxpass.verifier.runtime import ModelOrPath, RuntimeFailure
 from onnxpass.verifier.samples import Sample, Sampler
 from onnxpass.verifier.settings import Feeds, FilePath, Inputs, Settings
+from onnxpass.verifier.snapping import snapped_outputs
+from onnxpass.verifier.spilling import Spill
 from onnxpass.verifier.subject import Subject
 from onnxpass.verifier.usage import Kind, usages
 
@@ -92,7 +94,6 @@ class Baseline:
             if name not in (known := [port.name for port in interface.outputs]):
                 hint = did_you_mean(name, known) or f"; it has {', '.join(known[:8])}"
                 raise InputError(f"the first model has no output {name!r}{hint}")
-        self._samples({})
 
     def check(self, model: ModelOrPath, *, names: Mapping[str, str] | None = None) -> Verification:
         """Compare a model with the baseline.
@@ -191,7 +192,7 @@ class Baseline:
         second, feeds = pairing.second, [pairing.feeds(sample.feeds) for sample in samples]
         try:
             with second.open(self.runtime) as session:
-                results = [session.run(one) for one in feeds]
+                results = [Spill(session.run(one)) for one in feeds]
         except RuntimeFailure as failure:
             if (gap := reasons.runtime_gap(second, "second", failure)) is not None:
                 return gap
@@ -199,10 +200,9 @@ class Baseline:
             where = failing_node(self.runtime, second, feeds)
             return Verification(verdict="different", reason=reason, first_difference=where)
         ports = list(zip(pairing.old.outputs, pairing.new.outputs, strict=True))
-        outputs = tuple(
-            self._output(a, [s.outputs[a.name] for s in samples], [a.converted(r[b.name]) for r in results])
-            for a, b in ports
-        )
+        outputs, notes = self._outputs(pairing, samples, results), tuple[str, ...]()
+        if not self.settings.is_lossy and (snapped := self._snapped(pairing, samples, results, outputs)):
+            outputs, notes = snapped, (reasons.SNAPPED,)
         false_shapes = (reasons.false_shape(a, b, [r[b.name] for r in results]) for a, b in ports)
         worst = samples[max(outputs, key=severity).sample].feeds
         result, is_lossy = reasons.without_a_limit(outputs, self.settings), self.settings.is_lossy
@@ -220,7 +220,47 @@ class Baseline:
             result = reasons.unverified(self._blame_inputs(f"gives {blank}"))
         if self.settings.by_module or (is_lossy and not result and not result.first_difference):
             result = self._by_module(pairing, worst, result)
-        return dataclasses.replace(result, outputs=outputs, identical=all(o.identical for o in outputs))
+        identical = all(output.identical for output in outputs) and not notes
+        return dataclasses.replace(
+            result, outputs=outputs, identical=identical, notes=(*result.notes, *notes)
+        )
+
+    def _outputs(
+        self, pairing: Pairing, samples: Sequence[Sample], results: Sequence[Feeds]
+    ) -> tuple[OutputComparison, ...]:
+        return tuple(
+            self._output(a, [s.outputs[a.name] for s in samples], [a.converted(r[b.name]) for r in results])
+            for a, b in zip(pairing.old.outputs, pairing.new.outputs, strict=True)
+        )
+
+    def _snapped(
+        self,
+        pairing: Pairing,
+        samples: Sequence[Sample],
+        results: Sequence[Feeds],
+        outputs: Sequence[OutputComparison],
+    ) -> tuple[OutputComparison, ...] | None:
+        """Return the comparisons without the rounding that some ops amplify, if that is all that differs."""
+        is_explicable = all(
+            output.close or not (output.mismatch or output.nan_mismatches) for output in outputs
+        )
+        if all(output.close for output in outputs) or not is_explicable or self.settings.is_elementwise:
+            return None
+        if not (pairing.first.has_amplifiers and pairing.second.has_amplifiers):
+            return None
+        (old, new), again = pairing.runnable(self.runtime), []
+        for sample, result in zip(samples, results, strict=True):
+            try:
+                snapped = snapped_outputs(
+                    self.runtime, (old, new), (sample.feeds, pairing.feeds(sample.feeds))
+                )
+            except RuntimeFailure:
+                return None
+            if snapped is None:
+                return None
+            again.append(Spill({**result, **snapped}))
+        outputs = self._outputs(pairing, samples, again)
+        return outputs if all(output.close for output in outputs) else None
 
     def _locate(self, pairing: Pairing, feeds: Feeds, reason: str) -> Verification:
         models, both = pairing.runnable(self.runtime), (feeds, pairing.feeds(feeds))

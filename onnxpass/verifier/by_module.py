@@ -18,9 +18,11 @@ from onnxpass.rewrite.editing import write_scopes
 from onnxpass.rewrite.names import Names
 from onnxpass.verifier.compare import is_float
 from onnxpass.verifier.judging import relative_error
+from onnxpass.verifier.pieces import observe
 from onnxpass.verifier.report import ModuleError
 from onnxpass.verifier.runtime import Runtime
 from onnxpass.verifier.settings import Feeds
+from onnxpass.verifier.spilling import Spill
 from onnxpass.verifier.traces import Trace
 
 # Two values further apart than this are not one value with an error.
@@ -36,7 +38,8 @@ def errors_by_module(
         write_scopes(models[0], ModuleIndex(models[0], find_blocks=True).inferred)
     old, new = (Trace(runtime, model, given) for model, given in zip(models, feeds, strict=True))
     partners = dict(_pairs(old, new))
-    graph, names, forced = models[1].graph, Names.of_values(models[1]), dict(feeds[1])
+    errors: dict[str, dict[Frame, float]] = collections.defaultdict(dict)
+    graph, names, forced = models[1].graph, Names.of_values(models[1]), Spill(feeds[1])
     for value, reference in partners.items():
         array = old.result(reference).astype(new.result(value).dtype)
         stand_in = ir.val(names.fresh("reference"), ir.DataType.from_numpy(array.dtype), array.shape)
@@ -45,14 +48,11 @@ def errors_by_module(
         graph.inputs.append(stand_in)
         forced[stand_in.name or ""] = array
     graph.outputs.extend(value for value in partners if not value.is_graph_output())
-    (results,) = runtime.run(models[1], [forced])
-
-    errors: dict[str, dict[Frame, float]] = collections.defaultdict(dict)
-    for value, reference in partners.items():
-        place = _place_of(old.node(reference))
-        error = relative_error(old.result(reference), results[value.name or ""])
-        alike = errors[without_indices(place.path)]
-        alike[place] = max(alike.get(place, 0.0), error)
+    for nodes, arrays in observe(runtime, models[1], [forced]):
+        for value in (value for node in nodes for value in node.outputs if value in partners):
+            expected, place = old.result(partners[value]), _place_of(old.node(partners[value]))
+            alike = errors[without_indices(place.path)]
+            alike[place] = max(alike.get(place, 0.0), relative_error(expected, arrays[value]))
     return tuple(sorted((_folded(*entry) for entry in errors.items()), key=lambda row: -row.error))
 
 
@@ -94,9 +94,7 @@ def _pairs(old: Trace, new: Trace) -> Iterator[tuple[ir.Value, ir.Value]]:
 
 def _activations(trace: Trace) -> list[ir.Value]:
     return [
-        v
-        for v in trace.computed
-        if trace.carries_data(v) and is_float(trace.result(v)) and trace.result(v).size > 1
+        v for v in trace.computed if trace.carries_data(v) and is_float(trace.result(v)) and trace.size(v) > 1
     ]
 
 

@@ -1,7 +1,8 @@
 """Comparing a result with its reference, with tolerances by type."""
 
 import dataclasses
-from collections.abc import Iterable
+import math
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,7 @@ _NARROW_FLOAT_RTOL = 0.25
 _LEAST_SPREAD, _LEAST_FACTOR = 1e-2, 0.1
 # Masks are filled with numbers from here up, which say nothing about the size of the others.
 FILL_MAGNITUDE = 9e3
+STRETCH = 1 << 18
 
 
 def default_rtol(dtype: np.dtype[Any]) -> float:
@@ -44,14 +46,20 @@ def widened(array: Array) -> Array:
     return flat.astype(np.complex128).view(np.float64) if array.dtype.kind == "c" else flat.astype(np.float64)
 
 
-def typical_magnitude(numbers: Array) -> float:
-    """The mean size of the elements, less zeros, NaN and the fill of masks."""
-    sizes = np.abs(numbers)
-    moderate = sizes[(sizes > 0) & (sizes < FILL_MAGNITUDE)]
-    if moderate.size:
-        return float(moderate.mean())
-    large = sizes[(sizes > 0) & np.isfinite(sizes)]
-    return float(large.min()) if large.size else 0.0
+def stretches(array: Array) -> Iterator[Array]:
+    """Yield the numbers in rows of float64, each short enough that its temporaries cost no memory."""
+    flat = array.reshape(-1)
+    return (widened(flat[start : start + STRETCH]) for start in range(0, flat.size, STRETCH))
+
+
+def typical_magnitude(array: Array) -> float:
+    """Return the mean size of the elements, less zeros, NaN and the fill of masks."""
+    total, count, least = 0.0, 0, math.inf
+    for sizes in map(np.abs, stretches(array)):
+        moderate = sizes[(sizes > 0) & (sizes < FILL_MAGNITUDE)]
+        total, count = total + float(moderate.sum()), count + moderate.size
+        least = least if count else min(least, float(sizes[sizes > 0].min(initial=math.inf)))
+    return total / count if count else least if math.isfinite(least) else 0.0
 
 
 @np.errstate(all="ignore")
@@ -62,7 +70,8 @@ def responsiveness(result: object) -> float:
     """
     if not isinstance(result, np.ndarray) or result.ndim == 0 or result.size == 0:
         return 1.0
-    rows = widened(result).reshape(len(result), -1)
+    columns = result.reshape(len(result), -1)
+    rows = widened(columns[:, :: -(-result.size // STRETCH)]).reshape(len(result), -1)
     spread = np.abs(rows - rows[0]).mean() / np.abs(rows).mean()
     return float(np.clip(spread / _LEAST_SPREAD, _LEAST_FACTOR, 1)) if spread > 0 else 1.0
 
@@ -118,30 +127,49 @@ def _compare_arrays(expected: Array, actual: Array, atol: float | None, rtol: fl
 
 @np.errstate(all="ignore")
 def _compare_numbers(expected: Array, actual: Array, atol: float | None, rtol: float | None) -> Comparison:
-    old, new = widened(expected), widened(actual)
-    finite = np.isfinite(old) & np.isfinite(new)
-    nan_mismatches = int(np.count_nonzero(~finite & (old != new) & ~(np.isnan(old) & np.isnan(new))))
-    old, new = old[finite], new[finite]
-    errors = np.abs(old - new)
-    if not is_float(expected) and not is_float(actual):  # float64 cannot tell large integers apart.
-        errors = np.maximum(errors, (expected != actual).reshape(-1))
     rtol = default_rtol(expected.dtype) if rtol is None else rtol
-    if atol is None:
-        atol = rtol * (typical_magnitude(old) or rtol)
+    atol = rtol * (typical_magnitude(expected) or rtol) if atol is None else atol
+    is_exact = not is_float(expected) and not is_float(actual)
+    differs = bool(is_exact and np.any(expected != actual))  # float64 cannot tell large integers apart.
+    close = not differs or atol >= 1 or rtol > 0
+    nan_mismatches, most, most_relative, cosine = 0, 0.0, 0.0, _Cosine()
+    for old, new in zip(stretches(expected), stretches(actual), strict=True):
+        finite = np.isfinite(old) & np.isfinite(new)
+        nan_mismatches += int(np.count_nonzero(~finite & (old != new) & ~(np.isnan(old) & np.isnan(new))))
+        old, new = old[finite], new[finite]
+        errors = np.abs(old - new)
+        close = close and bool(np.all(errors <= atol + rtol * np.abs(old)))
+        most = max(most, float(errors.max(initial=0)))
+        most_relative = max(most_relative, float((errors / np.abs(old))[old != 0].max(initial=0)))
+        cosine.add(old, new)
     return Comparison(
-        close=not nan_mismatches and bool(np.all(errors <= atol + rtol * np.abs(old))),
-        identical=expected.tobytes() == actual.tobytes(),
-        max_abs_error=float(errors.max(initial=0)),
-        max_rel_error=float((errors / np.abs(old))[old != 0].max(initial=0)),
-        cosine_similarity=_cosine(old, new),
+        close=close and not nan_mismatches,
+        identical=not most and not differs and expected.tobytes() == actual.tobytes(),
+        max_abs_error=max(most, float(differs)),
+        max_rel_error=most_relative,
+        cosine_similarity=cosine.result(),
         nan_mismatches=nan_mismatches,
         atol=atol,
         rtol=rtol,
     )
 
 
-def _cosine(old: Array, new: Array) -> float:
-    if not (old.any() and new.any()):
-        return float(old.any() == new.any())
-    old, new = old / np.abs(old).max(), new / np.abs(new).max()  # So that no square overflows.
-    return float(np.clip(old @ new / np.sqrt((old @ old) * (new @ new)), -1, 1))
+class _Cosine:
+    """The cosine of two vectors that come in stretches. Each is scaled, so that no square overflows."""
+
+    def __init__(self) -> None:
+        self._peaks: list[tuple[float, float]] = []
+        self._sums: list[tuple[float, float, float]] = []
+
+    def add(self, old: Array, new: Array) -> None:
+        peaks = float(np.abs(old).max(initial=0)), float(np.abs(new).max(initial=0))
+        old, new = old / (peaks[0] or 1), new / (peaks[1] or 1)
+        self._peaks.append(peaks)
+        self._sums.append((float(old @ old), float(new @ new), float(old @ new)))
+
+    def result(self) -> float:
+        peaks = np.reshape(self._peaks, (-1, 2))
+        if not (highest := peaks.max(0, initial=0)).all():
+            return float(not highest.any())
+        (old, new), (olds, news, products) = (peaks / highest).T, np.transpose(self._sums)
+        return float(np.clip((old * new) @ products / np.sqrt((old**2 @ olds) * (new**2 @ news)), -1, 1))

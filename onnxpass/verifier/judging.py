@@ -1,12 +1,23 @@
 """Judging one output over all samples: element by element or, for a lossy model, as a whole."""
 
 import dataclasses
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from onnxpass.verifier.compare import FILL_MAGNITUDE, Array, arrays_in, compare, is_float, is_text, severity
+from onnxpass.verifier.compare import (
+    FILL_MAGNITUDE,
+    STRETCH,
+    Array,
+    arrays_in,
+    compare,
+    is_float,
+    is_text,
+    severity,
+    stretches,
+)
 from onnxpass.verifier.report import OutputComparison
 from onnxpass.verifier.settings import Settings
 
@@ -38,13 +49,12 @@ def judge(
     if not settings.is_lossy or output.mismatch or any(is_text(old) for old, _ in pairs):
         return output
     top1 = kl = None
-    if is_logits and all(is_float(old) and old.ndim and old.size for old, _ in pairs):
-        pairs = [(_centred(old), _centred(new)) for old, new in pairs]
-        top1 = float(
-            np.concatenate([(old.argmax(-1) == new.argmax(-1)).ravel() for old, new in pairs]).mean()
-        )
-        kl = float(np.concatenate([_kl_divergence(old, new).ravel() for old, new in pairs]).mean())
-    error = max((relative_error(old, new) for old, new in pairs), default=0.0)
+    if is_logits and pairs and all(is_float(old) and old.ndim and old.size for old, _ in pairs):
+        errors, agreements, divergences = zip(*itertools.starmap(_compare_logits, pairs), strict=True)
+        top1, kl = (float(np.concatenate(rows).mean()) for rows in (agreements, divergences))
+    else:
+        errors = tuple(itertools.starmap(relative_error, pairs))
+    error = max(errors, default=0.0)
     limits = ((error, settings.max_error), (kl or 0.0, settings.max_kl))
     close = not output.nan_mismatches and all(limit is None or found <= limit for found, limit in limits)
     return dataclasses.replace(
@@ -57,16 +67,33 @@ def relative_error(expected: Array, actual: Array) -> float:
     """The length of the difference over that of `expected`. Of integers, the share that differ."""
     if not is_float(expected):
         return float(np.mean(expected != actual)) if expected.size else 0.0
-    old, new = (
-        np.asarray(array, np.complex128 if array.dtype.kind == "c" else np.float64)
-        for array in (expected, actual)
-    )
-    is_fill = (old.real < _SURELY_FILL) & (new.real < -FILL_MAGNITUDE)
+    return _error_of_lengths(map(_lengths, stretches(expected), stretches(actual)))
+
+
+def _compare_logits(expected: Array, actual: Array) -> tuple[float, Array, Array]:
+    """Return the relative error, and for each row whether the best tokens agree and the KL divergence."""
+    width = expected.shape[-1]
+    olds, news, step = expected.reshape(-1, width), actual.reshape(-1, width), max(1, STRETCH // width)
+    lengths, agreements, divergences = [], [], []
+    for start in range(0, len(olds), step):
+        old, new = _centred(olds[start : start + step]), _centred(news[start : start + step])
+        lengths.append(_lengths(old, new))
+        agreements.append(old.argmax(-1) == new.argmax(-1))
+        divergences.append(_kl_divergence(old, new))
+    return _error_of_lengths(lengths), np.concatenate(agreements), np.concatenate(divergences)
+
+
+@np.errstate(all="ignore")
+def _lengths(old: Array, new: Array) -> tuple[float, float]:
+    """Return the length of the difference and that of the reference, without the fills of masks."""
+    is_fill = (old < _SURELY_FILL) & (new < -FILL_MAGNITUDE)
     counts = np.isfinite(old) & ~is_fill
-    error = float(np.linalg.norm((new - old)[counts]))
-    return error and (
-        error / max(float(np.linalg.norm(old[counts])), 1e-30) if math.isfinite(error) else math.inf
-    )
+    return float(np.linalg.norm((new - old)[counts])), float(np.linalg.norm(old[counts]))
+
+
+def _error_of_lengths(lengths: Iterable[tuple[float, float]]) -> float:
+    error, size = (math.hypot(*column) for column in zip((0.0, 0.0), *lengths, strict=True))
+    return error and (error / max(size, 1e-30) if math.isfinite(error) else math.inf)
 
 
 @np.errstate(all="ignore")

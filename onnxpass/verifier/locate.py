@@ -16,7 +16,6 @@ import re
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Literal, NamedTuple
 
-import numpy as np
 import onnx_ir as ir
 
 from onnxpass.analysis.fingerprints import node_key
@@ -133,7 +132,7 @@ class _Search:
         for value in trace.computed:
             node = trace.node(value)
             scope = scope_of(node)
-            path, size = scope[-1].path if scope else None, np.size(trace.result(value))
+            path, size = scope[-1].path if scope else None, trace.size(value)
             keys["name", value.name, path, size if path is None else None] = value
             if path is not None:
                 alike[path, node.op_type, value.index()].append(value)
@@ -146,7 +145,7 @@ class _Search:
         reads = [operand for operand in trace.operands(value) if trace.carries_data(operand)]
         twins = [self._old.find(trace.result(operand), self._noise(operand, trace)) for operand in reads]
         return (
-            (frozenset(twins), trace.origin(value), trace.result(value).size)
+            (frozenset(twins), trace.origin(value), trace.size(value))
             if twins and None not in twins
             else None
         )

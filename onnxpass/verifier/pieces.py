@@ -11,7 +11,7 @@ import dataclasses
 import math
 import shutil
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -60,31 +60,37 @@ class PiecewiseRuntime(Runtime):
 
 
 def observe(
-    runtime: Runtime, model: ir.Model, samples: Sequence[Feeds]
+    runtime: Runtime,
+    model: ir.Model,
+    samples: Sequence[Feeds],
+    *,
+    ends_piece: Callable[[ir.Node], bool] = lambda node: False,
 ) -> Iterator[tuple[list[ir.Node], Arrays]]:
     """Run a model without functions on all samples, and yield what each piece reads and makes for each.
 
-    Each weight is read once, however many samples there are. A sample on which a piece fails is dropped.
+    Each weight is read once, however many samples there are. A sample on which a piece fails is dropped. If
+    the caller replaces a result, later pieces read the replacement.
 
     Raises:
         RuntimeFailure: The model does not load, or fails on every sample.
     """
-    cut = _Cut(model, _OBSERVED_NODES)
-    states = [cut.inputs(feeds) for feeds in samples]
+    cut = _Cut(model, lambda piece: len(piece.nodes) >= _OBSERVED_NODES or ends_piece(piece.nodes[-1]))
+    # An input is fetched when a piece needs it, since the feeds may be on disk.
+    states = [(feeds, Arrays()) for feeds in samples]
     for index, piece in enumerate(cut.pieces):
         wanted = [v for node in piece.nodes for v in node.outputs if v.uses() or v.is_graph_output()]
         if not wanted:
             continue
         survivors, failures = [], []
-        with runtime.load(cut.model_of(piece, states[0], wanted)) as session:
-            for known in states:
+        with runtime.load(cut.model_of(piece, _operands(piece, *states[0]), wanted)) as session:
+            for feeds, known in states:
                 try:
-                    arrays = _run(session, piece, known, wanted)
+                    arrays = _run(session, _operands(piece, feeds, known), wanted)
                 except RuntimeFailure as failure:
                     failures.append(failure)
                     continue
                 yield piece.nodes, arrays
-                survivors.append(cut.still_needed(known | arrays, index))
+                survivors.append((feeds, cut.still_needed(known | arrays, index)))
         if not (states := survivors):
             raise failures[0]
 
@@ -127,31 +133,27 @@ class _Piece:
 
 
 class _Cut:
-    """A model's main graph as pieces of at most `most_nodes` nodes."""
+    """A model's main graph as pieces that end when their weights fill them, or `is_full` says so."""
 
-    def __init__(self, model: ir.Model, most_nodes: float = math.inf) -> None:
+    def __init__(self, model: ir.Model, is_full: Callable[[_Piece], bool] = lambda piece: False) -> None:
         self.model, self.pieces = model, [_Piece()]
         for node in model.graph:
-            self._add(node, most_nodes)
+            self._add(node, is_full)
         self.last_read = {value: index for index, piece in enumerate(self.pieces) for value in piece.reads}
-        self.last_read |= dict.fromkeys(model.graph.outputs, len(self.pieces))
 
-    def _add(self, node: ir.Node, most_nodes: float) -> None:
+    def _add(self, node: ir.Node, is_full: Callable[[_Piece], bool]) -> None:
         values, piece = [value for value in operands(node) if value is not None], self.pieces[-1]
         weights = {
             v: v.const_value.nbytes for v in values if v.is_initializer() and v.const_value is not None
         }
         added = sum(size for value, size in weights.items() if value not in piece.reads)
-        if len(piece.nodes) >= most_nodes or (added and piece.size and piece.size + added > PIECE_BYTES):
+        if (piece.nodes and is_full(piece)) or (added and piece.size and piece.size + added > PIECE_BYTES):
             self.pieces.append(piece := _Piece())
             added = sum(weights.values())
         piece.nodes.append(node)
         piece.reads.update(dict.fromkeys(value for value in values if value not in piece.made))
         piece.made.update(node.outputs)
         piece.size += added
-
-    def inputs(self, feeds: Feeds) -> Arrays:
-        return {value: feeds[value.name or ""] for value in self.model.graph.inputs if value.name in feeds}
 
     def still_needed(self, known: Arrays, index: int) -> Arrays:
         return {value: array for value, array in known.items() if self.last_read.get(value, 0) > index}
@@ -184,19 +186,21 @@ class _PiecewiseSession(Session):
 
     def __init__(self, model: ir.Model, runtime: Runtime, folder: Path) -> None:
         self._cut, self._runtime, self._folder = _Cut(model), runtime, folder
+        self._cut.last_read |= dict.fromkeys(model.graph.outputs, len(self._cut.pieces))
         self._keeps_files = shutil.disk_usage(folder).free > 3 * weight_bytes(model)
 
     def run(self, feeds: Feeds) -> dict[str, Any]:
         cut, outputs = self._cut, self._cut.model.graph.outputs
-        known = cut.inputs(feeds)
+        known = {value: feeds[value.name or ""] for value in outputs if value.name in feeds}
         for index, piece in enumerate(cut.pieces):
+            given = _operands(piece, feeds, known)
             wanted = [v for node in piece.nodes for v in node.outputs if cut.last_read.get(v, index) > index]
             path = self._folder / str(index) / "piece.onnx"
             if wanted:
                 if not path.exists():
-                    storage.save(cut.model_of(piece, known, wanted), path, external_data=True)
+                    storage.save(cut.model_of(piece, given, wanted), path, external_data=True)
                 with self._runtime.load(path) as session:
-                    known |= _run(session, piece, known, wanted)
+                    known |= _run(session, given, wanted)
                 if not self._keeps_files:
                     shutil.rmtree(path.parent)
             known = cut.still_needed(known, index)
@@ -204,9 +208,14 @@ class _PiecewiseSession(Session):
         return {value.name or "": (known | constants)[value] for value in outputs}
 
 
-def _run(session: Session, piece: _Piece, known: Arrays, wanted: Sequence[ir.Value]) -> Arrays:
-    """Return the piece's inputs and its wanted results."""
-    given = {value: known[value] for value in piece.reads if value in known}
+def _operands(piece: _Piece, feeds: Feeds, known: Arrays) -> Arrays:
+    """Return what the piece reads, apart from weights."""
+    fed = (v for v in piece.reads if v not in known and v.is_graph_input() and v.name in feeds)
+    return {v: feeds[v.name or ""] for v in fed} | {v: known[v] for v in piece.reads if v in known}
+
+
+def _run(session: Session, given: Arrays, wanted: Sequence[ir.Value]) -> Arrays:
+    """Return a piece's inputs and its wanted results."""
     results = session.run({value.name or "": array for value, array in given.items()})
     return given | {value: results[value.name or ""] for value in wanted}
 

@@ -19,6 +19,10 @@ _LACKS_OP = re.compile(
 )
 _LACKS_VERSION = re.compile(r"Unsupported model IR version|only \*guarantees\* support")
 
+SNAPPED = (
+    "quantizers or saturated activations amplify the last bits of their operands; where those agreed, the "
+    "second model was given the first one's"
+)
 LOOKS_LOSSY = "the second model is quantized or in half precision; to allow for that, give --max-error"
 FOR_LENGTHS = "for GroupQueryAttention, made inputs have no padding, and either one row or one new token"
 

@@ -11,13 +11,14 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxpass.analysis.graphs import all_nodes
-from onnxpass.verifier.compare import arrays_in, is_float, widened
+from onnxpass.verifier.compare import arrays_in, is_float
 from onnxpass.verifier.inputs import Style, is_flag, make_array, padded, with_special_tokens
 from onnxpass.verifier.interface import Axis
 from onnxpass.verifier.judging import relative_error
 from onnxpass.verifier.runtime import RuntimeFailure, Session
 from onnxpass.verifier.settings import Feeds
 from onnxpass.verifier.sizes import Plan, Planner, Role
+from onnxpass.verifier.spilling import Spill
 from onnxpass.verifier.usage import Kind, Usage, usages
 
 _MOST_PLANS = 60
@@ -30,13 +31,13 @@ _STABLE, _SCALES = 2e-3, (1.0, 0.25, 0.0625)
 
 class Sample(NamedTuple):
     feeds: dict[str, Any]
-    outputs: dict[str, Any]
+    outputs: Mapping[str, Any]
 
     @property
     def finite_share(self) -> float:
         """The least share of finite elements in any output."""
-        arrays = [array for result in self.outputs.values() for array in arrays_in(result)]
-        shares = (np.isfinite(widened(array)).mean() for array in arrays if is_float(array) and array.size)
+        arrays = (array for result in self.outputs.values() for array in arrays_in(result))
+        shares = (np.isfinite(array).mean() for array in arrays if is_float(array) and array.size)
         return float(min(shares, default=1))
 
 
@@ -96,7 +97,7 @@ class Sampler:
             RuntimeFailure: The model runs on none. It is the failure of the likeliest inputs.
         """
         if not self._usages:
-            return [Sample(dict(self._given), session.run(self._given))]
+            return [Sample(dict(self._given), Spill(session.run(self._given)))]
         first = self._first(session)
         first = self._stable(session, first) if self._for_lossy else first
         edge_cases = self._edge_cases(first.plan, first.style, first.sample.feeds)
@@ -243,7 +244,7 @@ class Sampler:
 
     def _run(self, session: Session, feeds: Feeds) -> Sample | None:
         try:
-            return Sample(dict(feeds), session.run(feeds))
+            return Sample(dict(feeds), Spill(session.run(feeds)))
         except RuntimeFailure as failure:
             self._failure = self._failure or failure
             return None

@@ -1,9 +1,14 @@
 """A model under verification. It is never changed, and a file is held in memory only while it is needed."""
 
 import contextlib
+import gc
 import os
 import re
+import shutil
+import tempfile
+import weakref
 from collections.abc import Iterator
+from pathlib import Path
 
 import onnx
 import onnx_ir as ir
@@ -21,6 +26,8 @@ from onnxpass.verifier.compare import default_rtol
 from onnxpass.verifier.interface import Interface
 from onnxpass.verifier.rounding import has_halves, round_each_op
 from onnxpass.verifier.runtime import ModelOrPath, Runtime, Session
+from onnxpass.verifier.settings import FilePath
+from onnxpass.verifier.snapping import AMPLIFIERS
 
 # On a node of a flattened model: the function that held it, and its name there.
 FUNCTION = "onnxpass.verifier.function"
@@ -28,6 +35,7 @@ NAME_IN_FUNCTION = "onnxpass.verifier.node"
 
 # Seeds count from 1, since onnxruntime draws the same numbers for 0, up to what a float32 holds exactly.
 _SEEDS = 2**24
+_LARGEST_FILE_READ_AGAIN = 1 << 26
 # The checker refuses the links of a model cache. Loading has already checked the data files.
 _ABOUT_DATA_FILES = re.compile(r"Data of TensorProto|[Ee]xternal|link")
 _QUANTIZED = ("DequantizeLinear", "DynamicQuantizeLinear", "GatherBlockQuantized", "MatMulNBits")
@@ -40,6 +48,7 @@ class Subject:
         objection: Why the ONNX checker rejects it, or None.
         random_ops: The kinds of random op in it.
         has_branches: Whether it has an If.
+        has_amplifiers: Whether it has an op that can make much of a last bit.
         takes_lengths: Whether an attention with a cache reads lengths in place of a mask.
         is_narrow: Whether it is quantized or in half precision, in any part.
         rtol: The tolerance of the narrowest type in which it multiplies matrices.
@@ -49,17 +58,30 @@ class Subject:
         if not isinstance(source, ir.Model | str | os.PathLike):
             raise InputError(f"verify takes a path or an onnx_ir.Model, not a {type(source).__name__}")
         self._source, self._seed = source, seed
-        model = source if isinstance(source, ir.Model) else storage.load(source)
+        model = source if isinstance(source, ir.Model) else self._load(source)
         self.interface = Interface.of(model)
         self.random_ops = {node.op_type for node in all_nodes(model) if is_random(node)}
         self.has_branches = any(node.op_type == "If" for node in all_nodes(model))
         self.takes_lengths = any(
             node.op_type == "GroupQueryAttention" and any(node.inputs[3:4]) for node in all_nodes(model)
         )
+        self.has_amplifiers = any(node.op_type in AMPLIFIERS for node in all_nodes(model))
         self.rtol = max(map(_working_rtol, all_nodes(model)), default=0.0)
         self.objection = _objection(source, model)
         self.has_halves = has_halves(model)
         self.is_narrow = self.has_halves or any(node.op_type in _QUANTIZED for node in all_nodes(model))
+
+    def _load(self, path: FilePath) -> ir.Model:
+        """Read the file. Weights inside it cost three times their size on each read, so they move to disk."""
+        model = storage.load(path)
+        if Path(path).stat().st_size < _LARGEST_FILE_READ_AGAIN:
+            return model
+        self._source = Path(tempfile.mkdtemp(prefix="onnxpass-"), "model.onnx")
+        weakref.finalize(self, shutil.rmtree, self._source.parent, ignore_errors=True)
+        storage.save(model, self._source, external_data=True)
+        del model
+        gc.collect()
+        return storage.load(self._source)
 
     def open(self, runtime: Runtime) -> contextlib.AbstractContextManager[Session]:
         """Load the model as it is, unless its random ops need seeds or its ops need rounding."""

@@ -3,6 +3,7 @@
 import bisect
 import collections
 import math
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from onnxpass.analysis.constants import constant_value
 from onnxpass.analysis.graphs import operands, producers, subgraphs
 from onnxpass.analysis.ops import is_random
 from onnxpass.analysis.scopes import Scope, scope_of, set_scope
+from onnxpass.analysis.shapes.facts import known
 from onnxpass.rewrite.editing import detach, replace_values
 from onnxpass.rewrite.names import Names
 from onnxpass.verifier.compare import (
@@ -20,11 +22,14 @@ from onnxpass.verifier.compare import (
     arrays_in,
     default_rtol,
     is_text,
+    stretches,
     typical_magnitude,
     widened,
 )
+from onnxpass.verifier.pieces import observe
 from onnxpass.verifier.runtime import Runtime
 from onnxpass.verifier.settings import Feeds
+from onnxpass.verifier.spilling import Spill
 
 _PROBES = 32
 _PROBE_WEIGHTS = np.linspace(1, 2, _PROBES)
@@ -45,12 +50,14 @@ def distance(a: Array, b: Array) -> float:
         return math.inf
     if is_text(a) or is_text(b):
         return 0.0 if np.array_equal(a.reshape(-1), b.reshape(-1)) else math.inf
-    old, new = widened(a), widened(b)
-    differs = (old != new) & ~(np.isnan(old) & np.isnan(new)) if old.size == new.size else None
-    if differs is None or not differs.any():
-        return math.inf if differs is None else 0.0
-    errors = np.abs(old - new)[differs] / (np.abs(old[differs]) + typical_magnitude(old))
-    return float(np.nan_to_num(errors, nan=math.inf, posinf=math.inf).max())
+    if (a.dtype.kind == "c") != (b.dtype.kind == "c"):
+        return math.inf
+    largest, typical = 0.0, typical_magnitude(a)
+    for old, new in zip(stretches(a), stretches(b), strict=True):
+        differs = (old != new) & ~(np.isnan(old) & np.isnan(new))
+        errors = np.abs(old - new)[differs] / (np.abs(old[differs]) + typical)
+        largest = max(largest, float(np.nan_to_num(errors, nan=math.inf, posinf=math.inf).max(initial=0)))
+    return largest
 
 
 class Trace:
@@ -82,10 +89,12 @@ class Trace:
                 self._data.update(node.outputs)
         values = list(dict.fromkeys((*inputs, *self.computed, *self.outputs)))
         self._positions = {value: position for position, value in enumerate(values)}
-        self._results = dict(zip(values, _fetch(runtime, model, feeds, values), strict=True))
+        self._results, self._sizes = Spill[ir.Value](), dict[ir.Value, int]()
         self._by_size: dict[int, list[tuple[float, int]]] = collections.defaultdict(list)
-        for position, result in enumerate(self._results.values()):
-            self._by_size[result.size].append((float(_probes(result).sum()), position))
+        for value, result in _results(runtime, model, feeds, self._positions):
+            self._results[value] = result
+            self._sizes[value] = result.size
+            self._by_size[result.size].append((float(_probes(result).sum()), self._positions[value]))
         for entries in self._by_size.values():
             entries.sort()
         self._values = values
@@ -94,7 +103,11 @@ class Trace:
         return value in self._results
 
     def result(self, value: ir.Value) -> Array:
-        return self._results[value]
+        result: Array = self._results[value]
+        return result
+
+    def size(self, value: ir.Value) -> int:
+        return self._sizes[value]
 
     def position(self, value: ir.Value) -> int:
         return self._positions[value]
@@ -116,7 +129,7 @@ class Trace:
 
     def operands(self, value: ir.Value) -> list[ir.Value]:
         node = value.producer()
-        return [operand for operand in (operands(node) if node else ()) if operand in self._results]
+        return [operand for operand in (operands(node) if node else ()) if operand and self.knows(operand)]
 
     def computed_operands(self, value: ir.Value) -> list[ir.Value]:
         return [operand for operand in self.operands(value) if operand.producer()]
@@ -144,7 +157,7 @@ class Trace:
     def find(self, result: Array, tolerance: float) -> ir.Value | None:
         """The first value with these numbers."""
         entries, probes = self._by_size.get(result.size, []), _probes(result)
-        scale = 0.0 if is_text(result) else min(typical_magnitude(widened(result)), FILL_MAGNITUDE)
+        scale = 0.0 if is_text(result) else min(typical_magnitude(result), FILL_MAGNITUDE)
         key, slack = probes.sum(), tolerance * (np.abs(probes).sum() + scale * _PROBE_WEIGHTS.sum())
         low, high = (
             bisect.bisect_left(entries, (key - slack,)),
@@ -155,7 +168,9 @@ class Trace:
 
     def _numbers(self, value: ir.Value) -> Array | None:
         tensor = constant_value(value)
-        return self._results.get(value) if tensor is None else tensor.numpy()
+        if tensor is not None:
+            return tensor.numpy()
+        return self.result(value) if self.knows(value) else None
 
 
 def _probes(result: Array) -> Array:
@@ -164,6 +179,22 @@ def _probes(result: Array) -> Array:
         return np.zeros(1)
     picked = widened(result.reshape(-1)[np.linspace(0, result.size - 1, _PROBES).astype(int)])[:_PROBES]
     return np.asarray(np.clip(np.nan_to_num(picked), -FILL_MAGNITUDE, FILL_MAGNITUDE) * _PROBE_WEIGHTS)
+
+
+def _results(
+    runtime: Runtime, model: ir.Model, feeds: Feeds, wanted: Iterable[ir.Value]
+) -> Iterator[tuple[ir.Value, Array]]:
+    """Yield the arrays of these values, a piece of the model at a time."""
+    pending = dict.fromkeys(wanted)
+    for _, arrays in observe(runtime, model, [feeds]):
+        for value in [value for value in arrays if value in pending]:
+            del pending[value]
+            yield value, _as_array(arrays[value])
+    for value in pending:  # An input that nothing reads, or a weight that is an output.
+        yield (
+            value,
+            _as_array(feeds[value.name or ""] if value.name in feeds else known(value.const_value).numpy()),
+        )
 
 
 def _fetch(runtime: Runtime, model: ir.Model, feeds: Feeds, values: list[Any]) -> list[Array]:

@@ -1,5 +1,8 @@
 """Users' rules and the rewriter's public methods, in main graphs, bodies and raw exports."""
 
+import gc
+import weakref
+
 import numpy as np
 import onnx_ir as ir
 import pytest
@@ -10,6 +13,7 @@ from onnxpass.analysis.graphs import PINNED, all_nodes
 from onnxpass.analysis.scopes import module_of
 from onnxpass.passes import InlineFunctions, Optimize, ToFunctions
 from onnxpass.rewrite import Fact, declare_op, rule
+from onnxpass.tensors import tiles
 from onnxpass.testing import assert_rewrites, assert_unchanged, parse_model
 from tests.passes.optimizing import floats, ops, parse
 from tests.support import LLAMA, LLAMA_FEEDS, RAW_LLAMA, results, serialized
@@ -142,17 +146,57 @@ def test_a_lazy_weight_is_computed_when_it_is_saved_and_a_shared_one_once(tmp_pa
     assert len(seen) == 2
 
 
-@pytest.mark.parametrize(
-    "function", [np.transpose, np.sum, lambda w: w / w.max(), lambda w: w - w.mean(0), lambda w: w[:, ::-1]]
-)
-def test_a_function_that_would_go_wrong_on_tiles_is_refused(function):
+def doubled_in_place(weight):
+    weight *= 2
+    return weight
+
+
+def with_lazy_weight(function):
     @rule("Gemm")
-    def careless(rewriter, node):
+    def replace_gemm(rewriter, node):
         weight = rewriter.lazy(function, node.inputs[1])
         return rewriter.replace(node, rewriter.op("MatMul", node.inputs[0], weight))
 
+    return replace_gemm
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        np.transpose,
+        doubled_in_place,
+        lambda w: w / w.max(),
+        lambda w: w - w[5],
+        lambda w: np.where(w > 0, w, np.roll(w, 2, 0)),
+        lambda w: np.clip(2 * w, 0, 1).astype(np.float16),
+    ],
+)
+def test_a_lazy_weight_is_the_same_in_memory_and_in_the_file(function, tmp_path, monkeypatch):
+    monkeypatch.setattr(tiles, "TILE_ELEMENTS", 200)
+    model = layers("b = Gemm(a, w)", width=40)
+    expected = [function(v.const_value.numpy().copy()) for v in model.graph.initializers.values()]
+    Pipeline(with_lazy_weight(function))(model)
+    onnxpass.save(model, tmp_path / "m.onnx", external_data=True)
+    for each in (model, onnxpass.load(tmp_path / "m.onnx")):
+        found = [value.const_value.numpy() for value in each.graph.initializers.values()]
+        np.testing.assert_array_equal(found, expected)
+
+
+def test_a_lazy_weight_of_another_shape_is_refused(tmp_path):
+    Pipeline(with_lazy_weight(np.sum))(model := layers("b = Gemm(a, w)", width=40))
     with pytest.raises(PassError, match="give it shape="):
-        Pipeline(careless)(layers("b = Gemm(a, w)", width=40))
+        onnxpass.save(model, tmp_path / "m.onnx")
+
+
+def test_a_finished_pipeline_keeps_no_rule_alive():
+    alone, inside = with_lazy_weight(np.abs), with_lazy_weight(np.abs)
+    pipeline = Pipeline(alone, onnxpass.passes.Optimize(rules=[inside]))
+    assert str(Pipeline(str(pipeline))) == str(pipeline)
+    pipeline(layers("b = Gemm(a, w)", width=40))
+    references = [weakref.ref(alone), weakref.ref(inside)]
+    del alone, inside, pipeline
+    gc.collect()
+    assert [reference() for reference in references] == [None, None]
 
 
 def test_a_pinned_function_gets_no_new_input():

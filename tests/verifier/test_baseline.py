@@ -11,6 +11,7 @@ import pytest
 import onnxpass
 from onnxpass import InputError
 from onnxpass.verifier import Baseline
+from tests.passes import lossy
 from tests.passes.fuse.test_consumers import causal
 from tests.support import LLAMA, RAW_LLAMA, serialized
 from tests.verifier.building import model, unary
@@ -277,3 +278,22 @@ def test_made_inputs_keep_to_what_group_query_attention_takes(dims, sizes):
         assert result, result.reason
         assert [sample["x"][:2] for sample in result.samples] == sizes
         assert any("no padding" in note for note in result.notes)
+
+
+def amplifying(ending, *, gain=1.0, is_reordered=False):
+    """Two forms of one sum, whose last bits differ, before an op that makes much of them."""
+    body = "a = Add(b, x) c = Add(a, k)" if is_reordered else "a = Add(x, k) c = Add(a, b)"
+    numbers = {"b": np.float32(0.37), "k": np.float32(-13.3), "g": np.float32(gain)}
+    return lossy.build(
+        "(float[400,500] x) => (float[400,500] y)", f"{body} {ending} y = Mul(z, g)", **numbers
+    )
+
+
+@pytest.mark.parametrize(
+    "ending", ["z = Sigmoid(c)", "q, s, p = DynamicQuantizeLinear(c) z = DequantizeLinear(q, s, p)"]
+)
+def test_rounding_that_an_op_amplifies_is_no_difference_and_hides_none(ending):
+    first = amplifying(ending)
+    found = onnxpass.verify(first, amplifying(ending, is_reordered=True))
+    assert (found.verdict, found.identical, "amplify" in found.notes[-1]) == ("equal", False, True)
+    assert onnxpass.verify(first, amplifying(ending, gain=1.01, is_reordered=True)).verdict == "different"

@@ -115,7 +115,7 @@ class Plan:
         takers = (*floats.layers, *floats.normalizers)
         fed = floats.flow.upstream(
             (value for op in takers for value in op.inputs if value is not None),
-            lambda op, at: floats.carries(op, at) and (op.moves or floats.learned.isdisjoint(op.outputs[:1])),
+            lambda op, at: op.moves and floats.carries(op, at),
         )
         return [v for v in floats.inputs if floats.is_real(v) and v not in fed and v not in self._half_ports]
 
