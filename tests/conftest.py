@@ -1,3 +1,4 @@
+import weakref
 from typing import NamedTuple
 
 import pytest
@@ -28,6 +29,6 @@ def command(capsys, tmp_path, monkeypatch):
 
 @pytest.fixture(autouse=True)
 def fresh_registry(monkeypatch):
-    monkeypatch.setattr(registry, "_added", {})
-    monkeypatch.setattr(registry, "named_objects", {})
+    monkeypatch.setattr(registry, "_added", weakref.WeakValueDictionary())
+    monkeypatch.setattr(registry, "named_objects", weakref.WeakValueDictionary())
     monkeypatch.setattr(ops, "_declared", dict(ops._declared))

@@ -46,8 +46,9 @@ def execute(args: argparse.Namespace) -> int:
 
     from onnxpass.analysis.graphs import count_nodes
     from onnxpass.collector import collection_paused
-    from onnxpass.pipeline.hooks import Dump, FoldedModules, SharedWeights, Trail, Unverified, Verifier
+    from onnxpass.pipeline.hooks import Dump, FoldedModules, SharedWeights, Trail
     from onnxpass.pipeline.runner import Hook, run
+    from onnxpass.pipeline.verifying import Unverified, Verifier
     from onnxpass.storage import load, save
     from onnxpass.views.output import print_json, stderr, stdout
     from onnxpass.views.run import RunSummary, show_run
@@ -62,13 +63,7 @@ def execute(args: argparse.Namespace) -> int:
         verifying = settings_if_verifying(args, wanted=args.verify or args.verify_each, measures=measures)
         with spinner.showing(f"reading {args.model}"):
             model = load(args.model)
-            verifier = (
-                Verifier(
-                    args.model, model, verifying, pipeline.declared_goal().loss, after_each=args.verify_each
-                )
-                if verifying
-                else None
-            )
+        verifier = Verifier(model, verifying, args.model, after_each=args.verify_each) if verifying else None
         nodes_before = count_nodes(model)
         warnings: tuple[str, ...] = ()
         calibrators = calibration_hooks(args, pipeline, of_parts=False)
@@ -88,7 +83,8 @@ def execute(args: argparse.Namespace) -> int:
                 warnings = run(pipeline, model, [hook for hook in hooks if hook]).report.warnings
             if verifier:
                 with spinner.showing("verifying"):
-                    verifier.finish(model)
+                    if not verifier.finish(model):
+                        raise Unverified
         except PassError as error:
             raise PassError(
                 f"{error}; nothing was written; to reproduce: {_reproducer(args, trail)}"

@@ -32,7 +32,7 @@ from onnxpass.exporter.weights import checkpoint
 from onnxpass.outlining.auto import repeated_blocks
 from onnxpass.passes.remove_dead_code import RemoveDeadCode
 from onnxpass.passes.to_functions import ToFunctions
-from onnxpass.pipeline.runner import Pipeline
+from onnxpass.pipeline.runner import Hook, Pipeline
 
 _MODES = {"EVAL": False, "TRAINING": True, "PRESERVE": None}
 _OLDEST_OPSET = 7
@@ -141,7 +141,12 @@ def export(
             if weights is not None:
                 checkpoint.require_values(traced.model)
             finishing.name(traced, request)
-            finishing.finish(traced, request)
+            hooks: list[Hook] = [finishing.finish(traced, request)]
+            if verify:
+                from onnxpass.exporter.verify.against_pytorch import Trials  # It needs onnxruntime.
+
+                hooks.append((trials := Trials(traced, request)).verifier)
+            finishing.run_passes(traced.model, request, *hooks)
         warn_if_invalid(traced.model)
         program, by_script = ONNXProgram(traced, example), traced.capture == "torchscript"
         _warn_without_effect(
@@ -161,10 +166,7 @@ def export(
         elif not export_params or external_data is not None:
             warn("export_params and external_data need `f`; or pass them to `save`")
         if verify:
-            from onnxpass.exporter.verify.against_pytorch import verify_export  # It needs onnxruntime.
-
-            saved = f if isinstance(f, str | os.PathLike) and export_params else traced.model
-            verify_export(saved, traced, request)
+            trials.verify(Path(f) if isinstance(f, str | os.PathLike) and export_params else traced.model)
     return program
 
 

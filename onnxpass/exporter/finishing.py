@@ -29,7 +29,8 @@ def name(traced: Traced, request: Request) -> None:
     naming.name_input_axes(traced.model, axes)
 
 
-def finish(traced: Traced, request: Request) -> None:
+def finish(traced: Traced, request: Request) -> FoldedModules:
+    """Form the functions, and optimize. Return the hook that knows which modules were folded away."""
     model = traced.model
     logger.info("forming functions")
     formed = form_functions(model, request.selected)
@@ -51,8 +52,12 @@ def finish(traced: Traced, request: Request) -> None:
             warn(f"the optimizer failed, so the model is not optimized: {one_line(error)}")
     # Only now, since the optimizer trusts that equal names are equal sizes.
     naming.name_output_axes(model, request.output_axes)
+    return folded
+
+
+def run_passes(model: ir.Model, request: Request, *hooks: Hook) -> None:
     with aiming(model, Goal(opset=opset_of(model.graph) if request.names_opset else None)):
-        _run(request.pipeline, model, folded)
+        _run(request.pipeline, model, *hooks)
 
 
 def _run(pipeline: Pipeline, model: ir.Model, *hooks: Hook) -> None:

@@ -52,6 +52,7 @@ class Goal:
         precision: The type of the arithmetic.
         plugins: The selectors of the modules that become plugins, each with whether it keeps its body.
         runs_users_code: The runner checks the result, although the pass is built in.
+        sizes: The dynamic axes that get a fixed size.
     """
 
     target: str | None = None
@@ -61,6 +62,12 @@ class Goal:
     changes_interface: bool = False
     plugins: tuple[tuple[str, bool], ...] = ()
     runs_users_code: bool = False
+    sizes: tuple[tuple[str, int], ...] = ()
+
+    @property
+    def is_exact(self) -> bool:
+        """Whether the model keeps its numbers and its interface."""
+        return not (self.loss.error or self.changes_interface)
 
     @classmethod
     def of_all(cls, goals: Iterable["Goal"]) -> "Goal":
@@ -75,6 +82,7 @@ class Goal:
                 total.changes_interface or goal.changes_interface,
                 total.plugins + goal.plugins,
                 total.runs_users_code or goal.runs_users_code,
+                total.sizes + goal.sizes,
             )
         return total
 

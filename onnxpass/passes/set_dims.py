@@ -36,7 +36,7 @@ class SetDims(Pass, built_in=True):
     dims: Annotated[Mapping[str, int], NAMES_PARTS, "sizes by axis name, or by position as INPUT[AXIS]"]
 
     def declared_goal(self) -> Goal:
-        return Goal(changes_interface=True)
+        return Goal(changes_interface=True, sizes=tuple(self.dims.items()))
 
     def call(self, model: ir.Model) -> Result[SetDimsReport]:
         if not self.dims:

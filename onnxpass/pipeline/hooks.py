@@ -1,9 +1,9 @@
-"""Hooks that record, dump, verify and adjust what a run goes through."""
+"""Hooks that record, dump and adjust what a run goes through."""
 
 import dataclasses
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import onnx_ir as ir
 
@@ -12,14 +12,11 @@ from onnxpass.analysis.modules import module_tree
 from onnxpass.analysis.selectors import names_a_module
 from onnxpass.framework.base import Pass, declared_goal, traits_of
 from onnxpass.framework.options import options_of, read_selectors
-from onnxpass.framework.traits import Goal, Loss
+from onnxpass.framework.traits import Goal
 from onnxpass.pipeline.runner import Hook, Pipeline, Step
 from onnxpass.storage import save
 from onnxpass.tensors.files import FileTensor
 from onnxpass.verifier.settings import Settings
-
-if TYPE_CHECKING:
-    from onnxpass.verifier import Verification
 
 
 class Trail(Hook):
@@ -45,44 +42,6 @@ class Dump(Hook):
     def after(self, step: Step, model: ir.Model, goal: Goal) -> None:
         self._count += 1
         save(model, self._folder / f"{self._count:02}-{step.name}.onnx")
-
-
-class Unverified(Exception):
-    """Stops a run whose results are not known to be equal. The `Verifier` holds the details."""
-
-
-class Verifier(Hook):
-    """Compares the model with the file that it came from, at the end or after every pass."""
-
-    def __init__(
-        self, source: Path, model: ir.Model, settings: Settings, loss: Loss, *, after_each: bool
-    ) -> None:
-        from onnxpass.verifier import Baseline
-
-        # The inputs suit the whole pipeline's loss, and the limits grow with each pass.
-        self.baseline = Baseline(source, settings.allowing(*loss))
-        self._after_each, self._ports = after_each, Ports(model)
-        self._settings, self._goals = settings, list[Goal]()
-        self.verification: Verification | None = None
-        self.culprit: str | None = None
-
-    def after(self, step: Step, model: ir.Model, goal: Goal) -> None:
-        self._goals.append(goal)
-        self.baseline.settings = self._settings.allowing(*Goal.of_all(self._goals).loss)
-        if goal.changes_interface:
-            self._ports.follow(model)
-        if self._after_each:  # Also if the pass says that it changed nothing: it may be wrong about that too.
-            self._check(model, step.text)
-
-    def finish(self, model: ir.Model) -> None:
-        if self.verification is None:
-            self._check(model, None)
-
-    def _check(self, model: ir.Model, suspect: str | None) -> None:
-        self.verification = self.baseline.check(model, names=self._ports.names)
-        if self.verification.verdict != "equal":
-            self.culprit = suspect if self.verification.verdict == "different" else None
-            raise Unverified
 
 
 class Calibrator(Hook):

@@ -8,6 +8,7 @@ from typing import Protocol, TypeVar
 import onnx_ir as ir
 
 from onnxpass.errors import InputError
+from onnxpass.framework.traits import goal_of
 from onnxpass.verifier.inputs import read_dims, read_inputs, read_npz
 from onnxpass.verifier.interface import Interface
 from onnxpass.verifier.pieces import Arrays, observe, split_large_products
@@ -38,8 +39,10 @@ class Calibration:
 
     @classmethod
     def of(cls, model: ir.Model) -> "Calibration":
+        """Return what was attached to the model, with the sizes that its pipeline is going to fix."""
         found: Calibration = model.meta.get(_CALIBRATION) or cls()
-        return found
+        dims = Interface.of(model).own_sizes(dict(goal_of(model).sizes)) | dict(found.settings.dims or {})
+        return dataclasses.replace(found, settings=dataclasses.replace(found.settings, dims=dims))
 
 
 class Observer(Protocol):
@@ -123,5 +126,5 @@ def _for_part(settings: Settings, model: ir.Model) -> Settings:
     interface, inputs = Interface.of(model), settings.inputs
     arrays = read_npz(inputs) if isinstance(inputs, str | os.PathLike) else {}
     own = {port.name: arrays[port.name] for port in interface.inputs if port.name in arrays}
-    dims = {name: size for name, size in (settings.dims or {}).items() if name in interface.axis_labels()}
+    dims = interface.own_sizes(settings.dims or {})
     return dataclasses.replace(settings, inputs=own if len(own) == len(interface.inputs) else None, dims=dims)

@@ -1,10 +1,12 @@
 """What a model takes and gives, and whether another can stand in for it."""
 
 import dataclasses
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import onnx_ir as ir
+
+from onnxpass.analysis.shapes.axes import read_position
 
 
 class Axis(NamedTuple):
@@ -81,6 +83,15 @@ class Interface:
     def axis_labels(self) -> list[str]:
         """What `--dim` calls the dynamic axes."""
         return list(dict.fromkeys(name or str(axis) for axis, name in self.dynamic_axes().items()))
+
+    def own_sizes(self, sizes: Mapping[str, int]) -> dict[str, int]:
+        """Return those of the sizes, by name or as `input[axis]`, that are for dynamic axes of this model."""
+        axes = self.dynamic_axes()
+        ranks = {port.name: len(port.shape or ()) for port in self.inputs}
+        places = {*axes, *((axis.input, axis.position - ranks[axis.input]) for axis in axes)}
+        return {
+            key: size for key, size in sizes.items() if key in axes.values() or read_position(key) in places
+        }
 
     def narrowed(self, inputs: Iterable[str], outputs: Iterable[str]) -> "Interface":
         """Only the ports of these names that it has, in this order."""

@@ -10,8 +10,8 @@ from rich.console import Console
 
 from onnxpass.analysis.graphs import count_nodes
 from onnxpass.analysis.summary import FunctionSummary, summarize_functions
-from onnxpass.pipeline.hooks import Verifier
 from onnxpass.pipeline.runner import Step
+from onnxpass.pipeline.verifying import Verifier
 from onnxpass.storage import Saved
 from onnxpass.units import format_size
 from onnxpass.views.output import graph_facts, show_line, show_written

@@ -269,3 +269,9 @@ def test_keywords_work_in_any_letter_case(command):
     assert outcome.status == 0, outcome.err
     assert "LlamaDecoderLayer" in outcome.out
     assert Path("m.onnx.safetensors").exists()
+
+
+def test_each_pass_is_verified_at_the_sizes_that_a_later_one_fixes(command):
+    flags = ("--optimize", "--set-dims", "input_ids[1]=3", "--verify-each", "--dry-run", "--json")
+    samples = json.loads(command("run", LLAMA, *flags).out)["verification"]["samples"]
+    assert {sample["input_ids"][1] for sample in samples} == {3}

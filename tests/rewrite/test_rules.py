@@ -191,7 +191,7 @@ def test_a_lazy_weight_of_another_shape_is_refused(tmp_path):
 def test_a_finished_pipeline_keeps_no_rule_alive():
     alone, inside = with_lazy_weight(np.abs), with_lazy_weight(np.abs)
     pipeline = Pipeline(alone, onnxpass.passes.Optimize(rules=[inside]))
-    assert str(Pipeline(str(pipeline))) == str(pipeline)
+    assert str(Pipeline(text := str(pipeline))) == text
     pipeline(layers("b = Gemm(a, w)", width=40))
     references = [weakref.ref(alone), weakref.ref(inside)]
     del alone, inside, pipeline

@@ -35,6 +35,7 @@ from onnxpass.exporter.weights.stored import dry_run
 from onnxpass.framework.traits import Goal, aiming
 from onnxpass.pipeline.hooks import FoldedModules, SharedWeights
 from onnxpass.pipeline.runner import Hook, Pipeline, Step, run
+from onnxpass.pipeline.verifying import Verifier
 from onnxpass.storage.options import Options, output_file
 from onnxpass.verifier.pieces import weight_bytes
 from onnxpass.verifier.report import Verification
@@ -157,14 +158,17 @@ class Job:
             with collection_paused():
                 plan, samples, models = self._export(source, for_genai, notes)
                 notes += matching.check_missing(plan, models)
-                rewritten = self._rewrite(models)
+                verifiers = (
+                    {name: self.checker.verifier(m) for name, m in models.items()} if self.checker else {}
+                )
+                rewritten = self._rewrite(models, verifiers)
             if for_genai:
                 ((name, part),) = rewritten.items()
                 notes += for_genai.finish(name, part.model, part.ports.names)
                 beside = for_genai.files
             # No graph changes from here on: what is verified is what is written.
             models = plan.files(models)
-            verification = self._verify(plan, samples, rewritten, models)
+            verification = self._verify(plan, samples, rewritten, verifiers, models)
         steps = {name: [s for part in plan.parts_in(name) for s in rewritten[part].steps] for name in models}
         is_written = verification is None or bool(verification)
         saved = self._save(models) if is_written else dict.fromkeys(models, storage.Saved((), 0))
@@ -230,17 +234,18 @@ class Job:
                 raise ExportError(f"{part.name}.onnx: {error.problem}; try onnxpass.export") from error
         return plan, samples, models
 
-    def _rewrite(self, models: dict[str, ir.Model]) -> dict[str, pipelines.Rewritten]:
+    def _rewrite(
+        self, models: dict[str, ir.Model], verifiers: Mapping[str, Verifier]
+    ) -> dict[str, pipelines.Rewritten]:
         pipeline = pipelines.with_optimizer(self.pipeline) if self.optimize else self.pipeline
         parts = {}
         for name, own in pipelines.for_each_part(pipeline, models).items():
             model = models[name]
-            parts[name] = pipelines.Rewritten(
-                model, name, self.announce, keeps_exact=self.checker is not None
-            )
+            parts[name] = pipelines.Rewritten(model, name, self.announce)
+            verifying = [verifiers[name]] if verifiers else []
             with aiming(model, Goal(opset=self.opset and opset_of(model.graph))):
                 held = [SharedWeights()] if self.shares_data else []
-                run(own, model, [*held, FoldedModules(own), parts[name], *self.hooks])
+                run(own, model, [*held, FoldedModules(own), parts[name], *verifying, *self.hooks])
             warn_if_invalid(model, f"{name}.onnx")
         return parts
 
@@ -249,24 +254,27 @@ class Job:
         plan: Plan,
         samples: list[Tensors],
         parts: dict[str, pipelines.Rewritten],
+        verifiers: Mapping[str, Verifier],
         files: dict[str, ir.Model],
     ) -> Verification | None:
         """PyTorch judges the last exact form of each part, and that form judges what was made of it."""
         if self.checker is None:
             return None
         self.announce("verifying")
-        changed = {name: part for name, part in parts.items() if part.exact is not part.model}
-        exact = plan.files({name: part.exact for name, part in parts.items()}) if changed else files
+        changed = {name for name, part in parts.items() if verifiers[name].exact is not part.model}
+        exact = plan.files({name: verifiers[name].exact for name in parts}) if changed else files
         if not (verification := self.checker.check(plan, samples, exact)):
             return verification
         shown = {}
-        for name, part in changed.items():
-            again = self.checker.check_rewritten(part.exact, part.model, part.ports.names, part.goal)
-            if part.goal.loss.error or not again:
+        for name, part in parts.items():
+            again = verifiers[name].finish(part.model)
+            if again is not None and (verifiers[name].goal.loss.error or not again):
                 shown[name] = again if len(parts) == 1 else of_part(name, again)
         verification = joined(verification, list(shown.values()))
         # Its parts have only run apart.
-        for name in (name for name in files if name not in parts and changed.keys() & plan.parts_in(name)):
+        for name in (
+            name for name in files if name not in parts and changed.intersection(plan.parts_in(name))
+        ):
             verification = verification and self.checker.check_loads(name, files[name], verification)
         return verification
 

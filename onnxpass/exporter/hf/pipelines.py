@@ -11,7 +11,7 @@ import onnx_ir as ir
 from onnxpass.analysis.graphs import all_graphs, values_of
 from onnxpass.analysis.modules import module_tree
 from onnxpass.analysis.selectors import means_auto, names_a_module
-from onnxpass.framework.base import Pass, declared_goal, traits_of
+from onnxpass.framework.base import Pass, traits_of
 from onnxpass.framework.options import options_of
 from onnxpass.framework.traits import Goal
 from onnxpass.passes.optimize import Optimize
@@ -20,32 +20,17 @@ from onnxpass.pipeline.runner import Hook, Pipeline, Step
 
 
 class Rewritten(Hook):
-    """Watches the passes on one part.
+    """Records the passes on one part, and what they call its inputs and outputs."""
 
-    Attributes:
-        exact: The part as it last was with PyTorch's numbers and the plan's interface.
-        goal: That of the passes since.
-    """
-
-    def __init__(
-        self, model: ir.Model, name: str, announce: Callable[[str], None], *, keeps_exact: bool
-    ) -> None:
-        self.model = self.exact = model
-        self.steps, self.ports, self.goal = list[Step](), Ports(model), Goal()
-        self._name, self._announce, self._keeps_exact = name, announce, keeps_exact
-
-    def prepare(self, step: ir.passes.PassBase, model: ir.Model) -> ir.passes.PassBase:
-        goal = declared_goal(step)
-        if self._keeps_exact and self.exact is model and (goal.changes_interface or goal.loss.error):
-            self.exact = model.clone()
-        return step
+    def __init__(self, model: ir.Model, name: str, announce: Callable[[str], None]) -> None:
+        self.model, self.steps, self.ports = model, list[Step](), Ports(model)
+        self._name, self._announce = name, announce
 
     def before(self, name: str, text: str) -> None:
         self._announce(f"{self._name}.onnx: {text}")
 
     def after(self, step: Step, model: ir.Model, goal: Goal) -> None:
         self.steps.append(step)
-        self.goal = Goal.of_all([self.goal, goal])
         if goal.changes_interface:
             self.ports.follow(model)
 

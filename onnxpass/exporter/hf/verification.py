@@ -14,8 +14,7 @@ from onnxpass.errors import InputError, did_you_mean, one_line
 from onnxpass.exporter.hf.inputs import Maker, Tensors
 from onnxpass.exporter.hf.parts import FIRST_LOGITS, LATER_LOGITS, Plan, Run
 from onnxpass.exporter.verify.eager import as_array
-from onnxpass.framework.traits import Goal
-from onnxpass.verifier import Baseline
+from onnxpass.pipeline.verifying import Verifier
 from onnxpass.verifier.compare import Array
 from onnxpass.verifier.inputs import read_npz
 from onnxpass.verifier.judging import judge
@@ -124,14 +123,9 @@ class Checker:
             worst[name] = found
         return worst
 
-    def check_rewritten(
-        self, old: ir.Model, new: ir.Model, names: Mapping[str, str] | None, goal: Goal
-    ) -> Verification:
-        """For a part that has lost precision, or can no longer be driven by its names or at every size."""
-        settings = dataclasses.replace(self.settings, inputs=None, dims=self.fixed_sizes or None).allowing(
-            *goal.loss
-        )
-        return Baseline(old, settings).check(new, names=names)
+    def verifier(self, model: ir.Model) -> Verifier:
+        """Return the hook for a part that may lose precision, its names or some of its sizes."""
+        return Verifier(model, dataclasses.replace(self.settings, inputs=None, dims=self.fixed_sizes or None))
 
     def check_loads(self, name: str, model: ir.Model, so_far: Verification) -> Verification:
         """`so_far`, unless the checker or onnxruntime rejects the model."""

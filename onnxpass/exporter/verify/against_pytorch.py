@@ -6,7 +6,8 @@ import functools
 import itertools
 import logging
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import onnx_ir as ir
@@ -26,11 +27,14 @@ from onnxpass.exporter.inputs import trees
 from onnxpass.exporter.inputs.request import Request, Traced
 from onnxpass.exporter.inputs.resizing import Resizer, Sizes
 from onnxpass.exporter.verify.eager import as_array, run_eagerly
+from onnxpass.framework.base import declared_goal
+from onnxpass.pipeline.runner import Pipeline
+from onnxpass.pipeline.verifying import Verifier
 from onnxpass.verifier.compare import Array, compare
 from onnxpass.verifier.judging import judge
 from onnxpass.verifier.pieces import PiecewiseRuntime
 from onnxpass.verifier.report import Comparison
-from onnxpass.verifier.runtime import ModelOrPath, RuntimeFailure
+from onnxpass.verifier.runtime import RuntimeFailure
 from onnxpass.verifier.settings import Settings
 from onnxpass.verifier.subject import Subject
 
@@ -46,36 +50,59 @@ class _Trial:
     expected: list[Array]
 
 
-def verify_export(saved: ModelOrPath, traced: Traced, request: Request) -> None:
-    is_program = isinstance(request.model, torch.export.ExportedProgram)
-    module = request.model.module() if is_program else request.model
-    trials = _trials(
-        module, request, Resizer(request.example, traced.fixed), None if is_program else request.training
-    )
-    names = [value.name or "" for value in traced.model.graph.outputs]
-    try:
-        with Subject(saved if isinstance(saved, ir.Model) else storage.load(saved), 0).open(
-            PiecewiseRuntime()
-        ) as session:
+class Trials:
+    """Verifies an export: PyTorch judges its last exact form, and that form judges what passes make of it.
+
+    Attributes:
+        verifier: The hook that has to see the user's passes.
+    """
+
+    def __init__(self, traced: Traced, request: Request) -> None:
+        self._traced, self._request = traced, request
+        self._is_program = isinstance(request.model, torch.export.ExportedProgram)
+        self._resizer = Resizer(request.example, traced.fixed)
+        # Only these inputs are known to be valid. The verifier makes others at the sizes that a pass fixes.
+        example = _feeds(traced.model, traced, self._resizer.values(self._resizer.sizes))
+        is_resized = bool(request.pipeline.declared_goal().sizes)
+        self.verifier = Verifier(traced.model, Settings(inputs=None if is_resized else example))
+
+    def verify(self, saved: ir.Model | Path) -> None:
+        """Raise `VerificationError` unless the saved model gives PyTorch's results."""
+        exact = self.verifier.exact
+        if exact is self._traced.model and isinstance(saved, Path):
+            exact = storage.load(saved)
+        try:
+            self._against_pytorch(exact)
+        except RuntimeFailure as error:
+            raise VerificationError(
+                f"onnxruntime cannot load the model, so it is not verified: {error}; a custom op or a plugin "
+                "without a body needs an implementation"
+            ) from None
+        if (verification := self.verifier.finish(saved)) is not None and not verification:
+            raise VerificationError(f"after the passes, {verification.reason}")
+
+    def _against_pytorch(self, model: ir.Model) -> None:
+        traced, request = self._traced, self._request
+        module, training = (
+            (request.model.module(), None) if self._is_program else (request.model, request.training)
+        )
+        trials = _trials(module, request, self._resizer, training)
+        names = [value.name or "" for value in model.graph.outputs]
+        with Subject(model, 0).open(PiecewiseRuntime()) as session:
             for trial in trials:
                 logger.info("verifying %s", trial.label)
                 try:
-                    results = session.run(_feeds(traced, trial))
+                    results = session.run(_feeds(model, traced, trial.values))
                 except RuntimeFailure as error:
                     raise VerificationError(
                         f"{trial.label}, PyTorch runs and the model fails: {error}"
                     ) from None
                 if difference := _difference(names, trial.expected, [results[name] for name in names]):
-                    culprit = None if is_program else _first_module_that_differs(request, trial)
+                    culprit = None if self._is_program else _first_module_that_differs(request, trial)
                     place = f"; the first module whose output differs is {culprit}" if culprit else ""
                     raise VerificationError(
                         f"{trial.label}, the model differs from PyTorch in {difference}{place}"
                     )
-    except RuntimeFailure as error:
-        raise VerificationError(
-            f"onnxruntime cannot load the model, so it is not verified: {error}; a custom op or a plugin "
-            "without a body needs an implementation"
-        ) from None
 
 
 def _trials(module: Any, request: Request, resizer: Resizer, training: bool | None) -> list[_Trial]:
@@ -106,13 +133,9 @@ def _trials(module: Any, request: Request, resizer: Resizer, training: bool | No
     return [*trials, *at_larger, *at_one]
 
 
-def _feeds(traced: Traced, trial: _Trial) -> dict[str, Array]:
-    """By position, since a pass may have renamed the inputs."""
-    pairs = zip(traced.model.graph.inputs, traced.inputs, strict=False)
-    return {
-        value.name or "": as_array(as_tensor(trial.values.get(leaf.path, leaf.value)))
-        for value, leaf in pairs
-    }
+def _feeds(model: ir.Model, traced: Traced, values: Mapping[trees.Path, Any]) -> dict[str, Array]:
+    pairs = zip(model.graph.inputs, traced.inputs, strict=False)
+    return {value.name or "": as_array(as_tensor(values.get(leaf.path, leaf.value))) for value, leaf in pairs}
 
 
 def _difference(names: Sequence[str], expected: Sequence[Array], actual: Sequence[Array]) -> str | None:
@@ -149,8 +172,10 @@ def _first_module_that_differs(request: Request, trial: _Trial) -> str | None:
             traced = trace(request, modules)
             finishing.name(traced, request)
             watched = _watch(traced.model)
-            finishing.finish(traced, request)
-        (results,) = PiecewiseRuntime().run(traced.model, [_feeds(traced, trial)])
+            folded = finishing.finish(traced, request)
+            exact = itertools.takewhile(lambda step: declared_goal(step).is_exact, request.pipeline.passes)
+            finishing.run_passes(traced.model, dataclasses.replace(request, pipeline=Pipeline(exact)), folded)
+        (results,) = PiecewiseRuntime().run(traced.model, [_feeds(traced.model, traced, trial.values)])
     except OnnxPassError as error:
         logger.info("could not find the module that differs: %s", error)
         return None
