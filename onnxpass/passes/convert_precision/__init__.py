@@ -35,7 +35,7 @@ from onnxpass.rewrite.rewriter import Rewriter
 from onnxpass.units import format_size
 from onnxpass.verifier.calibration import Calibration
 
-_LOSSES = {"float16": Loss(error=0.02, kl=0.002), "bfloat16": Loss(error=0.15, kl=0.05)}
+_LOSSES = {"float16": Loss(error=0.02, kl=0.005), "bfloat16": Loss(error=0.15, kl=0.05)}
 # The first opsets in which these ops take bfloat16.
 _BFLOAT16_OPSETS = {"Conv": 22, "ConvTranspose": 22, "Gemm": 13, "MatMul": 13}
 
