@@ -6,6 +6,8 @@ results of any magnitude, and needs exact operands.
 """
 
 import functools
+import math
+from collections import Counter
 from collections.abc import Iterable
 
 import numpy as np
@@ -17,6 +19,7 @@ from onnxpass.analysis.shapes.dims import as_ints
 from onnxpass.analysis.shapes.facts import UnknownError, known, require
 from onnxpass.analysis.weights import stored_tensors
 from onnxpass.rewrite.rewriter import Rewriter
+from onnxpass.tensors.recipes import read
 
 SHAPE_OPS = ("Shape", "Size")
 NORMS = frozenset(
@@ -35,23 +38,46 @@ _BETWEEN_LAYERS = NOT_GROWING | NORMS | set(
     """Add BatchNormalization Celu Elu Erf HardSigmoid IsNaN LogSoftmax Mul PRelu Resize RotaryEmbedding
     ScatterElements ScatterND Selu Sigmoid Softmax Softplus Softsign Sub Sum Tanh""".split()
 )  # fmt: skip
+# They hand on elements, in float32, since the type of a sequence is never changed.
+_ON_SEQUENCES = frozenset("ConcatFromSequence SequenceAt SequenceConstruct SplitToSequence".split())
+# With one of these attributes set, an op sums any number of elements in its own type.
+_ACCUMULATING = {"reduction": "none", "training_mode": 0}
 # They have to compute in full precision, but these operands may be rounded. None stands for all.
 _TAKE_ROUNDED: dict[str, int | None] = dict.fromkeys(
     """ArgMax ArgMin DeformConv Div DynamicQuantizeLinear Exp GridSample Hardmax IsInf LRN LpNormalization
     QuantizeLinear ReduceL1 ReduceL2 ReduceLogSumExp ReduceSum ReduceSumSquare RoiAlign Shape Size
     TopK""".split(),
     0,
-) | dict.fromkeys(("GRU", "LSTM", "RNN", OUTSIDE))
+) | dict.fromkeys(("GRU", "LSTM", "RNN", OUTSIDE, *_ON_SEQUENCES))
 # An operand near zero matters to them, but not its last digits.
 _NEED_RANGE = frozenset("Div Greater GreaterOrEqual Less LessOrEqual Pow Reciprocal Sqrt".split())
+MASK_OPERANDS = {"Attention": 3, "com.microsoft.GroupQueryAttention": 10}
 _SMALL_INTEGERS = (ir.DataType.BOOL, ir.DataType.INT8, ir.DataType.UINT8)
+_CASTS = ("Cast", "CastLike")
 _LEAVES = ("Constant", "ConstantOfShape")
 _MOST_FOLDED_ELEMENTS = 16384
 _LONGEST_NORM = 12
+_MOST_TERMS = 256
+_SAMPLE_SIDE = 64
+# float16's least normal number. A positive constant below it keeps a later divisor or logarithm from zero.
+_LARGEST_GUARD = 2.0**-14
 
 
 def is_matrix(tensor: ir.TensorProtocol) -> bool:
     return sum(size > 1 for size in tensor.shape.numpy()) > 1
+
+
+def sample_of(matrix: ir.TensorProtocol) -> np.ndarray:
+    """Return a block from the middle of a tensor, whose first rows may be padding."""
+    sizes = matrix.shape.numpy()
+    starts = (max(0, (size - _SAMPLE_SIDE) // 2) for size in sizes)
+    box = tuple(slice(at, min(size, at + _SAMPLE_SIDE)) for at, size in zip(starts, sizes, strict=True))
+    return read(matrix, box).astype(np.float32)
+
+
+def are_whole_numbers(elements: np.ndarray) -> bool:
+    """Whether they are indices, counts or a mask. No learned table is."""
+    return bool(elements.any() and np.array_equal(elements, np.round(elements)))
 
 
 class Activations:
@@ -94,6 +120,9 @@ class Activations:
         """Whether the value may be of a float type."""
         return value is not None and ((dtype := self.dtype(value)) is None or dtype.is_floating_point())
 
+    def is_activation(self, value: ir.Value | None) -> bool:
+        return value in self.learned or value in self.data
+
     def carries(self, op: Op, index: int) -> bool:
         """Whether the op computes floats from the floats of this operand."""
         if op.op_type in SHAPE_OPS or (op.op_type == "CastLike" and index):
@@ -111,15 +140,24 @@ class Activations:
             return None
         return np.concatenate([tensor.numpy().astype(np.float64).ravel() for tensor in tensors])
 
+    def settings(self, op: Op, name: str, default: float) -> list[float]:
+        """Return an attribute's value in each call."""
+        if name not in (node := known(op.node)).attributes:
+            return [default]
+        with self.rewriter.at(node):
+            return self.rewriter.settings(node, name, default)
+
     def is_between_layers(self, op: Op) -> bool:
         """Whether the op is of a kind that may compute in half precision, given operands that fit."""
         if op.op_type == "Div":
             return op.inputs[1] not in self.varying or op.inputs[1] in self.folded
-        return op.op_type in _BETWEEN_LAYERS and not self._is_square(op)
+        if op.op_type == "ReduceSum":
+            return self._count_terms(op) <= _MOST_TERMS
+        return op.op_type in _BETWEEN_LAYERS and not (self._is_square(op) or _accumulates(op))
 
     def resets_range(self, op: Op) -> bool:
         """Whether the op's result is small, however large its operands are."""
-        return op.op_type in BOUNDED or op in self.normalizers
+        return op.op_type in BOUNDED or op in self.normalizers or self._gives_shares(op)
 
     @functools.cached_property
     def folded(self) -> dict[ir.Value, np.ndarray]:
@@ -128,22 +166,47 @@ class Activations:
         for op in self.flow.ops:
             is_computed = op.op_type not in _LEAVES and (not op.moves or op.op_type == "Cast")
             for value in filter(self.is_real, op.outputs if is_computed else ()):
-                is_activation = value in self.learned or value in self.data
-                if not is_activation and (elements := self.elements(op, value)) is not None:
+                if not self.is_activation(value) and (elements := self.elements(op, value)) is not None:
                     found[value] = elements
         return found
 
     @functools.cached_property
     def unbounded_results(self) -> list[ir.Value]:
         """The floats whose magnitude has nothing to do with a layer's: sizes, sums, powers, integers."""
-        makers = (op for op in self.flow.ops if self._is_unbounded(op))
+        makers = (op for op in self.flow.ops if self._is_unbounded(op) or op in self.guards)
         return [v for op in makers for v in op.outputs if self.is_real(v) and v not in self.folded]
+
+    @functools.cached_property
+    def guards(self) -> set[Op]:
+        """The ops that keep a value above zero by less than float16 holds, such as `Max(x, 1e-12)`."""
+
+        def is_guard(op: Op) -> bool:
+            floors = [np.array(self.settings(op, "min", 0.0))]
+            constants = (value for value in op.inputs if self.is_real(value) and value not in self.varying)
+            floors += (found for value in constants if (found := self.elements(op, value)) is not None)
+            return any((floor >= 0).all() and 0 < floor.max(initial=0) < _LARGEST_GUARD for floor in floors)
+
+        return {op for op in self.flow.ops if op.op_type in ("Add", "Clip", "Max", "Sum") and is_guard(op)}
+
+    @functools.cached_property
+    def counts(self) -> set[ir.Value]:
+        """The floats that hold integers of any size, or sums with them. No trial run shows their range."""
+
+        def passes(op: Op, index: int) -> bool:
+            others = (value for at, value in enumerate(op.inputs) if at != index)
+            is_factor = op.op_type in ("Div", "Mul") and any(map(self.is_activation, others))
+            return self.passes_range(op, index) and not is_factor  # A factor is a mask, or a scale.
+
+        casts = (op for op in self.flow.ops if op.op_type in _CASTS and self._is_unbounded(op))
+        results = (value for op in casts for value in op.outputs if self.is_real(value))
+        return self.flow.downstream((v for v in results if v in self.varying), passes)
 
     def passes_range(self, op: Op, index: int) -> bool:
         """Whether the op's result may be out of range if this operand is."""
         is_measured = op in self.layers and op.inputs[index] in self.learned
         is_folded = any(value in self.folded for value in op.outputs[:1])
-        return self.carries(op, index) and not (is_measured or is_folded or self.resets_range(op))
+        is_small = self.resets_range(op) or index == MASK_OPERANDS.get(op.op_type)
+        return self.carries(op, index) and not (is_measured or is_folded or is_small)
 
     @functools.cached_property
     def exact(self) -> set[Op]:
@@ -177,13 +240,13 @@ class Activations:
 
     def _demands(self, op: Op, index: int) -> bool:
         """Whether the op may go wrong if this operand is rounded."""
-        if op.op_type in ("Cast", "CastLike"):
+        if op.op_type in _CASTS:
             return index == 0 and not any(map(self.is_real, op.outputs))
         if op.op_type in ("Dropout", "Resize"):
             return index > 0
         if op.op_type == "Pow":
             return index > 0 or not (self._exponent(op) or 0) >= 1
-        if op.moves or op in self.layers or self.is_between_layers(op) or self._is_square(op):
+        if op.moves or op in self.layers or op.op_type in _BETWEEN_LAYERS or self.is_between_layers(op):
             return False
         is_foreign = op.node is not None and bool(op.node.domain)
         return not is_foreign and _TAKE_ROUNDED.get(op.op_type, -1) not in (None, index)
@@ -196,12 +259,25 @@ class Activations:
         return op.op_type in PRODUCTS or op.op_type in ("Attention", "Einsum")
 
     def _is_unbounded(self, op: Op) -> bool:
-        if op.op_type in ("Cast", "CastLike"):
+        if op.op_type in _CASTS:
             return not self.is_real(op.inputs[0]) and self.dtype(op.inputs[0]) not in _SMALL_INTEGERS
         if op.op_type == "DequantizeLinear":
             return op.inputs[0] in self.varying
-        is_usual = op.moves or op.op_type in _LEAVES or self._is_product(op)
+        is_usual = op.moves or op.op_type in ("TopK", *_LEAVES, *_ON_SEQUENCES) or self._is_product(op)
         return not (is_usual or self.is_between_layers(op) or self.resets_range(op))
+
+    def _count_terms(self, op: Op) -> float:
+        """Return how many elements a reduction adds up, or infinity if that is not fixed."""
+        before, after = (self.rewriter.fact(known(values[0])).shape for values in (op.inputs, op.outputs))
+        if before is None or after is None:
+            return math.inf
+        sizes = as_ints(tuple((Counter(before) - Counter(after)).elements()))
+        return math.inf if sizes is None else math.prod(sizes)
+
+    def _gives_shares(self, op: Op) -> bool:
+        """Whether the op divides a value by its own sum, as a router does with its experts' weights."""
+        total = self.flow.makers.get(known(op.inputs[1])) if op.op_type == "Div" else None
+        return total is not None and total.op_type == "ReduceSum" and total.inputs[0] is op.inputs[0]
 
     def _exponent(self, op: Op) -> float | None:
         """Return the power to which the op raises its operand, if that is the same in all calls."""
@@ -232,26 +308,41 @@ class Activations:
 
     def _power_of_length(self, value: ir.Value, of: ir.Value) -> float | None:
         """Return p if the value is the length of `of` to the power p, apart from constants."""
-        power, is_summed, of = 1.0, False, self._before_casts(of)
+        power, is_summed, sources = 1.0, False, [self._before_casts(of)]
+        if (centring := self.flow.makers.get(sources[0])) and centring.op_type == "Sub":
+            sources.append(self._before_casts(known(centring.inputs[0])))
         for _ in range(_LONGEST_NORM):
-            if (value := self._before_casts(value)) is of:
+            if (value := self._before_casts(value)) in sources:
                 return power if is_summed else None
             if (op := self.flow.makers.get(value)) is None:
                 return None
             operands = [v for v in dict.fromkeys(op.inputs) if v in self.varying and self.is_real(v)]
             is_summed = is_summed or self._sums_squares(op)
-            if op.op_type == "Div":
-                factor: float | None = -1 if operands == [op.inputs[1]] else 1
-            elif op.op_type in ("Add", "Clip", "Expand", "Max") or self._sums_squares(op):
-                factor = self._exponent(op) or 1
-            else:
-                factor = self._exponent(op)
-            if factor is None or len(operands) != 1:
+            if self._subtracts_a_square(op):  # A variance, as the mean square less the squared mean.
+                operands = operands[:1]
+            if (factor := self._power_in_a_norm(op, operands)) is None or len(operands) != 1:
                 return None
             power, value = power * factor, known(operands[0])
         return None
 
+    def _power_in_a_norm(self, op: Op, operands: list[ir.Value]) -> float | None:
+        """Return the power to which a step of a norm raises its varying operand."""
+        if op.op_type == "Div":
+            return -1 if operands == [op.inputs[1]] else 1
+        is_linear = op.op_type in ("Add", "Clip", "Expand", "Max") or self._subtracts_a_square(op)
+        return self._exponent(op) or (1 if is_linear or self._sums_squares(op) else None)
+
+    def _subtracts_a_square(self, op: Op) -> bool:
+        source = self.flow.makers.get(known(op.inputs[1])) if op.op_type == "Sub" else None
+        return source is not None and self._is_square(source)
+
     def _before_casts(self, value: ir.Value) -> ir.Value:
-        while (op := self.flow.makers.get(value)) and op.op_type in ("Cast", "CastLike", "Identity"):
-            value = known(op.inputs[0])
+        for _ in range(_LONGEST_NORM):
+            if (op := self.flow.makers.get(value)) and op.op_type in (*_CASTS, "Identity"):
+                value = known(op.inputs[0])
         return value
+
+
+def _accumulates(op: Op) -> bool:
+    attributes = op.node.attributes if op.node else {}
+    return any(name in attributes and attributes[name].value != off for name, off in _ACCUMULATING.items())

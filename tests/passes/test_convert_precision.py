@@ -401,3 +401,89 @@ def test_a_quantized_file_in_float16_gives_no_zeros_at_the_extended_level():
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
     (found,) = onnxruntime.InferenceSession(serialized(model), options).run(None, {"h0": ROWS})
     assert np.linalg.norm(found - expected) < 0.02 * np.linalg.norm(expected)
+
+
+HALF_FAINT = np.where(np.arange(64) % 2, 1e-9, 1).astype(F)
+COUNTS = np.int64([[3], [70001], [2049]])
+
+
+@pytest.mark.parametrize("guard", ["g = Add(r, tiny)", "g = Max(r, tiny)", "g = Clip<min=1e-10>(r)"])
+def test_a_guard_stays_also_with_a_layer_before_the_logarithm(guard):
+    body = f"h = MatMul(x, w) r = Relu(h) {guard} m = MatMul(g, v) y = Log(m)"
+    rows = floats(3, 64) * F([[0], [1], [1]])
+    model = build(UNARY, body, opset=10, w=(64, 64), v=np.abs(floats(64, 64)), tiny=F(1e-10))
+    survives(model, {"x": rows})
+
+
+@pytest.mark.parametrize("step", ["y = Div(h, s)", "y = Mul(h, t)"])
+def test_channels_that_would_underflow_before_they_are_scaled_up_stay(step):
+    weights = {"w": floats(64, 64) * HALF_FAINT, "s": HALF_FAINT, "t": 3e-5 / HALF_FAINT}
+    scaled_down(f"h = MatMul(x, w) {step}", {"x": floats(3, 64) * 30}, **weights)
+
+
+def test_a_tiny_variance_stays_unless_epsilon_hides_it():
+    for epsilon, dtype in ((1e-12, "float"), (1e-3, "float16")):
+        body = f"h = MatMul(x, w) y = BatchNormalization<epsilon={epsilon}>(h, g, b, b, v)"
+        weights = {"w": floats(64, 64) * HALF_FAINT**0.5, "g": np.ones(64, F), "b": np.zeros(64, F)}
+        assert scaled_down(body, {"x": ROWS}, v=HALF_FAINT, **weights)[1]["v"] == dtype
+
+
+@pytest.mark.parametrize("signs", [1, np.tile([1, -1], 32)])
+def test_a_large_bias_of_a_layer_stays(signs):
+    body = "h = Gemm(x, w, b) c = Sub(h, b) y = Relu(c)"
+    _, types = scaled_down(body, {"x": floats(3, 64)}, w=(64, 64), b=np.full(64, 900, F) * F(signs))
+    assert types["b"] == "float"
+    scaled_down("h = Gemm(x, w, b) y = Softmax(h)", {"x": floats(3, 64)}, w=(64, 64), b=np.full(64, 900, F))
+
+
+@pytest.mark.parametrize("join", ["Add(h, f)", "Concat<axis=1>(h, f)"])
+def test_a_layer_that_reads_integers_beside_activations_stays(join):
+    body = f"h = MatMul(x, w) f = Cast<to=1>(n) c = {join} y = MatMul(c, v)"
+    v = floats(64 if "Add" in join else 65, 8, scale=0.01)
+    _, types = scaled_down(body, {"x": ROWS, "n": COUNTS}, w=(64, 64), v=v)
+    assert (types["w"], types["v"]) == ("float16", "float")
+
+
+def test_a_layer_behind_an_integer_mask_is_halved():
+    body = "h = MatMul(x, w) f = Cast<to=1>(n) c = Mul(h, f) y = MatMul(c, v)"
+    _, types = scaled_down(body, {"x": ROWS, "n": COUNTS % 2}, w=(64, 64), v=(64, 8))
+    assert set(types.values()) == {"float16"}
+
+
+def test_a_table_of_large_integers_stays_whatever_reads_it():
+    table = F(np.arange(40001, 40201).reshape(50, 4))
+    body = "r = Gather(table, i) j = ArgMax<axis=1>(r) y = Cast<to=1>(j)"
+    assert scaled_down(body, {"i": np.int64([0, 7, 31])}, table=table)[1]["table"] == "float"
+
+
+def test_a_scatter_that_adds_stays_since_onnxruntime_has_none_in_float16():
+    body = 'h = MatMul(x, w) y = ScatterND<reduction="add">(start, i, h)'
+    model = build(UNARY.replace("N", "3"), body, w=(64, 64), start=floats(3, 64), i=np.int64([[0], [0], [2]]))
+    apply_within(0.005, HALF, model, {"x": ROWS})
+    assert types_of(model)["w"] == "float16"
+
+
+def test_small_steps_in_a_loop_stay_also_if_a_norm_follows():
+    body = """h = MatMul(x, w) t = Mul(h, dt) s0 = MatMul(x, v)
+        y = Loop(n, yes, s0) <body = b (int64 i, bool c, float[3,64] s) => (bool d, float[3,64] o) {
+        d = Identity(c) a = Add(s, t) o = LayerNormalization(a, g) }>"""
+    weights = {"w": (64, 64), "v": (64, 64), "g": np.ones(64, F), "dt": F(2e-4), "yes": np.array(True)}
+    scaled_down(body, {"x": floats(3, 64), "n": np.array(1000)}, **weights)
+
+
+@pytest.mark.parametrize(
+    "steps",
+    [
+        "s = SplitToSequence(h, three) a = SequenceAt(s, zero)",
+        """m = ReduceMean(h, last) c = Sub(h, m) p = Mul(h, h) q = ReduceMean(p, last) k = Mul(m, m)
+        d = Sub(q, k) e = Add(d, eps) r = Sqrt(e) a = Div(c, r)""",
+        """p = Softmax(h) t, j = TopK(p, two) s = ReduceSum(t, last) d = Div(t, s) m = ReduceSum(d, last)
+        a = Mul(h, m)""",
+    ],
+    ids=["a sequence", "a norm from two moments", "a router"],
+)
+def test_a_residual_sum_is_halved_behind(steps):
+    body = f"h = MatMul(x, w) {steps} b = Add(a, bias) y = MatMul(b, v)"
+    sizes = {"zero": np.int64(0), "three": np.int64([3]), "two": np.int64([2]), "last": np.int64([-1])}
+    _, types = scaled_down(body, {"x": ROWS}, w=(64, 64), v=(64, 64), bias=(64,), eps=F(1e-6), **sizes)
+    assert {types[name] for name in ("w", "v", "bias")} == {"float16"}

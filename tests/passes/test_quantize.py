@@ -9,6 +9,7 @@ import pytest
 import onnxpass
 from onnxpass import Pipeline
 from onnxpass.analysis.graphs import PINNED
+from onnxpass.analysis.scopes import STACK_TRACE, scope_of
 from onnxpass.errors import InputError
 from tests.passes.lossy import apply_within, build, floats, ops_of, stack, types_of
 from tests.support import LLAMA_FEEDS, RAW_LLAMA, needs, results, serialized
@@ -285,8 +286,11 @@ TABLE = np.random.default_rng(0).normal(size=(64, 64)).astype(np.float32)
         ("s = Add(h, r) p = Softmax(s) y = MatMul(p, w)", TABLE),
         ("c = Cos(r) y = Add(h, c)", TABLE),
         ("n = LayerNormalization(h, values) y = Mul(n, r)", TABLE),
+        ("n = Neg(r) y = Mul(h, n)", TABLE),
+        ("y = Add(h, r)", TABLE + np.triu(np.full((64, 64), -1e4, np.float32))),
+        ("s = Add(h, r) y = LogSoftmax(s)", TABLE),
     ],
-    ids=["indices", "whole numbers", "scores", "angles", "factors"],
+    ids=["indices", "whole numbers", "scores", "angles", "factors", "negated", "masks", "log scores"],
 )
 def test_a_table_that_is_no_embedding_stays_also_on_a_second_run(body, table):
     signature = "(float[N,64] x, int64[N] i) => (float[N,64] y)"
@@ -307,8 +311,9 @@ def test_a_matrix_of_frequencies_stays():
     [
         ("a = MatMul(x, w) y = Add(a, w)", np.float32),
         ("a = MatMul(x, w) y = Gemm<transB=1>(a, w)", np.float16),
+        ("n = Neg(w) a = MatMul(x, n) y = MatMul(a, w)", np.float16),
     ],
-    ids=["a float reader", "two layouts"],
+    ids=["a float reader", "two layouts", "a computed copy"],
 )
 def test_a_file_never_grows(body, dtype):
     kind = {np.float32: "float", np.float16: "float16"}[dtype]
@@ -338,3 +343,18 @@ def test_openvino_loads_rows_that_are_not_whole_blocks(tmp_path, monkeypatch):
 def test_a_table_with_a_partial_block_is_valid_at_an_old_opset():
     model = build("(int64[2] i) => (float[2,50] y)", "y = Gather(w, i)", opset=9, w=floats(49, 50))
     apply_within(0.02, "quantize{int8},target{onnxruntime}", model, {"i": np.int64([1, 48])})
+
+
+def test_a_stack_trace_is_not_copied_to_the_dequantizer():
+    model = build("(float[N,64] x) => (float[N,64] y)", '["blocks.0"] y = MatMul(x, w)', w=(64, 64))
+    model.graph[0].metadata_props[STACK_TRACE] = "a long trace " * 2000
+    before = ir.to_proto(model).ByteSize()
+    assert Pipeline("quantize{int8}")(model).modified
+    assert ir.to_proto(model).ByteSize() < before and scope_of(model.graph[0]) == scope_of(model.graph[1])
+
+
+def test_the_checker_takes_a_call_whose_body_gets_onnxruntimes_op():
+    body, function = "h = m.F(x, w) y = Relu(h)", "F (a, b) => (c) { c = MatMul(a, b) }"
+    model = build("(float[N,64] x) => (float[N,64] y)", body, function, w=(64, 64))
+    assert Pipeline("quantize{int8},target{onnxruntime}")(model).modified
+    onnx.checker.check_model(ir.to_proto(model), full_check=True)

@@ -208,7 +208,7 @@ def test_a_sum_that_overflows_in_several_layers_is_kept_in_all(command):
         f'["blocks.{i}"] h{i + 1} = Add(h{i}, b{i})'
         for i in range(5)
     )
-    weights = {"v": (64, 64), "w": np.eye(64, dtype=np.float32) * 2e4}
+    weights = {"v": (64, 64), "w": np.eye(64, dtype=np.float32) * 20000.5}
     model = build("(float[N,64] x) => (float[N,64] h5)", "h0 = MatMul(x, v) " + body, **weights)
     onnxpass.save(model, "in.onnx")
     flags = ("--to-functions", "Block", "--precision", "float16", "--calibrate", "--json")

@@ -108,8 +108,9 @@ class ConvertPrecision(Pass, built_in=True):
         calibration, copy, entries = Calibration.of(model), model.clone(), [*read_selectors(self.keep)]
         copy.meta.update(model.meta)
         with self._planned(copy, entries, scanner) as plan:
+            names = Entries(copy)
             for value, peak in plan.constants.overflowing_weights():
-                entries += (places := Entries(copy).reading(value) if value.is_initializer() else [])
+                entries += (places := names.reading(value) if value.is_initializer() else [])
                 warnings.append(
                     f"the weight {value.name!r} reaches {peak:.3g}, which overflows "
                     f"{self.type}; {', '.join(places) or 'what reads it'} stays in float32"

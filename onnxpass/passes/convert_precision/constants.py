@@ -11,7 +11,7 @@ from onnxpass.analysis.constants import SMALL_ELEMENTS
 from onnxpass.analysis.ops import PRODUCTS
 from onnxpass.analysis.shapes.facts import known
 from onnxpass.analysis.weights import stored_tensors
-from onnxpass.passes.activations import NORMS, is_matrix
+from onnxpass.passes.activations import NORMS, are_whole_numbers, is_matrix, sample_of
 from onnxpass.passes.convert_precision.floats import DEQUANTIZERS, Floats
 from onnxpass.tensors import recipes
 from onnxpass.tensors.layouts import original
@@ -27,13 +27,14 @@ class Limits(NamedTuple):
     """The magnitudes of a type. Three masks of the size `fill`, and a score, add up to a finite number."""
 
     least_normal: float
+    last_exact_integer: int
     largest: float
     fill: float
 
 
 LIMITS = {
-    ir.DataType.FLOAT16: Limits(2.0**-14, 65504.0, 20000.0),
-    ir.DataType.BFLOAT16: Limits(0.0, 3.38e38, 1e38),
+    ir.DataType.FLOAT16: Limits(2.0**-14, 2048, 65504.0, 20000.0),
+    ir.DataType.BFLOAT16: Limits(0.0, 256, 3.38e38, 1e38),
 }
 
 
@@ -80,7 +81,8 @@ class Constants:
         tensors: Those, and the value of each ConstantOfShape.
         scales: The values that dequantizers take their scales from.
         too_large: The constants that overflow, also computed ones, each with its largest magnitude.
-        unfit: Those, the ones that underflow, and the offsets that would swamp an activation.
+        unfit: Those, the ones that underflow, the offsets that would swamp an activation, and tables of
+            integers that would be rounded.
     """
 
     def __init__(self, floats: Floats, scanner: Scanner) -> None:
@@ -106,18 +108,32 @@ class Constants:
         too_small = {v for v, end in ends.items() if 0 < end.peak < self._limits.least_normal}
         added = (value for op in flow.ops if op.op_type in ("Add", "Sub") for value in op.inputs)
         addends = flow.upstream(filter(None, added), lambda op, at: op.moves and op.op_type != "Where")
-        offsets = {
-            v for v in addends & ends.keys() if math.inf > max(ends[v].low, -ends[v].high) > _LARGEST_OFFSET
-        }
-        # A tiny bias changes nothing, unless it guards a divisor. `Activations.exact` finds those.
+        biases = self._biases()
+        offsets = {v for v in (addends | biases) & ends.keys() if self._is_offset(v, ends[v])}
+        # A tiny bias changes nothing, unless it is one of `Activations.guards`.
         harmless = {v for v in too_small & addends if v in self.tensors and not is_matrix(self.tensors[v])}
-        self.unfit = {*self.too_large, *(too_small - harmless - self._biases()), *offsets}
+        integers = (
+            v
+            for v, tensor in self.stored.items()
+            if ends[v].high > self._limits.last_exact_integer and is_matrix(tensor)
+            if are_whole_numbers(sample_of(tensor))
+        )
+        least = self._limits.least_normal
+        divisors = (v for v in self._divisors() & ends.keys() if 0 < ends[v].low < least)
+        self.unfit = {*self.too_large, *(too_small - harmless - biases), *offsets, *integers, *divisors}
 
     def overflowing_weights(self) -> list[tuple[ir.Value, float]]:
         """Return the stored tensors that overflow, other than scalars and masks, each with its peak."""
         sizable = (v for v in self.too_large if v in self.stored and self.stored[v].size > 1)
         extremes = {value: self._scanner.extremes(self.stored[value]) for value in sizable}
         return [(v, self.too_large[v]) for v, ends in extremes.items() if ends.high > 0 or v in self.scales]
+
+    def _is_offset(self, value: ir.Value, ends: Extremes) -> bool:
+        """Whether adding the constant would swamp all of an activation or, for a vector, most of it."""
+        tensor = self.stored.get(value)
+        if tensor is None or is_matrix(tensor) or ends.peak <= _LARGEST_OFFSET:
+            return math.inf > max(ends.low, -ends.high) > _LARGEST_OFFSET
+        return bool(np.median(np.abs(sample_of(tensor))) > _LARGEST_OFFSET)
 
     def _extremes(self, value: ir.Value, tensor: Tensor) -> Extremes:
         if tensor.size > SMALL_ELEMENTS and self._is_sure_to_fit(value, tensor):
@@ -137,6 +153,14 @@ class Constants:
         if source.dtype in (ir.DataType.FLOAT16, self._floats.half):
             return value not in self.scales or isinstance(tensor, Scales)
         return self._floats.half == ir.DataType.BFLOAT16 and value not in self._not_only_multiplied
+
+    def _divisors(self) -> set[ir.Value]:
+        """Return the values of which each element has to stay above zero."""
+        flow = self._floats.flow
+        norms = (op for op in flow.ops if op.op_type == "BatchNormalization")
+        variances = (op.inputs[4] for op in norms if min(self._floats.settings(op, "epsilon", 1e-5)) < 1e-6)
+        divisors = (op.inputs[1] for op in flow.ops if op.op_type == "Div")
+        return flow.upstream(filter(None, (*variances, *divisors)), lambda op, at: op.moves)
 
     def _biases(self) -> set[ir.Value]:
         """Return the constants that layers and norms only add."""

@@ -15,7 +15,7 @@ import onnx_ir as ir
 
 from onnxpass.analysis.dataflow import Op
 from onnxpass.analysis.shapes.facts import known
-from onnxpass.passes.activations import SHAPE_OPS
+from onnxpass.passes.activations import MASK_OPERANDS, SHAPE_OPS
 from onnxpass.passes.convert_precision.constants import LIMITS, Constants
 from onnxpass.passes.convert_precision.floats import Floats
 from onnxpass.tensors import recipes
@@ -24,7 +24,6 @@ from onnxpass.tensors.recipes import Tensor
 # All the numbers that a value can hold, or None if there are many or they are unknown.
 Levels = frozenset[float] | None
 
-MASK_OPERANDS = {"Attention": 3, "com.microsoft.GroupQueryAttention": 10}
 _BINARY = frozenset((0.0, 1.0))
 _ARITHMETIC: dict[str, Callable[[np.float32, np.float32], np.float32]] = {
     "Add": operator.add,

@@ -5,7 +5,7 @@ Everything else stays in float32. An op that only moves elements, and a port of 
 stays in float32 only between a source and a reader that do, so that few casts are needed.
 """
 
-from collections.abc import Collection, Container, Sequence
+from collections.abc import Callable, Collection, Container, Sequence
 
 import onnx_ir as ir
 
@@ -18,6 +18,7 @@ from onnxpass.rewrite.layers import role_of
 
 # They take the type that their readers want.
 _SOURCES = ("Constant", "ConstantOfShape", "DequantizeLinear")
+_OUT_OF_RANGE = "constants out of range"
 _UNKNOWN_RANGE = "operands of unknown range"
 
 
@@ -71,6 +72,8 @@ class Plan:
             return op.op_type.rpartition(".")[2]
         if obstacle := floats.obstacle(op):
             return obstacle
+        if op in floats.guards:
+            return _OUT_OF_RANGE
         if op in floats.exact and op.op_type != "Constant":
             return "what feeds angles, indices or divisors"
         if op in self._iterated:
@@ -84,10 +87,10 @@ class Plan:
         floats = self.floats
         operands = {value for at, value in enumerate(op.inputs) if (op, at) not in self.masks.operands}
         if not self._unfit.isdisjoint(operands):
-            return "constants out of range"
+            return _OUT_OF_RANGE
         if op in floats.layers:
-            is_safe = all(value in floats.learned for value in operands & self._unbounded)
-            return None if is_safe else _UNKNOWN_RANGE
+            is_measured = all(value in floats.learned for value in operands & self._unbounded)
+            return None if is_measured and floats.counts.isdisjoint(operands) else _UNKNOWN_RANGE
         if not (self._is_learned(op) or (op.node and role_of(op.node) in self._roles)):
             return "what comes before the layers"
         return None if self._unsafe.isdisjoint(operands) else _UNKNOWN_RANGE
@@ -120,11 +123,16 @@ class Plan:
         return [v for v in floats.inputs if floats.is_real(v) and v not in fed and v not in self._half_ports]
 
     def _iterated_ops(self) -> set[Op]:
-        """Return the ops that update a loop's state with no bounded op or norm on the way. Errors add up."""
+        """Return the ops whose errors add up in a loop: its state passes no layer, or nothing bounds it."""
+        floats = self.floats
+        return self._updating_state(floats.layers.__contains__) | self._updating_state(floats.resets_range)
+
+    def _updating_state(self, stops: Callable[[Op], bool]) -> set[Op]:
+        """Return the ops on the ways from a loop's state to its next value that avoid the stops."""
         floats, flow = self.floats, self.floats.flow
 
         def passes(op: Op, index: int) -> bool:
-            return floats.carries(op, index) and not floats.resets_range(op)
+            return floats.carries(op, index) and not stops(op)
 
         from_state = flow.downstream((port.outputs[-1] for port in flow.carried), passes)
         to_state = flow.upstream(

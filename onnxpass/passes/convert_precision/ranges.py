@@ -32,6 +32,9 @@ _HEADROOM = 2 / 3
 _SHARE_OF_FILL = 0.4
 # An op that makes its result this much smaller than a rounded operand has lost five bits.
 _AMPLIFICATION = 32
+# Below this, float16 keeps under five bits of a number.
+_FAINT = 2.0**-19
+_SCALING = ("BatchNormalization", "Div", "Mul")
 _PERIODIC = ("Cos", "Mod", "Sin", "Tan")
 _WATCH = "onnxpass.watch"
 
@@ -43,7 +46,7 @@ class Watch(NamedTuple):
         limits: The largest magnitude allowed, by position among the inputs and then the outputs.
         is_narrowed: Whether the node would compute in half precision.
         is_normalizer: Whether it ends a norm.
-        cancels: Whether its result may be much smaller than the error of its operands.
+        cancels: Whether the error of its operands may be large beside its result.
         is_in_plugin: Whether all calls must be treated alike.
     """
 
@@ -113,7 +116,7 @@ def _watches(plan: Plan) -> Iterator[tuple[ir.Node, Watch]]:
         # An op that only moves one value has no range of its own.
         has_range = op in floats.lookups or len(floats.operands(op)) > (1 if op.moves else 0)
         is_narrowed = op in plan.halved and has_range and op.op_type != "DequantizeLinear"
-        cancels = op.op_type in ("Add", "Sub", *_PERIODIC) and masks.masked.isdisjoint(op.inputs)
+        cancels = op.op_type in ("Add", "Sub", *_PERIODIC, *_SCALING) and masks.masked.isdisjoint(op.inputs)
         if op.node is not None and (is_narrowed or cancels or op in floats.normalizers):
             limits = dict(_limits(plan, op)) if is_narrowed else {}
             yield (
@@ -167,6 +170,7 @@ class _Peaks:
         self.rounded_readers, self._lifted = readers, lifted
         self.shares: dict[ir.Node, np.ndarray] = defaultdict(lambda: np.zeros(2, np.int64))
         self._undefined: set[ir.Value] = set()
+        self._lifting: set[ir.Node] = set()
 
     def see(self, nodes: list[ir.Node], arrays: Arrays) -> None:
         for value, array in arrays.items():
@@ -175,7 +179,10 @@ class _Peaks:
         for node in filter(self.rounded_readers.__contains__, nodes):
             if (result := arrays.get(node.outputs[0])) is not None and result.dtype == np.float32:
                 for operand in (arrays[value] for value in self.rounded_readers[node]):
-                    self.shares[node] += _count_amplified(operand, result), result.size
+                    if node.op_type not in _SCALING:
+                        self.shares[node] += _count_amplified(operand, result), result.size
+                    elif _lifts_faint_elements(operand, result):
+                        self._lifting.add(node)
 
     def _see_value(self, value: ir.Value, array: np.ndarray) -> None:
         ends, original = Extremes.of(array), self._lifted.get(value, value)
@@ -190,7 +197,8 @@ class _Peaks:
         return self.found.keys() >= self._undefined
 
     def amplifiers(self) -> Iterator[ir.Node]:
-        return (node for node, (amplified, total) in self.shares.items() if 2 * amplified > total)
+        yield from (node for node, (amplified, total) in self.shares.items() if 2 * amplified > total)
+        yield from self._lifting
 
 
 def _measured_peaks(
@@ -198,10 +206,13 @@ def _measured_peaks(
 ) -> tuple[_Peaks, str | None]:
     """Return the peaks, which are empty if there is a reason why the model was not run."""
     rounded = _descendants(flat.graph, {node for node, watch in watched.items() if watch.is_narrowed}, set())
-    cancelling = (node for node, watch in watched.items() if watch.cancels)
-    readers = {
-        node: found for node in cancelling if (found := [v for v in node.inputs if v in rounded and v])
-    }
+    wide = {value for node, watch in watched.items() if not watch.is_narrowed for value in node.outputs}
+    readers = {}
+    for node in (node for node, watch in watched.items() if watch.cancels):
+        # A result in float32 inherits rounding, but does not underflow.
+        spared = wide if node.op_type in _SCALING else ()
+        if found := [value for value in node.inputs if value and value in rounded and value not in spared]:
+            readers[node] = found
     values = [value for node, watch in watched.items() for value, _ in _limited(node, watch)]
     values += (value for node in readers if node.op_type in _PERIODIC for value in readers[node])
     if calibration is None:
@@ -219,6 +230,16 @@ def _count_amplified(operand: np.ndarray, result: np.ndarray) -> int:
     if not sizes.max(initial=0) > 1:
         return 0
     return int(np.count_nonzero((sizes / _AMPLIFICATION > np.abs(result)) & (result != 0)))
+
+
+def _lifts_faint_elements(operand: np.ndarray, result: np.ndarray) -> bool:
+    """Whether elements that would underflow, such as one channel's, are scaled up to the result's size."""
+    if operand.shape != result.shape or not (faint := (np.abs(operand) < _FAINT) & (operand != 0)).any():
+        return False
+    lifted = np.abs(result[faint])
+    return bool(
+        lifted.max() > _AMPLIFICATION * _FAINT and np.linalg.norm(lifted) > np.linalg.norm(result) / 8
+    )
 
 
 def _descendants(graph: ir.Graph, sources: set[ir.Node], found: set[ir.Value]) -> set[ir.Value]:

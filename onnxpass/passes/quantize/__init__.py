@@ -13,6 +13,7 @@ import onnx_ir as ir
 from onnxpass.analysis.constants import SMALL_ELEMENTS
 from onnxpass.analysis.consumers import Consumer, consumer_named
 from onnxpass.analysis.dataflow import OUTSIDE, Dataflow
+from onnxpass.analysis.graphs import all_nodes
 from onnxpass.analysis.modules import module_tree
 from onnxpass.analysis.scopes import Scope
 from onnxpass.analysis.selectors import matching_paths
@@ -29,7 +30,7 @@ from onnxpass.passes.quantize.sites import OPS, Site, find_sites
 from onnxpass.passes.quantize.tables import Tables
 from onnxpass.rewrite.driver import analyzed
 from onnxpass.rewrite.instances import label_nodes
-from onnxpass.tensors.layouts import original
+from onnxpass.rewrite.rewriter import Rewriter
 from onnxpass.tensors.quantizing import Scales
 from onnxpass.units import format_size
 
@@ -105,6 +106,8 @@ class Quantize(Pass, built_in=True):
                         f"opset {opset} has no blocks and no int4, so each row got int8 with one scale"
                     ] = None
             settle(sites, activations)
+            if any(site.bits and site.has_own_op for site in sites):
+                _declare_results_of_calls(rewriter)
             for site in (site for site in sites if site.bits):
                 try:
                     forms.use_own_op(site) if site.has_own_op else forms.use_standard_op(site)
@@ -164,6 +167,15 @@ def _objection(site: Site, consumer: Consumer, opset: int) -> str | None:
     return None
 
 
+def _declare_results_of_calls(rewriter: Rewriter) -> None:
+    """ONNX's checker cannot infer them through onnxruntime's ops, and would reject what reads them."""
+    model = rewriter.model
+    calls = (node for node in all_nodes(model) if node.op_identifier() in model.functions)
+    for value in (value for call in calls for value in call.outputs if value.name and value.type is None):
+        if (fact := rewriter.fact(value)).dtype is not None and fact.shape is not None:
+            value.type = ir.TensorType(fact.dtype)
+
+
 _WHOLE_TABLE = (
     "in the standard form onnxruntime dequantizes a whole embedding table on each run; "
     "--target onnxruntime avoids that"
@@ -171,14 +183,16 @@ _WHOLE_TABLE = (
 
 
 def _left(model: ir.Model, sites: Sequence[Site], total: int) -> Iterator[LeftWeight]:
-    reasons = {matrix.tensor: site.reason for site in sites if not site.bits for matrix in site.matrices}
     large = [
         (value, tensor)
         for value, tensor in stored_tensors(model)
         if tensor.dtype.is_floating_point() and not isinstance(tensor, Scales)
         if tensor.size >= SMALL_ELEMENTS and tensor.nbytes >= _LARGE_SHARE * total
     ]
-    flow = Dataflow(model)
+    flow, reasons = Dataflow(model), dict[ir.Value, str]()
+    for reason in dict.fromkeys(site.reason for site in sites if not site.bits):
+        operands = (site.node.inputs[site.index] for site in sites if site.reason == reason and not site.bits)
+        reasons |= dict.fromkeys(flow.upstream(filter(None, operands), lambda op, at: True), reason)
     for value, tensor in large:
         readers = sorted({op.op_type.rpartition(".")[2] for op, _ in flow.consumers([value])} - {OUTSIDE})
         if {"DequantizeLinear", "MatMulNBits", "GatherBlockQuantized"}.isdisjoint(readers):
@@ -188,4 +202,4 @@ def _left(model: ir.Model, sites: Sequence[Site], total: int) -> Iterator[LeftWe
                 reason = f"it is no matrix, and feeds {', '.join(readers[:3]) or 'an output'}"
             else:
                 reason = f"it feeds {', '.join(readers[:3]) or 'an output'}"
-            yield LeftWeight(value.name or "", tensor.nbytes, reasons.get(original(tensor)[0], reason))
+            yield LeftWeight(value.name or "", tensor.nbytes, reasons.get(value, reason))

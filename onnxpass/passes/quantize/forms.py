@@ -9,10 +9,12 @@ each call: TensorRT's parser rejects one in a body that it reads twice, and both
 
 import dataclasses
 from collections.abc import Sequence
+from typing import Any
 
 import onnx_ir as ir
 
 from onnxpass.analysis.graphs import root_graphs, subgraphs
+from onnxpass.analysis.scopes import CLASSES, PATHS
 from onnxpass.analysis.shapes.facts import UnknownError, known, require
 from onnxpass.analysis.shapes.layout import permutation_of
 from onnxpass.passes.quantize.sites import Matrix, Site
@@ -101,17 +103,17 @@ class Forms:
             bits=site.bits, block_size=site.block,
             accuracy_level=_ACCURACY_LEVEL if site.dtype == ir.DataType.FLOAT else None,
         )  # fmt: skip
-        return rewriter.op("Add", product, *bias) if any(bias) else product
+        return self._plain_op("Add", product, *bias) if any(bias) else product
 
     def _lookup(self, site: Site, codes: ir.Value, scales: ir.Value) -> ir.Value:
         rewriter, depth = self.rewriter, site.matrices[0].shape[1]
-        table = rewriter.op("Reshape", codes, rewriter.constant([0, -1]))
+        table = self._plain_op("Reshape", codes, rewriter.constant([0, -1]))
         rows = rewriter.op(
             "com.microsoft.GatherBlockQuantized", table, site.node.inputs[1], scales,
             bits=site.bits, block_size=site.block, gather_axis=0, quantize_axis=1,
         )  # fmt: skip
         if depth % site.block:
-            return rewriter.op("Slice", rows, *(rewriter.constant([number]) for number in (0, depth, -1)))
+            return self._plain_op("Slice", rows, *(rewriter.constant([number]) for number in (0, depth, -1)))
         return rows
 
     def use_standard_op(self, site: Site) -> None:
@@ -145,7 +147,7 @@ class Forms:
             if node.op_type == "Gemm" and is_product:
                 node.attributes["transB"] = ir.AttrInt64("transB", stored_axis)
             elif stored_axis != axis:
-                weight = rewriter.op("Transpose", weight, perm=[1, 0])
+                weight = self._plain_op("Transpose", weight, perm=[1, 0])
             node.replace_input_with(index, weight)
             rewriter.pruner.release([value])
 
@@ -163,15 +165,23 @@ class Forms:
         if is_table and (reader.graph, codes) in self._dequantized:
             return self._dequantized[reader.graph, codes]
         if self.opset >= FIRST_OPSET_WITH_BLOCKS:
-            weight = rewriter.op("DequantizeLinear", codes, scales, axis=axis, block_size=site.block)
+            weight = self._plain_op("DequantizeLinear", codes, scales, axis=axis, block_size=site.block)
         else:
-            weight = rewriter.op("DequantizeLinear", codes, scales, axis=1 - axis)
+            weight = self._plain_op("DequantizeLinear", codes, scales, axis=1 - axis)
         if self._scale_type(site, Layout.ROWS) != site.dtype:
-            weight = rewriter.op("Cast", weight, to=site.dtype)
+            weight = self._plain_op("Cast", weight, to=site.dtype)
         weight.type, weight.shape = ir.TensorType(site.dtype), codes.shape
         if is_table:
             self._dequantized[reader.graph, codes] = weight
         return weight
+
+    def _plain_op(self, op_type: str, *operands: ir.Value | None, **attributes: Any) -> ir.Value:
+        """Add a further node for a site. It gets the module, but no copy of the long stack trace."""
+        result = self.rewriter.op(op_type, *operands, **attributes)
+        metadata = known(result.producer()).metadata_props
+        for key in metadata.keys() - {PATHS, CLASSES}:
+            del metadata[key]
+        return result
 
     def _name(self, site: Site) -> str:
         return self.rewriter.weight_name(known(site.node.inputs[site.index]))

@@ -2,16 +2,19 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import onnx_ir as ir
 
 from onnxpass.analysis.constants import SMALL_ELEMENTS
+from onnxpass.analysis.dataflow import Op
+from onnxpass.analysis.scopes import CLASSES, PATHS
+from onnxpass.analysis.shapes.facts import known
 from onnxpass.analysis.weights import stored_tensors
 from onnxpass.passes.activations import Activations
 from onnxpass.passes.quantize.sites import Matrix, Site
 
-# The names, attributes and declarations that come with each quantized copy, apart from the nodes' metadata.
+# The names, attributes and declarations that come with each quantized copy, apart from the nodes' scopes.
 _OVERHEAD = 384
 
 
@@ -19,7 +22,7 @@ def settle(sites: Sequence[Site], activations: Activations) -> None:
     """Give the readers of each weight one type, and leave the weights whose quantizing would save nothing."""
     while True:
         _agree(sites)
-        wasteful = _with_float_copies(sites, activations) or _without_gain(sites)
+        wasteful = _with_float_copies(sites, activations) or _without_gain(sites, activations)
         if not wasteful:
             return
         for site, reason in wasteful:
@@ -58,19 +61,50 @@ def _with_float_copies(sites: Sequence[Site], activations: Activations) -> list[
     return [(site, reason) for site in sites if site.bits and site.node.inputs[site.index] in copied]
 
 
-def _without_gain(sites: Sequence[Site]) -> list[tuple[Site, str]]:
+def _without_gain(sites: Sequence[Site], activations: Activations) -> list[tuple[Site, str]]:
     """Return the sites whose weights, in all the forms that their readers need, would be no smaller."""
-    chosen = [site for site in sites if site.bits]
-    forms: dict[ir.TensorProtocol, dict[object, float]] = defaultdict(dict)
-    for site in chosen:
-        metadata = sum(len(key) + len(text) for key, text in site.node.metadata_props.items())
-        for matrix in site.matrices:
-            (rows, depth), own = matrix.shape, forms[matrix.tensor]
-            blocks = rows * math.ceil(depth / site.block)
-            size = blocks * (site.block * (site.bits or 0) / 8 + site.dtype.itemsize)
-            own[matrix.axis, site.block, site.has_own_op] = size / (matrix.tensor.size * site.dtype.itemsize)
-            own[site.node] = (_OVERHEAD + metadata) / (matrix.tensor.size * site.dtype.itemsize)
-    reason = "its quantized form would be no smaller"
-    return [
-        (site, reason) for site in chosen if all(sum(forms[m.tensor].values()) >= 1 for m in site.matrices)
-    ]
+    stored = dict(stored_tensors(activations.rewriter.model))
+    wasteful = []
+    for sources, readers in _sharing_weights([site for site in sites if site.bits], activations):
+        forms = {
+            (matrix, site.block, site.has_own_op): _quantized_bytes(matrix, site)
+            for site in readers
+            for matrix in site.matrices
+        }
+        nodes = sum(len(site.matrices) * (_OVERHEAD + _scope_bytes(site.node)) for site in readers)
+        if sum(forms.values()) + nodes >= sum(stored[value].nbytes for value in sources if value in stored):
+            wasteful += readers
+    return [(site, "its quantized form would be no smaller") for site in wasteful]
+
+
+def _sharing_weights(
+    sites: Sequence[Site], activations: Activations
+) -> Iterator[tuple[set[ir.Value], list[Site]]]:
+    """Group the sites whose matrices come from the same stored weights, with all values on the way."""
+    flow, readers = activations.flow, defaultdict[ir.Value, list[Site]](list)
+    for site in sites:
+        readers[known(site.node.inputs[site.index])].append(site)
+    sources = flow.upstream(readers, activations.carries)
+    # A scalar or a vector that scales several weights does not tie them.
+    unseen = (sources & activations.weights) | set(readers)
+    expanded: set[Op | None] = {None}
+    for first in readers:
+        group = [first] if first in unseen else []
+        unseen.discard(first)
+        for value in group:
+            for op in {flow.makers.get(value), *(op for op, _ in flow.readers[value])} - expanded:
+                if op is not None and not sources.isdisjoint(op.outputs):
+                    expanded.add(op)
+                    group += (joined := unseen.intersection((*op.inputs, *op.outputs)))
+                    unseen -= joined
+        if group:
+            yield set(group), [site for value in group for site in readers.get(value, ())]
+
+
+def _quantized_bytes(matrix: Matrix, site: Site) -> float:
+    rows, depth = matrix.shape
+    return rows * math.ceil(depth / site.block) * (site.block * known(site.bits) / 8 + site.dtype.itemsize)
+
+
+def _scope_bytes(node: ir.Node) -> int:
+    return sum(len(key) + len(text) for key, text in node.metadata_props.items() if key in (PATHS, CLASSES))

@@ -1,18 +1,17 @@
 """Telling weights and embedding tables from tables of indices, masks and angles."""
 
 import numpy as np
-import onnx_ir as ir
 
 from onnxpass.analysis.dataflow import OUTSIDE, Op
-from onnxpass.passes.activations import SHAPE_OPS, Activations
-from onnxpass.passes.quantize.sites import Matrix, Site
-from onnxpass.tensors.recipes import read
+from onnxpass.passes.activations import SHAPE_OPS, Activations, are_whole_numbers, sample_of
+from onnxpass.passes.quantize.sites import Site
 
 # What else may read an embedding: pooling, the parts of a norm, recurrent layers, and the model's caller.
 _OTHER_READERS = frozenset(
     {"GRU", "LSTM", "LpNormalization", "Pow", "RNN", "ReduceL2", "ReduceSum", "ReduceSumSquare", OUTSIDE}
 )
-_SAMPLE_SIDE = 64
+_SOFTMAXES = ("LogSoftmax", "Softmax")
+_HIGHEST_FILL = -5000
 
 
 class Tables:
@@ -31,7 +30,7 @@ class Tables:
         self._taken = flow.upstream(
             filter(None, taken),
             lambda op, at: (
-                activations.carries(op, at) and op.op_type != "Softmax" and op not in activations.layers
+                activations.carries(op, at) and op.op_type not in _SOFTMAXES and op not in activations.layers
             ),
         )
 
@@ -44,15 +43,15 @@ class Tables:
             return None
         if op.outputs[0] in self._misused or op.outputs[0] not in self._taken:
             return "it is a table of factors or angles, and no embedding"
-        return "it is a table of whole numbers" if any(map(_holds_whole_numbers, site.matrices)) else None
+        samples = [sample_of(matrix.by_rows) for matrix in site.matrices]
+        if any(np.any(sample < _HIGHEST_FILL) for sample in samples):
+            return "it is a table of masks"
+        return "it is a table of whole numbers" if any(map(are_whole_numbers, samples)) else None
 
     def _hands_on(self, op: Op, index: int) -> bool:
         """Whether the op's result is still the same rows, moved or scaled."""
-        is_scaled = op.op_type in ("Div", "Mul") and not self._is_activation(op.inputs[1 - index])
-        return (op.moves or is_scaled) and self._activations.carries(op, index)
-
-    def _is_activation(self, value: ir.Value | None) -> bool:
-        return value in self._activations.learned or value in self._activations.data
+        is_scaled = op.op_type in ("Div", "Mul") and not self._activations.is_activation(op.inputs[1 - index])
+        return (op.moves or is_scaled or op.op_type == "Neg") and self._activations.carries(op, index)
 
     def _takes_data(self, op: Op, index: int) -> bool:
         if op.op_type == OUTSIDE or op in self._activations.normalizers:
@@ -72,12 +71,3 @@ class Tables:
         if op.op_type == "RotaryEmbedding":
             return index == 0
         return op.op_type in _OTHER_READERS or self._activations.is_between_layers(op)
-
-
-def _holds_whole_numbers(matrix: Matrix) -> bool:
-    """Whether a sample from the middle of a table is indices, counts or a mask. No learned table is."""
-    rows, depth = matrix.shape
-    first = max(0, (rows - _SAMPLE_SIDE) // 2)
-    box = slice(first, min(rows, first + _SAMPLE_SIDE)), slice(0, min(depth, _SAMPLE_SIDE))
-    sample = read(matrix.by_rows, box).astype(np.float32)
-    return bool(sample.any() and np.array_equal(sample, np.round(sample)))
