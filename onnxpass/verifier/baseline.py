@@ -241,9 +241,7 @@ class Baseline:
         outputs: Sequence[OutputComparison],
     ) -> tuple[OutputComparison, ...] | None:
         """Return the comparisons without the rounding that some ops amplify, if that is all that differs."""
-        is_explicable = all(
-            output.close or not (output.mismatch or output.nan_mismatches) for output in outputs
-        )
+        is_explicable = not any(output.mismatch for output in outputs)
         if all(output.close for output in outputs) or not is_explicable or self.settings.is_elementwise:
             return None
         if not (pairing.first.has_amplifiers and pairing.second.has_amplifiers):

@@ -27,7 +27,7 @@ from onnxpass.verifier.interface import Interface
 from onnxpass.verifier.rounding import has_halves, round_each_op
 from onnxpass.verifier.runtime import ModelOrPath, Runtime, Session
 from onnxpass.verifier.settings import FilePath
-from onnxpass.verifier.snapping import AMPLIFIERS
+from onnxpass.verifier.snapping import is_amplifier
 
 # On a node of a flattened model: the function that held it, and its name there.
 FUNCTION = "onnxpass.verifier.function"
@@ -65,7 +65,7 @@ class Subject:
         self.takes_lengths = any(
             node.op_type == "GroupQueryAttention" and any(node.inputs[3:4]) for node in all_nodes(model)
         )
-        self.has_amplifiers = any(node.op_type in AMPLIFIERS for node in all_nodes(model))
+        self.has_amplifiers = any(map(is_amplifier, all_nodes(model)))
         self.rtol = max(map(_working_rtol, all_nodes(model)), default=0.0)
         self.objection = _objection(source, model)
         self.has_halves = has_halves(model)

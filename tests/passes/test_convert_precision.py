@@ -487,3 +487,8 @@ def test_a_residual_sum_is_halved_behind(steps):
     sizes = {"zero": np.int64(0), "three": np.int64([3]), "two": np.int64([2]), "last": np.int64([-1])}
     _, types = scaled_down(body, {"x": ROWS}, w=(64, 64), v=(64, 64), bias=(64,), eps=F(1e-6), **sizes)
     assert {types[name] for name in ("w", "v", "bias")} == {"float16"}
+
+
+def test_bfloat16_needs_no_run_and_no_bounds():
+    (step,) = Pipeline("convert-precision{bfloat16,ranges=bound}")(model := stack()).report.steps
+    assert set(types_of(model).values()) == {"bfloat16"} and not step.report.warnings

@@ -83,11 +83,13 @@ def out_of_range(plan: Plan, scanner: Scanner, calibration: Calibration | None) 
     is_complete = not not_measured and peaks.found.keys() >= set(wanted)
     bounded = peaks.found if is_complete else bounds(flat, peaks.found, normalizers, scanner)
     least = LIMITS[plan.floats.half].least_normal
+    # bfloat16 has the range of float32, so what was not measured fits.
+    sizes, unknown = (bounded, math.inf) if least else (peaks.found, 0.0)
     kept = {
         node
         for node, watch in watched.items()
         for value, limit in _limited(node, watch)
-        if bounded.get(value, math.inf) > limit or 0 < peaks.found.get(value, 0) < least
+        if sizes.get(value, unknown) > limit or 0 < peaks.found.get(value, 0) < least
     }
     unseen = {
         node: v
@@ -112,11 +114,12 @@ def _watches(plan: Plan) -> Iterator[tuple[ir.Node, Watch]]:
         if is_plugin(function) or function.identifier() in called:
             in_plugins.update(nodes := list(nested_nodes(function.graph)))
             called.update(node.op_identifier() for node in nodes)
+    scaling = _SCALING if LIMITS[floats.half].least_normal else ()
     for op in floats.flow.ops:
         # An op that only moves one value has no range of its own.
         has_range = op in floats.lookups or len(floats.operands(op)) > (1 if op.moves else 0)
         is_narrowed = op in plan.halved and has_range and op.op_type != "DequantizeLinear"
-        cancels = op.op_type in ("Add", "Sub", *_PERIODIC, *_SCALING) and masks.masked.isdisjoint(op.inputs)
+        cancels = op.op_type in ("Add", "Sub", *_PERIODIC, *scaling) and masks.masked.isdisjoint(op.inputs)
         if op.node is not None and (is_narrowed or cancels or op in floats.normalizers):
             limits = dict(_limits(plan, op)) if is_narrowed else {}
             yield (
