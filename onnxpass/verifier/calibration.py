@@ -7,8 +7,12 @@ from typing import Protocol, TypeVar
 
 import onnx_ir as ir
 
+from onnxpass.analysis.constants import constant_value
+from onnxpass.analysis.graphs import all_nodes
 from onnxpass.errors import InputError
 from onnxpass.framework.traits import goal_of
+from onnxpass.rewrite.builder import Builder
+from onnxpass.rewrite.names import Names
 from onnxpass.verifier.inputs import read_dims, read_inputs, read_npz
 from onnxpass.verifier.interface import Interface
 from onnxpass.verifier.pieces import Arrays, observe, split_large_products
@@ -18,6 +22,8 @@ from onnxpass.verifier.settings import Feeds, Settings
 
 _CALIBRATION = "onnxpass.calibration"
 _MOST_UNSATISFYING_RUNS = 2
+# Exporters write a while loop with no count, or with the largest integer.
+_ENDLESS, _STEPS_OF_ENDLESS_LOOP = 1 << 20, 128
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,6 +83,8 @@ def measure(model: ir.Model, calibration: Calibration, new_observer: Callable[[]
         raise (error if is_wanted or settings.custom_ops else CannotMeasure(str(error))) from None
     attempts = _attempts(model, settings)
     split_large_products(model)
+    if settings.inputs is None:
+        _limit_loops(model)
     try:
         return _first_that_runs(runtime, model, attempts, new_observer)
     except RuntimeFailure as failure:
@@ -86,6 +94,16 @@ def measure(model: ir.Model, calibration: Calibration, new_observer: Callable[[]
                 f"the model cannot be measured: {reason}; check --inputs, or pass --no-calibrate"
             ) from None
         raise CannotMeasure(f"{reason}; --inputs or --custom-ops may help") from None
+
+
+def _limit_loops(model: ir.Model) -> None:
+    """Give each while loop a count. On generated inputs, its condition may hold forever."""
+    build = Builder(Names.of_values(model), Names(node.name for node in all_nodes(model)))
+    for node in [node for node in all_nodes(model) if node.op_type == "Loop" and not node.domain]:
+        given = node.inputs[0]
+        count = None if given is None else constant_value(given)
+        if given is None or (count is not None and (count.numpy() > _ENDLESS).any()):
+            node.replace_input_with(0, build.before(node).constant(_STEPS_OF_ENDLESS_LOOP))
 
 
 def _attempts(model: ir.Model, settings: Settings) -> Iterator[list[Feeds]]:

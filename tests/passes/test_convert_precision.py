@@ -492,3 +492,13 @@ def test_a_residual_sum_is_halved_behind(steps):
 def test_bfloat16_needs_no_run_and_no_bounds():
     (step,) = Pipeline("convert-precision{bfloat16,ranges=bound}")(model := stack()).report.steps
     assert set(types_of(model).values()) == {"bfloat16"} and not step.report.warnings
+
+
+@pytest.mark.parametrize("count", ["", "most"])
+def test_a_loop_that_would_never_end_on_noise_is_measured(count):
+    body = f"""y = Loop({count}, yes, x)
+        <body = b (int64 i, bool c, float[3,64] s) => (bool d, float[3,64] o) {{
+        m = ReduceMin<keepdims=0>(x) d = Less(m, zero) a = MatMul(s, w) o = Tanh(a) }}>"""
+    constants = {"yes": np.array(True), "zero": F(0), "most": np.int64(2**63 - 1)}
+    report, types = scaled_down(body, {"x": np.abs(ROWS)}, w=(64, 64), **constants)
+    assert types["w"] == "float16" and not report.warnings
