@@ -1,7 +1,7 @@
 """Noticing that a data file which a model only refers to, such as a checkpoint, has been saved again.
 
-The model records a digest of each such file's size, header and samples. Hashing all of a checkpoint would
-take minutes, and a time stamp does not survive a copy.
+The model records each such file's hash. Hashing a large checkpoint would take minutes, so of that it records
+a hash of samples, and the modification time. A copy has another time, so that counts only in the same folder.
 """
 
 import contextlib
@@ -12,7 +12,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from onnxpass.errors import InputError
 from onnxpass.storage.read.safetensors import read_safetensors
 from onnxpass.tensors.files import FileTensor
-from onnxpass.tensors.ranges import DataFile, Range
+from onnxpass.tensors.ranges import DataFile, Range, Stamp
 
 KEY = "onnxpass.shared_files"
 _CHANGED = (
@@ -20,41 +20,61 @@ _CHANGED = (
     f"(or delete the model's metadata entry {KEY}, if the file is right)"
 )
 
+_MOST_HASHED_WHOLE = 1 << 30
 _BLOCK = 4096
 _BLOCKS_OF_A_TENSOR, _BLOCKS_OF_A_FILE = 16, 1024
 
 
 def record(files: Mapping[str, DataFile]) -> str:
     """The metadata entry for a model that refers to these files by these locations."""
-    return json.dumps({location: _digest(file) for location, file in files.items()}, sort_keys=True)
+    is_large = sum(file.stamp.size for file in files.values()) > _MOST_HASHED_WHOLE
+    describe = _sampled if is_large else _whole
+    return json.dumps({location: describe(file) for location, file in files.items()}, sort_keys=True)
 
 
 def mark_changed(tensors: Iterable[FileTensor], entry: str | None) -> None:
     """Give a `problem` to each tensor whose file is not as the metadata entry records it."""
-    recorded, found = _recorded(entry), dict[str, str]()
+    recorded, is_same = _recorded(entry), dict[str, bool]()
     for tensor in tensors:
         location = tensor.location
         if location in recorded and not tensor.problem:
-            found[location] = found.get(location) or _digest(tensor.source.file)
-            if found[location] != recorded[location]:
+            if location not in is_same:
+                is_same[location] = _matches(tensor.source.file, recorded[location])
+            if not is_same[location]:
                 tensor.problem = f"data file {location!r} {_CHANGED}"
 
 
 def _recorded(entry: str | None) -> Mapping[str, object]:
-    """The digests by location. A malformed entry records none."""
+    """The descriptions by location. A malformed entry records none."""
     with contextlib.suppress(ValueError, RecursionError):
-        if isinstance(digests := json.loads(entry or "{}"), dict):
-            return digests
+        if isinstance(descriptions := json.loads(entry or "{}"), dict):
+            return descriptions
     return {}
 
 
-def _digest(file: DataFile) -> str:
+def _matches(file: DataFile, recorded: object) -> bool:
+    if not isinstance(recorded, dict):
+        return recorded == _whole(file)
+    found = _sampled(file)
+    is_copy = found["folder"] != recorded.get("folder")
+    return all(found[key] == recorded.get(key) for key in (["samples"] if is_copy else found))
+
+
+def _whole(file: DataFile) -> str:
+    total = hashlib.sha256()
+    for chunk in Range(file, 0, file.stamp.size).chunks():
+        total.update(chunk)
+    return total.hexdigest()
+
+
+def _sampled(file: DataFile) -> dict[str, object]:
     total = hashlib.sha256(str(file.stamp.size).encode())
     with file.reading() as stream:
         for offset, length in _samples(file):
             stream.seek(offset)
             total.update(stream.read(length))
-    return total.hexdigest()
+    folder = Stamp.of(file.path.parent).inode
+    return {"samples": total.hexdigest(), "modified": file.stamp.modified, "folder": folder}
 
 
 def _samples(file: DataFile) -> Iterator[tuple[int, int]]:

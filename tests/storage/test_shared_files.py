@@ -8,15 +8,18 @@ import pytest
 from safetensors.numpy import save_file
 
 import onnxpass
+from onnxpass.storage import shared_files
 from onnxpass.storage.read.safetensors import read_safetensors
 from onnxpass.testing import parse_model
 
 WEIGHTS = {"w": np.arange(4 << 20, dtype=np.float32).reshape(4, -1), "b": np.ones(1, np.float32)}
 
 
-@pytest.fixture
-def shared(tmp_path):
+@pytest.fixture(params=["hashed whole", "sampled"])
+def shared(tmp_path, request, monkeypatch):
     """`b` is so small that the graph has a copy of it."""
+    if request.param == "sampled":
+        monkeypatch.setattr(shared_files, "_MOST_HASHED_WHOLE", 0)
     save_file(WEIGHTS, file := tmp_path / "checkpoint.safetensors")
     model = parse_model("g (float[1,4] x) => (float[1,n] y) <float[1] w = {0}, float[1] b = {0}> {"
                         "p = MatMul(x, w) y = Add(p, b) }")  # fmt: skip
@@ -46,6 +49,14 @@ def test_a_change_is_noticed(shared, changes, metadata):
         onnxpass.save(ir.load(shared.with_name("m.onnx")), shared.with_name("copy.onnx"))
 
 
+def test_an_edit_of_one_number_is_noticed(shared):
+    edited = WEIGHTS["w"].copy()
+    edited[0, 2000] = 0  # Between two samples.
+    save_file(WEIGHTS | {"w": edited}, shared)
+    with pytest.raises(onnxpass.InputError, match="has changed"):
+        onnxpass.load(shared.with_name("m.onnx"))
+
+
 def test_every_command_notices(shared, command):
     assert command("run", "m.onnx", "--strip-metadata", "--share-data", "--in-place").status == 0
     save_file(WEIGHTS | {"w": -WEIGHTS["w"]}, shared)
@@ -60,3 +71,6 @@ def test_a_copy_is_no_change_and_a_whole_model_records_nothing(shared, tmp_path_
     for model in (onnxpass.load(folder / "m.onnx"), ir.load(folder / "m.onnx")):
         onnxpass.save(model, folder / "whole.onnx")
         assert not ir.load(folder / "whole.onnx").metadata_props
+    save_file(WEIGHTS | {"w": -WEIGHTS["w"]}, folder / shared.name)
+    with pytest.raises(onnxpass.InputError, match="has changed"):
+        onnxpass.load(folder / "m.onnx")
