@@ -74,6 +74,16 @@ def test_a_logdet_whose_determinant_is_out_of_range():
     assert_exports(torch.logdet, near_identity * tensor([20, 1.5, 0.01, 0])[:, None, None])
 
 
+def test_the_logdet_of_large_matrices_and_of_either_sign():
+    large = randn(6, 250, 250, generator=torch.Generator().manual_seed(0))
+    swap = tensor(
+        [[[0.0, 2], [3, 0]], [[0, -2], [3, 0]], [[1, 1], [1, 1]], [[0, -1], [0, 1]], [[nan, 1], [1, 1]]]
+    )
+    assert large.logdet().isnan().any() and large.logdet().isfinite().any()
+    assert_exports(torch.logdet, large, others=[(swap,)])
+    assert_exports(lambda x: (x.logdet(), (2 * x).logdet()), swap[1].double(), opset_version=17)
+
+
 def test_pairs_of_edge_values():
     def pairs(x):
         y = x[:, None]
@@ -192,6 +202,15 @@ def test_reductions_over_all_axes():
         return x.amax(), x.amin(), x.aminmax(), x.median(), kept, (x > 0).any(()), (x > 0).all((0, -1))
 
     assert_exports(reductions, randn(3, 4))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.float64])
+def test_a_nan_ranks_above_infinity(dtype):
+    def ranked(x):
+        in_order = x.sort(stable=True), x.sort(dim=0, descending=True, stable=True)
+        return in_order, x.topk(3).values, x.topk(2, 0, largest=False).values, x.sign(), x.angle()
+
+    assert_exports(ranked, WITH_NAN.to(dtype))
 
 
 def test_a_nan_wins_a_reduction():

@@ -19,6 +19,7 @@ from onnxpass.exporter.translate.operators import (  # noqa: F401  Importing the
     arguments,
     attention,
     complex_numbers,
+    determinants,
     elementwise,
     factories,
     indexing,

@@ -53,6 +53,17 @@ def _relu_of_integers(x: Tensor) -> Tensor:
     return x.clamp(min=0)
 
 
+@corrects(aten.sign.default, when=lambda call: call.x.is_floating_point())
+def _sign(x: Tensor) -> Tensor:
+    """PyTorch's sign of NaN is 0."""
+    return (x > 0).to(x.dtype) - (x < 0).to(x.dtype)
+
+
+@corrects(aten.angle.default, when=lambda call: call.x.is_floating_point())
+def _angle_of_reals(x: Tensor) -> Tensor:
+    return torch.where(x.isnan(), x, (x < 0).to(x.dtype) * math.pi)
+
+
 @corrects(aten.signbit.default)
 def _signbit(x: Tensor) -> Tensor:
     """Only its reciprocal tells -0 from 0."""

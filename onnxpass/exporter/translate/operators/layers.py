@@ -17,9 +17,6 @@ from onnxpass.exporter.translate.operators.tables import (
     translates,
 )
 
-# Beyond e**80 a float32 is about to overflow, and below e**-80 to lose its digits.
-_LARGEST_LOGARITHM = 80.0
-
 
 @corrects_each(
     aten.addmm.default, aten.baddbmm.default, aten.addbmm.default, when=lambda call: call.beta == 0
@@ -29,15 +26,6 @@ def _product_alone(add: Any, ignored: Tensor, beta: Any, alpha: Any, **factors: 
     product = torch.matmul(*factors.values())
     product = product.sum(0, dtype=product.dtype) if add is aten.addbmm.default else product
     return product if alpha == 1 else product * alpha
-
-
-@translates(aten.logdet.default)
-def _logdet(standard: Any, x: Any) -> Any:
-    """Where the determinant leaves the range of floats, take that of the rows scaled to length 1."""
-    plain, lengths = standard(x), op.ReduceL2(x, [-1])
-    lengths = op.Where(op.Equal(lengths, 0.0), op.CastLike(1.0, x), lengths)
-    scaled = op.Add(standard(op.Div(x, lengths)), op.ReduceSum(op.Log(lengths), [-2, -1], keepdims=False))
-    return op.Where(op.Less(op.Abs(plain), _LARGEST_LOGARITHM), plain, scaled)
 
 
 def _einsum_broadcasts(call: Any) -> bool:

@@ -1,5 +1,6 @@
 """Reductions, scans, sorting and searching."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from onnxpass.analysis.shapes.facts import known
 from onnxpass.exporter.translate.operators.tables import (
     aten,
     corrects,
@@ -85,6 +87,27 @@ def _or_first_nan(index: Any, x: Any, axis: int | None, keepdim: bool) -> Any:
     flags = op.Cast(op.IsNaN(x), to=ir.DataType.FLOAT)
     has_nan = op.Cast(op.ReduceMax(flags, [axis], keepdims=keepdim), to=ir.DataType.BOOL)
     return op.Where(has_nan, op.ArgMax(flags, axis=axis, keepdims=keepdim), index)
+
+
+@translates(aten.sort.default)
+def _sort(standard: Any, x: ir.Value, dim: int = -1, *args: Any, **options: Any) -> Any:
+    return _ranked_with_nan(lambda key: standard(key, dim, *args, **options), x, dim)
+
+
+@translates(aten.topk.default)
+def _topk(standard: Any, x: ir.Value, k: Any, dim: int = -1, *args: Any, **options: Any) -> Any:
+    return _ranked_with_nan(lambda key: standard(key, k, dim, *args, **options), x, dim)
+
+
+def _ranked_with_nan(rank: Callable[[Any], Any], x: ir.Value, axis: int) -> Any:
+    """PyTorch ranks NaN above infinity. In onnxruntime one NaN disorders the numbers too."""
+    if not _may_hold_nan(x):
+        return rank(x)
+    infinity, largest = (ir.tensor(number, x.dtype) for number in (math.inf, known(x.dtype).max))
+    key = op.Where(op.IsNaN(x), op.Constant(value=infinity), op.Min(x, op.Constant(value=largest)))
+    key.type, key.shape = x.type, x.shape
+    _, indices = rank(key)
+    return op.GatherElements(x, indices, axis=axis), indices
 
 
 @corrects(aten.aminmax.default)
