@@ -9,6 +9,7 @@ axes' names, and `size_checks.py` makes the model fail where one is false.
 import bisect
 import contextlib
 import functools
+import itertools
 import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -22,13 +23,15 @@ from onnxpass.exporter.capture.torch_export import Captured
 from onnxpass.exporter.errors import ExportWarning, is_library_file, warn
 from onnxpass.exporter.inputs.example import Axis
 from onnxpass.exporter.inputs.request import Request
-from onnxpass.exporter.inputs.resizing import Resizer, Sizes
+from onnxpass.exporter.inputs.resizing import Resizer, Sizes, varied
 from onnxpass.exporter.verify.eager import as_array, run_eagerly
 from onnxpass.verifier.compare import compare
 
 # A bound above this is an artefact, such as the end of an open slice.
 _HUGE = 2**30
 _LARGEST_TRIAL, _LARGEST_PERIOD = 4097, 64
+# The sides of a branch on a remainder may agree by chance at the first size that takes the other.
+_SPECIAL_TRIALS = 3
 
 
 class NarrowedAxis(ExportWarning):
@@ -113,8 +116,7 @@ class _Search:
             return False
         axes = self._axes_in(condition)
         groups = dict.fromkeys([tuple(axes), *((name,) for name in axes)])
-        found = (_first_failure(condition, group, self._sizes) for group in groups if group)
-        trials = [changes for changes in found if changes]
+        trials = [c for group in groups if group for c in _first_failures(condition, group, self._sizes)]
         return bool(trials) and all(self._agrees(*changes.items()) for changes in trials)
 
     def _matters(self, condition: Any, name: str, size: int, from_model: bool) -> bool:
@@ -166,13 +168,14 @@ def _agrees_at(
     """Whether the program gives the eager module's results at these sizes. None if the module fails."""
     resizer = Resizer(request.example)
     sizes = resizer.changed(dict(changes)) | dict(changes)  # Also outside an axis's declared range.
+    values, copies = (varied(resizer.values(sizes)) for _ in range(2))  # The module may edit its inputs.
     with warnings.catch_warnings(action="ignore"), torch.no_grad():
         try:
-            expected = run_eagerly(request.model, request.example, resizer.values(sizes), request.training)
+            expected = run_eagerly(request.model, request.example, values, request.training)
         except Exception:
             return None
         try:
-            results = _run(unroll_program(decomposed), flat_inputs(captured.inputs, resizer.values(sizes)))
+            results = _run(unroll_program(decomposed), flat_inputs(captured.inputs, copies))
             return compare(expected, [as_array(tensor) for tensor in results]).close
         except Exception:
             return False
@@ -206,8 +209,8 @@ def _excluded_sizes(
                 yield size
 
 
-def _first_failure(inequality: Any, axes: Sequence[str], example: Sizes) -> Sizes | None:
-    """A size from 2 that, given to all these axes, makes the two sides equal, if one is found."""
+def _first_failures(inequality: Any, axes: Sequence[str], example: Sizes) -> list[Sizes]:
+    """A few sizes from 2 that, given to all these axes, make the two sides equal."""
 
     def difference(size: int) -> Any:
         sizes = example | dict.fromkeys(axes, size)
@@ -221,7 +224,7 @@ def _first_failure(inequality: Any, axes: Sequence[str], example: Sizes) -> Size
             :1
         ]
     tries = (dict.fromkeys(axes, size) for size in (*sizes[:_LARGEST_PERIOD], *crossing))
-    return next((changes for changes in tries if _fails(inequality, example | changes)), None)
+    return list(itertools.islice((c for c in tries if _fails(inequality, example | c)), _SPECIAL_TRIALS))
 
 
 def _is_in_range(axis: Axis, size: int) -> bool:

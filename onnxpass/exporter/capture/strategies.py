@@ -55,7 +55,7 @@ def trace(request: Request, recorded: Mapping[str, torch.nn.Module]) -> Traced:
             traced = torchscript.trace(request, recorded)
         except ExportError as last:
             raise ExportError(f"{error}; the fallback failed too: {last}") from error
-        warn(f"exported with TorchScript, which keeps one side of a branch on data, since {error}")
+        warn(f"exported with TorchScript, whose file takes only one side of a branch on data, since {error}")
         return traced
 
 

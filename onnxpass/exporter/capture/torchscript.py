@@ -3,7 +3,7 @@
 import contextlib
 import tempfile
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,39 +16,48 @@ from onnxpass.exporter import torch_private
 from onnxpass.exporter.capture.flat_module import ROOT, Flat, as_tensor, without_root
 from onnxpass.exporter.capture.module_state import preserved
 from onnxpass.exporter.capture.torch_export import model_inputs
+from onnxpass.exporter.capture.traced_values import Check, Read, Reads, add_checks, may_fail
 from onnxpass.exporter.errors import export_error
 from onnxpass.exporter.functions import markers
+from onnxpass.exporter.inputs import trees
+from onnxpass.exporter.inputs.example import Input
 from onnxpass.exporter.inputs.request import Request, Traced
-from onnxpass.exporter.inputs.resizing import Resizer
+from onnxpass.exporter.inputs.resizing import Resizer, varied
 from onnxpass.exporter.translate import conversion, naming
 from onnxpass.exporter.translate.custom_ops import declared_symbolics
+from onnxpass.exporter.verify.eager import as_array, run_eagerly
+from onnxpass.passes import RemoveDeadCode
 from onnxpass.rewrite.names import rename_values
+from onnxpass.verifier.compare import compare
 
 # A symbolic registered for this opset serves all others.
 _FIRST_OPSET = 9
 
 
 class _WithMarks(Flat):
-    """Returns the marks too, since the exporter drops whatever no output needs."""
+    """Returns the marks and the reads' flags too, since the exporter drops whatever no output needs."""
 
     marks: list[torch.Tensor]
+    reads: list[Read]
 
     def forward(self, *inputs: Any) -> tuple[Any, ...]:
         self.marks.clear()
-        return (*super().forward(*inputs), *self.marks)
+        with Reads() as reads:
+            results = super().forward(*inputs)
+        self.reads[:] = reads.found
+        return (*results, *self.marks, *(read.differs for read in self.reads))
 
 
 def trace(request: Request, recorded: Mapping[str, torch.nn.Module]) -> Traced:
     example, inputs = request.example, model_inputs(request.example)
-    tensors = Resizer(example).values({})
-    values = tuple(as_tensor(tensors.get(leaf.path, leaf.value)) for leaf in inputs)
+    values = _tensors(inputs, Resizer(example).values({}))
     names = [f"{ROOT}:{index}" for index in range(len(inputs))]
     axes = {
         name: {i: axis.name for i, axis in leaf.axes.items()}
         for name, leaf in zip(names, inputs, strict=True)
     }
     flat = _WithMarks(request.model, example, inputs, ties_axes=False)
-    flat.marks = []
+    flat.marks, flat.reads = [], []
     with (
         preserved(flat, training=request.training, runs=True),
         _registered({"onnxpass::mark": _mark, **declared_symbolics()}),
@@ -74,6 +83,7 @@ def trace(request: Request, recorded: Mapping[str, torch.nn.Module]) -> Traced:
             )
         except Exception as error:
             raise export_error(error, request.model, "traced by TorchScript", "change that line") from error
+        places = [read.place for read in flat.reads]
         model = ir.external_data.load_to_model(ir.load(Path(folder, "model.onnx")))
 
     conversion.drop_mark_outputs(model)
@@ -83,9 +93,65 @@ def trace(request: Request, recorded: Mapping[str, torch.nn.Module]) -> Traced:
     rename_values(model.graph, {value: f"output_{index}" for index, value in marked})
     _write_scopes(model, request.model)
     kept = {value.name for value in model.graph.inputs}
-    return Traced(
+    traced = Traced(
         model, [leaf for name, leaf in zip(names, inputs, strict=True) if name in kept], "torchscript"
     )
+    if places:
+        _check_reads(traced, request, flat, places)
+    return traced
+
+
+def _tensors(inputs: Sequence[Input], values: Mapping[trees.Path, Any]) -> tuple[torch.Tensor, ...]:
+    return tuple(as_tensor(values.get(leaf.path, leaf.value)) for leaf in inputs)
+
+
+def _check_reads(traced: Traced, request: Request, flat: _WithMarks, places: Sequence[str]) -> None:
+    """Turn the last outputs, which are the reads' flags, into a check of the others."""
+    model = traced.model
+    flags = list(model.graph.outputs)[-len(places) :]
+    # A plugin's signature has no room for a flag, and its kernel replaces the traced code.
+    needed = [
+        index
+        for index, varies in enumerate(may_fail(model, flags))
+        if varies and not _is_inside(flags[index], request.plugins)
+    ]
+    for _ in flags:
+        model.graph.outputs.pop()
+    if needed:
+        shortcuts = list(_shortcuts(traced, request, flat, len(places)))
+        harmless = {index: [axis for axis, flipped in shortcuts if flipped[index]] for index in needed}
+        add_checks(model, [Check(flags[index], places[index], harmless[index]) for index in needed])
+    RemoveDeadCode()(model)
+
+
+def _is_inside(value: ir.Value, paths: Sequence[str]) -> bool:
+    node = value.producer()
+    return node is not None and any(frame.path in paths for frame in scope_of(node))
+
+
+def _shortcuts(
+    traced: Traced, request: Request, flat: _WithMarks, count: int
+) -> Iterator[tuple[tuple[ir.Value, int], Sequence[Any]]]:
+    """Each axis at whose size 1 the trace still gives PyTorch's results, with the `count` flags there."""
+    resizer, inputs = Resizer(request.example), model_inputs(request.example)
+    axes = {
+        axis.name: (value, index)
+        for value, leaf in zip(traced.model.graph.inputs, traced.inputs, strict=False)
+        for index, axis in leaf.axes.items()
+    }
+    script = None
+    for name, axis in axes.items():
+        values, copies = (varied(resizer.values(resizer.changed({name: 1}))) for _ in range(2))
+        # The module or the trace may reject that size, in any way.
+        with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"), torch.no_grad():
+            expected = run_eagerly(request.model, request.example, values, request.training)
+            with preserved(flat, training=request.training, runs=True):
+                script = script or torch.jit.trace(
+                    flat, _tensors(inputs, resizer.values({})), check_trace=False
+                )
+                results = [as_array(tensor) for tensor in script(*_tensors(inputs, copies))]
+            if compare(expected, results[:-count]).close:
+                yield axis, results[-count:]
 
 
 @contextlib.contextmanager

@@ -105,6 +105,15 @@ class Resizer:
         return sizes
 
 
+def varied(values: Mapping[trees.Path, Any]) -> dict[trees.Path, Any]:
+    """Add noise to the floats, since two computations may agree only on zeros or on repeated rows."""
+    generator = torch.Generator().manual_seed(0)
+    return {
+        path: x + torch.rand(x.shape, generator=generator).to(x) / 2 if x.is_floating_point() else x
+        for path, x in values.items()
+    }
+
+
 def _declared_sum(name: str, sizes: Sizes) -> Sum | None:
     if name.isidentifier():
         return None

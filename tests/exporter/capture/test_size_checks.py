@@ -13,7 +13,9 @@ import onnxpass
 from tests.exporter.support import Net, assert_agrees, export, run
 from tests.passes.optimizing import as_bytes
 
-pytestmark = pytest.mark.filterwarnings("ignore::onnxpass.exporter.errors.ExportWarning")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore::onnxpass.exporter.errors.ExportWarning", "ignore::torch.jit.TracerWarning"
+)
 ROWS = ({0: "rows"},)
 
 
@@ -95,6 +97,66 @@ def test_a_squeezed_axis_fails_at_size_one():
     proto = export(module, randn(3, 2), dynamic_shapes=ROWS)
     for rows in (2, 1):
         assert_right_or_fails(proto, module, rows > 1, randn(rows, 2))
+
+
+@pytest.mark.parametrize("dynamo", [True, False])
+@pytest.mark.parametrize("special", [1, 8])
+def test_sides_that_agree_only_on_the_examples_zeros_are_no_shortcut(special, dynamo):
+    module = Net(lambda _, x: x * 2 if x.shape[0] == special else x * 3)
+    proto = export(module, torch.zeros(3, 2), dynamic_shapes=ROWS, dynamo=dynamo)
+    for rows in (1, 5, 8):
+        assert_right_or_fails(proto, module, rows != special, randn(rows, 2))
+
+
+def test_sides_that_agree_only_at_the_first_multiple_are_no_shortcut():
+    module = Net(lambda _, x: x.exp() * (x.shape[0] // 4) if x.shape[0] % 4 == 0 else x.exp())
+    proto = export(module, randn(3, 2), dynamic_shapes=ROWS)
+    for rows in (7, 8):
+        assert_right_or_fails(proto, module, rows == 7, randn(rows, 2))
+
+
+@pytest.mark.parametrize(
+    ("function", "right_sizes"),
+    [
+        (lambda x: x * 2 if x.shape[0] > 4 else x + 1, [1, 2, 3, 4]),
+        (lambda x: x * 2 if x.shape == (5, 2) else x + 1, [1, 2, 3, 4, 6]),
+        (lambda x: x * len(x), [3]),
+        (lambda x: x / math.sqrt(x.shape[0]), [3]),
+        (lambda x: x * int(x.shape[0] / 2), [2, 3]),
+        (lambda x: sum(x * step for step in range(x.shape[0])), [3]),
+        (lambda x: x * torch.tensor([x.shape[0], 1]), [3]),
+        (lambda x: torch.cat([piece - piece.mean() for piece in x.split(4)]), [1, 2, 3, 4]),
+        (lambda x: x - x.mean(0) if x.shape[0] > 1 else x * 0, [1, 2, 3, 4, 5, 6]),
+    ],
+)
+def test_a_trace_fails_where_python_would_read_another_size(function, right_sizes):
+    module = Net(lambda _, x: function(x))
+    proto = export(module, randn(3, 2), dynamic_shapes=ROWS, dynamo=False, export_modules_as_functions=True)
+    for rows in range(1, 7):
+        assert_right_or_fails(proto, module, rows in right_sizes, randn(rows, 2))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x * 2 if x.sum() > 0 else x,
+        lambda x: x * x.max().item(),
+        lambda x: x * 2 if torch.equal(x, x.abs()) else x,
+    ],
+)
+def test_a_trace_fails_where_python_would_read_other_data(function):
+    module, x = Net(lambda _, x: function(x)), torch.tensor([1.0, 2, 3])
+    proto = export(module, x, dynamo=False)
+    assert_agrees(proto, module, x.flip(0))
+    assert_right_or_fails(proto, module, False, -x)
+
+
+def test_a_trace_has_no_check_of_a_static_size_or_inside_a_plugin():
+    inner = Net(lambda _, x: x.exp() if x.shape[0] < 9 else x)
+    module = Net(lambda net, x: net.inner(x) if x.shape[1] == 2 else x, inner=inner)
+    plugin = "as-plugin{select=inner}"
+    program = onnxpass.export(module, (randn(3, 2),), dynamic_shapes=ROWS, dynamo=False, passes=plugin)
+    assert [len(node.outputs) for node in program.model.graph] == [1]
 
 
 def test_a_shortcut_that_changes_nothing_costs_nothing():

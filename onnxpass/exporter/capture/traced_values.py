@@ -1,0 +1,117 @@
+"""Making a TorchScript export fail on the inputs for which the model's Python would do something else.
+
+A trace keeps one side of `if x.shape[0] > 4` or `if x.sum() > 0`, and makes a constant of `int(n)`. Each
+tensor that Python reads is therefore compared, in the graph, with the value that it had in the trace.
+"""
+
+import functools
+import traceback
+import warnings
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import onnx_ir as ir
+import torch
+
+from onnxpass.analysis.constants import constant_value
+from onnxpass.exporter.errors import is_library_file
+from onnxpass.exporter.functions import markers
+from onnxpass.exporter.mismatches import listed
+from onnxpass.pipeline.runner import Pipeline
+from onnxpass.rewrite.assertions import assert_before_outputs, size_of
+from onnxpass.rewrite.builder import Builder
+
+_READERS = ("__index__", "__float__", "__array__", "item", "tolist", "numpy")
+# A runtime rounds otherwise than PyTorch does, also on the example.
+_FLOAT_TOLERANCE = 1e-3
+
+
+class Read(NamedTuple):
+    """A value that Python read at `place`. `differs` is a traced flag, which is false on the example."""
+
+    differs: Any
+    place: str
+
+
+class Reads(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
+    """Collects what Python reads of tensors during a trace."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.found: list[Read] = []
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        with warnings.catch_warnings(action="ignore"):  # The tracer warns of the constants made here.
+            for tensor in _tensors_read(getattr(func, "__name__", ""), args, kwargs or {}):
+                self.found.append(Read(_differs(tensor), _place()))
+        return result
+
+
+def _tensors_read(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Iterator[Any]:
+    """The traced tensors on which the Python result of this call depends."""
+    if name in ("__bool__", "is_nonzero"):
+        yield args[0].bool()
+    elif name == "__int__":
+        yield args[0].long()
+    elif name in _READERS:
+        yield args[0]
+    elif name == "__len__":
+        yield args[0].shape[0]
+    elif name == "equal":
+        yield (args[0] == args[1]).all() if args[0].shape == args[1].shape else args[0].new_zeros(())
+    elif name == "split":  # The number of pieces.
+        given = dict(zip(("tensor", "split_size", "dim"), args, strict=False)) | kwargs
+        if isinstance(size := given.get("split_size"), int) and size:
+            yield (args[0].shape[given.get("dim", 0)] + size - 1) // size
+    elif name in ("tensor", "as_tensor") and args and isinstance(args[0], list | tuple):
+        yield from (item for item in args[0] if isinstance(item, torch.Tensor))
+
+
+def _differs(tensor: Any) -> Any:
+    value = tensor.detach().float() if tensor.is_floating_point() else tensor.long()
+    seen = torch.tensor(value.tolist(), dtype=value.dtype)
+    changes = value != seen
+    if value.is_floating_point():
+        changes = changes & ~((value - seen).abs() < _FLOAT_TOLERANCE * seen.abs())
+    return changes.long().sum() > 0
+
+
+def _place() -> str:
+    frames = ((frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(None))
+    return next((f"{Path(file).name}:{line}" for file, line in frames if not is_library_file(file)), "")
+
+
+class Check(NamedTuple):
+    """A `Read` in the graph. It does not count where one of the `harmless` inputs' axes has size 1."""
+
+    differs: ir.Value
+    place: str
+    harmless: Sequence[tuple[ir.Value, int]] = ()
+
+
+def may_fail(model: ir.Model, flags: Sequence[ir.Value]) -> list[bool]:
+    """For each of these outputs, whether it depends on the inputs. Most are about static sizes."""
+    copy = model.clone()
+    outputs = {value.name: value for value in copy.graph.outputs}
+    copy.graph.outputs.clear()
+    copy.graph.outputs.extend(outputs[flag.name] for flag in flags)
+    markers.remove_marks([node for node in copy.graph if markers.is_mark(node)])
+    return [constant_value(value) is None for value in Pipeline("optimize")(copy).model.graph.outputs]
+
+
+def add_checks(model: ir.Model, checks: Sequence[Check]) -> None:
+    def violation(build: Builder, check: Check) -> ir.Value:
+        flag = check.differs
+        for value, axis in check.harmless:
+            is_one = build.op("Equal", size_of(build, value, axis), build.constant(1))
+            flag = build.op("And", flag, build.op("Not", is_one))
+        return flag
+
+    def violations(build: Builder) -> ir.Value:
+        flags = (violation(build, check) for check in checks)
+        return functools.reduce(functools.partial(build.op, "Or"), flags)
+
+    places = listed(list(dict.fromkeys(check.place for check in checks)))
+    assert_before_outputs(model, violations, f"the model was exported only for the values read at {places}")
