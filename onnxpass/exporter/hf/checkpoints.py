@@ -17,7 +17,7 @@ from transformers import utils
 
 from onnxpass.errors import one_line
 from onnxpass.exporter.errors import warn
-from onnxpass.exporter.hf.tokenizer_files import read_settings, tokenizer_file_names, tokenizer_files
+from onnxpass.exporter.hf.tokenizer_files import tokenizer_file_names, tokenizer_files
 
 # With "*" for a variant, or for the number of a shard.
 WEIGHT_FILES = tuple(name.replace(".", "*.") for name in (utils.SAFE_WEIGHTS_NAME, utils.WEIGHTS_NAME))
@@ -67,7 +67,8 @@ def folder_of_model(model: Any, processor: Any) -> Path | None:
     name = model.name_or_path
     candidates = list(_checkpoints(name, processor)) if name else []
     if name and not candidates:
-        return _downloaded(model, processor)
+        _warn_of_lost_files(model, processor)
+        return None
     if len(candidates) > 1:
         candidates = [c for c in candidates if _holds_weights_of(c.folder, model)] or candidates
     if processor is not None:
@@ -85,20 +86,14 @@ def folder_of_model(model: Any, processor: Any) -> Path | None:
     return folders[0] if folders else None
 
 
-def _downloaded(model: Any, processor: Any) -> Path | None:
-    """For a model whose cache cannot be found: the files that the hub has under its name now."""
-    location = Location(model.name_or_path)
-    if not Path(location.name).is_absolute() and (config := location.find(utils.CONFIG_NAME)):
-        own, saved = model.config.to_dict(), read_settings(config)
-        if all(saved.get(key, own.get(key)) == own.get(key) for key in ("model_type", "vocab_size")):
-            return location.folder(model.config)
+def _warn_of_lost_files(model: Any, processor: Any) -> None:
+    """The hub's main branch is no substitute: the model may be of a revision with another tokenizer."""
     if processor is None or model.base_model is model:
         lost = "tokenizer or processor" if processor is None else "pooling module of sentence-transformers"
         warn(
-            f"no {lost} is saved, since the files of {location.name} cannot be found; give the checkpoint's "
-            "folder in place of the model"
+            f"no {lost} is saved, since the files of {model.name_or_path} cannot be found; give the "
+            "checkpoint's id or folder in place of the model"
         )
-    return None
 
 
 def _checkpoints(name: str, processor: Any) -> Iterator[_Checkpoint]:

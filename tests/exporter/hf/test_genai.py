@@ -6,6 +6,7 @@ import json
 import numpy as np
 import onnxruntime
 import pytest
+import tokenizers
 import torch
 import transformers
 
@@ -143,10 +144,29 @@ def test_the_graph_fails_on_what_genai_never_gives(renamed, mask, positions, com
         session.run(None, {value.name: feeds.get(value.name, past) for value in session.get_inputs()})
 
 
-def test_an_output_that_genai_needs_cannot_be_dropped(tmp_path):
-    with pytest.raises(onnxpass.InputError, match=r"genai needs present\.0\.key"):
-        onnxpass.export_pretrained(build("gpt2"), tmp_path, passes="keep-outputs{logits},target{genai}")
+@pytest.mark.parametrize(
+    ("step", "complaint"),
+    [
+        ("keep-outputs{logits}", r"genai needs present\.0\.key"),
+        ("set-dims{sequence_length=4}", "fixed it at 4"),
+    ],
+)
+def test_what_genai_needs_of_the_interface_cannot_be_taken_away(tmp_path, step, complaint):
+    with pytest.raises(onnxpass.InputError, match=complaint):
+        onnxpass.export_pretrained(build("gpt2", n_layer=1), tmp_path, passes=f"{step},target{{genai}}")
     assert not list(tmp_path.iterdir())
+
+
+def test_the_text_ends_at_the_generation_configs_length(tmp_path):
+    model = build("gpt2", n_layer=1)
+    model.generation_config.update(max_length=len(PROMPTS[0]) + 3)
+    export(model, tmp_path)
+    loaded = genai.Model(str(tmp_path))
+    generator = genai.Generator(loaded, genai.GeneratorParams(loaded))
+    generator.append_tokens(np.int32(PROMPTS[0]))
+    while not generator.is_done():
+        generator.generate_next_token()
+    assert generator.get_sequence(0).tolist() == model.generate(torch.tensor(PROMPTS[:1]))[0].tolist()
 
 
 def longrope(first, most):
@@ -172,6 +192,29 @@ def test_longrope_is_followed_past_its_switch_or_ends_there(tmp_path):
     with torch.no_grad():
         logits = model(torch.tensor([text + new]), logits_to_keep=5).logits
     assert logits[0, :-1].argmax(-1).tolist() == new[-4:]
+
+
+def test_outside_genai_a_cache_from_before_longropes_switch_is_an_error(tmp_path):
+    model = longrope(12, 48)
+    onnxpass.export_pretrained(model, tmp_path, passes="fuse")
+    session, text = onnxruntime.InferenceSession(tmp_path / "model.onnx"), np.arange(4, 24)[None]
+
+    def last_logits(*ends, padding=2):
+        mask = np.int64(np.arange(20) >= padding)[None]
+        positions, cache = np.maximum(mask.cumsum(1) - 1, 0), [np.zeros((1, 2, 0, 16), np.float32)] * 2
+        for start, end in zip((0, *ends), ends, strict=False):
+            feeds = [text[:, start:end], mask[:, :end], positions[:, start:end], *cache]
+            names = [value.name for value in session.get_inputs()]
+            logits, *cache = session.run(None, dict(zip(names, feeds, strict=True)))
+        return logits[0, -1]
+
+    for ends in ((12, 13, 14), (15, 16)):
+        with torch.no_grad():
+            wanted = model(torch.tensor(text[:, 2 : ends[-1]])).logits[0, -1]
+        np.testing.assert_allclose(last_logits(*ends), wanted, atol=1e-3)
+    for ends in ((14, 15), (5, 20)):
+        with pytest.raises(Exception, match="past 12 tokens, give the whole text again"):
+            last_logits(*ends)
 
 
 def test_the_context_is_found_under_any_name():
@@ -221,3 +264,21 @@ def test_genai_gets_a_tokenizer_that_it_reads_and_stops_at_its_end_token(tmp_pat
     for output in (tmp_path / "out", tmp_path):
         assert export(tmp_path, output)[2]["model"]["eos_token_id"] == [3]
         assert genai.Tokenizer(genai.Model(str(output))).encode("xyx<|endoftext|>").tolist() == [2, 0, 3]
+
+
+@pytest.mark.parametrize("step", ["Lowercase", "add_prefix_space"])
+def test_a_tokenizer_that_genai_would_misread_is_refused(tmp_path, step):
+    words = {"x": 0, "X": 1, "Ġ": 2, "<end>": 3}
+    inner = tokenizers.Tokenizer(tokenizers.models.BPE(words, []))
+    inner.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=step == "add_prefix_space")
+    if step == "Lowercase":
+        inner.normalizer = tokenizers.normalizers.Sequence([tokenizers.normalizers.Lowercase()])
+    special = dict.fromkeys(("bos_token", "eos_token", "unk_token"), "<end>")
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=inner, **special)
+    model = build("gpt2", n_layer=1)
+    with pytest.raises(onnxpass.InputError, match=f"{step}.*--ignore 'tokenizer'"):
+        export(model, tmp_path, processor=tokenizer)
+    if step == "Lowercase":
+        with pytest.warns(UserWarning, match=step):
+            export(model, tmp_path, processor=tokenizer, ignore="tokenizer")
+        assert genai.Tokenizer(genai.Model(str(tmp_path))).encode("X").tolist() != tokenizer.encode("X")

@@ -9,6 +9,7 @@ import torch
 import transformers
 
 from onnxpass.exporter.hf import side_files
+from onnxpass.exporter.hf.checkpoints import Location
 from onnxpass.exporter.hf.image_size import processor_image_size
 from onnxpass.exporter.hf.loading import load
 
@@ -107,6 +108,9 @@ def test_a_cache_of_the_users_own_is_found(tmp_path, monkeypatch):
     gc.collect()
     tokenizer = transformers.AutoTokenizer.from_pretrained("org/name", cache_dir=repository.parent)
     assert load(model, processor=tokenizer).folder.name == "c" * 40
+    save(tmp_path / "main", vocab_txt="of a later revision")
+    monkeypatch.setattr(Location, "find", lambda _, file: tmp_path / "main" / file)
+    monkeypatch.setattr(Location, "folder", lambda *_: tmp_path / "main")
     with pytest.warns(UserWarning, match="no tokenizer or processor is saved"):
         assert copied(model, tmp_path / "out") == {}
 

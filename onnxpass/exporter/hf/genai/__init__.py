@@ -52,12 +52,11 @@ class Folder:
                 None if no pass changed any.
         """
         ports, config = graph.Ports(model, renamed), self._source.model.config.get_text_config()
+        graph.require_dynamic_lengths(ports)
         context = settings.context_of(config)
         shares_buffer = graph.shares_buffer(model, ports)
         tokens = settings.tokens(self._source, ports.vocabulary_size, self._tokenizer_end)
         notes = [*context.notes, *graph.reject_padding_gaps(model, ports, self._source.model)]
-        if context.refill_at:
-            graph.reject_stale_cache(model, ports, context.refill_at)
         if not tokens["eos_token_id"]:
             notes.append(
                 f"the model has no end token, so genai stops at its pad token, {tokens['pad_token_id']}"
@@ -76,7 +75,7 @@ class Folder:
                 "decoder": {"filename": f"{name}.onnx", **ports.decoder_settings()},
             },
             "search": {
-                "max_length": context.length,
+                "max_length": settings.max_length(self._source, context),
                 "past_present_share_buffer": shares_buffer,
                 **self._search,
             },

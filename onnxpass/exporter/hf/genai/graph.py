@@ -13,7 +13,7 @@ from onnxpass.analysis.shapes.facts import known
 from onnxpass.errors import InputError
 from onnxpass.exporter.hf.caches import PAST_NAME, PRESENT_NAME
 from onnxpass.exporter.hf.inputs import Maker
-from onnxpass.rewrite.assertions import assert_before, size_of
+from onnxpass.rewrite.assertions import assert_before
 from onnxpass.rewrite.builder import Builder
 
 _MASK, _POSITIONS = "attention_mask", "position_ids"
@@ -75,6 +75,15 @@ def _pattern_of(layers: Sequence[ir.Value]) -> str:
         f"genai needs the cache's names to differ only in the layer's number, and {names[0]!r} does not fit; "
         "rename all layers alike"
     )
+
+
+def require_dynamic_lengths(ports: Ports) -> None:
+    for value, axis in ((ports["input_ids"], 1), (ports[_MASK], 1), (ports.cache(PAST_NAME)[0], 2)):
+        if isinstance(length := known(value.shape)[axis], int):
+            raise InputError(
+                f"genai gives {value.name} another length at each step, and a pass has fixed it at {length}; "
+                "leave that axis out of --set-dims"
+            )
 
 
 def shares_buffer(model: ir.Model, ports: Ports) -> bool:
@@ -141,18 +150,3 @@ def _ignores_a_gap(model: Any, *, takes_positions: bool) -> bool:
     logits = model(**inputs, use_cache=False, return_dict=True).logits.float()
     after_gap, plain = logits[0, 6], logits[1, 3]
     return bool((after_gap - plain).std() <= _ROUNDING * plain.std())
-
-
-def reject_stale_cache(graph: ir.Model, ports: Ports, switch: int) -> None:
-    """Make the graph fail on a text past longrope's `switch` whose cache was filled before it."""
-    mask, tokens = ports[_MASK], ports["input_ids"]
-
-    def is_stale(build: Builder) -> ir.Value:
-        total = size_of(build, mask, 1)
-        past = build.op("Sub", total, size_of(build, tokens, 1))
-        is_long = build.op("Greater", total, build.constant(switch))
-        has_past = build.op("Greater", past, build.constant(0))
-        was_short = build.op("Less", past, build.constant(switch + 1))
-        return build.op("And", is_long, build.op("And", has_past, was_short))
-
-    assert_before(graph, tokens, is_stale, f"past {switch} tokens, give the whole text again with no cache")

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import transformers
 
+from onnxpass.exporter.hf import rope
 from onnxpass.exporter.hf.loading import Source
 
 # The settings that mean the same in genai, with the values that `generate` gives them if they are unset.
@@ -50,11 +51,8 @@ _REFILLING_TYPE, _REFILLED_LENGTH = "phi3", 4096
 
 
 class Context(NamedTuple):
-    """`refill_at` is the length past which all earlier keys must be computed again, if there is one."""
-
     length: int
     model_type: str = "decoder"
-    refill_at: int | None = None
     notes: tuple[str, ...] = ()
 
 
@@ -75,6 +73,13 @@ def search(source: Source) -> dict[str, Any]:
     chosen["top_k"] = min(chosen["top_k"], vocabulary_size) if chosen["top_k"] > 0 else vocabulary_size
     chosen["early_stopping"] = chosen["early_stopping"] is True
     return chosen
+
+
+def max_length(source: Source, context: Context) -> int:
+    """`max_new_tokens` overrides `max_length` in transformers, and genai has no such setting."""
+    generation = source.model.generation_config
+    stated = None if generation.max_new_tokens else generation.max_length
+    return min(stated or context.length, context.length)
 
 
 def _lacking(generation: Any, chosen: Mapping[str, Any]) -> Iterator[str]:
@@ -113,22 +118,13 @@ def tokens(source: Source, vocabulary_size: int, tokenizer_end: int | None) -> d
 def context_of(config: Any) -> Context:
     lengths = (getattr(config, name, None) for name in _LENGTH_NAMES)
     length = next((n for n in lengths if isinstance(n, int) and n > 0), _LENGTH_WITHOUT_A_LIMIT)
-    switches = set[int]()
-    for rope in _rope_settings(config):
-        original = rope.get("original_max_position_embeddings") or length
-        if rope.get("rope_type") == "yarn":
-            length = max(length, int(original * (rope.get("factor") or 1)))
-        elif rope.get("rope_type") == "longrope" and original < length:
-            switches.add(original)
+    for settings in rope.settings_of(config, "yarn"):
+        original = settings.get(rope.FIRST_CONTEXT) or length
+        length = max(length, int(original * (settings.get("factor") or 1)))
+    switches = {switch for switch in rope.switches_of(config) if switch < length}
     if not switches:
         return Context(length)
     if switches == {_REFILLED_LENGTH}:
-        return Context(length, _REFILLING_TYPE, _REFILLED_LENGTH)
+        return Context(length, _REFILLING_TYPE)
     note = f"the context ends at {min(switches):,} tokens, since genai cannot follow longrope's switch there"
     return Context(min(switches), notes=(note,))
-
-
-def _rope_settings(config: Any) -> list[Mapping[str, Any]]:
-    """One set for the model, or one for each type of layer."""
-    rope = getattr(config, "rope_parameters", None) or {}
-    return [inner for inner in rope.values() if isinstance(inner, Mapping)] or [rope]

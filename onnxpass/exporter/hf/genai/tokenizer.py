@@ -14,6 +14,9 @@ from onnxpass.exporter.hf.loading import Source
 from onnxpass.exporter.hf.tokenizer_files import read_settings, tokenizer_files
 from onnxpass.storage.options import output_file
 
+# The normalizers and pre-tokenizers of the families that genai's tokenizer is written for.
+_USUAL_STEPS = frozenset("Sequence NFC Prepend Replace ByteLevel Split Digits Punctuation Metaspace".split())
+
 
 def complete_tokenizer(
     source: Source, output: Path, side_files: Mapping[Path, bytes]
@@ -31,11 +34,30 @@ def complete_tokenizer(
             tokenizer = transformers.AutoTokenizer.from_pretrained(
                 folder, config=source.model.config, trust_remote_code=source.trusts_code
             )
-            return _missing_files(tokenizer, folder, output), tokenizer.eos_token_id
+            files = _missing_files(tokenizer, folder, output)
         except Exception as error:  # Its packages' errors and those of the model's own code share no base.
             problem = f"the tokenizer cannot be prepared for genai ({one_line(error, 200)})"
             source.ignored.refuse_others(["tokenizer"], problem, "install what it needs")
             return {}, None
+    if skipped := _skipped_steps(tokenizer):
+        problem = f"genai would encode texts without the steps {', '.join(skipped)}"
+        source.ignored.refuse_others(["tokenizer"], problem, "use --target onnxruntime")
+    return files, tokenizer.eos_token_id
+
+
+def _skipped_steps(tokenizer: Any) -> list[str]:
+    """What the tokenizer does to a text before byte-pair encoding, and genai silently does not."""
+    settings = json.loads(tokenizer.backend_tokenizer.to_str()) if tokenizer.is_fast else {}
+    if settings.get("model", {}).get("type") != "BPE":
+        return []
+    steps, skipped = [settings["normalizer"], settings["pre_tokenizer"]], []
+    for step in filter(None, steps):
+        steps += step.get("normalizers") or step.get("pretokenizers") or []
+        if step["type"] not in _USUAL_STEPS:
+            skipped.append(step["type"])
+        elif step.get("add_prefix_space"):
+            skipped.append("add_prefix_space")
+    return skipped
 
 
 def _missing_files(tokenizer: Any, folder: Path, output: Path) -> dict[Path, bytes]:

@@ -1,5 +1,6 @@
 """Causal language models: one graph for the prompt and for every later step."""
 
+import functools
 import itertools
 from collections.abc import Iterator
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import torch
 from torch.fx.experimental.symbolic_shapes import constrain_range
 
-from onnxpass.exporter.hf import caches
+from onnxpass.exporter.hf import caches, rope
 from onnxpass.exporter.hf.inputs import BATCH, PAST, SEQUENCE, TOTAL, Input, Maker, Sizes, Tensors, parameters
 from onnxpass.exporter.hf.loading import Source
 from onnxpass.exporter.hf.parts import FIRST_LOGITS, LATER_LOGITS, Part, Plan, Run
@@ -45,7 +46,8 @@ class Decoder:
         self._unpadded = caches.describe(cache, PAST)
         self._past = caches.uniform(self._unpadded) if uniform_cache else self._unpadded
         inputs += self._past
-        self.part = Part(name, inputs, Maker(model).make(inputs, CAPTURE_SIZES), self._call)
+        finish = functools.partial(rope.reject_stale_cache, config=model.config.get_text_config())
+        self.part = Part(name, inputs, Maker(model).make(inputs, CAPTURE_SIZES), self._call, finish)
 
     def _call(self, inputs: Tensors) -> Tensors:
         constrain_range(inputs[self.names[0]].shape[1], min=1)  # Capture needs it to settle some slices.
