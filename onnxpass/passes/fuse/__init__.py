@@ -158,7 +158,11 @@ class _Sweep:
         self._rewriter, self._consumer, self._limit = rewriter, consumer, limit
         self._trust_fill = trust_fill
         self._invariants, self._labels = Invariants(rewriter), Labels(rewriter)
-        self._grouped = GroupedQueries(rewriter, self._invariants) if consumer.shares_cache else None
+        self._grouped = (
+            GroupedQueries(rewriter, self._invariants, trust_fill=trust_fill)
+            if consumer.shares_cache
+            else None
+        )
         self.has_grouped = False
         # For each reason why an attention is no GroupQueryAttention, its places.
         self._ungrouped: dict[str, dict[str, None]] = {}

@@ -19,12 +19,12 @@ from onnxpass.analysis.shapes.facts import Fact, Operation, UnknownError, known,
 from onnxpass.analysis.shapes.inference import infer_operation
 from onnxpass.passes.fuse.invariants import Literal, Size, Term
 from onnxpass.passes.fuse.matching import insist, shape_of
+from onnxpass.passes.fuse.scores import ABSORBING, HIDING
 from onnxpass.rewrite.rewriter import Rewriter
 
 MASK, POSITIONS = "attention_mask", "position_ids"
 NO_WINDOW = -1
 _LONGEST_PAST = 2**20
-_SURELY_HIDDEN = -1e4
 _OPSET_OF_TERMS = 18
 
 
@@ -40,7 +40,7 @@ class Step(NamedTuple):
 _PADDED = Step(3, 0, 7, padding=3)
 
 
-def find_window(rewriter: Rewriter, mask: Term) -> int:
+def find_window(rewriter: Rewriter, mask: Term, *, trust_fill: bool) -> int:
     """How many positions a query sees, its own among them, or `NO_WINDOW`. `mask` reads the main graph."""
     try:
         longest, seen = _longest_step(rewriter, mask)
@@ -48,10 +48,17 @@ def find_window(rewriter: Rewriter, mask: Term) -> int:
         edge = min(max(window - 3, 17), longest.past - 6)
         steps = [Step(1, 0, 1), _PADDED, Step(1, 5, 4), Step(1, edge, 6), longest]
         steps += [Step(1, min(3 * edge + 1, longest.past - 2), 3)]
-        is_causal = all(_is_as_expected(_Run(rewriter, step).of(mask), step, window) for step in steps)
+        masks = {step: _Run(rewriter, step).of(mask) for step in steps}
+        is_causal = all(_is_as_expected(found, step, window, HIDING) for step, found in masks.items())
     except (SkippedError, UnknownError, RecursionError):
         is_causal = False
     insist(is_causal, "its mask is not plainly causal")
+    # The op leaves hidden scores out, where the mask only lowered them.
+    lowest = max(ABSORBING, float(ir.DataType.from_numpy(masks[longest].dtype).min))
+    insist(
+        trust_fill or all(_is_as_expected(found, step, window, lowest) for step, found in masks.items()),
+        "its mask adds too little to hide a large score; if none is large, use fuse{trust_fill=true}",
+    )
     # In an encoder-decoder, that input is the encoder's, and tells nothing of the decoder's lengths.
     plain, padded = (_Run(rewriter, _PADDED._replace(padding=n)).of(mask) for n in (0, _PADDED.padding))
     insist(not np.array_equal(plain, padded), f"its mask does not come from {MASK}")
@@ -79,12 +86,12 @@ def _longest_step(rewriter: Rewriter, mask: Term) -> tuple[Step, np.ndarray]:
     raise UnknownError
 
 
-def _is_as_expected(mask: np.ndarray, step: Step, window: int) -> bool:
+def _is_as_expected(mask: np.ndarray, step: Step, window: int, fill: float) -> bool:
     queries, keys = np.arange(step.past, step.past + step.new)[:, None], np.arange(step.past + step.new)
     is_seen = (keys <= queries) & ((window == NO_WINDOW) | (keys > queries - window))
     is_real = _attention_mask(step)[:, None, step.past :, None] > 0
     fits = mask.shape[-1] == len(keys) and mask.shape[0] in (1, step.batch) and mask.shape[2] in (1, step.new)
-    return fits and bool((np.where(is_seen, mask == 0, mask <= _SURELY_HIDDEN) | ~is_real).all())
+    return fits and bool((np.where(is_seen, mask == 0, mask <= fill) | ~is_real).all())
 
 
 def _attention_mask(step: Step) -> np.ndarray:

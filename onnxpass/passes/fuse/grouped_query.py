@@ -25,8 +25,9 @@ _HEAD_SIZE_STEP = 8
 class GroupedQueries:
     """Makes the op for one model."""
 
-    def __init__(self, rewriter: Rewriter, invariants: Invariants) -> None:
+    def __init__(self, rewriter: Rewriter, invariants: Invariants, *, trust_fill: bool) -> None:
         self._rewriter, self._invariants = rewriter, invariants
+        self._trust_fill = trust_fill
         self._mask = input_named(rewriter.model, MASK)
         self._tokens = tokens_of(rewriter.model)
         self._windows: dict[Term, int] = {}
@@ -47,7 +48,7 @@ class GroupedQueries:
         masks = invariants.in_each_call(attention.bias, shared=False) if attention.bias else None
         insist(masks, "its mask is not plainly causal")
         for mask in set(known(masks)) - self._windows.keys():
-            self._windows[mask] = find_window(rewriter, mask)
+            self._windows[mask] = find_window(rewriter, mask, trust_fill=self._trust_fill)
         windows = [self._windows[mask] for mask in known(masks)]
         node = rewriter.node(
             OP,

@@ -12,8 +12,10 @@ from onnxpass.passes.fuse.matching import is_number
 from onnxpass.rewrite.rewriter import Rewriter
 from onnxpass.rewrite.values import uses_of
 
-# Their result for a NaN is an ordinary boolean, on which the model can act.
-_TESTS = frozenset({"Equal", "Greater", "GreaterOrEqual", "IsNaN", "Less", "LessOrEqual"})
+# Their result for a NaN is an ordinary boolean or number, on which the model can act.
+_TESTS = frozenset(
+    "Equal Greater GreaterOrEqual IsNaN Less LessOrEqual NonZero Shrink ThresholdedRelu".split()
+)
 
 
 def checked_values(rewriter: Rewriter) -> set[ir.Value]:

@@ -28,7 +28,7 @@ from onnxpass.rewrite.rewriter import Rewriter
 
 # A fill as low as the first absorbs a score that is added to it. One as low as the second hides only the
 # usual scores: beside one that is lower still, it gets all the weight.
-_ABSORBING, _HIDING = -1e30, -1e4
+ABSORBING, HIDING = -1e30, -1e4
 
 Path = list[tuple[ir.Node, ir.Value]]
 
@@ -106,6 +106,9 @@ class Scores:
                 self._fill(node, scores)
             elif node.op_type in ("Max", "Clip"):
                 self._floor(node, scores)
+            elif node.op_type == "Cast" and attention.bias is not None:
+                lowest = float(float_type(rewriter, node.outputs[0]).min)
+                insist(lowest <= self._lowest, "a Cast of its scores may turn its mask into minus infinity")
 
     def _scale(self, node: ir.Node, scores: ir.Value, factor: Numbers | None) -> None:
         attention = self._attention
@@ -152,10 +155,10 @@ class Scores:
         fill = scalar(rewriter, otherwise if kept is scores else kept)
         insist(fill is not None and len(set(fill)) == 1, "its mask fills in more than one number")
         number = float(known(fill)[0])
-        insist(number <= _HIDING and not self._has_high_fill, "its mask's fill is too high to hide a score")
+        insist(number <= HIDING and not self._has_high_fill, "its mask's fill is too high to hide a score")
         if math.isfinite(number):
-            insist(self._lowest < _ABSORBING, "float16 has no fill that hides a whole row alike")
-            self._has_high_fill = number > _ABSORBING
+            insist(self._lowest < ABSORBING, "float16 has no fill that hides a whole row alike")
+            self._has_high_fill = number > ABSORBING
             insist(
                 self._trust_fill or not self._has_high_fill,
                 f"its mask's fill of {number:g} hides only scores above it; if all are, "
@@ -165,7 +168,7 @@ class Scores:
                 attention.bias is None or not self._has_high_fill,
                 "its mask's fill is too high to hide a bias",
             )
-            number = min(max(number, self._lowest), _ABSORBING)
+            number = min(max(number, self._lowest), ABSORBING)
         sides = [attention.bias or Literal(0.0, self._dtype), Literal(number, self._dtype)]
         attention.bias = apply(
             "Where", self._aligned(condition, scores), *sides[:: 1 if kept is scores else -1]

@@ -4,10 +4,8 @@ from collections.abc import Mapping
 
 import onnx_ir as ir
 
-from onnxpass.analysis.shapes.dims import as_ints
-from onnxpass.analysis.shapes.facts import known, require
+from onnxpass.analysis.shapes.facts import known
 from onnxpass.analysis.tensorrt.ops import CONSTANT_OPERANDS
-from onnxpass.framework.traits import goal_of
 from onnxpass.passes.fuse_chains import sequences
 from onnxpass.passes.target import respelling
 from onnxpass.rewrite.driver import Rule, RuleStep
@@ -53,23 +51,6 @@ def _stack(rewriter: Rewriter, node: ir.Node) -> bool:
     return rewriter.change(node, "Concat", rows, {"axis": op.attribute("axis")})
 
 
-def _spell_out_attention(rewriter: Rewriter, node: ir.Node) -> bool:
-    """`fuse` made it for half precision, and `keep=` or a hazard left it in float32, which has no kernel."""
-    op, make = rewriter.operation(node), rewriter.op
-    require(goal_of(rewriter.model).precision and op.dtype() == ir.DataType.FLOAT and len(op.shape()) == 4)
-    require(node.attributes.keys() == {"scale"} and len(node.outputs) == 1 and len(node.inputs) <= 4)
-    require(not op.has(3) or (op.dtype(3) == ir.DataType.FLOAT and op.shape(3)[-1] != 1))
-    q, k, v = node.inputs[:3]
-    if op.shape(1)[1] not in (1, op.shape(0)[1]):
-        heads, groups = known(as_ints([op.shape(0)[1], op.shape(1)[1]]))
-        sources = rewriter.constant([head * groups // heads for head in range(heads)])
-        k, v = (make("Gather", value, sources, axis=1) for value in (k, v))
-    scale = rewriter.constant_per_call(rewriter.settings(node, "scale"), "scale")
-    scores = make("Mul", make("MatMul", q, make("Transpose", k, perm=[0, 1, 3, 2])), scale)
-    scores = make("Add", scores, node.inputs[3]) if op.has(3) else scores
-    return rewriter.change(node, "MatMul", [make("Softmax", scores), v], {})
-
-
 class Lowering(RuleStep):
     name = "lower-for-tensorrt"
 
@@ -78,11 +59,7 @@ class Lowering(RuleStep):
             dict.fromkeys(WITH_OPTIONAL_OUTPUTS, (_drop_outputs,)),
             dict.fromkeys(CONSTANT_OPERANDS, (_store_operands,)),
             sequences.RULES,
-            {
-                "Attention": (_spell_out_attention,),
-                "ConcatFromSequence": (_stack,),
-                "SequenceAt": (_part_as_slice,),
-            },
+            {"ConcatFromSequence": (_stack,), "SequenceAt": (_part_as_slice,)},
             respelling.RULES,
         ]
         self.rules = {

@@ -118,6 +118,11 @@ def test_a_fill_that_a_score_can_fall_below_is_fused_only_on_trust():
     assert "may not hide" in reasons(fused(biased, text=trusting))
 
 
+def test_attention_stays_if_a_cast_makes_its_mask_infinite():
+    narrowed = "m = Where(mask, zero, low) a = Add(s0, m) b = Cast<to=10>(a) s = Cast<to=1>(b)"
+    assert "minus infinity" in reasons(fused(model(f"{PRODUCT} {narrowed} {GUARDED}"), tolerance=1e-2))
+
+
 HIDDEN = f"{PRODUCT} s = Where(mask, s0, never) p = Softmax(s) o = MatMul(p, v)"
 IN_A_LOOP = """two = Constant<value_int=2>() y, last_seen = Loop(two, , q, o) <body = b (int64 i, bool c,
     float[B,4,S,8] kept, float[B,4,S,8] seen) => (bool d, float[B,4,S,8] mended, float[B,4,S,8] next) {
@@ -130,6 +135,7 @@ IN_A_LOOP = """two = Constant<value_int=2>() y, last_seen = Loop(two, , q, o) <b
         "a = Tanh(o) n = IsNaN(a) y = Where(n, q, a)",
         "n = Equal(o, o) y = Where(n, o, q)",
         "a = Abs(o) n = Less(a, huge) y = Where(n, o, q)",
+        "a = Add(o, q) y = ThresholdedRelu(a)",
         "a = local.Pass(o) y = local.Mend(a, q)",
         IN_A_LOOP,
     ],

@@ -126,7 +126,7 @@ def test_onnxruntime_does_not_join_the_skip_to_a_layer_norm(tmp_path, op):
     assert "SkipLayerNormalization" not in as_run()
 
 
-def causal(hides_padding):
+def causal(hides_padding, masking="s = Where(seen, s0, lowest)", **numbers):
     """Attention with a cache, and beside it an input that is no cache and whose shape is an output."""
     seen = "real = Cast<to=9>(attention_mask) keep = Unsqueeze(real, middle) seen = And(earlier, keep)"
     nodes = f"""q = Reshape(x, heads) keys = Concat<axis=2>(kp, q) n = Neg(q) values = Concat<axis=2>(vp, n)
@@ -134,14 +134,14 @@ def causal(hides_padding):
         total = Add(past, new) columns = Range(i0, total, i1) at = Range(past, total, i1)
         rows = Unsqueeze(at, last) earlier = LessOrEqual(columns, rows)
         {seen if hides_padding else "seen = Identity(earlier)"}
-        t = Transpose<perm=[0,1,3,2]>(keys) s0 = MatMul(q, t) s = Where(seen, s0, lowest) p = Softmax(s)
+        t = Transpose<perm=[0,1,3,2]>(keys) s0 = MatMul(q, t) {masking} p = Softmax(s)
         y = MatMul(p, values) sizes = Shape(image)"""
     inputs = "float[B,S,8] x, int64[B,T] attention_mask, float[B,1,P,8] kp, float[B,1,P,8] vp, "
     inputs += "float[N,3,H,4] image"
     outputs = "float[B,1,S,8] y, float[B,1,L,8] keys, float[B,1,L,8] values, int64[4] sizes"
     integers = {"heads": [0, 1, -1, 8], "middle": [1, 2], "last": [-1], "i0": 0, "i1": 1}
     constants = {name: np.array(numbers, np.int64) for name, numbers in integers.items()}
-    return parse(f"({inputs}) => ({outputs}) {{ {nodes} }}", lowest=LOWEST, **constants)
+    return parse(f"({inputs}) => ({outputs}) {{ {nodes} }}", lowest=LOWEST, **constants, **numbers)
 
 
 @pytest.mark.parametrize(
@@ -157,6 +157,23 @@ def test_genai_reads_lengths_only_from_the_mask_of_the_cache(hides_padding, leng
     # Without a window too, so that layers with and without one can share a body.
     assert sum("local_window_size" in node.attributes for node in model.graph) == hides_padding
     assert hides_padding or "does not come from attention_mask" in report.notes[0]
+    assert_same(results(model, feeds), expected, 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("fill", "options", "count"), [(-1e4, "", 0), (-1e4, "{trust_fill=true}", 1), (LOWEST, "", 1)]
+)
+@needs("onnxruntime", "1.28")
+def test_genai_drops_an_added_mask_only_if_it_hides_every_score(fill, options, count):
+    masking = "m = Where(seen, zero, fill) s = Add(s0, m)"
+    model = causal(True, masking, zero=np.float32(0), fill=np.float32(fill))
+    feeds = feeds_for(session(as_bytes(model)), {"B": 1, "S": 3, "P": 2, "T": 5, "N": 2, "H": 7})
+    feeds["attention_mask"] = np.ones((1, 5), np.int64)
+    if not options:  # Each query's score for a later key is then far above that for its own.
+        feeds["x"] = np.float32([100, 200, 300])[None, :, None] * np.ones(8, np.float32)
+    expected = results(model, feeds)
+    onnxpass.Pipeline(f"fuse{options},target{{genai}}")(model)
+    assert ops(model)["GroupQueryAttention"] == count
     assert_same(results(model, feeds), expected, 1e-5)
 
 
@@ -192,6 +209,18 @@ def test_attention_that_stays_in_float32_is_spelled_out_again_for_tensorrt():
     onnxpass.Pipeline("fuse,convert-precision{float16,keep=Attention},target{tensorrt}")(model)
     np.testing.assert_allclose(results(model, feeds)[0], expected, atol=0.03)
     assert Network(model).builds(feeds)
+
+
+@needs("onnx", "1.24")
+@needs("onnxruntime", "1.28")
+def test_attention_that_is_spelled_out_for_tensorrt_still_zeroes_a_hidden_row():
+    ports = "(float[1,2,2,16] x, float[2,2] m) => (float[1,2,2,16] y)"
+    model = parse(f"{ports} {{ y = Attention<scale=0.25>(x, x, x, m) }}", opset=23)
+    feeds = {"x": floats(1, 2, 2, 16), "m": np.float32([[0, 0], [-np.inf, -np.inf]])}
+    expected = results(model, feeds)[0]
+    onnxpass.Pipeline("convert-precision{float16,keep=Attention},target{tensorrt}")(model)
+    assert not ops(model)["Attention"]
+    np.testing.assert_allclose(results(model, feeds)[0], expected, atol=1e-5)
 
 
 @pytest.mark.parametrize("text", ["fuse,convert-precision{float16}", "convert-precision{float16},fuse"])
