@@ -7,6 +7,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
+from onnxpass.analysis.shapes.dims import as_ints
 from onnxpass.analysis.shapes.facts import known
 from onnxpass.analysis.versions import schema_of
 from onnxpass.opsets.schemas import NoPathError
@@ -110,6 +111,33 @@ def _trilu(rewriter: Rewriter, node: ir.Node) -> list[ir.Value]:
     return [op("Where", is_cut, constant(0, dtype), x)]
 
 
+def _rotary(rewriter: Rewriter, node: ir.Node) -> list[ir.Value]:
+    """ONNX's own definition fails on an empty batch whose heads are merged."""
+    (x, *tables), op, constant = node.inputs[:3], rewriter.op, rewriter.constant
+    shape = known(rewriter.fact(known(x)).shape)
+    (width,), is_merged = known(as_ints(shape[-1:])), len(shape) == 3
+    size = width // known(setting(rewriter, node, "num_heads")) if is_merged else width
+    rotated = setting(rewriter, node, "rotary_embedding_dim", 0) or size
+    half, is_interleaved = rotated // 2, setting(rewriter, node, "interleaved", 0)
+    heads = op("Reshape", x, constant([0, 0, width // size, size])) if is_merged else x
+    if (positions := operand(rewriter, node, 3)) is not None:
+        tables = [op("Gather", table, positions) for table in tables]
+    cos, sin = (op("Unsqueeze", table, constant([2 if is_merged else 1])) for table in tables)
+
+    def lanes(start: int, end: int, step: int = 1) -> ir.Value:
+        return op("Slice", heads, *(constant([number]) for number in (start, end, 3, step)))
+
+    a = lanes(0, rotated, 2) if is_interleaved else lanes(0, half)
+    b = lanes(1, rotated, 2) if is_interleaved else lanes(half, rotated)
+    real = op("Sub", op("Mul", a, cos), op("Mul", b, sin))
+    imaginary = op("Add", op("Mul", a, sin), op("Mul", b, cos))
+    y = op("Concat", real, imaginary, *([lanes(rotated, size)] if rotated < size else []), axis=3)
+    if is_interleaved:
+        order = [*np.arange(rotated).reshape(2, half).T.ravel().tolist(), *range(rotated, size)]
+        y = op("Gather", y, constant(order), axis=3)
+    return [op("Reshape", y, constant([0, 0, width])) if is_merged else y]
+
+
 def _by_definition(rewriter: Rewriter, node: ir.Node) -> list[ir.Value]:
     """The function body with which ONNX defines the op."""
     opset = rewriter.inference.opset_of(node, rewriter.opset)
@@ -161,7 +189,7 @@ EXPANSIONS: dict[str, tuple[int, Expansion]] = {
     "LessOrEqual": (12, _or_equal),
     "Mish": (18, _gated),
     "RMSNormalization": (23, _norm),
-    "RotaryEmbedding": (23, _by_definition),
+    "RotaryEmbedding": (23, _rotary),
     "Swish": (24, _gated),
     "Trilu": (14, _trilu),
 }

@@ -243,3 +243,23 @@ def test_no_later_pass_exceeds_an_opset_that_was_named():
     assert (free.opset_imports[""], held.opset_imports[""]) == (23, 17)
     assert "RMSNormalization" in ops(free).keys() - ops(held).keys()
     np.testing.assert_allclose(results(held)[0], results(free)[0], rtol=1e-5)
+
+
+@pytest.mark.parametrize("is_merged", [False, True])
+@pytest.mark.parametrize("interleaved", [0, 1])
+@pytest.mark.parametrize("rotated", [0, 4])
+@needs("onnxruntime", "1.28")
+def test_a_rotary_embedding_is_decomposed_also_for_empty_axes(is_merged, interleaved, rotated):
+    shape, half = "B,S,12" if is_merged else "B,2,S,6", (rotated or 6) // 2
+    settings = f"interleaved={interleaved}, rotary_embedding_dim={rotated}" + ", num_heads=2" * is_merged
+    node = f"y = RotaryEmbedding<{settings}>(x, cos, sin, at)"
+    tables = dict(zip(("cos", "sin"), floats(2, 7, half), strict=True))
+    model = parse(f"(float[{shape}] x, int64[B,S] at) => (float[{shape}] y) {{ {node} }}", opset=23, **tables)
+    trials = [
+        {"x": floats(*((b, s, 12) if is_merged else (b, 2, s, 6))), "at": np.arange(b * s).reshape(b, s)}
+        for b, s in ((2, 3), (0, 3), (2, 0))
+    ]
+    expected = [results(model, feeds) for feeds in trials]
+    ConvertOpset(11 if interleaved else 22)(model)
+    for feeds, old in zip(trials, expected, strict=True):
+        assert_same(results(model, feeds), old, 1e-5)
