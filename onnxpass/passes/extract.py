@@ -1,7 +1,7 @@
 """Part of a model as a model of its own: some modules, or what lies between tensors."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import onnx_ir as ir
@@ -63,10 +63,11 @@ def extract(model: ir.Model, selectors: str | Sequence[str]) -> Extract:
 def extract_between(model: ir.Model, starts: Sequence[str], ends: Sequence[str]) -> Extract:
     """Copy what computes `ends` from `starts` and the model's inputs. By default, the outputs after."""
     model = model.clone()
+    bodies = {v.name: f.name for f in model.functions.values() for v in nested_values(f.graph)}
     if not {*starts, *ends} <= {value.name for value in values_of(model.graph)}:
         InlineFunctions()(model)
     _infer_types(model)
-    given, wanted = (_named(model.graph, names) for names in (starts, ends))
+    given, wanted = (_named(model.graph, names, bodies) for names in (starts, ends))
     if both := [value.name for value in wanted if value in given]:
         raise InputError(f"{both[0]!r} is given to both --from and --to; choose two tensors")
     following = set(given)
@@ -139,7 +140,8 @@ def _is_float(value: ir.Value) -> bool:
     return value.dtype is not None and value.dtype.is_floating_point()
 
 
-def _named(graph: ir.Graph, names: Sequence[str]) -> list[ir.Value]:
+def _named(graph: ir.Graph, names: Sequence[str], bodies: Mapping[str | None, str]) -> list[ir.Value]:
+    """The values of these names. `bodies` has the function in which each name stood before inlining."""
     values = {value.name or "": value for value in values_of(graph)}
     for name in names:
         if name not in values and (owner := _holder_of(graph, name)):
@@ -147,6 +149,10 @@ def _named(graph: ir.Graph, names: Sequence[str]) -> list[ir.Value]:
                 f"{name!r} lies in a subgraph of {describe(owner)}, where no cut can pass; "
                 "choose one of that node's inputs or outputs"
             )
+        if name not in values and name in bodies:
+            copy = next((other for other in values if other.endswith(f".{name}")), None)
+            way_out = f"name that of one call, such as {copy!r}" if copy else "choose a tensor outside it"
+            raise InputError(f"{name!r} lies in the body of function {bodies[name]!r}; {way_out}")
         if name not in values:
             hint = did_you_mean(name, values) or "; --from and --to take tensors, and --module takes modules"
             raise InputError(f"the model has no tensor {name!r}{hint}")

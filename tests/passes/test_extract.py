@@ -255,6 +255,14 @@ def test_a_tensor_in_a_branch_is_told_where_it_lies():
         extract_between(model, [], ["deep"])
 
 
+def test_a_tensor_in_a_function_is_told_its_name_in_a_call():
+    graph = "(float[4] x) => (float[4] y) { [first] a = local.F(x) [second] y = local.F(a) }"
+    model = parse(graph, "F (p) => (q) { deep = Sin(p) q = Neg(deep) }")
+    with pytest.raises(InputError, match=r"'deep' lies in the body of function 'F'.*'first\.deep'"):
+        extract_between(model, [], ["deep"])
+    assert op_types(extract_between(model, [], ["first.deep"]).model.graph) == ["Sin"]
+
+
 def test_a_size_is_read_from_an_input_in_opset_8():
     graph = "(float[n] x) => (float[n] y) { a = Neg(x) s = Shape(x) y = Reshape(a, s) }"
     part = extract_between(parse(graph, opset=8), ["a"], []).model
