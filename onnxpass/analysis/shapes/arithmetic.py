@@ -60,7 +60,7 @@ def _test(op: Operation) -> Fact:
 def _cast(op: Operation) -> Fact:
     dtype = op.dtype(1) if op.op_type == "CastLike" else data_type(op.attribute("to"))
     source, shape, items, _ = op.operand()
-    is_kept = dtype in INDEX_TYPES and (dtype == source or not _may_wrap(items or ()))
+    is_kept = dtype == source or (dtype in INDEX_TYPES and not _may_wrap(items or ()))
     return Fact(dtype, shape, items if is_kept else None)
 
 

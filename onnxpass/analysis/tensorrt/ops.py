@@ -99,6 +99,21 @@ _SPECIAL: Forms = [
     (("Einsum",), lambda op: any(map(str.isupper, op.attribute("equation", ""))), "with capital letters"),
     (("Gemm",), lambda op: len(op.shape()) != 2, "on other than matrices"),
     (
+        ("LRN",),
+        lambda op: op.attribute("size") not in range(1, 16, 2),
+        "with a size that is even or above 15",
+    ),
+    (
+        ("Loop",),
+        lambda op: not op.has(1) and op.attribute("body").inputs[1].uses(),
+        "without the condition that its body reads",
+    ),
+    (
+        ("Loop",),
+        lambda op: not op.has(0) and len(op.attribute("body").outputs) >= len(op.attribute("body").inputs),
+        "with scan outputs and no trip count",
+    ),
+    (
         ("Mod",),
         lambda op: not op.attribute("fmod") and known(op.dtype()) not in INDEX_TYPES,
         "with fmod=0 on other than int32 and int64",

@@ -10,6 +10,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
+from onnxpass.analysis.constants import constant_value
 from onnxpass.analysis.shapes.dims import at_least
 from onnxpass.analysis.shapes.facts import Operation, UnknownError, known
 from onnxpass.analysis.shapes.windows import last_window_starts_inside, windows_of
@@ -226,13 +227,26 @@ def _crops_before_repeating(op: Operation) -> bool:
 
 
 def _has_short_mask(op: Operation) -> bool:
-    """Since opset 24 such a mask hides all keys but the first. The parser broadcasts it."""
-    is_padded = op.opset >= _FIRST_OPSET_WITH_SHORT_MASKS and op.has(3)
-    return is_padded and (op.operand(3).shape or ())[-1:] == (1,) and op.shape(1)[-2] != 1
+    """Since opset 24 a mask hides the keys past its end. The parser broadcasts it, or fails."""
+    shape = op.operand(3).shape if op.opset >= _FIRST_OPSET_WITH_SHORT_MASKS and op.has(3) else None
+    return bool(shape) and isinstance(length := known(shape)[-1], int) and length != op.shape(1)[-2]
+
+
+def _pads_its_rows(op: Operation) -> bool:
+    """The parser gives a Loop's scan outputs a row for each possible iteration, also if it stops early."""
+    body = op.attribute("body")
+    if not (op.has(0) and op.has(1)) or len(body.outputs) < len(body.inputs):
+        return False
+    condition = body.outputs[0]
+    while (node := condition.producer()) is not None and node.op_type in ("Cast", "Identity"):
+        condition = node.inputs[0]
+    stored = constant_value(condition)
+    goes_on = condition is body.inputs[1] or (stored is not None and stored.numpy().all())
+    return not (goes_on and op.operand(1).items == (1,))
 
 
 _SPECIAL: Forms = [
-    (("Attention",), _has_short_mask, "with a mask of one key"),
+    (("Attention",), _has_short_mask, "with a mask that may be shorter than its keys"),
     (("AveragePool", "MaxPool"), _has_last_window_in_padding, "whose last window may start in the padding"),
     (("Clip",), _has_crossed_bounds, "with min above max"),
     (("DequantizeLinear", "QuantizeLinear"), _has_partial_block, "with a partial block"),
@@ -243,6 +257,7 @@ _SPECIAL: Forms = [
         lambda op: "alpha" in known(schema_of(op.op_type, op.opset)).attributes,
         "since opset 29",
     ),
+    (("Loop",), _pads_its_rows, "that has scan outputs and may stop early"),
     (("LpPool",), lambda op: op.attribute("ceil_mode"), "with ceil_mode"),
     (("Pad",), _crops_before_repeating, "that cuts and repeats at once"),
     (WITHOUT_AXES, _reduces_no_axis, "over no axis"),

@@ -328,3 +328,50 @@ def test_a_node_that_would_be_misread_is_refused(command, ports, node, reason):
     assert not command(
         "run", "m.onnx", "-p", "target{tensorrt,allow_misreading=true}", "-o", "out.onnx"
     ).status
+
+
+def looping(limits, condition):
+    body = f"""b (int64 i, bool c, float s) => (bool d, float t, float row) {{
+        t = Add(s, s) row = Neg(s) d = {condition} }}"""
+    graph = f"(float x) => (float[N] y) {{ go = Cast<to=9>(yes) z, y = Loop<body = {body}>({limits}, x) }}"
+    return parse(graph, five=np.int64(5), yes=np.array(True), three=np.float32(3))
+
+
+def test_a_loop_whose_rows_would_be_padded_is_refused():
+    model = looping("five, yes", "Less(t, three)")
+    assert results(model, {"x": np.array(1, np.float32)})[0].shape == (2,)
+    assert Network(model).output_shapes() == [(5,)]
+    with pytest.raises(PassError, match="may stop early"):
+        Target("tensorrt")(model)
+
+
+@pytest.mark.parametrize(
+    ("limits", "condition", "is_rejected"),
+    [
+        ("five, yes", "Identity(c)", False),
+        ("five, go", "Cast<to=9>(yes)", False),
+        ("five, ", "Identity(yes)", False),
+        ("five, ", "Identity(c)", True),
+        (", yes", "Less(t, three)", True),
+    ],
+)
+def test_a_loop_gets_a_warning_if_the_parser_rejects_it(limits, condition, is_rejected):
+    model = looping(limits, condition)
+    assert bool(Target("tensorrt")(model).report.warnings) == bool(Network(model).error) == is_rejected
+
+
+@pytest.mark.parametrize("size", [3, 4, 15, 17])
+def test_a_local_response_norm_gets_a_warning_if_the_parser_rejects_its_size(size):
+    model = parse(f"(float[1,2,3,3] x) => (float[1,2,3,3] y) {{ y = LRN<size={size}>(x) }}")
+    assert bool(Target("tensorrt")(model).report.warnings) == bool(Network(model).error)
+
+
+@needs("onnx", "1.24")
+def test_attention_with_a_mask_shorter_than_its_keys_is_decomposed():
+    ports = "(float16[1,2,4,16] x, float16[4,3] m) => (float16[1,2,4,16] y)"
+    model = parse(f"{ports} {{ y = Attention(x, x, x, m) }}", opset=24)
+    feeds = {"x": floats(1, 2, 4, 16, dtype=np.float16), "m": floats(4, 3, dtype=np.float16)}
+    expected = ReferenceEvaluator(ir.to_proto(model)).run(None, feeds)
+    assert not Target("tensorrt")(model).report.warnings
+    assert not Network(model).error
+    assert_same(results(model, feeds), expected, 1e-2)
