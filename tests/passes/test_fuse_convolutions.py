@@ -6,7 +6,8 @@ import pytest
 from onnxpass.analysis.graphs import PINNED
 from onnxpass.analysis.weights import stored_bytes
 from onnxpass.passes import FuseConvolutions, Optimize
-from tests.passes.optimizing import ops, parse, rewritten
+from tests.passes.optimizing import floats, ops, parse, rewritten
+from tests.support import results
 
 RANDOM = np.random.default_rng(0)
 BLOCK = """Block <eps, step> (x, w, s, o, m, v) => (y) { c = Conv<strides: ints = @step>(x, w)
@@ -107,3 +108,11 @@ def test_float16_weights_neither_overflow_nor_vanish(size, scale, left):
     weights = {"w": numbers(4, 4, 1, dtype=np.float16) * np.float16(size), "s": np.float16([scale])}
     model = parse("(float16[1,4,5] x) => (float16[1,4,5] y) { c = Conv(x, w) y = Mul(c, s) }", **weights)
     assert ops(FuseConvolutions()(model).model)["Mul"] == left
+
+
+def test_rounding_by_a_large_shift_stays():
+    graph = "(float[1,2,3] x) => (float[1,2,3] y) { c = Conv(x, w) a = Add(c, magic) y = Sub(a, magic) }"
+    model = parse(graph, w=floats(2, 2, 1), magic=np.float32(1.5 * 2**23))
+    FuseConvolutions()(model)
+    (y,) = results(model, {"x": floats(1, 2, 3) * 10})
+    assert y.any() and (y == y.round()).all()

@@ -144,6 +144,8 @@ def _biases(rewriter: Rewriter, layer: ir.Node) -> list[np.ndarray]:
 def _new_bias(bias: np.ndarray, affine: Affine, layout: _Layout, weight: Tensor) -> Tensor:
     channels = math.prod(layout.scale)
     require(all(array.shape[-1:] in ((), (1,), (channels,)) for array in (bias, *affine)))
+    # So large a shift rounds the result to whole numbers, which a model may do on purpose and then undo.
+    require((abs(affine.shift) * float(weight.dtype.eps) < 1).all())
     with np.errstate(all="ignore"):
         array = (bias * affine.scale + affine.shift + np.zeros(channels)).astype(weight.dtype.numpy())
     require(np.isfinite(array).all())
