@@ -5,6 +5,7 @@ computed from them, are *learned*. Every table in this file is an allowlist: an 
 results of any magnitude, and needs exact operands.
 """
 
+import contextlib
 import functools
 import math
 from collections import Counter
@@ -142,10 +143,12 @@ class Activations:
 
     def settings(self, op: Op, name: str, default: float) -> list[float]:
         """Return an attribute's value in each call."""
-        if name not in (node := known(op.node)).attributes:
-            return [default]
-        with self.rewriter.at(node):
+        with (
+            self.rewriter.at(node := known(op.node)),
+            contextlib.suppress(UnknownError),
+        ):  # If nothing calls the function.
             return self.rewriter.settings(node, name, default)
+        return [default]
 
     def is_between_layers(self, op: Op) -> bool:
         """Whether the op is of a kind that may compute in half precision, given operands that fit."""

@@ -502,3 +502,23 @@ def test_a_loop_that_would_never_end_on_noise_is_measured(count):
     constants = {"yes": np.array(True), "zero": F(0), "most": np.int64(2**63 - 1)}
     report, types = scaled_down(body, {"x": np.abs(ROWS)}, w=(64, 64), **constants)
     assert types["w"] == "float16" and not report.warnings
+
+
+@pytest.mark.parametrize(
+    "rare",
+    [
+        "c = Sub(x, k) r = Relu(c)",
+        "m = ReduceMax<keepdims=0>(x, last) c = Greater(m, k) r = Compress<axis=0>(x, c)",
+    ],
+    ids=["zeros", "no rows"],
+)
+def test_layers_that_noise_does_not_reach_are_bounded(rare):
+    body = f"{rare} t = Tanh(r) h = MatMul(t, w) j = MatMul(h, v) y = LayerNormalization(j, g)"
+    weights = {"w": floats(64, 64, scale=40), "v": floats(64, 64, scale=90), "g": np.ones(64, F)}
+    assert scaled_down(body, {"x": floats(3, 64) * 9}, k=F(6), last=np.int64([-1]), **weights)[0].kept
+
+
+def test_a_function_that_nothing_calls_is_no_obstacle():
+    unused = "F <k> (a) => (b) { b = Clip<min:float=@k>(a) }"
+    model = build(UNARY, "y = MatMul(x, w)", unused, opset=10, w=(64, 64))
+    assert Pipeline(HALF)(model).modified

@@ -34,7 +34,7 @@ _SHARE_OF_FILL = 0.4
 _AMPLIFICATION = 32
 # Below this, float16 keeps under five bits of a number.
 _FAINT = 2.0**-19
-_SCALING = ("BatchNormalization", "Div", "Mul")
+_SCALING = ("Div", "Mul")
 _PERIODIC = ("Cos", "Mod", "Sin", "Tan")
 _WATCH = "onnxpass.watch"
 
@@ -161,7 +161,7 @@ class _Peaks:
     """Observes the largest magnitude of each value, and how often an op amplifies its operands' rounding.
 
     Attributes:
-        found: The peaks of the values that have held a finite number.
+        found: The peaks of the values that have held a finite number other than zero.
         rounded_readers: The ops that may cancel, and read a value that a narrowed op has had a part in.
         shares: For those, how many elements were amplified, and how many there were.
     """
@@ -191,10 +191,10 @@ class _Peaks:
         ends, original = Extremes.of(array), self._lifted.get(value, value)
         if value in self._lifted and ends.high < 0:  # Its subgraph did not run, or it was not finite.
             return
-        if ends.low <= ends.high or not np.isnan(array).any():
-            self.found[original] = max(self.found.get(original, 0.0), ends.peak)
-        else:
+        if ends.low > ends.high and np.isnan(array).any():
             self._undefined.add(original)
+        elif ends.peak or original.producer() is None:  # A result of no elements, or zeros, shows no range.
+            self.found[original] = max(self.found.get(original, 0.0), ends.peak)
 
     def is_satisfied(self) -> bool:
         return self.found.keys() >= self._undefined
