@@ -19,6 +19,7 @@ from onnxpass.analysis.ops import PRODUCTS, declaration_of, is_random
 from onnxpass.analysis.shapes.dims import as_ints
 from onnxpass.analysis.shapes.facts import UnknownError, known, require
 from onnxpass.analysis.weights import stored_tensors
+from onnxpass.passes.written_norms import NormFinder
 from onnxpass.rewrite.rewriter import Rewriter
 from onnxpass.tensors.recipes import read
 
@@ -57,7 +58,6 @@ _SMALL_INTEGERS = (ir.DataType.BOOL, ir.DataType.INT8, ir.DataType.UINT8)
 _CASTS = ("Cast", "CastLike")
 _LEAVES = ("Constant", "ConstantOfShape")
 _MOST_FOLDED_ELEMENTS = 16384
-_LONGEST_NORM = 12
 _MOST_TERMS = 256
 _SAMPLE_SIDE = 64
 # float16's least normal number. A positive constant below it keeps a later divisor or logarithm from zero.
@@ -112,7 +112,8 @@ class Activations:
             filter(self.is_real, (v for op in firsts for v in op.outputs)), self.carries
         )
         self.layers = {*firsts, *(op for op in products if not self.learned.isdisjoint(op.inputs))}
-        self.normalizers = {op for op in flow.ops if op.op_type in NORMS or self._ends_a_norm(op)}
+        self._norms = NormFinder(flow, set(filter(self.is_real, self.varying)), self.elements)
+        self.normalizers = {op for op in flow.ops if op.op_type in NORMS or self._norms.ends_a_norm(op)}
 
     def dtype(self, value: ir.Value | None) -> ir.DataType | None:
         return None if value is None else self.rewriter.fact(value).dtype
@@ -156,7 +157,7 @@ class Activations:
             return op.inputs[1] not in self.varying or op.inputs[1] in self.folded
         if op.op_type == "ReduceSum":
             return self._count_terms(op) <= _MOST_TERMS
-        return op.op_type in _BETWEEN_LAYERS and not (self._is_square(op) or _accumulates(op))
+        return op.op_type in _BETWEEN_LAYERS and not (self._norms.is_square(op) or _accumulates(op))
 
     def resets_range(self, op: Op) -> bool:
         """Whether the op's result is small, however large its operands are."""
@@ -235,7 +236,7 @@ class Activations:
             return is_weighted and not (with_first_layers and self.learned.isdisjoint(operands))
 
         def passes(op: Op, index: int) -> bool:
-            is_harmless = op.op_type == "Exp" or self._sums_squares(op)
+            is_harmless = op.op_type == "Exp" or self._norms.sums_squares(op)
             return self.carries(op, index) and not (is_harmless or is_boundary(op))
 
         makers = (self.flow.makers.get(value) for value in self.flow.upstream(values, passes))
@@ -248,7 +249,7 @@ class Activations:
         if op.op_type in ("Dropout", "Resize"):
             return index > 0
         if op.op_type == "Pow":
-            return index > 0 or not (self._exponent(op) or 0) >= 1
+            return index > 0 or not (self._norms.exponent(op) or 0) >= 1
         if op.moves or op in self.layers or op.op_type in _BETWEEN_LAYERS or self.is_between_layers(op):
             return False
         is_foreign = op.node is not None and bool(op.node.domain)
@@ -281,69 +282,6 @@ class Activations:
         """Whether the op divides a value by its own sum, as a router does with its experts' weights."""
         total = self.flow.makers.get(known(op.inputs[1])) if op.op_type == "Div" else None
         return total is not None and total.op_type == "ReduceSum" and total.inputs[0] is op.inputs[0]
-
-    def _exponent(self, op: Op) -> float | None:
-        """Return the power to which the op raises its operand, if that is the same in all calls."""
-        if op.op_type == "Pow":
-            elements = self.elements(op, op.inputs[1])
-            return float(elements[0]) if elements is not None and len(set(elements)) == 1 else None
-        if op.op_type == "Mul" and op.inputs[0] is op.inputs[1]:
-            return 2
-        return {"Reciprocal": -1, "ReduceSumSquare": 2, "Sqrt": 0.5}.get(op.op_type)
-
-    def _is_square(self, op: Op) -> bool:
-        return op.op_type in ("Mul", "Pow") and self._exponent(op) == 2
-
-    def _sums_squares(self, op: Op) -> bool:
-        if op.op_type not in ("ReduceMean", "ReduceSum"):
-            return op.op_type in ("ReduceL2", "ReduceSumSquare")
-        source = self.flow.makers.get(known(op.inputs[0]))
-        return source is not None and self._is_square(source)
-
-    def _ends_a_norm(self, op: Op) -> bool:
-        """Whether the op divides a value by the root of its own squares."""
-        if op.op_type not in ("Div", "Mul") or None in op.inputs:
-            return False
-        left, right = map(known, op.inputs)
-        if op.op_type == "Div":
-            return self._power_of_length(right, left) == 1
-        return -1 in (self._power_of_length(right, left), self._power_of_length(left, right))
-
-    def _power_of_length(self, value: ir.Value, of: ir.Value) -> float | None:
-        """Return p if the value is the length of `of` to the power p, apart from constants."""
-        power, is_summed, sources = 1.0, False, [self._before_casts(of)]
-        if (centring := self.flow.makers.get(sources[0])) and centring.op_type == "Sub":
-            sources.append(self._before_casts(known(centring.inputs[0])))
-        for _ in range(_LONGEST_NORM):
-            if (value := self._before_casts(value)) in sources:
-                return power if is_summed else None
-            if (op := self.flow.makers.get(value)) is None:
-                return None
-            operands = [v for v in dict.fromkeys(op.inputs) if v in self.varying and self.is_real(v)]
-            is_summed = is_summed or self._sums_squares(op)
-            if self._subtracts_a_square(op):  # A variance, as the mean square less the squared mean.
-                operands = operands[:1]
-            if (factor := self._power_in_a_norm(op, operands)) is None or len(operands) != 1:
-                return None
-            power, value = power * factor, known(operands[0])
-        return None
-
-    def _power_in_a_norm(self, op: Op, operands: list[ir.Value]) -> float | None:
-        """Return the power to which a step of a norm raises its varying operand."""
-        if op.op_type == "Div":
-            return -1 if operands == [op.inputs[1]] else 1
-        is_linear = op.op_type in ("Add", "Clip", "Expand", "Max") or self._subtracts_a_square(op)
-        return self._exponent(op) or (1 if is_linear or self._sums_squares(op) else None)
-
-    def _subtracts_a_square(self, op: Op) -> bool:
-        source = self.flow.makers.get(known(op.inputs[1])) if op.op_type == "Sub" else None
-        return source is not None and self._is_square(source)
-
-    def _before_casts(self, value: ir.Value) -> ir.Value:
-        for _ in range(_LONGEST_NORM):
-            if (op := self.flow.makers.get(value)) and op.op_type in (*_CASTS, "Identity"):
-                value = known(op.inputs[0])
-        return value
 
 
 def _accumulates(op: Op) -> bool:

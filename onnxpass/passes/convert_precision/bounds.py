@@ -26,7 +26,10 @@ _OF_TYPES = {ir.DataType.BOOL: 1.0, ir.DataType.INT8: 128.0, ir.DataType.UINT8: 
 def bounds(
     model: ir.Model, measured: Mapping[ir.Value, float], normalizers: Container[ir.Node], scanner: Scanner
 ) -> dict[ir.Value, float]:
-    """Return a bound for each value of a model without functions. What was measured is taken as it is."""
+    """Return a bound for each value of a model without functions. What was measured is taken as it is.
+
+    A result that stayed empty or zero shows no range, so it gets a bound too, if there is one.
+    """
     bounder = _Bounder(model, measured, normalizers, scanner)
     bounder.walk(model.graph)
     return bounder.found
@@ -40,7 +43,9 @@ class _Bounder:
         normalizers: Container[ir.Node],
         scanner: Scanner,
     ) -> None:
-        self.found, self._normalizers, self._scanner = dict(measured), normalizers, scanner
+        self._normalizers, self._scanner = normalizers, scanner
+        self.found = {value: peak for value, peak in measured.items() if peak or value.producer() is None}
+        self._measured = measured
         self._fact = infer_model(model).fact
 
     def walk(self, graph: ir.Graph) -> None:
@@ -50,7 +55,8 @@ class _Bounder:
             if any(value not in self.found for value in node.outputs):
                 bound = math.inf if node.domain else self._of_results(node)
                 for value in node.outputs:
-                    self.found.setdefault(value, math.inf if math.isnan(bound) else bound)
+                    fallback = self._measured.get(value, math.inf)
+                    self.found.setdefault(value, bound if math.isfinite(bound) else fallback)
 
     def _of(self, value: ir.Value | None) -> float:
         if value is None:
@@ -73,7 +79,7 @@ class _Bounder:
             return self._of_norm(node)
         if op_type in ("Conv", "Gemm", "MatMul"):
             return self._of_product(node)
-        if op_type in MOVES or op_type in NOT_GROWING or op_type == "Attention":
+        if op_type in MOVES or op_type in NOT_GROWING or op_type in ("Attention", "Compress"):
             return max(map(self._of, self._moved_operands(node)), default=math.inf)
         return self._of_arithmetic(node)
 

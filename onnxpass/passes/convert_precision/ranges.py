@@ -80,7 +80,7 @@ def out_of_range(plan: Plan, scanner: Scanner, calibration: Calibration | None) 
     peaks, not_measured = _measured_peaks(flat, watched, calibration)
     normalizers = {node for node, watch in watched.items() if watch.is_normalizer}
     wanted = (value for node, watch in watched.items() for value, _ in _limited(node, watch))
-    is_complete = not not_measured and peaks.found.keys() >= set(wanted)
+    is_complete = not not_measured and all(map(peaks.found.get, wanted))
     bounded = peaks.found if is_complete else bounds(flat, peaks.found, normalizers, scanner)
     least = LIMITS[plan.floats.half].least_normal
     # bfloat16 has the range of float32, so what was not measured fits.
@@ -161,7 +161,7 @@ class _Peaks:
     """Observes the largest magnitude of each value, and how often an op amplifies its operands' rounding.
 
     Attributes:
-        found: The peaks of the values that have held a finite number other than zero.
+        found: The peaks of the values that have held a finite number.
         rounded_readers: The ops that may cancel, and read a value that a narrowed op has had a part in.
         shares: For those, how many elements were amplified, and how many there were.
     """
@@ -193,7 +193,7 @@ class _Peaks:
             return
         if ends.low > ends.high and np.isnan(array).any():
             self._undefined.add(original)
-        elif ends.peak or original.producer() is None:  # A result of no elements, or zeros, shows no range.
+        else:
             self.found[original] = max(self.found.get(original, 0.0), ends.peak)
 
     def is_satisfied(self) -> bool:
