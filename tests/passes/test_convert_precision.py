@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import numpy as np
 import onnx_ir as ir
 import onnxruntime
@@ -522,3 +525,14 @@ def test_a_function_that_nothing_calls_is_no_obstacle():
     unused = "F <k> (a) => (b) { b = Clip<min:float=@k>(a) }"
     model = build(UNARY, "y = MatMul(x, w)", unused, opset=10, w=(64, 64))
     assert Pipeline(HALF)(model).modified
+
+
+def test_onnxruntime_loads_a_transposed_batch_before_a_product_of_two_ranks(tmp_path):
+    body = "r = Gather(table, i) t = Transpose<perm=[1,0,2]>(r) h = MatMul(x, w) y = MatMul(t, h)"
+    model = build("(int64[A,B] i, float[8,8] x) => (float[B,A,8] y)", body, table=(9, 8), w=(8, 8))
+    Pipeline(HALF)(model)
+    onnxpass.save(model, path := tmp_path / "m.onnx")
+    # In a process of its own, since the failure is a segmentation fault.
+    script = "import sys, onnxruntime; onnxruntime.InferenceSession(sys.argv[1])"
+    subprocess.run([sys.executable, "-c", script, path], check=True)
+    assert set(types_of(model).values()) == {"float16"}

@@ -9,6 +9,7 @@ from onnxpass.analysis.calls import references_of
 from onnxpass.analysis.consumers import consumer_named
 from onnxpass.analysis.dataflow import OUTSIDE, PORT, Op
 from onnxpass.analysis.graphs import root_graphs
+from onnxpass.analysis.shapes.facts import known
 from onnxpass.analysis.shapes.inference import opset_of
 from onnxpass.analysis.versions import schema_of
 from onnxpass.framework.traits import goal_of
@@ -33,6 +34,7 @@ class Floats(Activations):
     def __init__(self, rewriter: Rewriter, half: ir.DataType) -> None:
         super().__init__(rewriter)
         self.half = half
+        self._consumer = consumer_named(goal_of(rewriter.model).target)
         self._opset = min(filter(None, map(opset_of, root_graphs(rewriter.model))), default=0)
         self._fixed: dict[Op, set[int]] = {}
 
@@ -56,8 +58,8 @@ class Floats(Activations):
             return "constants that differ between calls"
         if node.op_type == "DequantizeLinear" and self._is_activation_or_bias(op):
             return "quantized activations"
-        if node.op_type == "DequantizeLinear" and op.outputs[0] in self._fused_weights:
-            return "dequantizers that onnxruntime would fuse wrongly"
+        if self._is_fused_wrongly(op):
+            return "what onnxruntime would fuse wrongly"
         fixed = self.fixed(op)
         return f"{node.op_type} without {self.half.name.lower()}" if {0, len(op.inputs)} & fixed else None
 
@@ -76,12 +78,27 @@ class Floats(Activations):
         """Their scales must match those of a QuantizeLinear, which stays in float32."""
         return op.inputs[0] in self._quantized_here or self.dtype(op.inputs[0]) == ir.DataType.INT32
 
+    def _is_fused_wrongly(self, op: Op) -> bool:
+        """Whether an optimization of onnxruntime's would break on the op in float16."""
+        if self.half != ir.DataType.FLOAT16 or not self._consumer.may_be_onnxruntime:
+            return False
+        if op.op_type == "Transpose":
+            return self._moves_batch_for_a_product(op)
+        return op.op_type == "DequantizeLinear" and op.outputs[0] in self._fused_weights
+
+    def _moves_batch_for_a_product(self, op: Op) -> bool:
+        """Version 1.32 crashes on such a Transpose before a MatMul of activations of two ranks."""
+        order = list(getattr(known(op.node).attributes.get("perm"), "value", None) or ())
+        if len(order) < 3 or order[0] == 0:
+            return False
+        readers = self.flow.readers.get(op.outputs[0], ())
+        others = (reader.inputs[1 - at] for reader, at in readers if reader.op_type == "MatMul")
+        shapes = (self.rewriter.fact(known(value)).shape for value in others if value not in self.weights)
+        return any(shape is None or len(shape) != len(order) for shape in shapes)
+
     @functools.cached_property
     def _fused_weights(self) -> set[ir.Value]:
         """The operands [K, N] of products. Dequantized to float16, they can give zeros in onnxruntime."""
-        consumer = consumer_named(goal_of(self.rewriter.model).target)
-        if self.half != ir.DataType.FLOAT16 or not consumer.may_be_onnxruntime:
-            return set()
         products = (op.node for op in self.flow.ops if op.node and op.op_type in ("Gemm", "MatMul"))
         weights = (
             node.inputs[1] for node in products if not getattr(node.attributes.get("transB"), "value", 0)
