@@ -8,9 +8,9 @@ from typing import Any
 import torch
 
 from onnxpass.errors import one_line
-from onnxpass.exporter.hf.parts import Plan
+from onnxpass.exporter.hf.capture.parts import Plan
 from onnxpass.exporter.hf.verification import Checker
-from onnxpass.verifier.settings import Settings
+from onnxpass.measure.settings import Settings
 
 # The passes that the README's flags stand for, after `to-functions`.
 TENSORRT = "fuse,convert-precision{float16},target{tensorrt}"

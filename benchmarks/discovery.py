@@ -16,7 +16,7 @@ import onnx_ir as ir
 
 import onnxpass
 from benchmarks.common import Row, best_seconds, table
-from onnxpass.analysis.graphs import count_nodes
+from onnxpass.graph.walking import count_nodes
 from onnxpass.passes import FindBlocks, StripMetadata, ToFunctions
 
 UNARY = "Abs Acos Asin Atan Ceil Cos Erf Exp Floor Log Neg Relu Sigmoid Sign Sin Softplus Sqrt Tanh".split()

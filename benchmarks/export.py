@@ -20,10 +20,10 @@ import torch
 import onnxpass
 from benchmarks.architectures import build
 from benchmarks.common import Row, table
-from onnxpass.analysis.graphs import count_nodes
-from onnxpass.exporter.hf.inputs import TOTAL
-from onnxpass.exporter.hf.loading import load
-from onnxpass.exporter.hf.plans import plan_for
+from onnxpass.exporter.hf.capture.inputs import TOTAL
+from onnxpass.exporter.hf.capture.plans import plan_for
+from onnxpass.exporter.hf.loading.source import load
+from onnxpass.graph.walking import count_nodes
 
 
 def with_onnxpass(model: Any, folder: Path) -> None:

@@ -14,10 +14,10 @@ import transformers
 import onnxpass
 from benchmarks.common import Row, sample_text
 from benchmarks.large_model import ONNXPASS
-from onnxpass.verifier.judging import judge
-from onnxpass.verifier.runtime import Runtime
-from onnxpass.verifier.settings import Settings
-from onnxpass.verifier.subject import Subject
+from onnxpass.measure.judging import judge
+from onnxpass.measure.run.runtime import Runtime
+from onnxpass.measure.run.subject import Subject
+from onnxpass.measure.settings import Settings
 
 TEXT = sample_text()
 PROMPTS = (

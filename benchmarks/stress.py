@@ -14,7 +14,7 @@ import onnx_ir as ir
 import onnxpass
 from benchmarks.common import Row, table
 from benchmarks.large_model import measure
-from onnxpass.analysis.scopes import Frame, set_scope
+from onnxpass.graph.scopes import Frame, set_scope
 
 UNARY = ("Sin", "Cos", "Tanh", "Sigmoid", "Erf")
 

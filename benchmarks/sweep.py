@@ -35,15 +35,15 @@ import onnxpass
 from benchmarks import consumers
 from benchmarks.architectures import CASES, build
 from onnxpass.errors import one_line
-from onnxpass.exporter.hf.inputs import HEIGHT, Maker
-from onnxpass.exporter.hf.loading import load
-from onnxpass.exporter.hf.parts import Plan
-from onnxpass.exporter.hf.plans import plan_for
+from onnxpass.exporter.hf.capture.inputs import HEIGHT, Maker
+from onnxpass.exporter.hf.capture.parts import Plan
+from onnxpass.exporter.hf.capture.plans import plan_for
+from onnxpass.exporter.hf.loading.source import load
 from onnxpass.exporter.hf.report import Exported
 from onnxpass.exporter.hf.verification import Checker
-from onnxpass.verifier.compare import compare
-from onnxpass.verifier.runtime import Runtime
-from onnxpass.verifier.settings import Settings
+from onnxpass.measure.compare import compare
+from onnxpass.measure.run.runtime import Runtime
+from onnxpass.measure.settings import Settings
 
 Result = dict[str, Any]
 

@@ -10,12 +10,12 @@ from pathlib import Path
 
 import onnxpass
 from onnxpass import passes, rewrite, testing
-from onnxpass.analysis.summary import ModelSummary
 from onnxpass.cli import build_parser
 from onnxpass.exporter.hf.report import Exported
+from onnxpass.inspection.summary import ModelSummary
+from onnxpass.measure import Verification
 from onnxpass.passes.catalog import CATALOG
 from onnxpass.pipeline.reference import PassSummary, describe_pass
-from onnxpass.verifier import Verification
 from onnxpass.views.run import RunSummary
 
 INTRO = """# Reference

@@ -11,13 +11,13 @@ from onnxpass.lazy import lazy_names
 
 if TYPE_CHECKING:
     from onnxpass import passes, rewrite, testing
-    from onnxpass.analysis.constants import constant_value
-    from onnxpass.analysis.modules import Module, module_tree
     from onnxpass.exporter import axes_to_shapes, custom_op, export, shapes_to_axes
     from onnxpass.exporter.hf import export_pretrained
+    from onnxpass.graph.constants import constant_value
+    from onnxpass.measure.verify.baseline import verify
+    from onnxpass.modules.tree import Module, module_tree
     from onnxpass.pipeline.runner import Pipeline
     from onnxpass.storage import load, save
-    from onnxpass.verifier import verify
 
 __all__ = [
     "ExportError",
@@ -46,20 +46,20 @@ if not TYPE_CHECKING:
     __getattr__, __dir__ = lazy_names(
         __name__,
         {
-            "Module": "analysis.modules",
+            "Module": "modules.tree",
             "Pipeline": "pipeline.runner",
             "axes_to_shapes": "exporter",
-            "constant_value": "analysis.constants",
+            "constant_value": "graph.constants",
             "custom_op": "exporter",
             "export": "exporter",
             "export_pretrained": "exporter.hf",
             "load": "storage",
-            "module_tree": "analysis.modules",
+            "module_tree": "modules.tree",
             "passes": None,
             "rewrite": None,
             "save": "storage",
             "shapes_to_axes": "exporter",
             "testing": None,
-            "verify": "verifier",
+            "verify": "measure.verify.baseline",
         },
     )

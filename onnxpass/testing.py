@@ -7,10 +7,10 @@ from collections.abc import Mapping
 import onnx
 import onnx_ir as ir
 
-from onnxpass.analysis.graphs import all_nodes
-from onnxpass.analysis.numbering import Numbering
-from onnxpass.analysis.scopes import Frame, set_scope, without_indices
 from onnxpass.errors import InputError
+from onnxpass.framework.prover import Numbering
+from onnxpass.graph.scopes import Frame, set_scope, without_indices
+from onnxpass.graph.walking import all_nodes
 from onnxpass.pipeline.runner import Pipeline
 
 __all__ = ["assert_rewrites", "assert_unchanged", "parse_model"]
@@ -72,9 +72,9 @@ def assert_rewrites(
         lines = difflib.unified_diff(_lines(expected), _lines(result), "expected", "got", lineterm="", n=1000)
         raise AssertionError("\n".join([f"the result is not the expected model: {fault}", *lines]))
     if verify:
-        from onnxpass import verifier
+        from onnxpass.measure.verify import baseline
 
-        verification = verifier.verify(original, result)
+        verification = baseline.verify(original, result)
         if verification.verdict != "equal":
             raise AssertionError(f"{verification.verdict}: {verification.reason}")
 

@@ -3,8 +3,8 @@ from typing import NamedTuple
 
 import pytest
 
-from onnxpass.analysis import ops
 from onnxpass.cli import main
+from onnxpass.ops import declarations
 from onnxpass.pipeline import registry
 
 
@@ -31,4 +31,4 @@ def command(capsys, tmp_path, monkeypatch):
 def fresh_registry(monkeypatch):
     monkeypatch.setattr(registry, "_added", weakref.WeakValueDictionary())
     monkeypatch.setattr(registry, "named_objects", weakref.WeakValueDictionary())
-    monkeypatch.setattr(ops, "_declared", dict(ops._declared))
+    monkeypatch.setattr(declarations, "_declared", dict(declarations._declared))

@@ -8,12 +8,12 @@ import pytest
 from onnxpass.passes.catalog import CATALOG
 from tests.support import ROOT
 
-TOP_DOWN = """testing cli views exporter pipeline passes verifier outlining opsets rewrite framework storage
-analysis tensors""".split()
+TOP_DOWN = """testing cli views exporter pipeline passes measure outlining opsets rewrite
+framework storage targets inspection modules graph ops tensors""".split()
 ONLY_IN = {
     "torch": {"exporter"},
     "transformers": {"exporter"},
-    "onnxruntime": {"verifier"},
+    "onnxruntime": {"measure"},
     "rich": {"views"},
     "argparse": {"cli"},
 }
@@ -58,7 +58,7 @@ def test_a_library_stays_in_its_layer(library):
 
 
 def test_the_prover_shares_no_code():
-    assert "onnxpass" not in {words[0] for words in imports(PACKAGE / "analysis" / "numbering.py")}
+    assert "onnxpass" not in {words[0] for words in imports(PACKAGE / "framework" / "prover.py")}
 
 
 def test_only_one_file_leans_on_the_private_api_of_torch():
@@ -76,7 +76,7 @@ def test_every_package_has_its_place_in_the_order_and_in_the_docs():
 
 def test_a_pass_reads_no_file():
     rewriting = [path for path in SOURCES if rank("passes") <= rank(layer_of(path)) <= rank("framework")]
-    rewriting = [path for path in rewriting if layer_of(path) != "verifier"]
+    rewriting = [path for path in rewriting if layer_of(path) != "measure"]
     assert not [path for path in rewriting if ["onnxpass", "storage"] in (w[:2] for w in imports(path))]
 
 

@@ -60,7 +60,7 @@ def execute(args: argparse.Namespace) -> int:
 
         with _left_to_the_exit():
             from onnxpass.exporter.hf.api import Job
-            from onnxpass.exporter.hf.loading import load
+            from onnxpass.exporter.hf.loading.source import load
             from onnxpass.exporter.hf.verification import Checker
 
         job = Job(

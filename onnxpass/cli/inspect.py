@@ -28,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def execute(args: argparse.Namespace) -> int:
     dims = dict(read_dim(item) for text in args.dim for item in text.split(","))
 
-    from onnxpass.analysis.summary import summarize
+    from onnxpass.inspection.summary import summarize
     from onnxpass.storage import load, missing_data
     from onnxpass.views.model import show_model
     from onnxpass.views.output import print_json, stdout
@@ -46,8 +46,8 @@ def execute(args: argparse.Namespace) -> int:
 
 
 def _print_bodies(model: "ir.Model", name: str, *, as_json: bool) -> None:
-    from onnxpass.analysis.calls import calls_by_function
-    from onnxpass.rewrite.inlining import find_functions
+    from onnxpass.graph.calls import calls_by_function
+    from onnxpass.rewrite.functions.inlining import find_functions
     from onnxpass.views.functions import function_lines
     from onnxpass.views.output import plain, print_json
 

@@ -4,7 +4,7 @@ import argparse
 import dataclasses
 
 from onnxpass.errors import InputError
-from onnxpass.verifier.settings import Settings
+from onnxpass.measure.settings import Settings
 
 
 def add_verify_flags(parser: argparse.ArgumentParser) -> None:
@@ -64,7 +64,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(args: argparse.Namespace) -> int:
-    from onnxpass.verifier import Baseline
+    from onnxpass.measure import Baseline
     from onnxpass.views.output import print_json, stdout
     from onnxpass.views.verification import show_verification
 

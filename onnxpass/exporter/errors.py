@@ -14,9 +14,9 @@ import onnxscript
 import sympy
 import torch
 
-from onnxpass.analysis.scopes import STACK_FRAME, STACK_TRACE, scope_of
 from onnxpass.errors import ExportError, one_line
 from onnxpass.exporter.capture.flat_module import without_root
+from onnxpass.graph.scopes import STACK_FRAME, STACK_TRACE, scope_of
 
 _OURS = Path(__file__).parents[1]
 _LIBRARIES = (_OURS, *(Path(p.__file__ or "").parent for p in (torch, numpy, sympy, onnxscript, ir)))

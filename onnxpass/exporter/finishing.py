@@ -4,7 +4,6 @@ import logging
 
 import onnx_ir as ir
 
-from onnxpass.analysis.shapes.inference import opset_of
 from onnxpass.errors import ExportError, one_line
 from onnxpass.exporter.errors import warn
 from onnxpass.exporter.functions.from_markers import form_functions
@@ -12,6 +11,7 @@ from onnxpass.exporter.inputs.request import Request, Traced
 from onnxpass.exporter.translate import naming
 from onnxpass.exporter.translate.size_checks import add_size_checks
 from onnxpass.framework.traits import Goal, aiming
+from onnxpass.graph.inference import opset_of
 from onnxpass.pipeline.hooks import FoldedModules
 from onnxpass.pipeline.runner import Hook, Pipeline, run
 

@@ -6,10 +6,10 @@ from collections.abc import Iterator
 
 import onnx_ir as ir
 
-from onnxpass.analysis.graphs import all_graphs, check_limits, sorted_nodes
-from onnxpass.analysis.numbering import Numbering, UnsortedGraph
 from onnxpass.errors import PassError
 from onnxpass.framework.base import Report
+from onnxpass.framework.prover import Numbering, UnsortedGraph
+from onnxpass.graph.walking import all_graphs, check_limits, sorted_nodes
 
 
 @dataclasses.dataclass(frozen=True)

@@ -10,8 +10,8 @@ from typing import Any
 
 import onnx_ir as ir
 
-from onnxpass.analysis.graphs import all_graphs, all_nodes
-from onnxpass.framework.rewiring import set_inputs, set_outputs
+from onnxpass.graph.rewiring import set_inputs, set_outputs
+from onnxpass.graph.walking import all_graphs, all_nodes
 
 MODEL_FIELDS = (
     "graph",

@@ -10,23 +10,23 @@ from collections.abc import Mapping, Sequence
 import onnx
 import onnx_ir as ir
 
-from onnxpass.analysis.consumers import consumer_named
-from onnxpass.analysis.graphs import all_nodes, describe, nested_nodes, root_graphs
-from onnxpass.analysis.kernel_gaps import kernels_at_risk
-from onnxpass.analysis.scopes import module_of
-from onnxpass.analysis.shapes.facts import UnknownError
-from onnxpass.analysis.shapes.inference import opset_of
-from onnxpass.analysis.versions import default_of, is_known, schema_of, version_at, versions_of
 from onnxpass.errors import PassError
 from onnxpass.framework.traits import goal_of
+from onnxpass.graph.inference import opset_of
+from onnxpass.graph.optional_outputs import drop_unread_outputs
+from onnxpass.graph.scopes import module_of
+from onnxpass.graph.walking import all_nodes, describe, nested_nodes, root_graphs
+from onnxpass.ops.shapes.facts import UnknownError
+from onnxpass.ops.versions import default_of, is_known, schema_of, version_at, versions_of
 from onnxpass.opsets.expansions import EXPANSIONS
 from onnxpass.opsets.ir_version import version_for_opsets
 from onnxpass.opsets.schemas import NoPathError, misfit
 from onnxpass.opsets.steps import CHANGES
 from onnxpass.opsets.steps.change import Change
 from onnxpass.rewrite.driver import Step, run_steps
-from onnxpass.rewrite.optional_outputs import drop_unread_outputs
 from onnxpass.rewrite.rewriter import Rewriter
+from onnxpass.targets.consumers import consumer_named
+from onnxpass.targets.kernel_gaps import kernels_at_risk
 
 OLDEST_TARGET = 11
 _OPSET_OF_STEPS = 13

@@ -7,9 +7,9 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from onnxpass.analysis.shapes.dims import as_ints
-from onnxpass.analysis.shapes.facts import known
-from onnxpass.analysis.versions import schema_of
+from onnxpass.ops.shapes.dims import as_ints
+from onnxpass.ops.shapes.facts import known
+from onnxpass.ops.versions import schema_of
 from onnxpass.opsets.schemas import NoPathError
 from onnxpass.opsets.steps.change import operand, setting
 from onnxpass.rewrite.rewriter import Rewriter

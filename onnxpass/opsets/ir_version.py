@@ -6,8 +6,8 @@ from typing import NamedTuple
 import onnx
 import onnx_ir as ir
 
-from onnxpass.analysis.graphs import all_graphs, values_of
-from onnxpass.rewrite.editing import METADATA_IR_VERSION
+from onnxpass.graph.editing import METADATA_IR_VERSION
+from onnxpass.graph.walking import all_graphs, values_of
 
 # The newest version whose additions are listed here. A newer file may hold what is not.
 _NEWEST_REVIEWED = 14

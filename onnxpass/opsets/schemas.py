@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import onnx
 import onnx_ir as ir
 
-from onnxpass.analysis.versions import schema_of
+from onnxpass.ops.versions import schema_of
 
 
 class NoPathError(Exception):

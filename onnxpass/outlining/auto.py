@@ -9,16 +9,16 @@ import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from onnxpass.analysis.modules import Module, ModuleIndex, is_block, is_inferred, kind_of
-from onnxpass.analysis.ops import is_product
-from onnxpass.analysis.regions import Region
-from onnxpass.analysis.repeats import split_repeats
-from onnxpass.analysis.roles import Role, Roles
-from onnxpass.analysis.scopes import Scope
-from onnxpass.analysis.selectors import is_outlined, outermost
+from onnxpass.graph.editing import detach
+from onnxpass.graph.roles import Role, Roles
+from onnxpass.graph.scopes import Scope
+from onnxpass.modules.regions import Region
+from onnxpass.modules.repeats import split_repeats
+from onnxpass.modules.selectors import is_outlined, outermost
+from onnxpass.modules.tree import Module, ModuleIndex, is_block, is_inferred, kind_of
+from onnxpass.ops.traits import is_product
 from onnxpass.outlining.cut import Target, cut
 from onnxpass.outlining.share import share
-from onnxpass.rewrite.editing import detach
 
 # The inner modules win if they save more than this many times what the outer kind does.
 _MARGIN, _MARGIN_OF_A_CONTAINER = 1.5, 0.5

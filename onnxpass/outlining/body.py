@@ -5,18 +5,18 @@ from collections.abc import Hashable, Mapping, Sequence
 import numpy as np
 import onnx_ir as ir
 
-from onnxpass.analysis.constants import tensor_key
-from onnxpass.analysis.fingerprints import attribute_key, values_made_by
-from onnxpass.analysis.graphs import graphs_in, operands
-from onnxpass.analysis.roles import Role, Roles
-from onnxpass.analysis.scopes import CLASSES, FX_NODE, PATHS, relative_scope, scope_of, set_scope
-from onnxpass.framework.rewiring import set_inputs
+from onnxpass.graph.builder import Builder
+from onnxpass.graph.constants import tensor_key
+from onnxpass.graph.copying import Copier
+from onnxpass.graph.editing import generalize
+from onnxpass.graph.fingerprints import attribute_key, values_made_by
+from onnxpass.graph.names import Names
+from onnxpass.graph.rewiring import set_inputs
+from onnxpass.graph.roles import Role, Roles
+from onnxpass.graph.scopes import CLASSES, FX_NODE, PATHS, relative_scope, scope_of, set_scope
+from onnxpass.graph.walking import graphs_in, operands
 from onnxpass.outlining import naming
 from onnxpass.outlining.share import Column, Group, Row
-from onnxpass.rewrite.builder import Builder
-from onnxpass.rewrite.copying import Copier
-from onnxpass.rewrite.editing import generalize
-from onnxpass.rewrite.names import Names
 
 # These name the first instance's path and parameters, which would be false for the others.
 _ABOUT_ONE_INSTANCE = (PATHS, CLASSES, FX_NODE, "namespace")

@@ -8,11 +8,11 @@ from collections.abc import Mapping, Sequence
 
 import onnx_ir as ir
 
-from onnxpass.analysis.calls import references_of
-from onnxpass.analysis.graphs import subgraphs
-from onnxpass.analysis.ops import MOVES
-from onnxpass.analysis.roles import Roles
-from onnxpass.analysis.scopes import absolute_scope, relative_scope, scope_of, set_scope
+from onnxpass.graph.calls import references_of
+from onnxpass.graph.roles import Roles
+from onnxpass.graph.scopes import absolute_scope, relative_scope, scope_of, set_scope
+from onnxpass.graph.walking import subgraphs
+from onnxpass.ops.traits import MOVES
 from onnxpass.outlining.wiring import Instance, Wiring
 
 # A stand-in must not fail where the model ran before. These accept a tensor of any shape...

@@ -6,15 +6,15 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
-from onnxpass.analysis.graphs import producers, subgraphs
-from onnxpass.analysis.modules import Site
-from onnxpass.analysis.regions import Region
-from onnxpass.analysis.repeats import split_repeats
-from onnxpass.analysis.roles import Role, Roles
-from onnxpass.analysis.scopes import Scope, scope_of
+from onnxpass.graph.dead_code import live_nodes
+from onnxpass.graph.roles import Role, Roles
+from onnxpass.graph.scopes import Scope, scope_of
+from onnxpass.graph.walking import producers, subgraphs
+from onnxpass.modules.regions import Region
+from onnxpass.modules.repeats import split_repeats
+from onnxpass.modules.tree import Site
 from onnxpass.outlining.cycles import split_cycles
 from onnxpass.outlining.hoisting import shared_work
-from onnxpass.rewrite.dead_code import live_nodes
 
 _Scopes = Callable[[ir.Node], Scope]
 

@@ -9,8 +9,8 @@ from collections.abc import Mapping, Sequence
 
 import onnx_ir as ir
 
-from onnxpass.analysis.graphs import producers
-from onnxpass.analysis.regions import Region
+from onnxpass.graph.walking import producers
+from onnxpass.modules.regions import Region
 
 
 def split_cycles(

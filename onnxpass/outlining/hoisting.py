@@ -18,9 +18,9 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import onnx_ir as ir
 
-from onnxpass.analysis.graphs import operands, producers
-from onnxpass.analysis.regions import Region
-from onnxpass.analysis.roles import Role, Roles
+from onnxpass.graph.roles import Role, Roles
+from onnxpass.graph.walking import operands, producers
+from onnxpass.modules.regions import Region
 
 # Where a value is read and what made it: the function, the reader's path, op and operand, the maker's op.
 _Place = tuple[str, str, str, int, str]

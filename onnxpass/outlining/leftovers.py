@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from onnxpass.analysis.graphs import describe
-from onnxpass.analysis.parameters import parameter_read_by
-from onnxpass.analysis.regions import Region
-from onnxpass.analysis.roles import Role, Roles
-from onnxpass.analysis.scopes import scope_of
+from onnxpass.graph.roles import Role, Roles
+from onnxpass.graph.scopes import scope_of
+from onnxpass.graph.walking import describe
+from onnxpass.modules.parameters import parameter_read_by
+from onnxpass.modules.regions import Region
 
 
 def weights_left_outside(regions: Sequence[Region], roles: Roles) -> list[str]:

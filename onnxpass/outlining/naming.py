@@ -6,10 +6,10 @@ from collections.abc import Mapping
 import onnx
 import onnx_ir as ir
 
-from onnxpass.analysis.parameters import parameter_read_by
-from onnxpass.analysis.regions import Region
-from onnxpass.analysis.roles import Role
-from onnxpass.analysis.scopes import relative_path
+from onnxpass.graph.roles import Role
+from onnxpass.graph.scopes import relative_path
+from onnxpass.modules.parameters import parameter_read_by
+from onnxpass.modules.regions import Region
 from onnxpass.outlining.share import Column
 
 _INDEX = re.compile(r"[._]\d+(?=[._]|$)")

@@ -5,7 +5,14 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import onnx_ir as ir
 
-from onnxpass.analysis.graphs import (
+from onnxpass.errors import PassError
+from onnxpass.framework.traits import goal_of
+from onnxpass.graph.dead_code import remove_dead
+from onnxpass.graph.editing import METADATA_IR_VERSION, detach, replace_values, successor_of
+from onnxpass.graph.names import Names
+from onnxpass.graph.roles import Roles
+from onnxpass.graph.scopes import MODULE_CALL, set_scope
+from onnxpass.graph.walking import (
     PINNED,
     all_nodes,
     nested_graphs,
@@ -14,19 +21,12 @@ from onnxpass.analysis.graphs import (
     sorted_nodes,
     subgraphs,
 )
-from onnxpass.analysis.ops import is_standard_op
-from onnxpass.analysis.regions import Region
-from onnxpass.analysis.roles import Roles
-from onnxpass.analysis.scopes import MODULE_CALL, set_scope
-from onnxpass.analysis.tensorrt.functions import hazards
-from onnxpass.errors import PassError
-from onnxpass.framework.traits import goal_of
+from onnxpass.modules.regions import Region
+from onnxpass.ops.traits import is_standard_op
 from onnxpass.outlining.body import Body
 from onnxpass.outlining.share import Column, Group, share
 from onnxpass.outlining.wiring import Instance, Strictness
-from onnxpass.rewrite.dead_code import remove_dead
-from onnxpass.rewrite.editing import METADATA_IR_VERSION, detach, replace_values, successor_of
-from onnxpass.rewrite.names import Names
+from onnxpass.targets.tensorrt.functions import hazards
 
 
 @dataclasses.dataclass(frozen=True)

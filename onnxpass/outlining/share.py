@@ -17,10 +17,10 @@ from collections.abc import Hashable, Iterable, Sequence
 
 import onnx_ir as ir
 
-from onnxpass.analysis.constants import exact_cast, tensor_key
-from onnxpass.analysis.fingerprints import node_key
-from onnxpass.analysis.regions import Region
-from onnxpass.analysis.roles import Roles
+from onnxpass.graph.constants import exact_cast, tensor_key
+from onnxpass.graph.fingerprints import node_key
+from onnxpass.graph.roles import Roles
+from onnxpass.modules.regions import Region
 from onnxpass.outlining.completion import complete
 from onnxpass.outlining.wiring import Instance, Strictness, Wiring, differ_in_shapes
 

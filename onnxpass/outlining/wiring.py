@@ -9,11 +9,11 @@ from typing import Literal
 
 import onnx_ir as ir
 
-from onnxpass.analysis.constants import tensor_key
-from onnxpass.analysis.fingerprints import attribute_key, form_key, node_key
-from onnxpass.analysis.graphs import dependency_order, operands
-from onnxpass.analysis.regions import Region
-from onnxpass.analysis.roles import Roles
+from onnxpass.graph.constants import tensor_key
+from onnxpass.graph.fingerprints import attribute_key, form_key, node_key
+from onnxpass.graph.roles import Roles
+from onnxpass.graph.walking import dependency_order, operands
+from onnxpass.modules.regions import Region
 
 Step = tuple[int, tuple[Hashable, ...]]
 Key = tuple[Step, ...]

@@ -14,11 +14,13 @@ from collections.abc import Iterable
 import numpy as np
 import onnx_ir as ir
 
-from onnxpass.analysis.dataflow import OUTSIDE, Dataflow, Op
-from onnxpass.analysis.ops import PRODUCTS, declaration_of, is_random
-from onnxpass.analysis.shapes.dims import as_ints
-from onnxpass.analysis.shapes.facts import UnknownError, known, require
-from onnxpass.analysis.weights import stored_tensors
+from onnxpass.graph.dataflow import OUTSIDE, Dataflow, Op
+from onnxpass.graph.purity import is_random
+from onnxpass.graph.weights import stored_tensors
+from onnxpass.ops.declarations import declaration_of
+from onnxpass.ops.shapes.dims import as_ints
+from onnxpass.ops.shapes.facts import UnknownError, known, require
+from onnxpass.ops.traits import PRODUCTS
 from onnxpass.passes.written_norms import NormFinder
 from onnxpass.rewrite.rewriter import Rewriter
 from onnxpass.tensors.recipes import read

@@ -9,18 +9,18 @@ from typing import Annotated, NamedTuple
 
 import onnx_ir as ir
 
-from onnxpass.analysis.calls import calls_by_function
-from onnxpass.analysis.graphs import is_pinned, nested_values, root_graphs, values_of
-from onnxpass.analysis.scopes import Scope, absolute_scope, scope_of
-from onnxpass.analysis.selectors import selected_modules
-from onnxpass.analysis.shapes.inference import infer_model
 from onnxpass.errors import InputError, did_you_mean
 from onnxpass.framework.base import Pass, Report, Result
 from onnxpass.framework.options import Selectors, read_selectors
 from onnxpass.framework.traits import Goal
+from onnxpass.graph.builder import Builder
+from onnxpass.graph.calls import calls_by_function
+from onnxpass.graph.inference import infer_model
+from onnxpass.graph.names import Names
+from onnxpass.graph.scopes import Scope, absolute_scope, scope_of
+from onnxpass.graph.walking import is_pinned, nested_values, root_graphs, values_of
+from onnxpass.modules.selectors import selected_modules
 from onnxpass.passes.infer_shapes import annotate
-from onnxpass.rewrite.builder import Builder
-from onnxpass.rewrite.names import Names
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

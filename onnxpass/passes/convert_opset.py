@@ -6,12 +6,12 @@ from typing import Annotated
 
 import onnx_ir as ir
 
-from onnxpass.analysis.graphs import root_graphs
-from onnxpass.analysis.shapes.inference import opset_of
-from onnxpass.analysis.validity import objection_to
 from onnxpass.errors import InputError
 from onnxpass.framework.base import Pass, Report, Result
 from onnxpass.framework.traits import Goal
+from onnxpass.graph.inference import opset_of
+from onnxpass.graph.validity import objection_to
+from onnxpass.graph.walking import root_graphs
 from onnxpass.opsets.conversion import OLDEST_TARGET, OpsetError, convert, newest_opset
 from onnxpass.opsets.ir_version import METADATA, greatest_need, version_for_opsets
 

@@ -1,4 +1,4 @@
-"""Writing scopes where a file has none. `analysis/discovery/` finds them."""
+"""Writing scopes where a file has none. `modules/discovery/` finds them."""
 
 import collections
 import dataclasses
@@ -6,10 +6,10 @@ from collections.abc import Mapping
 
 import onnx_ir as ir
 
-from onnxpass.analysis.graphs import all_graphs, sorted_nodes
-from onnxpass.analysis.modules import ModuleIndex, is_block
 from onnxpass.framework.base import Pass, Report, Result
-from onnxpass.rewrite.editing import write_scopes
+from onnxpass.graph.editing import write_scopes
+from onnxpass.graph.walking import all_graphs, sorted_nodes
+from onnxpass.modules.tree import ModuleIndex, is_block
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -2,10 +2,10 @@
 
 import onnx_ir as ir
 
-from onnxpass.analysis.graphs import all_nodes
-from onnxpass.analysis.shapes.dims import Dim, dim_text
-from onnxpass.analysis.shapes.facts import Fact
 from onnxpass.framework.base import Pass, Result
+from onnxpass.graph.walking import all_nodes
+from onnxpass.ops.shapes.dims import Dim, dim_text
+from onnxpass.ops.shapes.facts import Fact
 from onnxpass.rewrite.driver import RewriteReport, Step, run_steps
 from onnxpass.rewrite.rewriter import Rewriter
 

@@ -10,7 +10,7 @@ from onnxpass.framework.base import Pass, Result
 from onnxpass.framework.options import Selectors, read_selectors
 from onnxpass.framework.proof import ProvedReport, proved
 from onnxpass.opsets.conversion import align
-from onnxpass.rewrite.inlining import find_functions, inline
+from onnxpass.rewrite.functions.inlining import find_functions, inline
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -5,15 +5,15 @@ from typing import Annotated
 
 import onnx_ir as ir
 
-from onnxpass.analysis.graphs import count_nodes
-from onnxpass.analysis.selectors import matching_names
 from onnxpass.errors import InputError
 from onnxpass.framework.base import Pass, Report, Result
 from onnxpass.framework.options import PortNames
 from onnxpass.framework.traits import Goal
+from onnxpass.graph.values import is_needed
+from onnxpass.graph.walking import count_nodes
+from onnxpass.modules.selectors import matching_names
 from onnxpass.rewrite.driver import analyzed
-from onnxpass.rewrite.signatures import drop_outputs
-from onnxpass.rewrite.values import is_needed
+from onnxpass.rewrite.functions.signatures import drop_outputs
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -4,14 +4,14 @@ from collections.abc import Hashable
 
 import onnx_ir as ir
 
-from onnxpass.analysis.constants import is_constant_node, tensor_key
-from onnxpass.analysis.fingerprints import node_key
-from onnxpass.analysis.graphs import subgraphs
-from onnxpass.analysis.shapes.facts import Fact
 from onnxpass.framework.base import Pass, Result
+from onnxpass.graph.constants import is_constant_node, tensor_key
+from onnxpass.graph.fingerprints import node_key
+from onnxpass.graph.values import is_scalar_or_sizes
+from onnxpass.graph.walking import subgraphs
+from onnxpass.ops.shapes.facts import Fact
 from onnxpass.rewrite.driver import RewriteReport, Step, run_steps
 from onnxpass.rewrite.rewriter import Rewriter
-from onnxpass.rewrite.values import is_scalar_or_sizes
 from onnxpass.tensors.files import SparseTensor
 
 # A quantized graph repeats these on purpose, so that a runtime can fuse each with its own reader.

@@ -5,11 +5,11 @@ from collections.abc import Hashable, Iterable, Mapping
 
 import onnx_ir as ir
 
-from onnxpass.analysis.fingerprints import attribute_key, graph_key, matching_values
-from onnxpass.analysis.graphs import callees_first, is_pinned, nested_nodes
 from onnxpass.framework.base import Pass, Result
 from onnxpass.framework.proof import ProvedReport, proved
-from onnxpass.rewrite.editing import generalize
+from onnxpass.graph.editing import generalize
+from onnxpass.graph.fingerprints import attribute_key, graph_key, matching_values
+from onnxpass.graph.walking import callees_first, is_pinned, nested_nodes
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -2,13 +2,13 @@
 
 import onnx_ir as ir
 
-from onnxpass.analysis.graphs import all_graphs
 from onnxpass.framework.base import Pass, Result
+from onnxpass.graph.optional_outputs import drop_unread_outputs
+from onnxpass.graph.values import is_needed
+from onnxpass.graph.walking import all_graphs
 from onnxpass.rewrite.driver import RewriteReport, Step, run_steps
-from onnxpass.rewrite.optional_outputs import drop_unread_outputs
+from onnxpass.rewrite.functions.signatures import drop_inputs
 from onnxpass.rewrite.rewriter import Rewriter
-from onnxpass.rewrite.signatures import drop_inputs
-from onnxpass.rewrite.values import is_needed
 
 
 class RemoveDeadCode(Pass, built_in=True):

@@ -5,16 +5,18 @@ from collections.abc import Hashable
 import numpy as np
 import onnx_ir as ir
 
-from onnxpass.analysis.constants import SMALL_ELEMENTS, constant_value
-from onnxpass.analysis.graphs import all_nodes
-from onnxpass.analysis.ops import VIEWS, is_random
-from onnxpass.analysis.shapes.facts import known
-from onnxpass.analysis.shapes.layout import cuts_of, permutation_of
 from onnxpass.framework.base import Pass, Result
+from onnxpass.graph.constants import constant_value
+from onnxpass.graph.purity import is_random
+from onnxpass.graph.values import is_needed
+from onnxpass.graph.walking import all_nodes
+from onnxpass.ops.shapes.facts import known
+from onnxpass.ops.shapes.movement import cuts_of, permutation_of
+from onnxpass.ops.traits import VIEWS
 from onnxpass.rewrite.driver import RewriteReport, RuleStep, run_steps
-from onnxpass.rewrite.layers import role_of
+from onnxpass.rewrite.peers import role_of
 from onnxpass.rewrite.rewriter import Rewriter
-from onnxpass.rewrite.values import is_needed
+from onnxpass.tensors.tiles import SMALL_ELEMENTS
 
 # For each op, the operand that changes nothing, and the positions in which it may stand.
 _NEUTRAL = {

@@ -11,7 +11,7 @@ from onnxpass.errors import InputError, did_you_mean
 from onnxpass.framework.base import Pass, Report, Result
 from onnxpass.framework.options import NAMES_PARTS
 from onnxpass.framework.traits import Goal
-from onnxpass.rewrite.names import rename_values
+from onnxpass.graph.names import rename_values
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

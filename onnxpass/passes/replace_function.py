@@ -7,21 +7,21 @@ from typing import Annotated, Any
 import onnx
 import onnx_ir as ir
 
-from onnxpass.analysis.calls import referenced_names
-from onnxpass.analysis.fingerprints import graph_key
-from onnxpass.analysis.graphs import called_functions, callees_first, nested_nodes, root_graphs
-from onnxpass.analysis.scopes import scope_of, set_scope
-from onnxpass.analysis.shapes.inference import opset_of
 from onnxpass.errors import InputError, did_you_mean
 from onnxpass.framework.adapters import is_script_function
 from onnxpass.framework.base import Pass, Report, Result
 from onnxpass.framework.options import Reader
 from onnxpass.framework.traits import goal_of
+from onnxpass.graph.calls import referenced_names
+from onnxpass.graph.dead_code import remove_uncalled
+from onnxpass.graph.editing import detach, successor_of
+from onnxpass.graph.fingerprints import graph_key
+from onnxpass.graph.inference import opset_of
+from onnxpass.graph.scopes import scope_of, set_scope
+from onnxpass.graph.walking import called_functions, callees_first, nested_nodes, root_graphs
 from onnxpass.opsets.conversion import convert, raise_to_fit
-from onnxpass.rewrite.dead_code import remove_uncalled
-from onnxpass.rewrite.editing import detach, successor_of
-from onnxpass.rewrite.inlining import find_functions, inline
-from onnxpass.rewrite.scripts import add_script_function, import_domains
+from onnxpass.rewrite.functions.inlining import find_functions, inline
+from onnxpass.rewrite.functions.onnxscript_import import add_script_function, import_domains
 
 _UNPROVED = "nothing proves that the new body computes the same; check it with --verify"
 

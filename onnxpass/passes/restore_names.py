@@ -6,12 +6,12 @@ from collections import Counter
 
 import onnx_ir as ir
 
-from onnxpass.analysis.graphs import nested_graphs
-from onnxpass.analysis.parameters import parameter_name
-from onnxpass.analysis.scopes import FX_NODE, scope_of
 from onnxpass.framework.base import Pass, Report, Result
-from onnxpass.rewrite.names import Names
-from onnxpass.rewrite.values import is_scalar_or_sizes
+from onnxpass.graph.names import Names
+from onnxpass.graph.scopes import FX_NODE, scope_of
+from onnxpass.graph.values import is_scalar_or_sizes
+from onnxpass.graph.walking import nested_graphs
+from onnxpass.modules.parameters import parameter_name
 
 # What the dynamo and the TorchScript exporter call a value that has no name of its own.
 _MADE_UP = re.compile(r"(val_|onnx::\w+_|_v_)?\d+(_\w+)?")

@@ -7,7 +7,11 @@ from typing import Annotated
 
 import onnx_ir as ir
 
-from onnxpass.analysis.shapes.axes import (
+from onnxpass.errors import InputError
+from onnxpass.framework.base import Pass, Report, Result
+from onnxpass.framework.options import NAMES_PARTS
+from onnxpass.framework.traits import Goal
+from onnxpass.graph.axes import (
     FIXED_DIMS,
     Axis,
     axes_named,
@@ -17,10 +21,6 @@ from onnxpass.analysis.shapes.axes import (
     dynamic_axes,
     fixed_dims,
 )
-from onnxpass.errors import InputError
-from onnxpass.framework.base import Pass, Report, Result
-from onnxpass.framework.options import NAMES_PARTS
-from onnxpass.framework.traits import Goal
 from onnxpass.passes.infer_shapes import InferShapes
 
 

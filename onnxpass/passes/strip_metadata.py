@@ -6,9 +6,9 @@ from typing import Annotated, Any
 
 import onnx_ir as ir
 
-from onnxpass.analysis.graphs import PINNED, all_graphs, values_of
-from onnxpass.analysis.scopes import CLASSES, MODULE_CALL, PATHS
 from onnxpass.framework.base import Pass, Report, Result
+from onnxpass.graph.scopes import CLASSES, MODULE_CALL, PATHS
+from onnxpass.graph.walking import PINNED, all_graphs, values_of
 
 _EXPORTER_PREFIX = "pkg."
 

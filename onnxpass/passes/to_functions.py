@@ -8,10 +8,14 @@ from typing import Annotated
 
 import onnx_ir as ir
 
-from onnxpass.analysis.modules import Module, ModuleIndex, Site, is_inferred, kind_of
-from onnxpass.analysis.roles import Roles
-from onnxpass.analysis.scopes import scope_of
-from onnxpass.analysis.selectors import (
+from onnxpass.errors import InputError
+from onnxpass.framework.base import Pass, Result
+from onnxpass.framework.options import Selectors, read_selectors
+from onnxpass.framework.proof import ProvedReport, proved
+from onnxpass.graph.editing import write_scopes
+from onnxpass.graph.roles import Roles
+from onnxpass.graph.scopes import scope_of
+from onnxpass.modules.selectors import (
     Selector,
     find,
     function_domain,
@@ -20,16 +24,12 @@ from onnxpass.analysis.selectors import (
     means_auto,
     outermost,
 )
-from onnxpass.errors import InputError
-from onnxpass.framework.base import Pass, Result
-from onnxpass.framework.options import Selectors, read_selectors
-from onnxpass.framework.proof import ProvedReport, proved
+from onnxpass.modules.tree import Module, ModuleIndex, Site, is_inferred, kind_of
 from onnxpass.outlining.auto import repeated_blocks
 from onnxpass.outlining.cut import Target, cut
 from onnxpass.outlining.leftovers import weights_left_outside
 from onnxpass.outlining.outline import MadeFunction, Outliner
 from onnxpass.outlining.wiring import Strictness
-from onnxpass.rewrite.editing import write_scopes
 
 _MOST_SPLITS = 8
 

@@ -8,8 +8,8 @@ from collections.abc import Callable, Container
 import numpy as np
 import onnx_ir as ir
 
-from onnxpass.analysis.dataflow import Dataflow, Op
-from onnxpass.analysis.shapes.facts import known
+from onnxpass.graph.dataflow import Dataflow, Op
+from onnxpass.ops.shapes.facts import known
 
 _LONGEST_CHAIN = 12
 

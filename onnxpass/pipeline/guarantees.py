@@ -5,13 +5,13 @@ from collections.abc import Iterator
 
 import onnx_ir as ir
 
-from onnxpass.analysis.graphs import all_graphs, nested_nodes, root_graphs, sorted_nodes
-from onnxpass.analysis.scopes import PATHS, inherit_origin
-from onnxpass.analysis.shapes.inference import opset_of
-from onnxpass.analysis.validity import objection_to
 from onnxpass.errors import InputError, PassError
 from onnxpass.framework.rollback import restored_on_error
 from onnxpass.framework.traits import goal_of
+from onnxpass.graph.inference import opset_of
+from onnxpass.graph.scopes import PATHS, inherit_origin
+from onnxpass.graph.validity import objection_to
+from onnxpass.graph.walking import all_graphs, nested_nodes, root_graphs, sorted_nodes
 from onnxpass.opsets.conversion import raise_to_fit
 
 # For each node and each graph, the nodes that made what it read.

@@ -7,16 +7,16 @@ from typing import Any
 
 import onnx_ir as ir
 
-from onnxpass.analysis.constants import HELD_BECAUSE
-from onnxpass.analysis.modules import module_tree
-from onnxpass.analysis.selectors import names_a_module
 from onnxpass.framework.base import Pass, declared_goal, traits_of
 from onnxpass.framework.options import options_of, read_selectors
 from onnxpass.framework.traits import Goal
+from onnxpass.graph.constants import HELD_BECAUSE
+from onnxpass.measure.settings import Settings
+from onnxpass.modules.selectors import names_a_module
+from onnxpass.modules.tree import module_tree
 from onnxpass.pipeline.runner import Hook, Pipeline, Step
 from onnxpass.storage import save
 from onnxpass.tensors.files import FileTensor
-from onnxpass.verifier.settings import Settings
 
 
 class Trail(Hook):
@@ -48,7 +48,7 @@ class Calibrator(Hook):
     """Tells the passes that measure the model which inputs to run it on."""
 
     def __init__(self, settings: Settings, *, wanted: bool | None = None, of_parts: bool = False) -> None:
-        from onnxpass.verifier.calibration import Calibration
+        from onnxpass.measure.calibrate.observing import Calibration
 
         self._calibration = Calibration(settings, wanted, of_parts)
 

@@ -10,9 +10,9 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from onnxpass.analysis.ops import count_declarations
 from onnxpass.errors import InputError, one_line
 from onnxpass.framework.adapters import as_pass_class, is_rewrite_rule, is_script_function
+from onnxpass.ops.declarations import count_declarations
 from onnxpass.pipeline import registry
 from onnxpass.rewrite.rules import UserRule
 

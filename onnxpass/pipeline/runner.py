@@ -8,13 +8,13 @@ from typing import TypeAlias
 
 import onnx_ir as ir
 
-from onnxpass.analysis.graphs import count_nodes
 from onnxpass.errors import InputError, OnnxPassError, PassError, explain
 from onnxpass.framework.adapters import as_pass_class
 from onnxpass.framework.base import Report, Result, declared_goal, traits_of
 from onnxpass.framework.options import Option, reader_for
 from onnxpass.framework.rollback import MODEL_FIELDS
 from onnxpass.framework.traits import Goal, aiming
+from onnxpass.graph.walking import count_nodes
 from onnxpass.pipeline.building import build_pass, read_arguments, register
 from onnxpass.pipeline.text import Invocation, Source
 

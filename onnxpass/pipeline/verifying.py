@@ -8,13 +8,13 @@ import onnx_ir as ir
 
 from onnxpass.framework.base import declared_goal
 from onnxpass.framework.traits import Goal, goal_of
+from onnxpass.measure.inputs.interface import Interface
+from onnxpass.measure.settings import Settings
 from onnxpass.pipeline.hooks import Ports
 from onnxpass.pipeline.runner import Hook, Step
-from onnxpass.verifier.interface import Interface
-from onnxpass.verifier.settings import Settings
 
 if TYPE_CHECKING:
-    from onnxpass.verifier import Baseline, Verification
+    from onnxpass.measure import Baseline, Verification
 
 
 class Unverified(Exception):
@@ -78,7 +78,7 @@ class Verifier(Hook):
         return self.verification
 
     def _new_baseline(self, whole: Goal) -> "Baseline":
-        from onnxpass.verifier import Baseline
+        from onnxpass.measure import Baseline
 
         dims = self._interface.own_sizes(dict(whole.sizes)) | dict(self._settings.dims or {})
         settings = dataclasses.replace(self._settings, dims=dims or None)

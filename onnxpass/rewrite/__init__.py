@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 from onnxpass.lazy import lazy_names
 
 if TYPE_CHECKING:
-    from onnxpass.analysis.ops import declare_op
-    from onnxpass.analysis.shapes.facts import Fact, UnknownError
+    from onnxpass.ops.declarations import declare_op
+    from onnxpass.ops.shapes.facts import Fact, UnknownError
     from onnxpass.rewrite.rewriter import Rewriter
     from onnxpass.rewrite.rules import rule
 
@@ -19,10 +19,10 @@ if not TYPE_CHECKING:
     __getattr__, __dir__ = lazy_names(
         __name__,
         {
-            "Fact": "analysis.shapes.facts",
+            "Fact": "ops.shapes.facts",
             "Rewriter": "rewrite.rewriter",
-            "UnknownError": "analysis.shapes.facts",
-            "declare_op": "analysis.ops",
+            "UnknownError": "ops.shapes.facts",
+            "declare_op": "ops.declarations",
             "rule": "rewrite.rules",
         },
         root="onnxpass",

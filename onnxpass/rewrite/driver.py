@@ -13,8 +13,12 @@ from typing import Literal
 
 import onnx_ir as ir
 
-from onnxpass.analysis.calls import referenced_names
-from onnxpass.analysis.graphs import (
+from onnxpass.errors import OnnxPassError, PassError, explain
+from onnxpass.framework.base import Report, Result
+from onnxpass.graph.calls import referenced_names
+from onnxpass.graph.dead_code import remove_uncalled
+from onnxpass.graph.values import is_needed
+from onnxpass.graph.walking import (
     called_functions,
     callees_first,
     check_limits,
@@ -23,15 +27,11 @@ from onnxpass.analysis.graphs import (
     is_pinned,
     subgraphs,
 )
-from onnxpass.analysis.shapes.facts import UnknownError
-from onnxpass.errors import OnnxPassError, PassError, explain
-from onnxpass.framework.base import Report, Result
-from onnxpass.rewrite.dead_code import remove_uncalled
+from onnxpass.ops.shapes.facts import UnknownError
+from onnxpass.rewrite.functions.signatures import drop_attributes, drop_inputs
 from onnxpass.rewrite.preparing import prepare
 from onnxpass.rewrite.rewriter import Rewriter
-from onnxpass.rewrite.signatures import drop_attributes, drop_inputs
 from onnxpass.rewrite.sliced_axes import name_sliced_axes
-from onnxpass.rewrite.values import is_needed
 
 Rule = Callable[[Rewriter, ir.Node], bool]
 

@@ -8,18 +8,18 @@ from typing import Any
 
 import onnx_ir as ir
 
-from onnxpass.analysis.constants import tensor_key
-from onnxpass.analysis.graphs import nested_graphs, nested_nodes, nested_values, root_graphs
-from onnxpass.analysis.ops import Purity
-from onnxpass.analysis.shapes.facts import Fact, Operation, known, require
-from onnxpass.analysis.shapes.inference import Inference, opset_of
-from onnxpass.analysis.shapes.signatures import is_understood
-from onnxpass.analysis.versions import is_known, schema_of, versions_of
-from onnxpass.framework.rewiring import Rewiring, set_inputs
-from onnxpass.rewrite.builder import LONGEST_STEM, Builder, as_attributes, as_tensor
-from onnxpass.rewrite.dead_code import Pruner
-from onnxpass.rewrite.names import Names
-from onnxpass.rewrite.values import is_needed, is_scalar_or_sizes
+from onnxpass.graph.builder import LONGEST_STEM, Builder, as_attributes, as_tensor
+from onnxpass.graph.constants import tensor_key
+from onnxpass.graph.dead_code import Pruner
+from onnxpass.graph.inference import Inference, opset_of
+from onnxpass.graph.names import Names
+from onnxpass.graph.purity import Purity
+from onnxpass.graph.rewiring import Rewiring, set_inputs
+from onnxpass.graph.values import is_needed, is_scalar_or_sizes
+from onnxpass.graph.walking import nested_graphs, nested_nodes, nested_values, root_graphs
+from onnxpass.ops.shapes.facts import Fact, Operation, known, require
+from onnxpass.ops.versions import is_known, schema_of, versions_of
+from onnxpass.ops.well_formed import is_understood
 
 _FIRST_OPSET_WITH_INTEGER_CONSTANTS = 9
 

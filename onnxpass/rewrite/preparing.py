@@ -2,8 +2,8 @@
 
 import onnx_ir as ir
 
-from onnxpass.analysis.graphs import all_graphs, operands, root_graphs, sorted_nodes, subgraphs, values_of
-from onnxpass.rewrite.names import Names
+from onnxpass.graph.names import Names
+from onnxpass.graph.walking import all_graphs, operands, root_graphs, sorted_nodes, subgraphs, values_of
 
 _FIRST_IR_WITH_CONSTANT_INITIALIZERS = 4
 

@@ -15,27 +15,28 @@ from typing import Any, TypeVar
 import numpy as np
 import onnx_ir as ir
 
-from onnxpass.analysis.calls import calls_by_function, references_of, setting
-from onnxpass.analysis.constants import SMALL_ELEMENTS, attribute_tensor, constant_value, tensor_key
-from onnxpass.analysis.evaluation.evaluate import evaluate
-from onnxpass.analysis.evaluation.kernels.kernel import SkippedError
-from onnxpass.analysis.evaluation.limits import check_operation
-from onnxpass.analysis.fingerprints import attribute_key
-from onnxpass.analysis.graphs import describe, is_pinned, subgraphs
-from onnxpass.analysis.modules import Module
-from onnxpass.analysis.shapes.dims import as_ints
-from onnxpass.analysis.shapes.facts import Fact, UnknownError, known, require
-from onnxpass.analysis.shapes.inference import infer_operation
 from onnxpass.errors import PassError
-from onnxpass.framework.rewiring import set_inputs
-from onnxpass.rewrite.builder import as_attributes, as_tensor
-from onnxpass.rewrite.editing import generalize
+from onnxpass.graph.builder import as_attributes, as_tensor
+from onnxpass.graph.calls import calls_by_function, references_of, setting
+from onnxpass.graph.constants import attribute_tensor, constant_value, tensor_key
+from onnxpass.graph.editing import generalize
+from onnxpass.graph.fingerprints import attribute_key
+from onnxpass.graph.inference import infer_operation
+from onnxpass.graph.names import Names
+from onnxpass.graph.rewiring import set_inputs
+from onnxpass.graph.values import is_scalar_or_sizes
+from onnxpass.graph.walking import describe, is_pinned, subgraphs
+from onnxpass.modules.tree import Module
+from onnxpass.ops.evaluation.evaluate import evaluate
+from onnxpass.ops.evaluation.kernels.kernel import SkippedError
+from onnxpass.ops.evaluation.limits import check_operation
+from onnxpass.ops.shapes.dims import as_ints
+from onnxpass.ops.shapes.facts import Fact, UnknownError, known, require
 from onnxpass.rewrite.editor import Editor
-from onnxpass.rewrite.names import Names
 from onnxpass.rewrite.replacing import new_uses, replace_together
 from onnxpass.rewrite.tiling import is_elementwise
-from onnxpass.rewrite.values import is_scalar_or_sizes
 from onnxpass.tensors import recipes
+from onnxpass.tensors.tiles import SMALL_ELEMENTS
 
 T = TypeVar("T")
 R = TypeVar("R")

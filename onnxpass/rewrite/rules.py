@@ -7,15 +7,15 @@ from typing import Any
 
 import onnx_ir as ir
 
-from onnxpass.analysis.graphs import sorted_nodes
-from onnxpass.analysis.modules import Module, module_tree
-from onnxpass.analysis.ops import is_standard_op
-from onnxpass.analysis.scopes import set_scope
-from onnxpass.analysis.selectors import selected_modules
 from onnxpass.errors import InputError, PassError
 from onnxpass.framework.base import Pass
 from onnxpass.framework.options import read_selectors
 from onnxpass.framework.traits import canonical
+from onnxpass.graph.scopes import set_scope
+from onnxpass.graph.walking import sorted_nodes
+from onnxpass.modules.selectors import selected_modules
+from onnxpass.modules.tree import Module, module_tree
+from onnxpass.ops.traits import is_standard_op
 from onnxpass.rewrite.driver import RuleStep, Step, attempt, run_steps
 from onnxpass.rewrite.rewriter import Rewriter
 

@@ -6,9 +6,9 @@ tensors of two sizes one buffer. Any rewrite can be what lets a name reach the S
 
 import onnx_ir as ir
 
-from onnxpass.analysis.graphs import nested_nodes
-from onnxpass.analysis.shapes.facts import Fact
-from onnxpass.analysis.shapes.inference import opset_of
+from onnxpass.graph.inference import opset_of
+from onnxpass.graph.walking import nested_nodes
+from onnxpass.ops.shapes.facts import Fact
 from onnxpass.rewrite.editor import Editor
 
 _OPSET = 10

@@ -8,8 +8,8 @@ import onnx
 import onnx_ir as ir
 from onnx import AttributeProto
 
-from onnxpass.analysis.constants import is_constant_node
-from onnxpass.analysis.graphs import graphs_in, root_graphs
+from onnxpass.graph.constants import is_constant_node
+from onnxpass.graph.walking import graphs_in, root_graphs
 
 _TENSOR, _TENSORS = ir.AttributeType.TENSOR, ir.AttributeType.TENSORS
 _PLAIN_KINDS = frozenset(

@@ -53,3 +53,7 @@ def runs(shape: Sequence[int], box: Box) -> tuple[list[int], int]:
             np.arange(box[axis].start, box[axis].stop) * math.prod(shape[axis + 1 :]), starts
         )
     return starts.ravel().tolist(), math.prod(sizes[last_cut:])
+
+
+# A tensor of more elements than this is a weight: questions about structure never read it.
+SMALL_ELEMENTS = 1024

@@ -3,10 +3,10 @@
 import onnx_ir as ir
 from rich.console import Console
 
+from onnxpass.measure.inputs.interface import Port
 from onnxpass.passes.extract import Extract
 from onnxpass.storage import Saved
 from onnxpass.units import format_size
-from onnxpass.verifier.interface import Port
 from onnxpass.views.output import count, plain, show_line, table
 
 

@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 import onnx_ir as ir
 from rich.console import Console
 
-from onnxpass.analysis.graphs import graphs_in
-from onnxpass.analysis.scopes import module_of
-from onnxpass.analysis.summary import FunctionSummary
+from onnxpass.graph.scopes import module_of
+from onnxpass.graph.walking import graphs_in
+from onnxpass.inspection.summary import FunctionSummary
 from onnxpass.views.output import plain, table
 
 _MOST_ATTRIBUTES = 3

@@ -6,8 +6,8 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from rich.console import Console
 from rich.text import Text
 
-from onnxpass.analysis.scopes import without_indices
-from onnxpass.analysis.summary import ModelSummary, ModuleSummary, Port
+from onnxpass.graph.scopes import without_indices
+from onnxpass.inspection.summary import ModelSummary, ModuleSummary, Port
 from onnxpass.units import format_size
 from onnxpass.views.functions import show_functions
 from onnxpass.views.output import count, plain, show_line, table

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 import onnx_ir as ir
 from rich.console import Console
 
-from onnxpass.analysis.graphs import count_nodes
-from onnxpass.analysis.summary import FunctionSummary, summarize_functions
+from onnxpass.graph.walking import count_nodes
+from onnxpass.inspection.summary import FunctionSummary, summarize_functions
 from onnxpass.pipeline.runner import Step
 from onnxpass.pipeline.verifying import Verifier
 from onnxpass.storage import Saved
@@ -18,7 +18,7 @@ from onnxpass.views.output import graph_facts, show_line, show_written
 from onnxpass.views.steps import show_steps
 
 if TYPE_CHECKING:
-    from onnxpass.verifier import Verification
+    from onnxpass.measure import Verification
 
 
 @dataclasses.dataclass(frozen=True)

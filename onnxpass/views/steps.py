@@ -7,10 +7,10 @@ import onnx_ir as ir
 from rich.console import Console
 from rich.status import Status
 
-from onnxpass.analysis.summary import FunctionSummary
 from onnxpass.framework.base import Report
 from onnxpass.framework.proof import ProvedReport
 from onnxpass.framework.traits import Goal
+from onnxpass.inspection.summary import FunctionSummary
 from onnxpass.pipeline.runner import Hook, Step
 from onnxpass.views.functions import show_functions
 from onnxpass.views.output import count, plain, show_line, table

@@ -6,9 +6,9 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from onnxpass.analysis.scopes import INDEX
-from onnxpass.verifier.compare import severity
-from onnxpass.verifier.report import Difference, ModuleError, OutputComparison, Verification
+from onnxpass.graph.scopes import INDEX
+from onnxpass.measure.compare import severity
+from onnxpass.measure.report import Difference, ModuleError, OutputComparison, Verification
 from onnxpass.views.output import count, plain, show_line, table
 
 _STYLES = {"equal": "bold green", "different": "bold red", "could not verify": "bold yellow"}

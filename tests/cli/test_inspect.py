@@ -6,9 +6,9 @@ import onnx_ir as ir
 import pytest
 
 import onnxpass
-from onnxpass.analysis.summary import summarize
+from onnxpass.inspection.summary import summarize
+from tests.measure.building import model, unary
 from tests.support import LLAMA, RAW_LLAMA, with_functions
-from tests.verifier.building import model, unary
 
 
 def by_path(module):

@@ -11,8 +11,8 @@ import onnx
 import pytest
 
 import onnxpass
-from onnxpass.analysis.graphs import all_nodes
-from onnxpass.analysis.scopes import CLASSES, Frame, set_scope
+from onnxpass.graph.scopes import CLASSES, Frame, set_scope
+from onnxpass.graph.walking import all_nodes
 from onnxpass.testing import parse_model
 from tests.support import LLAMA, LLAMA_FEEDS, RAW_LLAMA, ROOT, results
 

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import onnxpass
+from tests.measure.building import unary
 from tests.support import LLAMA
-from tests.verifier.building import unary
 
 
 @pytest.fixture(autouse=True)

@@ -14,15 +14,15 @@ import onnx.inliner
 import onnx_ir as ir
 from onnx.reference import ReferenceEvaluator
 
-from onnxpass.analysis.graphs import graphs_in, root_graphs
-from onnxpass.analysis.ops import is_random
-from onnxpass.analysis.versions import versions_of
+from onnxpass.graph.purity import is_random
+from onnxpass.graph.walking import graphs_in, root_graphs
+from onnxpass.ops.versions import versions_of
 from onnxpass.opsets.conversion import OLDEST_TARGET, OpsetError, newest_opset
 from onnxpass.opsets.expansions import EXPANSIONS
 from onnxpass.opsets.steps import CHANGES
 from onnxpass.passes import ConvertOpset
-from tests.operators.drawing import REJECTED, Draw, T, opsets_of, types_in
-from tests.operators.samples import SAMPLES
+from tests.ops.drawing import REJECTED, Draw, T, opsets_of, types_in
+from tests.ops.samples import SAMPLES
 from tests.passes.optimizing import session
 from tests.support import operator_cases, serialized
 

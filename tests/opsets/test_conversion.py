@@ -8,10 +8,10 @@ import pytest
 
 import onnxpass
 from onnxpass import InputError, PassError, Pipeline
-from onnxpass.analysis.graphs import root_graphs
+from onnxpass.graph.walking import root_graphs
 from onnxpass.opsets.conversion import OpsetError
 from onnxpass.passes import ConvertOpset, ToFunctions
-from tests.operators.drawing import NO_KERNEL, ROUNDS
+from tests.ops.drawing import NO_KERNEL, ROUNDS
 from tests.opsets import sweep
 from tests.passes.optimizing import assert_same, floats, ops, parse, session
 from tests.support import LLAMA, LLAMA_FEEDS, RAW_LLAMA, apply_exactly, needs, results, serialized

@@ -7,8 +7,8 @@ import onnx_ir as ir
 from onnx.reference import ReferenceEvaluator
 
 from onnxpass import Pipeline
-from onnxpass.analysis.graphs import all_nodes
-from onnxpass.analysis.weights import stored_tensors
+from onnxpass.graph.walking import all_nodes
+from onnxpass.graph.weights import stored_tensors
 from onnxpass.testing import parse_model
 from tests.support import results
 

@@ -7,7 +7,7 @@ import onnx
 import onnx_ir as ir
 import onnxruntime as ort
 
-from onnxpass.analysis.graphs import all_nodes
+from onnxpass.graph.walking import all_nodes
 
 
 def floats(*shape, dtype=np.float32):

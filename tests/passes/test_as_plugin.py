@@ -6,7 +6,7 @@ import torch
 from torch import nn, randn
 
 import onnxpass
-from onnxpass.analysis.graphs import is_pinned
+from onnxpass.graph.walking import is_pinned
 from onnxpass.passes import AsPlugin
 from tests.exporter.support import (
     Net,

@@ -8,9 +8,9 @@ import pytest
 
 import onnxpass
 from onnxpass import Pipeline
-from onnxpass.analysis.graphs import PINNED, all_nodes
 from onnxpass.errors import InputError
-from onnxpass.verifier import pieces
+from onnxpass.graph.walking import PINNED, all_nodes
+from onnxpass.measure.run import pieces
 from tests.passes.lossy import apply_within, build, floats, in_reference, ops_of, stack, types_of
 from tests.support import LLAMA, LLAMA_FEEDS, RAW_LLAMA, needs, results, serialized
 

@@ -7,12 +7,12 @@ import pytest
 
 import onnxpass
 from onnxpass import InputError
-from onnxpass.analysis.shapes.axes import RANGE_CONSTRAINTS
+from onnxpass.graph.axes import RANGE_CONSTRAINTS
 from onnxpass.passes import ToFunctions
 from onnxpass.passes.extract import extract, extract_between
+from tests.measure.building import unary
 from tests.passes.optimizing import parse
 from tests.support import LLAMA, LLAMA_FEEDS, RAW_LLAMA, needs, op_types, results, serialized
-from tests.verifier.building import unary
 
 
 def inner_values(model, names):

@@ -9,12 +9,12 @@ import onnx_ir as ir
 import pytest
 
 from onnxpass import InputError
-from onnxpass.analysis.graphs import all_nodes, sorted_nodes, values_of
-from onnxpass.analysis.modules import ModuleIndex
-from onnxpass.analysis.scopes import Frame, set_scope
+from onnxpass.graph.scopes import Frame, set_scope
+from onnxpass.graph.walking import all_nodes, sorted_nodes, values_of
+from onnxpass.modules.tree import ModuleIndex
 from onnxpass.passes import InlineFunctions, ToFunctions
 from onnxpass.passes.extract import extract, extract_between
-from tests.operators.drawing import REJECTED, ROUNDS
+from tests.ops.drawing import REJECTED, ROUNDS
 from tests.passes.optimizing import as_bytes, assert_same, floats, session
 from tests.passes.random_graphs import SIZES, Builder, feeds_for
 from tests.passes.test_optimize_random import is_valid

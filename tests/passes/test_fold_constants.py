@@ -4,7 +4,7 @@ import onnx_ir as ir
 import pytest
 
 import onnxpass
-from onnxpass.analysis.graphs import PINNED
+from onnxpass.graph.walking import PINNED
 from onnxpass.passes import FoldConstants
 from onnxpass.tensors.layouts import transposed
 from tests.passes.optimizing import as_bytes, assert_same, floats, ops, parse, rewritten, session

@@ -9,7 +9,7 @@ from onnxscript import opset18
 
 import onnxpass
 from onnxpass import InputError, Pipeline
-from onnxpass.analysis.graphs import PINNED
+from onnxpass.graph.walking import PINNED
 from onnxpass.passes import InlineFunctions, MergeFunctions, ReplaceFunction, Target, ToFunctions
 from onnxpass.testing import assert_rewrites, parse_model
 from tests.passes.optimizing import floats, parse

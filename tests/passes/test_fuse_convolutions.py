@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from onnxpass.analysis.graphs import PINNED
-from onnxpass.analysis.weights import stored_bytes
+from onnxpass.graph.walking import PINNED
+from onnxpass.graph.weights import stored_bytes
 from onnxpass.passes import FuseConvolutions, Optimize
 from tests.passes.optimizing import floats, ops, parse, rewritten
 from tests.support import results

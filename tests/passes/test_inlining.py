@@ -7,9 +7,9 @@ import pytest
 
 import onnxpass
 from onnxpass import InputError
-from onnxpass.analysis.graphs import PINNED
+from onnxpass.graph.walking import PINNED
 from onnxpass.passes import InlineFunctions, Optimize, ToFunctions
-from tests.operators.drawing import ROUNDS
+from tests.ops.drawing import ROUNDS
 from tests.passes.optimizing import assert_same, floats, parse
 from tests.support import LLAMA, apply_exactly, function_named, results
 

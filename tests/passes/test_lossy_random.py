@@ -6,7 +6,7 @@ import onnxruntime
 import pytest
 
 from onnxpass import Pipeline
-from tests.operators.drawing import ROUNDS
+from tests.ops.drawing import ROUNDS
 from tests.passes.lossy import build, in_reference
 from tests.support import results
 

@@ -5,10 +5,10 @@ import onnx_ir as ir
 import pytest
 
 from onnxpass import Pipeline, passes
-from onnxpass.analysis.graphs import PINNED
-from onnxpass.analysis.scopes import Frame, scope_of, set_scope
-from onnxpass.analysis.shapes.axes import RANGE_CONSTRAINTS
 from onnxpass.errors import PassError
+from onnxpass.graph.axes import RANGE_CONSTRAINTS
+from onnxpass.graph.scopes import Frame, scope_of, set_scope
+from onnxpass.graph.walking import PINNED
 from onnxpass.passes.fuse_chains import Chains
 from tests.passes.optimizing import as_bytes, floats, ops, parse, rewritten
 from tests.support import apply_exactly

@@ -9,7 +9,7 @@ import onnx_ir as ir
 import pytest
 
 from onnxpass import passes
-from tests.operators.drawing import REJECTED, ROUNDS
+from tests.ops.drawing import REJECTED, ROUNDS
 from tests.passes.optimizing import as_bytes, assert_same, session
 from tests.passes.random_graphs import SIZES, feeds_for, random_model
 from tests.support import needs

@@ -6,8 +6,8 @@ import onnx_ir as ir
 import pytest
 
 import onnxpass
-from onnxpass.analysis.scopes import Frame, set_scope
-from onnxpass.analysis.shapes.axes import FIXED_DIMS, RANGE_CONSTRAINTS
+from onnxpass.graph.axes import FIXED_DIMS, RANGE_CONSTRAINTS
+from onnxpass.graph.scopes import Frame, set_scope
 from onnxpass.passes import FoldConstants, InferShapes, Optimize, SetDims
 from onnxpass.passes.fold_constants.growth import SPENT
 from onnxpass.tensors.files import SparseTensor

@@ -3,7 +3,7 @@ import pytest
 
 import onnxpass
 from onnxpass import InputError
-from onnxpass.analysis.graphs import PINNED
+from onnxpass.graph.walking import PINNED
 from onnxpass.passes import AddOutputs, KeepOutputs, ToFunctions
 from tests.passes.optimizing import floats, ops, parse
 from tests.support import LLAMA, LLAMA_FEEDS, RAW_LLAMA, results, serialized, with_functions

@@ -8,9 +8,9 @@ import pytest
 
 import onnxpass
 from onnxpass import Pipeline
-from onnxpass.analysis.graphs import PINNED
-from onnxpass.analysis.scopes import STACK_TRACE, scope_of
 from onnxpass.errors import InputError
+from onnxpass.graph.scopes import STACK_TRACE, scope_of
+from onnxpass.graph.walking import PINNED
 from tests.passes.lossy import apply_within, build, floats, ops_of, stack, types_of
 from tests.support import LLAMA_FEEDS, RAW_LLAMA, needs, results, serialized
 

@@ -1,4 +1,4 @@
-from onnxpass.analysis.scopes import FX_NODE, Frame, set_scope
+from onnxpass.graph.scopes import FX_NODE, Frame, set_scope
 from onnxpass.passes import RestoreNames
 from tests.passes.optimizing import floats, parse, rewritten
 

@@ -1,8 +1,8 @@
 import onnx
 import onnx_ir as ir
 
-from onnxpass.analysis.graphs import PINNED, is_pinned
-from onnxpass.analysis.scopes import STACK_TRACE, Frame, scope_of, set_scope
+from onnxpass.graph.scopes import STACK_TRACE, Frame, scope_of, set_scope
+from onnxpass.graph.walking import PINNED, is_pinned
 from onnxpass.passes import StripMetadata
 from tests.passes.optimizing import as_bytes, floats, parse, rewritten
 

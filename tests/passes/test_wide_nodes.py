@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from onnxpass import PassError, Pipeline
-from onnxpass.analysis.scopes import Frame, set_scope
+from onnxpass.graph.scopes import Frame, set_scope
 from onnxpass.passes import Optimize
 from onnxpass.passes.extract import extract
 from onnxpass.passes.infer_shapes import Annotate

@@ -6,8 +6,8 @@ from onnxscript import rewriter
 
 import onnxpass
 from onnxpass import InputError, PassError, Pipeline, passes
-from onnxpass.analysis.graphs import root_graphs
-from onnxpass.analysis.scopes import module_of
+from onnxpass.graph.scopes import module_of
+from onnxpass.graph.walking import root_graphs
 from onnxpass.passes.catalog import CATALOG
 from onnxpass.pipeline import registry
 from onnxpass.testing import parse_model

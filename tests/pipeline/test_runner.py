@@ -3,7 +3,7 @@ import pytest
 
 import onnxpass
 from onnxpass import PassError, Pipeline, passes
-from onnxpass.analysis.scopes import scope_of
+from onnxpass.graph.scopes import scope_of
 from onnxpass.testing import assert_rewrites, assert_unchanged, parse_model
 from tests.support import LLAMA, op_types
 

@@ -5,7 +5,7 @@ import pytest
 from onnx_ir.passes import common
 
 from onnxpass import InputError, Pipeline, passes
-from onnxpass.analysis.selectors import Selector
+from onnxpass.modules.selectors import Selector
 from onnxpass.units import parse_size
 
 CANONICAL = "fold-constants{max_growth=1000000},to-functions{select=[Attention,MLP=Feed],share=exact}"

@@ -9,8 +9,8 @@ import pytest
 
 import onnxpass
 from onnxpass import InputError, PassError, Pipeline
-from onnxpass.analysis.graphs import PINNED, all_nodes
-from onnxpass.analysis.scopes import module_of
+from onnxpass.graph.scopes import module_of
+from onnxpass.graph.walking import PINNED, all_nodes
 from onnxpass.passes import InlineFunctions, Optimize, ToFunctions
 from onnxpass.rewrite import Fact, declare_op, rule
 from onnxpass.tensors import tiles

@@ -9,13 +9,13 @@ from typing import Any
 import onnx_ir as ir
 import torch
 
-from onnxpass.analysis.graphs import operands
-from onnxpass.analysis.scopes import CLASSES, FX_NODE, PATHS, scope_of
 from onnxpass.errors import ExportError
 from onnxpass.exporter.blocks import ops
 from onnxpass.exporter.functions.markers import DOMAIN
-from onnxpass.rewrite.copying import Copier
-from onnxpass.rewrite.names import Names
+from onnxpass.graph.copying import Copier
+from onnxpass.graph.names import Names
+from onnxpass.graph.scopes import CLASSES, FX_NODE, PATHS, scope_of
+from onnxpass.graph.walking import operands
 
 # In the model's `meta`: how many calls of blocks were copied, and not traced.
 COPIED = "onnxpass.copied_blocks"

@@ -25,7 +25,7 @@ from onnxpass.exporter.inputs.example import Axis
 from onnxpass.exporter.inputs.request import Request
 from onnxpass.exporter.inputs.resizing import Resizer, Sizes, varied
 from onnxpass.exporter.verify.eager import as_array, run_eagerly
-from onnxpass.verifier.compare import compare
+from onnxpass.measure.compare import compare
 
 # A bound above this is an artefact, such as the end of an open slice.
 _HUGE = 2**30

@@ -13,7 +13,6 @@ from typing import Any
 import onnx_ir as ir
 import torch
 
-from onnxpass.analysis.graphs import nested_graphs
 from onnxpass.errors import ExportError
 from onnxpass.exporter import torch_private
 from onnxpass.exporter.capture.shape_probing import probe
@@ -21,7 +20,8 @@ from onnxpass.exporter.errors import export_error
 from onnxpass.exporter.functions.markers import DOMAIN, Arguments
 from onnxpass.exporter.inputs import trees
 from onnxpass.exporter.translate.symbolic_methods import ScriptGraph, ScriptValue, replace_nodes
-from onnxpass.rewrite.names import Names
+from onnxpass.graph.names import Names
+from onnxpass.graph.walking import nested_graphs
 
 _PLACEHOLDER = "StandIn"
 # The whole body of a plugin's function, where the module's own cannot be exported.

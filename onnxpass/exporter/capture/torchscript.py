@@ -10,8 +10,6 @@ from typing import Any
 import onnx_ir as ir
 import torch
 
-from onnxpass.analysis.graphs import all_nodes
-from onnxpass.analysis.scopes import Frame, scope_of, set_scope
 from onnxpass.exporter import torch_private
 from onnxpass.exporter.capture.flat_module import ROOT, Flat, as_tensor, without_root
 from onnxpass.exporter.capture.module_state import preserved
@@ -26,9 +24,11 @@ from onnxpass.exporter.inputs.resizing import Resizer, varied
 from onnxpass.exporter.translate import conversion, naming
 from onnxpass.exporter.translate.custom_ops import declared_symbolics
 from onnxpass.exporter.verify.eager import as_array, run_eagerly
+from onnxpass.graph.names import rename_values
+from onnxpass.graph.scopes import Frame, scope_of, set_scope
+from onnxpass.graph.walking import all_nodes
+from onnxpass.measure.compare import compare
 from onnxpass.passes import RemoveDeadCode
-from onnxpass.rewrite.names import rename_values
-from onnxpass.verifier.compare import compare
 
 # A symbolic registered for this opset serves all others.
 _FIRST_OPSET = 9

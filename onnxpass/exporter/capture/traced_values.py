@@ -14,13 +14,13 @@ from typing import Any, NamedTuple
 import onnx_ir as ir
 import torch
 
-from onnxpass.analysis.constants import constant_value
 from onnxpass.exporter.errors import is_library_file
 from onnxpass.exporter.functions import markers
 from onnxpass.exporter.mismatches import listed
+from onnxpass.graph.assertions import assert_before_outputs, size_of
+from onnxpass.graph.builder import Builder
+from onnxpass.graph.constants import constant_value
 from onnxpass.pipeline.runner import Pipeline
-from onnxpass.rewrite.assertions import assert_before_outputs, size_of
-from onnxpass.rewrite.builder import Builder
 
 _READERS = ("__index__", "__float__", "__array__", "item", "tolist", "numpy")
 # A runtime rounds otherwise than PyTorch does, also on the example.

@@ -11,17 +11,17 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import onnx_ir as ir
 
-from onnxpass.analysis.graphs import nested_graphs, nested_nodes, operands, subgraphs
-from onnxpass.analysis.ops import Purity
-from onnxpass.analysis.regions import Region, Signature
-from onnxpass.analysis.scopes import Frame, Scope, scope_of
 from onnxpass.exporter.functions import markers
 from onnxpass.exporter.functions.markers import ARGUMENT, RESULT, RETURNED_STATE, STATE
 from onnxpass.exporter.functions.selection import Selected, annotated_members
 from onnxpass.framework.proof import proved
+from onnxpass.graph.dead_code import remove_dead
+from onnxpass.graph.names import Names
+from onnxpass.graph.purity import Purity
+from onnxpass.graph.scopes import Frame, Scope, scope_of
+from onnxpass.graph.walking import nested_graphs, nested_nodes, operands, subgraphs
+from onnxpass.modules.regions import Region, Signature
 from onnxpass.outlining.outline import Outliner
-from onnxpass.rewrite.dead_code import remove_dead
-from onnxpass.rewrite.names import Names
 
 _INDEX = re.compile(r"\.\d+(?=\.|$)")
 

@@ -11,13 +11,13 @@ import numpy as np
 import onnx_ir as ir
 import torch
 
-from onnxpass.analysis.constants import SMALL_ELEMENTS
-from onnxpass.analysis.modules import Module
-from onnxpass.analysis.selectors import Selector, find, means_auto, outermost
 from onnxpass.errors import InputError
 from onnxpass.exporter import torch_private
 from onnxpass.exporter.errors import warn
 from onnxpass.framework.options import read_selectors
+from onnxpass.modules.selectors import Selector, find, means_auto, outermost
+from onnxpass.modules.tree import Module
+from onnxpass.tensors.tiles import SMALL_ELEMENTS
 
 
 @dataclasses.dataclass(frozen=True)

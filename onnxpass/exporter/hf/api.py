@@ -12,9 +12,6 @@ import onnx_ir as ir
 import torch
 
 from onnxpass import storage
-from onnxpass.analysis.graphs import count_nodes
-from onnxpass.analysis.shapes.inference import opset_of
-from onnxpass.analysis.summary import summarize_functions
 from onnxpass.collector import collection_paused
 from onnxpass.errors import ExportError, InputError, VerificationError, did_you_mean, one_line
 from onnxpass.exporter import torch_private
@@ -22,24 +19,29 @@ from onnxpass.exporter.api import checked_opset
 from onnxpass.exporter.blocks.unrolling import COPIED
 from onnxpass.exporter.capture.module_state import preserved
 from onnxpass.exporter.capture.narrowed_axes import NarrowedAxis
-from onnxpass.exporter.hf import genai, matching, pipelines, sharing, side_files
-from onnxpass.exporter.hf.inputs import HEIGHT, WIDTH, Tensors
-from onnxpass.exporter.hf.loading import Source, load
-from onnxpass.exporter.hf.parts import Plan, export_part
-from onnxpass.exporter.hf.patches import dense_experts, implementation
-from onnxpass.exporter.hf.plans import plan_for
+from onnxpass.exporter.hf import pipelines
+from onnxpass.exporter.hf.capture.inputs import HEIGHT, WIDTH, Tensors
+from onnxpass.exporter.hf.capture.parts import Plan, export_part
+from onnxpass.exporter.hf.capture.patches import dense_experts, implementation
+from onnxpass.exporter.hf.capture.plans import plan_for
+from onnxpass.exporter.hf.folder import genai, side_files
+from onnxpass.exporter.hf.loading import matching, sharing
+from onnxpass.exporter.hf.loading.source import Source, load
 from onnxpass.exporter.hf.report import Exported, ExportedPart
 from onnxpass.exporter.hf.verification import Checker, joined, of_part
 from onnxpass.exporter.verify.onnx_checker import warn_if_invalid
 from onnxpass.exporter.weights.stored import dry_run
 from onnxpass.framework.traits import Goal, aiming
+from onnxpass.graph.inference import opset_of
+from onnxpass.graph.walking import count_nodes
+from onnxpass.inspection.summary import summarize_functions
+from onnxpass.measure.report import Verification
+from onnxpass.measure.run.pieces import weight_bytes
+from onnxpass.measure.settings import Settings
 from onnxpass.pipeline.hooks import FoldedModules, SharedWeights
 from onnxpass.pipeline.runner import Hook, Pipeline, Step, run
 from onnxpass.pipeline.verifying import Verifier
 from onnxpass.storage.options import Options, output_file
-from onnxpass.verifier.pieces import weight_bytes
-from onnxpass.verifier.report import Verification
-from onnxpass.verifier.settings import Settings
 
 
 def export_pretrained(

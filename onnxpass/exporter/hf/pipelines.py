@@ -8,12 +8,12 @@ from typing import Any
 
 import onnx_ir as ir
 
-from onnxpass.analysis.graphs import all_graphs, values_of
-from onnxpass.analysis.modules import module_tree
-from onnxpass.analysis.selectors import means_auto, names_a_module
 from onnxpass.framework.base import Pass, traits_of
 from onnxpass.framework.options import options_of
 from onnxpass.framework.traits import Goal
+from onnxpass.graph.walking import all_graphs, values_of
+from onnxpass.modules.selectors import means_auto, names_a_module
+from onnxpass.modules.tree import module_tree
 from onnxpass.passes.optimize import Optimize
 from onnxpass.pipeline.hooks import Ports
 from onnxpass.pipeline.runner import Hook, Pipeline, Step

@@ -3,9 +3,9 @@
 import dataclasses
 from pathlib import Path
 
-from onnxpass.analysis.summary import FunctionSummary
+from onnxpass.inspection.summary import FunctionSummary
+from onnxpass.measure.report import Verification
 from onnxpass.pipeline.runner import Step
-from onnxpass.verifier.report import Verification
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -11,18 +11,18 @@ import onnx_ir as ir
 import torch
 
 from onnxpass.errors import InputError, did_you_mean, one_line
-from onnxpass.exporter.hf.inputs import Maker, Tensors
-from onnxpass.exporter.hf.parts import FIRST_LOGITS, LATER_LOGITS, Plan, Run
+from onnxpass.exporter.hf.capture.inputs import Maker, Tensors
+from onnxpass.exporter.hf.capture.parts import FIRST_LOGITS, LATER_LOGITS, Plan, Run
 from onnxpass.exporter.verify.eager import as_array
+from onnxpass.measure.compare import Array
+from onnxpass.measure.inputs.arrays import read_npz
+from onnxpass.measure.judging import judge
+from onnxpass.measure.report import OutputComparison, Verdict, Verification
+from onnxpass.measure.run.pieces import PiecewiseRuntime, runs_in_pieces
+from onnxpass.measure.run.runtime import RuntimeFailure, Session
+from onnxpass.measure.run.subject import Subject
+from onnxpass.measure.settings import Settings
 from onnxpass.pipeline.verifying import Verifier
-from onnxpass.verifier.compare import Array
-from onnxpass.verifier.inputs import read_npz
-from onnxpass.verifier.judging import judge
-from onnxpass.verifier.pieces import PiecewiseRuntime, runs_in_pieces
-from onnxpass.verifier.report import OutputComparison, Verdict, Verification
-from onnxpass.verifier.runtime import RuntimeFailure, Session
-from onnxpass.verifier.settings import Settings
-from onnxpass.verifier.subject import Subject
 
 # PyTorch and onnxruntime share no kernel, so they differ more than two graphs in one runtime do.
 _RTOL = {torch.float32: 3e-3, torch.float16: 5e-2, torch.bfloat16: 0.2}

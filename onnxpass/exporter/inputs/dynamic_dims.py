@@ -9,7 +9,7 @@ from onnxpass.exporter.errors import warn
 from onnxpass.exporter.inputs import trees
 from onnxpass.exporter.inputs.axis_specs import SpecReader, by_parameter, default_axis_name, is_axis_name
 from onnxpass.exporter.inputs.example import Example, Input
-from onnxpass.rewrite.names import Names
+from onnxpass.graph.names import Names
 
 DynamicAxes = Mapping[str, Mapping[int, str] | Sequence[int]]
 

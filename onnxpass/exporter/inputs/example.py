@@ -10,7 +10,7 @@ import torch
 
 from onnxpass.errors import InputError
 from onnxpass.exporter.inputs import trees
-from onnxpass.rewrite.names import Names
+from onnxpass.graph.names import Names
 
 
 @dataclasses.dataclass(frozen=True)

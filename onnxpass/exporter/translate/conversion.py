@@ -9,7 +9,6 @@ import onnxscript
 import torch
 from onnx_ir.passes.common import InlinePass, RemoveUnusedFunctionsPass
 
-from onnxpass.analysis.graphs import PINNED, all_nodes, nested_graphs
 from onnxpass.errors import ExportError
 from onnxpass.exporter import torch_private
 from onnxpass.exporter.blocks import ops
@@ -25,8 +24,9 @@ from onnxpass.exporter.translate.operators import Operators
 from onnxpass.exporter.translate.operators.rounded_sizes import sizes_in_double
 from onnxpass.exporter.weights.stored import point_at_stored
 from onnxpass.framework.rollback import restored_on_error
+from onnxpass.graph.walking import PINNED, all_nodes, nested_graphs
 from onnxpass.opsets import conversion as opsets
-from onnxpass.rewrite.scripts import add_script_function, import_domains
+from onnxpass.rewrite.functions.onnxscript_import import add_script_function, import_domains
 
 logger = logging.getLogger(__name__)
 

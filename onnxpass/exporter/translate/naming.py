@@ -6,12 +6,12 @@ from collections.abc import Mapping, Sequence
 
 import onnx_ir as ir
 
-from onnxpass.analysis.graphs import all_graphs, all_nodes, values_of
-from onnxpass.analysis.scopes import FX_NODE
 from onnxpass.errors import InputError
 from onnxpass.exporter.capture.flat_module import ROOT
-from onnxpass.rewrite.builder import Builder
-from onnxpass.rewrite.names import Names, rename_values
+from onnxpass.graph.builder import Builder
+from onnxpass.graph.names import Names, rename_values
+from onnxpass.graph.scopes import FX_NODE
+from onnxpass.graph.walking import all_graphs, all_nodes, values_of
 
 _SYMBOL = re.compile(r"[A-Za-z_]\w*")
 _ORIGINAL_NAME = "pkg.torch.onnx.original_node_name"

@@ -7,11 +7,11 @@ from typing import Any
 import onnx_ir as ir
 import sympy
 
-from onnxpass.analysis.shapes.facts import known
 from onnxpass.errors import ExportError
 from onnxpass.exporter.inputs.request import Traced
-from onnxpass.rewrite.assertions import assert_before, assert_before_outputs, size_of
-from onnxpass.rewrite.builder import Builder
+from onnxpass.graph.assertions import assert_before, assert_before_outputs, size_of
+from onnxpass.graph.builder import Builder
+from onnxpass.ops.shapes.facts import known
 
 _INT, _REAL = ir.DataType.INT64, ir.DataType.DOUBLE
 # By the name of sympy's or torch's class. Only ops that every opset from 11 on has for both types are used.

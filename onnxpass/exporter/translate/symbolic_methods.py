@@ -8,15 +8,15 @@ from typing import Any
 import onnx_ir as ir
 import torch
 
-from onnxpass.analysis.scopes import inherit_origin
 from onnxpass.errors import ExportError
 from onnxpass.exporter import torch_private
 from onnxpass.exporter.functions.selection import as_attribute
 from onnxpass.exporter.inputs import trees
-from onnxpass.rewrite.builder import Builder
-from onnxpass.rewrite.editing import replace_values
-from onnxpass.rewrite.names import Names
-from onnxpass.rewrite.scripts import add_script_function
+from onnxpass.graph.builder import Builder
+from onnxpass.graph.editing import replace_values
+from onnxpass.graph.names import Names
+from onnxpass.graph.scopes import inherit_origin
+from onnxpass.rewrite.functions.onnxscript_import import add_script_function
 
 _TYPED_ATTRIBUTE = re.compile(r"(.+)_([ifstgz]|ty)")
 _CONVERSIONS: dict[str, Callable[[Any], Any]] = {"i": int, "f": float}

@@ -28,15 +28,15 @@ from onnxpass.exporter.inputs.request import Request, Traced
 from onnxpass.exporter.inputs.resizing import Resizer, Sizes
 from onnxpass.exporter.verify.eager import as_array, run_eagerly
 from onnxpass.framework.base import declared_goal
+from onnxpass.measure.compare import Array, compare
+from onnxpass.measure.judging import judge
+from onnxpass.measure.report import Comparison
+from onnxpass.measure.run.pieces import PiecewiseRuntime
+from onnxpass.measure.run.runtime import RuntimeFailure
+from onnxpass.measure.run.subject import Subject
+from onnxpass.measure.settings import Settings
 from onnxpass.pipeline.runner import Pipeline
 from onnxpass.pipeline.verifying import Verifier
-from onnxpass.verifier.compare import Array, compare
-from onnxpass.verifier.judging import judge
-from onnxpass.verifier.pieces import PiecewiseRuntime
-from onnxpass.verifier.report import Comparison
-from onnxpass.verifier.runtime import RuntimeFailure
-from onnxpass.verifier.settings import Settings
-from onnxpass.verifier.subject import Subject
 
 logger = logging.getLogger(__name__)
 

@@ -10,7 +10,7 @@ from onnxpass.exporter.capture.flat_module import flat_outputs
 from onnxpass.exporter.capture.module_state import preserved
 from onnxpass.exporter.inputs import trees
 from onnxpass.exporter.inputs.example import Example
-from onnxpass.verifier.compare import Array
+from onnxpass.measure.compare import Array
 
 
 def run_eagerly(

@@ -12,14 +12,14 @@ from typing import Any
 
 import onnx_ir as ir
 
-from onnxpass.analysis.graphs import nested_nodes
-from onnxpass.analysis.ops import Purity
-from onnxpass.analysis.scopes import CLASSES
-from onnxpass.analysis.validity import first_rejected_node, objection_to, without_weights
 from onnxpass.errors import ExportError
 from onnxpass.exporter.errors import origin_of, warn
 from onnxpass.exporter.functions.markers import is_mark, remove_marks
-from onnxpass.rewrite.dead_code import remove_dead
+from onnxpass.graph.dead_code import remove_dead
+from onnxpass.graph.purity import Purity
+from onnxpass.graph.scopes import CLASSES
+from onnxpass.graph.validity import first_rejected_node, objection_to, without_weights
+from onnxpass.graph.walking import nested_nodes
 
 _SYMBOLIC_NAMESPACE = "onnx_symbolic."
 _is_checked_later = contextvars.ContextVar("is_checked_later", default=False)

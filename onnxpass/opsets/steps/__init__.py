@@ -6,7 +6,7 @@ Any other reviewed version only added types, or attributes and operands that def
 A step edits the node in place. The nodes that it adds are written for opset 13, and take their own steps.
 """
 
-from onnxpass.opsets.steps import arithmetic, layers, movement
+from onnxpass.opsets.steps import arithmetic, movement, pools_and_norms
 
 # By op and by the opset that made the change. Below opset 11 the steps only lead up.
-CHANGES = arithmetic.CHANGES | layers.CHANGES | movement.CHANGES
+CHANGES = arithmetic.CHANGES | pools_and_norms.CHANGES | movement.CHANGES

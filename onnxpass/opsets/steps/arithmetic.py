@@ -6,7 +6,7 @@ import functools
 import numpy as np
 import onnx_ir as ir
 
-from onnxpass.analysis.shapes.facts import UnknownError, known
+from onnxpass.ops.shapes.facts import UnknownError, known
 from onnxpass.opsets.schemas import NoPathError
 from onnxpass.opsets.steps.change import (
     Change,

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from onnxpass.analysis.shapes.dims import as_ints
-from onnxpass.analysis.shapes.facts import UnknownError
+from onnxpass.ops.shapes.dims import as_ints
+from onnxpass.ops.shapes.facts import UnknownError
 from onnxpass.opsets.schemas import NoPathError
 from onnxpass.rewrite.rewriter import Rewriter
 

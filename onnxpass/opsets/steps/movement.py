@@ -5,8 +5,8 @@ import functools
 import numpy as np
 import onnx_ir as ir
 
-from onnxpass.analysis.shapes.dims import Dims, at_least, exact_quotient
-from onnxpass.analysis.shapes.facts import known
+from onnxpass.ops.shapes.dims import Dims, at_least, exact_quotient
+from onnxpass.ops.shapes.facts import known
 from onnxpass.opsets.schemas import NoPathError
 from onnxpass.opsets.steps.change import (
     Change,

@@ -11,14 +11,13 @@ from typing import Annotated
 
 import onnx_ir as ir
 
-from onnxpass.analysis.calls import referenced_names
-from onnxpass.analysis.graphs import PINNED, all_nodes, callees_first, is_pinned
-from onnxpass.analysis.selectors import Selector
-from onnxpass.analysis.tensorrt.functions import NAMESPACE, VERSION
 from onnxpass.errors import InputError, PassError
 from onnxpass.framework.base import Pass, Report, Result
 from onnxpass.framework.options import Selectors, read_selectors
 from onnxpass.framework.traits import Goal
+from onnxpass.graph.calls import referenced_names
+from onnxpass.graph.walking import PINNED, all_nodes, callees_first, is_pinned
+from onnxpass.modules.selectors import Selector
 from onnxpass.passes.as_plugin.contract import (
     can_tell_apart,
     follow_from_the_rest,
@@ -26,6 +25,7 @@ from onnxpass.passes.as_plugin.contract import (
     require_one_signature,
 )
 from onnxpass.passes.as_plugin.finding import calls_for
+from onnxpass.targets.tensorrt.functions import NAMESPACE, VERSION
 
 
 @dataclasses.dataclass(frozen=True)

@@ -4,12 +4,12 @@ from collections.abc import Collection, Hashable, Iterator, Sequence
 
 import onnx_ir as ir
 
-from onnxpass.analysis.calls import calls_by_function, setting
-from onnxpass.analysis.fingerprints import attribute_key
-from onnxpass.analysis.graphs import describe, nested_graphs
-from onnxpass.analysis.tensorrt.functions import NAMESPACE, VERSION, field_problem, is_built_in
 from onnxpass.errors import PassError
 from onnxpass.framework.traits import goal_of
+from onnxpass.graph.calls import calls_by_function, setting
+from onnxpass.graph.fingerprints import attribute_key
+from onnxpass.graph.walking import describe, nested_graphs
+from onnxpass.targets.tensorrt.functions import NAMESPACE, VERSION, field_problem, is_built_in
 
 
 def follow_from_the_rest(calls: Sequence[ir.Node], derived: Collection[str]) -> bool:

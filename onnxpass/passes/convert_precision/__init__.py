@@ -14,14 +14,14 @@ from typing import Annotated, Literal
 
 import onnx_ir as ir
 
-from onnxpass.analysis.consumers import consumer_named
-from onnxpass.analysis.graphs import all_nodes, is_pinned, root_graphs
-from onnxpass.analysis.selectors import matching_names
-from onnxpass.analysis.shapes.inference import opset_of
-from onnxpass.analysis.weights import stored_bytes, stored_tensors
 from onnxpass.framework.base import Pass, Report, Result
 from onnxpass.framework.options import PortNames, Selectors, read_selectors
 from onnxpass.framework.traits import Goal, Loss, goal_of
+from onnxpass.graph.inference import opset_of
+from onnxpass.graph.walking import all_nodes, is_pinned, root_graphs
+from onnxpass.graph.weights import stored_bytes, stored_tensors
+from onnxpass.measure.calibrate.observing import Calibration
+from onnxpass.modules.selectors import matching_names
 from onnxpass.opsets.conversion import align, convert
 from onnxpass.passes.activations import is_matrix
 from onnxpass.passes.convert_precision.casting import Conversion
@@ -32,8 +32,8 @@ from onnxpass.passes.convert_precision.planning import Plan
 from onnxpass.passes.convert_precision.ranges import out_of_range
 from onnxpass.rewrite.driver import analyzed
 from onnxpass.rewrite.rewriter import Rewriter
+from onnxpass.targets.consumers import consumer_named
 from onnxpass.units import format_size
-from onnxpass.verifier.calibration import Calibration
 
 _LOSSES = {"float16": Loss(error=0.02, kl=0.005), "bfloat16": Loss(error=0.15, kl=0.05)}
 # The first opsets in which these ops take bfloat16.

@@ -10,10 +10,10 @@ from collections.abc import Container, Mapping
 import numpy as np
 import onnx_ir as ir
 
-from onnxpass.analysis.constants import constant_value
-from onnxpass.analysis.graphs import subgraphs
-from onnxpass.analysis.ops import MOVES
-from onnxpass.analysis.shapes.inference import infer_model
+from onnxpass.graph.constants import constant_value
+from onnxpass.graph.inference import infer_model
+from onnxpass.graph.walking import subgraphs
+from onnxpass.ops.traits import MOVES
 from onnxpass.passes.activations import BOUNDED, NOT_GROWING
 from onnxpass.passes.convert_precision.constants import Scanner
 from onnxpass.tensors import recipes, tiles

@@ -6,11 +6,10 @@ from collections.abc import Collection, Sequence
 import numpy as np
 import onnx_ir as ir
 
-from onnxpass.analysis.constants import SMALL_ELEMENTS
-from onnxpass.analysis.dataflow import Op, Slot
-from onnxpass.analysis.graphs import all_nodes
-from onnxpass.analysis.scopes import CLASSES, PATHS, Scope, scope_of, set_scope
-from onnxpass.analysis.shapes.facts import known
+from onnxpass.graph.dataflow import Op, Slot
+from onnxpass.graph.scopes import CLASSES, PATHS, Scope, scope_of, set_scope
+from onnxpass.graph.walking import all_nodes
+from onnxpass.ops.shapes.facts import known
 from onnxpass.passes.activations import SHAPE_OPS
 from onnxpass.passes.convert_precision.constants import LIMITS
 from onnxpass.passes.convert_precision.floats import FLOAT
@@ -20,6 +19,7 @@ from onnxpass.tensors import recipes
 from onnxpass.tensors.files import SparseTensor
 from onnxpass.tensors.quantizing import LEAST_FLOAT16
 from onnxpass.tensors.recipes import Tensor
+from onnxpass.tensors.tiles import SMALL_ELEMENTS
 
 
 class Conversion:

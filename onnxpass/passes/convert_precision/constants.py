@@ -7,16 +7,16 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from onnxpass.analysis.constants import SMALL_ELEMENTS
-from onnxpass.analysis.ops import PRODUCTS
-from onnxpass.analysis.shapes.facts import known
-from onnxpass.analysis.weights import stored_tensors
+from onnxpass.graph.weights import stored_tensors
+from onnxpass.ops.shapes.facts import known
+from onnxpass.ops.traits import PRODUCTS
 from onnxpass.passes.activations import NORMS, are_whole_numbers, is_matrix, sample_of
 from onnxpass.passes.convert_precision.floats import DEQUANTIZERS, Floats
 from onnxpass.tensors import recipes
 from onnxpass.tensors.layouts import original
 from onnxpass.tensors.quantizing import Scales
 from onnxpass.tensors.recipes import Tensor
+from onnxpass.tensors.tiles import SMALL_ELEMENTS
 
 # Adding a constant this large to an activation costs five of its bits.
 _LARGEST_OFFSET = 32

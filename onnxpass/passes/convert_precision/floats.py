@@ -5,17 +5,17 @@ import functools
 import onnx
 import onnx_ir as ir
 
-from onnxpass.analysis.calls import references_of
-from onnxpass.analysis.consumers import consumer_named
-from onnxpass.analysis.dataflow import OUTSIDE, PORT, Op
-from onnxpass.analysis.graphs import root_graphs
-from onnxpass.analysis.shapes.facts import known
-from onnxpass.analysis.shapes.inference import opset_of
-from onnxpass.analysis.versions import schema_of
 from onnxpass.framework.traits import goal_of
+from onnxpass.graph.calls import references_of
+from onnxpass.graph.dataflow import OUTSIDE, PORT, Op
+from onnxpass.graph.inference import opset_of
+from onnxpass.graph.walking import root_graphs
+from onnxpass.ops.shapes.facts import known
+from onnxpass.ops.versions import schema_of
 from onnxpass.opsets.schemas import formals
 from onnxpass.passes.activations import SHAPE_OPS, Activations
 from onnxpass.rewrite.rewriter import Rewriter
+from onnxpass.targets.consumers import consumer_named
 
 FLOAT = ir.DataType.FLOAT
 # The operand that holds the scales.

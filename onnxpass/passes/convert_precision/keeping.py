@@ -6,14 +6,14 @@ from collections.abc import Container, Iterable, Iterator, Sequence
 
 import onnx_ir as ir
 
-from onnxpass.analysis.graphs import all_nodes
-from onnxpass.analysis.modules import module_tree
-from onnxpass.analysis.ops import MOVES, PRODUCTS, is_standard_op
-from onnxpass.analysis.scopes import Scope, absolute_scope, scope_of, without_indices
-from onnxpass.analysis.selectors import matching_paths
 from onnxpass.errors import InputError, did_you_mean
-from onnxpass.rewrite.instances import label_nodes
-from onnxpass.verifier.subject import NAME_IN_FUNCTION
+from onnxpass.graph.scopes import Scope, absolute_scope, scope_of, without_indices
+from onnxpass.graph.walking import all_nodes
+from onnxpass.measure.run.subject import NAME_IN_FUNCTION
+from onnxpass.modules.selectors import matching_paths
+from onnxpass.modules.tree import module_tree
+from onnxpass.ops.traits import MOVES, PRODUCTS, is_standard_op
+from onnxpass.rewrite.functions.splitting import label_nodes
 
 
 def kept_nodes(model: ir.Model, entries: Sequence[str]) -> set[ir.Node]:

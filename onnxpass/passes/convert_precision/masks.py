@@ -13,8 +13,8 @@ from collections.abc import Callable
 import numpy as np
 import onnx_ir as ir
 
-from onnxpass.analysis.dataflow import Op
-from onnxpass.analysis.shapes.facts import known
+from onnxpass.graph.dataflow import Op
+from onnxpass.ops.shapes.facts import known
 from onnxpass.passes.activations import MASK_OPERANDS, SHAPE_OPS
 from onnxpass.passes.convert_precision.constants import LIMITS, Constants
 from onnxpass.passes.convert_precision.floats import Floats

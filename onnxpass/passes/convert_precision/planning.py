@@ -9,12 +9,12 @@ from collections.abc import Callable, Collection, Container, Sequence
 
 import onnx_ir as ir
 
-from onnxpass.analysis.dataflow import OUTSIDE, Op
+from onnxpass.graph.dataflow import OUTSIDE, Op
 from onnxpass.passes.activations import SHAPE_OPS
 from onnxpass.passes.convert_precision.constants import Constants
 from onnxpass.passes.convert_precision.floats import FLOAT, Floats
 from onnxpass.passes.convert_precision.masks import Masks
-from onnxpass.rewrite.layers import role_of
+from onnxpass.rewrite.peers import role_of
 
 # They take the type that their readers want.
 _SOURCES = ("Constant", "ConstantOfShape", "DequantizeLinear")

@@ -12,19 +12,19 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from onnxpass.analysis.dataflow import Op
-from onnxpass.analysis.graphs import all_nodes, callees_first, nested_nodes, operands, subgraphs
-from onnxpass.analysis.tensorrt.functions import is_plugin
+from onnxpass.graph.dataflow import Op
+from onnxpass.graph.values import is_needed
+from onnxpass.graph.walking import all_nodes, callees_first, nested_nodes, operands, subgraphs
+from onnxpass.measure.calibrate.lifting import lift_peaks
+from onnxpass.measure.calibrate.observing import Calibration, CannotMeasure, measure
+from onnxpass.measure.run.pieces import Arrays
+from onnxpass.measure.run.subject import flattened
 from onnxpass.passes.convert_precision.bounds import bounds
 from onnxpass.passes.convert_precision.constants import LIMITS, Extremes, Scanner
 from onnxpass.passes.convert_precision.floats import FLOAT
 from onnxpass.passes.convert_precision.keeping import Entries
 from onnxpass.passes.convert_precision.planning import Plan
-from onnxpass.rewrite.values import is_needed
-from onnxpass.verifier.calibration import Calibration, CannotMeasure, measure
-from onnxpass.verifier.lifting import lift_peaks
-from onnxpass.verifier.pieces import Arrays
-from onnxpass.verifier.subject import flattened
+from onnxpass.targets.tensorrt.functions import is_plugin
 
 # Other inputs give other peaks, so a value may reach only this share of the range.
 _HEADROOM = 2 / 3

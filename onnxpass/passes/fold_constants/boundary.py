@@ -5,18 +5,18 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
-from onnxpass.analysis.constants import constant_value
-from onnxpass.analysis.evaluation.evaluate import evaluate
-from onnxpass.analysis.evaluation.kernels.kernel import SkippedError
-from onnxpass.analysis.evaluation.limits import check_operation
-from onnxpass.analysis.graphs import callees_first, is_pinned, nested_nodes, root_graphs
-from onnxpass.analysis.ops import VIEWS
-from onnxpass.analysis.shapes.facts import Fact, known
-from onnxpass.analysis.shapes.inference import infer_operation, opset_of
+from onnxpass.graph.constants import constant_value
+from onnxpass.graph.editing import generalize
+from onnxpass.graph.inference import infer_operation, opset_of
+from onnxpass.graph.values import uses_of
+from onnxpass.graph.walking import callees_first, is_pinned, nested_nodes, root_graphs
+from onnxpass.ops.evaluation.evaluate import evaluate
+from onnxpass.ops.evaluation.kernels.kernel import SkippedError
+from onnxpass.ops.evaluation.limits import check_operation
+from onnxpass.ops.shapes.facts import Fact, known
+from onnxpass.ops.traits import VIEWS
 from onnxpass.passes.fold_constants.growth import Budget, signature_of, stored_bytes
-from onnxpass.rewrite.editing import generalize
 from onnxpass.rewrite.rewriter import Rewriter
-from onnxpass.rewrite.values import uses_of
 
 
 class _Argument(NamedTuple):

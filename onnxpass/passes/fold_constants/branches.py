@@ -2,10 +2,10 @@
 
 import onnx_ir as ir
 
-from onnxpass.analysis.graphs import graphs_in
-from onnxpass.analysis.scopes import PATHS, inherit_origin
-from onnxpass.analysis.shapes.facts import known
-from onnxpass.rewrite.editing import forget_axis_names
+from onnxpass.graph.editing import forget_axis_names
+from onnxpass.graph.scopes import PATHS, inherit_origin
+from onnxpass.graph.walking import graphs_in
+from onnxpass.ops.shapes.facts import known
 from onnxpass.rewrite.rewriter import Rewriter
 
 

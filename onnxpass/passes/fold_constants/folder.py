@@ -7,22 +7,23 @@ from collections.abc import Hashable, Sequence
 import numpy as np
 import onnx_ir as ir
 
-from onnxpass.analysis.constants import HELD_BECAUSE, constant_value, is_constant_node
-from onnxpass.analysis.evaluation.evaluate import evaluate
-from onnxpass.analysis.evaluation.kernels.kernel import SkippedError
-from onnxpass.analysis.evaluation.limits import check_operation
-from onnxpass.analysis.graphs import subgraphs
-from onnxpass.analysis.ops import VIEWS, is_random, is_standard_op
-from onnxpass.analysis.shapes.dims import as_ints
-from onnxpass.analysis.shapes.facts import Fact, Operation, known
-from onnxpass.analysis.versions import is_known
+from onnxpass.graph.constants import HELD_BECAUSE, constant_value, is_constant_node
+from onnxpass.graph.purity import is_random
+from onnxpass.graph.values import has_one_reader, is_needed, is_scalar_or_sizes, uses_of
+from onnxpass.graph.walking import subgraphs
+from onnxpass.ops.evaluation.evaluate import evaluate
+from onnxpass.ops.evaluation.kernels.kernel import SkippedError
+from onnxpass.ops.evaluation.limits import check_operation
+from onnxpass.ops.shapes.dims import as_ints
+from onnxpass.ops.shapes.facts import Fact, Operation, known
+from onnxpass.ops.traits import VIEWS, is_standard_op
+from onnxpass.ops.versions import is_known
 from onnxpass.passes.fold_constants.boundary import Boundaries
 from onnxpass.passes.fold_constants.branches import resolve_branch
 from onnxpass.passes.fold_constants.growth import Budget, growth_of, readers_that_replace
 from onnxpass.rewrite.driver import Step
-from onnxpass.rewrite.layers import Peers
+from onnxpass.rewrite.peers import Peers
 from onnxpass.rewrite.rewriter import Rewriter
-from onnxpass.rewrite.values import has_one_reader, is_needed, is_scalar_or_sizes, uses_of
 
 _QUANTIZATION = ("DequantizeLinear", "DynamicQuantizeLinear", "QuantizeLinear")
 _MAX_HANDOVERS = 16

@@ -4,14 +4,14 @@ from collections.abc import Hashable, Sequence
 
 import onnx_ir as ir
 
-from onnxpass.analysis.constants import constant_value, tensor_key
-from onnxpass.analysis.evaluation.kernels.kernel import SkippedError
-from onnxpass.analysis.fingerprints import node_key
-from onnxpass.analysis.ops import VIEWS
-from onnxpass.analysis.shapes.facts import Fact
-from onnxpass.analysis.shapes.inference import infer_operation
+from onnxpass.graph.constants import constant_value, tensor_key
+from onnxpass.graph.fingerprints import node_key
+from onnxpass.graph.inference import infer_operation
+from onnxpass.graph.values import is_scalar_or_sizes, uses_of
+from onnxpass.ops.evaluation.kernels.kernel import SkippedError
+from onnxpass.ops.shapes.facts import Fact
+from onnxpass.ops.traits import VIEWS
 from onnxpass.rewrite.rewriter import Rewriter
-from onnxpass.rewrite.values import is_scalar_or_sizes, uses_of
 from onnxpass.tensors.files import SparseTensor
 
 # Once the limit has stopped a fold, the model records what was spent. A second run would spend it again.

@@ -13,16 +13,14 @@ from typing import Annotated, Literal, NamedTuple, get_args
 
 import onnx_ir as ir
 
-from onnxpass.analysis.consumers import Consumer, consumer_named
-from onnxpass.analysis.graphs import all_graphs, all_nodes, sorted_nodes
-from onnxpass.analysis.kernel_gaps import kernels_at_risk
-from onnxpass.analysis.scopes import module_of, without_indices
-from onnxpass.analysis.shapes.facts import UnknownError, known
-from onnxpass.analysis.shapes.inference import opset_of
 from onnxpass.errors import InputError, PassError
 from onnxpass.framework.base import Pass, Report, Result
 from onnxpass.framework.rollback import restored_on_error
 from onnxpass.framework.traits import goal_of
+from onnxpass.graph.inference import opset_of
+from onnxpass.graph.scopes import module_of, without_indices
+from onnxpass.graph.walking import all_graphs, all_nodes, sorted_nodes
+from onnxpass.ops.shapes.facts import UnknownError, known
 from onnxpass.opsets.conversion import raise_to_fit
 from onnxpass.passes.fuse import gelu, norms, rotary
 from onnxpass.passes.fuse.attention import emit_attention, find_operands
@@ -37,6 +35,8 @@ from onnxpass.passes.fuse.tuning import tune
 from onnxpass.passes.optimize import Optimize
 from onnxpass.rewrite.driver import analyzed, attempt
 from onnxpass.rewrite.rewriter import Rewriter
+from onnxpass.targets.consumers import Consumer, consumer_named
+from onnxpass.targets.kernel_gaps import kernels_at_risk
 
 Kind = Literal["rms-norm", "layer-norm", "gelu", "rotary", "attention"]
 _FIRST_OPSETS = {"layer-norm": 17, "gelu": 20, "rms-norm": 23, "rotary": 23, "attention": 23}

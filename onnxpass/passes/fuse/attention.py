@@ -9,11 +9,10 @@ import dataclasses
 import numpy as np
 import onnx_ir as ir
 
-from onnxpass.analysis.consumers import Consumer
-from onnxpass.analysis.ops import VIEWS
-from onnxpass.analysis.shapes.dims import Dim, as_ints
-from onnxpass.analysis.shapes.facts import known
 from onnxpass.framework.traits import goal_of
+from onnxpass.ops.shapes.dims import Dim, as_ints
+from onnxpass.ops.shapes.facts import known
+from onnxpass.ops.traits import VIEWS
 from onnxpass.passes.fuse.heads import SWAP, View, before_repeating, merged, rejoin, split
 from onnxpass.passes.fuse.invariants import Invariants, Literal, Term, apply, leaves, sizes
 from onnxpass.passes.fuse.matching import (
@@ -26,6 +25,7 @@ from onnxpass.passes.fuse.matching import (
 )
 from onnxpass.passes.fuse.scores import Attention
 from onnxpass.rewrite.rewriter import Rewriter
+from onnxpass.targets.consumers import Consumer
 
 _MOST_READERS_OF_A_CACHE = 64
 _FIRST_OPSET_WITH_SHORT_MASKS = 24

@@ -10,13 +10,13 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from onnxpass.analysis.constants import constant_value
-from onnxpass.analysis.evaluation.evaluate import evaluate
-from onnxpass.analysis.evaluation.kernels.kernel import SkippedError
-from onnxpass.analysis.evaluation.limits import check_operation
-from onnxpass.analysis.shapes.dims import Dim, Symbol, symbols_in
-from onnxpass.analysis.shapes.facts import Fact, Operation, UnknownError, known, require
-from onnxpass.analysis.shapes.inference import infer_operation
+from onnxpass.graph.constants import constant_value
+from onnxpass.graph.inference import infer_operation
+from onnxpass.ops.evaluation.evaluate import evaluate
+from onnxpass.ops.evaluation.kernels.kernel import SkippedError
+from onnxpass.ops.evaluation.limits import check_operation
+from onnxpass.ops.shapes.dims import Dim, Symbol, symbols_in
+from onnxpass.ops.shapes.facts import Fact, Operation, UnknownError, known, require
 from onnxpass.passes.fuse.invariants import Literal, Size, Term
 from onnxpass.passes.fuse.matching import insist, shape_of
 from onnxpass.passes.fuse.scores import ABSORBING, HIDING

@@ -13,7 +13,7 @@ from collections.abc import Iterator
 import numpy as np
 import onnx_ir as ir
 
-from onnxpass.analysis.shapes.facts import UnknownError, known, require
+from onnxpass.ops.shapes.facts import UnknownError, known, require
 from onnxpass.passes.fuse.matching import (
     NearMissError,
     Numbers,

@@ -7,8 +7,8 @@ it: padded on the right, and with several new tokens after a past only in a batc
 
 import onnx_ir as ir
 
-from onnxpass.analysis.shapes.dims import Dim, as_ints
-from onnxpass.analysis.shapes.facts import known
+from onnxpass.ops.shapes.dims import Dim, as_ints
+from onnxpass.ops.shapes.facts import known
 from onnxpass.passes.fuse.attention import Operands, feeds_back, replace_attention, settings_of
 from onnxpass.passes.fuse.causality import MASK, find_window
 from onnxpass.passes.fuse.grouped_query_checks import input_named, tokens_of

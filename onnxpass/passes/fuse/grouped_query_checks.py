@@ -7,10 +7,10 @@ import functools
 
 import onnx_ir as ir
 
-from onnxpass.analysis.shapes.facts import known
+from onnxpass.graph.assertions import assert_before, size_of
+from onnxpass.graph.builder import Builder
+from onnxpass.ops.shapes.facts import known
 from onnxpass.passes.fuse.causality import MASK, POSITIONS
-from onnxpass.rewrite.assertions import assert_before, size_of
-from onnxpass.rewrite.builder import Builder
 
 _END = 2**63 - 1
 

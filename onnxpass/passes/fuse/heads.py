@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
-from onnxpass.analysis.shapes.dims import Dim, Dims
-from onnxpass.analysis.shapes.facts import known
+from onnxpass.ops.shapes.dims import Dim, Dims
+from onnxpass.ops.shapes.facts import known
 from onnxpass.passes.fuse.matching import only_reader, operands_of, shape_of
 from onnxpass.rewrite.rewriter import Rewriter
 

@@ -15,15 +15,15 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 import onnx_ir as ir
 
-from onnxpass.analysis.constants import constant_value
-from onnxpass.analysis.fingerprints import attribute_key
-from onnxpass.analysis.scopes import Scope, scope_of, set_scope
-from onnxpass.analysis.shapes.facts import UnknownError, known, require
+from onnxpass.graph.builder import as_attributes
+from onnxpass.graph.constants import constant_value
+from onnxpass.graph.fingerprints import attribute_key
+from onnxpass.graph.scopes import Scope, scope_of, set_scope
+from onnxpass.graph.values import is_scalar_or_sizes
+from onnxpass.ops.shapes.facts import UnknownError, known, require
 from onnxpass.passes.fuse.matching import operands_of, shape_of
-from onnxpass.rewrite.builder import as_attributes
-from onnxpass.rewrite.layers import role_of
+from onnxpass.rewrite.peers import role_of
 from onnxpass.rewrite.rewriter import Rewriter
-from onnxpass.rewrite.values import is_scalar_or_sizes
 
 Term: TypeAlias = "ir.Value | Literal | Size | Apply"
 

@@ -14,9 +14,9 @@ from collections.abc import Callable, Hashable, Sequence
 import numpy as np
 import onnx_ir as ir
 
-from onnxpass.analysis.ops import VIEWS
-from onnxpass.analysis.shapes.dims import as_ints
-from onnxpass.analysis.shapes.facts import UnknownError, known, normal_axes, require
+from onnxpass.ops.shapes.dims import as_ints
+from onnxpass.ops.shapes.facts import UnknownError, known, normal_axes, require
+from onnxpass.ops.traits import VIEWS
 from onnxpass.passes.fuse.matching import is_number, operands_of, shape_of
 from onnxpass.rewrite.rewriter import Rewriter
 

@@ -5,12 +5,12 @@ from collections.abc import Iterator
 import numpy as np
 import onnx_ir as ir
 
-from onnxpass.analysis.consumers import Consumer
-from onnxpass.analysis.shapes.dims import Dims
-from onnxpass.analysis.shapes.facts import UnknownError, known
+from onnxpass.graph.values import uses_of
 from onnxpass.lazy import is_older
+from onnxpass.ops.shapes.dims import Dims
+from onnxpass.ops.shapes.facts import UnknownError, known
 from onnxpass.rewrite.rewriter import Rewriter
-from onnxpass.rewrite.values import uses_of
+from onnxpass.targets.consumers import Consumer
 
 # One number for each call of the function at hand.
 Numbers = np.ndarray

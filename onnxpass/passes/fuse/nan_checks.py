@@ -6,11 +6,11 @@ finds those NaNs and puts something else in their place would get other numbers.
 
 import onnx_ir as ir
 
-from onnxpass.analysis.flow import Flow
-from onnxpass.analysis.graphs import all_nodes, subgraphs
+from onnxpass.graph.flow import Flow
+from onnxpass.graph.values import uses_of
+from onnxpass.graph.walking import all_nodes, subgraphs
 from onnxpass.passes.fuse.matching import is_number
 from onnxpass.rewrite.rewriter import Rewriter
-from onnxpass.rewrite.values import uses_of
 
 # Their result for a NaN is an ordinary boolean or number, on which the model can act.
 _TESTS = frozenset(

@@ -10,8 +10,8 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from onnxpass.analysis.shapes.dims import as_ints
-from onnxpass.analysis.shapes.facts import UnknownError, known, normal_axes, require
+from onnxpass.ops.shapes.dims import as_ints
+from onnxpass.ops.shapes.facts import UnknownError, known, normal_axes, require
 from onnxpass.passes.fuse.heads import SWAP, View
 from onnxpass.passes.fuse.matching import (
     HALVES,

@@ -5,8 +5,9 @@ import functools
 import numpy as np
 import onnx_ir as ir
 
-from onnxpass.analysis.ops import VIEWS
-from onnxpass.analysis.shapes.facts import known
+from onnxpass.graph.values import uses_of
+from onnxpass.ops.shapes.facts import known
+from onnxpass.ops.traits import VIEWS
 from onnxpass.passes.fuse.heads import View
 from onnxpass.passes.fuse.invariants import Invariants
 from onnxpass.passes.fuse.matching import (
@@ -21,7 +22,6 @@ from onnxpass.passes.fuse.matching import (
 )
 from onnxpass.passes.fuse.scores import Attention, Path, Scores
 from onnxpass.rewrite.rewriter import Rewriter
-from onnxpass.rewrite.values import uses_of
 
 _PRODUCTS = ("MatMul", "Einsum")
 _ON_SCORES = ("Add", "Cast", "Clip", "Div", "Max", "Mul", "Sub", "Tanh", "Where", *VIEWS)

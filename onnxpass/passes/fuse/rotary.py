@@ -13,10 +13,9 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
-from onnxpass.analysis.consumers import Consumer
-from onnxpass.analysis.ops import VIEWS
-from onnxpass.analysis.shapes.dims import Dims
-from onnxpass.analysis.shapes.facts import UnknownError, known, require
+from onnxpass.ops.shapes.dims import Dims
+from onnxpass.ops.shapes.facts import UnknownError, known, require
+from onnxpass.ops.traits import VIEWS
 from onnxpass.passes.fuse.heads import SWAP, View, merged, split
 from onnxpass.passes.fuse.invariants import Invariants, Literal, Term, apply, sizes
 from onnxpass.passes.fuse.lanes import Atom, Formulas, Labels, Lanes
@@ -30,6 +29,7 @@ from onnxpass.passes.fuse.matching import (
     shape_of,
 )
 from onnxpass.rewrite.rewriter import Rewriter
+from onnxpass.targets.consumers import Consumer
 
 _MOST_JOINS = 5
 

@@ -9,9 +9,9 @@ import math
 import numpy as np
 import onnx_ir as ir
 
-from onnxpass.analysis.ops import VIEWS
-from onnxpass.analysis.shapes.dims import Dims
-from onnxpass.analysis.shapes.facts import known
+from onnxpass.ops.shapes.dims import Dims
+from onnxpass.ops.shapes.facts import known
+from onnxpass.ops.traits import VIEWS
 from onnxpass.passes.fuse.heads import View
 from onnxpass.passes.fuse.invariants import Invariants, Literal, Size, Term, apply, sizes
 from onnxpass.passes.fuse.matching import (

@@ -7,19 +7,19 @@ from collections.abc import Container, Sequence
 
 import onnx_ir as ir
 
-from onnxpass.analysis.flow import Flow
-from onnxpass.analysis.graphs import all_nodes
-from onnxpass.analysis.scopes import scope_of, set_scope
-from onnxpass.analysis.shapes.dims import as_ints
-from onnxpass.analysis.shapes.facts import UnknownError, known, require
+from onnxpass.graph.flow import Flow
+from onnxpass.graph.scopes import scope_of, set_scope
+from onnxpass.graph.values import has_one_reader, uses_of
+from onnxpass.graph.walking import all_nodes
+from onnxpass.ops.shapes.dims import as_ints
+from onnxpass.ops.shapes.facts import UnknownError, known, require
 from onnxpass.passes.fuse.causality import MASK, POSITIONS, depends_on_positions_alone
 from onnxpass.passes.fuse.grouped_query import OP
 from onnxpass.passes.fuse.invariants import Invariants, Literal, Size, apply, sizes
 from onnxpass.passes.fuse.matching import either_way, operands_of, readers, shape_of
 from onnxpass.rewrite.driver import Rule, analyzed, attempt
-from onnxpass.rewrite.layers import fusable_producer, role_of
+from onnxpass.rewrite.peers import fusable_producer, role_of
 from onnxpass.rewrite.rewriter import Rewriter
-from onnxpass.rewrite.values import has_one_reader, uses_of
 from onnxpass.tensors.layouts import concatenated
 
 _ROTATED_SIZE_STEP = 16

@@ -2,13 +2,13 @@
 
 import onnx_ir as ir
 
-from onnxpass.analysis.shapes.dims import as_ints
-from onnxpass.analysis.shapes.facts import known
-from onnxpass.analysis.shapes.layout import cuts_of, permutation_of
+from onnxpass.graph.values import has_one_reader
+from onnxpass.ops.shapes.dims import as_ints
+from onnxpass.ops.shapes.facts import known
+from onnxpass.ops.shapes.movement import cuts_of, permutation_of
 from onnxpass.rewrite.driver import Rule
-from onnxpass.rewrite.layers import fusable_producer
+from onnxpass.rewrite.peers import fusable_producer
 from onnxpass.rewrite.rewriter import Rewriter
-from onnxpass.rewrite.values import has_one_reader
 
 _T = ir.DataType
 # The types that hold every value of a type exactly.

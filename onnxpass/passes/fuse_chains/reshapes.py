@@ -2,12 +2,12 @@
 
 import onnx_ir as ir
 
-from onnxpass.analysis.ops import VIEWS
-from onnxpass.analysis.shapes.dims import at_least
-from onnxpass.analysis.shapes.facts import UnknownError, known, normal_axes
-from onnxpass.analysis.shapes.layout import permutation_of
+from onnxpass.ops.shapes.dims import at_least
+from onnxpass.ops.shapes.facts import UnknownError, known, normal_axes
+from onnxpass.ops.shapes.movement import permutation_of
+from onnxpass.ops.traits import VIEWS
 from onnxpass.rewrite.driver import Rule
-from onnxpass.rewrite.layers import fusable_producer
+from onnxpass.rewrite.peers import fusable_producer
 from onnxpass.rewrite.rewriter import Rewriter
 
 _FIRST_OPSET_WITH_AXES_OPERAND = 13

@@ -2,12 +2,12 @@
 
 import onnx_ir as ir
 
-from onnxpass.analysis.shapes.dims import as_ints
-from onnxpass.analysis.shapes.facts import known, require
-from onnxpass.analysis.versions import is_known
+from onnxpass.graph.values import uses_of
+from onnxpass.ops.shapes.dims import as_ints
+from onnxpass.ops.shapes.facts import known, require
+from onnxpass.ops.versions import is_known
 from onnxpass.rewrite.driver import Rule
 from onnxpass.rewrite.rewriter import Rewriter
-from onnxpass.rewrite.values import uses_of
 
 _FIRST_OPSET_WITH_SPLIT_OPERAND = 13
 _MAX_PARTS = 1024

@@ -3,12 +3,12 @@
 import numpy as np
 import onnx_ir as ir
 
-from onnxpass.analysis.graphs import is_pinned, nested_nodes
-from onnxpass.analysis.shapes.facts import known
 from onnxpass.framework.base import Pass, Result
+from onnxpass.graph.walking import is_pinned, nested_nodes
+from onnxpass.ops.shapes.facts import known
 from onnxpass.passes.fuse_convolutions.affine import CONVOLUTIONS, fold_arithmetic, fold_batch_norm
 from onnxpass.rewrite.driver import RewriteReport, RuleStep, run_steps
-from onnxpass.rewrite.layers import fusable_producer
+from onnxpass.rewrite.peers import fusable_producer
 from onnxpass.rewrite.rewriter import Rewriter
 
 

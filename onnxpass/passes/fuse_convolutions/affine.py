@@ -13,12 +13,12 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from onnxpass.analysis.constants import constant_value
-from onnxpass.analysis.evaluation.evaluate import deferred
-from onnxpass.analysis.shapes.facts import known, require
-from onnxpass.rewrite.layers import in_one_layer
+from onnxpass.graph.constants import constant_value
+from onnxpass.graph.values import has_one_reader, uses_of
+from onnxpass.ops.evaluation.evaluate import deferred
+from onnxpass.ops.shapes.facts import known, require
+from onnxpass.rewrite.peers import in_one_layer
 from onnxpass.rewrite.rewriter import Rewriter, Tensor
-from onnxpass.rewrite.values import has_one_reader, uses_of
 from onnxpass.tensors.files import SparseTensor
 from onnxpass.tensors.layouts import reshaped
 from onnxpass.tensors.recipes import elementwise

@@ -10,18 +10,16 @@ from typing import Annotated, Literal
 
 import onnx_ir as ir
 
-from onnxpass.analysis.constants import SMALL_ELEMENTS
-from onnxpass.analysis.consumers import Consumer, consumer_named
-from onnxpass.analysis.dataflow import OUTSIDE, Dataflow
-from onnxpass.analysis.graphs import all_nodes
-from onnxpass.analysis.modules import module_tree
-from onnxpass.analysis.scopes import Scope
-from onnxpass.analysis.selectors import matching_paths
-from onnxpass.analysis.shapes.facts import UnknownError
-from onnxpass.analysis.weights import stored_bytes, stored_tensors
 from onnxpass.framework.base import Pass, Report, Result
 from onnxpass.framework.options import Selectors
 from onnxpass.framework.traits import Goal, Loss, goal_of
+from onnxpass.graph.dataflow import OUTSIDE, Dataflow
+from onnxpass.graph.scopes import Scope
+from onnxpass.graph.walking import all_nodes
+from onnxpass.graph.weights import stored_bytes, stored_tensors
+from onnxpass.modules.selectors import matching_paths
+from onnxpass.modules.tree import module_tree
+from onnxpass.ops.shapes.facts import UnknownError
 from onnxpass.opsets.conversion import raise_to_fit
 from onnxpass.passes.activations import Activations
 from onnxpass.passes.quantize.forms import FIRST_OPSET_WITH_BLOCKS, Forms, unfusable
@@ -29,9 +27,11 @@ from onnxpass.passes.quantize.sharing import settle
 from onnxpass.passes.quantize.sites import OPS, Site, find_sites
 from onnxpass.passes.quantize.tables import Tables
 from onnxpass.rewrite.driver import analyzed
-from onnxpass.rewrite.instances import label_nodes
+from onnxpass.rewrite.functions.splitting import label_nodes
 from onnxpass.rewrite.rewriter import Rewriter
+from onnxpass.targets.consumers import Consumer, consumer_named
 from onnxpass.tensors.quantizing import Scales
+from onnxpass.tensors.tiles import SMALL_ELEMENTS
 from onnxpass.units import format_size
 
 _LOSSES = {8: Loss(error=0.15, kl=0.05), 4: Loss(error=0.8, kl=1.5)}

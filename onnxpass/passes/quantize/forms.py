@@ -13,10 +13,10 @@ from typing import Any
 
 import onnx_ir as ir
 
-from onnxpass.analysis.graphs import root_graphs, subgraphs
-from onnxpass.analysis.scopes import CLASSES, PATHS
-from onnxpass.analysis.shapes.facts import UnknownError, known, require
-from onnxpass.analysis.shapes.layout import permutation_of
+from onnxpass.graph.scopes import CLASSES, PATHS
+from onnxpass.graph.walking import root_graphs, subgraphs
+from onnxpass.ops.shapes.facts import UnknownError, known, require
+from onnxpass.ops.shapes.movement import permutation_of
 from onnxpass.passes.quantize.sites import Matrix, Site
 from onnxpass.rewrite.rewriter import Rewriter
 from onnxpass.tensors.quantizing import Format, Layout, quantized, quantized_by_row

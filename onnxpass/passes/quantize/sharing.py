@@ -6,13 +6,13 @@ from collections.abc import Iterator, Sequence
 
 import onnx_ir as ir
 
-from onnxpass.analysis.constants import SMALL_ELEMENTS
-from onnxpass.analysis.dataflow import Op
-from onnxpass.analysis.scopes import CLASSES, PATHS
-from onnxpass.analysis.shapes.facts import known
-from onnxpass.analysis.weights import stored_tensors
+from onnxpass.graph.dataflow import Op
+from onnxpass.graph.scopes import CLASSES, PATHS
+from onnxpass.graph.weights import stored_tensors
+from onnxpass.ops.shapes.facts import known
 from onnxpass.passes.activations import Activations
 from onnxpass.passes.quantize.sites import Matrix, Site
+from onnxpass.tensors.tiles import SMALL_ELEMENTS
 
 # The names, attributes and declarations that come with each quantized copy, apart from the nodes' scopes.
 _OVERHEAD = 384

@@ -8,13 +8,13 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from onnxpass.analysis.constants import SMALL_ELEMENTS
-from onnxpass.analysis.shapes.facts import UnknownError, known, require
+from onnxpass.ops.shapes.facts import UnknownError, known, require
 from onnxpass.passes.activations import Activations
 from onnxpass.rewrite.rewriter import Rewriter
 from onnxpass.tensors import tiles
 from onnxpass.tensors.layouts import original, transposed
 from onnxpass.tensors.recipes import Tensor, cast, read
+from onnxpass.tensors.tiles import SMALL_ELEMENTS
 
 OPS = ("Gather", "Gemm", "MatMul")
 _FLOATS = (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.BFLOAT16)

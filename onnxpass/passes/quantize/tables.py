@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from onnxpass.analysis.dataflow import OUTSIDE, Op
+from onnxpass.graph.dataflow import OUTSIDE, Op
 from onnxpass.passes.activations import SHAPE_OPS, Activations, are_whole_numbers, sample_of
 from onnxpass.passes.quantize.sites import Site
 

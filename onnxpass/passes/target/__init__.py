@@ -6,11 +6,11 @@ from typing import Annotated, Literal, NamedTuple
 
 import onnx_ir as ir
 
-from onnxpass.analysis.calls import bodiless_ops
 from onnxpass.errors import PassError
 from onnxpass.framework.base import Pass, Result
 from onnxpass.framework.proof import ProvedReport, proved
 from onnxpass.framework.traits import Goal
+from onnxpass.graph.calls import bodiless_ops
 from onnxpass.opsets.conversion import align
 from onnxpass.passes.target import tensorrt
 from onnxpass.passes.target.functions import give_unique_names, separate_outputs
@@ -18,7 +18,7 @@ from onnxpass.passes.target.lowering import Lowering
 from onnxpass.passes.target.openvino import OpenVinoLowering
 from onnxpass.passes.target.tensorrt_faults import Faults, faults
 from onnxpass.rewrite.driver import Step, run_steps
-from onnxpass.rewrite.inlining import inline
+from onnxpass.rewrite.functions.inlining import inline
 
 _ONNXRUNTIME_DOMAINS = ("", "com.microsoft")
 

@@ -4,11 +4,11 @@ from collections.abc import Iterator
 
 import onnx_ir as ir
 
-from onnxpass.analysis.calls import bodiless_ops, calls_in
-from onnxpass.analysis.graphs import all_nodes, callees_first, is_pinned, nested_values
-from onnxpass.analysis.ops import is_standard_op
-from onnxpass.rewrite.builder import Builder
-from onnxpass.rewrite.names import Names
+from onnxpass.graph.builder import Builder
+from onnxpass.graph.calls import bodiless_ops, calls_in
+from onnxpass.graph.names import Names
+from onnxpass.graph.walking import all_nodes, callees_first, is_pinned, nested_values
+from onnxpass.ops.traits import is_standard_op
 
 
 def give_unique_names(model: ir.Model, *, avoid_standard_ops: bool) -> Iterator[str]:

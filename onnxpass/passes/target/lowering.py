@@ -4,13 +4,13 @@ from collections.abc import Mapping
 
 import onnx_ir as ir
 
-from onnxpass.analysis.shapes.facts import known
-from onnxpass.analysis.tensorrt.ops import CONSTANT_OPERANDS
+from onnxpass.graph.optional_outputs import WITH_OPTIONAL_OUTPUTS, drop_unread_outputs
+from onnxpass.ops.shapes.facts import known
 from onnxpass.passes.fuse_chains import sequences
 from onnxpass.passes.target import respelling
 from onnxpass.rewrite.driver import Rule, RuleStep
-from onnxpass.rewrite.optional_outputs import WITH_OPTIONAL_OUTPUTS, drop_unread_outputs
 from onnxpass.rewrite.rewriter import Rewriter
+from onnxpass.targets.tensorrt.ops import CONSTANT_OPERANDS
 
 _FIRST_OPSET_WITH_AXES_OPERAND = 13
 

@@ -2,8 +2,8 @@
 
 import onnx_ir as ir
 
-from onnxpass.analysis.shapes.dims import as_ints
-from onnxpass.analysis.shapes.facts import known, require
+from onnxpass.ops.shapes.dims import as_ints
+from onnxpass.ops.shapes.facts import known, require
 from onnxpass.rewrite.driver import RuleStep
 from onnxpass.rewrite.rewriter import Rewriter
 

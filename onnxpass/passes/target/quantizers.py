@@ -10,12 +10,12 @@ from collections.abc import Iterator, Sequence
 
 import onnx_ir as ir
 
-from onnxpass.analysis.calls import references_of
-from onnxpass.analysis.graphs import callees_first, nested_nodes
-from onnxpass.analysis.shapes.facts import known
-from onnxpass.analysis.tensorrt.functions import is_plugin
+from onnxpass.graph.calls import references_of
+from onnxpass.graph.walking import callees_first, nested_nodes
+from onnxpass.ops.shapes.facts import known
 from onnxpass.rewrite.driver import analyzed
 from onnxpass.rewrite.rewriter import Rewriter
+from onnxpass.targets.tensorrt.functions import is_plugin
 
 _QUANTIZERS = ("DequantizeLinear", "QuantizeLinear")
 

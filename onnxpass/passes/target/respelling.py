@@ -2,16 +2,16 @@
 
 import onnx_ir as ir
 
-from onnxpass.analysis.shapes.dims import as_ints
-from onnxpass.analysis.shapes.facts import UnknownError, known, require
-from onnxpass.analysis.shapes.windows import last_window_starts_inside, windows_of
-from onnxpass.analysis.tensorrt.ops import objection
-from onnxpass.analysis.tensorrt.reading import OTHER_DEFAULTS, WITHOUT_AXES, misreading
-from onnxpass.analysis.versions import default_of
+from onnxpass.ops.shapes.dims import as_ints
+from onnxpass.ops.shapes.facts import UnknownError, known, require
+from onnxpass.ops.shapes.windows import last_window_starts_inside, windows_of
+from onnxpass.ops.versions import default_of
 from onnxpass.opsets.expansions import EXPANSIONS
 from onnxpass.opsets.schemas import NoPathError
 from onnxpass.rewrite.driver import Rule
 from onnxpass.rewrite.rewriter import Rewriter
+from onnxpass.targets.tensorrt.ops import objection
+from onnxpass.targets.tensorrt.reading import OTHER_DEFAULTS, WITHOUT_AXES, misreading
 
 _STATES = (5, 6)  # The inputs of a recurrent op that hold its first state.
 

@@ -4,16 +4,16 @@ from collections.abc import Iterator
 
 import onnx_ir as ir
 
-from onnxpass.analysis.calls import call_depths, calls_by_function, calls_in, references_of
-from onnxpass.analysis.constants import is_constant_node
-from onnxpass.analysis.graphs import is_pinned, nested_nodes
-from onnxpass.analysis.tensorrt.functions import MAX_DEPTH, misread_references
-from onnxpass.analysis.tensorrt.ops import CONSTANT_OPERANDS
+from onnxpass.graph.calls import call_depths, calls_by_function, calls_in, references_of
+from onnxpass.graph.constants import is_constant_node
+from onnxpass.graph.names import Names
+from onnxpass.graph.walking import is_pinned, nested_nodes
 from onnxpass.passes.target.functions import give_unique_names, separate_input_names, separate_outputs
 from onnxpass.passes.target.quantizers import dequantize_before_calls, with_repeated_quantizers
 from onnxpass.passes.target.specializing import specialize
-from onnxpass.rewrite.inlining import inline
-from onnxpass.rewrite.names import Names
+from onnxpass.rewrite.functions.inlining import inline
+from onnxpass.targets.tensorrt.functions import MAX_DEPTH, misread_references
+from onnxpass.targets.tensorrt.ops import CONSTANT_OPERANDS
 
 
 def adapt(model: ir.Model) -> Iterator[str]:

@@ -6,23 +6,17 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
-from onnxpass.analysis.calls import (
-    bodiless_ops,
-    call_depths,
-    calls_by_function,
-    referenced_names,
-    references_of,
-)
-from onnxpass.analysis.graphs import all_nodes, describe
-from onnxpass.analysis.ops import is_standard_op
-from onnxpass.analysis.shapes.facts import Operation, UnknownError
-from onnxpass.analysis.tensorrt.functions import MAX_DEPTH, NAMESPACE, field_problem, hazards, is_built_in
-from onnxpass.analysis.tensorrt.ops import objection
-from onnxpass.analysis.tensorrt.reading import misreading
+from onnxpass.graph.calls import bodiless_ops, call_depths, calls_by_function, referenced_names, references_of
+from onnxpass.graph.walking import all_nodes, describe
+from onnxpass.ops.shapes.facts import Operation, UnknownError
+from onnxpass.ops.traits import is_standard_op
 from onnxpass.passes.target.quantizers import with_repeated_quantizers
 from onnxpass.passes.target.tensorrt import computed_operands
 from onnxpass.rewrite.driver import analyzed
 from onnxpass.rewrite.rewriter import Rewriter
+from onnxpass.targets.tensorrt.functions import MAX_DEPTH, NAMESPACE, field_problem, hazards, is_built_in
+from onnxpass.targets.tensorrt.ops import objection
+from onnxpass.targets.tensorrt.reading import misreading
 
 # NVIDIA's tools put ops here that are meant for the parser's own op of that name.
 _OWN_DOMAIN = "trt"

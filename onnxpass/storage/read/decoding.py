@@ -10,8 +10,8 @@ import onnx
 import onnx_ir as ir
 from onnx import AttributeProto, TensorProto
 
-from onnxpass.analysis.graphs import MAX_INLINED_NODES, all_graphs, check_limits, sorted_nodes
 from onnxpass.errors import InputError, one_line
+from onnxpass.graph.walking import MAX_INLINED_NODES, all_graphs, check_limits, sorted_nodes
 from onnxpass.storage.map_types import hide_maps
 from onnxpass.storage.read.older_ir import refuse_what_is_lost
 from onnxpass.storage.read.references import References

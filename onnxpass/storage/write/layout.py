@@ -8,8 +8,8 @@ from collections.abc import Iterable, Sequence
 
 import onnx_ir as ir
 
-from onnxpass.analysis.constants import SMALL_ELEMENTS
 from onnxpass.tensors.files import FileTensor
+from onnxpass.tensors.tiles import SMALL_ELEMENTS
 
 MAX_GRAPH_BYTES = 2**31 - 1
 

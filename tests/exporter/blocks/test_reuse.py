@@ -7,9 +7,9 @@ from torch import nn, randn
 
 import onnxpass
 from benchmarks.architectures import build
-from onnxpass.analysis.scopes import scope_of
 from onnxpass.exporter import torch_private
 from onnxpass.exporter.blocks.unrolling import COPIED
+from onnxpass.graph.scopes import scope_of
 from tests.exporter.support import Net, assert_agrees, assert_gives, calls, export, function_names
 from tests.support import needs
 

@@ -4,7 +4,7 @@ import torch
 from torch import nn, randn
 
 import onnxpass
-from onnxpass.analysis.graphs import is_pinned
+from onnxpass.graph.walking import is_pinned
 from tests.exporter.support import Net, assert_agrees, attributes, calls, export, function_names, makers
 from tests.support import needs
 

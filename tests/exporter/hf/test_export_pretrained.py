@@ -8,12 +8,12 @@ import torch
 
 import onnxpass
 from benchmarks.architectures import build
-from onnxpass.exporter.hf.loading import load
-from onnxpass.exporter.hf.plans import plan_for
-from onnxpass.exporter.hf.plans.encoder import _in_order_of
+from onnxpass.exporter.hf.capture.plans import plan_for
+from onnxpass.exporter.hf.capture.plans.encoder import _in_order_of
+from onnxpass.exporter.hf.loading.source import load
 from onnxpass.exporter.hf.verification import Checker
-from onnxpass.verifier.runtime import Runtime
-from onnxpass.verifier.settings import Settings
+from onnxpass.measure.run.runtime import Runtime
+from onnxpass.measure.settings import Settings
 
 
 @pytest.fixture(scope="module")

@@ -10,15 +10,20 @@ import onnxpass
 from benchmarks.architectures import build
 from onnxpass import InputError
 from onnxpass.exporter.errors import ExportWarning
-from onnxpass.exporter.hf.loading import load
-from onnxpass.exporter.hf.merged_decoder import merge_decoders
-from onnxpass.exporter.hf.sentence_embedding import add_embedding, embed
-from onnxpass.exporter.hf.sentence_modules import POOLING_MODES, Unsupported, module_files, read_modules
+from onnxpass.exporter.hf.capture.merged_decoder import merge_decoders
+from onnxpass.exporter.hf.capture.sentence_embedding import add_embedding, embed
+from onnxpass.exporter.hf.loading.sentence_modules import (
+    POOLING_MODES,
+    Unsupported,
+    module_files,
+    read_modules,
+)
+from onnxpass.exporter.hf.loading.source import load
 from onnxpass.exporter.hf.verification import Checker
+from onnxpass.measure.report import Verification
+from onnxpass.measure.run import pieces
+from onnxpass.measure.settings import Settings
 from onnxpass.testing import parse_model
-from onnxpass.verifier import pieces
-from onnxpass.verifier.report import Verification
-from onnxpass.verifier.settings import Settings
 from tests.passes.optimizing import floats, parse
 from tests.support import ROOT, results
 
@@ -140,7 +145,7 @@ def test_the_settings_of_the_transformer_module_reach_the_config(tmp_path, key):
 
 
 def test_modules_that_do_not_fit_get_a_warning_and_no_output(tmp_path):
-    from onnxpass.exporter.hf.plans import plan_for
+    from onnxpass.exporter.hf.capture.plans import plan_for
 
     build("bert").save_pretrained(tmp_path)
     write_modules(tmp_path, ("Pooling", {}, None), ("Dense", {}, DENSE))

@@ -12,8 +12,8 @@ import transformers
 
 import onnxpass
 from benchmarks.architectures import build
-from onnxpass.exporter.hf.genai import settings
-from onnxpass.exporter.hf.loading import load
+from onnxpass.exporter.hf.folder.genai import settings
+from onnxpass.exporter.hf.loading.source import load
 
 genai = pytest.importorskip("onnxruntime_genai")
 

@@ -8,8 +8,8 @@ import onnxpass
 from benchmarks import consumers
 from benchmarks.architectures import build
 from onnxpass.cli import main
-from onnxpass.exporter.hf.loading import load
-from onnxpass.exporter.hf.plans import plan_for
+from onnxpass.exporter.hf.capture.plans import plan_for
+from onnxpass.exporter.hf.loading.source import load
 from tests.passes.optimizing import ops
 from tests.support import needs
 
@@ -40,7 +40,7 @@ def exported(request, tmp_path_factory):
 
 
 def require_an_engine(path):
-    from tests.tensorrt import Network
+    from tests.targets.tensorrt import Network
 
     model = onnxpass.load(path)
     assert model.functions and not ops(model).keys() & {"BatchNormalization", "Softmax"}

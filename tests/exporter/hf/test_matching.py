@@ -13,7 +13,7 @@ from torch import randn
 import onnxpass
 from benchmarks.architectures import build, tiny_config
 from onnxpass.errors import InputError
-from onnxpass.exporter.hf.loading import load
+from onnxpass.exporter.hf.loading.source import load
 
 pytestmark = pytest.mark.filterwarnings("error::onnxpass.exporter.errors.ExportWarning")
 

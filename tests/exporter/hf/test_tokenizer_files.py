@@ -8,10 +8,10 @@ import pytest
 import torch
 import transformers
 
-from onnxpass.exporter.hf import side_files
-from onnxpass.exporter.hf.checkpoints import Location
-from onnxpass.exporter.hf.image_size import processor_image_size
-from onnxpass.exporter.hf.loading import load
+from onnxpass.exporter.hf.folder import side_files
+from onnxpass.exporter.hf.loading.checkpoints import Location
+from onnxpass.exporter.hf.loading.image_size import processor_image_size
+from onnxpass.exporter.hf.loading.source import load
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 

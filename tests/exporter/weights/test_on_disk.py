@@ -14,11 +14,11 @@ from torch import nn, randn
 import onnxpass
 from benchmarks.architectures import build
 from onnxpass.errors import ExportError, InputError
-from onnxpass.exporter.hf.loading import load
+from onnxpass.exporter.hf.loading.source import load
 from onnxpass.exporter.weights.stored import Stored
+from onnxpass.measure.run import pieces
 from onnxpass.storage.read.safetensors import read_safetensors
 from onnxpass.tensors.ranges import DataFile
-from onnxpass.verifier import pieces
 from tests.exporter.support import Net, assert_agrees
 
 

@@ -9,9 +9,9 @@ import onnxruntime
 import pytest
 
 import onnxpass
-from onnxpass.analysis.kernel_gaps import FIRST_OPSET_WITHOUT_KERNEL
-from onnxpass.analysis.versions import schema_of, versions_of
+from onnxpass.ops.versions import schema_of, versions_of
 from onnxpass.passes.fuse import matching
+from onnxpass.targets.kernel_gaps import FIRST_OPSET_WITHOUT_KERNEL
 from tests.passes.fuse.fusing import LOWEST, feeds_for, fused, reasons
 from tests.passes.optimizing import as_bytes, assert_same, floats, ops, parse, session
 from tests.support import LLAMA, LLAMA_FEEDS, needs, results
@@ -187,7 +187,7 @@ def test_genai_drops_an_added_mask_only_if_it_hides_every_score(fill, options, c
     ],
 )
 def test_tensorrt_gets_only_the_attention_that_it_builds(size, precision, reason):
-    from tests.tensorrt import Network
+    from tests.targets.tensorrt import Network
 
     model = decoder(size)
     feeds = feeds_for(session(as_bytes(model)), SIZES)
@@ -200,7 +200,7 @@ def test_tensorrt_gets_only_the_attention_that_it_builds(size, precision, reason
 
 
 def test_attention_that_stays_in_float32_is_spelled_out_again_for_tensorrt():
-    from tests.tensorrt import Network
+    from tests.targets.tensorrt import Network
 
     model = decoder()
     feeds = feeds_for(session(as_bytes(model)), SIZES)

@@ -13,10 +13,10 @@ import pytest
 
 import onnxpass
 from onnxpass import InputError
-from onnxpass.analysis.discovery.substrings import maximal_repeats
-from onnxpass.analysis.graphs import all_nodes
-from onnxpass.analysis.scopes import Frame, set_scope
 from onnxpass.cli import main
+from onnxpass.graph.scopes import Frame, set_scope
+from onnxpass.graph.walking import all_nodes
+from onnxpass.modules.discovery.substrings import maximal_repeats
 from onnxpass.passes import (
     AsPlugin,
     ConvertPrecision,

@@ -2,7 +2,7 @@
 
 import pytest
 
-from onnxpass.analysis.numbering import Numbering
+from onnxpass.framework.prover import Numbering
 from onnxpass.passes import Optimize, ToFunctions
 from onnxpass.testing import parse_model
 from tests.passes.to_functions.test_regions import model_of, outline

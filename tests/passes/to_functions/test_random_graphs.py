@@ -5,8 +5,8 @@ import random
 
 import pytest
 
-from onnxpass.analysis.graphs import all_nodes
-from onnxpass.analysis.numbering import Numbering
+from onnxpass.framework.prover import Numbering
+from onnxpass.graph.walking import all_nodes
 from onnxpass.passes import InlineFunctions, MergeFunctions, ToFunctions
 from onnxpass.testing import parse_model
 from tests.support import apply_exactly, op_types, serialized

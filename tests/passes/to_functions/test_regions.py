@@ -5,7 +5,7 @@ import pytest
 
 import onnxpass
 from onnxpass import PassError
-from onnxpass.analysis.scopes import CLASSES, PATHS
+from onnxpass.graph.scopes import CLASSES, PATHS
 from onnxpass.outlining.body import Body
 from onnxpass.passes import ToFunctions
 from onnxpass.testing import parse_model

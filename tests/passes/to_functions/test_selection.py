@@ -6,8 +6,8 @@ import pytest
 
 import onnxpass
 from onnxpass import InputError
-from onnxpass.analysis.graphs import all_nodes
-from onnxpass.analysis.scopes import CLASSES, PATHS, Frame, scope_of, set_scope
+from onnxpass.graph.scopes import CLASSES, PATHS, Frame, scope_of, set_scope
+from onnxpass.graph.walking import all_nodes
 from onnxpass.passes import ToFunctions
 from onnxpass.testing import parse_model
 from tests.passes.to_functions.test_regions import model_of

@@ -15,19 +15,19 @@ takes the first of these ways that is open to it:
 `benchmarks/operators.py` compares the outcome with PyTorch, over its database of sample calls.
 """
 
-from onnxpass.exporter.translate.operators import (  # noqa: F401  Importing these fills the tables.
-    arguments,
-    attention,
-    complex_numbers,
-    determinants,
-    elementwise,
-    factories,
-    indexing,
-    layers,
-    pooling,
-    reductions,
-    resampling,
-    rounded_sizes,
+from onnxpass.exporter.translate.operators import (
+    arguments,  # noqa: F401
+    attention,  # noqa: F401
+    complex_numbers,  # noqa: F401
+    determinants,  # noqa: F401
+    elementwise,  # noqa: F401
+    factories,  # noqa: F401
+    indexing,  # noqa: F401
+    neural,  # noqa: F401
+    pooling,  # noqa: F401
+    reductions,  # noqa: F401
+    resampling,  # noqa: F401
+    rounded_sizes,  # noqa: F401
 )
 from onnxpass.exporter.translate.operators.tables import Operators
 

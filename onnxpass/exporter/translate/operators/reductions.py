@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from onnxpass.analysis.shapes.facts import known
 from onnxpass.exporter.translate.operators.tables import (
     aten,
     corrects,
@@ -18,6 +17,7 @@ from onnxpass.exporter.translate.operators.tables import (
     refuses,
     translates,
 )
+from onnxpass.ops.shapes.facts import known
 
 # A scan over a dynamic axis without an upper bound has enough steps for 2**31 elements.
 _SCAN_STEPS = 31

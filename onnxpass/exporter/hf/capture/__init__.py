@@ -1,0 +1,1 @@
+"""Planning a model's parts, and capturing each as a graph."""

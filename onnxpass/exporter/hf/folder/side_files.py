@@ -1,0 +1,66 @@
+"""The files that belong beside the ONNX models: the config, and the tokenizer or processor."""
+
+import copy
+import json
+import tempfile
+from collections.abc import Collection, Mapping
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from onnxpass.errors import InputError, one_line
+from onnxpass.exporter.hf.loading.checkpoints import WEIGHT_FILES
+from onnxpass.exporter.hf.loading.sentence_modules import module_files
+from onnxpass.exporter.hf.loading.source import Source
+from onnxpass.exporter.hf.loading.tokenizer_files import read_settings, tokenizer_file_names, tokenizer_files
+from onnxpass.storage.options import output_file
+
+_CONFIG, _GENERATION_CONFIG = "config.json", "generation_config.json"
+_ANY_VERSION = {"transformers_version": None}
+
+
+def gather(source: Source, output: Path) -> dict[Path, bytes]:
+    """The contents, by their place in `output`. The model's own folder has them already."""
+    if source.folder and output.exists() and output.samefile(source.folder):
+        return {}
+    model, config = source.model, copy.deepcopy(source.model.config)
+    config.architectures = config.architectures or [type(model).__name__]
+    with tempfile.TemporaryDirectory() as staging:
+        config.to_json_file(Path(staging, _CONFIG))
+        if model.can_generate() and getattr(model, "generation_config", None):
+            model.generation_config.to_json_file(Path(staging, _GENERATION_CONFIG))
+        if source.processor is not None:
+            source.processor.save_pretrained(staging)
+        staged = (file for file in Path(staging).rglob("*") if file.is_file())
+        files = {file.relative_to(staging).as_posix(): file for file in staged}
+        if source.processor is None and source.folder:
+            files |= tokenizer_files(source.folder, config)
+        files |= module_files(source.folder) if source.task.name == "feature-extraction" else {}
+        contents = {output_file(output / name): file.read_bytes() for name, file in files.items()}
+    old = output / _CONFIG
+    is_a_checkpoint = old.exists() and any(any(output.glob(pattern)) for pattern in WEIGHT_FILES)
+    if is_a_checkpoint and read_settings(old) | _ANY_VERSION != json.loads(contents[old]) | _ANY_VERSION:
+        raise InputError(f"{output} holds a checkpoint with another {_CONFIG}; choose another output")
+    return dict(sorted(contents.items()))
+
+
+def write(contents: Mapping[Path, bytes]) -> tuple[Path, ...]:
+    for path, content in contents.items():
+        fresh = path.with_name(f"{path.name}.new")
+        try:
+            path.parent.mkdir(exist_ok=True)
+            fresh.write_bytes(content)
+            fresh.replace(path)  # Never write through the path, which may be a link into the hub's cache.
+        except OSError as error:
+            fresh.unlink(missing_ok=True)
+            raise InputError(f"cannot write {path}: {one_line(error)}; export again") from error
+    return tuple(contents)
+
+
+def leftovers(output: Path, config: Any, models: Collection[Path], companions: Collection[Path]) -> list[str]:
+    """A note on the files of an earlier export, which could be taken for this model's."""
+    has_config = output / _CONFIG in companions  # Otherwise this is the model's own folder.
+    related = {_GENERATION_CONFIG, *tokenizer_file_names(output, config)} if has_config else set()
+    patterns = {"*.onnx", *(PurePosixPath(name).with_suffix(".*").as_posix() for name in related)}
+    files = {file for pattern in patterns for file in output.glob(pattern)} - {*models, *companions}
+    names = ", ".join(sorted(file.relative_to(output).as_posix() for file in files))
+    return [f"{output} also holds files that this export did not write: {names}"] if names else []

@@ -1,0 +1,1 @@
+"""Loading a checkpoint, and checking that it matches its model."""

@@ -1,0 +1,1 @@
+"""Walking, analyzing, building and copying graphs."""

@@ -1,0 +1,58 @@
+"""The call graph: who calls which function, and with what attributes."""
+
+import onnx_ir as ir
+
+from onnxpass.graph.walking import all_nodes, callees_first, nested_nodes, subgraphs
+from onnxpass.ops.traits import is_standard_op
+
+
+def calls_in(function: ir.Function, model: ir.Model) -> list[ir.Node]:
+    return [n for n in nested_nodes(function.graph) if n.op_identifier() in model.functions]
+
+
+def calls_by_function(model: ir.Model) -> dict[ir.Function, list[ir.Node]]:
+    calls: dict[ir.Function, list[ir.Node]] = {function: [] for function in model.functions.values()}
+    for node in all_nodes(model) if calls else ():
+        if (function := model.functions.get(node.op_identifier())) is not None:
+            calls[function].append(node)
+    return calls
+
+
+def references_of(node: ir.Node) -> list[ir.Attr]:
+    return [attribute for attribute in node.attributes.values() if attribute.is_ref()]
+
+
+def referenced_names(function: ir.Function) -> set[str]:
+    """The attributes of a function that its body reads."""
+    return {str(a.ref_attr_name) for node in nested_nodes(function.graph) for a in references_of(node)}
+
+
+def setting(call: ir.Node, function: ir.Function, name: str) -> ir.Attr | None:
+    """What a call sets an attribute to: its own value or reference, or else the function's default."""
+    attribute = call.attributes.get(name) or function.attributes.get(name)
+    return (
+        attribute if attribute is not None and (attribute.value is not None or attribute.is_ref()) else None
+    )
+
+
+def call_depths(model: ir.Model) -> dict[ir.Function, int]:
+    """How many bodies and subgraphs enclose each function's nodes at most: 1 if the main graph calls it."""
+    depths = dict.fromkeys(model.functions.values(), 1)
+
+    def visit(graph: ir.Graph, depth: int) -> None:
+        for node in graph:
+            if (callee := model.functions.get(node.op_identifier())) is not None:
+                depths[callee] = max(depths[callee], depth + 1)
+            for inner in subgraphs(node):
+                visit(inner, depth + 1)
+
+    visit(model.graph, 0)
+    for function in reversed(callees_first(model)):
+        visit(function.graph, depths[function])
+    return depths
+
+
+def bodiless_ops(model: ir.Model) -> list[tuple[str, str]]:
+    """The domain and name of each op that is neither standard nor defined in the model."""
+    custom = (node for node in all_nodes(model) if node.op_identifier() not in model.functions)
+    return sorted({(n.domain, n.op_type) for n in custom if not is_standard_op(n.domain, n.op_type)})

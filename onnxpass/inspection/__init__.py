@@ -1,0 +1,1 @@
+"""Summaries and costs of a model, as data."""

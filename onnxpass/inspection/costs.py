@@ -1,0 +1,182 @@
+"""How many multiply-adds each module takes in one run, from shapes alone.
+
+Shape inference walks the model with a number for each dynamic axis, and enters a body anew for each call,
+since calls differ in their sizes. A node in a branch or a loop counts once.
+"""
+
+import contextlib
+import math
+import re
+from collections.abc import Callable, Mapping
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxpass.errors import OnnxPassError
+from onnxpass.graph.axes import Axis, chosen_sizes, dynamic_axes
+from onnxpass.graph.calls import references_of
+from onnxpass.graph.inference import Inference, opset_of
+from onnxpass.graph.scopes import Frame, Scope, absolute_scope
+from onnxpass.graph.walking import subgraphs
+from onnxpass.ops.shapes.dims import as_ints
+from onnxpass.ops.shapes.facts import Fact, UnknownError, known, require
+
+_ROOT = (Frame("", ""),)
+_TERM = re.compile(r"([+-]?)([^+-]+)")
+
+
+def assumed_sizes(model: ir.Model, dims: Mapping[str, int]) -> dict[Axis, int]:
+    """A size for each dynamic axis: the one in `dims`, that of a formula such as `past + seq`, or 1."""
+    labels, sizes = dynamic_axes(model), chosen_sizes(model, dims)
+    named = {label: sizes.get(axis, 1) for axis, label in labels.items()}
+    return {axis: sizes.get(axis, _formula(label, named) or 1) for axis, label in labels.items()}
+
+
+def _formula(label: str, named: Mapping[str, int]) -> int | None:
+    """The value of a name, or of a sum of products of names and numbers."""
+    terms = [(sign, term.split("*")) for sign, term in _TERM.findall(label.replace(" ", ""))]
+    words = {word for _, factors in terms for word in factors}
+    numbers = {word: int(word) for word in words if word.isdecimal() and len(word) < 10} | dict(named)
+    if not words or not words <= numbers.keys():
+        return None
+    total = sum(math.prod(numbers[word] for word in factors) * int(f"{sign}1") for sign, factors in terms)
+    return max(total, 0)
+
+
+def count_multiply_adds(
+    model: ir.Model, sizes: Mapping[Axis, int], scope_of: Callable[[ir.Node], Scope]
+) -> dict[Scope, int | None]:
+    """Those of each module's own nodes, by its scope without the root. None where a size is unknown."""
+    counter = _Counter(model, {label: sizes[axis] for axis, label in dynamic_axes(model).items()}, scope_of)
+    for (value, axis), size in sizes.items():
+        if (shape := (fact := counter.fact(value)).shape) is not None:
+            counter.assume(value, fact._replace(shape=(*shape[:axis], size, *shape[axis + 1 :])))
+    counter.walk(model.graph, opset_of(model.graph))
+    return counter.totals
+
+
+class _Counter(Inference):
+    def __init__(
+        self, model: ir.Model, named: Mapping[str, int], scope_of: Callable[[ir.Node], Scope]
+    ) -> None:
+        super().__init__(model)
+        self._named, self._scope_of = named, scope_of
+        self.totals: dict[Scope, int | None] = {}
+        # The scope of the call whose body is being walked, and that of the enclosing node.
+        self._call_scope: Scope | None = None
+        self._outer: Scope = ()
+
+    def fact(self, value: ir.Value) -> Fact:
+        try:
+            return super().fact(value)
+        except (OSError, OnnxPassError):  # A short vector of sizes is in a data file that is missing.
+            return Fact()
+
+    def walk(self, graph: ir.Graph, opset: int) -> None:
+        call, outer = self._call_scope, self._outer
+        for node in graph:
+            self._outer = local = self._scope_of(node) or outer
+            for inner in subgraphs(node):
+                self.walk(inner, opset)
+            scope = local if call is None else absolute_scope(local, call)
+            function = self._functions.get(node.op_identifier())
+            if function is not None:
+                self._arguments.pop(function, None)
+            self._call_scope, self._outer = scope or _ROOT, ()
+            try:
+                self.visit(node, opset)
+                with contextlib.suppress(UnknownError):
+                    self._compute_scalar(node, opset)
+                for value in node.outputs if call is None else ():
+                    self._fall_back_on_declared(value)
+                cost = 0 if function is not None else multiply_adds(node, self)
+            except (OSError, OnnxPassError):
+                cost = None
+            self._call_scope, self._outer = call, outer
+            if cost != 0:
+                before = self.totals.get(scope[1:], 0)
+                self.totals[scope[1:]] = None if cost is None or before is None else before + cost
+
+    def _fall_back_on_declared(self, value: ir.Value) -> None:
+        """For ops that inference does not know. What a body declares may hold of one call only."""
+        if value.shape is not None and as_ints((fact := self.fact(value)).shape) is None:
+            dims = [d if isinstance(d, int) else _formula(d.value or "", self._named) for d in value.shape]
+            if len(sizes := tuple(d for d in dims if d is not None and d >= 0)) == len(dims):
+                self._facts[value] = Fact(fact.dtype, sizes)
+
+    def _compute_scalar(self, node: ir.Node, opset: int) -> None:
+        """Raw exports pass sizes through floats, such as the step of a Range, which inference loses."""
+        result = self.fact(node.outputs[0]) if len(node.outputs) == 1 else Fact()
+        require(_is_scalar(result) and result.tensor is None and as_ints(result.items) is None)
+        require(node.inputs and self.understands(node, opset) and not references_of(node))
+        op = self.operation(node, opset)
+        read = 1 if node.op_type == "CastLike" else len(op.operands)
+        op = op._replace(operands=[*(f and _as_constant(f) for f in op.operands[:read]), *op.operands[read:]])
+        # Imported here, since every run of the command imports this file.
+        from onnxpass.ops.evaluation.evaluate import evaluate
+        from onnxpass.ops.evaluation.kernels.kernel import SkippedError
+        from onnxpass.ops.evaluation.limits import check_operation
+
+        with contextlib.suppress(SkippedError):
+            check_operation(op, [result])
+            self._facts[node.outputs[0]] = Fact.of_tensor(evaluate(op, [result])[0])
+
+
+def _is_scalar(fact: Fact) -> bool:
+    return fact.dtype is not None and fact.shape in ((), (1,))
+
+
+def _as_constant(fact: Fact) -> Fact:
+    require(_is_scalar(fact))
+    if fact.tensor is not None:
+        return fact
+    array = np.array(known(as_ints(fact.items)), known(fact.dtype).numpy())
+    return Fact.of_tensor(ir.Tensor(array.reshape(known(as_ints(fact.shape)))))
+
+
+def multiply_adds(node: ir.Node, inference: Inference) -> int | None:
+    """Those of matrix products, convolutions, recurrences and attention. None if a size is unknown."""
+
+    def shape(value: ir.Value | None) -> tuple[int, ...]:
+        return known(as_ints(inference.fact(known(value)).shape))
+
+    def size(value: ir.Value | None) -> int:
+        return math.prod(shape(value))
+
+    inputs = node.inputs
+    try:
+        match node.domain, node.op_type:
+            case ("", "MatMul" | "MatMulInteger" | "QLinearMatMul") | ("com.microsoft", "MatMulNBits"):
+                return size(node.outputs[0]) * shape(inputs[0])[-1]
+            case "", "Gemm":
+                return size(inputs[0]) * shape(node.outputs[0])[-1]
+            case "", "Conv" | "ConvInteger" | "DeformConv" | "QLinearConv":
+                kernel = inputs[3 if node.op_type == "QLinearConv" else 1]
+                return size(node.outputs[0]) * math.prod(shape(kernel)[1:])
+            case "", "ConvTranspose":
+                return size(inputs[0]) * math.prod(shape(inputs[1])[1:])
+            case "", "RNN" | "GRU" | "LSTM":
+                return math.prod(shape(inputs[0])[:2]) * (size(inputs[1]) + size(inputs[2]))
+            case "", "Attention":
+                keys = sum(shape(value)[-2] for value in inputs[1:5:3] if value is not None)
+                return (size(inputs[0]) + size(node.outputs[0])) * keys
+            case "com.microsoft", "GroupQueryAttention":
+                keys = sum(shape(value)[-2] for value in inputs[0:4:3] if value is not None)
+                return 2 * size(node.outputs[0]) * keys
+            case "", "Einsum" if len(inputs) > 1:
+                equation = str(node.attributes["equation"].value).replace(" ", "")
+                return _einsum(equation.partition("->")[0].split(","), list(map(shape, inputs)))
+    except (UnknownError, LookupError, ValueError):
+        return None
+    return 0
+
+
+def _einsum(terms: list[str], shapes: list[tuple[int, ...]]) -> int:
+    sizes: dict[str | int, int] = {}
+    for term, shape in zip(terms, shapes, strict=True):
+        before, dots, after = term.partition("...")
+        unnamed = range(len(before + after) - len(shape), 0) if dots else ()
+        labels: list[str | int] = [*before, *unnamed, *after]
+        for label, size in zip(labels, shape, strict=True):
+            sizes[label] = max(size, sizes.get(label, 0))
+    return math.prod(sizes.values())

@@ -1,0 +1,175 @@
+"""What `onnxpass inspect` says about a model, as data."""
+
+import collections
+import dataclasses
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import onnx_ir as ir
+
+from onnxpass.graph.axes import dynamic_axes
+from onnxpass.graph.constants import constant_value, is_literal
+from onnxpass.graph.scopes import Frame, Scope
+from onnxpass.graph.walking import all_graphs, callees_first, count_nodes, is_pinned, nested_nodes, values_of
+from onnxpass.inspection.costs import assumed_sizes, count_multiply_adds
+from onnxpass.modules.tree import Module, ModuleIndex, is_inferred
+
+
+@dataclasses.dataclass(frozen=True)
+class Port:
+    name: str
+    type: str
+    shape: tuple[int | str | None, ...] | None
+
+
+@dataclasses.dataclass(frozen=True)
+class FunctionSummary:
+    name: str
+    domain: str
+    calls: int
+    nodes: int
+    inputs: int
+    outputs: int
+    pinned: bool
+    attributes: tuple[str, ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class ModuleSummary:
+    """Counts include the children, with every call expanded and a shared weight counted once.
+
+    `multiply_adds` is None if a size that counts is unknown.
+    """
+
+    path: str
+    class_name: str
+    qualified_name: str
+    nodes: int
+    weight_bytes: int
+    parameters: int
+    multiply_adds: int | None
+    children: tuple["ModuleSummary", ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class ModelSummary:
+    """`dims` has the size of each dynamic axis for which the multiply-adds were counted.
+
+    `inferred` is whether some modules were made up from structure and names, and not recorded by an exporter.
+    """
+
+    ir_version: int
+    producer: str
+    opsets: dict[str, int]
+    inputs: tuple[Port, ...]
+    outputs: tuple[Port, ...]
+    nodes: int
+    weight_bytes: int
+    parameters: int
+    multiply_adds: int | None
+    dims: dict[str, int]
+    functions: tuple[FunctionSummary, ...]
+    modules: ModuleSummary
+    inferred: bool
+    missing_data: tuple[str, ...]
+
+
+def summarize(model: ir.Model, missing_data: list[str], dims: Mapping[str, int]) -> ModelSummary:
+    """`dims` gives sizes to dynamic axes; the others count as 1."""
+    stored = dict.fromkeys(value for graph in all_graphs(model) for value in values_of(graph))
+    weights = [weight for value in stored if (weight := _weight(value))]
+    index, sizes = ModuleIndex(model, find_blocks=True), assumed_sizes(model, dims)
+    modules, _ = _module(index.root, (), model, {}, count_multiply_adds(model, sizes, index.scope_of))
+    return ModelSummary(
+        ir_version=model.ir_version,
+        producer=f"{model.producer_name or ''} {model.producer_version or ''}".strip(),
+        opsets=dict(model.opset_imports),
+        inputs=tuple(map(_port, model.graph.inputs)),
+        outputs=tuple(map(_port, model.graph.outputs)),
+        nodes=count_nodes(model),
+        weight_bytes=sum(weight.nbytes for weight in weights),
+        parameters=sum(weight.parameters for weight in weights),
+        multiply_adds=modules.multiply_adds,
+        dims={label: sizes[axis] for axis, label in dynamic_axes(model).items()},
+        functions=summarize_functions(model),
+        modules=modules,
+        inferred=any(map(is_inferred, index.root.walk())),
+        missing_data=tuple(missing_data),
+    )
+
+
+def summarize_functions(model: ir.Model) -> tuple[FunctionSummary, ...]:
+    """A call inside a body counts once for each call of that body."""
+    calls = collections.Counter(node.op_identifier() for node in nested_nodes(model.graph))
+    for function in reversed(callees_first(model)):
+        for node in nested_nodes(function.graph):
+            calls[node.op_identifier()] += calls[function.identifier()]
+    return tuple(
+        FunctionSummary(
+            f.name,
+            f.domain,
+            calls[key],
+            len(f),
+            len(f.inputs),
+            len(f.outputs),
+            is_pinned(f),
+            tuple(f.attributes),
+        )
+        for key, f in model.functions.items()
+    )
+
+
+def _port(value: ir.Value) -> Port:
+    shape = None if value.shape is None else tuple(d if isinstance(d, int) else d.value for d in value.shape)
+    kind = value.type.dtype.name.lower() if isinstance(value.type, ir.TensorType) else str(value.type)
+    return Port(value.name or "", kind, shape)
+
+
+class _Weight(NamedTuple):
+    nbytes: int
+    parameters: int
+
+
+def _weight(value: ir.Value) -> _Weight | None:
+    """Masks and tables of positions take bytes, but are no parameters."""
+    tensor = value.const_value if value.is_initializer() else constant_value(value)
+    if tensor is None or tensor.dtype == ir.DataType.STRING or is_literal(value, tensor):
+        return None
+    return _Weight(tensor.nbytes, 0 if tensor.dtype in (ir.DataType.BOOL, ir.DataType.INT64) else tensor.size)
+
+
+def _module(
+    module: Module,
+    scope: Scope,
+    model: ir.Model,
+    passed: Mapping[ir.Value | None, ir.Value | None],
+    costs: Mapping[Scope, int | None],
+) -> tuple[ModuleSummary, dict[ir.Value, _Weight]]:
+    """The summary, and the weights that the module reads. `passed` says what a body's inputs stand for."""
+    weights: dict[ir.Value, _Weight] = {}
+    own = 0
+    for node in module.own_nodes:
+        read = [passed.get(value, value) for value in node.inputs]
+        if (function := model.functions.get(node.op_identifier())) is not None:
+            passed = {**passed, **dict(zip(function.inputs, read, strict=False))}
+        else:
+            own += 1
+        weights |= {value: weight for value in read if value is not None and (weight := _weight(value))}
+    children = []
+    for child in module.children:
+        summary, theirs = _module(
+            child, (*scope, Frame(child.path, child.qualified_name)), model, passed, costs
+        )
+        children.append(summary)
+        weights |= theirs
+    products = [costs.get(scope, 0), *(child.multiply_adds for child in children)]
+    return ModuleSummary(
+        path=module.path,
+        class_name=module.class_name,
+        qualified_name=module.qualified_name,
+        nodes=own + sum(child.nodes for child in children),
+        weight_bytes=sum(weight.nbytes for weight in weights.values()),
+        parameters=sum(weight.parameters for weight in weights.values()),
+        multiply_adds=None if None in products else sum(filter(None, products)),
+        children=tuple(children),
+    ), weights

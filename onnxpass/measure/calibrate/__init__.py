@@ -1,0 +1,1 @@
+"""Showing a model's activations to the passes that measure them."""

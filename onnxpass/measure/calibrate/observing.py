@@ -1,0 +1,148 @@
+"""Showing a model's activations to a pass that measures them before it rewrites the model."""
+
+import dataclasses
+import os
+from collections.abc import Callable, Iterator
+from typing import Protocol, TypeVar
+
+import onnx_ir as ir
+
+from onnxpass.errors import InputError
+from onnxpass.framework.traits import goal_of
+from onnxpass.graph.builder import Builder
+from onnxpass.graph.constants import constant_value
+from onnxpass.graph.names import Names
+from onnxpass.graph.walking import all_nodes
+from onnxpass.measure.inputs.arrays import read_dims, read_inputs, read_npz
+from onnxpass.measure.inputs.interface import Interface
+from onnxpass.measure.inputs.samples import Sampler
+from onnxpass.measure.run.pieces import Arrays, observe, split_large_products
+from onnxpass.measure.run.runtime import Runtime, RuntimeFailure
+from onnxpass.measure.settings import Feeds, Settings
+
+_CALIBRATION = "onnxpass.calibration"
+_MOST_UNSATISFYING_RUNS = 2
+# Exporters write a while loop with no count, or with the largest integer.
+_ENDLESS, _STEPS_OF_ENDLESS_LOOP = 1 << 20, 128
+
+
+@dataclasses.dataclass(frozen=True)
+class Calibration:
+    """What the user has said about measuring.
+
+    Attributes:
+        settings: The inputs, sizes, seed and libraries of ops.
+        wanted: True if it is an error that the model cannot run, and False if it must not run.
+        of_parts: The settings are those of a whole of several models. A part uses what fits it.
+    """
+
+    settings: Settings = dataclasses.field(default_factory=Settings)
+    wanted: bool | None = None
+    of_parts: bool = False
+
+    def attach(self, model: ir.Model) -> None:
+        model.meta[_CALIBRATION] = self
+
+    @classmethod
+    def of(cls, model: ir.Model) -> "Calibration":
+        """Return what was attached to the model, with the sizes that its pipeline is going to fix."""
+        found: Calibration = model.meta.get(_CALIBRATION) or cls()
+        dims = Interface.of(model).own_sizes(dict(goal_of(model).sizes)) | dict(found.settings.dims or {})
+        return dataclasses.replace(found, settings=dataclasses.replace(found.settings, dims=dims))
+
+
+class Observer(Protocol):
+    def see(self, nodes: list[ir.Node], arrays: Arrays) -> None:
+        """Take note of what these nodes read and made on one sample."""
+
+    def is_satisfied(self) -> bool:
+        """Whether the samples were good enough. If not, tamer ones are tried."""
+
+
+class CannotMeasure(Exception):
+    """The model was not run, for the reason given."""
+
+
+O = TypeVar("O", bound=Observer)  # noqa: E741
+
+
+def measure(model: ir.Model, calibration: Calibration, new_observer: Callable[[], O]) -> O:
+    """Run a model without functions, which it takes over, and return an observer that has seen it run.
+
+    Raises:
+        CannotMeasure: The model does not run, or is not to be run.
+        InputError: The same, if the user asked for the run. Or the user's inputs do not fit.
+    """
+    if calibration.wanted is False:
+        raise CannotMeasure("--no-calibrate was given")
+    settings = _for_part(calibration.settings, model) if calibration.of_parts else calibration.settings
+    is_wanted = calibration.wanted or settings.inputs is not None
+    try:
+        runtime = Runtime(custom_ops=settings.custom_ops)
+    except InputError as error:
+        raise (error if is_wanted or settings.custom_ops else CannotMeasure(str(error))) from None
+    attempts = _attempts(model, settings)
+    split_large_products(model)
+    if settings.inputs is None:
+        _limit_loops(model)
+    try:
+        return _first_that_runs(runtime, model, attempts, new_observer)
+    except RuntimeFailure as failure:
+        reason = f"onnxruntime cannot run it ({failure})"
+        if is_wanted:
+            raise InputError(
+                f"the model cannot be measured: {reason}; check --inputs, or pass --no-calibrate"
+            ) from None
+        raise CannotMeasure(f"{reason}; --inputs or --custom-ops may help") from None
+
+
+def _limit_loops(model: ir.Model) -> None:
+    """Give each while loop a count. On generated inputs, its condition may hold forever."""
+    build = Builder(Names.of_values(model), Names(node.name for node in all_nodes(model)))
+    for node in [node for node in all_nodes(model) if node.op_type == "Loop" and not node.domain]:
+        given = node.inputs[0]
+        count = None if given is None else constant_value(given)
+        if given is None or (count is not None and (count.numpy() > _ENDLESS).any()):
+            node.replace_input_with(0, build.before(node).constant(_STEPS_OF_ENDLESS_LOOP))
+
+
+def _attempts(model: ir.Model, settings: Settings) -> Iterator[list[Feeds]]:
+    """Return lists of samples, the likeliest to run first."""
+    interface = Interface.of(model)
+    given = [{}] if settings.inputs is None else read_inputs(settings.inputs, interface)
+    pins = read_dims(settings.dims or {}, interface)
+    candidates = [Sampler(model, feeds, pins, settings.seed, for_lossy=True).candidates() for feeds in given]
+    return ([feeds for group in groups for feeds in group] for groups in zip(*candidates, strict=False))
+
+
+def _first_that_runs(
+    runtime: Runtime, model: ir.Model, attempts: Iterator[list[Feeds]], new_observer: Callable[[], O]
+) -> O:
+    failures, observers = [], list[O]()
+    for samples in attempts:
+        observer = new_observer()
+        try:
+            for nodes, arrays in observe(runtime, model, samples):
+                observer.see(nodes, arrays)
+        except RuntimeFailure as failure:
+            failures.append(failure)
+            if failure.is_at_load:
+                break
+            continue
+        if observer.is_satisfied():
+            return observer
+        observers.append(observer)
+        if len(observers) > _MOST_UNSATISFYING_RUNS:
+            break
+    if observers:
+        return observers[0]
+    raise failures[0] if failures else RuntimeFailure("its inputs would be too large")
+
+
+def _for_part(settings: Settings, model: ir.Model) -> Settings:
+    """Keep the arrays that the model takes, if they are all there, and the sizes of its own axes."""
+    interface, inputs = Interface.of(model), settings.inputs
+    arrays = read_npz(inputs) if isinstance(inputs, str | os.PathLike) else {}
+    own = {port.name: arrays[port.name] for port in interface.inputs if port.name in arrays}
+    dims = interface.own_sizes(settings.dims or {})
+    return dataclasses.replace(settings, inputs=own if len(own) == len(interface.inputs) else None, dims=dims)

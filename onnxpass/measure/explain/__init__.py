@@ -1,0 +1,1 @@
+"""Finding where two models differ, and by how much in each module."""

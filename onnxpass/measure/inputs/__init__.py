@@ -1,0 +1,1 @@
+"""Reading and generating inputs that a model accepts."""

@@ -1,0 +1,250 @@
+"""Finding inputs on which the first model runs, by trying them."""
+
+import dataclasses
+import functools
+import itertools
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxpass.graph.walking import all_nodes
+from onnxpass.measure.compare import arrays_in, is_float
+from onnxpass.measure.inputs.arrays import Style, is_flag, make_array, padded, with_special_tokens
+from onnxpass.measure.inputs.interface import Axis
+from onnxpass.measure.inputs.sizes import Plan, Planner, Role
+from onnxpass.measure.inputs.usage import Kind, Usage, usages
+from onnxpass.measure.judging import relative_error
+from onnxpass.measure.run.runtime import RuntimeFailure, Session
+from onnxpass.measure.run.spilling import Spill
+from onnxpass.measure.settings import Feeds
+
+_MOST_PLANS = 60
+_MOST_ELEMENTS = 2**30
+# Conditions tend to test a sign or a magnitude.
+_BRANCH_FACTORS = (-1, 0.01)
+# A model is stable if rounding its inputs to float16 gives a relative error under this.
+_STABLE, _SCALES = 2e-3, (1.0, 0.25, 0.0625)
+
+
+class Sample(NamedTuple):
+    feeds: dict[str, Any]
+    outputs: Mapping[str, Any]
+
+    @property
+    def finite_share(self) -> float:
+        """The least share of finite elements in any output."""
+        arrays = (array for result in self.outputs.values() for array in arrays_in(result))
+        shares = (np.isfinite(array).mean() for array in arrays if is_float(array) and array.size)
+        return float(min(shares, default=1))
+
+
+@dataclasses.dataclass(frozen=True)
+class _Trial:
+    plan: Plan
+    style: Style
+    sample: Sample
+
+
+def _is_scalable(usage: Usage) -> bool:
+    is_noise = usage.kind in (Kind.DATA, Kind.CACHE) and not usage.port.is_sequence
+    return is_noise and usage.dtype in (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.DOUBLE)
+
+
+class Sampler:
+    """Makes the inputs that `given` leaves out. It keeps nothing of the model but facts about its inputs.
+
+    Args:
+        for_lossy: Stay near real use: with special tokens, the model's own cache, and floats no larger than
+            it is stable on.
+        for_lengths: Keep to what GroupQueryAttention takes after a past: no padding, and either one row or
+            one new token.
+
+    Attributes:
+        scale: The size of the made floats.
+    """
+
+    def __init__(
+        self,
+        model: ir.Model,
+        given: Feeds,
+        pins: Mapping[Axis, int],
+        seed: int,
+        *,
+        for_lossy: bool = False,
+        for_lengths: bool = False,
+    ) -> None:
+        self._given, self._seed, self._for_lossy, self.scale = given, seed, for_lossy, 1.0
+        every = usages(model)
+        self._usages = [usage for usage in every if usage.port.name not in given]
+        self._has_past = any(usage.kind is Kind.CACHE for usage in every)
+        self._has_branches = any(node.op_type == "If" for node in all_nodes(model))
+        sizes = {
+            Axis(name, i): size for name, a in given.items() for i, size in enumerate(getattr(a, "shape", ()))
+        }
+        self._planner = Planner(model, every, {**pins, **sizes})
+        self._may_pad = not (for_lengths and self._has_past)
+        if not self._may_pad:
+            self._planner.restrict_batches()
+        self._failure: RuntimeFailure | None = None
+
+    def samples(self, session: Session) -> list[Sample]:
+        """Inputs at two sizes, then some that reach other parts of the model, and the outputs of each.
+
+        Raises:
+            RuntimeFailure: The model runs on none. It is the failure of the likeliest inputs.
+        """
+        if not self._usages:
+            return [Sample(dict(self._given), Spill(session.run(self._given)))]
+        first = self._first(session)
+        first = self._stable(session, first) if self._for_lossy else first
+        edge_cases = self._edge_cases(first.plan, first.style, first.sample.feeds)
+        extras = (self._extra(session, first, candidates) for candidates in edge_cases)
+        return [first.sample, *filter(None, (self._second(session, first), *extras))]
+
+    def candidates(self) -> Iterator[list[Feeds]]:
+        """Yield lists of inputs that bring out the largest activations, the likeliest to run first.
+
+        No trial is needed to make them, so a list can go through a large model in one pass.
+        """
+        if not self._usages:
+            yield [self._given]
+            return
+        plans = list(itertools.islice(self._distinct(self._planner.plans()), _MOST_PLANS))
+        for plan, style in itertools.product(plans, self._styles()):
+            if sum(map(math.prod, self._planner.shapes(plan).values())) <= _MOST_ELEMENTS:
+                # The first token of a text often has the largest activations.
+                starts = self._distinct(iter((plan, plan.changed({Role.PAST: 0}))))
+                usual = [self._feeds(start, style, round_) for round_, start in enumerate(starts)]
+                edges = (cases[0] for feeds in usual for cases in self._edge_cases(plan, style, feeds))
+                yield [*usual, *edges]
+
+    def _first(self, session: Session) -> _Trial:
+        plans = list(itertools.islice(self._distinct(self._planner.plans()), _MOST_PLANS))
+        styles = self._styles()
+        for index, style in enumerate(styles):
+            for plan in plans:
+                if best := self._try(session, plan, style):
+                    return self._most_finite(session, best, styles[index + 1 :])
+        raise self._failure or RuntimeFailure(f"its inputs would have more than {_MOST_ELEMENTS:,} elements")
+
+    def _most_finite(self, session: Session, best: _Trial, tamer_styles: Sequence[Style]) -> _Trial:
+        for style in tamer_styles:
+            if best.sample.finite_share < 1 and (other := self._try(session, best.plan, style)):
+                best = max(best, other, key=lambda trial: trial.sample.finite_share)
+        return best
+
+    def _stable(self, session: Session, first: _Trial) -> _Trial:
+        """Noise can saturate attention, and a model then amplifies any rounding as it never does in use."""
+        names = [usage.port.name for usage in self._usages if _is_scalable(usage)]
+        for self.scale in _SCALES if names else ():
+            trial = first if self.scale == 1 else self._try(session, first.plan, first.style)
+            if trial is None:
+                break
+            feeds, outputs = trial.sample
+            rounded = {name: feeds[name].astype(np.float16).astype(feeds[name].dtype) for name in names}
+            moved = self._run(session, feeds | rounded)
+            pairs = zip(
+                *(arrays_in([*found.values()]) for found in (outputs, (moved or trial.sample).outputs)),
+                strict=False,
+            )
+            if all(a.shape != b.shape or not is_float(a) or relative_error(a, b) < _STABLE for a, b in pairs):
+                return trial
+        self.scale = 1.0
+        return first
+
+    def _second(self, session: Session, first: _Trial) -> Sample | None:
+        """Other values, with another size for as many axes as the model allows."""
+
+        def attempt(plan: Plan) -> _Trial | None:
+            trial = self._try(session, self._planner.within_ranges(plan), first.style, round_=1)
+            return trial if trial and (trial.sample.finite_share or not first.sample.finite_share) else None
+
+        changes = self._planner.changes(first.plan)
+        at_once = {role: size for choices in changes for role, size in choices[0].items()}
+        best = attempt(first.plan.changed(at_once))
+        if best and (not at_once or self._planner.shapes(best.plan) != self._planner.shapes(first.plan)):
+            return best.sample
+        for choices in changes:
+            current = (best or first).plan
+            plans = (self._planner.within_ranges(current.changed(choice)) for choice in choices)
+            others = (plan for plan in plans if self._planner.shapes(plan) != self._planner.shapes(current))
+            best = next(filter(None, map(attempt, others)), best)
+        best = best or attempt(first.plan)
+        return best.sample if best else None
+
+    def _edge_cases(self, plan: Plan, style: Style, feeds: dict[str, Any]) -> Iterator[list[Feeds]]:
+        """Masks of ones, set flags and branches leave parts of a model unused. Each case has fallbacks."""
+        if self._may_pad and (masks := [u.port.name for u in self._usages if u.kind is Kind.MASK]):
+            yield [feeds | {name: padded(feeds[name]) for name in masks}]
+        if flags := {usage.port.name: ~feeds[usage.port.name] for usage in self._usages if is_flag(usage)}:
+            cleared = {name: np.asarray(flag) for name, flag in flags.items()}
+            yield [self._feeds(plan.changed({Role.PAST: 0}), style, 0) | cleared, feeds | cleared]
+        tokens = {u.port.name: u.rows for u in self._usages if u.kind is Kind.DATA and u.dtype.is_integer()}
+        if self._for_lossy and any(tokens.values()):
+            yield [feeds | {name: with_special_tokens(feeds[name], n) for name, n in tokens.items() if n}]
+        data = [u.port.name for u in self._usages if u.kind is Kind.DATA and u.dtype.is_floating_point()]
+        if self._has_branches and (data := [name for name in data if isinstance(feeds[name], np.ndarray)]):
+            for factor in _BRANCH_FACTORS:
+                yield [feeds | {n: np.asarray(feeds[n] * factor).astype(feeds[n].dtype) for n in data}]
+
+    def _extra(self, session: Session, first: _Trial, candidates: Sequence[Feeds]) -> Sample | None:
+        samples = (self._run(session, feeds) for feeds in candidates)
+        return next((s for s in samples if s and s.finite_share >= first.sample.finite_share), None)
+
+    def _styles(self) -> list[Style]:
+        has_integers = any(not usage.dtype.is_floating_point() for usage in self._usages)
+        return [style for style in Style if has_integers or style is not Style.ZERO_INTEGERS]
+
+    def _distinct(self, plans: Iterator[Plan]) -> Iterator[Plan]:
+        seen = set()
+        for plan in plans:
+            if (shapes := tuple(self._planner.shapes(plan).values())) not in seen:
+                seen.add(shapes)
+                yield plan
+
+    def _try(self, session: Session, plan: Plan, style: Style, round_: int = 0) -> _Trial | None:
+        if sum(map(math.prod, self._planner.shapes(plan).values())) > _MOST_ELEMENTS:
+            return None
+        feeds = self._feeds(plan, style, round_)
+        sample = self._run(
+            session, feeds | self._own_cache(session, plan, style) if self._for_lossy else feeds
+        )
+        return _Trial(plan, style, sample) if sample else None
+
+    def _own_cache(self, session: Session, plan: Plan, style: Style) -> dict[str, Any]:
+        """What the model itself gives for earlier tokens. A cache of noise shows ten times the real error."""
+        shapes = self._planner.shapes(plan)
+        caches = [u.port for u in self._usages if u.kind is Kind.CACHE and u.grows is not None]
+        earlier = plan.changed({Role.PAST: 0, Role.LENGTH: plan.sizes[Role.PAST]})
+        if not caches or self._planner.shapes(earlier) == shapes:
+            return {}
+        try:
+            outputs = session.run(self._feeds(earlier, style, round_=2)).values()
+        except RuntimeFailure:
+            return {}
+        wanted = [shapes[port.name] for port in caches]
+        found = [array for array in outputs if getattr(array, "shape", None) in wanted]
+        if [array.shape for array in found] != wanted:
+            return {}
+        return {port.name: port.converted(array) for port, array in zip(caches, found, strict=True)}
+
+    def _feeds(self, plan: Plan, style: Style, round_: int) -> dict[str, Any]:
+        shapes, rng = self._planner.shapes(plan), np.random.default_rng([self._seed, round_])
+        plan = plan if self._has_past else plan.changed({Role.PAST: 0})
+        feeds: dict[str, Any] = dict(self._given)
+        for usage in self._usages:
+            make = functools.partial(make_array, usage, shapes[usage.port.name], plan, style, rng)
+            feeds[usage.port.name] = [make(), make()] if usage.port.is_sequence else make()
+            if self.scale != 1 and _is_scalable(usage):
+                feeds[usage.port.name] *= self.scale
+        return feeds
+
+    def _run(self, session: Session, feeds: Feeds) -> Sample | None:
+        try:
+            return Sample(dict(feeds), Spill(session.run(feeds)))
+        except RuntimeFailure as failure:
+            self._failure = self._failure or failure
+            return None

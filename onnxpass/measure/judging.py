@@ -1,0 +1,113 @@
+"""Judging one output over all samples: element by element or, for a lossy model, as a whole."""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from onnxpass.measure.compare import (
+    FILL_MAGNITUDE,
+    STRETCH,
+    Array,
+    arrays_in,
+    compare,
+    is_float,
+    is_text,
+    severity,
+    stretches,
+)
+from onnxpass.measure.report import OutputComparison
+from onnxpass.measure.settings import Settings
+
+# No score is this low, so an element below it is the fill of a mask, which a narrower type has to shrink.
+_SURELY_FILL = -1e9
+
+
+def judge(
+    name: str,
+    expected: Sequence[object],
+    actual: Sequence[object],
+    settings: Settings,
+    *,
+    rtol: float | None = None,
+    is_logits: bool = False,
+) -> OutputComparison:
+    """The output's worst comparison. `rtol` stands in where the settings have none."""
+    rtol = rtol if settings.rtol is None else settings.rtol
+    comparisons = [
+        compare(a, b, atol=settings.atol, rtol=rtol) for a, b in zip(expected, actual, strict=True)
+    ]
+    worst = max(comparisons, key=severity)
+    output = OutputComparison(name=name, sample=comparisons.index(worst), **dataclasses.asdict(worst))
+    pairs = [
+        pair
+        for a, b in zip(expected, actual, strict=True)
+        for pair in zip(arrays_in(a), arrays_in(b), strict=False)
+    ]
+    if not settings.is_lossy or output.mismatch or any(is_text(old) for old, _ in pairs):
+        return output
+    top1 = kl = None
+    if is_logits and pairs and all(is_float(old) and old.ndim and old.size for old, _ in pairs):
+        errors, agreements, divergences = zip(*itertools.starmap(_compare_logits, pairs), strict=True)
+        top1, kl = (float(np.concatenate(rows).mean()) for rows in (agreements, divergences))
+    else:
+        errors = tuple(itertools.starmap(relative_error, pairs))
+    error = max(errors, default=0.0)
+    limits = ((error, settings.max_error), (kl or 0.0, settings.max_kl))
+    close = not output.nan_mismatches and all(limit is None or found <= limit for found, limit in limits)
+    return dataclasses.replace(
+        output, close=close, atol=0.0, rtol=0.0, relative_error=error, top1_agreement=top1, kl_divergence=kl
+    )
+
+
+@np.errstate(all="ignore")
+def relative_error(expected: Array, actual: Array) -> float:
+    """The length of the difference over that of `expected`. Of integers, the share that differ."""
+    if not is_float(expected):
+        return float(np.mean(expected != actual)) if expected.size else 0.0
+    return _error_of_lengths(map(_lengths, stretches(expected), stretches(actual)))
+
+
+def _compare_logits(expected: Array, actual: Array) -> tuple[float, Array, Array]:
+    """Return the relative error, and for each row whether the best tokens agree and the KL divergence."""
+    width = expected.shape[-1]
+    olds, news, step = expected.reshape(-1, width), actual.reshape(-1, width), max(1, STRETCH // width)
+    lengths, agreements, divergences = [], [], []
+    for start in range(0, len(olds), step):
+        old, new = _centred(olds[start : start + step]), _centred(news[start : start + step])
+        lengths.append(_lengths(old, new))
+        agreements.append(old.argmax(-1) == new.argmax(-1))
+        divergences.append(_kl_divergence(old, new))
+    return _error_of_lengths(lengths), np.concatenate(agreements), np.concatenate(divergences)
+
+
+@np.errstate(all="ignore")
+def _lengths(old: Array, new: Array) -> tuple[float, float]:
+    """Return the length of the difference and that of the reference, without the fills of masks."""
+    is_fill = (old < _SURELY_FILL) & (new < -FILL_MAGNITUDE)
+    counts = np.isfinite(old) & ~is_fill
+    return float(np.linalg.norm((new - old)[counts])), float(np.linalg.norm(old[counts]))
+
+
+def _error_of_lengths(lengths: Iterable[tuple[float, float]]) -> float:
+    error, size = (math.hypot(*column) for column in zip((0.0, 0.0), *lengths, strict=True))
+    return error and (error / max(size, 1e-30) if math.isfinite(error) else math.inf)
+
+
+@np.errstate(all="ignore")
+def _centred(logits: Array) -> Array:
+    """An offset that a row shares changes no probability, and would make any error look small."""
+    wide = logits.astype(np.float64)
+    is_score = wide > -FILL_MAGNITUDE
+    return np.asarray(
+        wide
+        - np.sum(wide, -1, where=is_score, keepdims=True) / np.maximum(is_score.sum(-1, keepdims=True), 1)
+    )
+
+
+@np.errstate(all="ignore")
+def _kl_divergence(expected: Array, actual: Array) -> Array:
+    old, new = (logits - np.logaddexp.reduce(logits, -1, keepdims=True) for logits in (expected, actual))
+    return np.maximum(np.sum(np.exp(old) * (old - new), -1, where=np.exp(old) > 0), 0)  # type: ignore[no-any-return]

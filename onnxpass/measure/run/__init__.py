@@ -1,0 +1,1 @@
+"""Running a model in onnxruntime, whole or in pieces."""

@@ -1,0 +1,167 @@
+"""A model under verification. It is never changed, and a file is held in memory only while it is needed."""
+
+import contextlib
+import gc
+import os
+import re
+import shutil
+import tempfile
+import weakref
+from collections.abc import Iterator
+from pathlib import Path
+
+import onnx
+import onnx_ir as ir
+
+from onnxpass import storage
+from onnxpass.errors import InputError, OnnxPassError, one_line
+from onnxpass.framework.rollback import restored_on_error
+from onnxpass.graph.purity import is_random
+from onnxpass.graph.scopes import PATHS, scope_of
+from onnxpass.graph.validity import objection_to
+from onnxpass.graph.walking import all_nodes, nested_nodes, producers, subgraphs
+from onnxpass.measure.compare import default_rtol
+from onnxpass.measure.inputs.interface import Interface
+from onnxpass.measure.run.rounding import has_halves, round_each_op
+from onnxpass.measure.run.runtime import ModelOrPath, Runtime, Session
+from onnxpass.measure.settings import FilePath
+from onnxpass.measure.verify.snapping import is_amplifier
+from onnxpass.ops.traits import PRODUCTS
+from onnxpass.opsets.conversion import align
+from onnxpass.rewrite.functions.inlining import inline
+
+# On a node of a flattened model: the function that held it, and its name there.
+FUNCTION = "onnxpass.measure.function"
+NAME_IN_FUNCTION = "onnxpass.measure.node"
+
+# Seeds count from 1, since onnxruntime draws the same numbers for 0, up to what a float32 holds exactly.
+_SEEDS = 2**24
+_LARGEST_FILE_READ_AGAIN = 1 << 26
+# The checker refuses the links of a model cache. Loading has already checked the data files.
+_ABOUT_DATA_FILES = re.compile(r"Data of TensorProto|[Ee]xternal|link")
+_QUANTIZED = ("DequantizeLinear", "DynamicQuantizeLinear", "GatherBlockQuantized", "MatMulNBits")
+
+
+class Subject:
+    """One of the two models.
+
+    Attributes:
+        objection: Why the ONNX checker rejects it, or None.
+        random_ops: The kinds of random op in it.
+        has_branches: Whether it has an If.
+        has_amplifiers: Whether it has an op that can make much of a last bit.
+        takes_lengths: Whether an attention with a cache reads lengths in place of a mask.
+        is_narrow: Whether it is quantized or in half precision, in any part.
+        rtol: The tolerance of the narrowest type in which it multiplies matrices.
+    """
+
+    def __init__(self, source: ModelOrPath, seed: int) -> None:
+        if not isinstance(source, ir.Model | str | os.PathLike):
+            raise InputError(f"verify takes a path or an onnx_ir.Model, not a {type(source).__name__}")
+        self._source, self._seed = source, seed
+        model = source if isinstance(source, ir.Model) else self._load(source)
+        self.interface = Interface.of(model)
+        self.random_ops = {node.op_type for node in all_nodes(model) if is_random(node)}
+        self.has_branches = any(node.op_type == "If" for node in all_nodes(model))
+        self.takes_lengths = any(
+            node.op_type == "GroupQueryAttention" and any(node.inputs[3:4]) for node in all_nodes(model)
+        )
+        self.has_amplifiers = any(map(is_amplifier, all_nodes(model)))
+        self.rtol = max(map(_working_rtol, all_nodes(model)), default=0.0)
+        self.objection = _objection(source, model)
+        self.has_halves = has_halves(model)
+        self.is_narrow = self.has_halves or any(node.op_type in _QUANTIZED for node in all_nodes(model))
+
+    def _load(self, path: FilePath) -> ir.Model:
+        """Read the file. Weights inside it cost three times their size on each read, so they move to disk."""
+        model = storage.load(path)
+        if Path(path).stat().st_size < _LARGEST_FILE_READ_AGAIN:
+            return model
+        self._source = Path(tempfile.mkdtemp(prefix="onnxpass-"), "model.onnx")
+        weakref.finalize(self, shutil.rmtree, self._source.parent, ignore_errors=True)
+        storage.save(model, self._source, external_data=True)
+        del model
+        gc.collect()
+        return storage.load(self._source)
+
+    def open(self, runtime: Runtime) -> contextlib.AbstractContextManager[Session]:
+        """Load the model as it is, unless its random ops need seeds or its ops need rounding."""
+        if self.random_ops or (self.has_halves and runtime.is_cpu):
+            return runtime.open(self.runnable(runtime))
+        return runtime.open(self._source)
+
+    def runnable(self, runtime: Runtime) -> ir.Model:
+        """A flattened copy that this runtime computes as the model says."""
+        model = self.flattened()
+        for node in all_nodes(model):
+            try:
+                scope_of(node)
+            except InputError:  # Malformed metadata costs the module's name, not the verdict.
+                del node.metadata_props[PATHS]
+        if self.has_halves and runtime.is_cpu:
+            round_each_op(model)
+        return model
+
+    def flattened(self) -> ir.Model:
+        """A copy with its functions inlined and its random ops seeded."""
+        return flattened(self._source, self._seed)
+
+
+def flattened(source: ModelOrPath, seed: int = 0) -> ir.Model:
+    """Return a copy of the model with its functions inlined and its random ops seeded."""
+    model = _copy(source) if isinstance(source, ir.Model) else storage.load(source)
+    for function in model.functions.values():
+        for node in nested_nodes(function.graph):
+            node.metadata_props[FUNCTION] = function.name
+            node.metadata_props[NAME_IN_FUNCTION] = node.name or ""
+    if model.functions:
+        # If that fails, a call counts as one node.
+        with contextlib.suppress(OnnxPassError), restored_on_error(model):
+            align(model)
+            inline(model, list(model.functions.values()))
+    if any(map(is_random, all_nodes(model))):
+        for number, node in enumerate(_live_random_nodes(model.graph)):
+            own = 1 + (seed + number) % _SEEDS
+            given = ir.AttrInt64("seed", own) if node.op_type == "Dropout" else ir.AttrFloat32("seed", own)
+            node.attributes.setdefault("seed", given)
+    return model
+
+
+def _copy(model: ir.Model) -> ir.Model:
+    try:
+        return model.clone()
+    except RuntimeError:
+        raise InputError("a node of the model reads a value before it is computed; sort the graph") from None
+
+
+def _live_random_nodes(graph: ir.Graph) -> Iterator[ir.Node]:
+    """In order, so that two models number theirs alike even if one has lost its dead nodes."""
+    live = {value.producer() for value in graph.outputs}
+    for node in reversed(graph):
+        if node in live:
+            live.update(producers(node))
+    for node in filter(live.__contains__, graph):
+        if is_random(node):
+            yield node
+        for inner in subgraphs(node):
+            yield from _live_random_nodes(inner)
+
+
+def _working_rtol(node: ir.Node) -> float:
+    if node.op_type not in PRODUCTS:
+        return 0.0
+    types = (value.dtype for value in node.inputs if value is not None and value.dtype)
+    return max((default_rtol(dtype.numpy()) for dtype in types), default=0.0)
+
+
+def _objection(source: ModelOrPath, model: ir.Model) -> str | None:
+    """A file is checked as it is, since loading mends some faults, such as the order of nodes."""
+    if not isinstance(source, ir.Model):
+        try:
+            onnx.checker.check_model(os.fspath(source))
+        except onnx.checker.ValidationError as error:
+            if not _ABOUT_DATA_FILES.search(str(error)):
+                return one_line(error, 300)
+        else:
+            return None
+    return objection_to(model, full=False)

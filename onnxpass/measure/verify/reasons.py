@@ -1,0 +1,133 @@
+"""Why a verdict is not "equal", in one line that says what to do about it."""
+
+import re
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from onnxpass.graph.walking import all_nodes
+from onnxpass.measure.compare import arrays_in, is_float, severity, widened
+from onnxpass.measure.inputs.interface import Interface, Port
+from onnxpass.measure.inputs.samples import Sample
+from onnxpass.measure.report import OutputComparison, Verification
+from onnxpass.measure.run.runtime import RuntimeFailure, known_ops
+from onnxpass.measure.run.subject import Subject
+from onnxpass.measure.settings import Settings
+
+_LACKS_OP = re.compile(
+    r"implementation for (\w+)\(|(\w+)\(-?\d+\) is not a registered|No Op registered for (\w+)"
+)
+_LACKS_VERSION = re.compile(r"Unsupported model IR version|only \*guarantees\* support")
+
+SNAPPED = (
+    "quantizers or saturated activations amplify the last bits of their operands; where those agreed, the "
+    "second model was given the first one's"
+)
+LOOKS_LOSSY = "the second model is quantized or in half precision; to allow for that, give --max-error"
+FOR_LENGTHS = "for GroupQueryAttention, made inputs have no padding, and either one row or one new token"
+
+
+def unverified(reason: str) -> Verification:
+    return Verification(verdict="could not verify", reason=reason)
+
+
+def runtime_gap(subject: Subject, which: str, failure: RuntimeFailure) -> Verification | None:
+    """The verdict if the failure is the runtime's, which lacks an op or a version, and not the model's."""
+    if _LACKS_VERSION.search(str(failure)):
+        return unverified(f"this onnxruntime is too old for the {which} model; upgrade it ({failure})")
+    if not (match := _LACKS_OP.search(str(failure))):
+        return None
+    # The runtime stops at the first op that it lacks, so look for the others that it has never heard of.
+    first, known = next(filter(None, match.groups())), known_ops()
+    used = {(node.domain, node.op_type) for node in all_nodes(subject.flattened())}
+    ops = sorted(".".join(filter(None, op)) for op in used if op[1] == first or op not in known) or [first]
+    reason = (
+        f"onnxruntime cannot run the {which} model's {', '.join(ops)}; "
+        f"pass --custom-ops LIB or another --provider ({failure})"
+    )
+    return Verification(verdict="could not verify", reason=reason, unsupported_ops=tuple(ops))
+
+
+def input_advice(interface: Interface) -> str:
+    arrays = [f"{port.name} {port.type_text}{port.shape_text}" for port in interface.inputs]
+    advice = f"pass real inputs with --inputs FILE.npz ({_some(arrays, 4)})"
+    labels = interface.axis_labels()
+    return advice + (f", or sizes with --dim NAME=N for {_some(labels, 8)}" if labels else "")
+
+
+def blank_results(samples: Sequence[Sample]) -> str | None:
+    """What makes these results no evidence: an output that is never finite, or only empty outputs."""
+    is_filled = False
+    for name in samples[0].outputs:
+        arrays = [array for sample in samples for array in arrays_in(sample.outputs[name]) if array.size]
+        is_filled = is_filled or bool(arrays)
+        if arrays and all(is_float(array) and not np.isfinite(widened(array)).any() for array in arrays):
+            return f"only NaN or infinity for {name!r}"
+    return None if is_filled else "only empty outputs"
+
+
+def false_shape(old: Port, new: Port, results: Sequence[object]) -> str | None:
+    """How the second model alone declares an output's shape wrongly. Compilers rely on that shape."""
+    for result in results:
+        if isinstance(result, np.ndarray) and old.accepts(result.shape) and not new.accepts(result.shape):
+            actual = list(result.shape)
+            return f"the second model declares output {new.name!r} as {new.shape_text}, but gives {actual}"
+    return None
+
+
+def difference(outputs: Sequence[OutputComparison], settings: Settings) -> str:
+    worst, wrong = max(outputs, key=severity), sum(not output.close for output in outputs)
+    if worst.mismatch:
+        how = f"differs: {worst.mismatch}"
+    elif worst.nan_mismatches:
+        how = f"has NaN or infinity in other places ({worst.nan_mismatches:,} elements)"
+    elif settings.max_error is not None and (worst.relative_error or 0) > settings.max_error:
+        how = f"has a relative error of {worst.relative_error:.3g}, over --max-error {settings.max_error:g}"
+    elif worst.kl_divergence is not None:
+        how = f"has a KL divergence of {worst.kl_divergence:.3g}, over --max-kl {settings.max_kl:g}"
+    else:
+        how = f"differs by up to {worst.max_abs_error:.3g}"
+    return f"output {worst.name!r} {how}" + (
+        f"; {wrong} of {len(outputs)} outputs differ" if wrong > 1 else ""
+    )
+
+
+def without_a_limit(outputs: Sequence[OutputComparison], settings: Settings) -> Verification:
+    """The verdict on outputs that broke no limit. `max_kl` alone sets none for those that hold no logits."""
+    free = [repr(o.name) for o in outputs if not o.identical and o.kl_divergence is None]
+    if not free or settings.max_kl is None or settings.max_error is not None:
+        return Verification(verdict="equal")
+    reason = f"--max-kl judges only logits; give --max-error for {_some(free, 3)}"
+    if all(output.kl_divergence is None for output in outputs):
+        return unverified(reason)
+    return Verification(verdict="equal", notes=(reason,))
+
+
+def untried_sizes(interface: Interface, shapes: Sequence[Mapping[str, tuple[int, ...]]]) -> tuple[str, ...]:
+    """A note on the dynamic axes that had one size in all the samples."""
+    stuck = {
+        f"{name or axis} ({shapes[0][axis.input][axis.position]})": None
+        for axis, name in interface.dynamic_axes().items()
+        if len({shape[axis.input][axis.position : axis.position + 1] for shape in shapes}) == 1
+    }
+    return (f"the first model ran at one size only of {_some(list(stuck), 8)}",) if stuck else ()
+
+
+def idle_outputs(samples: Sequence[Sample]) -> tuple[str, ...]:
+    """A note on the outputs that were empty or all zeros in all the samples, as a detector's are on noise."""
+    idle = [
+        repr(name)
+        for name in samples[0].outputs
+        if not any(np.count_nonzero(a) for sample in samples for a in arrays_in(sample.outputs[name]))
+    ]
+    note = f"{_some(idle, 4)} stayed empty or zero, which shows little; pass real inputs with --inputs"
+    return (note,) if idle else ()
+
+
+def scaled_inputs(scale: float) -> tuple[str, ...]:
+    note = f"made floats were scaled by {scale:g}, since on larger ones the first model amplifies rounding"
+    return (note,) if scale != 1 else ()
+
+
+def _some(words: Sequence[str], most: int) -> str:
+    return ", ".join([*words[:most], *["..."] * (len(words) > most)])

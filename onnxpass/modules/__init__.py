@@ -1,0 +1,1 @@
+"""The modules that a model was exported from: scopes, selectors, regions and discovery."""

@@ -1,0 +1,101 @@
+"""Facts about ops of other domains, which users declare with `declare_op`."""
+
+import dataclasses
+from collections.abc import Callable, Container, Mapping, Sequence
+from typing import Any
+
+import onnx_ir as ir
+
+from onnxpass.errors import InputError
+from onnxpass.ops.shapes.facts import Fact
+
+ShapeRule = Callable[[Sequence[Any], Mapping[str, Any]], Fact | list[Fact] | None]
+
+
+@dataclasses.dataclass(frozen=True)
+class Declaration:
+    pure: bool
+    shape: ShapeRule | None
+    half_precision: bool
+    versions: Container[int] | None
+
+
+_declared: dict[tuple[str, str], Declaration] = {}
+
+
+def declare_op(
+    op: str,
+    *,
+    pure: bool = True,
+    shape: ShapeRule | None = None,
+    half_precision: bool = False,
+    versions: Container[int] | None = None,
+) -> None:
+    """Tell every pass about an op of your own. An op that is not declared is never merged or dropped.
+
+    Args:
+        op: Its domain and name, such as `com.example.Swish`.
+        pure: Whether its outputs depend on its inputs and attributes alone.
+        shape: Takes the `Fact`s of the inputs (None for an omitted one) and the attributes' values, and gives
+            the output's `Fact`, or a list of them. It is asked only when all types and ranks are known.
+        half_precision: Whether `convert-precision` may give all its floats a half-precision type.
+        versions: The versions of the domain that this holds for. By default, all.
+
+    Raises:
+        InputError: The op has no domain of its own.
+
+    Example:
+        declare_op("com.example.Swish", shape=lambda inputs, attributes: inputs[0])
+    """
+    domain, _, name = op.replace("::", ".").rpartition(".")
+    if not name or domain in ("", "ai.onnx"):
+        raise InputError(
+            f"declare_op takes an op of your own with its domain, such as com.example.Swish, not {op!r}"
+        )
+    _declared[domain, name] = Declaration(pure, shape, half_precision, versions)
+
+
+def count_declarations() -> int:
+    return len(_declared)
+
+
+def declaration_of(node: ir.Node, imports: Mapping[str, int]) -> Declaration | None:
+    found = _declared.get((node.domain, node.op_type)) if node.domain else None
+    return (
+        found if found and (found.versions is None or imports.get(node.domain, 1) in found.versions) else None
+    )
+
+
+def _product(inputs: Sequence[Any], attributes: Mapping[str, Any]) -> Fact | None:
+    x, weight = inputs[:2]
+    return Fact(x.dtype, (*x.shape[:-1], attributes.get("N") or weight.shape[0])) if weight.shape else None
+
+
+def _lookup(inputs: Sequence[Any], attributes: Mapping[str, Any]) -> Fact | None:
+    table, indices, scales = inputs[:3]
+    if len(table.shape) != 2 or attributes.get("gather_axis", 0) != 0:
+        return None
+    per_element = 8 // (attributes.get("bits") or 4) if table.dtype == ir.DataType.UINT8 else 1
+    return Fact(scales.dtype, (*indices.shape, table.shape[1] * per_element))
+
+
+def _grouped_query(inputs: Sequence[Any], attributes: Mapping[str, Any]) -> list[Fact] | None:
+    """The length of the present is that of the past, or the sum: it depends on the caller's buffers."""
+    q, past = inputs[0], inputs[3] if len(inputs) > 3 else None
+    if past is None or attributes.get("num_heads") is None or len(inputs) > 11:
+        return None
+    return [Fact(q.dtype, (*q.shape[:2], attributes["num_heads"] * past.shape[3])), *[Fact(past.dtype)] * 2]
+
+
+def _skip_norm(inputs: Sequence[Any], attributes: Mapping[str, Any]) -> list[Fact]:
+    """The result, two statistics, and the sum."""
+    return [inputs[0], Fact(ir.DataType.FLOAT), Fact(ir.DataType.FLOAT), inputs[0]]
+
+
+# onnxruntime's own ops that `quantize` and `fuse` make.
+declare_op("com.microsoft.MatMulNBits", shape=_product, half_precision=True, versions=(1,))
+declare_op("com.microsoft.GatherBlockQuantized", shape=_lookup, half_precision=True, versions=(1,))
+declare_op("com.microsoft.GroupQueryAttention", shape=_grouped_query, half_precision=True, versions=(1,))
+declare_op(
+    "com.microsoft.SkipSimplifiedLayerNormalization", shape=_skip_norm, half_precision=True, versions=(1,)
+)

@@ -1,0 +1,183 @@
+"""Copying some nodes of the main graph into a model of their own.
+
+What they read from outside becomes an input, except weights and size arithmetic, which come along. A size
+that was read from a tensor outside is read from an input that surely has an axis of that size:
+
+    n = Shape(ids)[0]; y = Reshape(h, [n, -1])     becomes     n = Shape(h)[0]; y = Reshape(h, [n, -1])
+"""
+
+from collections.abc import Iterable, Sequence
+
+import onnx_ir as ir
+
+from onnxpass.errors import InputError
+from onnxpass.graph.builder import Builder, as_tensor
+from onnxpass.graph.copying import Copier
+from onnxpass.graph.editing import successor_of
+from onnxpass.graph.names import Names
+from onnxpass.graph.roles import Role, Roles
+from onnxpass.graph.walking import dependency_order, nested_nodes, operands
+from onnxpass.ops.shapes.dims import Dim
+from onnxpass.ops.shapes.facts import known
+
+
+def as_model(
+    model: ir.Model,
+    nodes: Sequence[ir.Node],
+    results: Sequence[ir.Value],
+    roles: Roles,
+    *,
+    name: str = "main",
+    given: Sequence[ir.Value] = (),
+) -> ir.Model:
+    graph = _Cutter(model, nodes, roles, given).graph(results, name)
+    return ir.Model(
+        graph,
+        ir_version=model.ir_version,
+        producer_name=model.producer_name,
+        producer_version=model.producer_version,
+        functions=_functions_called(graph, model),
+    )
+
+
+def _functions_called(graph: ir.Graph, model: ir.Model) -> list[ir.Function]:
+    """Also drops the opset imports that only the other functions needed."""
+    called: dict[ir.OperatorIdentifier, ir.Function] = {}
+    domains, pending = {""}, [graph]
+    for root in pending:
+        for node in nested_nodes(root):
+            domains.add(node.domain)
+            if (key := node.op_identifier()) in model.functions and key not in called:
+                called[key] = model.functions[key]
+                pending.append(called[key].graph)
+    graph.opset_imports.update({d: version for d, version in model.opset_imports.items() if d in domains})
+    return [function for key, function in model.functions.items() if key in called]
+
+
+class _Cutter(Copier):
+    """Copies the nodes, with the weights and the size arithmetic that they need from outside."""
+
+    def __init__(
+        self, model: ir.Model, nodes: Sequence[ir.Node], roles: Roles, given: Sequence[ir.Value]
+    ) -> None:
+        super().__init__()
+        self._own, self._roles, self._given = dict.fromkeys(nodes), roles, dict.fromkeys(given)
+        self._graph = ir.Graph([], [], nodes=[])
+        self._names = Names.of_values(model)
+        self._build = Builder(self._names).into(self._graph.append)
+        self._read = {v for node in nodes if roles.of_node(node) is not Role.SIZE for v in node.inputs}
+        # For each size, an axis of an input that surely has it.
+        self._axes: dict[Dim, tuple[ir.Value, int]] = {}
+        self._given_sizes = {size for value in given for size in roles.inference.fact(value).shape or ()}
+
+    def graph(self, results: Sequence[ir.Value], name: str) -> ir.Graph:
+        live = set(self._ordered(results))
+        order = self._ordered([*(v for node in self._own for v in node.outputs if v in live), *results])
+        for value in order:
+            if value in self._given or not (self._is_computed(value) or self._is_size(value)):
+                self._add_given(value)
+        for value in order:
+            if value in self.copies:
+                continue
+            node = value.producer()
+            if node is not None and self._is_computed(value):
+                self._add_node(node)
+            elif not self._read_from_inputs(value):
+                self._add_given(value)
+        self._graph.outputs.extend(self._typed(value) for value in results)
+        self._graph.name = name
+        return self._graph
+
+    def name_for(self, value: ir.Value) -> str:
+        return value.name or ""
+
+    def annotate(self, copy: ir.Node, node: ir.Node) -> None:
+        copy.name = node.name
+        copy.metadata_props.update(node.metadata_props)
+
+    def _ordered(self, values: Iterable[ir.Value]) -> list[ir.Value]:
+        return dependency_order(values, self._needs, lambda v: InputError(f"{v.name!r} depends on itself"))
+
+    def _is_size(self, value: ir.Value) -> bool:
+        return self._roles.of(value) is Role.SIZE
+
+    def _is_computed(self, value: ir.Value) -> bool:
+        """Whether the new model computes the value. It never takes a tensor just to read its shape."""
+        node = value.producer()
+        if node is None or value in self._given:
+            return False
+        if self._roles.is_size_read(value):
+            sizes = self._roles.inference.fact(value).items
+            if self._given and sizes and all(isinstance(s, int) or s in self._given_sizes for s in sizes):
+                return False
+            source = _measured(value)
+            return source is not None and (source.producer() in self._own or source in self._read)
+        return node in self._own or self._roles.of(value) is not Role.ACTIVATION
+
+    def _needs(self, value: ir.Value) -> list[ir.Value]:
+        node = value.producer()
+        return [v for v in operands(node) if v is not None] if node and self._is_computed(value) else []
+
+    def _add_node(self, node: ir.Node) -> None:
+        """A result of the node that the part is given stays an input, and the node's own goes unread."""
+        inputs = {value: self.copies[value] for value in node.outputs if value in self.copies}
+        self._graph.append(copy := self.copy_node(node))
+        for value in inputs:
+            copy.outputs[known(value.index())].name = self._names.fresh(f"{value.name}_unread")
+        self.copies.update(inputs)
+
+    def _add_given(self, value: ir.Value) -> None:
+        self.copies[value] = copy = successor_of(value)
+        is_weight = value.is_initializer() and value not in self._given
+        if is_weight:
+            copy.const_value = value.const_value
+            self._graph.register_initializer(copy)
+        if (
+            value.is_initializer()
+            and not value.is_graph_input()
+            and (tensor := value.const_value) is not None
+        ):
+            copy.type, copy.shape = ir.TensorType(tensor.dtype), ir.Shape(tensor.shape.numpy())
+        if value.is_graph_input() or not is_weight:
+            self._graph.inputs.append(self._typed(value))
+            for axis, size in enumerate(self._roles.inference.fact(value).shape or ()):
+                self._axes.setdefault(size, (copy, axis))
+
+    def _typed(self, value: ir.Value) -> ir.Value:
+        copy = self.copies[value]
+        if copy is None or copy.type is None:
+            raise InputError(f"the type of {value.name!r}, at the cut, is unknown; add its value_info")
+        return copy
+
+    def _read_from_inputs(self, value: ir.Value) -> bool:
+        """Compute a size that was read from a tensor outside, if inputs surely have axes of that size."""
+        _, shape, sizes, _ = self._roles.inference.fact(value)
+        if not sizes or not all(isinstance(size, int) or size in self._axes for size in sizes):
+            return False
+        op, constant, parts = self._build.op, self._integers, []
+        for size in sizes:
+            if isinstance(size, int):
+                parts.append(constant([size]))
+            else:
+                source, axis = self._axes[size]
+                parts.append(op("Gather", op("Shape", source), constant([axis])))
+        result = op("Concat", *parts, axis=0)
+        if shape == ():
+            result = op("Gather", result, constant(0))
+        result.name, result.type, result.shape = value.name, value.type, value.shape
+        self.copies[value] = result
+        return True
+
+    def _integers(self, numbers: int | list[int]) -> ir.Value:
+        """An initializer, since before opset 9 a Constant holds only floats."""
+        value = ir.val(self._names.fresh("size_constant"), const_value=as_tensor(numbers))
+        self._graph.register_initializer(value)
+        return value
+
+
+def _measured(value: ir.Value) -> ir.Value | None:
+    """The tensor that a size is read from, by Shape or Size and perhaps a Gather or Squeeze."""
+    node = value.producer()
+    if node is not None and node.op_type in ("Gather", "Squeeze") and node.inputs[0] is not None:
+        node = node.inputs[0].producer()
+    return node.inputs[0] if node else None

@@ -1,0 +1,1 @@
+"""Inlining and splitting a model's functions, and changing their signatures."""

@@ -1,0 +1,1 @@
+"""What is known of each program that loads a model."""
