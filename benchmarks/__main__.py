@@ -1,4 +1,4 @@
-"""Run the benchmarks beside their peers, and print the table that docs/benchmarks.md holds."""
+"""Run the benchmarks beside their peers, and print the table that docs/reference/benchmarks.md holds."""
 
 import argparse
 import importlib

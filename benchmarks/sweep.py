@@ -48,7 +48,7 @@ from onnxpass.measure.settings import Settings
 Result = dict[str, Any]
 
 _RESULTS = Path(__file__).with_suffix(".json")
-_PAGE = Path(__file__).parents[1] / "docs" / "sweep.md"
+_PAGE = Path(__file__).parents[1] / "docs" / "reference" / "sweep.md"
 _HEADING = "## Results\n"
 _MOST_ERROR = 1e-3
 

@@ -14,7 +14,7 @@ import pytest
 from onnxpass import Pipeline
 from tests.support import LLAMA, ROOT
 
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").rglob("*.md"))]
 BLOCK = re.compile(r"^```(\w+)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 
 
@@ -25,7 +25,7 @@ def text_of(page):
 @pytest.mark.parametrize("name", ["editing", "functions", "pipelines", "precision", "writing-passes"])
 def test_following_a_page(name, command):
     shutil.copy(LLAMA, "model.onnx")
-    blocks = BLOCK.findall(text_of(ROOT / "docs" / f"{name}.md"))
+    blocks = BLOCK.findall(text_of(ROOT / "docs" / "guides" / f"{name}.md"))
     assert blocks
     for language, code in blocks:
         if language == "text":
@@ -71,7 +71,6 @@ def test_the_readme_calls_the_tests_as_ci_does():
 
 
 def test_the_reference_pins_the_public_surface():
-    """If this fails, run docs/make_reference.py. What was released must stay."""
-    assert runpy.run_path(str(ROOT / "docs" / "make_reference.py"))["reference"]() == text_of(
-        ROOT / "docs" / "reference.md"
-    )
+    """If this fails, run tools/make_reference.py. What was released must stay."""
+    generator = runpy.run_path(str(ROOT / "tools" / "make_reference.py"))
+    assert generator["reference"]() == text_of(generator["PAGE"])

@@ -1,4 +1,4 @@
-"""The package's imports follow docs/architecture.md."""
+"""The package's imports follow docs/internals/architecture.md."""
 
 import ast
 import re
@@ -69,7 +69,7 @@ def test_only_one_file_leans_on_the_private_api_of_torch():
 
 def test_every_package_has_its_place_in_the_order_and_in_the_docs():
     packages = {path.parent.name for path in PACKAGE.glob("*/__init__.py")}
-    text = (ROOT / "docs" / "architecture.md").read_text(encoding="utf-8")
+    text = (ROOT / "docs" / "internals" / "architecture.md").read_text(encoding="utf-8")
     documented = re.findall(r"^\| `(\w+)/` \|", text.partition("\n## ")[0], re.MULTILINE)
     assert documented == TOP_DOWN[1:] and set(documented) == packages
 

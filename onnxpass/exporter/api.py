@@ -75,7 +75,7 @@ def export(
 ) -> ONNXProgram:
     """Export a module as `torch.onnx.export` does, with every one of its arguments in force.
 
-    docs/migration.md says what each does. These are new, or do more:
+    docs/guides/migration.md says what each does. These are new, or do more:
 
     Args:
         export_modules_as_functions: True, or classes and selectors. Each call of such a module becomes a

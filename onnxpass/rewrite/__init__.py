@@ -1,6 +1,6 @@
 """Rewriting graphs: the rewriter and its driver, building nodes, copying, names and dead code.
 
-The names in `__all__` are public, with the methods that `docs/writing-passes.md` lists.
+The names in `__all__` are public, with the methods that `docs/guides/writing-passes.md` lists.
 """
 
 from typing import TYPE_CHECKING

@@ -1,4 +1,4 @@
-"""What each consumer of a model takes. `quantize` and `fuse` read it; `docs/targets.md` has the evidence."""
+"""What each consumer of a model takes. `docs/guides/targets.md` has the evidence."""
 
 import dataclasses
 from collections.abc import Container

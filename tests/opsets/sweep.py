@@ -1,6 +1,6 @@
 """Single ops through `ConvertOpset`: each is converted and gives the same results, or is refused.
 
-`python -m tests.opsets.sweep` tries all of them, and prints the counts that docs/editing.md quotes.
+`python -m tests.opsets.sweep` tries all of them, and prints the counts that docs/guides/editing.md quotes.
 """
 
 import collections

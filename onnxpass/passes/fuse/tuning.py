@@ -1,4 +1,4 @@
-"""What measures faster in onnxruntime's CPU provider than the standard ops alone. See `docs/fusion.md`."""
+"""What measures faster in onnxruntime's CPU provider than the standard ops. See `docs/guides/fusion.md`."""
 
 import collections
 import functools

@@ -17,4 +17,7 @@ def test_a_case_has_pytorchs_numbers_and_shared_bodies(model_type):
 def test_the_page_shows_the_recorded_results_of_every_case():
     results = json.loads(Path(sweep.__file__).with_suffix(".json").read_text())
     assert results.keys() == CASES.keys()
-    assert sweep.table(results) in (Path(sweep.__file__).parents[1] / "docs" / "sweep.md").read_text()
+    assert (
+        sweep.table(results)
+        in (Path(sweep.__file__).parents[1] / "docs" / "reference" / "sweep.md").read_text()
+    )

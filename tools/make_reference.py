@@ -1,4 +1,4 @@
-"""Write docs/reference.md from the code: the commands, the passes, the Python names and the JSON keys."""
+"""Write docs/reference/api.md from the code: the commands, the passes, the Python names and the JSON keys."""
 
 import argparse
 import dataclasses
@@ -18,9 +18,10 @@ from onnxpass.passes.catalog import CATALOG
 from onnxpass.pipeline.reference import PassSummary, describe_pass
 from onnxpass.views.run import RunSummary
 
+PAGE = Path(__file__).parents[1] / "docs" / "reference" / "api.md"
 INTRO = """# Reference
 
-Everything here is public, and keeps working in later releases. `docs/make_reference.py` writes this page.
+Everything here is public, and keeps working in later releases. `tools/make_reference.py` writes this page.
 
 Exit status: 0 done; 1 a pass or an export failed, or results differ; 2 bad usage or input, or not verifiable.
 """
@@ -128,4 +129,4 @@ def reference():
 
 
 if __name__ == "__main__":
-    Path(__file__).with_name("reference.md").write_text(reference(), encoding="utf-8")
+    PAGE.write_text(reference(), encoding="utf-8")

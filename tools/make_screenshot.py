@@ -11,7 +11,7 @@ from pathlib import Path
 from rich.console import Console
 from rich.text import Text
 
-DOCS = Path(__file__).parent
+DOCS = Path(__file__).parents[1] / "docs"
 ARGUMENTS = "run llama.onnx --to-functions Attention --verify"
 COLUMNS = 88
 
