@@ -24,7 +24,7 @@ from onnxpass.opsets.schemas import NoPathError, misfit
 from onnxpass.opsets.steps import CHANGES
 from onnxpass.opsets.steps.change import Change
 from onnxpass.rewrite.driver import Step, run_steps
-from onnxpass.rewrite.rewriter import Rewriter
+from onnxpass.rewrite.full_rewriter import FullRewriter
 from onnxpass.targets.consumers import consumer_named
 from onnxpass.targets.kernel_gaps import kernels_at_risk
 
@@ -116,11 +116,11 @@ class _Conversion(Step):
         # What steps have made, and the target's schemas have yet to accept.
         self._unchecked: set[ir.Node] = set()
 
-    def start_round(self, rewriter: Rewriter) -> int:
+    def start_round(self, rewriter: FullRewriter) -> int:
         rewriter.inference.written_for.update(self._written_for)
         return 0
 
-    def rewrite(self, rewriter: Rewriter, node: ir.Node) -> bool:
+    def rewrite(self, rewriter: FullRewriter, node: ir.Node) -> bool:
         opsets = rewriter.inference.written_for
         opset, op_type = opsets.get(node, rewriter.opset), node.op_type
         is_done = opset == self._target and node not in self._unchecked
@@ -142,7 +142,7 @@ class _Conversion(Step):
         self._unchecked.update(rewriter.added if node.op_type == op_type else (node, *rewriter.added))
         return True
 
-    def _step(self, rewriter: Rewriter, node: ir.Node, opset: int) -> int:
+    def _step(self, rewriter: FullRewriter, node: ir.Node, opset: int) -> int:
         """Take the node to its next change of form, or to the target. Return the opset that it is in then."""
         op_type, target = node.op_type, self._target
         if max(opset, target) > newest_opset() or version_at(op_type, opset) is None:
@@ -185,7 +185,7 @@ def _require_place(node: ir.Node, opset: int, types: Sequence[ir.DataType | None
         raise NoPathError(f"opset {opset} has no place for {what}")
 
 
-def _drop_defaults(rewriter: Rewriter, node: ir.Node, old: int, new: int) -> None:
+def _drop_defaults(rewriter: FullRewriter, node: ir.Node, old: int, new: int) -> None:
     """Leave out the attributes that the new version lacks, if they say what it does anyway."""
     schema = schema_of(node.op_type, new)
     for name in [name for name in node.attributes if schema and name not in schema.attributes]:

@@ -12,25 +12,25 @@ from onnxpass.ops.shapes.facts import known
 from onnxpass.ops.versions import schema_of
 from onnxpass.opsets.schemas import NoPathError
 from onnxpass.opsets.steps.change import operand, setting
-from onnxpass.rewrite.rewriter import Rewriter
+from onnxpass.rewrite.full_rewriter import FullRewriter
 
-Expansion = Callable[[Rewriter, ir.Node], Sequence[ir.Value]]
+Expansion = Callable[[FullRewriter, ir.Node], Sequence[ir.Value]]
 
 
-def _type_of(rewriter: Rewriter, value: ir.Value | None) -> ir.DataType:
+def _type_of(rewriter: FullRewriter, value: ir.Value | None) -> ir.DataType:
     return known(rewriter.fact(known(value)).dtype)
 
 
-def _number(rewriter: Rewriter, node: ir.Node, name: str, default: float, dtype: ir.DataType) -> ir.Value:
+def _number(rewriter: FullRewriter, node: ir.Node, name: str, default: float, dtype: ir.DataType) -> ir.Value:
     numbers = rewriter.settings(node, name, default)
     return rewriter.constant_per_call([ir.Tensor(np.array(n, dtype.numpy())) for n in numbers], name)
 
 
-def _cast(rewriter: Rewriter, value: ir.Value, source: ir.DataType, target: ir.DataType) -> ir.Value:
+def _cast(rewriter: FullRewriter, value: ir.Value, source: ir.DataType, target: ir.DataType) -> ir.Value:
     return value if source == target else rewriter.op("Cast", value, to=target)
 
 
-def _norm(rewriter: Rewriter, node: ir.Node) -> list[ir.Value]:
+def _norm(rewriter: FullRewriter, node: ir.Node) -> list[ir.Value]:
     x, op, dtype = known(node.inputs[0]), rewriter.op, _type_of(rewriter, node.inputs[0])
     stashed = ir.DataType(setting(rewriter, node, "stash_type", 1))
     wide = dtype if dtype == ir.DataType.DOUBLE else stashed
@@ -49,7 +49,7 @@ def _norm(rewriter: Rewriter, node: ir.Node) -> list[ir.Value]:
     return [y, *(_cast(rewriter, value, wide, stashed) for value in statistics[: len(node.outputs) - 1])]
 
 
-def _group_norm(rewriter: Rewriter, node: ir.Node) -> list[ir.Value]:
+def _group_norm(rewriter: FullRewriter, node: ir.Node) -> list[ir.Value]:
     (x, scale, bias), op, constant = node.inputs, rewriter.op, rewriter.constant
     groups, dtype = setting(rewriter, node, "num_groups"), _type_of(rewriter, x)
     ones, zeros = constant([1] * groups, dtype), constant([0] * groups, dtype)
@@ -60,7 +60,7 @@ def _group_norm(rewriter: Rewriter, node: ir.Node) -> list[ir.Value]:
     return [op("Add", scaled, op("Reshape", bias, by_channel))]
 
 
-def _gelu(rewriter: Rewriter, node: ir.Node) -> list[ir.Value]:
+def _gelu(rewriter: FullRewriter, node: ir.Node) -> list[ir.Value]:
     (x,), op = node.inputs, rewriter.op
 
     def number(value: float) -> ir.Value:
@@ -74,7 +74,7 @@ def _gelu(rewriter: Rewriter, node: ir.Node) -> list[ir.Value]:
     return [op("Mul", op("Mul", x, number(0.5)), op("Add", curve, number(1)))]
 
 
-def _gated(rewriter: Rewriter, node: ir.Node) -> list[ir.Value]:
+def _gated(rewriter: FullRewriter, node: ir.Node) -> list[ir.Value]:
     (x,), op = node.inputs, rewriter.op
     if node.op_type == "HardSwish":
         gate = op("HardSigmoid", x, alpha=1 / 6, beta=0.5)
@@ -85,16 +85,16 @@ def _gated(rewriter: Rewriter, node: ir.Node) -> list[ir.Value]:
     return [op("Mul", x, gate)]
 
 
-def _or_equal(rewriter: Rewriter, node: ir.Node) -> list[ir.Value]:
+def _or_equal(rewriter: FullRewriter, node: ir.Node) -> list[ir.Value]:
     strict = rewriter.op(node.op_type.removesuffix("OrEqual"), *node.inputs)
     return [rewriter.op("Or", strict, rewriter.op("Equal", *node.inputs))]
 
 
-def _cast_like(rewriter: Rewriter, node: ir.Node) -> list[ir.Value]:
+def _cast_like(rewriter: FullRewriter, node: ir.Node) -> list[ir.Value]:
     return [rewriter.op("Cast", node.inputs[0], to=_type_of(rewriter, node.inputs[1]))]
 
 
-def _trilu(rewriter: Rewriter, node: ir.Node) -> list[ir.Value]:
+def _trilu(rewriter: FullRewriter, node: ir.Node) -> list[ir.Value]:
     x, op, constant = node.inputs[0], rewriter.op, rewriter.constant
     shape, dtype = op("Shape", x), _type_of(rewriter, x)
     rows, columns = (
@@ -111,7 +111,7 @@ def _trilu(rewriter: Rewriter, node: ir.Node) -> list[ir.Value]:
     return [op("Where", is_cut, constant(0, dtype), x)]
 
 
-def _rotary(rewriter: Rewriter, node: ir.Node) -> list[ir.Value]:
+def _rotary(rewriter: FullRewriter, node: ir.Node) -> list[ir.Value]:
     """ONNX's own definition fails on an empty batch whose heads are merged."""
     (x, *tables), op, constant = node.inputs[:3], rewriter.op, rewriter.constant
     shape = known(rewriter.fact(known(x)).shape)
@@ -138,7 +138,7 @@ def _rotary(rewriter: Rewriter, node: ir.Node) -> list[ir.Value]:
     return [op("Reshape", y, constant([0, 0, width])) if is_merged else y]
 
 
-def _by_definition(rewriter: Rewriter, node: ir.Node) -> list[ir.Value]:
+def _by_definition(rewriter: FullRewriter, node: ir.Node) -> list[ir.Value]:
     """The function body with which ONNX defines the op."""
     opset = rewriter.inference.opset_of(node, rewriter.opset)
     operands = [operand(rewriter, node, index) for index in range(len(node.inputs))]

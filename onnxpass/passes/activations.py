@@ -22,7 +22,7 @@ from onnxpass.ops.shapes.dims import as_ints
 from onnxpass.ops.shapes.facts import UnknownError, known, require
 from onnxpass.ops.traits import PRODUCTS
 from onnxpass.passes.written_norms import NormFinder
-from onnxpass.rewrite.rewriter import Rewriter
+from onnxpass.rewrite.full_rewriter import FullRewriter
 from onnxpass.tensors.recipes import read
 
 SHAPE_OPS = ("Shape", "Size")
@@ -96,7 +96,7 @@ class Activations:
         normalizers: The norms, and the last Mul or Div of each norm that is written out.
     """
 
-    def __init__(self, rewriter: Rewriter) -> None:
+    def __init__(self, rewriter: FullRewriter) -> None:
         self.rewriter, model = rewriter, rewriter.model
         self.flow = flow = Dataflow(model)
         stored = dict(stored_tensors(model))

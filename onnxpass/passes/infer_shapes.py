@@ -7,7 +7,7 @@ from onnxpass.graph.walking import all_nodes
 from onnxpass.ops.shapes.dims import Dim, dim_text
 from onnxpass.ops.shapes.facts import Fact
 from onnxpass.rewrite.driver import RewriteReport, Step, run_steps
-from onnxpass.rewrite.rewriter import Rewriter
+from onnxpass.rewrite.full_rewriter import FullRewriter
 
 
 class InferShapes(Pass, built_in=True):
@@ -20,7 +20,7 @@ class InferShapes(Pass, built_in=True):
 class Annotate(Step):
     name = "infer-shapes"
 
-    def conclude(self, rewriter: Rewriter) -> int:
+    def conclude(self, rewriter: FullRewriter) -> int:
         nodes = all_nodes(rewriter.model)
         return sum(annotate(value, rewriter.fact(value)) for node in nodes for value in node.outputs)
 

@@ -11,7 +11,7 @@ from onnxpass.graph.values import is_scalar_or_sizes
 from onnxpass.graph.walking import subgraphs
 from onnxpass.ops.shapes.facts import Fact
 from onnxpass.rewrite.driver import RewriteReport, Step, run_steps
-from onnxpass.rewrite.rewriter import Rewriter
+from onnxpass.rewrite.full_rewriter import FullRewriter
 from onnxpass.tensors.files import SparseTensor
 
 # A quantized graph repeats these on purpose, so that a runtime can fuse each with its own reader.
@@ -28,7 +28,7 @@ class MergeDuplicates(Pass, built_in=True):
 class Duplicates(Step):
     name = "merge-duplicates"
 
-    def start_round(self, rewriter: Rewriter) -> int:
+    def start_round(self, rewriter: FullRewriter) -> int:
         self._nodes: dict[Hashable, ir.Node] = {}
         self._sizes: dict[tuple[ir.Graph | None, Fact], ir.Value] = {}
         self._literals: dict[Hashable, ir.Value] = {}
@@ -39,14 +39,14 @@ class Duplicates(Step):
                 rewriter.offer_initializer(value)
         return 0
 
-    def rewrite(self, rewriter: Rewriter, node: ir.Node) -> bool:
+    def rewrite(self, rewriter: FullRewriter, node: ir.Node) -> bool:
         if is_constant_node(node) and (tensor := rewriter.fact(node.outputs[0]).tensor) is not None:
             return self._merge_constant(rewriter, node, tensor)
         if node.op_type in _KEPT_APART or subgraphs(node) or not rewriter.purity.is_pure(node):
             return False
         return self._merge_size(rewriter, node) or self._merge_node(rewriter, node)
 
-    def _merge_constant(self, rewriter: Rewriter, node: ir.Node, tensor: ir.TensorProtocol) -> bool:
+    def _merge_constant(self, rewriter: FullRewriter, node: ir.Node, tensor: ir.TensorProtocol) -> bool:
         (value,) = node.outputs
         # A sparse Constant gives a dense tensor, but a sparse initializer has a type that no op takes.
         if value.is_graph_output() or isinstance(tensor, SparseTensor):
@@ -58,7 +58,7 @@ class Duplicates(Step):
             first = self._literals[key] = value
         return first is not value and rewriter.replace(node, [first])
 
-    def _merge_node(self, rewriter: Rewriter, node: ir.Node) -> bool:
+    def _merge_node(self, rewriter: FullRewriter, node: ir.Node) -> bool:
         operands = tuple(self._key_of(rewriter, value) for value in node.inputs)
         key = (node.graph, node_key(node), operands)
         first = self._nodes.setdefault(key, node)
@@ -66,13 +66,13 @@ class Duplicates(Step):
             first = self._nodes[key] = node
         return first is not node and rewriter.replace(node, first.outputs)
 
-    def _key_of(self, rewriter: Rewriter, value: ir.Value | None) -> Hashable:
+    def _key_of(self, rewriter: FullRewriter, value: ir.Value | None) -> Hashable:
         if value is not None and value not in self._keys:
             tensor = _literal_in(rewriter, value)
             self._keys[value] = value if tensor is None else tensor_key(tensor)
         return None if value is None else self._keys[value]
 
-    def _merge_size(self, rewriter: Rewriter, node: ir.Node) -> bool:
+    def _merge_size(self, rewriter: FullRewriter, node: ir.Node) -> bool:
         """Reuse only sizes read from the graph's inputs: any other would tie one layer to another."""
         if len(node.outputs) != 1 or (fact := rewriter.fact(node.outputs[0])).items is None or node.domain:
             return False
@@ -86,6 +86,6 @@ class Duplicates(Step):
         return False
 
 
-def _literal_in(rewriter: Rewriter, value: ir.Value) -> ir.TensorProtocol | None:
+def _literal_in(rewriter: FullRewriter, value: ir.Value) -> ir.TensorProtocol | None:
     tensor = rewriter.fact(value).tensor
     return tensor if tensor is not None and is_scalar_or_sizes(tensor) else None

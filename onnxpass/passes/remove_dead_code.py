@@ -7,8 +7,8 @@ from onnxpass.graph.optional_outputs import drop_unread_outputs
 from onnxpass.graph.values import is_needed
 from onnxpass.graph.walking import all_graphs
 from onnxpass.rewrite.driver import RewriteReport, Step, run_steps
+from onnxpass.rewrite.full_rewriter import FullRewriter
 from onnxpass.rewrite.functions.signatures import drop_inputs
-from onnxpass.rewrite.rewriter import Rewriter
 
 
 class RemoveDeadCode(Pass, built_in=True):
@@ -21,16 +21,16 @@ class RemoveDeadCode(Pass, built_in=True):
 class DeadCode(Step):
     name = "remove-dead-code"
 
-    def start_round(self, rewriter: Rewriter) -> int:
+    def start_round(self, rewriter: FullRewriter) -> int:
         weights = [value for graph in all_graphs(rewriter.model) for value in graph.initializers.values()]
         unused = [value for value in weights if not is_needed(value) and not value.is_graph_input()]
         rewriter.pruner.release(unused)
         return len(unused)
 
-    def end_round(self, rewriter: Rewriter) -> int:
+    def end_round(self, rewriter: FullRewriter) -> int:
         return drop_inputs(rewriter)
 
-    def rewrite(self, rewriter: Rewriter, node: ir.Node) -> bool:
+    def rewrite(self, rewriter: FullRewriter, node: ir.Node) -> bool:
         if rewriter.pruner.is_dead(node):
             rewriter.pruner.remove(node)
             return True

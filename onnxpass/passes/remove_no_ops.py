@@ -14,8 +14,8 @@ from onnxpass.ops.shapes.facts import known
 from onnxpass.ops.shapes.movement import cuts_of, permutation_of
 from onnxpass.ops.traits import VIEWS
 from onnxpass.rewrite.driver import RewriteReport, RuleStep, run_steps
+from onnxpass.rewrite.full_rewriter import FullRewriter
 from onnxpass.rewrite.peers import role_of
-from onnxpass.rewrite.rewriter import Rewriter
 from onnxpass.tensors.tiles import SMALL_ELEMENTS
 
 # For each op, the operand that changes nothing, and the positions in which it may stand.
@@ -56,11 +56,11 @@ class NoOps(RuleStep):
             "Where": (_one_sided_choice,),
         }
 
-    def start_round(self, rewriter: Rewriter) -> int:
+    def start_round(self, rewriter: FullRewriter) -> int:
         self._active_roles: set[Hashable] | None = None
         return 0
 
-    def _neutral_operand(self, rewriter: Rewriter, node: ir.Node) -> bool:
+    def _neutral_operand(self, rewriter: FullRewriter, node: ir.Node) -> bool:
         neutral, positions = _NEUTRAL[node.op_type]
         for position in positions:
             tensor = rewriter.fact(known(node.inputs[position])).tensor
@@ -72,7 +72,7 @@ class NoOps(RuleStep):
             return not self._matters_to_peers(rewriter, node) and rewriter.replace(node, [other])
         return False
 
-    def _matters_to_peers(self, rewriter: Rewriter, node: ir.Node) -> bool:
+    def _matters_to_peers(self, rewriter: FullRewriter, node: ir.Node) -> bool:
         """Layers that scale by 1, 1/2, 1/3... can share a body only if the first keeps its Mul."""
         if (role := role_of(node)) is None:
             return False
@@ -90,7 +90,7 @@ def _is_neutral(node: ir.Node, tensor: ir.TensorProtocol, neutral: int) -> bool:
     return bool(number == neutral)
 
 
-def _is_scaling(rewriter: Rewriter, node: ir.Node) -> bool:
+def _is_scaling(rewriter: FullRewriter, node: ir.Node) -> bool:
     """Whether the node is arithmetic with one number that does change the other operand."""
     for value in node.inputs if node.op_type in _NEUTRAL else ():
         cast = rewriter.made_by(value, "Cast", "CastLike")
@@ -101,57 +101,57 @@ def _is_scaling(rewriter: Rewriter, node: ir.Node) -> bool:
     return False
 
 
-def _bypass(rewriter: Rewriter, node: ir.Node) -> bool:
+def _bypass(rewriter: FullRewriter, node: ir.Node) -> bool:
     return rewriter.replace(node, [known(node.inputs[0])])
 
 
-def _same_shape(rewriter: Rewriter, node: ir.Node) -> bool:
+def _same_shape(rewriter: FullRewriter, node: ir.Node) -> bool:
     is_same = rewriter.operation(node).shape() == rewriter.fact(node.outputs[0]).shape
     return is_same and _bypass(rewriter, node)
 
 
-def _same_type(rewriter: Rewriter, node: ir.Node) -> bool:
+def _same_type(rewriter: FullRewriter, node: ir.Node) -> bool:
     is_same = known(rewriter.operation(node).dtype()) == rewriter.fact(node.outputs[0]).dtype
     return is_same and _bypass(rewriter, node)
 
 
-def _cast_to_known_type(rewriter: Rewriter, node: ir.Node) -> bool:
+def _cast_to_known_type(rewriter: FullRewriter, node: ir.Node) -> bool:
     target = known(rewriter.operation(node).dtype(1))
     return rewriter.change(node, "Cast", node.inputs[:1], {**node.attributes, "to": int(target)})
 
 
-def _same_order(rewriter: Rewriter, node: ir.Node) -> bool:
+def _same_order(rewriter: FullRewriter, node: ir.Node) -> bool:
     permutation = permutation_of(rewriter.operation(node))
     return list(permutation) == sorted(permutation) and _bypass(rewriter, node)
 
 
-def _one_part(rewriter: Rewriter, node: ir.Node) -> bool:
+def _one_part(rewriter: FullRewriter, node: ir.Node) -> bool:
     parts = node.outputs if node.op_type == "Split" else node.inputs
     return len(parts) == 1 and _bypass(rewriter, node)
 
 
-def _empty_parts(rewriter: Rewriter, node: ir.Node) -> bool:
+def _empty_parts(rewriter: FullRewriter, node: ir.Node) -> bool:
     op = rewriter.operation(node)
     axis = op.axis()
     kept = [value for index, value in enumerate(node.inputs) if op.shape(index)[axis:][:1] != (0,)]
     return 0 < len(kept) < len(node.inputs) and rewriter.change(node, "Concat", kept)
 
 
-def _whole_slice(rewriter: Rewriter, node: ir.Node) -> bool:
+def _whole_slice(rewriter: FullRewriter, node: ir.Node) -> bool:
     op = rewriter.operation(node)
     is_whole = all(cut.is_whole(op.shape()[axis]) for axis, cut in cuts_of(op).items())
     return is_whole and _bypass(rewriter, node)
 
 
-def _zero_pads(rewriter: Rewriter, node: ir.Node) -> bool:
+def _zero_pads(rewriter: FullRewriter, node: ir.Node) -> bool:
     return not any(known(rewriter.operation(node).ints(1, "pads"))) and _bypass(rewriter, node)
 
 
-def _inference_dropout(rewriter: Rewriter, node: ir.Node) -> bool:
+def _inference_dropout(rewriter: FullRewriter, node: ir.Node) -> bool:
     return not is_random(node) and not any(map(is_needed, node.outputs[1:])) and _bypass(rewriter, node)
 
 
-def _one_sided_choice(rewriter: Rewriter, node: ir.Node) -> bool:
+def _one_sided_choice(rewriter: FullRewriter, node: ir.Node) -> bool:
     condition = known(rewriter.fact(known(node.inputs[0])).tensor)
     if condition.size > SMALL_ELEMENTS or len(choices := np.unique(condition.numpy())) != 1:
         return False

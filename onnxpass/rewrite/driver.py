@@ -28,12 +28,12 @@ from onnxpass.graph.walking import (
     subgraphs,
 )
 from onnxpass.ops.shapes.facts import UnknownError
+from onnxpass.rewrite.full_rewriter import FullRewriter
 from onnxpass.rewrite.functions.signatures import drop_attributes, drop_inputs
 from onnxpass.rewrite.preparing import prepare
-from onnxpass.rewrite.rewriter import Rewriter
 from onnxpass.rewrite.sliced_axes import name_sliced_axes
 
-Rule = Callable[[Rewriter, ir.Node], bool]
+Rule = Callable[[FullRewriter, ir.Node], bool]
 
 _MAX_ROUNDS = 32
 # A sweep that makes more changes than this for each operand and result will never end.
@@ -55,16 +55,16 @@ class Step:
     name: str
     notes: tuple[str, ...] = ()
 
-    def start_round(self, rewriter: Rewriter) -> int:
+    def start_round(self, rewriter: FullRewriter) -> int:
         return 0
 
-    def rewrite(self, rewriter: Rewriter, node: ir.Node) -> bool:
+    def rewrite(self, rewriter: FullRewriter, node: ir.Node) -> bool:
         return False
 
-    def end_round(self, rewriter: Rewriter) -> int:
+    def end_round(self, rewriter: FullRewriter) -> int:
         return 0
 
-    def conclude(self, rewriter: Rewriter) -> int:
+    def conclude(self, rewriter: FullRewriter) -> int:
         """Called after a round that changed nothing, when the facts describe the final model."""
         return 0
 
@@ -74,7 +74,7 @@ class RuleStep(Step):
 
     rules: Mapping[str, tuple[Rule, ...]]
 
-    def rewrite(self, rewriter: Rewriter, node: ir.Node) -> bool:
+    def rewrite(self, rewriter: FullRewriter, node: ir.Node) -> bool:
         domain = node.domain
         rules = self.rules.get(f"{domain}.{node.op_type}" if domain else node.op_type)
         if not rules or not (domain or rewriter.understands(node)):
@@ -85,7 +85,7 @@ class RuleStep(Step):
         return False
 
 
-def attempt(rewriter: Rewriter, work: Callable[..., object], *arguments: object) -> bool:
+def attempt(rewriter: FullRewriter, work: Callable[..., object], *arguments: object) -> bool:
     """Run a rule. One that declines, or raises `UnknownError`, leaves none of the nodes that it made."""
     start = len(rewriter.added)
     try:
@@ -121,7 +121,7 @@ def run_steps(model: ir.Model, steps: Sequence[Step], *, rounds: int = _MAX_ROUN
 
 
 @contextlib.contextmanager
-def analyzed(model: ir.Model, *, as_intended: bool = False) -> Iterator[Rewriter]:
+def analyzed(model: ir.Model, *, as_intended: bool = False) -> Iterator[FullRewriter]:
     """A rewriter that knows the facts of every value, for a pass that works in its own order."""
     check_limits(model)
     prepare(model)
@@ -155,10 +155,10 @@ class _Driver:
         return False
 
     @contextlib.contextmanager
-    def round(self, *, as_intended: bool = False) -> Iterator[Rewriter]:
+    def round(self, *, as_intended: bool = False) -> Iterator[FullRewriter]:
         """Sweep the model. After the block, remove what functions have and no longer need."""
         model = self._model
-        rewriter, called = Rewriter(model, as_intended=as_intended), called_functions(model)
+        rewriter, called = FullRewriter(model, as_intended=as_intended), called_functions(model)
         free = [function for function in model.functions.values() if not is_pinned(function)]
         idle = {value for function in free for value in function.inputs if not is_needed(value)}
         unread = {function: function.attributes.keys() - referenced_names(function) for function in free}
@@ -176,12 +176,14 @@ class _Driver:
         drop_attributes(model, keep=unread)
         remove_uncalled(model, called)
 
-    def _each_step(self, rewriter: Rewriter, stage: Literal["start_round", "end_round", "conclude"]) -> None:
+    def _each_step(
+        self, rewriter: FullRewriter, stage: Literal["start_round", "end_round", "conclude"]
+    ) -> None:
         for step in self._steps:
             self._step, self._node = step, None
             self.counts[step.name] += getattr(step, stage)(rewriter)
 
-    def _sweep(self, rewriter: Rewriter, graph: ir.Graph) -> None:
+    def _sweep(self, rewriter: FullRewriter, graph: ir.Graph) -> None:
         self._swept.add(graph)
         worklist = list(graph)[::-1]
         allowance = _MAX_CHANGES * (_MAX_CHANGES + sum(len(n.inputs) + len(n.outputs) for n in worklist))
@@ -193,7 +195,7 @@ class _Driver:
                     raise PassError(f"{self.position()}: it keeps rewriting; return False if nothing changes")
             rewriter.added.clear()
 
-    def _visit(self, rewriter: Rewriter, node: ir.Node) -> bool:
+    def _visit(self, rewriter: FullRewriter, node: ir.Node) -> bool:
         for inner in subgraphs(node):
             if inner not in self._swept:  # Its node is visited again when it moves out of an If.
                 self._sweep(rewriter, inner)

@@ -8,7 +8,7 @@ import onnx_ir as ir
 from onnxpass.graph.scopes import INDEX, module_of, source_line
 from onnxpass.graph.walking import nested_nodes
 from onnxpass.ops.shapes.facts import UnknownError
-from onnxpass.rewrite.rewriter import Rewriter
+from onnxpass.rewrite.full_rewriter import FullRewriter
 
 
 def role_of(node: ir.Node) -> Hashable:
@@ -37,7 +37,7 @@ class Peers:
         return (root, role, self._asked[place]), self._layer_counts[root, node.op_type][role] or 1
 
 
-def fusable_producer(rewriter: Rewriter, node: ir.Node, *op_types: str) -> ir.Node:
+def fusable_producer(rewriter: FullRewriter, node: ir.Node, *op_types: str) -> ir.Node:
     """The node that makes this one's first operand. The rule does not apply unless it is one of these ops."""
     first = rewriter.made_by(node.inputs[0], *op_types)
     if first is None or not in_one_layer(first, node):

@@ -1,140 +1,107 @@
-"""The rewriter that every rule gets. It adds to the editor what reaches through the calls of a function.
+"""`Rewriter`, the public interface through which a user's rule reads and edits a model."""
 
-A body is rewritten once for all its calls, so what is constant there is a list, with an entry for each call:
-
-    Block(x, w0)   Block(h, w1)   with  Block(x, w) { MatMul(x, w) }         constants(w) == [w0, w1]
-
-and `constant_per_call([a, b])` gives the body a new input, for which the first call passes `a`.
-"""
-
-import functools
-import itertools
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
-from onnxpass.errors import PassError
-from onnxpass.graph.builder import as_attributes, as_tensor
-from onnxpass.graph.calls import calls_by_function, references_of, setting
-from onnxpass.graph.constants import attribute_tensor, constant_value, tensor_key
-from onnxpass.graph.editing import generalize
-from onnxpass.graph.fingerprints import attribute_key
-from onnxpass.graph.inference import infer_operation
-from onnxpass.graph.names import Names
-from onnxpass.graph.rewiring import set_inputs
-from onnxpass.graph.values import is_scalar_or_sizes
-from onnxpass.graph.walking import describe, is_pinned, subgraphs
 from onnxpass.modules.tree import Module
-from onnxpass.ops.evaluation.evaluate import evaluate
-from onnxpass.ops.evaluation.kernels.kernel import SkippedError
-from onnxpass.ops.evaluation.limits import check_operation
-from onnxpass.ops.shapes.dims import as_ints
-from onnxpass.ops.shapes.facts import Fact, UnknownError, known, require
-from onnxpass.rewrite.editor import Editor
-from onnxpass.rewrite.replacing import new_uses, replace_together
-from onnxpass.rewrite.tiling import is_elementwise
-from onnxpass.tensors import recipes
-from onnxpass.tensors.tiles import SMALL_ELEMENTS
-
-T = TypeVar("T")
-R = TypeVar("R")
-Tensor = ir.TensorProtocol
-_LONGEST_CONSTANT_CHAIN = 32
+from onnxpass.ops.shapes.facts import Fact
+from onnxpass.rewrite.full_rewriter import FullRewriter
 
 
-class Rewriter(Editor):
+class Rewriter:
     """Reads and edits a model for a rule. New nodes go before the node or module that the rule was given.
 
-    They get its module path and source line, and what they leave unread is removed. A method that needs what
-    is not known before the model runs raises `UnknownError`, and the rule then does not apply.
+    They get its module path and source line, and nodes that become dead are removed. A method that needs
+    something known only at run time raises `UnknownError`, and the rule then does not apply.
+
+    A function's body is rewritten once for all its calls, so constants and attributes come as lists with
+    one entry per call. In the main graph, such a list has one entry.
+
+    Example:
+        @rule("Div")
+        def multiply_instead(rewriter, node):
+            inverse = rewriter.lazy(np.reciprocal, node.inputs[1])
+            return rewriter.replace(node, rewriter.op("Mul", node.inputs[0], inverse))
     """
 
-    def __init__(self, model: ir.Model, *, as_intended: bool = False) -> None:
-        super().__init__(model, as_intended=as_intended)
-        self._constants: dict[ir.Value, list[Tensor] | None] = {}
-        # By the op and its operands, which the entry keeps alive. A weight that two calls share stays one.
-        self._derived: dict[Hashable, tuple[Sequence[Tensor], object]] = {}
-        self._passed: dict[Hashable, tuple[ir.Value, object]] = {}
-        self._counts: dict[ir.Graph, int] = {}
+    __slots__ = ("_full",)
 
-    def replace(self, old: ir.Node | Module, values: ir.Value | ir.Node | Sequence[ir.Value]) -> bool:
-        """Let all that reads the outputs of a node or a module read `values`, and return True.
+    def __init__(self, full: FullRewriter) -> None:
+        self._full = full
 
-        A module's new values may be computed from its old ones, which puts the new nodes behind it.
+    def fact(self, value: ir.Value) -> Fact:
+        """Return the dtype, shape and integer items that the value has on every run and in every call."""
+        return self._full.fact(value)
+
+    def made_by(self, value: ir.Value | None, *op_types: str) -> ir.Node | None:
+        """Return the value's producer if it is one of these standard ops in a known version, else None."""
+        return self._full.made_by(value, *op_types)
+
+    def constants(self, value: ir.Value) -> list[ir.TensorProtocol]:
+        """Return the tensor that the value holds in each call, without reading any weight.
+
+        It looks through a function's inputs and attributes, and through ops on constants such as Transpose.
 
         Raises:
-            PassError: A module has another number of outputs, or a node's new values need its old ones.
+            UnknownError: The value is not constant.
         """
-        new = [values] if isinstance(values, ir.Value) else values
-        new = new.outputs if isinstance(new, ir.Node) else new
-        if isinstance(old, ir.Node):
-            if new_uses(self, old.outputs, new):
-                raise PassError(
-                    f"what replaces {describe(old)} reads that node's own result; compute it from the "
-                    "node's inputs, or add nodes behind a module with @rule(modules=...)"
-                )
-            return self.replace_node(old, new)
-        if len(outputs := old.outputs) != len(new):
-            raise PassError(f"{old.path} has {len(outputs)} outputs, and the rule gave {len(new)} values")
-        return replace_together(self, outputs, new)
-
-    def constants(self, value: ir.Value) -> list[Tensor]:
-        """The tensor that a value holds, for each call of its function; a list of one in the main graph.
-
-        It looks through inputs, attributes, and ops on constants such as Transpose. No weight is read.
-        """
-        return self._constants_of(value, _LONGEST_CONSTANT_CHAIN)
+        return self._full.constants(value)
 
     def numbers(self, value: ir.Value) -> np.ndarray:
-        """The number that a constant of one element holds, for each call, as float64."""
-        require(all(size == 1 for size in self.fact(value).shape or ()))
-        tensors = self.constants(value)
-        require(all(tensor.size == 1 and tensor.dtype != ir.DataType.STRING for tensor in tensors))
-        return np.array([tensor.numpy().item() for tensor in tensors], np.float64)
+        """Return the number that a one-element constant holds in each call, as a float64 array.
+
+        Raises:
+            UnknownError: The value is not a constant of one number.
+        """
+        return self._full.numbers(value)
 
     def settings(self, node: ir.Node, name: str, default: Any = None) -> list[Any]:
-        """The value of a node's attribute, for each call of its function."""
-        return [
-            default if found is None else found.value for found in self._resolved(node.attributes.get(name))
-        ]
+        """Return the value of the node's attribute in each call, or `default` where it is not set."""
+        return self._full.settings(node, name, default)
+
+    def op(self, op_type: str, /, *inputs: ir.Value | None, **attributes: Any) -> ir.Value:
+        """Add a node, and return its first output. The arguments are those of `node`."""
+        return self._full.op(op_type, *inputs, **attributes)
+
+    def node(
+        self,
+        op_type: str,
+        /,
+        *inputs: ir.Value | None,
+        outputs: int | Sequence[str | ir.Value] = 1,
+        **attributes: Any,
+    ) -> ir.Node:
+        """Add a node, and return it.
+
+        Args:
+            op_type: A standard op, or one with its domain: `com.microsoft.FastGelu`.
+            inputs: None omits an optional one.
+            outputs: How many there are, or a name for each.
+            attributes: Python values, tensors, or results of `attribute_per_call`. None omits one.
+        """
+        return self._full.node(op_type, *inputs, outputs=outputs, **attributes)
+
+    def constant(self, data: Any, dtype: ir.DataType | None = None, name: str | None = None) -> ir.Value:
+        """Return a value that holds a number, a list, an array or a tensor.
+
+        Without `dtype`, Python's floats become float32 and its integers int64.
+        """
+        return self._full.constant(data, dtype, name)
 
     def constant_per_call(self, tensors: Sequence[Any], name: str = "constant") -> ir.Value:
-        """A value that holds one of these in each call. A weight becomes a new input of the function.
+        """Return a value that holds `tensors[i]` in call i. A weight becomes a new input of the function.
 
         Raises:
             UnknownError: That would change the inputs of a pinned function.
         """
-        given = list(map(as_tensor, tensors))
-        is_literal, first = all(map(is_scalar_or_sizes, given)), given[0]
-        if len(set(map(tensor_key, given))) == 1 and (is_literal or self.function is None):
-            return self.constant(first, name=(not is_literal and first.name) or name)
-        if not is_literal:
-            return self.passed_in(given, name, lambda share: self.constant_per_call(share, name))
-        value = self.op("Constant", value=self.attribute_per_call(given, name), outputs=[name])
-        self._describe(value, list(map(Fact.of_tensor, given)))
-        self._constants[value] = given
-        return value
+        return self._full.constant_per_call(tensors, name)
 
     def attribute_per_call(self, values: Sequence[Any], name: str = "value") -> ir.Attr:
-        """An attribute for `op` with one of these values in each call. If they differ, the calls set it."""
-        attributes = [as_attributes({name: v.item() if isinstance(v, np.generic) else v})[0] for v in values]
-        keys = list(map(attribute_key, attributes))
-        if len(set(keys)) == 1:
-            return attributes[0]
-        function, kind = known(self.function), attributes[0].type
-        for key in function.attributes:
-            if [
-                found and attribute_key(found) for found in self._resolved(ir.RefAttr(key, key, kind))
-            ] == keys:
-                return ir.RefAttr(name, key, kind)
-        key = Names(function.attributes).fresh(name)
-        self._share_out(
-            attributes, lambda call, share: call.attributes.add(self.attribute_per_call(share, key))
-        )
-        function.attributes[key] = ir.Attr(key, kind, None)
-        return ir.RefAttr(name, key, kind)
+        """Return an attribute for `op` that is `values[i]` in call i. If they differ, the calls set it."""
+        return self._full.attribute_per_call(values, name)
 
     def lazy(
         self,
@@ -143,197 +110,27 @@ class Rewriter(Editor):
         dtype: ir.DataType | None = None,
         shape: Sequence[int] | None = None,
     ) -> ir.Value:
-        """A weight that `function` computes from constants when the model is saved, for each call.
+        """Return a weight that `function` computes from constants, for each call, when the model is saved.
 
-        A function that applies only numpy's elementwise operations is given a tile of the arrays at a time.
-        Any other is given copies of the whole arrays. By default the result has the first operand's `dtype`,
-        and the `shape` to which the operands broadcast. Another shape raises `PassError` when it is computed.
+        Args:
+            function: Maps arrays to an array. If it applies only numpy's elementwise operations, it gets a
+                tile at a time, and otherwise copies of the whole arrays.
+            values: Its operands.
+            dtype: The result's dtype. By default, the first operand's.
+            shape: The result's shape. By default, that to which the operands broadcast. If the function
+                returns another, computing the weight raises `PassError`.
 
-        Example:
-            doubled = rewriter.lazy(lambda array: 2 * array, node.inputs[1])
+        Raises:
+            UnknownError: An operand is not constant.
         """
+        return self._full.lazy(function, *values, dtype=dtype, shape=shape)
 
-        def make(*sources: Tensor) -> list[Tensor]:
-            kind = dtype or sources[0].dtype
-            if shape is None and is_elementwise(function, len(sources)):
-                return [recipes.elementwise(function, kind, *sources)]
-            sizes = (
-                np.broadcast_shapes(*(s.shape.numpy() for s in sources)) if shape is None else tuple(shape)
-            )
-            return [
-                *recipes.computed(lambda: [_on_copies(function, sources, sizes)], [(kind, sizes)], sources)
-            ]
+    def replace(self, old: ir.Node | Module, values: ir.Value | ir.Node | Sequence[ir.Value]) -> bool:
+        """Redirect all uses of a node's or a module's outputs to `values`, and return True.
 
-        operands = zip(*map(self.constants, values), strict=True)
-        tensors = [
-            self.derive((function, dtype, shape and tuple(shape)), make, sources, "new")[0]
-            for sources in operands
-        ]
-        return self.constant_per_call(tensors, f"{self.weight_name(values[0])}_new")
+        A module's new values may be computed from its old ones, which puts the new nodes behind it.
 
-    def derive(
-        self, key: Hashable, make: Callable[..., Sequence[Tensor]], sources: Sequence[Tensor], suffix: str
-    ) -> Sequence[Tensor]:
-        """`make(*sources)`, made once for this key and these sources, and named after the largest."""
-        if (full_key := (key, *map(tensor_key, sources))) not in self._derived:
-            self._derived[full_key] = make(*sources), sources
-            stem = max(sources, key=lambda source: source.size).name if sources else None
-            for tensor in self._derived[full_key][0]:
-                tensor.name = tensor.name or (stem and f"{stem}_{suffix}")
-        return self._derived[full_key][0]
-
-    def weight_name(self, value: ir.Value) -> str:
-        """The name of the input or constant that a value is prepared from."""
-        while (node := value.producer()) is not None and node.inputs and node.inputs[0] is not None:
-            value = node.inputs[0]
-        return value.name or "weight"
-
-    def can_pass_in(self) -> bool:
-        """Whether the function at hand, and those around it, may be given more inputs."""
-        if self.function is None:
-            return True
-        return (
-            not is_pinned(self.function)
-            and bool(self._calls())
-            and all(self._at_each_call(lambda _: self.can_pass_in()))
-        )
-
-    def passed_in(self, items: Sequence[T], name: str, make: Callable[[Sequence[T]], ir.Value]) -> ir.Value:
-        """A new input of the function. Before each call, `make` gives the argument for that call's items."""
-        function, key = known(self.function), (self.root, *map(id, items))
-        if key not in self._passed:
-            require(self.can_pass_in())
-            arguments = self._share_out(items, lambda _, share: make(share))
-            for call, argument in zip(self._calls(), arguments, strict=True):
-                padding = [None] * (len(function.inputs) - len(call.inputs))
-                set_inputs(call, [*call.inputs, *padding, argument])
-            formal = ir.Value(name=self.fresh_name(name))
-            self._passed[key] = formal, items
-            function.inputs.append(formal)
-            self._describe(formal, list(map(self.fact, arguments)))
-            generalize(formal, arguments)
-        return self._passed[key][0]
-
-    def at_each_argument(self, value: ir.Value, work: Callable[[ir.Value], T]) -> list[T]:
-        """Do something, before each call, with what it passes for this input of the function."""
-        require(value.is_graph_input() and value.graph is self.root and self._calls())
-        position = known(self.function).inputs.index(value)
-        return self._at_each_call(lambda call: work(known(next(iter(call.inputs[position:]), None))))
-
-    def may_be_omitted(self, value: ir.Value) -> bool:
-        """Whether the value is an input of the function that some call leaves out."""
-        if self.function is None or not value.is_graph_input() or value.graph is not self.root:
-            return False
-        position = self.function.inputs.index(value)
-
-        def omits(call: ir.Node) -> bool:
-            argument = next(iter(call.inputs[position:]), None)
-            return argument is None or self.may_be_omitted(argument)
-
-        return any(self._at_each_call(omits))
-
-    def count_calls(self) -> int:
-        if self.root not in self._counts:
-            self._counts[self.root] = sum(self._at_each_call(lambda _: self.count_calls())) or 1
-        return self._counts[self.root]
-
-    @functools.cached_property
-    def _calls_by_function(self) -> dict[ir.Function, list[ir.Node]]:
-        return calls_by_function(self.model)
-
-    def _calls(self) -> list[ir.Node]:
-        calls = [] if self.function is None else self._calls_by_function[self.function]
-        return [call for call in calls if call.graph is not None and call not in self.pruner.removed]
-
-    def _at_each_call(self, work: Callable[[ir.Node], T]) -> list[T]:
-        results = []
-        for call in self._calls():
-            with self.at(call):
-                results.append(work(call))
-        return results
-
-    def _share_out(self, items: Sequence[T], work: Callable[[ir.Node, Sequence[T]], R]) -> list[R]:
-        """Hand each call its items: several, if its own function is called several times."""
-        if len(items) != self.count_calls():
-            raise PassError(
-                f"the function has {self.count_calls()} calls, and the rule gave {len(items)} values"
-            )
-        remaining = iter(items)
-        return self._at_each_call(
-            lambda call: work(call, list(itertools.islice(remaining, self.count_calls())))
-        )
-
-    def _describe(self, value: ir.Value, facts: Sequence[Fact]) -> None:
-        self.inference.assume(value, self.inference.join(facts, {}))
-
-    def _resolved(self, attribute: ir.Attr | None) -> list[ir.Attr | None]:
-        if attribute is None or attribute.ref_attr_name is None:
-            return [attribute] * self.count_calls()
-        function, name = known(self.function), attribute.ref_attr_name
-        require(self._calls())
-        default = function.attributes.get(name)
-        default = default if default is not None and default.value is not None else None
-        lists = self._at_each_call(lambda call: self._resolved(setting(call, function, name)))
-        return [found or default for found in itertools.chain(*lists)]
-
-    def _constants_of(self, value: ir.Value, steps: int) -> list[Tensor]:
-        if value not in self._constants:
-            try:
-                self._constants[value] = self._find_constants(value, steps)
-            except (UnknownError, SkippedError):
-                self._constants[value] = None
-        return known(self._constants[value])
-
-    def _find_constants(self, value: ir.Value, steps: int) -> list[Tensor]:
-        (dtype, shape, items, _), node = self.fact(value), value.producer()
-        if (tensor := constant_value(value)) is not None:
-            return [tensor] * self.count_calls()
-        if (integers := as_ints(items)) is not None:
-            return [as_tensor(np.reshape(integers, known(as_ints(shape))), dtype)] * self.count_calls()
-        require(steps)
-        if node is None:
-            return [
-                *itertools.chain(*self.at_each_argument(value, lambda v: self._constants_of(v, steps - 1)))
-            ]
-        require(self.understands(node) and not subgraphs(node))
-        if node.op_type == "Constant":
-            ((name, reference),) = node.attributes.items()
-            return [known(attribute_tensor(name, known(found).value)) for found in self._resolved(reference)]
-        op, read = self.operation(node), node.inputs[: 1 if node.op_type == "CastLike" else None]
-        require(read and not references_of(node))
-        columns = [self._constants_of(operand, steps - 1) for operand in read if operand is not None]
-
-        def make(*sources: Tensor) -> list[Tensor]:
-            facts = map(Fact.of_tensor, sources)
-            operands = [None if operand is None else next(facts) for operand in read]
-            given = op._replace(
-                operands=[*operands, *(Fact(op.dtype(1), ()) for _ in node.inputs[len(read) :])]
-            )
-            check_operation(given, results := infer_operation(given))
-            require(
-                sum(np.prod(known(as_ints(r.shape))) for r in results)
-                <= sum(s.size for s in sources) + SMALL_ELEMENTS
-            )
-            return evaluate(given, results)
-
-        key = (
-            node.op_type,
-            op.opset,
-            dtype,
-            len(node.outputs),
-            *((n, attribute_key(a)) for n, a in sorted(op.attributes.items())),
-        )
-        rows = zip(*columns, strict=True)
-        return [
-            self.derive(key, make, sources, node.op_type.lower())[known(value.index())] for sources in rows
-        ]
-
-
-def _on_copies(function: Callable[..., Any], sources: Sequence[Tensor], shape: tuple[int, ...]) -> np.ndarray:
-    result = np.asarray(function(*(source.numpy().copy() for source in sources)))
-    if result.shape != shape:
-        raise PassError(
-            f"the function of a lazy weight gives the shape {list(result.shape)}, not {list(shape)}; "
-            "give it shape="
-        )
-    return result
+        Raises:
+            PassError: A module has another number of outputs, or a node's new values need its old ones.
+        """
+        return self._full.replace(old, values)

@@ -17,6 +17,7 @@ from onnxpass.modules.selectors import selected_modules
 from onnxpass.modules.tree import Module, module_tree
 from onnxpass.ops.traits import is_standard_op
 from onnxpass.rewrite.driver import RuleStep, Step, attempt, run_steps
+from onnxpass.rewrite.full_rewriter import FullRewriter
 from onnxpass.rewrite.rewriter import Rewriter
 
 Function = Callable[[Rewriter, Any], object]
@@ -76,16 +77,16 @@ class _NodeStep(RuleStep):
     def __init__(self, user_rule: UserRule) -> None:
         self._function, self.rules = user_rule.function, dict.fromkeys(user_rule.op_types, (self._apply,))
 
-    def _apply(self, rewriter: Rewriter, node: ir.Node) -> bool:
+    def _apply(self, rewriter: FullRewriter, node: ir.Node) -> bool:
         """A rule that has replaced its node has applied, even if it forgets to return True."""
-        return bool(self._function(rewriter, node)) or node in rewriter.pruner.removed
+        return bool(self._function(Rewriter(rewriter), node)) or node in rewriter.pruner.removed
 
 
 class _ModuleStep(Step):
     def __init__(self, user_rule: UserRule) -> None:
         self._rule, self._is_done = user_rule, False
 
-    def end_round(self, rewriter: Rewriter) -> int:
+    def end_round(self, rewriter: FullRewriter) -> int:
         """Runs once: the new nodes keep the module's scope, so a later round would match them again."""
         if self._is_done:
             return 0
@@ -104,12 +105,12 @@ class _ModuleStep(Step):
             graph.extend(sorted_nodes(graph))
         return len(applied)
 
-    def _apply(self, rewriter: Rewriter, module: Module) -> bool:
+    def _apply(self, rewriter: FullRewriter, module: Module) -> bool:
         last: ir.Node = module.region.nodes[-1]
         removed = rewriter.pruner.removed
         with rewriter.at(last):
             rewriter.added.clear()
-            is_applied = attempt(rewriter, lambda: self._rule.function(rewriter, module))
+            is_applied = attempt(rewriter, lambda: self._rule.function(Rewriter(rewriter), module))
             made = [node for node in rewriter.added if node not in removed]
             for node in made:
                 set_scope(node, module.region.scope)

@@ -1,6 +1,7 @@
 """Users' rules and the rewriter's public methods, in main graphs, bodies and raw exports."""
 
 import gc
+import re
 import weakref
 
 import numpy as np
@@ -16,7 +17,7 @@ from onnxpass.rewrite import Fact, declare_op, rule
 from onnxpass.tensors import tiles
 from onnxpass.testing import assert_rewrites, assert_unchanged, parse_model
 from tests.passes.optimizing import floats, ops, parse
-from tests.support import LLAMA, LLAMA_FEEDS, RAW_LLAMA, results, serialized
+from tests.support import LLAMA, LLAMA_FEEDS, RAW_LLAMA, ROOT, results, serialized
 
 VECTOR = "g (float[4] x) => (float[4] y) {{ {} }}".format
 
@@ -346,3 +347,14 @@ def test_a_declared_shape_does_not_pass_for_the_elements():
 def test_a_standard_op_cannot_be_declared():
     with pytest.raises(InputError, match="op of your own"):
         declare_op("Relu")
+
+
+@pytest.mark.parametrize("decorator", [rule("Neg"), rule(modules="Flip")])
+def test_a_rule_gets_the_documented_methods_and_no_others(decorator):
+    seen = []
+    model = parse_model('g (float[2] x) => (float[2] y) { ["flip"] y = Neg(x) }', {"flip": "Flip"})
+    onnxpass.Pipeline(decorator(lambda rewriter, _: seen.append(rewriter)))(model)
+    (page,) = (ROOT / "docs").rglob("writing-passes.md")
+    table = page.read_text(encoding="utf-8").partition("| Method |")[2].partition("\n\n")[0]
+    assert type(seen[0]) is onnxpass.rewrite.Rewriter
+    assert {name for name in dir(seen[0]) if name[0] != "_"} == set(re.findall(r"`(\w+)\(", table))

@@ -18,12 +18,12 @@ from onnxpass.opsets.steps.change import (
     operand,
     setting,
 )
-from onnxpass.rewrite.rewriter import Rewriter
+from onnxpass.rewrite.full_rewriter import FullRewriter
 
 _REDUCTIONS = "L1 L2 LogSum LogSumExp Max Mean Min Prod SumSquare"
 
 
-def _reduction_down(rewriter: Rewriter, node: ir.Node) -> None:
+def _reduction_down(rewriter: FullRewriter, node: ir.Node) -> None:
     axes = as_attribute(rewriter, operand(rewriter, node, 1), "axes")
     if axes is None and setting(rewriter, node, "noop_with_empty_axes"):
         if node.op_type.removeprefix("Reduce") not in ("Max", "Mean", "Min", "Prod", "Sum"):
@@ -33,7 +33,7 @@ def _reduction_down(rewriter: Rewriter, node: ir.Node) -> None:
         edit(rewriter, node, node.inputs[0], axes=axes, noop_with_empty_axes=None)
 
 
-def _rank_unless_last(rewriter: Rewriter, node: ir.Node, default: int) -> int | None:
+def _rank_unless_last(rewriter: FullRewriter, node: ir.Node, default: int) -> int | None:
     """None if the op's axis is the last in every call, where Softmax means the same in all opsets."""
     axes, x = rewriter.settings(node, "axis", default), known(node.inputs[0])
     # What a body declares may be true of only one of its calls.
@@ -44,7 +44,7 @@ def _rank_unless_last(rewriter: Rewriter, node: ir.Node, default: int) -> int | 
     return len(shape or ())
 
 
-def _softmax_up(rewriter: Rewriter, node: ir.Node) -> None:
+def _softmax_up(rewriter: FullRewriter, node: ir.Node) -> None:
     """Before opset 13, Softmax worked on all the axes from `axis` on, flattened into one."""
     if _rank_unless_last(rewriter, node, 1) is None:
         return
@@ -53,7 +53,7 @@ def _softmax_up(rewriter: Rewriter, node: ir.Node) -> None:
     rewriter.change(node, "Reshape", [rows, rewriter.op("Shape", x)], {"allowzero": 1})
 
 
-def _softmax_down(rewriter: Rewriter, node: ir.Node) -> None:
+def _softmax_down(rewriter: FullRewriter, node: ir.Node) -> None:
     if (rank := _rank_unless_last(rewriter, node, -1)) is None:
         return
     if not rank:
@@ -67,33 +67,33 @@ def _softmax_down(rewriter: Rewriter, node: ir.Node) -> None:
     rewriter.change(node, "Transpose", [inner], {"perm": perm})
 
 
-def _clip_up(rewriter: Rewriter, node: ir.Node) -> None:
+def _clip_up(rewriter: FullRewriter, node: ir.Node) -> None:
     dtype = known(rewriter.fact(known(node.inputs[0])).dtype).numpy()
     with np.errstate(over="ignore"):
         bounds = [as_operand(rewriter, node, name, dtype) for name in ("min", "max")]
     edit(rewriter, node, node.inputs[0], *bounds, min=None, max=None)
 
 
-def _top_k_up(rewriter: Rewriter, node: ir.Node) -> None:
+def _top_k_up(rewriter: FullRewriter, node: ir.Node) -> None:
     count = rewriter.constant_per_call([ir.tensor([k]) for k in rewriter.settings(node, "k")], "k")
     edit(rewriter, node, node.inputs[0], count, k=None)
 
 
-def _hamming_up(rewriter: Rewriter, node: ir.Node) -> None:
+def _hamming_up(rewriter: FullRewriter, node: ir.Node) -> None:
     edit(rewriter, node, *node.inputs, alpha=25 / 46, beta=21 / 46)
 
 
-def _dft_up(rewriter: Rewriter, node: ir.Node) -> None:
+def _dft_up(rewriter: FullRewriter, node: ir.Node) -> None:
     axis = rewriter.constant_per_call([ir.tensor(n) for n in rewriter.settings(node, "axis", 1)], "axis")
     edit(rewriter, node, node.inputs[0], operand(rewriter, node, 1), axis, axis=None)
 
 
-def _dft_down(rewriter: Rewriter, node: ir.Node) -> None:
+def _dft_down(rewriter: FullRewriter, node: ir.Node) -> None:
     axis = as_attribute(rewriter, operand(rewriter, node, 2), "axis", is_list=False)
     edit(rewriter, node, node.inputs[0], operand(rewriter, node, 1), axis=-2 if axis is None else axis)
 
 
-def _extreme_down(comparison: str, rewriter: Rewriter, node: ir.Node) -> None:
+def _extreme_down(comparison: str, rewriter: FullRewriter, node: ir.Node) -> None:
     """Before opset 12, Max and Min took only floats, so integers are compared and chosen by Where."""
     if not known(rewriter.fact(node.outputs[0]).dtype).is_floating_point():
         best, *others = node.inputs
@@ -102,14 +102,14 @@ def _extreme_down(comparison: str, rewriter: Rewriter, node: ir.Node) -> None:
         rewriter.change(node, "Identity", [best], {})
 
 
-def _mod_down(rewriter: Rewriter, node: ir.Node) -> None:
+def _mod_down(rewriter: FullRewriter, node: ir.Node) -> None:
     if known(rewriter.fact(node.outputs[0]).dtype).is_floating_point() and not setting(
         rewriter, node, "fmod"
     ):
         raise NoPathError("it takes the sign of a float divisor")
 
 
-def _bit_shift_down(rewriter: Rewriter, node: ir.Node) -> None:
+def _bit_shift_down(rewriter: FullRewriter, node: ir.Node) -> None:
     """Before opset 28, a shift by the width of the type or more was undefined. Since then it gives 0."""
     op, dtype = rewriter.op, known(rewriter.fact(node.outputs[0]).dtype)
     with contextlib.suppress(UnknownError):
@@ -119,7 +119,7 @@ def _bit_shift_down(rewriter: Rewriter, node: ir.Node) -> None:
     rewriter.change(node, "Mul", [op("BitShift", *node.inputs, **node.attributes), is_within], {})
 
 
-def _gemm_down(rewriter: Rewriter, node: ir.Node) -> None:
+def _gemm_down(rewriter: FullRewriter, node: ir.Node) -> None:
     if len(known(rewriter.fact(known(node.inputs[0])).shape)) != 2:
         raise NoPathError("its first operand is no matrix")
 

@@ -9,17 +9,17 @@ import onnx_ir as ir
 from onnxpass.ops.shapes.dims import as_ints
 from onnxpass.ops.shapes.facts import UnknownError
 from onnxpass.opsets.schemas import NoPathError
-from onnxpass.rewrite.rewriter import Rewriter
+from onnxpass.rewrite.full_rewriter import FullRewriter
 
 # A step returns what it costs, if it makes the model slower.
-Edit = Callable[[Rewriter, ir.Node], str | None]
+Edit = Callable[[FullRewriter, ir.Node], str | None]
 
 
-def _nothing(rewriter: Rewriter, node: ir.Node) -> None:
+def _nothing(rewriter: FullRewriter, node: ir.Node) -> None:
     pass
 
 
-def no_path(rewriter: Rewriter, node: ir.Node) -> None:
+def no_path(rewriter: FullRewriter, node: ir.Node) -> None:
     raise NoPathError("its meaning changed")
 
 
@@ -28,7 +28,7 @@ class Change(NamedTuple):
     down: Edit = _nothing
 
 
-def operand(rewriter: Rewriter, node: ir.Node, index: int) -> ir.Value | None:
+def operand(rewriter: FullRewriter, node: ir.Node, index: int) -> ir.Value | None:
     """An optional operand. If the node has it, it must have it in all calls of its function."""
     value = node.inputs[index] if index < len(node.inputs) else None
     if value is not None and rewriter.may_be_omitted(value):
@@ -36,7 +36,7 @@ def operand(rewriter: Rewriter, node: ir.Node, index: int) -> ir.Value | None:
     return value
 
 
-def setting(rewriter: Rewriter, node: ir.Node, name: str, default: Any = None) -> Any:
+def setting(rewriter: FullRewriter, node: ir.Node, name: str, default: Any = None) -> Any:
     """An attribute's value, which must be the same in all calls of the node's function."""
     first, *others = rewriter.settings(node, name, default)
     if any(other != first for other in others):
@@ -44,7 +44,7 @@ def setting(rewriter: Rewriter, node: ir.Node, name: str, default: Any = None) -
     return first
 
 
-def edit(rewriter: Rewriter, node: ir.Node, *inputs: ir.Value | None, **attributes: object) -> None:
+def edit(rewriter: FullRewriter, node: ir.Node, *inputs: ir.Value | None, **attributes: object) -> None:
     """Set all the operands, and some attributes. None omits either."""
     given = list(inputs)
     while given and given[-1] is None:
@@ -52,7 +52,7 @@ def edit(rewriter: Rewriter, node: ir.Node, *inputs: ir.Value | None, **attribut
     rewriter.change(node, node.op_type, given, {**node.attributes, **attributes})
 
 
-def as_operand(rewriter: Rewriter, node: ir.Node, name: str, dtype: Any = np.int64) -> ir.Value | None:
+def as_operand(rewriter: FullRewriter, node: ir.Node, name: str, dtype: Any = np.int64) -> ir.Value | None:
     values = rewriter.settings(node, name)
     if all(value is None for value in values):
         return None
@@ -61,7 +61,9 @@ def as_operand(rewriter: Rewriter, node: ir.Node, name: str, dtype: Any = np.int
     return rewriter.constant_per_call([ir.Tensor(np.array(value, dtype)) for value in values], name)
 
 
-def as_attribute(rewriter: Rewriter, value: ir.Value | None, name: str, *, is_list: bool = True) -> object:
+def as_attribute(
+    rewriter: FullRewriter, value: ir.Value | None, name: str, *, is_list: bool = True
+) -> object:
     """A constant operand as an attribute's value: a list, or else one number. An empty list is none.
 
     Runtimes take a scalar for a list of one and the reverse, so the operand's rank does not decide.
@@ -82,10 +84,10 @@ def as_attribute(rewriter: Rewriter, value: ir.Value | None, name: str, *, is_li
 def moved(name: str) -> Change:
     """A list of integers that was an attribute, and became the second operand."""
 
-    def up(rewriter: Rewriter, node: ir.Node) -> None:
+    def up(rewriter: FullRewriter, node: ir.Node) -> None:
         edit(rewriter, node, node.inputs[0], as_operand(rewriter, node, name), **{name: None})
 
-    def down(rewriter: Rewriter, node: ir.Node) -> None:
+    def down(rewriter: FullRewriter, node: ir.Node) -> None:
         value = as_attribute(rewriter, operand(rewriter, node, 1), name)
         if (
             value is None
@@ -98,19 +100,19 @@ def moved(name: str) -> Change:
     return Change(up, down)
 
 
-def without_extra_outputs(rewriter: Rewriter, node: ir.Node) -> None:
+def without_extra_outputs(rewriter: FullRewriter, node: ir.Node) -> None:
     if any(value.name for value in node.outputs[1:]):
         raise NoPathError("it has an output that meant something else in the other opset")
 
 
-def renamed(op_type: str, rewriter: Rewriter, node: ir.Node) -> None:
+def renamed(op_type: str, rewriter: FullRewriter, node: ir.Node) -> None:
     rewriter.change(node, op_type, node.inputs)
 
 
 def never(name: str, *values: object) -> Edit:
     """For values of an attribute that the other version does not have."""
 
-    def check(rewriter: Rewriter, node: ir.Node) -> None:
+    def check(rewriter: FullRewriter, node: ir.Node) -> None:
         for value in rewriter.settings(node, name):
             if value in values:
                 raise NoPathError(f"its {name} is {value}")
@@ -121,10 +123,10 @@ def never(name: str, *values: object) -> Edit:
 def only(name: str, value: object, default: object) -> Change:
     """For an attribute that arrived with another default than what the op did before."""
 
-    def up(rewriter: Rewriter, node: ir.Node) -> None:
+    def up(rewriter: FullRewriter, node: ir.Node) -> None:
         edit(rewriter, node, *node.inputs, **{name: value})
 
-    def down(rewriter: Rewriter, node: ir.Node) -> None:
+    def down(rewriter: FullRewriter, node: ir.Node) -> None:
         if (given := setting(rewriter, node, name, default)) != value:
             raise NoPathError(f"its {name} is {given}")
         edit(rewriter, node, *node.inputs, **{name: None})

@@ -20,15 +20,15 @@ from onnxpass.opsets.steps.change import (
     renamed,
     setting,
 )
-from onnxpass.rewrite.rewriter import Rewriter
+from onnxpass.rewrite.full_rewriter import FullRewriter
 
 
-def _split_up(rewriter: Rewriter, node: ir.Node) -> None:
+def _split_up(rewriter: FullRewriter, node: ir.Node) -> None:
     if operand(rewriter, node, 1) is None:
         edit(rewriter, node, node.inputs[0], num_outputs=len(node.outputs))
 
 
-def _split_down(rewriter: Rewriter, node: ir.Node) -> None:
+def _split_down(rewriter: FullRewriter, node: ir.Node) -> None:
     """Before opset 18, parts without given sizes were equal, so an uneven Split gets its sizes."""
     (x, *sizes), count, axis = node.inputs, len(node.outputs), setting(rewriter, node, "axis", 0)
     shape = rewriter.fact(known(x)).shape
@@ -45,7 +45,7 @@ def _split_down(rewriter: Rewriter, node: ir.Node) -> None:
     edit(rewriter, node, x, *sizes, num_outputs=None)
 
 
-def _reshape_down(rewriter: Rewriter, node: ir.Node) -> str | None:
+def _reshape_down(rewriter: FullRewriter, node: ir.Node) -> str | None:
     """Before opset 14 there was no `allowzero`: a zero in the target copied the operand's size."""
     (x, sizes), op = map(known, node.inputs), rewriter.op
     target = rewriter.fact(sizes).items
@@ -77,14 +77,14 @@ def _copies_only_zeros(source: Dims | None, target: Dims | None) -> bool:
     return -1 in target or all((source or ())[axis : axis + 1] == (target[axis],) for axis in unsure)
 
 
-def _one_scale_down(rewriter: Rewriter, node: ir.Node) -> None:
+def _one_scale_down(rewriter: FullRewriter, node: ir.Node) -> None:
     """Before opset 13, one scale served the whole tensor."""
     if rewriter.fact(known(node.inputs[1])).shape not in ((), (1,)):
         raise NoPathError("it may have a scale for each channel")
     edit(rewriter, node, *node.inputs, axis=None)
 
 
-def _shape_down(rewriter: Rewriter, node: ir.Node) -> None:
+def _shape_down(rewriter: FullRewriter, node: ir.Node) -> None:
     if node.attributes:
         bounds = (
             rewriter.constant_per_call([ir.tensor([n]) for n in rewriter.settings(node, name, default)], name)
@@ -93,18 +93,18 @@ def _shape_down(rewriter: Rewriter, node: ir.Node) -> None:
         rewriter.change(node, "Slice", [rewriter.op("Shape", node.inputs[0]), *bounds], {})
 
 
-def _constant_down(rewriter: Rewriter, node: ir.Node) -> None:
+def _constant_down(rewriter: FullRewriter, node: ir.Node) -> None:
     if not {"value", "sparse_value"} & node.attributes.keys():
         tensors = rewriter.constants(node.outputs[0])
         rewriter.change(node, "Constant", [], {"value": rewriter.attribute_per_call(tensors, "value")})
 
 
-def _pad_up(rewriter: Rewriter, node: ir.Node) -> None:
+def _pad_up(rewriter: FullRewriter, node: ir.Node) -> None:
     fill = as_operand(rewriter, node, "value", known(rewriter.fact(known(node.inputs[0])).dtype).numpy())
     edit(rewriter, node, node.inputs[0], as_operand(rewriter, node, "pads"), fill, pads=None, value=None)
 
 
-def _pad_down(rewriter: Rewriter, node: ir.Node) -> None:
+def _pad_down(rewriter: FullRewriter, node: ir.Node) -> None:
     if operand(rewriter, node, 3) is not None:
         op = rewriter.operation(node)
         pads = np.zeros((2, len(op.shape())), np.int64)
@@ -112,12 +112,12 @@ def _pad_down(rewriter: Rewriter, node: ir.Node) -> None:
         edit(rewriter, node, node.inputs[0], rewriter.constant(pads.ravel()), node.inputs[2])
 
 
-def _slice_up(rewriter: Rewriter, node: ir.Node) -> None:
+def _slice_up(rewriter: FullRewriter, node: ir.Node) -> None:
     bounds = [as_operand(rewriter, node, name) for name in ("starts", "ends", "axes")]
     rewriter.change(node, "Slice", [node.inputs[0], *filter(None, bounds)], {})
 
 
-def _scatter_nd_down(rewriter: Rewriter, node: ir.Node) -> None:
+def _scatter_nd_down(rewriter: FullRewriter, node: ir.Node) -> None:
     if not at_least(known(rewriter.fact(known(node.inputs[1])).shape)[-1], 1):
         raise NoPathError("its indices may be empty tuples")
 
@@ -125,7 +125,7 @@ def _scatter_nd_down(rewriter: Rewriter, node: ir.Node) -> None:
 def _for_narrow_floats(name: str, *types: str) -> Edit:
     """For an attribute that only matters to types which the older version does not have."""
 
-    def down(rewriter: Rewriter, node: ir.Node) -> None:
+    def down(rewriter: FullRewriter, node: ir.Node) -> None:
         if not known(rewriter.fact(node.outputs[0]).dtype).name.startswith(types):
             edit(rewriter, node, *node.inputs, **{name: None})
 

@@ -20,28 +20,28 @@ from onnxpass.opsets.steps.change import (
     setting,
     without_extra_outputs,
 )
-from onnxpass.rewrite.rewriter import Rewriter
+from onnxpass.rewrite.full_rewriter import FullRewriter
 
 _GRID_MODES = {"bilinear": "linear", "bicubic": "cubic"}
 
 
-def _dropout_up(rewriter: Rewriter, node: ir.Node) -> None:
+def _dropout_up(rewriter: FullRewriter, node: ir.Node) -> None:
     without_extra_outputs(rewriter, node)  # Outside training, the mask used to be unspecified.
     edit(rewriter, node, node.inputs[0], as_operand(rewriter, node, "ratio", np.float32), ratio=None)
 
 
-def _dropout_down(rewriter: Rewriter, node: ir.Node) -> None:
+def _dropout_down(rewriter: FullRewriter, node: ir.Node) -> None:
     if as_attribute(rewriter, operand(rewriter, node, 2), "training_mode", is_list=False):
         raise NoPathError("it is in training mode")
     without_extra_outputs(rewriter, node)
     edit(rewriter, node, node.inputs[0], seed=None)
 
 
-def _upsample_up(rewriter: Rewriter, node: ir.Node) -> None:
+def _upsample_up(rewriter: FullRewriter, node: ir.Node) -> None:
     edit(rewriter, node, node.inputs[0], as_operand(rewriter, node, "scales", np.float32), scales=None)
 
 
-def _resize_11_up(rewriter: Rewriter, node: ir.Node) -> None:
+def _resize_11_up(rewriter: FullRewriter, node: ir.Node) -> None:
     x, scales = node.inputs
     is_nearest = setting(rewriter, node, "mode", "nearest") == "nearest"
     if is_nearest and any((tensor.numpy() < 1).any() for tensor in rewriter.constants(known(scales))):
@@ -50,20 +50,20 @@ def _resize_11_up(rewriter: Rewriter, node: ir.Node) -> None:
     edit(rewriter, node, x, rewriter.constant(np.zeros(0, np.float32)), scales, **modes)
 
 
-def _resize_13_up(rewriter: Rewriter, node: ir.Node) -> None:
+def _resize_13_up(rewriter: FullRewriter, node: ir.Node) -> None:
     never("coordinate_transformation_mode", "tf_half_pixel_for_nn")(rewriter, node)
     if operand(rewriter, node, 3) is not None:  # The scales had to be empty then.
         edit(rewriter, node, *node.inputs[:2], None, node.inputs[3])
 
 
-def _resize_13_down(rewriter: Rewriter, node: ir.Node) -> None:
+def _resize_13_down(rewriter: FullRewriter, node: ir.Node) -> None:
     roi, scales = (
         operand(rewriter, node, index) or rewriter.constant(np.zeros(0, np.float32)) for index in (1, 2)
     )
     edit(rewriter, node, node.inputs[0], roi, scales, operand(rewriter, node, 3))
 
 
-def _grid_sample(names: dict[str, str], rewriter: Rewriter, node: ir.Node) -> None:
+def _grid_sample(names: dict[str, str], rewriter: FullRewriter, node: ir.Node) -> None:
     if len(rewriter.fact(known(node.inputs[0])).shape or range(4)) != 4:
         raise NoPathError("it samples a volume")
     if "mode" in node.attributes:
@@ -71,7 +71,7 @@ def _grid_sample(names: dict[str, str], rewriter: Rewriter, node: ir.Node) -> No
         edit(rewriter, node, *node.inputs, mode=rewriter.attribute_per_call(modes, "mode"))
 
 
-def _group_norm_up(rewriter: Rewriter, node: ir.Node) -> None:
+def _group_norm_up(rewriter: FullRewriter, node: ir.Node) -> None:
     """The scale and the bias were one for each group, and are now one for each channel."""
     x, *statistics = node.inputs
     channels = rewriter.op("Gather", rewriter.op("Shape", x), rewriter.constant([1]))
@@ -82,7 +82,7 @@ def _group_norm_up(rewriter: Rewriter, node: ir.Node) -> None:
     edit(rewriter, node, x, *(rewriter.op("Reshape", rows, rewriter.constant([-1])) for rows in repeated))
 
 
-def _pool(rewriter: Rewriter, node: ir.Node) -> None:
+def _pool(rewriter: FullRewriter, node: ir.Node) -> None:
     """Since opset 22, `ceil_mode` drops a last window that starts in the padding. Refuse if one could."""
     if not any(rewriter.settings(node, "ceil_mode")):
         return
@@ -97,14 +97,14 @@ def _pool(rewriter: Rewriter, node: ir.Node) -> None:
             raise NoPathError("its last window may start in the padding")
 
 
-def _with_axes(rewriter: Rewriter, node: ir.Node) -> None:
+def _with_axes(rewriter: FullRewriter, node: ir.Node) -> None:
     """Write the axes out, since the checker fails on version 13 without them. Refuse an empty list."""
     if not (axes := setting(rewriter, node, "axes", [0, 2, 3])):
         raise NoPathError("its list of axes is empty")
     edit(rewriter, node, *node.inputs, axes=axes)
 
 
-def _attention_down(rewriter: Rewriter, node: ir.Node) -> None:
+def _attention_down(rewriter: FullRewriter, node: ir.Node) -> None:
     """Before opset 24, the mask had to be as long as the keys."""
     if operand(rewriter, node, 3) is not None:
         op = rewriter.operation(node)

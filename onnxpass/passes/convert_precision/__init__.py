@@ -31,7 +31,7 @@ from onnxpass.passes.convert_precision.keeping import Entries, kept_nodes
 from onnxpass.passes.convert_precision.planning import Plan
 from onnxpass.passes.convert_precision.ranges import out_of_range
 from onnxpass.rewrite.driver import analyzed
-from onnxpass.rewrite.rewriter import Rewriter
+from onnxpass.rewrite.full_rewriter import FullRewriter
 from onnxpass.targets.consumers import consumer_named
 from onnxpass.units import format_size
 
@@ -164,7 +164,7 @@ class ConvertPrecision(Pass, built_in=True):
             yield f"{count:,} weights are {dtype.name.lower()} and stay so; only float32 is converted"
 
 
-def _replace_cast_like(rewriter: Rewriter) -> None:
+def _replace_cast_like(rewriter: FullRewriter) -> None:
     """Its second operand would otherwise need a cast only to show a type."""
     for node in [
         node for node in all_nodes(rewriter.model) if node.op_type == "CastLike" and not node.domain

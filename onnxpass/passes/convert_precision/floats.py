@@ -14,7 +14,7 @@ from onnxpass.ops.shapes.facts import known
 from onnxpass.ops.versions import schema_of
 from onnxpass.opsets.schemas import formals
 from onnxpass.passes.activations import SHAPE_OPS, Activations
-from onnxpass.rewrite.rewriter import Rewriter
+from onnxpass.rewrite.full_rewriter import FullRewriter
 from onnxpass.targets.consumers import consumer_named
 
 FLOAT = ir.DataType.FLOAT
@@ -31,7 +31,7 @@ _COORDINATES = {("Resize", 1)}
 class Floats(Activations):
     """A model's floats, with what stands in the way of giving them the type `half`."""
 
-    def __init__(self, rewriter: Rewriter, half: ir.DataType) -> None:
+    def __init__(self, rewriter: FullRewriter, half: ir.DataType) -> None:
         super().__init__(rewriter)
         self.half = half
         self._consumer = consumer_named(goal_of(rewriter.model).target)

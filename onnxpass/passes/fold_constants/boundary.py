@@ -16,7 +16,7 @@ from onnxpass.ops.evaluation.limits import check_operation
 from onnxpass.ops.shapes.facts import Fact, known
 from onnxpass.ops.traits import VIEWS
 from onnxpass.passes.fold_constants.growth import Budget, signature_of, stored_bytes
-from onnxpass.rewrite.rewriter import Rewriter
+from onnxpass.rewrite.full_rewriter import FullRewriter
 
 
 class _Argument(NamedTuple):
@@ -36,7 +36,7 @@ class Boundaries:
 
     def __init__(
         self,
-        rewriter: Rewriter,
+        rewriter: FullRewriter,
         budget: Budget,
         name_after: Callable[[ir.Value, ir.Node], str],
         skip: Callable[[ir.Node, str], None],

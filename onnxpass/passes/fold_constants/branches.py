@@ -6,10 +6,10 @@ from onnxpass.graph.editing import forget_axis_names
 from onnxpass.graph.scopes import PATHS, inherit_origin
 from onnxpass.graph.walking import graphs_in
 from onnxpass.ops.shapes.facts import known
-from onnxpass.rewrite.rewriter import Rewriter
+from onnxpass.rewrite.full_rewriter import FullRewriter
 
 
-def resolve_branch(rewriter: Rewriter, node: ir.Node) -> bool:
+def resolve_branch(rewriter: FullRewriter, node: ir.Node) -> bool:
     condition = rewriter.fact(known(node.inputs[0]))
     if condition.tensor is None or condition.tensor.size != 1:
         return False

@@ -22,8 +22,8 @@ from onnxpass.passes.fold_constants.boundary import Boundaries
 from onnxpass.passes.fold_constants.branches import resolve_branch
 from onnxpass.passes.fold_constants.growth import Budget, growth_of, readers_that_replace
 from onnxpass.rewrite.driver import Step
+from onnxpass.rewrite.full_rewriter import FullRewriter
 from onnxpass.rewrite.peers import Peers
-from onnxpass.rewrite.rewriter import Rewriter
 
 _QUANTIZATION = ("DequantizeLinear", "DynamicQuantizeLinear", "QuantizeLinear")
 _MAX_HANDOVERS = 16
@@ -45,7 +45,7 @@ class Folder(Step):
         left = Counter(f"{n.op_type}: {why}" for n, why in self._reasons.items() if n.graph is not None)
         return dict(sorted(left.items()))
 
-    def start_round(self, rewriter: Rewriter) -> int:
+    def start_round(self, rewriter: FullRewriter) -> int:
         self._reasons.clear()
         self._budget.start_round()
         self._peers = Peers()
@@ -53,12 +53,12 @@ class Folder(Step):
         self._first_of_twins: dict[Hashable, Sequence[ir.Value]] = {}
         return 0
 
-    def end_round(self, rewriter: Rewriter) -> int:
+    def end_round(self, rewriter: FullRewriter) -> int:
         if not rewriter.model.functions:
             return 0
         return Boundaries(rewriter, self._budget, self._name_after, self._reasons.__setitem__).fold()
 
-    def rewrite(self, rewriter: Rewriter, node: ir.Node) -> bool:
+    def rewrite(self, rewriter: FullRewriter, node: ir.Node) -> bool:
         if is_constant_node(node) or node.op_identifier() in rewriter.model.functions:
             return False
         if node.op_type == "If" and rewriter.understands(node):
@@ -84,7 +84,7 @@ class Folder(Step):
             self._reasons[node] = str(reason)
             return False
 
-    def _fold_sizes(self, rewriter: Rewriter, node: ir.Node, results: Sequence[Fact]) -> bool:
+    def _fold_sizes(self, rewriter: FullRewriter, node: ir.Node, results: Sequence[Fact]) -> bool:
         """Inference has already computed short integer results, also from a partly dynamic shape."""
         items = as_ints(results[0].items) if len(results) == 1 else None
         if (
@@ -97,7 +97,7 @@ class Folder(Step):
         array = np.array(items, known(dtype).numpy()).reshape(known(as_ints(shape)))
         return rewriter.replace_by_constants(node, [ir.Tensor(array)], [name])
 
-    def _fold(self, rewriter: Rewriter, node: ir.Node, results: Sequence[Fact]) -> bool:
+    def _fold(self, rewriter: FullRewriter, node: ir.Node, results: Sequence[Fact]) -> bool:
         if node.op_type == "Identity" and not node.outputs[0].is_graph_output():
             return rewriter.replace(node, [known(node.inputs[0])])
         op = rewriter.operation(node)
@@ -121,7 +121,13 @@ class Folder(Step):
         return True
 
     def _evaluate(
-        self, rewriter: Rewriter, node: ir.Node, op: Operation, results: Sequence[Fact], *, is_paid_for: bool
+        self,
+        rewriter: FullRewriter,
+        node: ir.Node,
+        op: Operation,
+        results: Sequence[Fact],
+        *,
+        is_paid_for: bool,
     ) -> list[ir.TensorProtocol]:
         def growth(facts: Sequence[Fact]) -> int:
             kept = [fact for fact, value in zip(facts, node.outputs, strict=True) if is_needed(value)]
@@ -139,7 +145,7 @@ class Folder(Step):
         self._budget.spend(grown)
         return tensors
 
-    def _twins_key(self, rewriter: Rewriter, node: ir.Node, weight: ir.Value | None) -> Hashable | None:
+    def _twins_key(self, rewriter: FullRewriter, node: ir.Node, weight: ir.Value | None) -> Hashable | None:
         """If the node is one of several readers that together replace a weight, what its equals share."""
         if weight is None or not weight.is_initializer():
             return None
@@ -156,7 +162,7 @@ class Folder(Step):
         return name
 
 
-def _check_allowed(rewriter: Rewriter, node: ir.Node, operands: Sequence[ir.Value]) -> None:
+def _check_allowed(rewriter: FullRewriter, node: ir.Node, operands: Sequence[ir.Value]) -> None:
     if node.domain or not is_standard_op(node.domain, node.op_type):
         raise SkippedError("unknown op")
     if not is_known(node.op_type, rewriter.opset):
@@ -176,7 +182,7 @@ def _check_allowed(rewriter: Rewriter, node: ir.Node, operands: Sequence[ir.Valu
         raise SkippedError("has a subgraph")
 
 
-def _is_target_that_must_be_computed(rewriter: Rewriter, node: ir.Node, results: Sequence[Fact]) -> bool:
+def _is_target_that_must_be_computed(rewriter: FullRewriter, node: ir.Node, results: Sequence[Fact]) -> bool:
     """onnxruntime runs a Reshape with `allowzero` to [0, -1], but rejects such a constant when it loads."""
     items = as_ints(results[0].items) if results else None
     if not items or 0 not in items or -1 not in items:
@@ -194,7 +200,7 @@ def _is_target_that_must_be_computed(rewriter: Rewriter, node: ir.Node, results:
     return False
 
 
-def _weight_among(rewriter: Rewriter, values: Sequence[ir.Value | None]) -> ir.Value | None:
+def _weight_among(rewriter: FullRewriter, values: Sequence[ir.Value | None]) -> ir.Value | None:
     """The largest operand that is not a literal."""
     tensors = {value: known(rewriter.fact(value).tensor) for value in values if value is not None}
     sizes = {value: tensor.size for value, tensor in tensors.items() if not is_scalar_or_sizes(tensor)}

@@ -11,7 +11,7 @@ from onnxpass.graph.values import is_scalar_or_sizes, uses_of
 from onnxpass.ops.evaluation.kernels.kernel import SkippedError
 from onnxpass.ops.shapes.facts import Fact
 from onnxpass.ops.traits import VIEWS
-from onnxpass.rewrite.rewriter import Rewriter
+from onnxpass.rewrite.full_rewriter import FullRewriter
 from onnxpass.tensors.files import SparseTensor
 
 # Once the limit has stopped a fold, the model records what was spent. A second run would spend it again.
@@ -93,7 +93,7 @@ def signature_of(node: ir.Node) -> Hashable | None:
     return node_key(node), keys
 
 
-def readers_that_replace(rewriter: Rewriter, weight: ir.Value) -> dict[ir.Node, Hashable]:
+def readers_that_replace(rewriter: FullRewriter, weight: ir.Value) -> dict[ir.Node, Hashable]:
     """The weight's readers, if folding them all takes no more room than the weight, which then goes.
 
     That is so when a fused weight is sliced into its parts, or each use of a shared layer transposes it.

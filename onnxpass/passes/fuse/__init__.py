@@ -34,7 +34,7 @@ from onnxpass.passes.fuse.reading import is_between_products, read_attention
 from onnxpass.passes.fuse.tuning import tune
 from onnxpass.passes.optimize import Optimize
 from onnxpass.rewrite.driver import analyzed, attempt
-from onnxpass.rewrite.rewriter import Rewriter
+from onnxpass.rewrite.full_rewriter import FullRewriter
 from onnxpass.targets.consumers import Consumer, consumer_named
 from onnxpass.targets.kernel_gaps import kernels_at_risk
 
@@ -154,7 +154,7 @@ def _sort(model: ir.Model) -> None:
 
 
 class _Sweep:
-    def __init__(self, rewriter: Rewriter, consumer: Consumer, limit: _Limit, trust_fill: bool) -> None:
+    def __init__(self, rewriter: FullRewriter, consumer: Consumer, limit: _Limit, trust_fill: bool) -> None:
         self._rewriter, self._consumer, self._limit = rewriter, consumer, limit
         self._trust_fill = trust_fill
         self._invariants, self._labels = Invariants(rewriter), Labels(rewriter)
@@ -252,7 +252,7 @@ class _Sweep:
             self.fused[kind] += rewriter.count_calls()
 
 
-def _place(rewriter: Rewriter, node: ir.Node) -> str:
+def _place(rewriter: FullRewriter, node: ir.Node) -> str:
     module = without_indices(module_of(node) or "")
     parts = [rewriter.function.name if rewriter.function else "", module]
     return ".".join(filter(None, parts)) or f"node {node.name or node.outputs[0].name!r}"

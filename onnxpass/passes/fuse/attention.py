@@ -24,7 +24,7 @@ from onnxpass.passes.fuse.matching import (
     shape_of,
 )
 from onnxpass.passes.fuse.scores import Attention
-from onnxpass.rewrite.rewriter import Rewriter
+from onnxpass.rewrite.full_rewriter import FullRewriter
 from onnxpass.targets.consumers import Consumer
 
 _MOST_READERS_OF_A_CACHE = 64
@@ -44,12 +44,12 @@ class Operands:
     def past(self) -> list[ir.Value]:
         return [operands_of(node)[0] for node in self.extensions]
 
-    def without_cache(self, rewriter: Rewriter) -> "Operands":
+    def without_cache(self, rewriter: FullRewriter) -> "Operands":
         k, v = [View.of(rewriter, node.outputs[0]) for node in self.extensions] or (self.k, self.v)
         return Operands(self.q, k, v)
 
 
-def find_operands(rewriter: Rewriter, attention: Attention, invariants: Invariants) -> Operands:
+def find_operands(rewriter: FullRewriter, attention: Attention, invariants: Invariants) -> Operands:
     """This also moves the scales on queries and keys into `attention`."""
     q = attention.q
     for node, scores in attention.query_factors:
@@ -73,7 +73,7 @@ def find_operands(rewriter: Rewriter, attention: Attention, invariants: Invarian
     return Operands(*_broadcast(rewriter, [q, k, v], 0, invariants))  # type: ignore[arg-type]
 
 
-def _unscaled(rewriter: Rewriter, view: View, attention: Attention) -> View:
+def _unscaled(rewriter: FullRewriter, view: View, attention: Attention) -> View:
     while (found := scaling(rewriter, (view := view.peeled(rewriter)).value.producer())) and (
         found[1] > 0
     ).all():
@@ -81,7 +81,7 @@ def _unscaled(rewriter: Rewriter, view: View, attention: Attention) -> View:
     return view
 
 
-def _with_four_axes(rewriter: Rewriter, view: View, heads: int, invariants: Invariants) -> View:
+def _with_four_axes(rewriter: FullRewriter, view: View, heads: int, invariants: Invariants) -> View:
     view = view.peeled(rewriter)
     shape = view.shape(rewriter)
     if len(shape) == 4:
@@ -98,7 +98,7 @@ def _with_four_axes(rewriter: Rewriter, view: View, heads: int, invariants: Inva
     return View.of(rewriter, rewriter.op("Reshape", view.built(rewriter), invariants.build(target)))
 
 
-def _broadcast(rewriter: Rewriter, views: list[View], axis: int, invariants: Invariants) -> list[View]:
+def _broadcast(rewriter: FullRewriter, views: list[View], axis: int, invariants: Invariants) -> list[View]:
     """Make the operands agree in this axis, if they are not known to."""
     dims = [view.shape(rewriter)[axis] for view in views]
     lengths = {
@@ -117,7 +117,7 @@ def _broadcast(rewriter: Rewriter, views: list[View], axis: int, invariants: Inv
     return list(map(expanded, views))
 
 
-def _extension(rewriter: Rewriter, view: View) -> ir.Node | None:
+def _extension(rewriter: FullRewriter, view: View) -> ir.Node | None:
     """The Concat that puts new positions behind those of an input."""
     node = rewriter.made_by(view.value, "Concat") if view.is_plain else None
     if node is None or len(node.inputs) != 2 or rewriter.settings(node, "axis")[0] not in (2, -2):
@@ -149,7 +149,11 @@ def feeds_back(operands: Operands, attention: Attention, terms: "list[Term]") ->
 
 
 def emit_attention(
-    rewriter: Rewriter, attention: Attention, operands: Operands, invariants: Invariants, consumer: Consumer
+    rewriter: FullRewriter,
+    attention: Attention,
+    operands: Operands,
+    invariants: Invariants,
+    consumer: Consumer,
 ) -> bool:
     insist_on_onnxruntime("1.28", consumer)  # Before, it differs on hidden rows; 1.23 mixes up grouped heads.
     dtype = float_type(rewriter, operands.q.value)
@@ -184,7 +188,7 @@ def emit_attention(
     return replace_attention(rewriter, attention, operands, result, node, invariants)
 
 
-def settings_of(rewriter: Rewriter, attention: Attention) -> dict[str, ir.Attr]:
+def settings_of(rewriter: FullRewriter, attention: Attention) -> dict[str, ir.Attr]:
     insist((np.float32(attention.scale) > 0).all(), "its scale is too small for float32")
     numbers = {"scale": attention.scale, "softcap": attention.softcap}
     return {
@@ -195,7 +199,7 @@ def settings_of(rewriter: Rewriter, attention: Attention) -> dict[str, ir.Attr]:
 
 
 def replace_attention(
-    rewriter: Rewriter,
+    rewriter: FullRewriter,
     attention: Attention,
     operands: Operands,
     result: View,
@@ -227,7 +231,7 @@ def replace_attention(
 
 
 def _insist_on_a_kernel(
-    rewriter: Rewriter, operands: Operands, dtype: ir.DataType, consumer: Consumer
+    rewriter: FullRewriter, operands: Operands, dtype: ir.DataType, consumer: Consumer
 ) -> None:
     types, head_sizes = consumer.attention_types, consumer.attention_head_sizes
     insist(
@@ -243,7 +247,11 @@ def _insist_on_a_kernel(
 
 
 def _mask(
-    rewriter: Rewriter, attention: Attention, operands: Operands, invariants: Invariants, dtype: ir.DataType
+    rewriter: FullRewriter,
+    attention: Attention,
+    operands: Operands,
+    invariants: Invariants,
+    dtype: ir.DataType,
 ) -> "Term | None":
     """onnxruntime broadcasts a mask over the batch and the heads only."""
     if (mask := attention.bias) is None:
@@ -258,7 +266,7 @@ def _mask(
 
 
 def _keys_to_span(
-    rewriter: Rewriter, length: Dim, operands: Operands, invariants: Invariants
+    rewriter: FullRewriter, length: Dim, operands: Operands, invariants: Invariants
 ) -> "int | Term":
     """The number of keys, if the mask's key axis of this length may be 1 instead; or else 1."""
     k = operands.without_cache(rewriter).k

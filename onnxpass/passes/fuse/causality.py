@@ -20,7 +20,7 @@ from onnxpass.ops.shapes.facts import Fact, Operation, UnknownError, known, requ
 from onnxpass.passes.fuse.invariants import Literal, Size, Term
 from onnxpass.passes.fuse.matching import insist, shape_of
 from onnxpass.passes.fuse.scores import ABSORBING, HIDING
-from onnxpass.rewrite.rewriter import Rewriter
+from onnxpass.rewrite.full_rewriter import FullRewriter
 
 MASK, POSITIONS = "attention_mask", "position_ids"
 NO_WINDOW = -1
@@ -40,7 +40,7 @@ class Step(NamedTuple):
 _PADDED = Step(3, 0, 7, padding=3)
 
 
-def find_window(rewriter: Rewriter, mask: Term, *, trust_fill: bool) -> int:
+def find_window(rewriter: FullRewriter, mask: Term, *, trust_fill: bool) -> int:
     """How many positions a query sees, its own among them, or `NO_WINDOW`. `mask` reads the main graph."""
     try:
         longest, seen = _longest_step(rewriter, mask)
@@ -65,7 +65,7 @@ def find_window(rewriter: Rewriter, mask: Term, *, trust_fill: bool) -> int:
     return window
 
 
-def depends_on_positions_alone(rewriter: Rewriter, table: Term) -> bool:
+def depends_on_positions_alone(rewriter: FullRewriter, table: Term) -> bool:
     """Whether a table `[batch, new, n]` has equal rows for equal positions, in any row and at any step."""
     try:
         whole, part = (_Run(rewriter, step).of(table) for step in (Step(1, 0, 9), Step(3, 4, 5, padding=2)))
@@ -74,7 +74,7 @@ def depends_on_positions_alone(rewriter: Rewriter, table: Term) -> bool:
     return part.shape[:2] == (3, 5) and bool(np.allclose(whole[:, 4:], part, atol=1e-6))
 
 
-def _longest_step(rewriter: Rewriter, mask: Term) -> tuple[Step, np.ndarray]:
+def _longest_step(rewriter: FullRewriter, mask: Term) -> tuple[Step, np.ndarray]:
     """A mask that is cut from a table ends with that table."""
     for past in (_LONGEST_PAST >> shift for shift in range(17)):
         try:
@@ -103,7 +103,7 @@ def _attention_mask(step: Step) -> np.ndarray:
 class _Run:
     """Computes values of the main graph that depend on sizes, the attention mask and the positions alone."""
 
-    def __init__(self, rewriter: Rewriter, step: Step) -> None:
+    def __init__(self, rewriter: FullRewriter, step: Step) -> None:
         self._rewriter, self._sizes = rewriter, dict[Symbol, int]()
         self._arrays: dict[Term, np.ndarray] = {}
         mask = _attention_mask(step)

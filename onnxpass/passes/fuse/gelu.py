@@ -23,7 +23,7 @@ from onnxpass.passes.fuse.matching import (
     scalar,
     shape_of,
 )
-from onnxpass.rewrite.rewriter import Rewriter
+from onnxpass.rewrite.full_rewriter import FullRewriter
 
 # The coefficient of each pair of powers of x and t.
 Polynomial = dict[tuple[int, int], Numbers | float]
@@ -38,14 +38,14 @@ _OPERANDS: dict[str, Polynomial] = {
 _RESULT: Polynomial = {(1, 0): 0.5, (1, 1): 0.5}
 
 
-def is_gate(rewriter: Rewriter, curve: ir.Node) -> bool:
+def is_gate(rewriter: FullRewriter, curve: ir.Node) -> bool:
     """Whether a number is added to the curve, and the sum multiplied, unlike a soft cap's Tanh."""
     steps = itertools.pairwise(itertools.islice(_following(rewriter, curve), 3))
     sums = (first for first, second in steps if (first.op_type, second.op_type) == ("Add", "Mul"))
     return any(scalar(rewriter, value) is not None for node in sums for value in operands_of(node))
 
 
-def fuse_gelu(rewriter: Rewriter, curve: ir.Node) -> bool:
+def fuse_gelu(rewriter: FullRewriter, curve: ir.Node) -> bool:
     (operand,), (t,) = operands_of(curve), curve.outputs
     tolerance = max(1e-5, 2 * float(float_type(rewriter, t).eps))  # The constants are rounded.
 
@@ -67,7 +67,7 @@ def fuse_gelu(rewriter: Rewriter, curve: ir.Node) -> bool:
     raise NearMissError("its constants are not those of Gelu")
 
 
-def _sources(rewriter: Rewriter, value: ir.Value) -> Iterator[ir.Value]:
+def _sources(rewriter: FullRewriter, value: ir.Value) -> Iterator[ir.Value]:
     """What the value is computed from by arithmetic, nearest first."""
     level = {value: None}
     for _ in range(_MOST_STEPS):
@@ -75,14 +75,14 @@ def _sources(rewriter: Rewriter, value: ir.Value) -> Iterator[ir.Value]:
         yield from (level := dict.fromkeys(each for node in nodes for each in operands_of(node)))
 
 
-def _following(rewriter: Rewriter, node: ir.Node) -> Iterator[ir.Node]:
+def _following(rewriter: FullRewriter, node: ir.Node) -> Iterator[ir.Node]:
     for _ in range(_MOST_STEPS):
         if (reader := only_reader(rewriter, node.outputs[0], *_ARITHMETIC)) is None:
             return
         yield (node := reader)
 
 
-def _polynomial(rewriter: Rewriter, value: ir.Value, x: ir.Value, t: ir.Value, steps: int) -> Polynomial:
+def _polynomial(rewriter: FullRewriter, value: ir.Value, x: ir.Value, t: ir.Value, steps: int) -> Polynomial:
     if value is x or value is t:
         return {(int(value is x), int(value is t)): 1.0}
     if (number := scalar(rewriter, value)) is not None:

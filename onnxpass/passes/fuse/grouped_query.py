@@ -16,7 +16,7 @@ from onnxpass.passes.fuse.heads import SWAP, View, merged, split
 from onnxpass.passes.fuse.invariants import Invariants, Literal, Size, Term, apply, sizes
 from onnxpass.passes.fuse.matching import float_type, insist, operands_of
 from onnxpass.passes.fuse.scores import Attention
-from onnxpass.rewrite.rewriter import Rewriter
+from onnxpass.rewrite.full_rewriter import FullRewriter
 
 OP = "com.microsoft.GroupQueryAttention"
 _HEAD_SIZE_STEP = 8
@@ -25,7 +25,7 @@ _HEAD_SIZE_STEP = 8
 class GroupedQueries:
     """Makes the op for one model."""
 
-    def __init__(self, rewriter: Rewriter, invariants: Invariants, *, trust_fill: bool) -> None:
+    def __init__(self, rewriter: FullRewriter, invariants: Invariants, *, trust_fill: bool) -> None:
         self._rewriter, self._invariants = rewriter, invariants
         self._trust_fill = trust_fill
         self._mask = input_named(rewriter.model, MASK)

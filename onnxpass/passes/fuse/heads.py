@@ -7,7 +7,7 @@ import onnx_ir as ir
 from onnxpass.ops.shapes.dims import Dim, Dims
 from onnxpass.ops.shapes.facts import known
 from onnxpass.passes.fuse.matching import only_reader, operands_of, shape_of
-from onnxpass.rewrite.rewriter import Rewriter
+from onnxpass.rewrite.full_rewriter import FullRewriter
 
 # Between positions before heads, as a projection leaves them, and heads before positions.
 SWAP = (0, 2, 1, 3)
@@ -20,10 +20,10 @@ class View(NamedTuple):
     perm: tuple[int, ...]
 
     @classmethod
-    def of(cls, rewriter: Rewriter, value: ir.Value) -> "View":
+    def of(cls, rewriter: FullRewriter, value: ir.Value) -> "View":
         return cls(value, tuple(range(len(shape_of(rewriter, value)))))
 
-    def shape(self, rewriter: Rewriter) -> Dims:
+    def shape(self, rewriter: FullRewriter) -> Dims:
         return tuple(shape_of(rewriter, self.value)[axis] for axis in self.perm)
 
     def swapped(self, first: int, second: int) -> "View":
@@ -31,7 +31,7 @@ class View(NamedTuple):
         perm[first], perm[second] = perm[second], perm[first]
         return View(self.value, tuple(perm))
 
-    def peeled(self, rewriter: Rewriter) -> "View":
+    def peeled(self, rewriter: FullRewriter) -> "View":
         """The same, of the value before any Transposes."""
         value, perm = self
         while (node := rewriter.made_by(value, "Transpose")) and not any(
@@ -45,11 +45,11 @@ class View(NamedTuple):
     def is_plain(self) -> bool:
         return list(self.perm) == sorted(self.perm)
 
-    def built(self, rewriter: Rewriter) -> ir.Value:
+    def built(self, rewriter: FullRewriter) -> ir.Value:
         return self.value if self.is_plain else rewriter.op("Transpose", self.value, perm=self.perm)
 
 
-def merged(rewriter: Rewriter, view: View) -> ir.Value:
+def merged(rewriter: FullRewriter, view: View) -> ir.Value:
     """`[batch, positions, heads * size]`. The heads and their size are numbers."""
     batch, heads, positions, size = view.shape(rewriter)
     stored = view.swapped(1, 2).peeled(rewriter)
@@ -60,12 +60,12 @@ def merged(rewriter: Rewriter, view: View) -> ir.Value:
     return rewriter.op("Reshape", stored.built(rewriter), rewriter.constant([0, 0, heads * size]))
 
 
-def split(rewriter: Rewriter, flat: ir.Value, heads: Dim, size: Dim) -> ir.Value:
+def split(rewriter: FullRewriter, flat: ir.Value, heads: Dim, size: Dim) -> ir.Value:
     """`[batch, positions, heads, size]`."""
     return rewriter.op("Reshape", flat, rewriter.constant([0, 0, heads, size]))
 
 
-def rejoin(rewriter: Rewriter, heads: ir.Value) -> None:
+def rejoin(rewriter: FullRewriter, heads: ir.Value) -> None:
     """If what `split` made is only merged again, read the flat value instead."""
     flat, value = operands_of(known(heads.producer()))[0], heads
     while node := only_reader(rewriter, value, "Transpose"):
@@ -77,7 +77,7 @@ def rejoin(rewriter: Rewriter, heads: ir.Value) -> None:
             rewriter.replace(reshape, flat)
 
 
-def before_repeating(rewriter: Rewriter, view: View) -> View | None:
+def before_repeating(rewriter: FullRewriter, view: View) -> View | None:
     """Keys or values before each head was repeated for its group of queries."""
     reshape = rewriter.made_by(view.value, "Reshape")
     expand = rewriter.made_by(reshape.inputs[0] if reshape else None, "Expand", "Tile")

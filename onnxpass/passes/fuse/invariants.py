@@ -22,8 +22,8 @@ from onnxpass.graph.scopes import Scope, scope_of, set_scope
 from onnxpass.graph.values import is_scalar_or_sizes
 from onnxpass.ops.shapes.facts import UnknownError, known, require
 from onnxpass.passes.fuse.matching import operands_of, shape_of
+from onnxpass.rewrite.full_rewriter import FullRewriter
 from onnxpass.rewrite.peers import role_of
-from onnxpass.rewrite.rewriter import Rewriter
 
 Term: TypeAlias = "ir.Value | Literal | Size | Apply"
 
@@ -84,7 +84,7 @@ def leaves(term: Term) -> list[ir.Value]:
 class Invariants:
     """Builds terms. A node may land before a later layer than the first that reads it, so sort afterwards."""
 
-    def __init__(self, rewriter: Rewriter) -> None:
+    def __init__(self, rewriter: FullRewriter) -> None:
         self._rewriter = rewriter
         self._built: dict[tuple[ir.Graph | None, Term], ir.Value] = {}
         self._lineage: dict[Size, Size] = {}

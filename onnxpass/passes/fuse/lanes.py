@@ -18,7 +18,7 @@ from onnxpass.ops.shapes.dims import as_ints
 from onnxpass.ops.shapes.facts import UnknownError, known, normal_axes, require
 from onnxpass.ops.traits import VIEWS
 from onnxpass.passes.fuse.matching import is_number, operands_of, shape_of
-from onnxpass.rewrite.rewriter import Rewriter
+from onnxpass.rewrite.full_rewriter import FullRewriter
 
 Atom = tuple[ir.Value, int]
 Product = tuple[int, tuple[Atom, ...]]
@@ -31,7 +31,7 @@ _MOST_LANES = 4096
 _MOST_STEPS = 12
 
 
-def tail_of(rewriter: Rewriter, value: ir.Value, rank: int) -> tuple[int, ...]:
+def tail_of(rewriter: FullRewriter, value: ir.Value, rank: int) -> tuple[int, ...]:
     tail = known(as_ints(((1,) * rank + shape_of(rewriter, value))[-rank:] if rank else ()))
     require(0 < math.prod(tail) <= _MOST_LANES)
     return tail
@@ -42,7 +42,7 @@ def _filled(items: Sequence[object], shape: Sequence[int]) -> Lanes:
 
 
 def moved(
-    rewriter: Rewriter, value: ir.Value, rank: int, lanes_of: Callable[[ir.Value, int], Lanes]
+    rewriter: FullRewriter, value: ir.Value, rank: int, lanes_of: Callable[[ir.Value, int], Lanes]
 ) -> Lanes:
     """The lanes of a value that an op has moved within the tail. Raises `UnknownError` for any other."""
     node = known(rewriter.made_by(value, *MOVES))
@@ -81,7 +81,7 @@ def moved(
 class Formulas:
     """The lanes of a value as sums of products of at most two atoms."""
 
-    def __init__(self, rewriter: Rewriter) -> None:
+    def __init__(self, rewriter: FullRewriter) -> None:
         self._rewriter = rewriter
         # Every value that was looked at, the latest last.
         self.lanes: dict[ir.Value, Lanes] = {}
@@ -134,7 +134,7 @@ def _multiplied(first: Sequence[Product], second: Sequence[Product]) -> tuple[Pr
 class Labels:
     """A label for each lane. Lanes with equal labels hold equal numbers, on every run and in every call."""
 
-    def __init__(self, rewriter: Rewriter) -> None:
+    def __init__(self, rewriter: FullRewriter) -> None:
         self._rewriter = rewriter
         self._found: dict[tuple[ir.Value, int], Lanes] = {}
 
@@ -181,7 +181,7 @@ class Labels:
         return moved(rewriter, value, rank, labels_of)
 
 
-def _keeps_rows(rewriter: Rewriter, node: ir.Node, rank: int) -> bool:
+def _keeps_rows(rewriter: FullRewriter, node: ir.Node, rank: int) -> bool:
     """Whether the op only chooses, repeats or reorders whole tails."""
     if node.op_type not in (*MOVES, "Transpose") or node.op_type == "Concat":
         return False

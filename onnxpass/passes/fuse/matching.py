@@ -9,7 +9,7 @@ from onnxpass.graph.values import uses_of
 from onnxpass.lazy import is_older
 from onnxpass.ops.shapes.dims import Dims
 from onnxpass.ops.shapes.facts import UnknownError, known
-from onnxpass.rewrite.rewriter import Rewriter
+from onnxpass.rewrite.full_rewriter import FullRewriter
 from onnxpass.targets.consumers import Consumer
 
 # One number for each call of the function at hand.
@@ -27,11 +27,11 @@ def insist(condition: object, reason: str) -> None:
         raise NearMissError(reason)
 
 
-def shape_of(rewriter: Rewriter, value: ir.Value) -> Dims:
+def shape_of(rewriter: FullRewriter, value: ir.Value) -> Dims:
     return known(rewriter.fact(value).shape)
 
 
-def float_type(rewriter: Rewriter, value: ir.Value) -> ir.DataType:
+def float_type(rewriter: FullRewriter, value: ir.Value) -> ir.DataType:
     dtype = known(rewriter.fact(value).dtype)
     insist(dtype in FLOATS, f"it computes in {dtype.name.lower()}")
     return dtype
@@ -49,19 +49,19 @@ def either_way(node: ir.Node) -> Iterator[tuple[ir.Value, ir.Value]]:
         yield second, first
 
 
-def scalar(rewriter: Rewriter, value: ir.Value) -> Numbers | None:
+def scalar(rewriter: FullRewriter, value: ir.Value) -> Numbers | None:
     try:
         return rewriter.numbers(value)
     except UnknownError:
         return None
 
 
-def is_number(rewriter: Rewriter, value: ir.Value, number: float) -> bool:
+def is_number(rewriter: FullRewriter, value: ir.Value, number: float) -> bool:
     found = scalar(rewriter, value)
     return found is not None and bool((found == number).all())
 
 
-def scaling(rewriter: Rewriter, node: ir.Node | None) -> tuple[ir.Value, Numbers] | None:
+def scaling(rewriter: FullRewriter, node: ir.Node | None) -> tuple[ir.Value, Numbers] | None:
     """The operand and the factor, if the node multiplies or divides by a number and keeps the rank."""
     if node is None or node.op_type not in ("Mul", "Div") or not rewriter.understands(node):
         return None
@@ -73,13 +73,13 @@ def scaling(rewriter: Rewriter, node: ir.Node | None) -> tuple[ir.Value, Numbers
     return None
 
 
-def readers(rewriter: Rewriter, value: ir.Value, *op_types: str) -> list[ir.Node]:
+def readers(rewriter: FullRewriter, value: ir.Value, *op_types: str) -> list[ir.Node]:
     """Those that are one of these ops, in the value's own graph."""
     found = dict.fromkeys(node for node, _ in uses_of(value) if node.op_type in op_types)
     return [node for node in found if node.graph is value.graph and rewriter.understands(node)]
 
 
-def only_reader(rewriter: Rewriter, value: ir.Value, *op_types: str) -> ir.Node | None:
+def only_reader(rewriter: FullRewriter, value: ir.Value, *op_types: str) -> ir.Node | None:
     """The node that alone reads the value, if it is one of these ops."""
     if value.is_graph_output() or len(uses_of(value)) > 2 or len({node for node, _ in uses_of(value)}) != 1:
         return None

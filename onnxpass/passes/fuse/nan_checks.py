@@ -10,7 +10,7 @@ from onnxpass.graph.flow import Flow
 from onnxpass.graph.values import uses_of
 from onnxpass.graph.walking import all_nodes, subgraphs
 from onnxpass.passes.fuse.matching import is_number
-from onnxpass.rewrite.rewriter import Rewriter
+from onnxpass.rewrite.full_rewriter import FullRewriter
 
 # Their result for a NaN is an ordinary boolean or number, on which the model can act.
 _TESTS = frozenset(
@@ -18,7 +18,7 @@ _TESTS = frozenset(
 )
 
 
-def checked_values(rewriter: Rewriter) -> set[ir.Value]:
+def checked_values(rewriter: FullRewriter) -> set[ir.Value]:
     """The floats whose NaNs can reach a test, through any ops, calls and subgraphs."""
     model, flow = rewriter.model, Flow(rewriter.model)
     tests = [node for node in all_nodes(model) if not flow.is_call(node) and _is_test(rewriter, node)]
@@ -38,18 +38,18 @@ def checked_values(rewriter: Rewriter) -> set[ir.Value]:
     return found
 
 
-def _may_be_float(rewriter: Rewriter, value: ir.Value) -> bool:
+def _may_be_float(rewriter: FullRewriter, value: ir.Value) -> bool:
     dtype = rewriter.fact(value).dtype
     return dtype is None or dtype.is_floating_point()
 
 
-def _is_test(rewriter: Rewriter, node: ir.Node) -> bool:
+def _is_test(rewriter: FullRewriter, node: ir.Node) -> bool:
     if node.op_type in ("Cast", "CastLike"):
         return rewriter.fact(node.outputs[0]).dtype == ir.DataType.BOOL
     return node.op_type in _TESTS and not (node.op_type == "IsNaN" and _zeroes_weights(rewriter, node))
 
 
-def _zeroes_weights(rewriter: Rewriter, test: ir.Node) -> bool:
+def _zeroes_weights(rewriter: FullRewriter, test: ir.Node) -> bool:
     """Whether it is part of `Where(IsNaN(weights), 0, weights)`, which the exporter puts after a Softmax."""
     with rewriter.at(test):
         weights, (is_nan,) = test.inputs[0], test.outputs

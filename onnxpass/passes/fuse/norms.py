@@ -29,7 +29,7 @@ from onnxpass.passes.fuse.matching import (
     scaling,
     shape_of,
 )
-from onnxpass.rewrite.rewriter import Rewriter
+from onnxpass.rewrite.full_rewriter import FullRewriter
 
 
 class Norm(NamedTuple):
@@ -44,21 +44,21 @@ class Norm(NamedTuple):
     bias: ir.Value | None = None
 
 
-def squared(rewriter: Rewriter, value: ir.Value | None) -> ir.Value | None:
+def squared(rewriter: FullRewriter, value: ir.Value | None) -> ir.Value | None:
     if (node := rewriter.made_by(value, "Pow", "Mul")) is None:
         return None
     base, other = operands_of(node)
     return base if (other is base if node.op_type == "Mul" else is_number(rewriter, other, 2)) else None
 
 
-def is_centred(rewriter: Rewriter, reduction: ir.Node) -> bool:
+def is_centred(rewriter: FullRewriter, reduction: ir.Node) -> bool:
     """Whether this reduction of squares is on the way to a variance."""
     difference = rewriter.made_by(squared(rewriter, reduction.inputs[0]), "Sub")
     subtracts_mean = difference and _is_mean(rewriter, difference.inputs[1], difference.inputs[0], reduction)
     return bool(subtracts_mean or readers(rewriter, reduction.outputs[0], "Sub"))
 
 
-def fuse_norm(rewriter: Rewriter, reduction: ir.Node) -> bool:
+def fuse_norm(rewriter: FullRewriter, reduction: ir.Node) -> bool:
     norm = _with_weights(rewriter, _without_casts(rewriter, _match(rewriter, reduction)))
     dtype, last = float_type(rewriter, norm.x), known(norm.result.producer())
     rewriter.before(last)
@@ -76,7 +76,7 @@ def fuse_norm(rewriter: Rewriter, reduction: ir.Node) -> bool:
     return rewriter.replace(last, View(fused, view.perm).built(rewriter))
 
 
-def _match(rewriter: Rewriter, reduction: ir.Node) -> Norm:
+def _match(rewriter: FullRewriter, reduction: ir.Node) -> Norm:
     x, rank = known(squared(rewriter, reduction.inputs[0])), _trailing_axes(rewriter, reduction)
     spread = _as_mean(rewriter, reduction, rank)
     source = _before_centring(rewriter, x, reduction)
@@ -98,14 +98,14 @@ def _match(rewriter: Rewriter, reduction: ir.Node) -> Norm:
     return norm
 
 
-def _trailing_axes(rewriter: Rewriter, reduction: ir.Node) -> int:
+def _trailing_axes(rewriter: FullRewriter, reduction: ir.Node) -> int:
     axes, keeps_axes = _reduced(rewriter, reduction)
     insist(axes and axes == list(range(-len(axes), 0)), "it does not reduce the last axes")
     insist(keeps_axes, "it drops the reduced axes")
     return len(axes)
 
 
-def _reduced(rewriter: Rewriter, reduction: ir.Node) -> tuple[list[int], bool]:
+def _reduced(rewriter: FullRewriter, reduction: ir.Node) -> tuple[list[int], bool]:
     """The axes, counted from the end, and whether they are kept."""
     op = rewriter.operation(reduction)
     rank = len(op.shape())
@@ -113,7 +113,7 @@ def _reduced(rewriter: Rewriter, reduction: ir.Node) -> tuple[list[int], bool]:
     return axes, bool(op.attribute("keepdims", 1))
 
 
-def _as_mean(rewriter: Rewriter, reduction: ir.Node, rank: int) -> ir.Value:
+def _as_mean(rewriter: FullRewriter, reduction: ir.Node, rank: int) -> ir.Value:
     if reduction.op_type == "ReduceMean":
         return reduction.outputs[0]
     division = only_reader(rewriter, reduction.outputs[0], "Div", "Mul")
@@ -126,7 +126,7 @@ def _as_mean(rewriter: Rewriter, reduction: ir.Node, rank: int) -> ir.Value:
     return known(division).outputs[0]
 
 
-def _is_mean(rewriter: Rewriter, value: ir.Value | None, x: ir.Value | None, reduction: ir.Node) -> bool:
+def _is_mean(rewriter: FullRewriter, value: ir.Value | None, x: ir.Value | None, reduction: ir.Node) -> bool:
     """Whether it is the mean of `x` over the axes of this reduction."""
     if (mean := rewriter.made_by(value, "ReduceMean")) is None or mean.inputs[0] is not x:
         return False
@@ -136,7 +136,7 @@ def _is_mean(rewriter: Rewriter, value: ir.Value | None, x: ir.Value | None, red
         return False
 
 
-def _before_centring(rewriter: Rewriter, value: ir.Value, reduction: ir.Node) -> ir.Value | None:
+def _before_centring(rewriter: FullRewriter, value: ir.Value, reduction: ir.Node) -> ir.Value | None:
     if (difference := rewriter.made_by(value, "Sub")) is None:
         return None
     x, mean = operands_of(difference)
@@ -144,7 +144,7 @@ def _before_centring(rewriter: Rewriter, value: ir.Value, reduction: ir.Node) ->
 
 
 def _variance_by_moments(
-    rewriter: Rewriter, subtraction: ir.Node, x: ir.Value, reduction: ir.Node
+    rewriter: FullRewriter, subtraction: ir.Node, x: ir.Value, reduction: ir.Node
 ) -> tuple[ir.Value, ir.Value]:
     """`x - mean`, and the variance as `Max(mean(x ** 2) - mean ** 2, 0)`."""
     mean, variance = squared(rewriter, subtraction.inputs[1]), subtraction.outputs[0]
@@ -158,7 +158,9 @@ def _variance_by_moments(
     return known(next(centring, None)).outputs[0], variance
 
 
-def _divided_by_root(rewriter: Rewriter, x: ir.Value, spread: ir.Value) -> tuple[ir.Value, ir.Value | None]:
+def _divided_by_root(
+    rewriter: FullRewriter, x: ir.Value, spread: ir.Value
+) -> tuple[ir.Value, ir.Value | None]:
     """`x / Sqrt(spread)` in any spelling, and the weight, if the inverse root is multiplied by it first."""
     value, power = spread, 1.0
     while node := only_reader(rewriter, value, "Sqrt", "Reciprocal", "Pow", "Div", "Mul", "Add"):
@@ -183,7 +185,7 @@ def _divided_by_root(rewriter: Rewriter, x: ir.Value, spread: ir.Value) -> tuple
     raise NearMissError("its root does not divide what was squared")
 
 
-def _is_same(rewriter: Rewriter, a: ir.Value, b: ir.Value) -> bool:
+def _is_same(rewriter: FullRewriter, a: ir.Value, b: ir.Value) -> bool:
     """A layer may compute one cast or difference twice."""
     first, second = (rewriter.made_by(value, "Cast", "Sub") for value in (a, b))
     if a is b or first is None or second is None:
@@ -195,7 +197,7 @@ def _is_same(rewriter: Rewriter, a: ir.Value, b: ir.Value) -> bool:
     )
 
 
-def _without_casts(rewriter: Rewriter, norm: Norm) -> Norm:
+def _without_casts(rewriter: FullRewriter, norm: Norm) -> Norm:
     """The fused ops compute in float32 themselves."""
     up, down = rewriter.made_by(norm.x, "Cast"), only_reader(rewriter, norm.result, "Cast")
     if up is None or down is None or norm.weight or rewriter.fact(norm.x).dtype != ir.DataType.FLOAT:
@@ -205,7 +207,7 @@ def _without_casts(rewriter: Rewriter, norm: Norm) -> Norm:
     return norm._replace(x=x, result=result) if is_round_trip else norm
 
 
-def _with_weights(rewriter: Rewriter, norm: Norm) -> Norm:
+def _with_weights(rewriter: FullRewriter, norm: Norm) -> Norm:
     for field, op_type in (("weight", "Mul"), ("bias", "Add"))[: 1 + norm.is_centred]:
         node = None if getattr(norm, field) else only_reader(rewriter, norm.result, op_type)
         if node and _is_per_feature(rewriter, norm, operand := other_operand(node, norm.result)):
@@ -213,11 +215,11 @@ def _with_weights(rewriter: Rewriter, norm: Norm) -> Norm:
     return norm
 
 
-def _is_per_feature(rewriter: Rewriter, norm: Norm, value: ir.Value) -> bool:
+def _is_per_feature(rewriter: FullRewriter, norm: Norm, value: ir.Value) -> bool:
     return value is not norm.result and rewriter.fact(value).shape == shape_of(rewriter, norm.x)[-norm.rank :]
 
 
-def _ones(rewriter: Rewriter, norm: Norm, dtype: ir.DataType) -> ir.Value:
+def _ones(rewriter: FullRewriter, norm: Norm, dtype: ir.DataType) -> ir.Value:
     if (sizes := as_ints(shape_of(rewriter, norm.x)[-norm.rank :])) is not None:
         return rewriter.constant(np.ones(sizes), dtype)
     return rewriter.op("Expand", rewriter.constant(1, dtype), rewriter.op("Shape", norm.x, start=-norm.rank))

@@ -21,7 +21,7 @@ from onnxpass.passes.fuse.matching import (
     shape_of,
 )
 from onnxpass.passes.fuse.scores import Attention, Path, Scores
-from onnxpass.rewrite.rewriter import Rewriter
+from onnxpass.rewrite.full_rewriter import FullRewriter
 
 _PRODUCTS = ("MatMul", "Einsum")
 _ON_SCORES = ("Add", "Cast", "Clip", "Div", "Max", "Mul", "Sub", "Tanh", "Where", *VIEWS)
@@ -30,7 +30,7 @@ _IN_THE_WAY = ("Concat", "DequantizeLinear", "QuantizeLinear", "Slice", "Transpo
 _MOST_STEPS = 14
 
 
-def is_between_products(rewriter: Rewriter, softmax: ir.Node) -> bool:
+def is_between_products(rewriter: FullRewriter, softmax: ir.Node) -> bool:
     """Whether a product of two activations leads to this Softmax, unlike that of a classifier or a router."""
 
     @functools.cache
@@ -50,7 +50,7 @@ def is_between_products(rewriter: Rewriter, softmax: ir.Node) -> bool:
 
 
 def read_attention(
-    rewriter: Rewriter, softmax: ir.Node, invariants: Invariants, *, trust_fill: bool
+    rewriter: FullRewriter, softmax: ir.Node, invariants: Invariants, *, trust_fill: bool
 ) -> Attention:
     rank = len(shape_of(rewriter, softmax.outputs[0]))
     axes = rewriter.settings(softmax, "axis", -1 if rewriter.opset >= 13 else 1)
@@ -93,14 +93,14 @@ def read_attention(
     return attention
 
 
-def _keeps_matrices(rewriter: Rewriter, node: ir.Node) -> bool:
+def _keeps_matrices(rewriter: FullRewriter, node: ir.Node) -> bool:
     before, after = (rewriter.fact(value) for value in (operands_of(node)[0], node.outputs[0]))
     if node.op_type == "Cast":
         return before.dtype in FLOATS and after.dtype in FLOATS
     return before.shape is not None and after.shape is not None and before.shape[-2:] == after.shape[-2:]
 
 
-def _back_to_product(rewriter: Rewriter, value: ir.Value, steps: int) -> tuple[ir.Node, Path] | None:
+def _back_to_product(rewriter: FullRewriter, value: ir.Value, steps: int) -> tuple[ir.Node, Path] | None:
     """The product, and each op after it with the operand that holds the scores."""
     if product := rewriter.made_by(value, *_PRODUCTS):
         return (product, []) if len(product.inputs) == 2 else None
@@ -117,7 +117,7 @@ def _back_to_product(rewriter: Rewriter, value: ir.Value, steps: int) -> tuple[i
     return None
 
 
-def _on_to_product(rewriter: Rewriter, weights: ir.Value) -> tuple[ir.Node, ir.Value, Path]:
+def _on_to_product(rewriter: FullRewriter, weights: ir.Value) -> tuple[ir.Node, ir.Value, Path]:
     path: Path = []
     while len(path) < _MOST_STEPS and (
         found := readers(rewriter, weights, *_PRODUCTS, *VIEWS, "Cast", "Where", "Mul")
@@ -144,7 +144,7 @@ def _on_to_product(rewriter: Rewriter, weights: ir.Value) -> tuple[ir.Node, ir.V
 
 
 def _factors(
-    rewriter: Rewriter, product: ir.Node, left: ir.Value, *, is_first: bool
+    rewriter: FullRewriter, product: ir.Node, left: ir.Value, *, is_first: bool
 ) -> tuple[View, View, tuple[int, ...]]:
     """The operands as MatMul would take them, and the permutation from its result to this node's."""
     operands = operands_of(product)

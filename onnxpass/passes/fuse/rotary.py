@@ -28,7 +28,7 @@ from onnxpass.passes.fuse.matching import (
     operands_of,
     shape_of,
 )
-from onnxpass.rewrite.rewriter import Rewriter
+from onnxpass.rewrite.full_rewriter import FullRewriter
 from onnxpass.targets.consumers import Consumer
 
 _MOST_JOINS = 5
@@ -54,7 +54,7 @@ class Rotation(NamedTuple):
     order: Sequence[int] | None
 
 
-def mixes_lanes(rewriter: Rewriter, node: ir.Node) -> bool:
+def mixes_lanes(rewriter: FullRewriter, node: ir.Node) -> bool:
     """Whether this sum of two products takes two different lanes of one value."""
     if not all(rewriter.made_by(value, "Mul") for value in node.inputs):
         return False
@@ -72,7 +72,7 @@ def mixes_lanes(rewriter: Rewriter, node: ir.Node) -> bool:
 
 
 def fuse_rotary(
-    rewriter: Rewriter, seed: ir.Node, labels: Labels, invariants: Invariants, consumer: Consumer
+    rewriter: FullRewriter, seed: ir.Node, labels: Labels, invariants: Invariants, consumer: Consumer
 ) -> bool:
     """Try the widest result first: the lanes may be joined with those that do not rotate."""
     results = [seed]
@@ -91,7 +91,7 @@ def fuse_rotary(
     raise NearMissError(reason)
 
 
-def _match(rewriter: Rewriter, result: ir.Value, labels: Labels) -> Rotation:
+def _match(rewriter: FullRewriter, result: ir.Value, labels: Labels) -> Rotation:
     formulas = Formulas(rewriter)
     lanes, shape = formulas.of(result, 1), shape_of(rewriter, result)
     for x, own in reversed(formulas.lanes.items()):
@@ -128,7 +128,7 @@ def _factors(lanes: Lanes, x: Sequence[Atom], is_interleaved: bool) -> Iterator[
 
 
 def _tables(
-    rewriter: Rewriter, formulas: Formulas, labels: Labels, factors: Sequence[Sequence[tuple[int, Atom]]]
+    rewriter: FullRewriter, formulas: Formulas, labels: Labels, factors: Sequence[Sequence[tuple[int, Atom]]]
 ) -> Iterator[Table]:
     for first in (0, 2):
         pairs = [row[first : first + 2] for row in factors]
@@ -144,7 +144,7 @@ def _tables(
         yield Table(value, shape[: len(shape) - len(tail)], tail, tuple(a for a, _ in lanes), sign < 0)
 
 
-def _emit(rewriter: Rewriter, rotation: Rotation, invariants: Invariants, consumer: Consumer) -> ir.Value:
+def _emit(rewriter: FullRewriter, rotation: Rotation, invariants: Invariants, consumer: Consumer) -> ir.Value:
     x, tables = rotation.x, (rotation.cos, rotation.sin)
     float_type(rewriter, x)
     shape, half = shape_of(rewriter, x), len(rotation.cos.lanes)

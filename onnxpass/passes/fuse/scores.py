@@ -24,7 +24,7 @@ from onnxpass.passes.fuse.matching import (
     scaling,
     shape_of,
 )
-from onnxpass.rewrite.rewriter import Rewriter
+from onnxpass.rewrite.full_rewriter import FullRewriter
 
 # A fill as low as the first absorbs a score that is added to it. One as low as the second hides only the
 # usual scores: beside one that is lower still, it gets all the weight.
@@ -65,7 +65,7 @@ class Scores:
 
     def __init__(
         self,
-        rewriter: Rewriter,
+        rewriter: FullRewriter,
         invariants: Invariants,
         attention: Attention,
         product: ir.Value,

@@ -18,8 +18,8 @@ from onnxpass.passes.fuse.grouped_query import OP
 from onnxpass.passes.fuse.invariants import Invariants, Literal, Size, apply, sizes
 from onnxpass.passes.fuse.matching import either_way, operands_of, readers, shape_of
 from onnxpass.rewrite.driver import Rule, analyzed, attempt
+from onnxpass.rewrite.full_rewriter import FullRewriter
 from onnxpass.rewrite.peers import fusable_producer, role_of
-from onnxpass.rewrite.rewriter import Rewriter
 from onnxpass.tensors.layouts import concatenated
 
 _ROTATED_SIZE_STEP = 16
@@ -37,14 +37,14 @@ def skips_before_layer_norms(model: ir.Model) -> set[ir.Node]:
     return skips | {node for node in nodes if _op(node) == "Add" and role_of(node) in roles}
 
 
-def keep_skip_apart(rewriter: Rewriter, addition: ir.Node, skips: Container[ir.Node]) -> bool:
+def keep_skip_apart(rewriter: FullRewriter, addition: ir.Node, skips: Container[ir.Node]) -> bool:
     """onnxruntime joins an Add and the norm after it into an op that is slower than both. It leaves a Sum."""
     require(addition in skips and rewriter.fact(addition.outputs[0]).dtype == ir.DataType.FLOAT)
     require(all(len(shape_of(rewriter, value)) == 3 for value in operands_of(addition)))
     return rewriter.change(addition, "Sum", addition.inputs)
 
 
-def take_in_rotary(rewriter: Rewriter, attention: ir.Node, invariants: Invariants) -> bool:
+def take_in_rotary(rewriter: FullRewriter, attention: ir.Node, invariants: Invariants) -> bool:
     """GroupQueryAttention looks its cosines up by position, so the new rows go into an empty table."""
     q, k = (known(rewriter.made_by(value, "RotaryEmbedding")) for value in attention.inputs[:2])
     first, second = (rewriter.operation(node) for node in (q, k))
@@ -72,7 +72,7 @@ def take_in_rotary(rewriter: Rewriter, attention: ir.Node, invariants: Invariant
     return rewriter.change(attention, attention.op_type, operands, {**attention.attributes, **settings})
 
 
-def join_skip(rewriter: Rewriter, norm: ir.Node) -> bool:
+def join_skip(rewriter: FullRewriter, norm: ir.Node) -> bool:
     """One op fewer for each token that is decoded."""
     addition, op = fusable_producer(rewriter, norm, "Add"), rewriter.operation(norm)
     require(all(shape_of(rewriter, value) == op.shape() for value in operands_of(addition)))
@@ -87,7 +87,7 @@ def join_skip(rewriter: Rewriter, norm: ir.Node) -> bool:
     return not rewriter.pruner.is_alive(addition.outputs[0]) or rewriter.replace(addition, joined.outputs[3])
 
 
-def pack_for_attention(rewriter: Rewriter, attention: ir.Node) -> bool:
+def pack_for_attention(rewriter: FullRewriter, attention: ir.Node) -> bool:
     """GroupQueryAttention takes queries, keys and values side by side."""
     parts = [known(value) for value in attention.inputs[:3]]
     if (packed := _whole_of(rewriter, parts)) is None:
@@ -96,7 +96,7 @@ def pack_for_attention(rewriter: Rewriter, attention: ir.Node) -> bool:
     return rewriter.change(attention, attention.op_type, [packed, None, None, *attention.inputs[3:]])
 
 
-def _whole_of(rewriter: Rewriter, parts: Sequence[ir.Value]) -> ir.Value | None:
+def _whole_of(rewriter: FullRewriter, parts: Sequence[ir.Value]) -> ir.Value | None:
     """The value that these were cut from, if they are all of its last axis, in order."""
     cuts = [rewriter.made_by(part, "Split", "Slice") for part in parts]
     if None in cuts or len(wholes := {known(cut).inputs[0] for cut in cuts}) > 1:
@@ -112,7 +112,7 @@ def _whole_of(rewriter: Rewriter, parts: Sequence[ir.Value]) -> ir.Value | None:
     return whole
 
 
-def pack_siblings(rewriter: Rewriter, product: ir.Node) -> bool:
+def pack_siblings(rewriter: FullRewriter, product: ir.Node) -> bool:
     """One product and a Split for the few projections of one value, such as a gated MLP's two."""
     x = known(product.inputs[0])
     require(len(uses_of(x)) <= 2 * _MOST_PACKED)
@@ -128,7 +128,7 @@ def pack_siblings(rewriter: Rewriter, product: ir.Node) -> bool:
     )
 
 
-def _packed(rewriter: Rewriter, parts: Sequence[ir.Value]) -> ir.Value:
+def _packed(rewriter: FullRewriter, parts: Sequence[ir.Value]) -> ir.Value:
     """The projections side by side, in the module that holds them all."""
     products, biases = zip(*(_projection(rewriter, part) for part in parts), strict=True)
     require(len({product.inputs[0] for product in products}) == 1 and len({not bias for bias in biases}) == 1)
@@ -142,7 +142,7 @@ def _packed(rewriter: Rewriter, parts: Sequence[ir.Value]) -> ir.Value:
     return made[-1]
 
 
-def _projection(rewriter: Rewriter, value: ir.Value) -> tuple[ir.Node, ir.Value | None]:
+def _projection(rewriter: FullRewriter, value: ir.Value) -> tuple[ir.Node, ir.Value | None]:
     addition = rewriter.made_by(value, "Add")
     for result, bias in either_way(addition) if addition else [(value, None)]:
         product = rewriter.made_by(result, "MatMul")
@@ -152,7 +152,7 @@ def _projection(rewriter: Rewriter, value: ir.Value) -> tuple[ir.Node, ir.Value 
     raise UnknownError
 
 
-def _joined(rewriter: Rewriter, values: list[ir.Value], axis: int) -> ir.Value:
+def _joined(rewriter: FullRewriter, values: list[ir.Value], axis: int) -> ir.Value:
     rows = list(zip(*map(rewriter.constants, values), strict=True))
     require(all(len(tensor.shape) == axis + 1 for row in rows for tensor in row))
     tensors = [

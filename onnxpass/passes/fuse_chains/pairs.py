@@ -7,8 +7,8 @@ from onnxpass.ops.shapes.dims import as_ints
 from onnxpass.ops.shapes.facts import known
 from onnxpass.ops.shapes.movement import cuts_of, permutation_of
 from onnxpass.rewrite.driver import Rule
+from onnxpass.rewrite.full_rewriter import FullRewriter
 from onnxpass.rewrite.peers import fusable_producer
-from onnxpass.rewrite.rewriter import Rewriter
 
 _T = ir.DataType
 # The types that hold every value of a type exactly.
@@ -22,7 +22,7 @@ _WIDER = {
 _FIRST_OPSET_WITH_SLICE_OPERANDS = 10
 
 
-def _transposes(rewriter: Rewriter, node: ir.Node) -> bool:
+def _transposes(rewriter: FullRewriter, node: ir.Node) -> bool:
     first = fusable_producer(rewriter, node, "Transpose")
     inner, outer = (permutation_of(rewriter.operation(each)) for each in (first, node))
     if len(inner) != len(outer):
@@ -33,7 +33,7 @@ def _transposes(rewriter: Rewriter, node: ir.Node) -> bool:
     return rewriter.change(node, "Transpose", first.inputs, {"perm": permutation})
 
 
-def _casts(rewriter: Rewriter, node: ir.Node) -> bool:
+def _casts(rewriter: FullRewriter, node: ir.Node) -> bool:
     """A Cast that loses nothing is not needed before another."""
     first = fusable_producer(rewriter, node, "Cast")
     source = known(rewriter.operation(first).dtype())
@@ -45,15 +45,15 @@ def _casts(rewriter: Rewriter, node: ir.Node) -> bool:
     return (target in _WIDER or target == _T.INT64) and rewriter.change(node, "Cast", first.inputs)
 
 
-def _involution(rewriter: Rewriter, node: ir.Node) -> bool:
+def _involution(rewriter: FullRewriter, node: ir.Node) -> bool:
     return rewriter.replace(node, [known(fusable_producer(rewriter, node, node.op_type).inputs[0])])
 
 
-def _idempotent(rewriter: Rewriter, node: ir.Node) -> bool:
+def _idempotent(rewriter: FullRewriter, node: ir.Node) -> bool:
     return rewriter.replace(node, fusable_producer(rewriter, node, node.op_type).outputs)
 
 
-def _slices(rewriter: Rewriter, node: ir.Node) -> bool:
+def _slices(rewriter: FullRewriter, node: ir.Node) -> bool:
     """Cuts along different axes."""
     first = fusable_producer(rewriter, node, "Slice")
     if not has_one_reader(first.outputs[0]) or rewriter.opset < _FIRST_OPSET_WITH_SLICE_OPERANDS:
@@ -67,14 +67,14 @@ def _slices(rewriter: Rewriter, node: ir.Node) -> bool:
     return rewriter.change(node, "Slice", [first.inputs[0], *bounds])
 
 
-def _expands(rewriter: Rewriter, node: ir.Node) -> bool:
+def _expands(rewriter: FullRewriter, node: ir.Node) -> bool:
     """The first is not needed if the second's target alone gives the result."""
     first = fusable_producer(rewriter, node, "Expand")
     is_enough = known(rewriter.operation(node).argument(1, "")) == rewriter.fact(node.outputs[0]).shape
     return is_enough and rewriter.change(node, "Expand", [first.inputs[0], node.inputs[1]])
 
 
-def _broadcast_anyway(rewriter: Rewriter, node: ir.Node) -> bool:
+def _broadcast_anyway(rewriter: FullRewriter, node: ir.Node) -> bool:
     """An Expand is not needed if the other operand already has the result's shape."""
     for index, value in enumerate(node.inputs):
         expand = rewriter.made_by(value, "Expand")

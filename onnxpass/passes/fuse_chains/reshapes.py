@@ -7,13 +7,13 @@ from onnxpass.ops.shapes.facts import UnknownError, known, normal_axes
 from onnxpass.ops.shapes.movement import permutation_of
 from onnxpass.ops.traits import VIEWS
 from onnxpass.rewrite.driver import Rule
+from onnxpass.rewrite.full_rewriter import FullRewriter
 from onnxpass.rewrite.peers import fusable_producer
-from onnxpass.rewrite.rewriter import Rewriter
 
 _FIRST_OPSET_WITH_AXES_OPERAND = 13
 
 
-def _fixed_target(rewriter: Rewriter, source: ir.Value, node: ir.Node) -> list[int]:
+def _fixed_target(rewriter: FullRewriter, source: ir.Value, node: ir.Node) -> list[int]:
     """A constant target that reshapes `source` into the node's output at every size, empty ones too."""
     given, wanted = rewriter.fact(source).shape or (), known(rewriter.fact(node.outputs[0]).shape)
     target = [
@@ -27,31 +27,31 @@ def _fixed_target(rewriter: Rewriter, source: ir.Value, node: ir.Node) -> list[i
     return target
 
 
-def _fails_beside_zero(rewriter: Rewriter, node: ir.Node, axis: int) -> bool:
+def _fails_beside_zero(rewriter: FullRewriter, node: ir.Node, axis: int) -> bool:
     """Whether the node has -1 on this axis. With `allowzero`, onnxruntime runs that beside a zero."""
     op = rewriter.operation(node)
     is_strict = op.op_type == "Reshape" and not op.attribute("allowzero")
     return is_strict and known(op.argument(1, "shape"))[axis] == -1
 
 
-def _reshape_to(rewriter: Rewriter, node: ir.Node, source: ir.Value) -> bool:
+def _reshape_to(rewriter: FullRewriter, node: ir.Node, source: ir.Value) -> bool:
     target = rewriter.constant(_fixed_target(rewriter, source, node), ir.DataType.INT64)
     return rewriter.change(node, "Reshape", [source, target], {})
 
 
-def _constant_target(rewriter: Rewriter, node: ir.Node) -> bool:
+def _constant_target(rewriter: FullRewriter, node: ir.Node) -> bool:
     """`Reshape(x, [batch, seq, 12, 64])` needs no arithmetic if it can say `[0, 0, 12, 64]`."""
     is_computed = rewriter.fact(known(node.inputs[1])).tensor is None
     return is_computed and _reshape_to(rewriter, node, known(node.inputs[0]))
 
 
-def _undone(rewriter: Rewriter, node: ir.Node) -> bool:
+def _undone(rewriter: FullRewriter, node: ir.Node) -> bool:
     source = known(fusable_producer(rewriter, node, *VIEWS).inputs[0])
     is_back = known(rewriter.fact(source).shape) == rewriter.fact(node.outputs[0]).shape
     return is_back and rewriter.replace(node, [source])
 
 
-def _skip_view(rewriter: Rewriter, node: ir.Node) -> bool:
+def _skip_view(rewriter: FullRewriter, node: ir.Node) -> bool:
     """A Reshape whose target copies nothing does not care what shape its operand has."""
     source, op = fusable_producer(rewriter, node, *VIEWS).inputs[0], rewriter.operation(node)
     target = known(op.argument(1, "shape"))
@@ -61,11 +61,11 @@ def _skip_view(rewriter: Rewriter, node: ir.Node) -> bool:
     return is_absolute and rewriter.change(node, "Reshape", [source, *node.inputs[1:]])
 
 
-def _one_reshape(rewriter: Rewriter, node: ir.Node) -> bool:
+def _one_reshape(rewriter: FullRewriter, node: ir.Node) -> bool:
     return _reshape_to(rewriter, node, known(fusable_producer(rewriter, node, *VIEWS).inputs[0]))
 
 
-def _one_unsqueeze(rewriter: Rewriter, node: ir.Node) -> bool:
+def _one_unsqueeze(rewriter: FullRewriter, node: ir.Node) -> bool:
     first, rank = (
         fusable_producer(rewriter, node, "Unsqueeze"),
         len(known(rewriter.fact(node.outputs[0]).shape)),
@@ -79,7 +79,7 @@ def _one_unsqueeze(rewriter: Rewriter, node: ir.Node) -> bool:
     return rewriter.change(node, "Unsqueeze", [first.inputs[0], rewriter.constant(axes, ir.DataType.INT64)])
 
 
-def _batched_transpose(rewriter: Rewriter, node: ir.Node) -> bool:
+def _batched_transpose(rewriter: FullRewriter, node: ir.Node) -> bool:
     """Merging the leading axes, swapping the last two and parting the leading axes again is one Transpose."""
     swap = fusable_producer(rewriter, node, "Transpose")
     merge = fusable_producer(rewriter, swap, "Reshape")

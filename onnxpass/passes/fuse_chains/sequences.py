@@ -7,13 +7,13 @@ from onnxpass.ops.shapes.dims import as_ints
 from onnxpass.ops.shapes.facts import known, require
 from onnxpass.ops.versions import is_known
 from onnxpass.rewrite.driver import Rule
-from onnxpass.rewrite.rewriter import Rewriter
+from onnxpass.rewrite.full_rewriter import FullRewriter
 
 _FIRST_OPSET_WITH_SPLIT_OPERAND = 13
 _MAX_PARTS = 1024
 
 
-def _part_sizes(rewriter: Rewriter, node: ir.Node) -> list[int]:
+def _part_sizes(rewriter: FullRewriter, node: ir.Node) -> list[int]:
     op = rewriter.operation(node)
     if op.has(1) and op.shape(1):
         return list(known(op.ints(1, "split")))
@@ -23,7 +23,7 @@ def _part_sizes(rewriter: Rewriter, node: ir.Node) -> list[int]:
     return [min(size, total - start) for start in range(0, total, size)]
 
 
-def _split(rewriter: Rewriter, node: ir.Node) -> bool:
+def _split(rewriter: FullRewriter, node: ir.Node) -> bool:
     """Turn SplitToSequence into Split and SequenceConstruct, which its readers then look through."""
     (sequence,), op = node.outputs, rewriter.operation(node)
     require(all(is_known(op_type, rewriter.opset) for op_type in ("Split", "Squeeze", "SequenceConstruct")))
@@ -43,14 +43,14 @@ def _split(rewriter: Rewriter, node: ir.Node) -> bool:
     return rewriter.change(node, "SequenceConstruct", parts, {})
 
 
-def _element(rewriter: Rewriter, node: ir.Node) -> bool:
+def _element(rewriter: FullRewriter, node: ir.Node) -> bool:
     parts = known(rewriter.made_by(node.inputs[0], "SequenceConstruct")).inputs
     require(rewriter.operation(node).shape(1) in ((), (1,)))
     (position,) = known(rewriter.operation(node).ints(1, "position"))
     return -len(parts) <= position < len(parts) and rewriter.replace(node, [known(parts[position])])
 
 
-def _join(rewriter: Rewriter, node: ir.Node) -> bool:
+def _join(rewriter: FullRewriter, node: ir.Node) -> bool:
     parts, op = known(rewriter.made_by(node.inputs[0], "SequenceConstruct")).inputs, rewriter.operation(node)
     if op.attribute("new_axis"):
         return False

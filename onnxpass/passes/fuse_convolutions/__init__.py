@@ -8,8 +8,8 @@ from onnxpass.graph.walking import is_pinned, nested_nodes
 from onnxpass.ops.shapes.facts import known
 from onnxpass.passes.fuse_convolutions.affine import CONVOLUTIONS, fold_arithmetic, fold_batch_norm
 from onnxpass.rewrite.driver import RewriteReport, RuleStep, run_steps
+from onnxpass.rewrite.full_rewriter import FullRewriter
 from onnxpass.rewrite.peers import fusable_producer
-from onnxpass.rewrite.rewriter import Rewriter
 
 
 class FuseConvolutions(Pass, built_in=True):
@@ -32,7 +32,7 @@ class Convolutions(RuleStep):
             "Conv": (_padding, _zero_bias),
         }
 
-    def conclude(self, rewriter: Rewriter) -> int:
+    def conclude(self, rewriter: FullRewriter) -> int:
         count = 0
         for function in filter(is_pinned, rewriter.model.functions.values()):
             rewriter.enter(function.graph)
@@ -42,12 +42,12 @@ class Convolutions(RuleStep):
         return 0
 
 
-def _is_norm_after_layer(rewriter: Rewriter, node: ir.Node) -> bool:
+def _is_norm_after_layer(rewriter: FullRewriter, node: ir.Node) -> bool:
     is_norm = node.op_type == "BatchNormalization" and rewriter.understands(node)
     return is_norm and rewriter.made_by(node.inputs[0], *CONVOLUTIONS, "Gemm") is not None
 
 
-def _padding(rewriter: Rewriter, node: ir.Node) -> bool:
+def _padding(rewriter: FullRewriter, node: ir.Node) -> bool:
     pad = fusable_producer(rewriter, node, "Pad")
     padding, conv = rewriter.operation(pad), rewriter.operation(node)
     pads = known(padding.ints(1, "pads"))
@@ -66,7 +66,7 @@ def _padding(rewriter: Rewriter, node: ir.Node) -> bool:
     return rewriter.change(node, "Conv", [pad.inputs[0], *node.inputs[1:]], attributes)
 
 
-def _zero_bias(rewriter: Rewriter, node: ir.Node) -> bool:
+def _zero_bias(rewriter: FullRewriter, node: ir.Node) -> bool:
     """The dynamo exporter expands a zero for a missing bias, which no fold removes from a shared body."""
     expand = known(rewriter.made_by(node.inputs[2] if len(node.inputs) > 2 else None, "Expand"))
     fill = known(rewriter.fact(known(expand.inputs[0])).tensor)

@@ -17,8 +17,8 @@ from onnxpass.graph.constants import constant_value
 from onnxpass.graph.values import has_one_reader, uses_of
 from onnxpass.ops.evaluation.evaluate import deferred
 from onnxpass.ops.shapes.facts import known, require
+from onnxpass.rewrite.full_rewriter import FullRewriter, Tensor
 from onnxpass.rewrite.peers import in_one_layer
-from onnxpass.rewrite.rewriter import Rewriter, Tensor
 from onnxpass.tensors.files import SparseTensor
 from onnxpass.tensors.layouts import reshaped
 from onnxpass.tensors.recipes import elementwise
@@ -43,7 +43,7 @@ class _Layout(NamedTuple):
     scale: tuple[int, ...]
 
 
-def fold_batch_norm(rewriter: Rewriter, node: ir.Node) -> bool:
+def fold_batch_norm(rewriter: FullRewriter, node: ir.Node) -> bool:
     layer = known(rewriter.made_by(node.inputs[0], *CONVOLUTIONS, "Gemm"))
     require(len(node.outputs) == 1 and not any(rewriter.settings(node, "training_mode")))
     require(all(rewriter.settings(node, "spatial", 1)) and has_one_reader(layer.outputs[0]))
@@ -59,7 +59,7 @@ def fold_batch_norm(rewriter: Rewriter, node: ir.Node) -> bool:
     return _fold(rewriter, layer, node, affines)
 
 
-def fold_arithmetic(rewriter: Rewriter, node: ir.Node) -> bool:
+def fold_arithmetic(rewriter: FullRewriter, node: ir.Node) -> bool:
     """A Mul, Div, Add or Sub of a convolution's result and a constant for each channel."""
     position = int(node.op_type in ("Add", "Mul") and not rewriter.made_by(node.inputs[0], *CONVOLUTIONS))
     if (layer := rewriter.made_by(node.inputs[position], *CONVOLUTIONS)) is None:
@@ -87,11 +87,11 @@ def _is_by_channel(shape: Sequence[int], rank: int) -> bool:
     return len(shape) <= rank and all(size == 1 for axis, size in enumerate(aligned) if axis != 1)
 
 
-def _doubles(rewriter: Rewriter, value: ir.Value) -> list[np.ndarray]:
+def _doubles(rewriter: FullRewriter, value: ir.Value) -> list[np.ndarray]:
     return [tensor.numpy().astype(np.float64) for tensor in rewriter.constants(value)]
 
 
-def _fold(rewriter: Rewriter, layer: ir.Node, node: ir.Node, affines: Sequence[Affine]) -> bool:
+def _fold(rewriter: FullRewriter, layer: ir.Node, node: ir.Node, affines: Sequence[Affine]) -> bool:
     """Replace `node`, which applies these to the layer's result, by a layer with other weights."""
     weight = known(layer.inputs[1])
     require(layer.graph is node.graph and rewriter.can_pass_in())
@@ -118,7 +118,7 @@ def _bias_name(weight: str) -> str:
     return f"{weight.removesuffix('_fused').removesuffix('weight')}bias_fused"
 
 
-def _layouts(rewriter: Rewriter, layer: ir.Node, weights: Sequence[Tensor]) -> list[_Layout]:
+def _layouts(rewriter: FullRewriter, layer: ir.Node, weights: Sequence[Tensor]) -> list[_Layout]:
     def layout(weight: Tensor, groups: int, is_transposed: int) -> _Layout:
         require(len(weight.shape) >= 2 and groups > 0)
         first, second, *kernel = shape = tuple(weight.shape.numpy())
@@ -134,7 +134,7 @@ def _layouts(rewriter: Rewriter, layer: ir.Node, weights: Sequence[Tensor]) -> l
     )
 
 
-def _biases(rewriter: Rewriter, layer: ir.Node) -> list[np.ndarray]:
+def _biases(rewriter: FullRewriter, layer: ir.Node) -> list[np.ndarray]:
     if len(layer.inputs) < 3 or layer.inputs[2] is None:
         return [np.zeros(1)] * rewriter.count_calls()
     betas = rewriter.settings(layer, "beta", 1.0)
@@ -153,7 +153,7 @@ def _new_bias(bias: np.ndarray, affine: Affine, layout: _Layout, weight: Tensor)
 
 
 def _new_weights(
-    rewriter: Rewriter, value: ir.Value, affines: Sequence[Affine], layouts: Sequence[_Layout]
+    rewriter: FullRewriter, value: ir.Value, affines: Sequence[Affine], layouts: Sequence[_Layout]
 ) -> list[Tensor]:
     """The scaled weight of each call. Declines if the file would then hold a weight twice."""
     require(has_one_reader(value) and _is_stored_for_it_alone(rewriter, value))
@@ -167,7 +167,7 @@ def _new_weights(
     return [made[id(weight)] for weight in weights]
 
 
-def _is_stored_for_it_alone(rewriter: Rewriter, value: ir.Value) -> bool:
+def _is_stored_for_it_alone(rewriter: FullRewriter, value: ir.Value) -> bool:
     """Whether the value is a constant, or an input of the function for constants that only its calls read."""
     if value.producer() is not None or not value.is_graph_input():
         return constant_value(value) is not None

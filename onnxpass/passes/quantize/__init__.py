@@ -27,8 +27,8 @@ from onnxpass.passes.quantize.sharing import settle
 from onnxpass.passes.quantize.sites import OPS, Site, find_sites
 from onnxpass.passes.quantize.tables import Tables
 from onnxpass.rewrite.driver import analyzed
+from onnxpass.rewrite.full_rewriter import FullRewriter
 from onnxpass.rewrite.functions.splitting import label_nodes
-from onnxpass.rewrite.rewriter import Rewriter
 from onnxpass.targets.consumers import Consumer, consumer_named
 from onnxpass.tensors.quantizing import Scales
 from onnxpass.tensors.tiles import SMALL_ELEMENTS
@@ -167,7 +167,7 @@ def _objection(site: Site, consumer: Consumer, opset: int) -> str | None:
     return None
 
 
-def _declare_results_of_calls(rewriter: Rewriter) -> None:
+def _declare_results_of_calls(rewriter: FullRewriter) -> None:
     """ONNX's checker cannot infer them through onnxruntime's ops, and would reject what reads them."""
     model = rewriter.model
     calls = (node for node in all_nodes(model) if node.op_identifier() in model.functions)

@@ -18,7 +18,7 @@ from onnxpass.graph.walking import root_graphs, subgraphs
 from onnxpass.ops.shapes.facts import UnknownError, known, require
 from onnxpass.ops.shapes.movement import permutation_of
 from onnxpass.passes.quantize.sites import Matrix, Site
-from onnxpass.rewrite.rewriter import Rewriter
+from onnxpass.rewrite.full_rewriter import FullRewriter
 from onnxpass.tensors.quantizing import Format, Layout, quantized, quantized_by_row
 from onnxpass.tensors.recipes import Tensor
 
@@ -61,7 +61,7 @@ class Forms:
         by_rows: The matrices that are stored as [N, K] for all their readers; see `unfusable`.
     """
 
-    rewriter: Rewriter
+    rewriter: FullRewriter
     precision: ir.DataType | None
     opset: int
     by_rows: set[Matrix]

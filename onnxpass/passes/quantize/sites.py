@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from onnxpass.ops.shapes.facts import UnknownError, known, require
 from onnxpass.passes.activations import Activations
-from onnxpass.rewrite.rewriter import Rewriter
+from onnxpass.rewrite.full_rewriter import FullRewriter
 from onnxpass.tensors import tiles
 from onnxpass.tensors.layouts import original, transposed
 from onnxpass.tensors.recipes import Tensor, cast, read
@@ -83,7 +83,7 @@ def find_sites(activations: Activations) -> list[Site]:
     return sites
 
 
-def _sites_of(rewriter: Rewriter, node: ir.Node) -> Iterator[Site]:
+def _sites_of(rewriter: FullRewriter, node: ir.Node) -> Iterator[Site]:
     for index in (0,) if node.op_type == "Gather" else (1, 0):
         try:
             require(rewriter.understands(node))

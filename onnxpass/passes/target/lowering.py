@@ -9,17 +9,17 @@ from onnxpass.ops.shapes.facts import known
 from onnxpass.passes.fuse_chains import sequences
 from onnxpass.passes.target import respelling
 from onnxpass.rewrite.driver import Rule, RuleStep
-from onnxpass.rewrite.rewriter import Rewriter
+from onnxpass.rewrite.full_rewriter import FullRewriter
 from onnxpass.targets.tensorrt.ops import CONSTANT_OPERANDS
 
 _FIRST_OPSET_WITH_AXES_OPERAND = 13
 
 
-def _drop_outputs(rewriter: Rewriter, node: ir.Node) -> bool:
+def _drop_outputs(rewriter: FullRewriter, node: ir.Node) -> bool:
     return drop_unread_outputs(node)
 
 
-def _store_operands(rewriter: Rewriter, node: ir.Node) -> bool:
+def _store_operands(rewriter: FullRewriter, node: ir.Node) -> bool:
     inputs = list(node.inputs)
     for index in CONSTANT_OPERANDS[node.op_type]:
         value = inputs[index] if index < len(inputs) else None
@@ -29,7 +29,7 @@ def _store_operands(rewriter: Rewriter, node: ir.Node) -> bool:
     return inputs != list(node.inputs) and rewriter.change(node, node.op_type, inputs)
 
 
-def _part_as_slice(rewriter: Rewriter, node: ir.Node) -> bool:
+def _part_as_slice(rewriter: FullRewriter, node: ir.Node) -> bool:
     """Part `i` of a split into pieces of one size is a Slice, also where the number of parts is unknown."""
     split = known(rewriter.made_by(node.inputs[0], "SplitToSequence"))
     op, (position,) = rewriter.operation(split), known(rewriter.operation(node).ints(1, "position"))
@@ -43,7 +43,7 @@ def _part_as_slice(rewriter: Rewriter, node: ir.Node) -> bool:
     return rewriter.change(node, "Slice", [split.inputs[0], start, end, axes], {})
 
 
-def _stack(rewriter: Rewriter, node: ir.Node) -> bool:
+def _stack(rewriter: FullRewriter, node: ir.Node) -> bool:
     parts, op = known(rewriter.made_by(node.inputs[0], "SequenceConstruct")).inputs, rewriter.operation(node)
     if not op.attribute("new_axis") or rewriter.opset < _FIRST_OPSET_WITH_AXES_OPERAND:
         return False

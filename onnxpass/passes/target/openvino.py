@@ -5,12 +5,12 @@ import onnx_ir as ir
 from onnxpass.ops.shapes.dims import as_ints
 from onnxpass.ops.shapes.facts import known, require
 from onnxpass.rewrite.driver import RuleStep
-from onnxpass.rewrite.rewriter import Rewriter
+from onnxpass.rewrite.full_rewriter import FullRewriter
 
 _FIRST_OPSET_WITH_EXPAND = 8
 
 
-def _rows_for_each_matrix(rewriter: Rewriter, node: ir.Node) -> bool:
+def _rows_for_each_matrix(rewriter: FullRewriter, node: ir.Node) -> bool:
     """Its CPU plugin does not broadcast the rows over a stack of weights, such as a layer's experts.
 
     It then fails, or gives an empty result.

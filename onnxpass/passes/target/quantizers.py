@@ -14,7 +14,7 @@ from onnxpass.graph.calls import references_of
 from onnxpass.graph.walking import callees_first, nested_nodes
 from onnxpass.ops.shapes.facts import known
 from onnxpass.rewrite.driver import analyzed
-from onnxpass.rewrite.rewriter import Rewriter
+from onnxpass.rewrite.full_rewriter import FullRewriter
 from onnxpass.targets.tensorrt.functions import is_plugin
 
 _QUANTIZERS = ("DequantizeLinear", "QuantizeLinear")
@@ -47,7 +47,7 @@ def dequantize_before_calls(model: ir.Model) -> Iterator[str]:
     yield from (f"moved {count} DequantizeLinear out of {name}" for name, count in moved.items() if count)
 
 
-def _move_out(rewriter: Rewriter, node: ir.Node, formals: Sequence[ir.Value]) -> bool:
+def _move_out(rewriter: FullRewriter, node: ir.Node, formals: Sequence[ir.Value]) -> bool:
     if references_of(node) or not (rewriter.can_pass_in() and set(node.inputs) <= {None, *formals}):
         return False
 

@@ -9,18 +9,18 @@ from onnxpass.ops.versions import default_of
 from onnxpass.opsets.expansions import EXPANSIONS
 from onnxpass.opsets.schemas import NoPathError
 from onnxpass.rewrite.driver import Rule
-from onnxpass.rewrite.rewriter import Rewriter
+from onnxpass.rewrite.full_rewriter import FullRewriter
 from onnxpass.targets.tensorrt.ops import objection
 from onnxpass.targets.tensorrt.reading import OTHER_DEFAULTS, WITHOUT_AXES, misreading
 
 _STATES = (5, 6)  # The inputs of a recurrent op that hold its first state.
 
 
-def _is_misread(rewriter: Rewriter, node: ir.Node) -> bool:
+def _is_misread(rewriter: FullRewriter, node: ir.Node) -> bool:
     return misreading(rewriter.operation(node), rewriter.fact(node.outputs[0]).dtype) is not None
 
 
-def _write_defaults(rewriter: Rewriter, node: ir.Node) -> bool:
+def _write_defaults(rewriter: FullRewriter, node: ir.Node) -> bool:
     names = [name for name in OTHER_DEFAULTS[node.op_type] if name not in node.attributes]
     defaults = {name: default_of(node.op_type, rewriter.opset, name) for name in names}
     return bool(defaults) and rewriter.change(
@@ -28,7 +28,7 @@ def _write_defaults(rewriter: Rewriter, node: ir.Node) -> bool:
     )
 
 
-def _expand(rewriter: Rewriter, node: ir.Node) -> bool:
+def _expand(rewriter: FullRewriter, node: ir.Node) -> bool:
     first_opset, expansion = EXPANSIONS[node.op_type]
     require(rewriter.opset >= first_opset)
     try:
@@ -37,17 +37,17 @@ def _expand(rewriter: Rewriter, node: ir.Node) -> bool:
         raise UnknownError from None
 
 
-def _attention(rewriter: Rewriter, node: ir.Node) -> bool:
+def _attention(rewriter: FullRewriter, node: ir.Node) -> bool:
     """TensorRT takes the ops by which ONNX defines it, also where it rejects the op itself."""
     is_rejected = objection(rewriter.operation(node), rewriter.fact(node.outputs[0]).dtype)
     return bool(is_rejected or _is_misread(rewriter, node)) and _expand(rewriter, node)
 
 
-def _one_group(rewriter: Rewriter, node: ir.Node) -> bool:
+def _one_group(rewriter: FullRewriter, node: ir.Node) -> bool:
     return rewriter.operation(node).attribute("num_groups") == 1 and _expand(rewriter, node)
 
 
-def _time_first(rewriter: Rewriter, node: ir.Node) -> bool:
+def _time_first(rewriter: FullRewriter, node: ir.Node) -> bool:
     """A recurrent op with `layout=1` has the batch first in its inputs, its states and its results."""
     if not rewriter.operation(node).attribute("layout"):
         return False
@@ -66,7 +66,7 @@ def _time_first(rewriter: Rewriter, node: ir.Node) -> bool:
     return rewriter.replace(node, results)
 
 
-def _depth_last(rewriter: Rewriter, node: ir.Node) -> bool:
+def _depth_last(rewriter: FullRewriter, node: ir.Node) -> bool:
     """The mode CRD gives the channels of DCR in another order."""
     op = rewriter.operation(node)
     if op.attribute("mode") != "CRD":
@@ -77,7 +77,7 @@ def _depth_last(rewriter: Rewriter, node: ir.Node) -> bool:
     return rewriter.change(node, "Gather", [blocks, rewriter.constant(order)], {"axis": 1})
 
 
-def _rounded_down(rewriter: Rewriter, node: ir.Node) -> bool:
+def _rounded_down(rewriter: FullRewriter, node: ir.Node) -> bool:
     """Where `ceil_mode` adds only windows that start in the padding, and so are dropped, it does nothing."""
     op = rewriter.operation(node)
     require(_is_misread(rewriter, node) and op.attribute("auto_pad", "NOTSET") == "NOTSET")
@@ -88,7 +88,7 @@ def _rounded_down(rewriter: Rewriter, node: ir.Node) -> bool:
     return rewriter.change(node, node.op_type, node.inputs, {**node.attributes, "ceil_mode": None})
 
 
-def _elementwise(rewriter: Rewriter, node: ir.Node) -> bool:
+def _elementwise(rewriter: FullRewriter, node: ir.Node) -> bool:
     op, op_type = rewriter.operation(node), WITHOUT_AXES[node.op_type]
     require(op.attribute("noop_with_empty_axes") and not op.ints(1, "axes"))
     return rewriter.change(node, op_type, [node.inputs[0]] * (2 if op_type == "Mul" else 1), {})

@@ -13,7 +13,7 @@ from onnxpass.ops.traits import is_standard_op
 from onnxpass.passes.target.quantizers import with_repeated_quantizers
 from onnxpass.passes.target.tensorrt import computed_operands
 from onnxpass.rewrite.driver import analyzed
-from onnxpass.rewrite.rewriter import Rewriter
+from onnxpass.rewrite.full_rewriter import FullRewriter
 from onnxpass.targets.tensorrt.functions import MAX_DEPTH, NAMESPACE, field_problem, hazards, is_built_in
 from onnxpass.targets.tensorrt.ops import objection
 from onnxpass.targets.tensorrt.reading import misreading
@@ -64,7 +64,7 @@ def _rejected_functions(model: ir.Model) -> Iterator[str]:
             yield f"{domain}.{op} has no body, so TensorRT needs a plugin named {op}"
 
 
-def _of_nodes(rewriter: Rewriter) -> Faults:
+def _of_nodes(rewriter: FullRewriter) -> Faults:
     misread: dict[str, list[ir.Node]] = {}
     rejected: dict[str, list[ir.Node]] = {}
     for node in all_nodes(rewriter.model):
@@ -83,7 +83,7 @@ def _lines(verb: str, nodes_by_problem: dict[str, list[ir.Node]]) -> Iterator[st
         )
 
 
-def _of_node(rewriter: Rewriter, node: ir.Node) -> Faults:
+def _of_node(rewriter: FullRewriter, node: ir.Node) -> Faults:
     is_call = node.op_identifier() in rewriter.model.functions
     if NAMESPACE in node.attributes or not (is_call or is_standard_op(node.domain, node.op_type)):
         fields = (field for op in _in_each_call(rewriter, node) for field in op.attributes.values())
@@ -100,7 +100,7 @@ def _of_node(rewriter: Rewriter, node: ir.Node) -> Faults:
     )
 
 
-def _in_each_call(rewriter: Rewriter, node: ir.Node) -> list[Operation]:
+def _in_each_call(rewriter: FullRewriter, node: ir.Node) -> list[Operation]:
     """The node with the attribute values of each call of its function."""
     op, references = rewriter.operation(node), references_of(node)
     if not references:
