@@ -1,6 +1,7 @@
-"""Making inner values outputs of the model, also from inside a shared body.
+"""The `add-outputs` pass.
 
-The body gets one more output, which only the call that was asked for hands on.
+A value inside a function's body becomes one more output of the function. Only the calls that were asked for
+pass it on to the model's outputs.
 """
 
 import dataclasses
@@ -20,6 +21,7 @@ from onnxpass.graph.names import Names
 from onnxpass.graph.scopes import Scope, absolute_scope, scope_of
 from onnxpass.graph.walking import is_pinned, nested_values, root_graphs, values_of
 from onnxpass.modules.selectors import selected_modules
+from onnxpass.modules.tree import Module
 from onnxpass.passes.infer_shapes import annotate
 
 
@@ -28,15 +30,35 @@ class AddOutputsReport(Report):
     added: tuple[str, ...]
 
 
-class _Run(NamedTuple):
-    """One run of a body: the calls that lead to it, outermost first, and the scope of the last."""
+class _Invocation(NamedTuple):
+    """One execution of a body: the calls that lead to it, outermost first, and the scope of the last."""
 
     calls: tuple[ir.Node, ...]
     scope: Scope
 
 
+class _Request(NamedTuple):
+    """An output to add: its name, and the value that it holds in one invocation of a body."""
+
+    name: str
+    value: ir.Value
+    invocation: _Invocation
+
+
+_Invocations = dict[ir.Graph, list[_Invocation]]
+
+
 class AddOutputs(Pass, built_in=True):
-    """Make tensors, or the results of modules, outputs of the model too."""
+    """Make tensors, or the results of modules, outputs of the model too.
+
+    A module's result is named `PATH.output`.
+
+    Raises:
+        InputError: A name matches nothing, or lies in an If, a Loop or a pinned function.
+
+    Example:
+        passes.AddOutputs(["model.layers.1.mlp"])(model)
+    """
 
     names: Annotated[Selectors, "names of tensors, or selectors of modules"]
 
@@ -44,16 +66,9 @@ class AddOutputs(Pass, built_in=True):
         return Goal(changes_interface=True)
 
     def call(self, model: ir.Model) -> Result[AddOutputsReport]:
-        runs = _runs_by_root(model)
-        wanted = [found for word in read_selectors(self.names) for found in _find(model, word, runs)]
-        outputs, build, added = model.graph.outputs, Builder(Names.of_values(model)), []
-        for name, inner, run in wanted:
-            value = _bring_out(model, inner, run, build)
-            if not any(output.name == name for output in outputs) and (
-                name != value.name or value not in outputs
-            ):
-                added.append(value if name == value.name else _named_copy(model.graph, value, name, build))
-                outputs.append(added[-1])
+        invocations = _invocations_by_root(model)
+        requests = [each for word in read_selectors(self.names) for each in _find(model, word, invocations)]
+        added = _add_outputs(model, requests)
         inference = infer_model(model)
         for value in added:
             annotate(value, inference.fact(value))
@@ -69,31 +84,30 @@ class AddOutputs(Pass, built_in=True):
         return Result(model, bool(added), report)
 
 
-def _runs_by_root(model: ir.Model) -> dict[ir.Graph, list[_Run]]:
-    """Calls inside an If or a Loop are left out: nothing can be handed out of those."""
-    runs: dict[ir.Graph, list[_Run]] = {root: [] for root in root_graphs(model)}
+def _invocations_by_root(model: ir.Model) -> _Invocations:
+    """Return the invocations of the main graph and of each body.
 
-    def visit(root: ir.Graph, run: _Run) -> None:
-        runs[root].append(run)
+    Calls inside an If or a Loop are left out, since no value can be passed out of those.
+    """
+    invocations: _Invocations = {root: [] for root in root_graphs(model)}
+
+    def visit(root: ir.Graph, invocation: _Invocation) -> None:
+        invocations[root].append(invocation)
+        calls, outer = invocation
         for node in root:
             if (function := model.functions.get(node.op_identifier())) is not None:
-                scope = absolute_scope(scope_of(node), run.scope) if run.calls else scope_of(node)
-                visit(function.graph, _Run((*run.calls, node), scope))
+                scope = absolute_scope(scope_of(node), outer) if calls else scope_of(node)
+                visit(function.graph, _Invocation((*calls, node), scope))
 
-    visit(model.graph, _Run((), ()))
-    return runs
+    visit(model.graph, _Invocation((), ()))
+    return invocations
 
 
-def _find(
-    model: ir.Model, word: str, runs: dict[ir.Graph, list[_Run]]
-) -> Iterator[tuple[str, ir.Value, _Run]]:
-    """Each value that a word means, with the output's name. A tensor of the main graph comes first."""
-    for root, own_runs in runs.items():
-        for value in (value for value in dict.fromkeys(values_of(root)) if value.name == word and own_runs):
-            for run in own_runs:
-                yield ".".join([*(call.name or call.op_type for call in run.calls), word]), value, run
-            return
-    tensors = {value.name or "" for root in runs for value in nested_values(root)}
+def _find(model: ir.Model, word: str, invocations: _Invocations) -> list[_Request]:
+    """Return the outputs that a word asks for. A tensor's name wins over a module's."""
+    if requests := _tensor_requests(word, invocations):
+        return requests
+    tensors = {value.name or "" for root in invocations for value in nested_values(root)}
     if word in tensors:
         raise InputError(
             f"{word!r} is inside an If or a Loop, from where it cannot be an output; choose another"
@@ -102,23 +116,55 @@ def _find(
         modules = selected_modules(model, [word])
     except InputError as error:
         raise InputError(f"no tensor is called {word!r}, and {error}{did_you_mean(word, tensors)}") from None
-    for module in modules:
-        found = [
-            (value, run)
-            for call in module.calls
-            for run in runs.get(call.region.graph, ())
-            if not run.calls or absolute_scope(call.region.scope, run.scope)[-1].path == module.path
-            for value in call.outputs
-        ]
-        if not found:
-            raise InputError(f"{module.path!r} has no result outside an If or a Loop; choose another module")
-        for index, (value, run) in enumerate(found):
-            yield f"{module.path}.output" + (f"_{index}" if len(found) > 1 else ""), value, run
+    return [request for module in modules for request in _module_requests(module, invocations)]
 
 
-def _bring_out(model: ir.Model, value: ir.Value, run: _Run, build: Builder) -> ir.Value:
-    """The value of the main graph that holds `value` in this run."""
-    for call in reversed(run.calls):
+def _tensor_requests(name: str, invocations: _Invocations) -> list[_Request]:
+    """Return a request for each invocation of the first graph that has a tensor of this name."""
+    for root, own in invocations.items():
+        value = next((value for value in values_of(root) if value.name == name), None)
+        if value is not None and own:
+            return [
+                _Request(".".join([*(call.name or call.op_type for call in each.calls), name]), value, each)
+                for each in own
+            ]
+    return []
+
+
+def _module_requests(module: Module, invocations: _Invocations) -> Iterator[_Request]:
+    """Yield a request for each result of each call of the module."""
+    found = [
+        (value, each)
+        for call in module.calls
+        for each in invocations.get(call.region.graph, ())
+        if not each.calls or absolute_scope(call.region.scope, each.scope)[-1].path == module.path
+        for value in call.outputs
+    ]
+    if not found:
+        raise InputError(f"{module.path!r} has no result outside an If or a Loop; choose another module")
+    for index, (value, invocation) in enumerate(found):
+        suffix = f"_{index}" if len(found) > 1 else ""
+        yield _Request(f"{module.path}.output{suffix}", value, invocation)
+
+
+def _add_outputs(model: ir.Model, requests: list[_Request]) -> list[ir.Value]:
+    """Add the requested outputs that the model lacks, and return them."""
+    outputs = model.graph.outputs
+    build = Builder(Names.of_values(model))
+    added = []
+    for name, inner, invocation in requests:
+        value = _pass_out(model, inner, invocation, build)
+        if any(output.name == name for output in outputs):
+            continue
+        output = value if name == value.name else _with_name(model.graph, value, name, build)
+        outputs.append(output)
+        added.append(output)
+    return added
+
+
+def _pass_out(model: ir.Model, value: ir.Value, invocation: _Invocation, build: Builder) -> ir.Value:
+    """Make the value an output of each function around it, and return its counterpart in the main graph."""
+    for call in reversed(invocation.calls):
         function = model.functions[call.op_identifier()]
         if value not in function.outputs:
             if is_pinned(function):
@@ -134,7 +180,8 @@ def _bring_out(model: ir.Model, value: ir.Value, run: _Run, build: Builder) -> i
     return value
 
 
-def _named_copy(graph: ir.Graph, value: ir.Value, name: str, build: Builder) -> ir.Value:
+def _with_name(graph: ir.Graph, value: ir.Value, name: str, build: Builder) -> ir.Value:
+    """Return the value under this name: renamed if nothing uses it, else through an Identity."""
     if not value.uses() and not value.is_graph_output() and value.producer() is not None:
         value.name = build.fresh_name(name)
         return value

@@ -1,13 +1,17 @@
-"""The built-in passes. Nothing here imports onnx, so that `--help` can list them at once."""
+"""The table of built-in passes. It imports nothing from onnx, so that `--help` is quick."""
 
 from typing import NamedTuple
 
 
 class Entry(NamedTuple):
-    """A pass: its class in `onnxpass.passes`, the module there that defines it, and its flag.
+    """Where a built-in pass is defined, and how the command line spells it.
 
-    `flag` is the flag's help, or None if only pipeline text reaches the pass. The flag of a pass with an
-    `argument` takes that pass's first option.
+    Attributes:
+        class_name: Its class in `onnxpass.passes`.
+        module: The module there that defines it.
+        flag: The help text of its flag, or None if only pipeline text reaches the pass.
+        argument: The placeholder of the flag's value, which sets the pass's first option.
+        spelling: The flag, if it is not `--` and the pass's name.
     """
 
     class_name: str
@@ -21,6 +25,7 @@ class Entry(NamedTuple):
 
     @property
     def takes_lists(self) -> bool:
+        """Whether the flag's value is a list, as a placeholder such as NAMES or OLD=NEW,... shows."""
         return str(self.argument).endswith(("S", "..."))
 
 

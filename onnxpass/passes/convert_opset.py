@@ -1,4 +1,4 @@
-"""Taking a model to another opset. `opsets/` has the steps."""
+"""The `convert-opset` pass. The conversions of single ops are in `opsets/`."""
 
 import dataclasses
 from collections.abc import Iterator
@@ -23,7 +23,17 @@ class OpsetReport(Report):
 
 
 class ConvertOpset(Pass, built_in=True):
-    """Convert the model and its functions to another version of the standard ops, up or down."""
+    """Convert the model and its functions to another version of the standard ops, up or down.
+
+    The IR version becomes the oldest that the opset and the model's content allow.
+
+    Raises:
+        InputError: The opset is out of range.
+        PassError: A node has no equivalent in the opset.
+
+    Example:
+        passes.ConvertOpset(17)(model)
+    """
 
     opset: Annotated[int, "from 11 to the newest that the installed onnx defines"]
 
@@ -40,8 +50,8 @@ class ConvertOpset(Pass, built_in=True):
     def call(self, model: ir.Model) -> Result[OpsetReport]:
         before = [opset_of(root) for root in root_graphs(model)]
         ir_version = model.ir_version
-        # Steps check the element types that hold in all calls of a body. The checker also sees those of
-        # single calls, and sequences.
+        # The conversions check only dtypes that all calls of a body share. ONNX's checker also sees those of
+        # single calls and of sequences, so it judges the result if it accepted the original.
         is_checked = self.opset < max(before) and objection_to(model) is None
         warnings = tuple(convert(model, self.opset))
         notes = tuple(_lower_ir_version(model))
@@ -55,7 +65,7 @@ class ConvertOpset(Pass, built_in=True):
 
 
 def _lower_ir_version(model: ir.Model) -> Iterator[str]:
-    """Lower it as far as the opsets and the content allow. Yield a note if the content holds it back."""
+    """Lower the IR version as far as the opsets and the content allow. Note what holds it up."""
     oldest = version_for_opsets(model)
     if model.ir_version <= oldest:
         return

@@ -1,4 +1,4 @@
-"""Writing scopes where a file has none. `modules/discovery/` finds them."""
+"""The `find-blocks` pass. The search itself is in `modules/discovery/`."""
 
 import collections
 import dataclasses
@@ -14,14 +14,20 @@ from onnxpass.modules.tree import ModuleIndex, is_block
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class FindBlocksReport(Report):
-    """`blocks` has each class of repeated block, and how many there are. `nodes` got a scope."""
+    """`blocks` counts the repeated blocks of each class, and `nodes` the nodes that got a scope."""
 
     blocks: Mapping[str, int]
     nodes: int
 
 
 class FindBlocks(Pass, built_in=True, before_optimizer=True):
-    """Infer module scopes from repeated structure and from names, where a file records none."""
+    """Infer module scopes from repeated structure and from names, where a file records none.
+
+    The scopes are written to the nodes' metadata, where selectors find them.
+
+    Example:
+        passes.FindBlocks()(model).report.blocks
+    """
 
     def call(self, model: ir.Model) -> Result[FindBlocksReport]:
         for graph in list(all_graphs(model)):

@@ -1,4 +1,4 @@
-"""Replacing calls by their bodies, with each instance's own module paths."""
+"""The `inline-functions` pass. The inliner is in `rewrite/functions/inlining.py`."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -21,7 +21,17 @@ class InlineReport(ProvedReport):
 
 
 class InlineFunctions(Pass, built_in=True):
-    """Replace calls by their bodies, and remove the functions."""
+    """Replace calls by their bodies, and remove the functions.
+
+    Each inlined node gets the module path of its own call. The result is proved equal to the original.
+
+    Raises:
+        InputError: A selector matches no function, or a function calls itself.
+
+    Example:
+        passes.ToFunctions(["LlamaMLP", "LlamaRMSNorm"])(model)
+        passes.InlineFunctions("RMSNorm")(model)  # LlamaMLP stays a function.
+    """
 
     select: Annotated[Selectors, "names, suffixes or globs of functions; all of them if empty"] = ()
 

@@ -1,4 +1,4 @@
-"""Dropping outputs, with the nodes, weights and inputs that only they need."""
+"""The `keep-outputs` pass."""
 
 import dataclasses
 from typing import Annotated
@@ -23,7 +23,14 @@ class KeepOutputsReport(Report):
 
 
 class KeepOutputs(Pass, built_in=True):
-    """Keep these outputs, and drop the others with the nodes, weights and inputs that only they need."""
+    """Keep these outputs, and drop the others with the nodes, weights and inputs that only they need.
+
+    Raises:
+        InputError: A name matches no output.
+
+    Example:
+        passes.KeepOutputs(["logits"])(model)
+    """
 
     names: Annotated[PortNames, "names or globs of outputs"]
 
@@ -35,23 +42,33 @@ class KeepOutputs(Pass, built_in=True):
         if not self.names:
             raise InputError("give the outputs to keep, such as logits")
         kept = matching_names(self.names, graph.outputs, "output")
-        dropped, used = (
-            [v for v in graph.outputs if v.name not in kept],
-            list(filter(is_needed, graph.inputs)),
-        )
-        outputs, nodes = [value for value in graph.outputs if value.name in kept], None
-        # A body's output may fall idle, then one of its inputs, then an earlier call's output, and so on.
-        while dropped and nodes != (nodes := count_nodes(model)):
-            with analyzed(model) as rewriter:
-                graph.outputs.clear()
-                graph.outputs.extend(outputs)
-                rewriter.pruner.release(dropped)
-                drop_outputs(rewriter)
-        idle = [value for value in used if not is_needed(value)]
-        for value in idle:
+        dropped = [value for value in graph.outputs if value.name not in kept]
+        used = list(filter(is_needed, graph.inputs))
+        if dropped:
+            _prune(model, [value for value in graph.outputs if value.name in kept], dropped)
+        unused = [value for value in used if not is_needed(value)]
+        for value in unused:
             graph.inputs.remove(value)
             graph.initializers.pop(value.name or "", None)
-        names = (tuple(value.name or "" for value in values) for values in (dropped, idle))
-        return Result(
-            model, bool(dropped), KeepOutputsReport(dropped_outputs=next(names), dropped_inputs=next(names))
-        )
+        report = KeepOutputsReport(dropped_outputs=_names(dropped), dropped_inputs=_names(unused))
+        return Result(model, bool(dropped), report)
+
+
+def _prune(model: ir.Model, outputs: list[ir.Value], dropped: list[ir.Value]) -> None:
+    """Set the model's outputs, and remove what only the dropped ones needed.
+
+    It takes rounds: a body loses an output, then an input, which frees an earlier call's output, and so on.
+    """
+    while True:
+        nodes_before = count_nodes(model)
+        with analyzed(model) as rewriter:
+            model.graph.outputs.clear()
+            model.graph.outputs.extend(outputs)
+            rewriter.pruner.release(dropped)
+            drop_outputs(rewriter)
+        if count_nodes(model) == nodes_before:
+            return
+
+
+def _names(values: list[ir.Value]) -> tuple[str, ...]:
+    return tuple(value.name or "" for value in values)

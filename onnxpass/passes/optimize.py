@@ -1,4 +1,4 @@
-"""The optimizer: the small passes, run together on one worklist."""
+"""The `optimize` pass, which runs the steps of the small passes together on one worklist."""
 
 import dataclasses
 from typing import Annotated, Any
@@ -21,13 +21,23 @@ from onnxpass.rewrite.rules import UserRule
 
 def _read_rules(value: Any) -> tuple[UserRule, ...]:
     rules = (value,) if isinstance(value, UserRule) else tuple(read_list(value))
-    for rule in (rule for rule in rules if not isinstance(rule, UserRule)):
-        raise InputError(f"{rule!r} is no rule; decorate a function with @rewrite.rule, and --load its file")
+    if wrong := [rule for rule in rules if not isinstance(rule, UserRule)]:
+        raise InputError(
+            f"{wrong[0]!r} is no rule; decorate a function with @rewrite.rule, and --load its file"
+        )
     return rules
 
 
 class Optimize(Pass, built_in=True, is_optimizer=True):
-    """Fold constants and simplify the graph, keeping its functions and module scopes."""
+    """Fold constants and simplify the graph, keeping its functions and module scopes.
+
+    It repeats `remove-dead-code`, `remove-no-ops`, `fold-constants`, your rules, `fuse-chains`,
+    `fuse-convolutions` and `merge-duplicates` until nothing changes, and ends with `infer-shapes`.
+
+    Example:
+        report = passes.Optimize()(model).report
+        print(report.nodes_before, report.nodes_after)
+    """
 
     exact: Annotated[bool, "leave out the fusions into convolutions, which change rounding"] = False
     max_growth: MaxGrowth = DEFAULT_MAX_GROWTH

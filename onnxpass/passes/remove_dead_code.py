@@ -1,4 +1,4 @@
-"""Remove the nodes and weights that no output depends on."""
+"""The `remove-dead-code` pass."""
 
 import onnx_ir as ir
 
@@ -12,13 +12,19 @@ from onnxpass.rewrite.functions.signatures import drop_inputs
 
 
 class RemoveDeadCode(Pass, built_in=True):
-    """Remove unread nodes, optional outputs, weights and inputs of functions. Random and unknown ops stay."""
+    """Remove unread nodes, optional outputs, weights and inputs of functions. Random and unknown ops stay.
+
+    Example:
+        passes.RemoveDeadCode()(model)
+    """
 
     def call(self, model: ir.Model) -> Result[RewriteReport]:
         return run_steps(model, [DeadCode()])
 
 
 class DeadCode(Step):
+    """The step that removes what no output depends on."""
+
     name = "remove-dead-code"
 
     def start_round(self, rewriter: FullRewriter) -> int:

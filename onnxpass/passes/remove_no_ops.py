@@ -1,4 +1,4 @@
-"""Remove nodes whose output is, bit for bit, one of their operands."""
+"""The `remove-no-ops` pass, for nodes whose output is, bit for bit, one of their operands."""
 
 from collections.abc import Hashable
 
@@ -18,7 +18,7 @@ from onnxpass.rewrite.full_rewriter import FullRewriter
 from onnxpass.rewrite.peers import role_of
 from onnxpass.tensors.tiles import SMALL_ELEMENTS
 
-# For each op, the operand that changes nothing, and the positions in which it may stand.
+# For each op, its neutral element, and the operand positions in which that is neutral.
 _NEUTRAL = {
     "Add": (0, (1, 0)),
     "And": (1, (1, 0)),
@@ -31,13 +31,19 @@ _NEUTRAL = {
 
 
 class RemoveNoOps(Pass, built_in=True):
-    """Remove identities, and casts, reshapes, slices and arithmetic that provably change nothing."""
+    """Remove identities, and casts, reshapes, slices and arithmetic that provably change nothing.
+
+    Example:
+        passes.RemoveNoOps()(model)  # Mul(x, 1) becomes x.
+    """
 
     def call(self, model: ir.Model) -> Result[RewriteReport]:
         return run_steps(model, [NoOps()])
 
 
 class NoOps(RuleStep):
+    """The step that bypasses no-ops. Each rule is named after the case that it removes."""
+
     name = "remove-no-ops"
 
     def __init__(self) -> None:
@@ -45,22 +51,23 @@ class NoOps(RuleStep):
             **dict.fromkeys((*VIEWS, "Expand", "Tile"), (_same_shape,)),
             **dict.fromkeys(("Max", "Mean", "Min", "Split", "Sum"), (_one_part,)),
             **dict.fromkeys(_NEUTRAL, (self._neutral_operand,)),
-            "Cast": (_same_type,),
-            "CastLike": (_same_type, _cast_to_known_type),
+            "Cast": (_same_dtype,),
+            "CastLike": (_same_dtype, _cast_to_known_dtype),
             "Concat": (_one_part, _empty_parts),
             "Dropout": (_inference_dropout,),
             "Identity": (_bypass,),
             "Pad": (_zero_pads,),
             "Slice": (_whole_slice,),
-            "Transpose": (_same_order,),
-            "Where": (_one_sided_choice,),
+            "Transpose": (_identity_permutation,),
+            "Where": (_constant_condition,),
         }
 
     def start_round(self, rewriter: FullRewriter) -> int:
-        self._active_roles: set[Hashable] | None = None
+        self._scaling_roles: set[Hashable] | None = None
         return 0
 
     def _neutral_operand(self, rewriter: FullRewriter, node: ir.Node) -> bool:
+        """Remove `x * 1`, `x - 0` and the like, unless the constant adds axes to `x`."""
         neutral, positions = _NEUTRAL[node.op_type]
         for position in positions:
             tensor = rewriter.fact(known(node.inputs[position])).tensor
@@ -69,17 +76,20 @@ class NoOps(RuleStep):
             other = known(node.inputs[1 - position])
             if tensor.shape.rank() > len(rewriter.fact(other).shape or ()):
                 return False
-            return not self._matters_to_peers(rewriter, node) and rewriter.replace(node, [other])
+            return not self._is_needed_by_peers(rewriter, node) and rewriter.replace(node, [other])
         return False
 
-    def _matters_to_peers(self, rewriter: FullRewriter, node: ir.Node) -> bool:
-        """Layers that scale by 1, 1/2, 1/3... can share a body only if the first keeps its Mul."""
+    def _is_needed_by_peers(self, rewriter: FullRewriter, node: ir.Node) -> bool:
+        """Whether the node's counterpart in another layer has an operand that is not neutral.
+
+        Layers that scale by 1, 1/2, 1/3... can share a body only if the first keeps its Mul.
+        """
         if (role := role_of(node)) is None:
             return False
-        if self._active_roles is None:
+        if self._scaling_roles is None:
             peers = (peer for peer in all_nodes(rewriter.model) if _is_scaling(rewriter, peer))
-            self._active_roles = set(map(role_of, peers))
-        return role in self._active_roles
+            self._scaling_roles = set(map(role_of, peers))
+        return role in self._scaling_roles
 
 
 def _is_neutral(node: ir.Node, tensor: ir.TensorProtocol, neutral: int) -> bool:
@@ -91,7 +101,7 @@ def _is_neutral(node: ir.Node, tensor: ir.TensorProtocol, neutral: int) -> bool:
 
 
 def _is_scaling(rewriter: FullRewriter, node: ir.Node) -> bool:
-    """Whether the node is arithmetic with one number that does change the other operand."""
+    """Whether the node is arithmetic with a constant number that is not the op's neutral element."""
     for value in node.inputs if node.op_type in _NEUTRAL else ():
         cast = rewriter.made_by(value, "Cast", "CastLike")
         source = cast.inputs[0] if cast else value
@@ -102,6 +112,7 @@ def _is_scaling(rewriter: FullRewriter, node: ir.Node) -> bool:
 
 
 def _bypass(rewriter: FullRewriter, node: ir.Node) -> bool:
+    """Replace the node by its first operand."""
     return rewriter.replace(node, [known(node.inputs[0])])
 
 
@@ -110,27 +121,30 @@ def _same_shape(rewriter: FullRewriter, node: ir.Node) -> bool:
     return is_same and _bypass(rewriter, node)
 
 
-def _same_type(rewriter: FullRewriter, node: ir.Node) -> bool:
+def _same_dtype(rewriter: FullRewriter, node: ir.Node) -> bool:
     is_same = known(rewriter.operation(node).dtype()) == rewriter.fact(node.outputs[0]).dtype
     return is_same and _bypass(rewriter, node)
 
 
-def _cast_to_known_type(rewriter: FullRewriter, node: ir.Node) -> bool:
+def _cast_to_known_dtype(rewriter: FullRewriter, node: ir.Node) -> bool:
+    """Turn a CastLike into a Cast, which no longer needs the second operand."""
     target = known(rewriter.operation(node).dtype(1))
     return rewriter.change(node, "Cast", node.inputs[:1], {**node.attributes, "to": int(target)})
 
 
-def _same_order(rewriter: FullRewriter, node: ir.Node) -> bool:
+def _identity_permutation(rewriter: FullRewriter, node: ir.Node) -> bool:
     permutation = permutation_of(rewriter.operation(node))
     return list(permutation) == sorted(permutation) and _bypass(rewriter, node)
 
 
 def _one_part(rewriter: FullRewriter, node: ir.Node) -> bool:
+    """Remove a Split with one output, or a Concat, Sum or the like with one input."""
     parts = node.outputs if node.op_type == "Split" else node.inputs
     return len(parts) == 1 and _bypass(rewriter, node)
 
 
 def _empty_parts(rewriter: FullRewriter, node: ir.Node) -> bool:
+    """Drop the operands of a Concat that are empty along its axis."""
     op = rewriter.operation(node)
     axis = op.axis()
     kept = [value for index, value in enumerate(node.inputs) if op.shape(index)[axis:][:1] != (0,)]
@@ -151,9 +165,13 @@ def _inference_dropout(rewriter: FullRewriter, node: ir.Node) -> bool:
     return not is_random(node) and not any(map(is_needed, node.outputs[1:])) and _bypass(rewriter, node)
 
 
-def _one_sided_choice(rewriter: FullRewriter, node: ir.Node) -> bool:
+def _constant_condition(rewriter: FullRewriter, node: ir.Node) -> bool:
+    """Replace a Where whose condition is all true or all false, if the chosen operand needs no broadcast."""
     condition = known(rewriter.fact(known(node.inputs[0])).tensor)
-    if condition.size > SMALL_ELEMENTS or len(choices := np.unique(condition.numpy())) != 1:
+    if condition.size > SMALL_ELEMENTS:
+        return False
+    choices = np.unique(condition.numpy())
+    if len(choices) != 1:
         return False
     chosen = known(node.inputs[1 if choices[0] else 2])
     is_whole = known(rewriter.fact(chosen).shape) == rewriter.fact(node.outputs[0]).shape

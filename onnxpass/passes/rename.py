@@ -1,4 +1,4 @@
-"""Rename the model's inputs and outputs."""
+"""The `rename` pass."""
 
 import dataclasses
 from collections import Counter
@@ -20,7 +20,14 @@ class RenameReport(Report):
 
 
 class Rename(Pass, built_in=True):
-    """Rename inputs and outputs, all at once, so that two can swap their names."""
+    """Rename inputs and outputs, all at once, so that two can swap their names.
+
+    Raises:
+        InputError: An old name does not exist, or two inputs or outputs would share a name.
+
+    Example:
+        passes.Rename({"input_ids": "tokens"})(model)
+    """
 
     names: Annotated[Mapping[str, str], NAMES_PARTS, "the new name for each old one"]
 

@@ -1,4 +1,4 @@
-"""Swapping a shared body for another, so that one edit changes every layer."""
+"""The `replace-function` pass. One edit of a shared body changes every layer that calls it."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
@@ -38,7 +38,17 @@ class ReplaceReport(Report):
 
 
 class ReplaceFunction(Pass, built_in=True):
-    """Swap a function's body for an onnxscript function or a single op."""
+    """Swap a function's body for an onnxscript function or a single op.
+
+    Nothing proves that the new body computes the same, so verify the result.
+
+    Raises:
+        InputError: The function or the op is unknown, or their inputs, outputs or attributes do not fit.
+
+    Example:
+        passes.ToFunctions("LlamaRMSNorm")(model)
+        passes.ReplaceFunction("RMSNorm", "RMSNormalization", attributes={"epsilon": "1e-6"})(model)
+    """
 
     name: Annotated[str, "the function: a name, a suffix or a glob"]
     with_: Annotated[
@@ -57,26 +67,18 @@ class ReplaceFunction(Pass, built_in=True):
     def call(self, model: ir.Model) -> Result[ReplaceReport]:
         functions = find_functions(model, [self.name])
         read_before = {function: referenced_names(function) for function in functions}
-        called_before, bodies_before = called_functions(model), [graph_key(f.graph) for f in functions]
+        called_before = called_functions(model)
+        bodies_before = [graph_key(function.graph) for function in functions]
+        helpers: list[ir.Function] = []
         if isinstance(self.with_, str):
-            helpers, identifier = [], _import_op(model, self.with_)
+            identifier = _import_op(model, self.with_)
         else:
-            helpers, identifier = (
-                add_script_function(model, self.with_),
-                (self.with_.opset.domain, self.with_.name, ""),
-            )
-            if identifier not in [helper.identifier() for helper in helpers]:
-                raise InputError(
-                    f"the model already has a function {identifier[1]!r}; rename the onnxscript one"
-                )
-            for helper in helpers:
-                import_domains(model, helper)
-            raise_to_fit(model, goal_of(model).opset)
+            identifier, helpers = _import_script_function(model, self.with_)
         for function in functions:
             self._replace_body(function, identifier, model)
         inline(model, helpers)
         remove_uncalled(model, called_before, pinned_too=True)
-        callees_first(model)
+        callees_first(model)  # It raises if the new body made a function call itself.
         warnings = tuple(
             f"the calls of {function.name} set {name}, which the new body does not read; "
             f"pass it on with attributes=[NAME=@{name}]"
@@ -91,13 +93,15 @@ class ReplaceFunction(Pass, built_in=True):
     def _replace_body(
         self, function: ir.Function, identifier: ir.OperatorIdentifier, model: ir.Model
     ) -> None:
+        """Make the function's body a single node of this op or function."""
         inputs = [_find_input(function, word) for word in self.inputs] or list(function.inputs)
-        expected = _Expected.of(identifier, model)
+        expected = _OpSignature.of(identifier, model)
         expected.check(function, len(inputs))
-        # What the calls already pass under a name that the new body takes goes through by itself.
+        # An attribute that the calls set is forwarded if the new op has one of that name.
         settings = {name: f"@{name}" for name in function.attributes if name in (expected.attributes or ())}
         attributes = [
-            _attribute(n, text, function, expected) for n, text in {**settings, **self.attributes}.items()
+            _parse_attribute(n, text, function, expected)
+            for n, text in {**settings, **self.attributes}.items()
         ]
         if missing := expected.required - {attribute.name for attribute in attributes}:
             raise InputError(
@@ -117,8 +121,8 @@ class ReplaceFunction(Pass, built_in=True):
 
 
 @dataclasses.dataclass(frozen=True)
-class _Expected:
-    """What the new op or function takes. Of a custom op nothing is known."""
+class _OpSignature:
+    """The inputs, outputs and attributes that the new op or function takes. A custom op takes anything."""
 
     name: str
     inputs: range = range(1 << 31)
@@ -127,7 +131,7 @@ class _Expected:
     required: frozenset[str] = frozenset()
 
     @classmethod
-    def of(cls, identifier: ir.OperatorIdentifier, model: ir.Model) -> "_Expected":
+    def of(cls, identifier: ir.OperatorIdentifier, model: ir.Model) -> "_OpSignature":
         domain, name, _ = identifier
         if (f := model.functions.get(identifier)) is not None:
             inputs, outputs = (range(len(values), len(values) + 1) for values in (f.inputs, f.outputs))
@@ -145,6 +149,7 @@ class _Expected:
         )
 
     def check(self, function: ir.Function, inputs: int) -> None:
+        """Refuse a function whose number of outputs, or of inputs that are passed on, does not fit."""
         if inputs not in self.inputs:
             names = ", ".join(value.name or "" for value in function.inputs)
             raise InputError(
@@ -159,29 +164,52 @@ class _Expected:
 
 
 def _import_op(model: ir.Model, text: str) -> ir.OperatorIdentifier:
+    """Parse `Name` or `domain.Name`, and give the model an opset that has the op."""
     domain, _, name = text.replace("::", ".").rpartition(".")
     if domain in ("", "ai.onnx"):
-        schemas = [schema for schema in onnx.defs.get_all_schemas_with_history() if schema.domain == ""]
-        versions = [schema.since_version for schema in schemas if schema.name == name]
-        if not versions:
-            hint = did_you_mean(name, (s.name for s in schemas)) or "; write domain.Name, or --load its file"
-            raise InputError(f"{text!r} is neither a standard op nor a loaded onnxscript function{hint}")
         domain = ""
-        if (limit := goal_of(model).opset or min(versions)) < min(versions):
-            raise InputError(f"{name} needs opset {min(versions)}, and opset {limit} was asked for; raise it")
-        convert(model, max(min(versions), *map(opset_of, root_graphs(model))))
+        needed = _first_opset_with(name, text)
+        limit = goal_of(model).opset
+        if limit and limit < needed:
+            raise InputError(f"{name} needs opset {needed}, and opset {limit} was asked for; raise it")
+        convert(model, max(needed, *map(opset_of, root_graphs(model))))
     model.opset_imports.setdefault(domain, 1)
     return domain, name, ""
 
 
+def _first_opset_with(op_type: str, as_typed: str) -> int:
+    schemas = [schema for schema in onnx.defs.get_all_schemas_with_history() if schema.domain == ""]
+    versions = [schema.since_version for schema in schemas if schema.name == op_type]
+    if not versions:
+        hint = did_you_mean(op_type, (s.name for s in schemas)) or "; write domain.Name, or --load its file"
+        raise InputError(f"{as_typed!r} is neither a standard op nor a loaded onnxscript function{hint}")
+    return min(versions)
+
+
+def _import_script_function(model: ir.Model, script: Any) -> tuple[ir.OperatorIdentifier, list[ir.Function]]:
+    """Add an onnxscript function and its callees to the model. Return its identifier, and all that is new."""
+    added = add_script_function(model, script)
+    identifier = (script.opset.domain, script.name, "")
+    if identifier not in [function.identifier() for function in added]:
+        raise InputError(f"the model already has a function {script.name!r}; rename the onnxscript one")
+    for function in added:
+        import_domains(model, function)
+    raise_to_fit(model, goal_of(model).opset)
+    return identifier, added
+
+
 def _attribute_types(function: ir.Function) -> dict[str, ir.AttributeType]:
-    """A file gives an attribute without a default no type, but the nodes that refer to it do."""
+    """Return the type of each attribute of the function.
+
+    A file gives no type to an attribute without a default, so it is taken from the nodes that refer to it.
+    """
     used = (a for node in nested_nodes(function.graph) for a in node.attributes.values())
     declared = {name: attribute.type for name, attribute in function.attributes.items()}
     return declared | {a.ref_attr_name: a.type for a in used if a.ref_attr_name is not None}
 
 
 def _find_input(function: ir.Function, word: str) -> ir.Value:
+    """Return the function's input of this name or position."""
     by_word = {str(i): v for i, v in enumerate(function.inputs)} | {v.name or "": v for v in function.inputs}
     if word not in by_word:
         names = ", ".join(value.name or "" for value in function.inputs)
@@ -189,30 +217,35 @@ def _find_input(function: ir.Function, word: str) -> ir.Value:
     return by_word[word]
 
 
-def _attribute(name: str, text: str, function: ir.Function, expected: _Expected) -> ir.Attr:
+def _parse_attribute(name: str, text: str, function: ir.Function, expected: _OpSignature) -> ir.Attr:
+    """Return the new node's attribute for a text: a value, or `@name` for one that the calls set."""
     if expected.attributes is not None and name not in expected.attributes:
         raise InputError(
             f"{expected.name} has no attribute {name!r}{did_you_mean(name, expected.attributes)}"
         )
     kind = (expected.attributes or {}).get(name)
     if text.startswith("@"):
-        offered = _attribute_types(function)
-        if text[1:] not in offered or kind not in (None, offered[text[1:]]):
-            listed = ", ".join(f"{key}: {value.name.lower()}" for key, value in offered.items()) or "none"
-            raise InputError(
-                f"{function.name} has no attribute {text[1:]!r} that fits {name}; it has {listed}"
-            )
-        return ir.RefAttr(name, text[1:], offered[text[1:]])
-    for candidate in (kind,) if kind else _TEXT_READERS:
+        return _reference_attribute(name, kind, function, text[1:])
+    for candidate in (kind,) if kind else _ATTRIBUTE_PARSERS:
         try:
-            return ir.Attr(name, candidate, _TEXT_READERS[candidate](text))
+            return ir.Attr(name, candidate, _ATTRIBUTE_PARSERS[candidate](text))
         except (ValueError, KeyError):
             continue
     raise InputError(f"attribute {name} takes {kind.name.lower() if kind else 'a value'}, not {text!r}")
 
 
+def _reference_attribute(
+    name: str, kind: ir.AttributeType | None, function: ir.Function, source: str
+) -> ir.Attr:
+    offered = _attribute_types(function)
+    if source not in offered or kind not in (None, offered[source]):
+        listed = ", ".join(f"{key}: {value.name.lower()}" for key, value in offered.items()) or "none"
+        raise InputError(f"{function.name} has no attribute {source!r} that fits {name}; it has {listed}")
+    return ir.RefAttr(name, source, offered[source])
+
+
 # In the order in which they are tried where no schema gives the type. A list is written with spaces.
-_TEXT_READERS: Mapping[ir.AttributeType, Any] = {
+_ATTRIBUTE_PARSERS: Mapping[ir.AttributeType, Any] = {
     ir.AttributeType.INT: int,
     ir.AttributeType.FLOAT: float,
     ir.AttributeType.INTS: lambda text: [int(word) for word in text.split()],

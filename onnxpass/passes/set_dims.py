@@ -1,4 +1,4 @@
-"""Fix dynamic axes, so that folding can finish the job."""
+"""The `set-dims` pass."""
 
 import dataclasses
 import json
@@ -31,7 +31,16 @@ class SetDimsReport(Report):
 
 
 class SetDims(Pass, built_in=True):
-    """Give dynamic axes of the inputs a fixed size, and infer the shapes that follow."""
+    """Give dynamic axes of the inputs a fixed size, and infer the shapes that follow.
+
+    A later `optimize` then folds the shape arithmetic.
+
+    Raises:
+        InputError: No input has such a dynamic axis, or the sizes contradict each other.
+
+    Example:
+        passes.SetDims({"batch": 1, "sequence": 128})(model)
+    """
 
     dims: Annotated[Mapping[str, int], NAMES_PARTS, "sizes by axis name, or by position as INPUT[AXIS]"]
 
@@ -44,10 +53,10 @@ class SetDims(Pass, built_in=True):
         sizes, inputs = chosen_sizes(model, self.dims), model.graph.inputs
         named = {name: self.dims[name] for name in axis_names(inputs) if name in self.dims}
         if sizes:
-            _fix(sizes)
+            _fix_axes(sizes)
             InferShapes().call(model)
-            # Where inference cannot see through an op, an output's own word for its size decides.
-            _fix(
+            # Where inference cannot see through an op, an output's axis is fixed by its declared name.
+            _fix_axes(
                 {axis: size for name, size in named.items() for axis in axes_named(model.graph.outputs, name)}
             )
         if named:
@@ -58,7 +67,7 @@ class SetDims(Pass, built_in=True):
         return Result(model, bool(sizes), report)
 
 
-def _fix(sizes: Mapping[Axis, int]) -> None:
+def _fix_axes(sizes: Mapping[Axis, int]) -> None:
     for (value, axis), size in sizes.items():
         if value.shape is not None:
             value.shape = value.shape.copy()

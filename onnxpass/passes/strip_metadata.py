@@ -1,4 +1,4 @@
-"""Remove what the exporter recorded. Stack traces leak paths, and are most of a small model's file."""
+"""The `strip-metadata` pass. An exporter's stack traces leak paths, and are most of a small model's file."""
 
 import dataclasses
 from collections.abc import Collection, Iterator, MutableMapping
@@ -20,7 +20,11 @@ class StripMetadataReport(Report):
 
 
 class StripMetadata(Pass, built_in=True):
-    """Remove the metadata and doc strings inside the model. Its own, which applications read, stay."""
+    """Remove the metadata and doc strings inside the model. The model's own entries stay, for applications.
+
+    Example:
+        passes.StripMetadata(keep_scopes=True)(model)
+    """
 
     keep_scopes: Annotated[bool, "keep each node's module, which to-functions needs"] = False
 
@@ -36,7 +40,7 @@ class StripMetadata(Pass, built_in=True):
 
 
 def _owners(model: ir.Model) -> Iterator[Any]:
-    """Everything inside the model that has a doc string. A function keeps its own on its graph."""
+    """Yield everything inside the model that has a doc string. A function's is stored on its graph."""
     for function in model.functions.values():
         yield from _attribute_owners(function.attributes.values())
     for graph in all_graphs(model):
@@ -60,6 +64,7 @@ def _attribute_owners(attributes: Collection[ir.Attr]) -> Iterator[Any]:
 
 
 def _strip(owner: Any, kept: Collection[str]) -> list[str]:
+    """Remove the owner's doc string and its metadata except `kept`, and return the removed texts."""
     removed = [owner.doc_string] if owner.doc_string else []
     if isinstance(owner, ir.serde.TensorProtoTensor):  # It is written from its proto.
         owner.raw.ClearField("doc_string")
@@ -70,4 +75,5 @@ def _strip(owner: Any, kept: Collection[str]) -> list[str]:
 
 
 def _drop_entries(metadata: MutableMapping[str, str], kept: Collection[str]) -> list[str]:
+    """Remove the entries except `kept`, and return each one's key and value as one text."""
     return [key + metadata.pop(key) for key in list(metadata) if key not in kept]

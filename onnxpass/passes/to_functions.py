@@ -1,4 +1,4 @@
-"""Turning modules into calls to shared functions. `outlining/` does the work."""
+"""The `to-functions` pass, which chooses the modules. `outlining/` turns them into functions."""
 
 import collections
 import dataclasses
@@ -36,13 +36,13 @@ _MOST_SPLITS = 8
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ToFunctionsReport(ProvedReport):
-    """`splits` has each module whose nodes were taken to be several calls, and how many."""
+    """`splits` has the number of calls of each module whose nodes were taken to be several calls."""
 
     functions: tuple[MadeFunction, ...]
     splits: Mapping[str, int]
 
     def summary(self) -> dict[str, object]:
-        """Later passes change the functions, so the command lists them as they were saved instead."""
+        """Leave out the functions: later passes change them, so the command lists them as they were saved."""
         return {key: value for key, value in super().summary().items() if key not in ("functions", "splits")}
 
     def printed_notes(self) -> list[str]:
@@ -52,7 +52,17 @@ class ToFunctionsReport(ProvedReport):
 
 
 class ToFunctions(Pass, built_in=True, before_optimizer=True):
-    """Turn modules into calls to shared functions."""
+    """Turn modules into calls to shared functions.
+
+    Modules that compute alike share one body, and each call passes its own weights. The result is proved
+    equal to the original.
+
+    Raises:
+        InputError: A selector matches no module.
+
+    Example:
+        passes.ToFunctions("LlamaDecoderLayer=Block")(model)  # Or "auto", for whatever repeats.
+    """
 
     select: Annotated[Selectors, "classes, paths or globs, each with an optional =NewName, or auto"]
     _: dataclasses.KW_ONLY
@@ -75,19 +85,12 @@ class ToFunctions(Pass, built_in=True, before_optimizer=True):
 
     def call(self, model: ir.Model) -> Result[ToFunctionsReport]:
         notes: list[str] = []
-        splits: dict[str, int] = {}
         with proved(model) as proof:
             index = ModuleIndex(model, find_blocks=True)
-            roles, targets = index.roles, self._select(index, notes)
+            targets = self._select(index, notes)
             write_scopes(model, index.inferred if targets else {})
             outliner = Outliner(model, strictness=self.share)
-            for level in _inside_out(targets):
-                roles = Roles(model) if outliner.made else roles
-                regions = cut(level, roles, scope_of if outliner.made else index.scope_of)
-                calls = collections.Counter((region.graph, region.scope) for region in regions)
-                splits |= {scope[-1].path: count for (_, scope), count in calls.items() if count > 1}
-                outliner.warnings += weights_left_outside(regions, roles)
-                outliner.outline(regions, roles)
+            splits = _outline(model, targets, index, outliner)
         if targets and any(map(is_inferred, index.root.walk())) and index.inferred:
             notes.append(
                 "the file does not record all its modules, so they were inferred from structure and names"
@@ -107,6 +110,7 @@ class ToFunctions(Pass, built_in=True, before_optimizer=True):
         return [Selector.parse(text) for text in read_selectors(self.select)]
 
     def _select(self, index: ModuleIndex, notes: list[str]) -> dict[Site, Target]:
+        """Return the selected modules' sites, each with the name and domain of its function."""
         targets: dict[Site, Target] = {}
         # Where two selectors find one module, one that names the function wins.
         for selector in sorted(self._selectors(), key=lambda selector: selector.new_name is None):
@@ -120,6 +124,7 @@ class ToFunctions(Pass, built_in=True, before_optimizer=True):
         return targets
 
     def _modules_for(self, pattern: str, index: ModuleIndex, notes: list[str]) -> list[Module]:
+        """Return the outermost modules that a pattern matches, or for `auto` the blocks that repeat."""
         if means_auto(pattern, index.root):
             blocks = repeated_blocks(index, index.roles, exact=self.share == "exact")
             if not blocks:
@@ -143,8 +148,24 @@ class ToFunctions(Pass, built_in=True, before_optimizer=True):
         return modules
 
 
+def _outline(
+    model: ir.Model, targets: Mapping[Site, Target], index: ModuleIndex, outliner: Outliner
+) -> dict[str, int]:
+    """Outline the targets, and return the number of calls of each module that was split into several."""
+    splits: dict[str, int] = {}
+    for level in _inside_out(targets):
+        # The index describes the model only until the first function is made.
+        roles = Roles(model) if outliner.made else index.roles
+        regions = cut(level, roles, scope_of if outliner.made else index.scope_of)
+        calls = collections.Counter((region.graph, region.scope) for region in regions)
+        splits |= {scope[-1].path: count for (_, scope), count in calls.items() if count > 1}
+        outliner.warnings += weights_left_outside(regions, roles)
+        outliner.outline(regions, roles)
+    return splits
+
+
 def _inside_out(targets: Mapping[Site, Target]) -> Iterator[dict[Site, Target]]:
-    """The targets in levels: first those with no other inside them, last the outermost."""
+    """Yield the targets level by level, from those that contain no other to the outermost."""
     heights = dict.fromkeys(targets, 0)
     for owner, scope in sorted(targets, key=lambda site: -len(site[1])):
         for outer in ((owner, scope[:depth]) for depth in range(1, len(scope))):

@@ -1,4 +1,4 @@
-"""Constant folding that keeps functions, streams weights, and does not bloat the file."""
+"""The `fold-constants` pass. It keeps functions, streams large weights, and limits the file's growth."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -8,8 +8,8 @@ import onnx_ir as ir
 
 from onnxpass.framework.base import Pass, Result
 from onnxpass.framework.options import Size
-from onnxpass.passes.fold_constants.folder import Folder
-from onnxpass.passes.fold_constants.growth import Budget
+from onnxpass.passes.fold_constants.folding import Folding
+from onnxpass.passes.fold_constants.growth import GrowthBudget
 from onnxpass.rewrite.driver import RewriteReport, Step, run_steps
 
 MaxGrowth = Annotated[Size, "how much folding may add to the model, in total"]
@@ -25,7 +25,13 @@ class FoldReport(RewriteReport):
 
 
 class FoldConstants(Pass, built_in=True):
-    """Replace what can be computed before the model runs by its result."""
+    """Replace what can be computed before the model runs by its result.
+
+    A large result stays lazy until the model is saved. The report says which nodes were left, and why.
+
+    Example:
+        passes.FoldConstants(max_growth="4MB")(model).report.skipped
+    """
 
     max_growth: MaxGrowth = DEFAULT_MAX_GROWTH
 
@@ -36,10 +42,10 @@ class FoldConstants(Pass, built_in=True):
 def run_with_folding(
     model: ir.Model, max_growth: int, *, before: Sequence[Step] = (), after: Sequence[Step] = ()
 ) -> Result[FoldReport]:
-    """Each node is offered to the steps `before`, then to folding, then to those `after`."""
-    budget = Budget(model, max_growth)
-    folder = Folder(budget)
-    result = run_steps(model, [*before, folder, *after])
+    """Run folding with other steps. Each node is offered to `before`, folding and `after` in turn."""
+    budget = GrowthBudget(model, max_growth)
+    folding = Folding(budget)
+    result = run_steps(model, [*before, folding, *after])
     budget.record(model)
-    report = FoldReport(**vars(result.report), grown_bytes=budget.spent, skipped=folder.skipped)
+    report = FoldReport(**vars(result.report), grown_bytes=budget.spent, skipped=folding.skipped)
     return Result(model, result.modified, report)

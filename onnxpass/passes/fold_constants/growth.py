@@ -1,4 +1,4 @@
-"""How much a fold grows the model, and how much growth is left."""
+"""How many bytes a fold adds to the model, and the budget that limits them."""
 
 from collections.abc import Hashable, Sequence
 
@@ -14,7 +14,7 @@ from onnxpass.ops.traits import VIEWS
 from onnxpass.rewrite.full_rewriter import FullRewriter
 from onnxpass.tensors.files import SparseTensor
 
-# Once the limit has stopped a fold, the model records what was spent. A second run would spend it again.
+# The model records what was spent once the limit has stopped a fold, or a second run would spend it again.
 SPENT = "onnxpass.folded_growth"
 
 # About what a node takes in the file, so that folding a scalar or a shape is free.
@@ -23,7 +23,9 @@ _TOO_MUCH = "would exceed max_growth"
 _REARRANGING = (*VIEWS, "Gather", "Slice", "Split", "Transpose")
 
 
-class Budget:
+class GrowthBudget:
+    """The bytes that folding may still add. The checks raise `SkippedError` for a fold that does not fit."""
+
     def __init__(self, model: ir.Model, limit: int) -> None:
         recorded = model.metadata_props.get(SPENT, "")
         self._earlier = int(recorded) if recorded.isdecimal() and len(recorded) < 20 else 0
@@ -43,7 +45,7 @@ class Budget:
             raise SkippedError(_TOO_MUCH)
 
     def check_group(self, growth: int, group: Hashable, members: int) -> None:
-        """Let the same fold happen in every layer or in none, so that the layers stay alike."""
+        """Reserve room for the same fold in all layers at once, so that it happens in all or in none."""
         if group not in self._shares:
             self._shares[group] = None
             self.check(growth * members)
@@ -56,34 +58,39 @@ class Budget:
         self.check(growth)
 
     def spend(self, growth: int) -> None:
-        """A fold that shrinks the model gives back what others took, and no more."""
+        """Count a fold's growth. One that shrinks the model gives back what others took, and no more."""
         self.spent = max(self.spent + growth, 0)
 
     def record(self, model: ir.Model) -> None:
+        """Write the spent bytes into the model's metadata, if the limit stopped a fold."""
         if self._is_exhausted and self.spent:
             model.metadata_props[SPENT] = str(self._earlier + self.spent)
 
 
 def stored_bytes(fact: Fact) -> int:
+    """Return the bytes that a constant takes in the file. A sparse one stores only its values."""
     return fact.tensor.values.nbytes if isinstance(fact.tensor, SparseTensor) else fact.nbytes or 0
 
 
 def growth_of(node: ir.Node, operands: Sequence[Fact | None], results: Sequence[Fact]) -> int:
-    """The results' bytes, less those of the constants that only this node reads."""
+    """Return the bytes of the node's results, less those of the node and of constants that only it uses."""
     freed = {
         value: stored_bytes(fact)
         for value, fact in dict(zip(node.inputs, operands, strict=True)).items()
-        if value is not None and fact is not None and fact.tensor is not None and _is_only_reader(node, value)
+        if value is not None
+        and fact is not None
+        and fact.tensor is not None
+        and _is_only_consumer(node, value)
     }
     return sum(result.nbytes or 0 for result in results) - sum(freed.values()) - _NODE_BYTES
 
 
-def _is_only_reader(node: ir.Node, value: ir.Value) -> bool:
-    return not value.is_graph_output() and all(reader is node for reader, _ in uses_of(value))
+def _is_only_consumer(node: ir.Node, value: ir.Value) -> bool:
+    return not value.is_graph_output() and all(consumer is node for consumer, _ in uses_of(value))
 
 
-def signature_of(node: ir.Node) -> Hashable | None:
-    """Equal for nodes that rearrange their first operand alike. None if the node does anything else."""
+def rearrangement_key(node: ir.Node) -> Hashable | None:
+    """Return a key that is equal for nodes that rearrange their first operand alike, else None."""
     if node.domain or node.op_type not in _REARRANGING or any(a.is_ref() for a in node.attributes.values()):
         return None
     arguments = [None if value is None else constant_value(value) for value in node.inputs[1:]]
@@ -93,21 +100,22 @@ def signature_of(node: ir.Node) -> Hashable | None:
     return node_key(node), keys
 
 
-def readers_that_replace(rewriter: FullRewriter, weight: ir.Value) -> dict[ir.Node, Hashable]:
-    """The weight's readers, if folding them all takes no more room than the weight, which then goes.
+def replacing_consumers(rewriter: FullRewriter, weight: ir.Value) -> dict[ir.Node, Hashable]:
+    """Return the weight's consumers with their `rearrangement_key`, if folding them all adds no bytes.
 
     That is so when a fused weight is sliced into its parts, or each use of a shared layer transposes it.
     """
-    readers: dict[ir.Node, Hashable] = {}
+    if weight.is_graph_output():
+        return {}
+    keys: dict[ir.Node, Hashable] = {}
     sizes: dict[Hashable, int] = {}
     for node, index in uses_of(weight):
-        readers[node] = signature_of(node)
-        if index or readers[node] is None or any(value.is_graph_output() for value in node.outputs):
+        keys[node] = key = rearrangement_key(node)
+        if index or key is None or any(value.is_graph_output() for value in node.outputs):
             return {}
-        if readers[node] not in sizes:
+        if key not in sizes:
             results = [fact.nbytes for fact in infer_operation(rewriter.operation(node))]
             if not results or None in results:
                 return {}
-            sizes[readers[node]] = sum(size or 0 for size in results)
-    fits = not weight.is_graph_output() and sum(sizes.values()) <= stored_bytes(rewriter.fact(weight))
-    return readers if fits else {}
+            sizes[key] = sum(filter(None, results))
+    return keys if sum(sizes.values()) <= stored_bytes(rewriter.fact(weight)) else {}

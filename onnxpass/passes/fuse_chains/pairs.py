@@ -1,4 +1,4 @@
-"""Two ops in a row that one can do."""
+"""Rules that replace two consecutive ops by one, or by none."""
 
 import onnx_ir as ir
 
@@ -11,7 +11,7 @@ from onnxpass.rewrite.full_rewriter import FullRewriter
 from onnxpass.rewrite.peers import fusable_producer
 
 _T = ir.DataType
-# The types that hold every value of a type exactly.
+# For each dtype, those that hold all its values exactly.
 _WIDER = {
     _T.BOOL: (_T.UINT8, _T.INT8, _T.INT32, _T.INT64, _T.FLOAT16, _T.BFLOAT16, _T.FLOAT, _T.DOUBLE),
     _T.INT32: (_T.INT64,),
@@ -23,6 +23,7 @@ _FIRST_OPSET_WITH_SLICE_OPERANDS = 10
 
 
 def _transposes(rewriter: FullRewriter, node: ir.Node) -> bool:
+    """Compose the permutations of two Transposes."""
     first = fusable_producer(rewriter, node, "Transpose")
     inner, outer = (permutation_of(rewriter.operation(each)) for each in (first, node))
     if len(inner) != len(outer):
@@ -34,7 +35,7 @@ def _transposes(rewriter: FullRewriter, node: ir.Node) -> bool:
 
 
 def _casts(rewriter: FullRewriter, node: ir.Node) -> bool:
-    """A Cast that loses nothing is not needed before another."""
+    """Skip a lossless Cast that feeds another Cast."""
     first = fusable_producer(rewriter, node, "Cast")
     source = known(rewriter.operation(first).dtype())
     middle, target = (rewriter.operation(each).attribute("to") for each in (first, node))
@@ -46,15 +47,17 @@ def _casts(rewriter: FullRewriter, node: ir.Node) -> bool:
 
 
 def _involution(rewriter: FullRewriter, node: ir.Node) -> bool:
+    """Remove an op that undoes itself: `Neg(Neg(x))` is `x`."""
     return rewriter.replace(node, [known(fusable_producer(rewriter, node, node.op_type).inputs[0])])
 
 
 def _idempotent(rewriter: FullRewriter, node: ir.Node) -> bool:
+    """Remove an op whose repetition changes nothing: `Relu(Relu(x))` is `Relu(x)`."""
     return rewriter.replace(node, fusable_producer(rewriter, node, node.op_type).outputs)
 
 
 def _slices(rewriter: FullRewriter, node: ir.Node) -> bool:
-    """Cuts along different axes."""
+    """Merge two Slices along different axes."""
     first = fusable_producer(rewriter, node, "Slice")
     if not has_one_reader(first.outputs[0]) or rewriter.opset < _FIRST_OPSET_WITH_SLICE_OPERANDS:
         return False
@@ -68,14 +71,14 @@ def _slices(rewriter: FullRewriter, node: ir.Node) -> bool:
 
 
 def _expands(rewriter: FullRewriter, node: ir.Node) -> bool:
-    """The first is not needed if the second's target alone gives the result."""
+    """Skip an Expand that feeds another, whose target alone gives the result's shape."""
     first = fusable_producer(rewriter, node, "Expand")
     is_enough = known(rewriter.operation(node).argument(1, "")) == rewriter.fact(node.outputs[0]).shape
     return is_enough and rewriter.change(node, "Expand", [first.inputs[0], node.inputs[1]])
 
 
 def _broadcast_anyway(rewriter: FullRewriter, node: ir.Node) -> bool:
-    """An Expand is not needed if the other operand already has the result's shape."""
+    """Skip an Expand before a binary op whose other operand already has the result's shape."""
     for index, value in enumerate(node.inputs):
         expand = rewriter.made_by(value, "Expand")
         if expand is None:

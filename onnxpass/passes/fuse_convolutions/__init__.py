@@ -1,11 +1,11 @@
-"""Let a convolution do the work of its neighbours: the Pad before it, and a scale and shift after it."""
+"""The `fuse-convolutions` pass, with its rules for padding and for a bias of zeros."""
 
 import numpy as np
 import onnx_ir as ir
 
 from onnxpass.framework.base import Pass, Result
 from onnxpass.graph.walking import is_pinned, nested_nodes
-from onnxpass.ops.shapes.facts import known
+from onnxpass.ops.shapes.facts import Operation, known
 from onnxpass.passes.fuse_convolutions.affine import CONVOLUTIONS, fold_arithmetic, fold_batch_norm
 from onnxpass.rewrite.driver import RewriteReport, RuleStep, run_steps
 from onnxpass.rewrite.full_rewriter import FullRewriter
@@ -16,6 +16,9 @@ class FuseConvolutions(Pass, built_in=True):
     """Fuse a Pad into the Conv after it, and a BatchNormalization or a scale and shift into the one before.
 
     The results change by rounding.
+
+    Example:
+        passes.FuseConvolutions()(model)  # BatchNormalization(Conv(x)) becomes one Conv.
     """
 
     def call(self, model: ir.Model) -> Result[RewriteReport]:
@@ -23,13 +26,15 @@ class FuseConvolutions(Pass, built_in=True):
 
 
 class Convolutions(RuleStep):
+    """The step that applies this package's rules, and notes the norms that pinned functions keep."""
+
     name = "fuse-convolutions"
 
     def __init__(self) -> None:
         self.rules = {
             **dict.fromkeys(("Add", "Div", "Mul", "Sub"), (fold_arithmetic,)),
             "BatchNormalization": (fold_batch_norm,),
-            "Conv": (_padding, _zero_bias),
+            "Conv": (_fuse_pad, _drop_zero_bias),
         }
 
     def conclude(self, rewriter: FullRewriter) -> int:
@@ -47,16 +52,16 @@ def _is_norm_after_layer(rewriter: FullRewriter, node: ir.Node) -> bool:
     return is_norm and rewriter.made_by(node.inputs[0], *CONVOLUTIONS, "Gemm") is not None
 
 
-def _padding(rewriter: FullRewriter, node: ir.Node) -> bool:
+def _fuse_pad(rewriter: FullRewriter, node: ir.Node) -> bool:
+    """Move a Pad of zeros around the spatial axes into the Conv's `pads`."""
     pad = fusable_producer(rewriter, node, "Pad")
-    padding, conv = rewriter.operation(pad), rewriter.operation(node)
+    padding = rewriter.operation(pad)
+    conv = rewriter.operation(node)
     pads = known(padding.ints(1, "pads"))
-    fill = (
-        known(known(padding.operands[2]).tensor).numpy() if padding.has(2) else padding.attribute("value", 0)
-    )
-    is_plain = padding.attribute("mode", "constant") == "constant" and not np.any(fill) and not padding.has(3)
     rank = len(pads) // 2
-    if not is_plain or conv.attribute("auto_pad", "NOTSET") != "NOTSET" or rank < 3 or min(pads) < 0:
+    if not _pads_with_zeros(padding) or conv.attribute("auto_pad", "NOTSET") != "NOTSET":
+        return False
+    if rank < 3 or min(pads) < 0:
         return False
     spatial = (*pads[2:rank], *pads[rank + 2 :])
     own = conv.attribute("pads", [0] * len(spatial))
@@ -66,8 +71,17 @@ def _padding(rewriter: FullRewriter, node: ir.Node) -> bool:
     return rewriter.change(node, "Conv", [pad.inputs[0], *node.inputs[1:]], attributes)
 
 
-def _zero_bias(rewriter: FullRewriter, node: ir.Node) -> bool:
-    """The dynamo exporter expands a zero for a missing bias, which no fold removes from a shared body."""
+def _pads_with_zeros(pad: Operation) -> bool:
+    """Whether a Pad fills with zeros, and has no `axes` operand."""
+    fill = known(known(pad.operands[2]).tensor).numpy() if pad.has(2) else pad.attribute("value", 0)
+    return pad.attribute("mode", "constant") == "constant" and not np.any(fill) and not pad.has(3)
+
+
+def _drop_zero_bias(rewriter: FullRewriter, node: ir.Node) -> bool:
+    """Drop a bias that is an Expand of zero.
+
+    The dynamo exporter writes one where a convolution has no bias, and folding leaves it in a shared body.
+    """
     expand = known(rewriter.made_by(node.inputs[2] if len(node.inputs) > 2 else None, "Expand"))
     fill = known(rewriter.fact(known(expand.inputs[0])).tensor)
     return fill.size == 1 and not fill.numpy().any() and rewriter.change(node, "Conv", node.inputs[:2])

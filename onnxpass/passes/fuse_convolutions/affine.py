@@ -30,24 +30,25 @@ _LARGEST_SCALE = 2.0**40
 
 
 class Affine(NamedTuple):
-    """What one call does to the layer's result. Each is float64, with one number or one for each channel."""
+    """The scale and shift that one call applies to a layer's result: float64, scalar or per channel."""
 
     scale: np.ndarray
     shift: np.ndarray
 
 
-class _Layout(NamedTuple):
-    """A shape for the weight, and one in which a scale for each output channel broadcasts against it."""
+class _ChannelLayout(NamedTuple):
+    """A view of the weight, and the shape in which one scale per output channel broadcasts against it."""
 
     weight: tuple[int, ...]
     scale: tuple[int, ...]
 
 
 def fold_batch_norm(rewriter: FullRewriter, node: ir.Node) -> bool:
+    """Fold a BatchNormalization into the convolution or Gemm before it."""
     layer = known(rewriter.made_by(node.inputs[0], *CONVOLUTIONS, "Gemm"))
     require(len(node.outputs) == 1 and not any(rewriter.settings(node, "training_mode")))
     require(all(rewriter.settings(node, "spatial", 1)) and has_one_reader(layer.outputs[0]))
-    columns = [_doubles(rewriter, known(value)) for value in node.inputs[1:]]
+    columns = [_as_float64(rewriter, known(value)) for value in node.inputs[1:]]
     affines = []
     for gain, offset, mean, variance, epsilon in zip(
         *columns, rewriter.settings(node, "epsilon", 1e-5), strict=True
@@ -60,17 +61,17 @@ def fold_batch_norm(rewriter: FullRewriter, node: ir.Node) -> bool:
 
 
 def fold_arithmetic(rewriter: FullRewriter, node: ir.Node) -> bool:
-    """A Mul, Div, Add or Sub of a convolution's result and a constant for each channel."""
+    """Fold a Mul, Div, Add or Sub with a constant for each channel into the convolution before it."""
     position = int(node.op_type in ("Add", "Mul") and not rewriter.made_by(node.inputs[0], *CONVOLUTIONS))
     if (layer := rewriter.made_by(node.inputs[position], *CONVOLUTIONS)) is None:
         return False
     other = known(node.inputs[1 - position])
     require(has_one_reader(layer.outputs[0]) and in_one_layer(layer, node))
     rank = len(rewriter.operation(layer).shape(1))
-    require(all(_is_by_channel(tensor.shape.numpy(), rank) for tensor in rewriter.constants(other)))
+    require(all(_is_per_channel(tensor.shape.numpy(), rank) for tensor in rewriter.constants(other)))
     one, zero = np.ones(1), np.zeros(1)
     affines = []
-    for numbers in map(np.ravel, _doubles(rewriter, other)):
+    for numbers in map(np.ravel, _as_float64(rewriter, other)):
         with np.errstate(all="ignore"):
             forms = {
                 "Add": (one, numbers),
@@ -82,17 +83,19 @@ def fold_arithmetic(rewriter: FullRewriter, node: ir.Node) -> bool:
     return _fold(rewriter, layer, node, affines)
 
 
-def _is_by_channel(shape: Sequence[int], rank: int) -> bool:
+def _is_per_channel(shape: Sequence[int], rank: int) -> bool:
+    """Whether a constant of this shape, broadcast to this rank, varies only along the channel axis."""
     aligned = [*[1] * (rank - len(shape)), *shape]
     return len(shape) <= rank and all(size == 1 for axis, size in enumerate(aligned) if axis != 1)
 
 
-def _doubles(rewriter: FullRewriter, value: ir.Value) -> list[np.ndarray]:
+def _as_float64(rewriter: FullRewriter, value: ir.Value) -> list[np.ndarray]:
+    """Return the value's constant in each call, as float64."""
     return [tensor.numpy().astype(np.float64) for tensor in rewriter.constants(value)]
 
 
 def _fold(rewriter: FullRewriter, layer: ir.Node, node: ir.Node, affines: Sequence[Affine]) -> bool:
-    """Replace `node`, which applies these to the layer's result, by a layer with other weights."""
+    """Replace `node`, which applies the affines to the layer's result, by a layer with other weights."""
     weight = known(layer.inputs[1])
     require(layer.graph is node.graph and rewriter.can_pass_in())
     weights = rewriter.constants(weight)
@@ -118,16 +121,20 @@ def _bias_name(weight: str) -> str:
     return f"{weight.removesuffix('_fused').removesuffix('weight')}bias_fused"
 
 
-def _layouts(rewriter: FullRewriter, layer: ir.Node, weights: Sequence[Tensor]) -> list[_Layout]:
-    def layout(weight: Tensor, groups: int, is_transposed: int) -> _Layout:
+def _layouts(rewriter: FullRewriter, layer: ir.Node, weights: Sequence[Tensor]) -> list[_ChannelLayout]:
+    """Return, for each call, where the weight has its output channels."""
+
+    def layout(weight: Tensor, groups: int, is_transposed: int) -> _ChannelLayout:
         require(len(weight.shape) >= 2 and groups > 0)
         first, second, *kernel = shape = tuple(weight.shape.numpy())
         if layer.op_type == "ConvTranspose":
             require(first % groups == 0)
-            return _Layout((groups, first // groups, second, math.prod(kernel)), (groups, 1, second, 1))
+            return _ChannelLayout(
+                (groups, first // groups, second, math.prod(kernel)), (groups, 1, second, 1)
+            )
         if layer.op_type == "Gemm" and not is_transposed:
-            return _Layout(shape, (1, second))
-        return _Layout((first, math.prod(shape[1:])), (first, 1))
+            return _ChannelLayout(shape, (1, second))
+        return _ChannelLayout((first, math.prod(shape[1:])), (first, 1))
 
     return list(
         map(layout, weights, rewriter.settings(layer, "group", 1), rewriter.settings(layer, "transB"))
@@ -135,13 +142,15 @@ def _layouts(rewriter: FullRewriter, layer: ir.Node, weights: Sequence[Tensor]) 
 
 
 def _biases(rewriter: FullRewriter, layer: ir.Node) -> list[np.ndarray]:
+    """Return the layer's bias in each call, times a Gemm's `beta`. A missing one is zero."""
     if len(layer.inputs) < 3 or layer.inputs[2] is None:
         return [np.zeros(1)] * rewriter.count_calls()
     betas = rewriter.settings(layer, "beta", 1.0)
-    return [bias * beta for bias, beta in zip(_doubles(rewriter, layer.inputs[2]), betas, strict=True)]
+    return [bias * beta for bias, beta in zip(_as_float64(rewriter, layer.inputs[2]), betas, strict=True)]
 
 
-def _new_bias(bias: np.ndarray, affine: Affine, layout: _Layout, weight: Tensor) -> Tensor:
+def _new_bias(bias: np.ndarray, affine: Affine, layout: _ChannelLayout, weight: Tensor) -> Tensor:
+    """Return one call's folded bias. The rule declines if that would change more than rounding."""
     channels = math.prod(layout.scale)
     require(all(array.shape[-1:] in ((), (1,), (channels,)) for array in (bias, *affine)))
     # So large a shift rounds the result to whole numbers, which a model may do on purpose and then undo.
@@ -153,22 +162,23 @@ def _new_bias(bias: np.ndarray, affine: Affine, layout: _Layout, weight: Tensor)
 
 
 def _new_weights(
-    rewriter: FullRewriter, value: ir.Value, affines: Sequence[Affine], layouts: Sequence[_Layout]
+    rewriter: FullRewriter, value: ir.Value, affines: Sequence[Affine], layouts: Sequence[_ChannelLayout]
 ) -> list[Tensor]:
-    """The scaled weight of each call. Declines if the file would then hold a weight twice."""
-    require(has_one_reader(value) and _is_stored_for_it_alone(rewriter, value))
-    owners: dict[int, object] = {}
-    made: dict[int, Tensor] = {}
-    for weight, affine, layout in zip(weights := rewriter.constants(value), affines, layouts, strict=True):
+    """Return the scaled weight of each call. The rule declines if the file would then hold a weight twice."""
+    require(has_one_reader(value) and _is_private_constant(rewriter, value))
+    scalings: dict[int, object] = {}
+    scaled: dict[int, Tensor] = {}
+    weights = rewriter.constants(value)
+    for weight, affine, layout in zip(weights, affines, layouts, strict=True):
         key = layout, affine.scale.tobytes()
-        require(owners.setdefault(id(weight), key) == key)
-        if id(weight) not in made:
-            made[id(weight)] = _scaled(weight, affine.scale, layout)
-    return [made[id(weight)] for weight in weights]
+        require(scalings.setdefault(id(weight), key) == key)
+        if id(weight) not in scaled:
+            scaled[id(weight)] = _scaled(weight, affine.scale, layout)
+    return [scaled[id(weight)] for weight in weights]
 
 
-def _is_stored_for_it_alone(rewriter: FullRewriter, value: ir.Value) -> bool:
-    """Whether the value is a constant, or an input of the function for constants that only its calls read."""
+def _is_private_constant(rewriter: FullRewriter, value: ir.Value) -> bool:
+    """Whether the value is a constant, or a function input whose arguments are constants used only there."""
     if value.producer() is not None or not value.is_graph_input():
         return constant_value(value) is not None
     function = known(rewriter.function)
@@ -176,14 +186,13 @@ def _is_stored_for_it_alone(rewriter: FullRewriter, value: ir.Value) -> bool:
 
     def is_private(argument: ir.Value) -> bool:
         is_only_passed = all((call.op_identifier(), at) == place for call, at in uses_of(argument))
-        return (
-            is_only_passed and not argument.is_graph_output() and _is_stored_for_it_alone(rewriter, argument)
-        )
+        return is_only_passed and not argument.is_graph_output() and _is_private_constant(rewriter, argument)
 
     return all(rewriter.at_each_argument(value, functools.cache(is_private)))
 
 
-def _scaled(weight: Tensor, scale: np.ndarray, layout: _Layout) -> Tensor:
+def _scaled(weight: Tensor, scale: np.ndarray, layout: _ChannelLayout) -> Tensor:
+    """Return the weight times a scale for each channel, as a lazy tensor."""
     sizes = abs(scale[scale != 0])
     require(((sizes < _LARGEST_SCALE) & (sizes > 1 / _LARGEST_SCALE)).all())
     wide: type = np.float64 if weight.dtype == ir.DataType.DOUBLE else np.float32
@@ -191,14 +200,14 @@ def _scaled(weight: Tensor, scale: np.ndarray, layout: _Layout) -> Tensor:
     grouped = reshaped(weight, layout.weight)
     product = elementwise(np.multiply, weight.dtype, grouped, ir.Tensor(scales))
     if weight.dtype.itemsize < 4:
-        require(_is_held(grouped.numpy().astype(wide) * scales, product, layout))
+        require(_survives_rounding(grouped.numpy().astype(wide) * scales, product, layout))
     result = deferred(reshaped(product, weight.shape.numpy()))
     result.name = weight.name and f"{weight.name.removesuffix('_fused')}_fused"
     return result
 
 
-def _is_held(exact: np.ndarray, rounded: Tensor, layout: _Layout) -> bool:
-    """In half precision a channel's weights can overflow or vanish, where the two steps did neither."""
+def _survives_rounding(exact: np.ndarray, rounded: Tensor, layout: _ChannelLayout) -> bool:
+    """Whether no channel's scaled weights overflow or vanish when they are rounded to half precision."""
     axes = tuple(axis for axis, size in enumerate(layout.scale) if size == 1)
     with np.errstate(all="ignore"):
         error = abs(rounded.numpy().astype(exact.dtype) - exact).max(axes, initial=0)
