@@ -7,7 +7,10 @@ import onnx
 import onnx_ir as ir
 import onnxruntime as ort
 
+import onnxpass
 from onnxpass.graph.walking import all_nodes
+from onnxpass.passes import ToFunctions
+from tests.support import LLAMA
 
 
 def floats(*shape, dtype=np.float32):
@@ -60,3 +63,22 @@ def rewritten(rewrite, model, *feeds, tolerance=1e-6):
 def _feed(runner, size):
     shapes = {v.name: [dim if isinstance(dim, int) else size for dim in v.shape] for v in runner.get_inputs()}
     return {name: floats(*shape) for name, shape in shapes.items()}
+
+
+def outlined(select, path=LLAMA):
+    return ToFunctions(select)(onnxpass.load(path)).model
+
+
+LITERALS = """<float one = {1}, float near = {1.000001}, float zero = {0}, float tiny = {1e-9},
+    float[1,1,1,1] deep = {1}, int64 i1 = {1}, int64[1] a0 = {0}, int64[1] a1 = {1}, int64[1] a2 = {2},
+    int64[1] m1 = {-1}, int64[1] end = {9223372036854775807}, int64[2] pair = {2, 3}>"""
+
+
+def simplified(rewrite, nodes, rank=3):
+    result = ",".join("?" * rank)
+    model = parse(f"(float[N,M,6] x) => (float[{result}] y) {LITERALS} {{ {nodes} y = Tanh(r) }}")
+    rewritten(rewrite, model, {"x": floats(2, 3, 6)}, {"x": floats(1, 1, 6)}, tolerance=0)
+    return " ".join(sorted((ops(model) - Counter(["Tanh"])).elements()))
+
+
+STATISTICS = {"s": floats(4) + 2, "o": floats(4), "m": -floats(4), "v": floats(4) ** 2 + 1}

@@ -3,10 +3,11 @@
 import numpy as np
 import pytest
 
+from onnxpass import passes
 from onnxpass.graph.walking import PINNED
 from onnxpass.graph.weights import stored_bytes
 from onnxpass.passes import FuseConvolutions, Optimize
-from tests.passes.optimizing import floats, ops, parse, rewritten
+from tests.passes.optimizing import STATISTICS, floats, ops, parse, rewritten
 from tests.support import results
 
 RANDOM = np.random.default_rng(0)
@@ -116,3 +117,52 @@ def test_rounding_by_a_large_shift_stays():
     FuseConvolutions()(model)
     (y,) = results(model, {"x": floats(1, 2, 3) * 10})
     assert y.any() and (y == y.round()).all()
+
+
+@pytest.mark.parametrize(
+    ("shape", "call", "weight"),
+    [
+        ("N,6,5", "Conv(x, w)", (4, 6, 3)),
+        ("N,6,5", "Conv<group=2>(x, w, o)", (4, 3, 3)),
+        ("N,6,5", "ConvTranspose<group=2>(x, w, o)", (6, 2, 3)),
+        ("N,6", "Gemm<alpha=2.0, beta=0.5>(x, w, o)", (6, 4)),
+        ("N,6", "Gemm<transB=1>(x, w)", (4, 6)),
+    ],
+)
+def test_batch_norm_is_fused_unless_exact(shape, call, weight):
+    result = ",".join("?" * len(weight))
+    graph = (
+        f"(float[{shape}] x) => (float[{result}] y) {{ c = {call} y = BatchNormalization(c, s, o, m, v) }}"
+    )
+    model = parse(graph, w=floats(*weight), **STATISTICS)
+    rewritten(passes.Optimize(exact=True), model, tolerance=0)
+    assert ops(model)["BatchNormalization"] == 1
+    rewritten(passes.Optimize(), model, tolerance=1e-5)
+    assert len(model.graph) == 1
+
+
+def test_a_convolution_whose_weight_is_shared_is_not_fused():
+    graph = """(float[N,4,5] x) => (float[N,4,5] y) {
+        c = Conv(x, w) n = BatchNormalization(c, s, o, m, v) y = Conv(n, w) }"""
+    model = parse(graph, w=floats(4, 4, 1), **STATISTICS)
+    rewritten(passes.FuseConvolutions(), model)
+    assert ops(model)["BatchNormalization"] == 1
+
+
+@pytest.mark.parametrize(
+    ("pad", "left"), [("Pad(x, p)", 0), ('Pad<mode="edge">(x, p)', 1), ("Pad(x, p, k)", 1)]
+)
+def test_only_zero_padding_moves_into_a_convolution(pad, left):
+    graph = f"(float[N,2,5] x) => (float[N,4,?] y) {{ a = {pad} y = Conv<pads=[1,0]>(a, w) }}"
+    model = parse(graph, w=floats(4, 2, 3), p=np.array([0, 0, 1, 0, 0, 2]), k=np.float32(1))
+    rewritten(passes.FuseConvolutions(), model, tolerance=1e-5)
+    assert ops(model)["Pad"] == left
+
+
+@pytest.mark.parametrize(("fill", "left"), [(0, 0), (1, 1)])
+def test_a_made_up_bias_of_zeros_is_dropped(fill, left):
+    graph = """(float[1,2,5] x, float[C,2,3] w) => (float[1,C,3] y) {
+        s = Shape<end=1>(w) b = Expand(k, s) y = Conv(x, w, b) }"""
+    model = parse(graph, k=np.float32(fill))
+    rewritten(passes.FuseConvolutions(), model)
+    assert ops(model)["Expand"] == left

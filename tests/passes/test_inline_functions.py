@@ -1,7 +1,6 @@
-"""What a body declares and what its attributes default to, once it is inlined."""
-
 import random
 
+import numpy as np
 import onnx_ir as ir
 import pytest
 
@@ -9,9 +8,17 @@ import onnxpass
 from onnxpass import InputError
 from onnxpass.graph.walking import PINNED
 from onnxpass.passes import InlineFunctions, Optimize, ToFunctions
+from onnxpass.testing import assert_rewrites, parse_model
 from tests.ops.drawing import ROUNDS
-from tests.passes.optimizing import assert_same, floats, parse
-from tests.support import LLAMA, apply_exactly, function_named, results
+from tests.passes.optimizing import assert_same, floats, outlined, parse
+from tests.support import (
+    LLAMA,
+    LLAMA_FEEDS,
+    apply_exactly,
+    function_named,
+    results,
+    with_functions,
+)
 
 INNER = "Inner <a: float = 0.5> (i) => (o) { o = LeakyRelu<alpha: float = @a>(i) }"
 OUTER = "Outer <a> (j) => (k) { t = local.Inner<a: float = @a>(j) k = Elu<alpha: float = @a>(t) }"
@@ -109,3 +116,64 @@ def test_any_of_the_nested_functions_can_be_inlined(seed):
     for step in (InlineFunctions(chosen), Optimize(), InlineFunctions()):
         model = ir.from_proto(ir.to_proto(step(model).model))
         assert_same(results(model, feeds), expected, 1e-6)
+
+
+def names(model):
+    return [function.name for function in model.functions.values()]
+
+
+def test_inlining_gives_every_instance_its_paths_back():
+    def modules(model):
+        return {(module.path, module.qualified_name) for module in onnxpass.module_tree(model).walk()}
+
+    model, before = outlined("DecoderLayer,Attention,Linear"), modules(onnxpass.load(LLAMA))
+    assert modules(model) == before
+    apply_exactly(InlineFunctions(), model, LLAMA_FEEDS)
+    assert (modules(model), names(model), list(model.opset_imports)) == (before, [], [""])
+
+
+def test_inlining_takes_a_selector():
+    model = outlined("DecoderLayer,MLP")
+    assert apply_exactly(InlineFunctions("MLP"), model, LLAMA_FEEDS).inlined == {"LlamaMLP": 1}
+    assert names(model) == ["LlamaDecoderLayer"]
+    with pytest.raises(InputError, match="LlamaDecoderLayer"):
+        InlineFunctions("MLP")(model)
+
+
+def test_inlining_resolves_defaults_missing_inputs_and_returned_inputs():
+    assert_rewrites(
+        InlineFunctions(),
+        with_functions(
+            "y, z, w = m.Outer(x)",
+            "Outer <slope: float = 0.5> (a, top) => (b, a, b) { b = m.Inner<s: float = @slope>(a, top) }",
+            "Inner <s> (p, top) => (q) { c = Clip(p, , top) q = LeakyRelu<alpha: float = @s>(c) }",
+            outputs="float[2] y, float[2] z, float[2] w",
+        ),
+        """g (float[2] x) => (float[2] y, float[2] z, float[2] w) {
+            c = Clip(x) y = LeakyRelu<alpha=0.5>(c) z = Identity(x) w = Identity(y) }""",
+        verify=False,
+    )
+
+
+@pytest.mark.parametrize(
+    ("functions", "message"),
+    [
+        (["F0 (a) => (b) { b = m.F1(a) }", "F1 (a) => (b) { b = m.F0(a) }"], "calls itself"),
+        ([f"F{i} (a) => (b) {{ t = m.F{i + 1}(a) b = m.F{i + 1}(t) }}" for i in range(40)], "nodes"),
+        ([f"F{i} (a) => (b) {{ b = m.F{i + 1}(a) }}" for i in range(2000)], "nest"),
+    ],
+    ids=["cycle", "exponential", "deep"],
+)
+def test_impossible_inlining_is_refused(functions, message):
+    with pytest.raises(InputError, match=message):
+        InlineFunctions()(with_functions("y = m.F0(x)", *functions))
+
+
+def test_a_body_written_for_another_opset_keeps_its_meaning_when_inlined():
+    model = parse_model(
+        """<ir_version: 10, opset_import: ["" : 21, "m" : 1]> g (float[2,2,2] x) => (float[2,2,2] y) {
+            y = m.F(x) } <domain: "m", opset_import: ["" : 11]> F (a) => (b) { b = Softmax(a) }"""
+    )
+    InlineFunctions()(model)
+    (y,) = results(model, {"x": np.zeros((2, 2, 2), np.float32)})
+    np.testing.assert_array_equal(y, np.full((2, 2, 2), 0.25))  # The old op joins the last two axes.
