@@ -108,7 +108,7 @@ def _left_to_the_exit() -> Iterator[None]:
 def _libraries_hushed(*, verbose: bool) -> Iterator[list[str]]:
     """Hide the libraries' logs, warnings and prints unless `verbose`. Our own warnings go to the list."""
     with _left_to_the_exit():
-        from onnxpass.exporter.errors import ExportWarning
+        from onnxpass.exporter.messages import ExportWarning
 
     ours: list[str] = []
     show = warnings.showwarning

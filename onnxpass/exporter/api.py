@@ -17,12 +17,12 @@ from onnxpass.errors import InputError
 from onnxpass.exporter import finishing, torch_private
 from onnxpass.exporter.capture.strategies import trace
 from onnxpass.exporter.diagnostics import with_diagnostics
-from onnxpass.exporter.errors import warn
 from onnxpass.exporter.functions import selection
+from onnxpass.exporter.ignored_names import Ignored
 from onnxpass.exporter.inputs import dynamic_dims
 from onnxpass.exporter.inputs.example import Example
 from onnxpass.exporter.inputs.request import Request
-from onnxpass.exporter.mismatches import Ignored
+from onnxpass.exporter.messages import warn
 from onnxpass.exporter.program import Destination, ONNXProgram, check_destination
 from onnxpass.exporter.translate.custom_ops import declared_translations
 from onnxpass.exporter.verify.onnx_checker import warn_if_invalid
@@ -148,7 +148,8 @@ def export(
                 hooks.append((trials := Trials(traced, request)).verifier)
             finishing.run_passes(traced.model, request, *hooks)
         warn_if_invalid(traced.model)
-        program, by_script = ONNXProgram(traced, example), traced.capture == "torchscript"
+        program = ONNXProgram(traced, example)
+        by_script = traced.capture == "torchscript"
         _warn_without_effect(
             traced.capture,
             operator_export_type=operator_export_type != torch.onnx.OperatorExportTypes.ONNX

@@ -41,7 +41,8 @@ def _logged_to(handler: logging.Handler) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _reported(path: Path) -> Iterator[None]:
-    steps, outcome = io.StringIO(), "The export succeeded.\n"
+    steps = io.StringIO()
+    outcome = "The export succeeded.\n"
     try:
         with _logged_to(logging.StreamHandler(steps)):
             yield

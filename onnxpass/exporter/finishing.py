@@ -5,10 +5,10 @@ import logging
 import onnx_ir as ir
 
 from onnxpass.errors import ExportError, one_line
-from onnxpass.exporter.errors import warn
 from onnxpass.exporter.functions.from_markers import form_functions
-from onnxpass.exporter.inputs.request import Request, Traced
-from onnxpass.exporter.translate import naming
+from onnxpass.exporter.inputs.request import Request, TracedModel
+from onnxpass.exporter.messages import warn
+from onnxpass.exporter.translate import user_names
 from onnxpass.exporter.translate.size_checks import add_size_checks
 from onnxpass.framework.traits import Goal, aiming
 from onnxpass.graph.inference import opset_of
@@ -18,18 +18,20 @@ from onnxpass.pipeline.runner import Hook, Pipeline, run
 logger = logging.getLogger(__name__)
 
 
-def name(traced: Traced, request: Request) -> None:
+def name(traced: TracedModel, request: Request) -> None:
     if not traced.model.graph.outputs:
         raise ExportError(f"{type(request.model).__name__} returns no tensor; return those that you need")
-    naming.name_interface(traced.model, [leaf.name for leaf in traced.inputs], request.example.output_names)
+    user_names.name_interface(
+        traced.model, [leaf.name for leaf in traced.inputs], request.example.output_names
+    )
     axes = [
         {index: traced.fixed.get(axis.name, axis.name) for index, axis in leaf.axes.items()}
         for leaf in traced.inputs
     ]
-    naming.name_input_axes(traced.model, axes)
+    user_names.name_input_axes(traced.model, axes)
 
 
-def finish(traced: Traced, request: Request) -> FoldedModules:
+def finish(traced: TracedModel, request: Request) -> FoldedModules:
     """Form the functions, and optimize. Return the hook that knows which modules were folded away."""
     model = traced.model
     logger.info("forming functions")
@@ -51,7 +53,7 @@ def finish(traced: Traced, request: Request) -> FoldedModules:
         except Exception as error:
             warn(f"the optimizer failed, so the model is not optimized: {one_line(error)}")
     # Only now, since the optimizer trusts that equal names are equal sizes.
-    naming.name_output_axes(model, request.output_axes)
+    user_names.name_output_axes(model, request.output_axes)
     return folded
 
 

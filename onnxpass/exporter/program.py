@@ -18,7 +18,7 @@ from onnxpass.exporter.blocks.unrolling import unroll_program
 from onnxpass.exporter.capture.flat_module import as_tensor
 from onnxpass.exporter.inputs import trees
 from onnxpass.exporter.inputs.example import Example, name_arguments
-from onnxpass.exporter.inputs.request import Traced
+from onnxpass.exporter.inputs.request import TracedModel
 from onnxpass.lazy import require
 from onnxpass.storage.options import output_file
 from onnxpass.tensors.files import FileTensor
@@ -36,10 +36,11 @@ class ONNXProgram(torch.onnx.ONNXProgram):  # type: ignore[misc]
 
     model: ir.Model
 
-    def __init__(self, traced: Traced, example: Example) -> None:
+    def __init__(self, traced: TracedModel, example: Example) -> None:
         super().__init__(traced.model, traced.exported_program)
         self.capture = traced.capture
-        self._signature, self._paths = example.signature, [leaf.path for leaf in traced.inputs]
+        self._signature = example.signature
+        self._paths = [leaf.path for leaf in traced.inputs]
         scalars = (leaf for leaf in example.inputs if isinstance(leaf.value, int | float | str))
         self._constants = {leaf.path: leaf.value for leaf in scalars if leaf not in traced.inputs}
 
@@ -133,7 +134,8 @@ def check_destination(destination: object, external_data: bool | None) -> None:
 
 @contextlib.contextmanager
 def _weights(graph: ir.Graph, *, included: bool, as_inputs: bool) -> Iterator[None]:
-    inputs, weights = list(graph.inputs), list(graph.initializers.values())
+    inputs = list(graph.inputs)
+    weights = list(graph.initializers.values())
     if included and not as_inputs:
         yield
         return

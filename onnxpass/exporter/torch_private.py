@@ -172,7 +172,8 @@ def translate(program: Any, registry: Any) -> ir.Model:
 
 def count_outputs(function: Any) -> None:
     """torch takes an onnxscript function without a return annotation to have no outputs, and drops them."""
-    names, version = (function.function_ir.domain, function.name), function.opset.version
+    names = (function.function_ir.domain, function.name)
+    version = function.opset.version
     if hasattr(_schemas, "op_signature_from_function"):
         signature = _schemas.op_signature_from_function(function, *names, since_version=version)
     else:
@@ -391,7 +392,8 @@ class Tracer:
     @contextlib.contextmanager
     def placed(self, modules: Any, source_lines: str | None) -> Iterator[None]:
         """The nodes that the block makes come from these modules and lines."""
-        last, stack = next(iter(reversed(self.graph.nodes))), self._tracer.module_stack
+        last = next(iter(reversed(self.graph.nodes)))
+        stack = self._tracer.module_stack
         self._tracer.module_stack = modules
         try:
             yield

@@ -63,7 +63,7 @@ def attributes(node):
     return {attribute.name: onnx.helper.get_attribute_value(attribute) for attribute in node.attribute}
 
 
-def makers(graph, node):
+def producers(graph, node):
     """For each input of the node, the op that makes it, or its name if none does."""
-    made = {output: maker.op_type for maker in graph.node for output in maker.output}
+    made = {output: producer.op_type for producer in graph.node for output in producer.output}
     return [made.get(name, name) for name in node.input]

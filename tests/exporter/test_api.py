@@ -20,7 +20,7 @@ from tests.exporter.support import (
     calls,
     export,
     function_names,
-    makers,
+    producers,
     run,
     shapes,
 )
@@ -187,7 +187,7 @@ def test_strict_capture_is_second_and_records_signatures():
         module, (randn(2, 3),), dynamic_shapes=ROWS, export_modules_as_functions={Shifted}
     )
     graph = program.model_proto.graph
-    assert program.capture == "strict" and makers(graph, *calls(graph, "Shifted")) == ["Sin", "Cos"]
+    assert program.capture == "strict" and producers(graph, *calls(graph, "Shifted")) == ["Sin", "Cos"]
     assert_agrees(program.model_proto, module, randn(4, 3))
 
 
@@ -216,7 +216,7 @@ def test_fallback_keeps_shapes_and_exact_functions():
     proto = program.model_proto
     onnx.checker.check_model(proto, full_check=True)
     assert program.capture == "torchscript" and shapes(proto.graph.input) == {"x": ["rows", 3]}
-    assert makers(proto.graph, *calls(proto.graph, "Branch")) == ["Exp", "Cos", "Linear"]
+    assert producers(proto.graph, *calls(proto.graph, "Branch")) == ["Exp", "Cos", "Linear"]
     assert list(calls(proto.graph, "Linear")[0].input) == ["x", "linear.weight", "linear.bias"]
     assert_agrees(proto, module, randn(5, 3))
 

@@ -15,7 +15,7 @@ from tests.exporter.support import (
     calls,
     export,
     function_names,
-    makers,
+    producers,
     shapes,
 )
 
@@ -89,7 +89,7 @@ def test_a_body_that_cannot_be_exported():
     passes = AsPlugin(Native, keep_body=False)
     proto = export(module, randn(2, 3), randn(2, 3), dynamic_shapes=({0: "a"}, {0: "b"}), passes=passes)
     (call,) = calls(proto.graph, "Native")
-    assert makers(proto.graph, call) == ["Cos", "Exp", "core.gain"] and attributes(call)["params"] == b"n"
+    assert producers(proto.graph, call) == ["Cos", "Exp", "core.gain"] and attributes(call)["params"] == b"n"
     assert shapes(proto.graph.value_info)[call.output[0]] in (["a + b", 3], ["b + a", 3])
     assert not proto.functions and {entry.domain for entry in proto.opset_import} == {"", Native.__module__}
     assert "forward" not in vars(module.core)
@@ -104,8 +104,8 @@ def test_a_bodys_constants_stay_only_where_nothing_else_tells_the_calls_apart(se
 
 def test_a_placeholder_that_returns_its_argument_is_a_call():
     proto = export(layers(Core(body=lambda q, k: q)), randn(3, 3), passes=BODILESS)
-    assert makers(proto.graph, *calls(proto.graph, "Relu")) == ["Core"]
-    assert makers(proto.graph, *calls(proto.graph, "Core")) == ["Transpose", "Exp"]
+    assert producers(proto.graph, *calls(proto.graph, "Relu")) == ["Core"]
+    assert producers(proto.graph, *calls(proto.graph, "Core")) == ["Transpose", "Exp"]
 
 
 @pytest.mark.parametrize(

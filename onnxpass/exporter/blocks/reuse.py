@@ -24,8 +24,8 @@ import torch
 
 from onnxpass.errors import ExportError
 from onnxpass.exporter import torch_private
-from onnxpass.exporter.blocks import ops
-from onnxpass.exporter.blocks.records import Same, is_query, key_of, layout_of, mapped, state_of_torch
+from onnxpass.exporter.blocks import repeat_ops
+from onnxpass.exporter.blocks.call_keys import ByIdentity, is_query, key_of, layout_of, mapped, state_of_torch
 from onnxpass.exporter.capture.flat_module import ROOT
 from onnxpass.exporter.inputs import trees
 
@@ -38,7 +38,7 @@ class _Slot(NamedTuple):
     number: int
 
 
-class _Step(NamedTuple):
+class _TorchCall(NamedTuple):
     """One recorded call. `result` has slots for tensors, and `likes` a model for each slot that is new."""
 
     key: Hashable
@@ -48,32 +48,35 @@ class _Step(NamedTuple):
 
 
 @dataclasses.dataclass
-class Kind:
+class BlockKind:
     """`outputs` has the traced tensor of each slot that outlives the call."""
 
     number: int
-    steps: list[_Step]
+    steps: list[_TorchCall]
     outputs: dict[int, torch.Tensor]
     layouts: list[Hashable]
 
 
-class Call(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
+class BlockCall(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
     """One call of a block. Its code only ever holds stand-ins, so those left at the end are its outputs."""
 
-    def __init__(self, tracer: torch_private.Tracer, kinds: list[Kind], arguments: Any) -> None:
+    def __init__(self, tracer: torch_private.Tracer, kinds: list[BlockKind], arguments: Any) -> None:
         super().__init__()
-        self._tracer, self._kinds, self._state = tracer, kinds, state_of_torch()
-        self._path, self._depth = tracer.module()[0] + ".", len(tracer.modules())
+        self._tracer = tracer
+        self._kinds = kinds
+        self._state = state_of_torch()
+        self._path = tracer.module()[0] + "."
+        self._depth = len(tracer.modules())
         self._slots: dict[int, tuple[weakref.ref[torch.Tensor], int]] = {}
         self._tensors: list[torch.Tensor] = []  # By slot: the traced tensor, or the model of a stand-in.
         self._stand_ins: dict[int, weakref.ref[torch.Tensor]] = {}
         self._edits: dict[int, int] = {}  # For each input's slot, how often it had been edited.
-        self._steps: list[_Step] = []
+        self._steps: list[_TorchCall] = []
         self._put_off: list[tuple[Callable[..., Any], Any, Any]] | None = []
         self._obstacle = ""  # Why the block cannot be repeated.
         # Unread arguments too: a function's sizes are read from them.
         given = [leaf.value for leaf in trees.tensors(arguments) if not leaf.is_state]
-        self._steps.append(_Step(key_of(given, self._identify), None, {}, None))
+        self._steps.append(_TorchCall(key_of(given, self._identify), None, {}, None))
         self._equals = [kind for kind in kinds if kind.steps[0].key == self._steps[0].key]
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -82,7 +85,8 @@ class Call(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
             return func(*mapped(args, self._tensor_for), **arguments[1])
         path, kind = self._tracer.module()
         place = path.removeprefix(self._path) if path != self._path[:-1] else "", kind
-        state, index = state_of_torch(), len(self._steps)
+        state = state_of_torch()
+        index = len(self._steps)
         key = func, place, len(self._tracer.modules()) - self._depth, state, key_of(arguments, self._identify)
         if state != self._state:
             self._obstacle = "changes a mode of torch"
@@ -103,7 +107,9 @@ class Call(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
                 is_whole = len(kind.steps) == len(self._steps) and kind.outputs.keys() == alive.keys()
                 if is_whole and kind.layouts == list(map(layout_of, kind.outputs.values())):
                     results = {alive[slot]: like for slot, like in kind.outputs.items()}
-                    self._tracer.call(ops.repeat, (inputs, list(results.values()), kind.number), results)
+                    self._tracer.call(
+                        repeat_ops.repeat, (inputs, list(results.values()), kind.number), results
+                    )
                     return
             self._catch_up()
         outputs = {slot: self._tensors[slot] for slot in alive}
@@ -114,8 +120,10 @@ class Call(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
             "traced %s%s", self._path[:-1].partition(f"{ROOT}.")[2], obstacle and f", which {obstacle}"
         )
         if not obstacle:
-            ops.edge([*inputs, *outputs.values()], self._number, len(inputs))
-            self._kinds.append(Kind(self._number, self._steps, outputs, [*map(layout_of, outputs.values())]))
+            repeat_ops.edge([*inputs, *outputs.values()], self._number, len(inputs))
+            self._kinds.append(
+                BlockKind(self._number, self._steps, outputs, [*map(layout_of, outputs.values())])
+            )
 
     def _side_effect(self, inputs: list[torch.Tensor], outputs: list[torch.Tensor]) -> str:
         """A `repeat` has no effect but its results, and each of those has memory of its own."""
@@ -137,12 +145,13 @@ class Call(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         if self._put_off and state_of_torch() != self._state:
             raise ExportError("a block differs from an earlier one where it changes the mode of torch")
         self._number = len(self._tracer.graph.nodes)
-        ops.edge([], self._number, ops.OPENS)
+        repeat_ops.edge([], self._number, repeat_ops.OPENS)
         for (func, arguments, modules), step in zip(self._put_off, self._steps[1:], strict=True):
             args, kwargs = mapped(arguments, lambda slot: self._tensors[slot.number], _Slot)
             with self._tracer.placed(modules, step.source_lines):
                 result = func(*args, **kwargs)
-            slots, tensors = list[_Slot](), list[torch.Tensor]()
+            slots = list[_Slot]()
+            tensors = list[torch.Tensor]()
             mapped(step.result, slots.append, _Slot)
             mapped(result, tensors.append)
             for slot, tensor in zip(slots, tensors, strict=True):
@@ -151,9 +160,10 @@ class Call(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
                     self._tracer.bind(held, tensor)
         self._put_off = None
 
-    def _record(self, key: Hashable, func: Any, result: Any) -> _Step:
+    def _record(self, key: Hashable, func: Any, result: Any) -> _TorchCall:
         name = getattr(func, "__name__", "")
-        known, likes = {id(tensor): slot for slot, tensor in enumerate(self._tensors)}, {}
+        known = {id(tensor): slot for slot, tensor in enumerate(self._tensors)}
+        likes = {}
 
         def slot_of(tensor: torch.Tensor) -> Any:
             if not torch_private.is_plain_fake(tensor):
@@ -171,9 +181,9 @@ class Call(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
             raise ExportError(f"a block calls {name}, which a stand-in would not follow")
         if not is_tensors and name != "__setitem__":
             self._obstacle = f"calls {name}, whose result is no tensor"
-        return _Step(key, mapped(result, slot_of), likes, self._tracer.source_lines())
+        return _TorchCall(key, mapped(result, slot_of), likes, self._tracer.source_lines())
 
-    def _hand_out(self, step: _Step) -> Any:
+    def _hand_out(self, step: _TorchCall) -> Any:
         self._steps.append(step)
         if self._put_off is not None:
             self._tensors += step.likes.values()
@@ -203,7 +213,7 @@ class Call(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         self._slots[id(tensor)] = weakref.ref(tensor), len(self._tensors)
         self._tensors.append(tensor)
         if not torch_private.is_plain_fake(tensor) or tensor.constant is not None:
-            return Same(tensor)
+            return ByIdentity(tensor)
         self._edits[len(self._tensors) - 1] = torch_private.edit_count(tensor)
         return layout_of(tensor)
 

@@ -10,7 +10,7 @@ import onnx_ir as ir
 import torch
 
 from onnxpass.errors import ExportError
-from onnxpass.exporter.blocks import ops
+from onnxpass.exporter.blocks import repeat_ops
 from onnxpass.exporter.functions.markers import DOMAIN
 from onnxpass.graph.copying import Copier
 from onnxpass.graph.names import Names
@@ -24,28 +24,37 @@ _LISTS = {PATHS: (", ", "'"), CLASSES: (", ", None), "namespace": ("/", "/")}
 
 
 def unroll(model: ir.Model) -> None:
-    graph, nodes = model.graph, list(model.graph)
-    values, node_names = Names.of_values(model), Names(node.name for node in nodes)
+    graph = model.graph
+    nodes = list(model.graph)
+    values = Names.of_values(model)
+    node_names = Names(node.name for node in nodes)
     starts: dict[int, int] = {}
     kinds: dict[int, tuple[list[ir.Node], ir.Node]] = {}
-    ours = [(p, n) for p, n in enumerate(nodes) if n.domain == DOMAIN and n.op_type in (ops.EDGE, ops.REPEAT)]
+    ours = [
+        (p, n)
+        for p, n in enumerate(nodes)
+        if n.domain == DOMAIN and n.op_type in (repeat_ops.EDGE, repeat_ops.REPEAT)
+    ]
     for place, node in ours:
         key = node.attributes["key"].as_int()
-        if node.op_type == ops.REPEAT:
+        if node.op_type == repeat_ops.REPEAT:
             body, closing = kinds[key]
             _BlockCopier(closing, node, values, node_names).replace(body)
-        elif node.attributes["inputs"].as_int() == ops.OPENS:
+        elif node.attributes["inputs"].as_int() == repeat_ops.OPENS:
             starts[key] = place + 1
         else:
             kinds[key] = nodes[starts[key] : place], node
     graph.remove([node for _, node in ours], safe=True)
-    model.meta[COPIED] = sum(node.op_type == ops.REPEAT for _, node in ours)
+    model.meta[COPIED] = sum(node.op_type == repeat_ops.REPEAT for _, node in ours)
 
 
 class _BlockCopier(Copier):
     def __init__(self, closing: ir.Node, call: ir.Node, values: Names, nodes: Names) -> None:
         super().__init__()
-        self._closing, self._call, self._values, self._nodes = closing, call, values, nodes
+        self._closing = closing
+        self._call = call
+        self._values = values
+        self._nodes = nodes
         self._old, self._new = (scope_of(node)[-1].path for node in (closing, call))
         self._heads = {
             key: [node.metadata_props[key].rpartition(separator)[0] + separator for node in (closing, call)]
@@ -53,7 +62,8 @@ class _BlockCopier(Copier):
         }
 
     def replace(self, body: Sequence[ir.Node]) -> None:
-        call, count = self._call, self._closing.attributes["inputs"].as_int()
+        call = self._call
+        count = self._closing.attributes["inputs"].as_int()
         assert call.graph is not None
         given: dict[Any, ir.Value | None] = {}
         for old, new in zip(self._closing.inputs[:count], call.inputs, strict=True):
@@ -75,10 +85,12 @@ class _BlockCopier(Copier):
         return self._values.fresh(value.name or "")
 
     def annotate(self, copy: ir.Node, node: ir.Node) -> None:
-        copy.name, metadata = self._nodes.fresh(f"node_{copy.outputs[0].name}"), dict(node.metadata_props)
+        copy.name = self._nodes.fresh(f"node_{copy.outputs[0].name}")
+        metadata = dict(node.metadata_props)
         for key, (old, new) in self._heads.items():
             if (text := metadata.get(key, "")).startswith(old):
-                before, inner = _LISTS[key][1], text[len(old) - 1 :]
+                before = _LISTS[key][1]
+                inner = text[len(old) - 1 :]
                 moved = inner.replace(f"{before}{self._old}.", f"{before}{self._new}.") if before else inner
                 metadata[key] = new + moved[1:]
         if FX_NODE in metadata:
@@ -89,14 +101,15 @@ class _BlockCopier(Copier):
 
 def unroll_program(program: Any) -> Any:
     """The same for a decomposed program, in place, so that it can run. Copies keep the first one's scopes."""
-    graph, nodes = program.graph, list(program.graph.nodes)
+    graph = program.graph
+    nodes = list(program.graph.nodes)
     starts, kinds = {}, {}
     for place, node in enumerate(nodes):
-        if node.target is ops.edge and node.args[2] == ops.OPENS:
+        if node.target is repeat_ops.edge and node.args[2] == repeat_ops.OPENS:
             starts[node.args[1]] = place + 1
-        elif node.target is ops.edge:
+        elif node.target is repeat_ops.edge:
             kinds[node.args[1]] = nodes[starts[node.args[1]] : place], node
-        elif node.target is ops.repeat:
+        elif node.target is repeat_ops.repeat:
             body, closing = kinds[node.args[2]]
             tensors, _, count = closing.args
             copies = dict(zip(tensors[:count], node.args[0], strict=True))
@@ -105,9 +118,10 @@ def unroll_program(program: Any) -> Any:
                     copies[inner] = graph.node_copy(inner, lambda operand: copies.get(operand, operand))  # noqa: B023
             for item in list(node.users):  # It stays, since the program's signature may hold its name.
                 result = tensors[count + item.args[1]]
-                item.target, item.args = torch.ops.aten.alias.default, (copies.get(result, result),)
+                item.target = torch.ops.aten.alias.default
+                item.args = (copies.get(result, result),)
                 item.meta["val"] = result.meta["val"]
-    for node in (node for node in nodes if node.target in (ops.edge, ops.repeat)):
+    for node in (node for node in nodes if node.target in (repeat_ops.edge, repeat_ops.repeat)):
         graph.erase_node(node)
     if starts:
         program.graph_module.recompile()

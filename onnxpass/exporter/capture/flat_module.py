@@ -11,39 +11,39 @@ import torch
 
 from onnxpass.errors import ExportError
 from onnxpass.exporter import torch_private
-from onnxpass.exporter.blocks.twins import Twins, with_sizes
+from onnxpass.exporter.blocks.borrowed_sizes import Lenders, with_sizes
 from onnxpass.exporter.inputs import trees
-from onnxpass.exporter.inputs.example import Example, Input
-from onnxpass.exporter.inputs.resizing import Resizer
+from onnxpass.exporter.inputs.example import Example, ExampleInput
+from onnxpass.exporter.inputs.example_sizes import Resizer
 
 # The user's module is this child. It is taken out of every name and scope again.
 ROOT = "onnxpass_root"
 _READ_DATA, _WRITE_DATA = torch.Tensor.data.__get__, torch.Tensor.data.__set__
 
 
-class Flat(torch.nn.Module):  # type: ignore[misc]
+class FlatModule(torch.nn.Module):  # type: ignore[misc]
     """Rebuilds the arguments from the given leaves, and tells capture which sizes are equal."""
 
     def __init__(
         self,
         model: Any,
         example: Example,
-        inputs: Sequence[Input],
+        inputs: Sequence[ExampleInput],
         *,
         ties_axes: bool = True,
-        twins: Twins | None = None,
+        lenders: Lenders | None = None,
     ) -> None:
         super().__init__()
         setattr(self, ROOT, model)
         self.training = getattr(model, "training", False)
         paths = [leaf.path for leaf in inputs]
         axes = [[(index, axis.name) for index, axis in leaf.axes.items()] for leaf in inputs]
-        axes = [[] if place in (twins or ()) else named for place, named in enumerate(axes)]
+        axes = [[] if place in (lenders or ()) else named for place, named in enumerate(axes)]
         sums = Resizer(example).declared
 
         # A closure, since torch.export would take the example's tensors for constants of this module.
         def arguments(values: Sequence[Any]) -> tuple[list[Any], dict[str, Any]]:
-            values = with_sizes(values, twins) if twins else values
+            values = with_sizes(values, lenders) if lenders else values
             if ties_axes:
                 sizes: dict[str, Any] = {}
                 for value, named in zip(values, axes, strict=True):
@@ -77,8 +77,8 @@ class _CaptureWorkarounds(torch.overrides.TorchFunctionMode):  # type: ignore[mi
         return args[0].detach() if func == _READ_DATA else func(*args, **(kwargs or {}))
 
 
-def flat_inputs(inputs: Sequence[Input], values: Mapping[trees.Path, Any]) -> tuple[Any, ...]:
-    """What `Flat` takes: the example's leaves, with these values in place of some."""
+def flat_inputs(inputs: Sequence[ExampleInput], values: Mapping[trees.Path, Any]) -> tuple[Any, ...]:
+    """What `FlatModule` takes: the example's leaves, with these values in place of some."""
     return tuple(
         leaf.value if leaf.is_dynamic_int else as_tensor(values.get(leaf.path, leaf.value)) for leaf in inputs
     )

@@ -76,7 +76,8 @@ def _is_plain(tensor: object) -> bool:
 
 def _containers(modules: list[torch.nn.Module]) -> list[Any]:
     """The dicts, lists and sets that hold the modules' state, with the `__dict__` of each user's object."""
-    found, level = dict[int, Any](), [vars(module) for module in modules]
+    found = dict[int, Any]()
+    level = [vars(module) for module in modules]
     for _ in range(_DEPTH):
         found.update((id(container), container) for container in level)
         inner = (_container_of(item) for container in level for item in _items(container))

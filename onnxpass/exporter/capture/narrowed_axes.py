@@ -20,10 +20,10 @@ import torch
 from onnxpass.exporter.blocks.unrolling import unroll_program
 from onnxpass.exporter.capture.flat_module import flat_inputs
 from onnxpass.exporter.capture.torch_export import Captured
-from onnxpass.exporter.errors import ExportWarning, is_library_file, warn
-from onnxpass.exporter.inputs.example import Axis
+from onnxpass.exporter.inputs.example import DynamicAxis
+from onnxpass.exporter.inputs.example_sizes import Resizer, Sizes, varied
 from onnxpass.exporter.inputs.request import Request
-from onnxpass.exporter.inputs.resizing import Resizer, Sizes, varied
+from onnxpass.exporter.messages import ExportWarning, is_library_file, warn
 from onnxpass.exporter.verify.eager import as_array, run_eagerly
 from onnxpass.measure.compare import compare
 
@@ -37,7 +37,8 @@ _SPECIAL_TRIALS = 3
 class NarrowedAxis(ExportWarning):
     def __init__(self, axis: str, reason: str) -> None:
         super().__init__(axis, reason)
-        self.axis, self.reason = axis, reason
+        self.axis = axis
+        self.reason = reason
 
     def __str__(self) -> str:
         return f"axis {self.axis!r} was asked to be dynamic, but {self.reason}"
@@ -45,7 +46,7 @@ class NarrowedAxis(ExportWarning):
 
 def size_conditions(request: Request, captured: Captured, decomposed: Any) -> list[Any]:
     """What must hold of the axes for the program to be right. Warns of each axis that is narrowed."""
-    search = _Search(request, captured, decomposed)
+    search = _ConditionFilter(request, captured, decomposed)
     for name, size in captured.fixed.items():
         cause = f"{captured.static[name]} it, which " if name in captured.static else ""
         search.warn(name, f"the model {cause}fixes it at {size}")
@@ -59,11 +60,12 @@ def size_conditions(request: Request, captured: Captured, decomposed: Any) -> li
     return list(search.conditions.values())
 
 
-class _Search:
+class _ConditionFilter:
     """Sorts capture's assumptions. Most come from PyTorch's choice of kernels, and limit nothing."""
 
     def __init__(self, request: Request, captured: Captured, decomposed: Any) -> None:
-        self._resizer, self._sizes = Resizer(request.example), captured.sizes
+        self._resizer = Resizer(request.example)
+        self._sizes = captured.sizes
         self._agrees = functools.cache(functools.partial(_agrees_at, request, captured, decomposed))
         self._unwarned = {name for name, axis in self._resizer.axes.items() if axis.required}
         self._seen: set[Any] = set()
@@ -183,7 +185,9 @@ def _agrees_at(
 
 def _run(program: Any, inputs: Sequence[Any]) -> list[Any]:
     """The user's outputs of a decomposed program, without its checks of the inputs' sizes."""
-    signature, weights, given = program.graph_signature, program.state_dict | program.constants, iter(inputs)
+    signature = program.graph_signature
+    weights = program.state_dict | program.constants
+    given = iter(inputs)
     values = [next(given) if spec.target is None else weights[spec.target] for spec in signature.input_specs]
     results = zip(signature.output_specs, program.graph_module(*values), strict=True)
     return [result for spec, result in results if spec.kind.name == "USER_OUTPUT"]
@@ -216,7 +220,8 @@ def _first_failures(inequality: Any, axes: Sequence[str], example: Sizes) -> lis
         sizes = example | dict.fromkeys(axes, size)
         return (inequality.lhs - inequality.rhs).subs({_symbol(name): n for name, n in sizes.items()})
 
-    sizes, crossing = range(2, _LARGEST_TRIAL), list[int]()
+    sizes = range(2, _LARGEST_TRIAL)
+    crossing = list[int]()
     # Most such sizes only grow or only shrink with the axes. A remainder comes round soon.
     with contextlib.suppress(ZeroDivisionError, TypeError, AssertionError):
         start = difference(2)
@@ -227,7 +232,7 @@ def _first_failures(inequality: Any, axes: Sequence[str], example: Sizes) -> lis
     return list(itertools.islice((c for c in tries if _fails(inequality, example | c)), _SPECIAL_TRIALS))
 
 
-def _is_in_range(axis: Axis, size: int) -> bool:
+def _is_in_range(axis: DynamicAxis, size: int) -> bool:
     return axis.least <= size <= (axis.most or _HUGE)
 
 

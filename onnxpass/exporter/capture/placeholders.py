@@ -16,9 +16,9 @@ import torch
 from onnxpass.errors import ExportError
 from onnxpass.exporter import torch_private
 from onnxpass.exporter.capture.shape_probing import probe
-from onnxpass.exporter.errors import export_error
 from onnxpass.exporter.functions.markers import DOMAIN, Arguments
 from onnxpass.exporter.inputs import trees
+from onnxpass.exporter.messages import export_error
 from onnxpass.exporter.translate.symbolic_methods import ScriptGraph, ScriptValue, replace_nodes
 from onnxpass.graph.names import Names
 from onnxpass.graph.walking import nested_graphs
@@ -49,7 +49,8 @@ class Placeholders:
 
     def make_opaque(self, module: torch.nn.Module) -> None:
         """Inside `preserved`: replace the module's `forward`."""
-        original, arguments = module.forward, Arguments(module)
+        original = module.forward
+        arguments = Arguments(module)
         stores = [
             (store, dict(store)) for inner in module.modules() for store in torch_private.weight_stores(inner)
         ]
@@ -60,7 +61,8 @@ class Placeholders:
             try:
                 for store, real in stores:
                     store.update(real)
-                result, passed = original(*args, **kwargs), arguments.tensors(args, kwargs)
+                result = original(*args, **kwargs)
+                passed = arguments.tensors(args, kwargs)
                 return result, {
                     i: leaf.value for i, leaf in enumerate(passed) if torch_private.edit_count(leaf.value)
                 }
@@ -103,7 +105,8 @@ class Placeholders:
                 raise ExportError(
                     "a symbolic method cannot be used under strict capture or inside torch.cond"
                 )
-            args, run = all_args[skipped:], functools.partial(forward, *all_args[:skipped])
+            args = all_args[skipped:]
+            run = functools.partial(forward, *all_args[:skipped])
             passed = [
                 leaf for leaf in trees.leaves(args) if isinstance(leaf.value, torch.Tensor | torch.SymInt)
             ]

@@ -47,7 +47,8 @@ def probe(name: str, function: Callable[..., Any], args: Sequence[Any], kwargs: 
 
     fakes = {}
     for column in zip(*map(trees.tensors, results), strict=True):
-        shapes, first = [leaf.value.shape for leaf in column], column[0].value
+        shapes = [leaf.value.shape for leaf in column]
+        first = column[0].value
         is_certain = len(runs) > 1 or not sizes
         shape = [_fit_size(seen, sizes, runs, is_certain) for seen in zip(*shapes, strict=True)]
         fakes[column[0].path] = torch.empty(shape, dtype=first.dtype, device=first.device)

@@ -9,26 +9,26 @@ import torch
 
 from onnxpass.errors import ExportError, InputError, one_line
 from onnxpass.exporter import torch_private
-from onnxpass.exporter.blocks.hooks import likely_blocks, reusing
+from onnxpass.exporter.blocks.candidates import likely_blocks, reusing
 from onnxpass.exporter.blocks.unrolling import unroll
 from onnxpass.exporter.capture import torchscript
 from onnxpass.exporter.capture.module_state import preserved
 from onnxpass.exporter.capture.narrowed_axes import size_conditions
 from onnxpass.exporter.capture.placeholders import Placeholders
 from onnxpass.exporter.capture.torch_export import Captured, capture
-from onnxpass.exporter.errors import export_error, warn
 from onnxpass.exporter.functions.markers import record_calls
 from onnxpass.exporter.inputs import trees
-from onnxpass.exporter.inputs.example import Axis, Example, Input, name_arguments
-from onnxpass.exporter.inputs.request import Request, Traced
-from onnxpass.exporter.inputs.resizing import Resizer
-from onnxpass.exporter.translate import conversion, naming
+from onnxpass.exporter.inputs.example import DynamicAxis, Example, ExampleInput, name_arguments
+from onnxpass.exporter.inputs.example_sizes import Resizer
+from onnxpass.exporter.inputs.request import Request, TracedModel
+from onnxpass.exporter.messages import export_error, warn
+from onnxpass.exporter.translate import to_onnx, user_names
 from onnxpass.exporter.verify.onnx_checker import require_valid_translation
 
 logger = logging.getLogger(__name__)
 
 
-def trace(request: Request, recorded: Mapping[str, torch.nn.Module]) -> Traced:
+def trace(request: Request, recorded: Mapping[str, torch.nn.Module]) -> TracedModel:
     """`recorded` has the modules whose calls get markers."""
     if not request.dynamo:
         return torchscript.trace(request, recorded)
@@ -64,7 +64,7 @@ def _capture_and_convert(
     recorded: Mapping[str, torch.nn.Module],
     opaque: list[torch.nn.Module],
     blocks: Sequence[torch.nn.Module] = (),
-) -> Traced:
+) -> TracedModel:
     placeholders = Placeholders()
     with preserved(request.model, training=request.training), placeholders.for_symbolic_functions():
         for module in opaque:
@@ -81,21 +81,21 @@ def _capture_and_convert(
     return _convert(request, captured, placeholders)
 
 
-def _convert(request: Request, captured: Captured, placeholders: Placeholders) -> Traced:
+def _convert(request: Request, captured: Captured, placeholders: Placeholders) -> TracedModel:
     try:
-        model, program = conversion.convert(captured.program, request, captured.twins)
+        model, program = to_onnx.convert(captured.program, request, captured.lenders)
     except Exception as error:
         way_out = "change that line, or declare its op with onnxpass.custom_op"
         raise export_error(error, request.model, "converted to ONNX", way_out) from error
     captured = dataclasses.replace(captured)  # Decomposing can add assumptions, so forget the cached ones.
-    conversion.set_opset(model, request.opset)
+    to_onnx.set_opset(model, request.opset)
     placeholders.expand(model)
-    conversion.adopt_functions(model, request.translations)
-    naming.drop_root(model)
+    to_onnx.adopt_functions(model, request.translations)
+    user_names.drop_root(model)
     require_valid_translation(model, request.translations)
     unroll(model)
     conditions = size_conditions(request, captured, program)
-    return Traced(model, list(captured.inputs), captured.strategy, program, captured.fixed, conditions)
+    return TracedModel(model, list(captured.inputs), captured.strategy, program, captured.fixed, conditions)
 
 
 def _as_captured(request: Request) -> Captured:
@@ -120,7 +120,7 @@ def _as_captured(request: Request) -> Captured:
     ]
     names = {size: leaf.axes[index].name for leaf, index, size in sizes if index in leaf.axes}
     for leaf, index, size in sizes:
-        axis = leaf.axes.get(index) or Axis(names.get(size, str(size)), required=False)
+        axis = leaf.axes.get(index) or DynamicAxis(names.get(size, str(size)), required=False)
         if (bounds := program.range_constraints.get(size)) is not None:
             most = int(bounds.upper) if bounds.upper.is_Integer else None
             axis = dataclasses.replace(axis, least=int(bounds.lower), most=most)
@@ -128,7 +128,7 @@ def _as_captured(request: Request) -> Captured:
     return Captured(program, "exported-program", [leaf for leaf, _ in pairs], Resizer(example).sizes)
 
 
-def _in_program_order(program: Any, example: Example) -> list[Input]:
+def _in_program_order(program: Any, example: Example) -> list[ExampleInput]:
     """The example may list a dict's items in another order than the one that the program was made with."""
     if program.example_inputs is None:
         return example.inputs

@@ -16,12 +16,12 @@ from torch.export import Dim
 
 from onnxpass.errors import ExportError, one_line
 from onnxpass.exporter import torch_private
-from onnxpass.exporter.blocks.twins import Twins, find_twins, give_sizes
-from onnxpass.exporter.capture.flat_module import Flat, flat_inputs
+from onnxpass.exporter.blocks.borrowed_sizes import Lenders, find_lenders, give_sizes
+from onnxpass.exporter.capture.flat_module import FlatModule, flat_inputs
 from onnxpass.exporter.capture.module_state import detach_weights, preserved
-from onnxpass.exporter.errors import warn
-from onnxpass.exporter.inputs.example import Example, Input
-from onnxpass.exporter.inputs.resizing import Resizer, Sizes
+from onnxpass.exporter.inputs.example import Example, ExampleInput
+from onnxpass.exporter.inputs.example_sizes import Resizer, Sizes
+from onnxpass.exporter.messages import warn
 
 logger = logging.getLogger(__name__)
 
@@ -38,10 +38,10 @@ class Captured:
 
     program: Any
     strategy: str
-    inputs: Sequence[Input]
+    inputs: Sequence[ExampleInput]
     sizes: Sizes
     static: Mapping[str, str] = dataclasses.field(default_factory=dict)  # As `_must_be_static` gives them.
-    twins: Twins = dataclasses.field(default_factory=dict)
+    lenders: Lenders = dataclasses.field(default_factory=dict)
 
     @functools.cached_property
     def assumptions(self) -> list[tuple[Any, str, int]]:
@@ -97,7 +97,7 @@ class Captured:
         return all(c.subs(sizes) for c, _, _ in self.assumptions if c.free_symbols <= sizes.keys())
 
     @functools.cached_property
-    def _values(self) -> list[tuple[Input, Any]]:
+    def _values(self) -> list[tuple[ExampleInput, Any]]:
         values = torch_private.user_inputs(self.program)
         kept = (value for value in values if isinstance(value, torch.Tensor | torch.SymInt))
         return list(zip(self.inputs, kept, strict=True))
@@ -118,11 +118,12 @@ class Captured:
 
 def capture(model: torch.nn.Module, example: Example, *, is_reusing: bool = False) -> Captured:
     """Try each way in turn. If all fail, raise the error of non-strict capture on the example as given."""
-    resizer, errors = Resizer(example), []
+    resizer = Resizer(example)
+    errors = []
     for strict in (False,) if is_reusing else (False, True):
         for inputs in _choices_of_inputs(example):
-            twins = find_twins(inputs) if is_reusing else {}
-            attempt = functools.partial(_capture, model, example, inputs, resizer, twins, strict)
+            lenders = find_lenders(inputs) if is_reusing else {}
+            attempt = functools.partial(_capture, model, example, inputs, resizer, lenders, strict)
             try:
                 captured = _capture_at_best_size(attempt, resizer)
                 while more := _must_be_static(captured, resizer.sizes):
@@ -142,11 +143,11 @@ def capture(model: torch.nn.Module, example: Example, *, is_reusing: bool = Fals
     raise errors[-1]
 
 
-def model_inputs(example: Example) -> list[Input]:
+def model_inputs(example: Example) -> list[ExampleInput]:
     return [leaf for leaf in example.inputs if leaf.is_tensor or leaf.is_dynamic_int or leaf.is_named_scalar]
 
 
-def _choices_of_inputs(example: Example) -> Iterator[list[Input]]:
+def _choices_of_inputs(example: Example) -> Iterator[list[ExampleInput]]:
     """A named scalar becomes a tensor, as it did under TorchScript, unless the model cannot take that."""
     inputs = model_inputs(example)
     yield inputs
@@ -183,35 +184,36 @@ def _capture_at_best_size(attempt: Callable[..., Captured], resizer: Resizer) ->
 def _capture(
     model: torch.nn.Module,
     example: Example,
-    inputs: list[Input],
+    inputs: list[ExampleInput],
     resizer: Resizer,
-    twins: Twins,
+    lenders: Lenders,
     strict: bool,
     sizes: Sizes,
     static: Mapping[str, str],
 ) -> Captured:
     logger.info("capturing, %s", _name(strict))
-    values, shapes = flat_inputs(inputs, resizer.values(sizes)), []
+    values = flat_inputs(inputs, resizer.values(sizes))
+    shapes = []
     for place, leaf in enumerate(inputs):
         # Every axis is AUTO, so that a model which narrows one gets a warning from us and no error.
         axes = {
             index: Dim.AUTO(min=axis.least, max=axis.most)
             for index, axis in leaf.axes.items()
-            if axis.name not in static and place not in twins
+            if axis.name not in static and place not in lenders
         }
         shapes.append(Dim.AUTO if leaf.is_dynamic_int else axes or None)
     dynamic_shapes = (tuple(shapes),) if any(shapes) else None
     with preserved(model, training=None):  # One attempt must not see what the last left behind.
-        flat = Flat(model, example, inputs, twins=twins)
+        flat = FlatModule(model, example, inputs, lenders=lenders)
         program = torch_private.capture(flat, values, dynamic_shapes, strict=strict)
     if any(map(torch_private.is_fake, program.constants.values())):  # Converting it could crash the process.
         raise ExportError("capture lost the values of a tensor; write `.detach()` in place of `.data`")
     detach_weights(program)
-    give_sizes(program, twins, to_all=False)
+    give_sizes(program, lenders, to_all=False)
     # A dynamic int that the model fixes is a constant of the program.
     pairs = zip(inputs, torch_private.user_inputs(program), strict=True)
     kept = [leaf for leaf, value in pairs if isinstance(value, torch.Tensor | torch.SymInt)]
-    return Captured(program, _name(strict), kept, sizes, static, twins)
+    return Captured(program, _name(strict), kept, sizes, static, lenders)
 
 
 def _name(strict: bool) -> str:

@@ -11,17 +11,17 @@ import onnx_ir as ir
 import torch
 
 from onnxpass.exporter import torch_private
-from onnxpass.exporter.capture.flat_module import ROOT, Flat, as_tensor, without_root
+from onnxpass.exporter.capture.flat_module import ROOT, FlatModule, as_tensor, without_root
 from onnxpass.exporter.capture.module_state import preserved
 from onnxpass.exporter.capture.torch_export import model_inputs
-from onnxpass.exporter.capture.traced_values import Check, Read, Reads, add_checks, may_fail
-from onnxpass.exporter.errors import export_error
+from onnxpass.exporter.capture.traced_values import PythonRead, PythonReads, ReadCheck, add_checks, may_fail
 from onnxpass.exporter.functions import markers
 from onnxpass.exporter.inputs import trees
-from onnxpass.exporter.inputs.example import Input
-from onnxpass.exporter.inputs.request import Request, Traced
-from onnxpass.exporter.inputs.resizing import Resizer, varied
-from onnxpass.exporter.translate import conversion, naming
+from onnxpass.exporter.inputs.example import ExampleInput
+from onnxpass.exporter.inputs.example_sizes import Resizer, varied
+from onnxpass.exporter.inputs.request import Request, TracedModel
+from onnxpass.exporter.messages import export_error
+from onnxpass.exporter.translate import to_onnx, user_names
 from onnxpass.exporter.translate.custom_ops import declared_symbolics
 from onnxpass.exporter.verify.eager import as_array, run_eagerly
 from onnxpass.graph.names import rename_values
@@ -34,22 +34,23 @@ from onnxpass.passes import RemoveDeadCode
 _FIRST_OPSET = 9
 
 
-class _WithMarks(Flat):
+class _WithMarks(FlatModule):
     """Returns the marks and the reads' flags too, since the exporter drops whatever no output needs."""
 
     marks: list[torch.Tensor]
-    reads: list[Read]
+    reads: list[PythonRead]
 
     def forward(self, *inputs: Any) -> tuple[Any, ...]:
         self.marks.clear()
-        with Reads() as reads:
+        with PythonReads() as reads:
             results = super().forward(*inputs)
         self.reads[:] = reads.found
         return (*results, *self.marks, *(read.differs for read in self.reads))
 
 
-def trace(request: Request, recorded: Mapping[str, torch.nn.Module]) -> Traced:
-    example, inputs = request.example, model_inputs(request.example)
+def trace(request: Request, recorded: Mapping[str, torch.nn.Module]) -> TracedModel:
+    example = request.example
+    inputs = model_inputs(request.example)
     values = _tensors(inputs, Resizer(example).values({}))
     names = [f"{ROOT}:{index}" for index in range(len(inputs))]
     axes = {
@@ -86,14 +87,14 @@ def trace(request: Request, recorded: Mapping[str, torch.nn.Module]) -> Traced:
         places = [read.place for read in flat.reads]
         model = ir.external_data.load_to_model(ir.load(Path(folder, "model.onnx")))
 
-    conversion.drop_mark_outputs(model)
-    conversion.adopt_functions(model, {})
-    naming.drop_root(model)
+    to_onnx.drop_mark_outputs(model)
+    to_onnx.adopt_functions(model, {})
+    user_names.drop_root(model)
     marked = [(i, v) for i, v in enumerate(model.graph.outputs) if markers.DOMAIN in (v.name or "")]
     rename_values(model.graph, {value: f"output_{index}" for index, value in marked})
     _write_scopes(model, request.model)
     kept = {value.name for value in model.graph.inputs}
-    traced = Traced(
+    traced = TracedModel(
         model, [leaf for name, leaf in zip(names, inputs, strict=True) if name in kept], "torchscript"
     )
     if places:
@@ -101,11 +102,11 @@ def trace(request: Request, recorded: Mapping[str, torch.nn.Module]) -> Traced:
     return traced
 
 
-def _tensors(inputs: Sequence[Input], values: Mapping[trees.Path, Any]) -> tuple[torch.Tensor, ...]:
+def _tensors(inputs: Sequence[ExampleInput], values: Mapping[trees.Path, Any]) -> tuple[torch.Tensor, ...]:
     return tuple(as_tensor(values.get(leaf.path, leaf.value)) for leaf in inputs)
 
 
-def _check_reads(traced: Traced, request: Request, flat: _WithMarks, places: Sequence[str]) -> None:
+def _check_reads(traced: TracedModel, request: Request, flat: _WithMarks, places: Sequence[str]) -> None:
     """Turn the last outputs, which are the reads' flags, into a check of the others."""
     model = traced.model
     flags = list(model.graph.outputs)[-len(places) :]
@@ -120,7 +121,7 @@ def _check_reads(traced: Traced, request: Request, flat: _WithMarks, places: Seq
     if needed:
         shortcuts = list(_shortcuts(traced, request, flat, len(places)))
         harmless = {index: [axis for axis, flipped in shortcuts if flipped[index]] for index in needed}
-        add_checks(model, [Check(flags[index], places[index], harmless[index]) for index in needed])
+        add_checks(model, [ReadCheck(flags[index], places[index], harmless[index]) for index in needed])
     RemoveDeadCode()(model)
 
 
@@ -130,7 +131,7 @@ def _is_inside(value: ir.Value, paths: Sequence[str]) -> bool:
 
 
 def _shortcuts(
-    traced: Traced, request: Request, flat: _WithMarks, count: int
+    traced: TracedModel, request: Request, flat: _WithMarks, count: int
 ) -> Iterator[tuple[tuple[ir.Value, int], Sequence[Any]]]:
     """Each axis at whose size 1 the trace still gives PyTorch's results, with the `count` flags there."""
     resizer, inputs = Resizer(request.example), model_inputs(request.example)

@@ -14,38 +14,38 @@ from typing import Any, NamedTuple
 import onnx_ir as ir
 import torch
 
-from onnxpass.exporter.errors import is_library_file
 from onnxpass.exporter.functions import markers
-from onnxpass.exporter.mismatches import listed
+from onnxpass.exporter.ignored_names import listed
+from onnxpass.exporter.messages import is_library_file
 from onnxpass.graph.assertions import assert_before_outputs, size_of
 from onnxpass.graph.builder import Builder
 from onnxpass.graph.constants import constant_value
 from onnxpass.pipeline.runner import Pipeline
 
-_READERS = ("__index__", "__float__", "__array__", "item", "tolist", "numpy")
+_READING_METHODS = ("__index__", "__float__", "__array__", "item", "tolist", "numpy")
 # A runtime rounds otherwise than PyTorch does, also on the example.
 _FLOAT_TOLERANCE = 1e-3
 
 
-class Read(NamedTuple):
+class PythonRead(NamedTuple):
     """A value that Python read at `place`. `differs` is a traced flag, which is false on the example."""
 
     differs: Any
     place: str
 
 
-class Reads(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
+class PythonReads(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
     """Collects what Python reads of tensors during a trace."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.found: list[Read] = []
+        self.found: list[PythonRead] = []
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         with warnings.catch_warnings(action="ignore"):  # The tracer warns of the constants made here.
             for tensor in _tensors_read(getattr(func, "__name__", ""), args, kwargs or {}):
-                self.found.append(Read(_differs(tensor), _place()))
+                self.found.append(PythonRead(_differs(tensor), _place()))
         return result
 
 
@@ -55,7 +55,7 @@ def _tensors_read(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Ite
         yield args[0].bool()
     elif name == "__int__":
         yield args[0].long()
-    elif name in _READERS:
+    elif name in _READING_METHODS:
         yield args[0]
     elif name == "__len__":
         yield args[0].shape[0]
@@ -83,8 +83,8 @@ def _place() -> str:
     return next((f"{Path(file).name}:{line}" for file, line in frames if not is_library_file(file)), "")
 
 
-class Check(NamedTuple):
-    """A `Read` in the graph. It does not count where one of the `harmless` inputs' axes has size 1."""
+class ReadCheck(NamedTuple):
+    """A `PythonRead` in the graph. It does not count where one of the `harmless` inputs' axes has size 1."""
 
     differs: ir.Value
     place: str
@@ -101,8 +101,8 @@ def may_fail(model: ir.Model, flags: Sequence[ir.Value]) -> list[bool]:
     return [constant_value(value) is None for value in Pipeline("optimize")(copy).model.graph.outputs]
 
 
-def add_checks(model: ir.Model, checks: Sequence[Check]) -> None:
-    def violation(build: Builder, check: Check) -> ir.Value:
+def add_checks(model: ir.Model, checks: Sequence[ReadCheck]) -> None:
+    def violation(build: Builder, check: ReadCheck) -> ir.Value:
         flag = check.differs
         for value, axis in check.harmless:
             is_one = build.op("Equal", size_of(build, value, axis), build.constant(1))

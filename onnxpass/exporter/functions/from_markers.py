@@ -13,7 +13,7 @@ import onnx_ir as ir
 
 from onnxpass.exporter.functions import markers
 from onnxpass.exporter.functions.markers import ARGUMENT, RESULT, RETURNED_STATE, STATE
-from onnxpass.exporter.functions.selection import Selected, annotated_members
+from onnxpass.exporter.functions.selection import SelectedModule, annotated_members
 from onnxpass.framework.proof import proved
 from onnxpass.graph.dead_code import remove_dead
 from onnxpass.graph.names import Names
@@ -27,7 +27,7 @@ _INDEX = re.compile(r"\.\d+(?=\.|$)")
 
 
 @dataclasses.dataclass(eq=False)
-class Call:
+class MarkedCall:
     """The nodes between an opening and a closing marker. `own_nodes` excludes those of nested calls."""
 
     path: str
@@ -35,7 +35,7 @@ class Call:
     opening: ir.Node
     closing: ir.Node | None = None
     own_nodes: list[ir.Node] = dataclasses.field(default_factory=list)
-    inner: list["Call"] = dataclasses.field(default_factory=list)
+    inner: list["MarkedCall"] = dataclasses.field(default_factory=list)
 
     def nodes(self) -> Iterator[ir.Node]:
         yield from self.own_nodes
@@ -51,10 +51,10 @@ def recorded_at(mark: ir.Node | None, *kinds: str) -> list[markers.Recorded]:
     return [item for item in recorded if item.kind in kinds]
 
 
-def recorded_calls(graph: ir.Graph) -> list[Call]:
+def recorded_calls(graph: ir.Graph) -> list[MarkedCall]:
     """The calls in the graph and its subgraphs, in the order in which they return."""
-    calls: list[Call] = []
-    stack: list[Call] = []
+    calls: list[MarkedCall] = []
+    stack: list[MarkedCall] = []
     for node in graph:
         if not markers.is_mark(node):
             inside = [call for inner in subgraphs(node) for call in recorded_calls(inner)]
@@ -65,7 +65,7 @@ def recorded_calls(graph: ir.Graph) -> list[Call]:
             continue
         path = node.attributes["path"].as_string()
         if not node.attributes["closes"].as_int():
-            stack.append(Call(path, graph, node))
+            stack.append(MarkedCall(path, graph, node))
             continue
         while stack[-1].path != path:  # Its forward raised, and its caller went on.
             abandoned = stack.pop()
@@ -78,7 +78,7 @@ def recorded_calls(graph: ir.Graph) -> list[Call]:
     return calls
 
 
-def form_functions(model: ir.Model, selected: Mapping[str, Selected]) -> set[str]:
+def form_functions(model: ir.Model, selected: Mapping[str, SelectedModule]) -> set[str]:
     """Replace each recorded call, remove the marks, and return the paths of the modules that got one."""
     calls = [call for call in recorded_calls(model.graph) if call.path in selected]
     levels: dict[int, list[_PendingCall]] = {}
@@ -111,12 +111,15 @@ class _PendingCall:
     follow those replacements, and an argument that nothing else reads stays.
     """
 
-    def __init__(self, call: Call, selected: Selected) -> None:
+    def __init__(self, call: MarkedCall, selected: SelectedModule) -> None:
         assert call.closing is not None
-        self.call, self.holder, self._selected = call, call.closing, selected
+        self.call = call
+        self.holder = call.closing
+        self._selected = selected
         self._scope = _scope(call, selected)
         arguments, results = _signature(call)
-        self._names, values = list(arguments), [*arguments.values(), *results]
+        self._names = list(arguments)
+        values = [*arguments.values(), *results]
         self.holder.resize_inputs(len(values))
         for index, value in enumerate(values):
             self.holder.replace_input_with(index, value)
@@ -130,12 +133,13 @@ class _PendingCall:
         return Region(call.graph, self._scope, nodes, selected.name, selected.domain, signature)
 
 
-def _signature(call: Call) -> tuple[dict[str, ir.Value], list[ir.Value]]:
+def _signature(call: MarkedCall) -> tuple[dict[str, ir.Value], list[ir.Value]]:
     """Of a cache, only the tensors that the call reads or makes count, so that all layers are alike."""
     nodes = set(call.nodes())
     read = {value for node in nodes for value in operands(node)}
     passed = recorded_at(call.opening, ARGUMENT, STATE)
-    names, arguments = Names(), {}
+    names = Names()
+    arguments = {}
     for kind, name, value in passed:
         if kind == ARGUMENT or value in read:
             arguments[names.fresh(name if kind == ARGUMENT else _INDEX.sub("", name))] = value
@@ -148,14 +152,14 @@ def _signature(call: Call) -> tuple[dict[str, ir.Value], list[ir.Value]]:
     return arguments, results
 
 
-def _has_real_nodes(call: Call, selected: Selected) -> bool:
+def _has_real_nodes(call: MarkedCall, selected: SelectedModule) -> bool:
     """An Identity alone, as from Dropout in eval, counts only in a user's class that was selected by name."""
     is_placeholder = selected.is_plugin or (selected.is_named and not selected.domain.startswith("torch."))
     idle = ("Constant",) if is_placeholder else ("Constant", "Identity")
     return any(node.domain != "" or node.op_type not in idle for node in call.nodes())
 
 
-def _scope(call: Call, selected: Selected) -> Scope:
+def _scope(call: MarkedCall, selected: SelectedModule) -> Scope:
     scope = scope_of(call.opening)
     if scope and scope[-1].path == call.path:
         return scope
@@ -163,6 +167,6 @@ def _scope(call: Call, selected: Selected) -> Scope:
     return (*scope, Frame(call.path, f"{kind.__module__}.{kind.__qualname__}"))
 
 
-def _outermost(calls: Sequence[Call]) -> list[Call]:
+def _outermost(calls: Sequence[MarkedCall]) -> list[MarkedCall]:
     inner = {inner for call in calls for inner in call.inner}
     return [call for call in calls if call not in inner]

@@ -19,7 +19,7 @@ _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _COMMUTATIVE = (operator.add, operator.mul, torch.sym_max, torch.sym_min)
 
 
-class _Size(NamedTuple):
+class _LocalSize(NamedTuple):
     """`formula` is a canonical form of the computation, equal for every call of one module."""
 
     formula: str
@@ -35,7 +35,7 @@ def localize_sizes(module: torch.fx.GraphModule) -> None:
 def _localize(graph: torch.fx.Graph) -> None:
     nodes = list(graph.nodes)
     state_read = _state_read_by_calls(nodes)
-    scope = _Scope(None, None, [node for node in nodes if node.op == "placeholder"])
+    scope = _CallSizes(None, None, [node for node in nodes if node.op == "placeholder"])
     for node in nodes:
         if node.target is mark:
             tensors, _, labels, closes = node.args
@@ -44,7 +44,7 @@ def _localize(graph: torch.fx.Graph) -> None:
                 # Another layer's cache has the right size too, but would become an input.
                 usable = [s.value for s in recorded if s.kind == ARGUMENT]
                 usable += [s.value for s in recorded if s.kind == STATE and s.value in state_read[node]]
-                scope = _Scope(scope, node, usable)
+                scope = _CallSizes(scope, node, usable)
             elif scope.parent is not None:
                 scope = scope.parent
                 scope.offer(s.value for s in recorded if s.kind == RESULT)
@@ -55,14 +55,15 @@ def _localize(graph: torch.fx.Graph) -> None:
                 node.replace_input_with(size, scope.size(size, node).operand)
 
 
-class _Scope:
+class _CallSizes:
     """One call, or the whole graph, and the sizes that it can read or has computed."""
 
-    def __init__(self, parent: "_Scope | None", start: Node | None, tensors: Iterable[Node]) -> None:
-        self.parent, self._start = parent, start
+    def __init__(self, parent: "_CallSizes | None", start: Node | None, tensors: Iterable[Node]) -> None:
+        self.parent = parent
+        self._start = start
         self.own: set[Node] = set()
         self._axes: dict[Any, tuple[Node, int]] = {}
-        self._computed: dict[Any, _Size] = {}
+        self._computed: dict[Any, _LocalSize] = {}
         self.offer(tensors)
 
     def offer(self, tensors: Iterable[Node]) -> None:
@@ -71,44 +72,46 @@ class _Scope:
                 if isinstance(size, torch.SymInt) and not torch_private.expression(size).is_number:
                     self._axes.setdefault(torch_private.expression(size), (tensor, axis))
 
-    def size(self, size: Node, reader: Node) -> _Size:
-        """A node before `reader` that equals `size`, computed from the innermost scope that can."""
+    def size(self, size: Node, consumer: Node) -> _LocalSize:
+        """A node before `consumer` that equals `size`, computed from the innermost scope that can."""
         key = (
             torch_private.expression(size.meta["val"]) if isinstance(size.meta["val"], torch.SymInt) else size
         )
         if key in self._axes:
-            return self._read(key, reader)
+            return self._read(key, consumer)
         if key not in self._computed:
             if _is_arithmetic(size):
-                self._computed[key] = self._copy(size, reader)
+                self._computed[key] = self._copy(size, consumer)
             elif size in self.own or self.parent is None or self._start is None:
-                self._computed[key] = _Size(f"own {len(self._computed)}", size)
+                self._computed[key] = _LocalSize(f"own {len(self._computed)}", size)
             else:
-                solved = None if key is size else self._solve_from_axis(key, size.meta["val"], reader)
-                self._computed[key] = solved or _Size("outer", self.parent.size(size, self._start).operand)
+                solved = None if key is size else self._solve_from_axis(key, size.meta["val"], consumer)
+                self._computed[key] = solved or _LocalSize(
+                    "outer", self.parent.size(size, self._start).operand
+                )
         return self._computed[key]
 
-    def _read(self, key: Any, reader: Node) -> _Size:
+    def _read(self, key: Any, consumer: Node) -> _LocalSize:
         if key.is_number:
-            return _Size(str(key), int(key))
+            return _LocalSize(str(key), int(key))
         if key not in self._computed:
             tensor, axis = self._axes[key]
             node = _insert(
-                torch.ops.aten.sym_size.int, (tensor, axis), tensor.meta["val"].shape[axis], reader
+                torch.ops.aten.sym_size.int, (tensor, axis), tensor.meta["val"].shape[axis], consumer
             )
-            self._computed[key] = _Size(f"axis {list(self._axes).index(key)}", node)
+            self._computed[key] = _LocalSize(f"axis {list(self._axes).index(key)}", node)
         return self._computed[key]
 
-    def _copy(self, size: Node, reader: Node) -> _Size:
-        parts = {operand: self.size(operand, reader) for operand in size.all_input_nodes}
+    def _copy(self, size: Node, consumer: Node) -> _LocalSize:
+        parts = {operand: self.size(operand, consumer) for operand in size.all_input_nodes}
         args = list(size.args)
         if size.target in _COMMUTATIVE:
             args.sort(key=lambda arg: parts[arg].formula if arg in parts else "~")
         formula = f"{size.target}{torch.fx.map_arg(args, lambda operand: parts[operand].formula)}"
         operands = torch.fx.map_arg(tuple(args), lambda operand: parts[operand].operand)
-        return _Size(formula, _insert(size.target, operands, size.meta["val"], reader))
+        return _LocalSize(formula, _insert(size.target, operands, size.meta["val"], consumer))
 
-    def _solve_from_axis(self, symbol: Any, value: Any, reader: Node) -> _Size | None:
+    def _solve_from_axis(self, symbol: Any, value: Any, consumer: Node) -> _LocalSize | None:
         """From an axis of size `factor * symbol + rest`, where the call knows the factor and the rest."""
         for total in self._axes if symbol.is_Symbol else ():
             factor = total.coeff(symbol)
@@ -117,12 +120,12 @@ class _Scope:
                 continue
             if symbol in rest.free_symbols | factor.free_symbols:
                 continue
-            result = self._read(total, reader)
+            result = self._read(total, consumer)
             for function, term, neutral in ((operator.sub, rest, 0), (operator.floordiv, factor, 1)):
                 if term != neutral:
-                    other = self._read(term, reader)
-                    node = _insert(function, (result.operand, other.operand), value, reader)
-                    result = _Size(f"{function}({result.formula}, {other.formula})", node)
+                    other = self._read(term, consumer)
+                    node = _insert(function, (result.operand, other.operand), value, consumer)
+                    result = _LocalSize(f"{function}({result.formula}, {other.formula})", node)
             return result
         return None
 
@@ -151,11 +154,11 @@ def _is_arithmetic(node: Node) -> bool:
     return node.op == "call_function" and bool(operands) and not node.kwargs and all(map(_is_size, operands))
 
 
-def _insert(target: Callable[..., Any], args: tuple[Any, ...], value: Any, reader: Node) -> Node:
-    with reader.graph.inserting_before(reader):
-        node = reader.graph.call_function(target, args)
+def _insert(target: Callable[..., Any], args: tuple[Any, ...], value: Any, consumer: Node) -> Node:
+    with consumer.graph.inserting_before(consumer):
+        node = consumer.graph.call_function(target, args)
     node.meta.update(
-        {key: reader.meta[key] for key in ("nn_module_stack", "stack_trace") if key in reader.meta}
+        {key: consumer.meta[key] for key in ("nn_module_stack", "stack_trace") if key in consumer.meta}
     )
     node.meta["val"] = value
     return node

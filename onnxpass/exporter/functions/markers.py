@@ -94,7 +94,10 @@ class Arguments:
 
 class _Hooks:
     def __init__(self, path: str, module: torch.nn.Module, is_plugin: bool, sink: list[Any] | None) -> None:
-        self._path, self._arguments, self._is_plugin, self._sink = path, Arguments(module), is_plugin, sink
+        self._path = path
+        self._arguments = Arguments(module)
+        self._is_plugin = is_plugin
+        self._sink = sink
 
     def enter(self, module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self._record(self._arguments.tensors(args, kwargs), [], closes=0)

@@ -13,7 +13,7 @@ import torch
 
 from onnxpass.errors import InputError
 from onnxpass.exporter import torch_private
-from onnxpass.exporter.errors import warn
+from onnxpass.exporter.messages import warn
 from onnxpass.framework.options import read_selectors
 from onnxpass.modules.selectors import Selector, find, means_auto, outermost
 from onnxpass.modules.tree import Module
@@ -21,7 +21,7 @@ from onnxpass.tensors.tiles import SMALL_ELEMENTS
 
 
 @dataclasses.dataclass(frozen=True)
-class Selected:
+class SelectedModule:
     """A module whose calls become calls of a function. `is_named` is false where `True` selected it."""
 
     module: torch.nn.Module
@@ -40,16 +40,19 @@ def select(
     wanted: Any,
     plugins: Iterable[tuple[str, bool]] = (),
     repeated: Callable[[], Collection[str]] = tuple,
-) -> dict[str, Selected]:
+) -> dict[str, SelectedModule]:
     """Read `export_modules_as_functions`, and add what the as-plugin passes select. The keys are paths.
 
     `repeated` gives the paths that `auto` means.
     """
     named = model.named_modules() if isinstance(model, torch.nn.Module) else ()
     modules = {path: module for path, module in named if _can_be_hooked(module)}
-    root, selected = _tree(model, modules), {}
+    root = _tree(model, modules)
+    selected = {}
     if wanted is True:
-        selected = {path: Selected(module, type(module).__name__, False) for path, module in modules.items()}
+        selected = {
+            path: SelectedModule(module, type(module).__name__, False) for path, module in modules.items()
+        }
     for pattern, name in _patterns(wanted) if wanted and wanted is not True else ():
         paths = _paths(pattern, root, modules, repeated)
         if not paths:
@@ -57,13 +60,15 @@ def select(
             warn(f"export_modules_as_functions: {label!r} finds no module in the model")
         for path in paths:
             if name or path not in selected:
-                selected[path] = Selected(modules[path], name or type(modules[path]).__name__)
+                selected[path] = SelectedModule(modules[path], name or type(modules[path]).__name__)
     for selector, keeps_body in plugins:
         for pattern, _ in _patterns(selector):
             renamed = [path for path, choice in selected.items() if choice.name == pattern]
             for path in renamed or _paths(pattern, root, modules, repeated):
                 name = selected[path].name if path in selected else type(modules[path]).__name__
-                selected[path] = Selected(modules[path], name, is_plugin=True, is_bodiless=not keeps_body)
+                selected[path] = SelectedModule(
+                    modules[path], name, is_plugin=True, is_bodiless=not keeps_body
+                )
     return selected
 
 

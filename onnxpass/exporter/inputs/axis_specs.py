@@ -12,7 +12,7 @@ from torch.export import Dim
 
 from onnxpass.errors import InputError, did_you_mean
 from onnxpass.exporter.inputs import trees
-from onnxpass.exporter.inputs.example import Axis, Example, Input
+from onnxpass.exporter.inputs.example import DynamicAxis, Example, ExampleInput
 
 _Hint = type(Dim.AUTO)
 
@@ -21,7 +21,8 @@ class SpecReader:
     """`argument` is the name that errors give: "dynamic_axes" or "dynamic_shapes"."""
 
     def __init__(self, example: Example, argument: str) -> None:
-        self._example, self._argument = example, argument
+        self._example = example
+        self._argument = argument
         self._leaves = {leaf.path: leaf for leaf in example.inputs}
         self._meanings: dict[str, dict[trees.Path, None]] = {
             name: {(name,): None} for name in example.arguments
@@ -102,7 +103,7 @@ class SpecReader:
         for key, inner in spec.items():
             self.read((*path, key), inner)
 
-    def read_tensor(self, leaf: Input, spec: Any) -> None:
+    def read_tensor(self, leaf: ExampleInput, spec: Any) -> None:
         rank = leaf.value.ndim
         if not _is_axes(spec) or (not isinstance(spec, Mapping) and len(spec) > rank):
             raise self._error(leaf.path, f"takes {{axis: name}} or a list of {rank} sizes, not {spec!r}")
@@ -117,7 +118,7 @@ class SpecReader:
             if axis and not axis.least <= leaf.value.shape[index] <= (axis.most or sys.maxsize):
                 raise self._error(leaf.path, f"gives {axis.name!r} a range that the example lies outside")
 
-    def tensors_under(self, path: trees.Path) -> list[Input]:
+    def tensors_under(self, path: trees.Path) -> list[ExampleInput]:
         found = self._tensors(path)
         # A scalar has no axes, but calls that named scalars listed them with the rest.
         if not found and not trees.is_scalar(self._at(path)):
@@ -126,7 +127,8 @@ class SpecReader:
 
     def _read_object(self, path: trees.Path, spec: Any) -> None:
         """A cache takes one set of axes for all its tensors, or one for each in order, nested in any way."""
-        specs, inputs = _flat_axes(spec), self._tensors(path)
+        specs = _flat_axes(spec)
+        inputs = self._tensors(path)
         if len(specs) not in (1, len(inputs)):
             raise self._error(path, f"needs one set of axes, or one for each of its {len(inputs)} tensors")
         for leaf, axes in zip(inputs, specs * len(inputs), strict=False):
@@ -143,7 +145,7 @@ class SpecReader:
         first = self._example.arguments[items[0]]
         return len(items) > 1 or _depth(spec) > _depth(first) + 1
 
-    def _tensors(self, path: trees.Path) -> list[Input]:
+    def _tensors(self, path: trees.Path) -> list[ExampleInput]:
         found = (self._leaves.get((*path, *leaf.path)) for leaf in trees.tensors(self._at(path)))
         return [leaf for leaf in found if leaf]
 
@@ -158,20 +160,20 @@ class SpecReader:
         return InputError(f"{self._argument} for {name!r} {complaint}")
 
 
-def default_axis_name(leaf: Input, index: int) -> str:
+def default_axis_name(leaf: ExampleInput, index: int) -> str:
     return f"{leaf.name}_dim_{index}"
 
 
-def _axis_of(size: Any, default_name: str) -> Axis | None:
+def _axis_of(size: Any, default_name: str) -> DynamicAxis | None:
     if size is None or isinstance(size, int) or size == Dim.STATIC:
         return None
     if isinstance(size, str):
-        return Axis(size)
+        return DynamicAxis(size)
     most = int(size.max) if size.max is not None and size.max < sys.maxsize else None
     if isinstance(size, _Hint):
-        return Axis(default_name, size.type != Dim.AUTO.type, size.min or 0, most)
+        return DynamicAxis(default_name, size.type != Dim.AUTO.type, size.min or 0, most)
     step = size.fn(1) - size.fn(0) if hasattr(size, "fn") else 1
-    return Axis(size.__name__, True, int(size.min), most, step)
+    return DynamicAxis(size.__name__, True, int(size.min), most, step)
 
 
 def is_axis_name(size: Any) -> bool:

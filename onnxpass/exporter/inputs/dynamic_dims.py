@@ -5,10 +5,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from onnxpass.errors import InputError
-from onnxpass.exporter.errors import warn
 from onnxpass.exporter.inputs import trees
 from onnxpass.exporter.inputs.axis_specs import SpecReader, by_parameter, default_axis_name, is_axis_name
-from onnxpass.exporter.inputs.example import Example, Input
+from onnxpass.exporter.inputs.example import Example, ExampleInput
+from onnxpass.exporter.messages import warn
 from onnxpass.graph.names import Names
 
 DynamicAxes = Mapping[str, Mapping[int, str] | Sequence[int]]
@@ -64,7 +64,8 @@ def shapes_to_axes(
 
 def read_axes(example: Example, dynamic_axes: DynamicAxes) -> dict[str, dict[int, str]]:
     """Mark the inputs' axes, and return the names given to the outputs' axes."""
-    reader, outputs = SpecReader(example, "dynamic_axes"), {}
+    reader = SpecReader(example, "dynamic_axes")
+    outputs = {}
     for key, axes in named_axes(dynamic_axes).items():
         if key in example.output_names:
             outputs[key] = axes
@@ -140,7 +141,8 @@ def separate_unequal_axes(example: Example) -> None:
     names: dict[str, dict[int, str]] = {}
     for leaf in example.inputs:
         for index, axis in leaf.axes.items():
-            size, by_size = leaf.value.shape[index], names.setdefault(axis.name, {})
+            size = leaf.value.shape[index]
+            by_size = names.setdefault(axis.name, {})
             if size not in by_size:
                 by_size[size] = free.fresh(axis.name) if by_size else axis.name
                 if by_size[size] != axis.name:
@@ -151,5 +153,5 @@ def separate_unequal_axes(example: Example) -> None:
             leaf.axes[index] = dataclasses.replace(axis, name=by_size[size])
 
 
-def _axis_names(leaf: Input) -> dict[int, str]:
+def _axis_names(leaf: ExampleInput) -> dict[int, str]:
     return {index: axis.name for index, axis in sorted(leaf.axes.items())}

@@ -14,7 +14,7 @@ from onnxpass.graph.names import Names
 
 
 @dataclasses.dataclass(frozen=True)
-class Axis:
+class DynamicAxis:
     """A dynamic axis. Axes with one name have one size.
 
     `required` is false for `Dim.AUTO`, which lets the model fix the axis. `step` is 4 for `4 * Dim("n")`.
@@ -28,7 +28,7 @@ class Axis:
 
 
 @dataclasses.dataclass(eq=False)
-class Input:
+class ExampleInput:
     """One leaf of the arguments. A Python scalar that has a name, or is dynamic, is a model input too."""
 
     path: trees.Path
@@ -36,7 +36,7 @@ class Input:
     name: str = ""
     is_renamed: bool = False
     is_dynamic_int: bool = False
-    axes: dict[int, Axis] = dataclasses.field(default_factory=dict)
+    axes: dict[int, DynamicAxis] = dataclasses.field(default_factory=dict)
 
     @property
     def is_tensor(self) -> bool:
@@ -68,7 +68,7 @@ class Example:
         args, kwargs = _split(self.signature, args, kwargs)
         self.arguments, self.groups = name_arguments(self.signature, args, kwargs)
         self._positional = len(args)
-        self.inputs = [Input(leaf.path, leaf.value) for leaf in trees.leaves(self.arguments)]
+        self.inputs = [ExampleInput(leaf.path, leaf.value) for leaf in trees.leaves(self.arguments)]
         self.output_names = read_names("output_names", output_names)
         self._name_inputs(read_names("input_names", input_names))
 
@@ -90,7 +90,8 @@ class Example:
                 f"remove {names[len(self.inputs)]!r} or pass its argument"
             )
         for leaf, name in zip(counted, names, strict=False):
-            leaf.name, leaf.is_renamed = name, True
+            leaf.name = name
+            leaf.is_renamed = True
         free = Names([*names, *self.output_names])
         for leaf in self.inputs:
             leaf.name = leaf.name or free.fresh(trees.path_name(leaf.path))

@@ -6,8 +6,8 @@ from typing import Any
 
 import onnx_ir as ir
 
-from onnxpass.exporter.functions.selection import Selected
-from onnxpass.exporter.inputs.example import Example, Input
+from onnxpass.exporter.functions.selection import SelectedModule
+from onnxpass.exporter.inputs.example import Example, ExampleInput
 from onnxpass.pipeline.runner import Pipeline
 
 
@@ -18,7 +18,7 @@ class Request:
     model: Any
     example: Example
     output_axes: Mapping[str, Mapping[int, str]]
-    selected: Mapping[str, Selected]
+    selected: Mapping[str, SelectedModule]
     opset: int
     names_opset: bool = dataclasses.field(default=False, kw_only=True)  # Then no pass may exceed it.
     custom_opsets: Mapping[str, int]
@@ -42,7 +42,7 @@ class Request:
 
 
 @dataclasses.dataclass
-class Traced:
+class TracedModel:
     """An unoptimized model that still holds the markers of the recorded calls.
 
     Attributes:
@@ -53,7 +53,7 @@ class Traced:
     """
 
     model: ir.Model
-    inputs: list[Input]
+    inputs: list[ExampleInput]
     capture: str
     exported_program: Any = None
     fixed: Mapping[str, int] = dataclasses.field(default_factory=dict)

@@ -15,14 +15,14 @@ from onnxpass.exporter.capture.shape_probing import probe
 from onnxpass.exporter.functions.selection import as_attribute
 
 Function: TypeAlias = "onnxscript.OnnxFunction[Any, Any]"
-Target: TypeAlias = "str | Function"
+NodeOrFunction: TypeAlias = "str | Function"
 
 # For each op, its target and the version of the target's domain.
-_declared: dict[Any, tuple[Target, int]] = {}
+_declared: dict[Any, tuple[NodeOrFunction, int]] = {}
 _SUFFIXES = {bool: "i", int: "i", float: "f", str: "s"}
 
 
-def custom_op(op: Any, target: Target, *, version: int = 1) -> None:
+def custom_op(op: Any, target: NodeOrFunction, *, version: int = 1) -> None:
     """Export a `torch.library` op as an ONNX node or as a call to an onnxscript function, from now on.
 
     Args:
@@ -117,7 +117,7 @@ def _as_call(schema: Any, function: Function) -> Callable[..., Any]:
     return translation
 
 
-def _as_symbolic(schema: Any, target: Target) -> Callable[..., Any]:
+def _as_symbolic(schema: Any, target: NodeOrFunction) -> Callable[..., Any]:
     def symbolic(g: Any, *args: Any) -> Any:
         inputs: list[Any] = []
         attributes = {"outputs": len(schema.returns)}
@@ -136,7 +136,8 @@ def _as_symbolic(schema: Any, target: Target) -> Callable[..., Any]:
 
 def _split(schema: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
     """The op's inputs, and its other arguments by name. A size that is dynamic is an input too."""
-    inputs, settings = [], {}
+    inputs = []
+    settings = {}
     for index, argument in enumerate(schema.arguments):
         value = args[index] if index < len(args) else kwargs.get(argument.name, argument.default_value)
         items = list(value) if isinstance(value, list | tuple) else [value]

@@ -36,7 +36,8 @@ def _alias_idle_dropouts(module: torch.fx.GraphModule) -> None:
         return
     for node in module.graph.nodes:
         if node.target in _DROPOUTS and len(node.args) == 3 and (not node.args[2] or node.args[1] == 0):
-            node.target, node.args = aten.alias.default, node.args[:1]
+            node.target = aten.alias.default
+            node.args = node.args[:1]
     module.recompile()
 
 
@@ -57,5 +58,6 @@ def _round_sizes_down(graph: torch.fx.Graph) -> None:
             with graph.inserting_before(node):
                 rest = graph.call_function(operator.mod, (dividend, divisor))
                 multiple = graph.call_function(operator.sub, (dividend, rest))
-            rest.meta, multiple.meta = node.meta | {"val": a % b}, node.meta | {"val": a - a % b}
+            rest.meta = node.meta | {"val": a % b}
+            multiple.meta = node.meta | {"val": a - a % b}
             node.args = multiple, divisor

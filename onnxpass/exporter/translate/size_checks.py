@@ -8,7 +8,7 @@ import onnx_ir as ir
 import sympy
 
 from onnxpass.errors import ExportError
-from onnxpass.exporter.inputs.request import Traced
+from onnxpass.exporter.inputs.request import TracedModel
 from onnxpass.graph.assertions import assert_before, assert_before_outputs, size_of
 from onnxpass.graph.builder import Builder
 from onnxpass.ops.shapes.facts import known
@@ -27,7 +27,7 @@ _ROUNDINGS = {
 }
 
 
-def add_size_checks(traced: Traced) -> None:
+def add_size_checks(traced: TracedModel) -> None:
     if not traced.conditions:
         return
     places: dict[str, tuple[ir.Value, int | None]] = {}
@@ -39,9 +39,10 @@ def add_size_checks(traced: Traced) -> None:
     condition = sympy.And(*traced.conditions)
 
     def violations(build: Builder) -> ir.Value:
-        return build.op("Not", _Translator(build, places).of(condition))
+        return build.op("Not", _ExpressionBuilder(build, places).of(condition))
 
-    model, rule = traced.model, f"the model was exported only for {condition}"
+    model = traced.model
+    rule = f"the model was exported only for {condition}"
     # Token ids are far smaller than the outputs, which may include a cache.
     integers = (value for value in model.graph.inputs if value.dtype in (_INT, ir.DataType.INT32))
     if (gate := next(filter(_feeds_every_output, integers), None)) is not None:
@@ -52,18 +53,20 @@ def add_size_checks(traced: Traced) -> None:
 
 def _feeds_every_output(value: ir.Value) -> bool:
     """Whether each output of its graph is computed from the value's elements, and not just from its shape."""
-    graph, reached = known(value.graph), {value}
+    graph = known(value.graph)
+    reached = {value}
     for node in graph:
         if node.op_type not in ("Shape", "Size", "CastLike") and not reached.isdisjoint(node.inputs):
             reached.update(node.outputs)
     return reached.issuperset(graph.outputs)
 
 
-class _Translator:
+class _ExpressionBuilder:
     """Makes the nodes of an expression. Integers are int64, and other numbers double, as in Python."""
 
     def __init__(self, build: Builder, places: Mapping[str, tuple[ir.Value, int | None]]) -> None:
-        self._build, self._places = build, places
+        self._build = build
+        self._places = places
 
     def of(self, expression: Any) -> ir.Value:
         kind = type(expression).__name__
@@ -72,11 +75,11 @@ class _Translator:
             return value if axis is None else size_of(self._build, value, axis)
         if expression.is_Number:
             number = int(expression) if expression.is_integer else float(expression)
-            return self._build.constant(number, _type_of(expression))
+            return self._build.constant(number, _dtype_of(expression))
         if expression.is_Relational:
             return self._relation(expression)
         if kind in _CHAINS or kind in _EXTREMES:
-            operands = (self._as(_type_of(expression), operand) for operand in expression.args)
+            operands = (self._as(_dtype_of(expression), operand) for operand in expression.args)
             return functools.reduce(functools.partial(self._joined, kind), operands)
         if kind in _ROUNDINGS:
             rounded = self._build.op(_ROUNDINGS[kind], self._as(_REAL, expression.args[0]))
@@ -115,10 +118,10 @@ class _Translator:
 
     def _as(self, dtype: ir.DataType, expression: Any) -> ir.Value:
         value = self.of(expression)
-        return value if _type_of(expression) == dtype else self._build.op("Cast", value, to=dtype)
+        return value if _dtype_of(expression) == dtype else self._build.op("Cast", value, to=dtype)
 
 
-def _type_of(expression: Any) -> ir.DataType:
+def _dtype_of(expression: Any) -> ir.DataType:
     if not isinstance(expression, sympy.Expr):
         return ir.DataType.BOOL
     return _INT if expression.is_integer else _REAL

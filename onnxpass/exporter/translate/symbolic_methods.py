@@ -102,7 +102,8 @@ class ScriptGraph:
     def __init__(self, model: ir.Model, opset: int, names: Names) -> None:
         self.opset = opset
         self.nodes: list[ir.Node] = []
-        self._model, self._build = model, Builder(names).into(self.nodes.append)
+        self._model = model
+        self._build = Builder(names).into(self.nodes.append)
 
     def run(self, symbolic: Callable[..., Any], args: Sequence[Any], count: int) -> list[ir.Value]:
         result = symbolic(self, *args)
@@ -147,7 +148,8 @@ def replace_nodes(
     build: Callable[[ScriptGraph, ir.Node], Sequence[ir.Value] | None],
 ) -> None:
     """Replace each node by the values that `build` returns for it. None keeps the node."""
-    replaced, replacements = [], dict[ir.Value, ir.Value]()
+    replaced = []
+    replacements = dict[ir.Value, ir.Value]()
     for node in list(graph):
         builder = new_builder()
         results = build(builder, node)

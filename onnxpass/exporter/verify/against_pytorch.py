@@ -19,13 +19,13 @@ from onnxpass.exporter import finishing
 from onnxpass.exporter.capture.flat_module import as_tensor
 from onnxpass.exporter.capture.module_state import preserved
 from onnxpass.exporter.capture.strategies import trace
-from onnxpass.exporter.errors import module_label, warn
 from onnxpass.exporter.functions import selection
 from onnxpass.exporter.functions.from_markers import recorded_at, recorded_calls
 from onnxpass.exporter.functions.markers import RESULT
 from onnxpass.exporter.inputs import trees
-from onnxpass.exporter.inputs.request import Request, Traced
-from onnxpass.exporter.inputs.resizing import Resizer, Sizes
+from onnxpass.exporter.inputs.example_sizes import Resizer, Sizes
+from onnxpass.exporter.inputs.request import Request, TracedModel
+from onnxpass.exporter.messages import module_label, warn
 from onnxpass.exporter.verify.eager import as_array, run_eagerly
 from onnxpass.framework.base import declared_goal
 from onnxpass.measure.compare import Array, compare
@@ -42,7 +42,7 @@ logger = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True)
-class _Trial:
+class _EagerRun:
     """One set of inputs, and what PyTorch makes of it."""
 
     label: str
@@ -57,8 +57,9 @@ class Trials:
         verifier: The hook that has to see the user's passes.
     """
 
-    def __init__(self, traced: Traced, request: Request) -> None:
-        self._traced, self._request = traced, request
+    def __init__(self, traced: TracedModel, request: Request) -> None:
+        self._traced = traced
+        self._request = request
         self._is_program = isinstance(request.model, torch.export.ExportedProgram)
         self._resizer = Resizer(request.example, traced.fixed)
         # Only these inputs are known to be valid. The verifier makes others at the sizes that a pass fixes.
@@ -105,13 +106,14 @@ class Trials:
                     )
 
 
-def _trials(module: Any, request: Request, resizer: Resizer, training: bool | None) -> list[_Trial]:
-    def run(sizes: Sizes) -> _Trial:
-        values, where = resizer.values(sizes), ", ".join(f"{name}={size}" for name, size in sizes.items())
+def _trials(module: Any, request: Request, resizer: Resizer, training: bool | None) -> list[_EagerRun]:
+    def run(sizes: Sizes) -> _EagerRun:
+        values = resizer.values(sizes)
+        where = ", ".join(f"{name}={size}" for name, size in sizes.items())
         expected = run_eagerly(module, request.example, resizer.values(sizes), training)
-        return _Trial("on the example" if sizes == resizer.sizes else f"at {where}", values, expected)
+        return _EagerRun("on the example" if sizes == resizer.sizes else f"at {where}", values, expected)
 
-    def accepted(tries: list[Sizes]) -> Iterator[_Trial]:
+    def accepted(tries: list[Sizes]) -> Iterator[_EagerRun]:
         for sizes in tries:
             try:
                 yield run(sizes)
@@ -133,7 +135,7 @@ def _trials(module: Any, request: Request, resizer: Resizer, training: bool | No
     return [*trials, *at_larger, *at_one]
 
 
-def _feeds(model: ir.Model, traced: Traced, values: Mapping[trees.Path, Any]) -> dict[str, Array]:
+def _feeds(model: ir.Model, traced: TracedModel, values: Mapping[trees.Path, Any]) -> dict[str, Array]:
     pairs = zip(model.graph.inputs, traced.inputs, strict=False)
     return {value.name or "": as_array(as_tensor(values.get(leaf.path, leaf.value))) for value, leaf in pairs}
 
@@ -153,7 +155,7 @@ def _describe(comparison: Comparison) -> str:
     return comparison.mismatch or f"by up to {comparison.max_abs_error:.3g}"
 
 
-def _first_module_that_differs(request: Request, trial: _Trial) -> str | None:
+def _first_module_that_differs(request: Request, trial: _EagerRun) -> str | None:
     """Export again with every module's results as outputs, and compare them in the order of their return."""
     modules = {path: selected.module for path, selected in selection.select(request.model, True).items()}
     eager: list[tuple[str, list[Array]]] = []

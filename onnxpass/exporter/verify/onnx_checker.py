@@ -13,8 +13,8 @@ from typing import Any
 import onnx_ir as ir
 
 from onnxpass.errors import ExportError
-from onnxpass.exporter.errors import origin_of, warn
 from onnxpass.exporter.functions.markers import is_mark, remove_marks
+from onnxpass.exporter.messages import origin_of, warn
 from onnxpass.graph.dead_code import remove_dead
 from onnxpass.graph.purity import Purity
 from onnxpass.graph.scopes import CLASSES

@@ -12,8 +12,8 @@ import torch
 
 from onnxpass.errors import ExportError, InputError, did_you_mean
 from onnxpass.exporter import torch_private
+from onnxpass.exporter.ignored_names import Ignored
 from onnxpass.exporter.inputs import trees
-from onnxpass.exporter.mismatches import Ignored
 from onnxpass.exporter.weights.stored import Stored
 from onnxpass.storage.read.safetensors import read_safetensors, shards_of
 

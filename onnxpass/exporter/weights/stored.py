@@ -176,7 +176,8 @@ def _sliced(x: Stored, axis: int = 0, start: Any = None, end: Any = None, step: 
 
 
 def _selected(x: Stored, axis: int, index: int) -> Tensor | None:
-    row, axis = _sliced(x, axis, index, index + 1 or None), axis % x.ndim
+    row = _sliced(x, axis, index, index + 1 or None)
+    axis = axis % x.ndim
     return None if row is None else layouts.reshaped(row, [*x.shape[:axis], *x.shape[axis + 1 :]])
 
 

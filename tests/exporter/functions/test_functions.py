@@ -5,7 +5,7 @@ from torch import nn, randn
 
 import onnxpass
 from onnxpass.graph.walking import is_pinned
-from tests.exporter.support import Net, assert_agrees, attributes, calls, export, function_names, makers
+from tests.exporter.support import Net, assert_agrees, attributes, calls, export, function_names, producers
 from tests.support import needs
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:The .grad attribute")
@@ -49,7 +49,7 @@ def test_signature_is_forwards_and_attributes_are_each_instances():
     (function,) = proto.functions
     assert (function.domain, list(function.input)) == (Gate.__module__, ["a", "unused", "b", "weight"])
     for index, call in enumerate(calls(proto.graph, "Gate")):
-        assert makers(proto.graph, call) == ["Cos", "Exp", "Sin", f"gates.{index}.weight"]
+        assert producers(proto.graph, call) == ["Cos", "Exp", "Sin", f"gates.{index}.weight"]
         settings = attributes(call)
         assert settings["table"].dims == [2] and "unset" not in settings
         expected = f"gate {index}".encode(), index, 0.5 + index, [index, 7]

@@ -9,7 +9,6 @@ import torch
 import onnxpass
 from benchmarks.architectures import build
 from onnxpass import InputError
-from onnxpass.exporter.errors import ExportWarning
 from onnxpass.exporter.hf.capture.merged_decoder import merge_decoders
 from onnxpass.exporter.hf.capture.sentence_embedding import add_embedding, embed
 from onnxpass.exporter.hf.loading.sentence_modules import (
@@ -20,6 +19,7 @@ from onnxpass.exporter.hf.loading.sentence_modules import (
 )
 from onnxpass.exporter.hf.loading.source import load
 from onnxpass.exporter.hf.verification import Checker
+from onnxpass.exporter.messages import ExportWarning
 from onnxpass.measure.report import Verification
 from onnxpass.measure.run import pieces
 from onnxpass.measure.settings import Settings

@@ -15,7 +15,7 @@ from benchmarks.architectures import build, tiny_config
 from onnxpass.errors import InputError
 from onnxpass.exporter.hf.loading.source import load
 
-pytestmark = pytest.mark.filterwarnings("error::onnxpass.exporter.errors.ExportWarning")
+pytestmark = pytest.mark.filterwarnings("error::onnxpass.exporter.messages.ExportWarning")
 
 
 def save(model, folder, *, more=None, without="?", **settings):

@@ -21,7 +21,7 @@ from onnxpass.lazy import is_older
 from tests.exporter.support import Net, assert_agrees, assert_gives, export, run
 from tests.support import needs
 
-pytestmark = pytest.mark.filterwarnings("error::onnxpass.exporter.errors.ExportWarning")
+pytestmark = pytest.mark.filterwarnings("error::onnxpass.exporter.messages.ExportWarning")
 
 aten, inf, nan = torch.ops.aten, math.inf, math.nan
 torch.manual_seed(0)

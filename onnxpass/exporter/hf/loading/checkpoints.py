@@ -16,8 +16,8 @@ import torch
 from transformers import utils
 
 from onnxpass.errors import one_line
-from onnxpass.exporter.errors import warn
 from onnxpass.exporter.hf.loading.tokenizer_files import tokenizer_file_names, tokenizer_files
+from onnxpass.exporter.messages import warn
 
 # With "*" for a variant, or for the number of a shard.
 WEIGHT_FILES = tuple(name.replace(".", "*.") for name in (utils.SAFE_WEIGHTS_NAME, utils.WEIGHTS_NAME))

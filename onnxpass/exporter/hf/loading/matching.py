@@ -19,7 +19,7 @@ from transformers.quantizers.auto import AUTO_QUANTIZATION_CONFIG_MAPPING
 
 from onnxpass.errors import InputError
 from onnxpass.exporter.hf.loading.checkpoints import Location
-from onnxpass.exporter.mismatches import Ignored, listed
+from onnxpass.exporter.ignored_names import Ignored, listed
 from onnxpass.graph.walking import operands
 from onnxpass.passes.keep_outputs import KeepOutputs
 

@@ -18,7 +18,7 @@ from onnxpass.exporter.hf.loading import matching, on_disk, tasks
 from onnxpass.exporter.hf.loading.checkpoints import Location, folder_of_model
 from onnxpass.exporter.hf.loading.half_precision import check_no_overflow
 from onnxpass.exporter.hf.loading.sentence_modules import config_changes, is_sentence_model
-from onnxpass.exporter.mismatches import Ignored
+from onnxpass.exporter.ignored_names import Ignored
 from onnxpass.exporter.weights.stored import Stored
 from onnxpass.framework.options import spelled_out
 

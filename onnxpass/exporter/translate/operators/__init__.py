@@ -29,6 +29,6 @@ from onnxpass.exporter.translate.operators import (
     resampling,  # noqa: F401
     rounded_sizes,  # noqa: F401
 )
-from onnxpass.exporter.translate.operators.tables import Operators
+from onnxpass.exporter.translate.operators.registry import Operators
 
 __all__ = ["Operators"]

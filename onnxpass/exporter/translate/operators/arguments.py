@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from onnxpass.exporter.translate.operators.tables import aten, corrects_each, refuses
+from onnxpass.exporter.translate.operators.registry import aten, corrects_each, refuses
 
 _PER_AXIS = ("kernel_size", "stride", "padding", "dilation", "output_padding")
 _SHORT_INTEGERS = (torch.uint8, torch.int8, torch.int16)
@@ -95,7 +95,8 @@ def _number_is_beyond_float16(call: Any) -> bool:
     sizes = [abs(x) for x in operands if isinstance(x, int | float) and x and math.isfinite(x)]
     if not sizes or not any(isinstance(x, Tensor) and x.dtype is torch.float16 for x in operands):
         return False
-    limits, is_sum = torch.finfo(torch.float16), hasattr(call, "alpha")
+    limits = torch.finfo(torch.float16)
+    is_sum = hasattr(call, "alpha")
     return bool(sizes[0] > limits.max or (sizes[0] < limits.smallest_normal and not is_sum))
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import onnx_ir as ir
 
-from onnxpass.exporter.translate.operators.tables import aten, decomposes, is_same, op, refuses, translates
+from onnxpass.exporter.translate.operators.registry import aten, decomposes, is_same, op, refuses, translates
 from onnxpass.lazy import is_older
 
 

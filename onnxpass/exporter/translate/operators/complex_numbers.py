@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from onnxpass.exporter.translate.operators.tables import aten, corrects_each
+from onnxpass.exporter.translate.operators.registry import aten, corrects_each
 
 
 @corrects_each(

@@ -6,14 +6,15 @@ import onnx_ir as ir
 import onnxscript
 
 from onnxpass.exporter import torch_private
-from onnxpass.exporter.translate.operators.tables import aten, op, translates
+from onnxpass.exporter.translate.operators.registry import aten, op, translates
 
 
 @translates(aten.logdet.default)
 def _logdet(standard: Any, x: ir.Value) -> Any:
     body = ir.serde.deserialize_function(_eliminated.to_function_proto())
     body.inputs[0].replace_all_uses_with(x)
-    (result,), nodes = body.outputs, list(body)
+    (result,) = body.outputs
+    nodes = list(body)
     body.outputs.clear()
     body.remove(nodes)
     for node in nodes:
@@ -30,7 +31,9 @@ def _eliminated(x):  # type: ignore[no-untyped-def]  # onnxscript would read an 
     rows = op.Unsqueeze(op.Range(0, size, 1), [-1])
     zero, one = op.CastLike(0.0, x), op.CastLike(1.0, x)
     total = zero * op.CastLike(op.ConstantOfShape(op.Concat(op.Shape(x, end=-2), [1, 1], axis=0)), x)
-    sign, unused, rest = total + one, total + op.CastLike(rows >= 0, x), op.Identity(x)
+    sign = total + one
+    unused = total + op.CastLike(rows >= 0, x)
+    rest = op.Identity(x)
     for step in range(size):
         column = op.Gather(rest, op.Unsqueeze(step, [0]), axis=-1)
         chosen = op.ArgMax(op.Abs(column), axis=-2)

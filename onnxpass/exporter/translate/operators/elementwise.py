@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from onnxpass.exporter.translate.operators.tables import aten, corrects, corrects_each, decomposes
+from onnxpass.exporter.translate.operators.registry import aten, corrects, corrects_each, decomposes
 
 # Numerical Recipes' Chebyshev fit of log(erfcx(x) / t) in t = 2 / (2 + x), with a relative error of 1.2e-7.
 _ERFCX_FIT = (

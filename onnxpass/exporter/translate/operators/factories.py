@@ -7,7 +7,7 @@ import onnx_ir as ir
 import torch
 from torch import Tensor
 
-from onnxpass.exporter.translate.operators.tables import aten, corrects, corrects_each, op, translates
+from onnxpass.exporter.translate.operators.registry import aten, corrects, corrects_each, op, translates
 
 
 @translates(aten.scalar_tensor.default)

@@ -11,21 +11,21 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statically_known_true
 
 from onnxpass.errors import ExportError
-from onnxpass.exporter.translate.operators import tables
-from onnxpass.exporter.translate.operators.tables import aten, corrects, corrects_each, is_same, op
+from onnxpass.exporter.translate.operators import registry
+from onnxpass.exporter.translate.operators.registry import aten, corrects, corrects_each, is_same, op
 
 Indices = Sequence[Tensor | None]
 _MASKS = (torch.bool, torch.uint8)
 
 
-@corrects(aten.copy.default, when=lambda call: not tables.is_same_shape(call.x.shape, call.src.shape))
+@corrects(aten.copy.default, when=lambda call: not registry.is_same_shape(call.x.shape, call.src.shape))
 def _copy(x: Tensor, source: Tensor, non_blocking: bool) -> Any:
     return aten.copy(x, source.expand(x.shape))
 
 
 def _is_legacy_empty(x: Tensor) -> bool:
     """`cat` skips a tensor of shape (0,), whatever the rank of the others."""
-    return tables.is_same_shape(x.shape, [0])
+    return registry.is_same_shape(x.shape, [0])
 
 
 @corrects(aten.cat.default, when=lambda call: any(map(_is_legacy_empty, call.x)))
@@ -35,7 +35,7 @@ def _cat(tensors: Sequence[Tensor], dim: int) -> Tensor:
     return torch.cat(kept, dim) if kept else tensors[0].to(dtype, copy=True)
 
 
-tables.refuses(
+registry.refuses(
     aten.squeeze.dim,
     when=lambda call: call.x.ndim and free_unbacked_symbols(call.x.shape[call.dim]),
     because="the size of the squeezed axis depends on data, and so would the rank",
@@ -56,7 +56,7 @@ def _squeeze_axes(x: Tensor, dims: Sequence[int]) -> Any:
     )
 
 
-tables.decomposes(
+registry.decomposes(
     aten.roll.default, when=lambda call: not all(isinstance(shift, int) for shift in call.shifts)
 )
 
@@ -104,19 +104,19 @@ def _scatter_into_view(scatter: Any, x: Tensor, src: Tensor, **options: Any) -> 
     return x.flatten().index_put([places], src.to(x.dtype)).reshape(x.shape)
 
 
-@tables.translates(aten.masked_select.default)
+@registry.translates(aten.masked_select.default)
 def _masked_select(standard: None, x: ir.Value, mask: ir.Value) -> Any:
     x, mask = (op.Reshape(op.Expand(a, op.Shape(b)), [-1]) for a, b in ((x, mask), (mask, x)))
     return op.Gather(x, op.Squeeze(op.NonZero(mask), [0]))
 
 
-@tables.translates(aten.reshape.default)
+@registry.translates(aten.reshape.default)
 def _reshape(standard: Any, x: ir.Value, shape: Any) -> Any:
     """The translation takes a size of 0 to mean "as before"."""
     return core.aten_view(x, shape)
 
 
-@tables.translates(aten.sym_numel.default)
+@registry.translates(aten.sym_numel.default)
 def _numel(standard: None, x: ir.Value) -> Any:
     return op.Size(x)
 
@@ -178,7 +178,7 @@ def _scatter_scalars(scatter: Any, x: Tensor, **options: Any) -> Any:
 
 @corrects_each(
     *(aten.scatter.src, aten.scatter_add.default, aten.scatter_reduce.two),
-    when=lambda call: not tables.is_same_shape(call.src.shape, call.index.shape),
+    when=lambda call: not registry.is_same_shape(call.src.shape, call.index.shape),
 )
 def _scatter_a_corner(scatter: Any, x: Tensor, src: Tensor, index: Tensor, **options: Any) -> Any:
     """PyTorch reads only as much of the source as the index covers, and ONNX wants equal shapes."""
@@ -223,7 +223,7 @@ def _put(x: Tensor, index: Tensor, source: Tensor, accumulate: bool) -> Tensor:
     return x.flatten().index_put([index.flatten()], source.flatten(), accumulate).reshape(x.shape)
 
 
-@tables.translates(aten.repeat_interleave.Tensor)
+@registry.translates(aten.repeat_interleave.Tensor)
 def _repeat_interleave(standard: Any, repeats: ir.Value, output_size: Any = None) -> Any:
     """The translation does not take the hint of the result's size."""
     return standard(repeats)
@@ -233,7 +233,8 @@ def _repeat_interleave(standard: Any, repeats: ir.Value, output_size: Any = None
 def _embedding_bag(weight: Tensor, indices: Tensor, offsets: Tensor, *options: Any) -> Any:
     """One scatter into the bags, and a spare one for the padding. The other results serve only gradients."""
     _, mode, _, factors, include_last_offset, padding_index = options
-    count, offsets = offsets.shape[0] - int(include_last_offset), offsets.long()
+    count = offsets.shape[0] - int(include_last_offset)
+    offsets = offsets.long()
     starts = offsets.new_zeros(indices.shape[0] + 1).scatter_add(0, offsets[:count], offsets.new_ones(count))
     bags = torch.where(indices == padding_index, count, starts.cumsum(0)[:-1] - 1)
     rows = aten.embedding(weight, indices)

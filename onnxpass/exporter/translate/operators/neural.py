@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from onnxpass.exporter.translate.operators.tables import (
+from onnxpass.exporter.translate.operators.registry import (
     aten,
     corrects,
     corrects_each,
@@ -30,7 +30,9 @@ def _product_alone(add: Any, ignored: Tensor, beta: Any, alpha: Any, **factors: 
 
 def _einsum_broadcasts(call: Any) -> bool:
     """ONNX's Einsum takes lower-case labels, each of one size, and ellipses of one rank."""
-    equation, sizes, ranks = call.equation.replace(" ", ""), collections.defaultdict(list), set()
+    equation = call.equation.replace(" ", "")
+    sizes = collections.defaultdict(list)
+    ranks = set()
     terms, arrow, result = equation.partition("->")
     for term, x in zip(terms.split(","), call.tensors, strict=True):
         head, ellipsis, tail = term.partition("...")
@@ -64,7 +66,8 @@ def _transposed_convolution(x: Tensor, weight: Tensor, bias: Tensor | None, *opt
 
 def _pad_by_index(x: Tensor, pads: Any, mode: str) -> Tensor:
     for axis, before, after in zip(range(-1, -x.ndim, -1), pads[::2], pads[1::2], strict=False):
-        last, places = x.shape[axis] - 1, torch.arange(-before, x.shape[axis] + after, device=x.device)
+        last = x.shape[axis] - 1
+        places = torch.arange(-before, x.shape[axis] + after, device=x.device)
         x = x.index_select(
             axis, places.clamp(0, last) if mode == "replicate" else last - (last - places.abs()).abs()
         )

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from onnxpass.exporter.translate.operators.tables import aten, corrects, corrects_each, is_same, refuses
+from onnxpass.exporter.translate.operators.registry import aten, corrects, corrects_each, is_same, refuses
 from onnxpass.lazy import is_older
 
 _AVERAGE_POOLS = (aten.avg_pool1d.default, aten.avg_pool2d.default, aten.avg_pool3d.default)
@@ -89,8 +89,10 @@ def _average_without_overhang(pool: Any, x: Tensor, **options: Any) -> Any:
 
 def _windows(x: Tensor, axis: int, count: Any) -> tuple[Tensor, Tensor]:
     """The indices in each adaptive window, of which a short one repeats its last, and where it does not."""
-    size, steps = x.shape[axis], torch.arange(count, device=x.device)[:, None]
-    first, last = steps * size // count, ((steps + 1) * size - 1) // count
+    size = x.shape[axis]
+    steps = torch.arange(count, device=x.device)[:, None]
+    first = steps * size // count
+    last = ((steps + 1) * size - 1) // count
     width = size // count if is_same(size % count, 0) else size // count + 2
     indices = first + torch.arange(width, device=x.device)
     return torch.minimum(indices, last), indices <= last

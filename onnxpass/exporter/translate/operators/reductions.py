@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from onnxpass.exporter.translate.operators.tables import (
+from onnxpass.exporter.translate.operators.registry import (
     aten,
     corrects,
     corrects_each,
@@ -83,7 +83,8 @@ def _or_first_nan(index: Any, x: Any, axis: int | None, keepdim: bool) -> Any:
     if not _may_hold_nan(x):
         return index
     if axis is None:
-        x, axis = op.Reshape(x, [-1]), 0
+        x = op.Reshape(x, [-1])
+        axis = 0
     flags = op.Cast(op.IsNaN(x), to=ir.DataType.FLOAT)
     has_nan = op.Cast(op.ReduceMax(flags, [axis], keepdims=keepdim), to=ir.DataType.BOOL)
     return op.Where(has_nan, op.ArgMax(flags, axis=axis, keepdims=keepdim), index)
@@ -139,7 +140,8 @@ def _scan(combine: Callable[..., Any], dim: int, *state: Tensor) -> Any:
     """Hillis and Steele's inclusive scan: step k combines each element with the one 2**k before it."""
     if not state[0].ndim:
         return tuple(x.clone() for x in state)
-    length, places = state[0].shape[dim], _places(state[0], dim)
+    length = state[0].shape[dim]
+    places = _places(state[0], dim)
     for step in range(_SCAN_STEPS):
         if statically_known_true(length <= 2**step):
             break
@@ -211,7 +213,8 @@ def _isin(x: Tensor, candidates: Tensor, assume_unique: bool, invert: bool) -> T
 @corrects(aten.searchsorted.Tensor)
 def _searchsorted(edges: Tensor, x: Tensor, out_int32: bool, right: bool, side: Any, sorter: Any) -> Tensor:
     """A value's place is the number of edges before it, in whatever order they are."""
-    edges, x = edges.unsqueeze(-2) if edges.ndim > 1 else edges, x.unsqueeze(-1)
+    edges = edges.unsqueeze(-2) if edges.ndim > 1 else edges
+    x = x.unsqueeze(-1)
     after = edges > x if right or side == "right" else edges >= x
     return (~after).sum(-1).to(torch.int32 if out_int32 else torch.int64)
 

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from onnxpass.exporter.translate.operators.tables import aten, corrects, corrects_each, decomposes, is_same
+from onnxpass.exporter.translate.operators.registry import aten, corrects, corrects_each, decomposes, is_same
 
 Scales = Sequence[float | None]
 
@@ -66,7 +66,8 @@ def _picks_other_pixels(call: Any) -> bool:
             if scale or not any(is_same(new, old * factor) for factor in (1, 2, 4, 8)):
                 return True
             continue
-        places, ratio = np.arange(new, dtype=np.float32), np.float32(scale or new / old)
+        places = np.arange(new, dtype=np.float32)
+        ratio = np.float32(scale or new / old)
         theirs = np.floor(places * np.float32(1 / scale if scale else old / new))
         if (theirs != np.floor(places / ratio)).any() or (scale and int(np.float32(old) * ratio) != new):
             return True
@@ -75,7 +76,8 @@ def _picks_other_pixels(call: Any) -> bool:
 
 def _nearest(x: Tensor, sizes: Sequence[Any], scales: Scales, offset: float) -> Tensor:
     for axis, (new, scale) in enumerate(zip(sizes, scales, strict=True), 2):
-        old, places = x.shape[axis], torch.arange(new, device=x.device).float() + offset
+        old = x.shape[axis]
+        places = torch.arange(new, device=x.device).float() + offset
         x = x.index_select(axis, (places * _step(x, old, new, scale)).long().clamp(max=old - 1))
     return x
 

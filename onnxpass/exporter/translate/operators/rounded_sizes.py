@@ -17,7 +17,7 @@ import numpy as np
 import onnx_ir as ir
 import torch
 
-from onnxpass.exporter.translate.operators.tables import op, translates
+from onnxpass.exporter.translate.operators.registry import op, translates
 
 # A cast to an integer truncates.
 _ROUNDINGS = {math.floor: "Floor", math.ceil: "Ceil", math.trunc: "Identity"}

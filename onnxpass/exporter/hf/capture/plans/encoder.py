@@ -7,13 +7,13 @@ import onnx_ir as ir
 import torch
 
 from onnxpass.errors import ExportError, one_line
-from onnxpass.exporter.errors import warn
 from onnxpass.exporter.hf.capture.inputs import BATCH, Input, Maker, Sizes, Tensors, parameters, setting
 from onnxpass.exporter.hf.capture.modalities import find_inputs
 from onnxpass.exporter.hf.capture.parts import Part, Plan, Run
 from onnxpass.exporter.hf.capture.sentence_embedding import MASK, STATES, add_embedding, embed
 from onnxpass.exporter.hf.loading.sentence_modules import OUTPUT, SentenceModule, Unsupported, read_modules
 from onnxpass.exporter.hf.loading.source import Source
+from onnxpass.exporter.messages import warn
 
 _BOXES = "pred_boxes"
 

@@ -11,7 +11,7 @@ import onnx_ir as ir
 import torch
 
 from onnxpass.exporter.inputs import trees
-from onnxpass.exporter.inputs.example import Axis, Example
+from onnxpass.exporter.inputs.example import DynamicAxis, Example
 
 Sizes = dict[str, int]
 
@@ -39,7 +39,7 @@ class Resizer:
 
     def __init__(self, example: Example, fixed: Container[str] = ()) -> None:
         self._example = example
-        self.axes: dict[str, Axis] = {}
+        self.axes: dict[str, DynamicAxis] = {}
         self.sizes: Sizes = {}
         inner = set()
         for leaf in example.inputs:

@@ -11,13 +11,13 @@ from onnx_ir.passes.common import InlinePass, RemoveUnusedFunctionsPass
 
 from onnxpass.errors import ExportError
 from onnxpass.exporter import torch_private
-from onnxpass.exporter.blocks import ops
-from onnxpass.exporter.blocks.twins import Twins, drop_unread_sizes, give_sizes
-from onnxpass.exporter.capture.flat_module import ROOT, Flat, without_root
-from onnxpass.exporter.errors import warn
+from onnxpass.exporter.blocks import repeat_ops
+from onnxpass.exporter.blocks.borrowed_sizes import Lenders, drop_unread_sizes, give_sizes
+from onnxpass.exporter.capture.flat_module import ROOT, without_root
 from onnxpass.exporter.functions import markers
 from onnxpass.exporter.functions.local_sizes import localize_sizes
 from onnxpass.exporter.inputs.request import Request
+from onnxpass.exporter.messages import warn
 from onnxpass.exporter.translate.custom_ops import declared_functions
 from onnxpass.exporter.translate.decomposition import decompose
 from onnxpass.exporter.translate.operators import Operators
@@ -33,14 +33,14 @@ logger = logging.getLogger(__name__)
 Translations = Mapping[Any, Callable[..., Any]]
 
 
-def convert(program: Any, request: Request, twins: Twins) -> tuple[ir.Model, Any]:
+def convert(program: Any, request: Request, lenders: Lenders) -> tuple[ir.Model, Any]:
     """The model, in torch's own opset, and the decomposed program that it was translated from."""
-    translations = {markers.mark: markers.translate_mark, **ops.TRANSLATIONS, **request.translations}
+    translations = {markers.mark: markers.translate_mark, **repeat_ops.TRANSLATIONS, **request.translations}
     operators = Operators(request.opset, translations, in_training=request.in_training)
     logger.info("decomposing")
     drop_unread_sizes(program)
     program = decompose(program, operators)
-    give_sizes(program, twins, to_all=True)
+    give_sizes(program, lenders, to_all=True)
     _drop_root_from_scopes(program.graph_module)
     localize_sizes(program.graph_module)
     logger.info("translating")
@@ -113,5 +113,5 @@ def _drop_root_from_scopes(module: torch.fx.GraphModule) -> None:
         }
         if inside:
             node.meta["nn_module_stack"] = inside
-        elif any(kind == f"{Flat.__module__}.{Flat.__name__}" for _, kind in stack.values()):
+        elif any(kind == f"{FlatModule.__module__}.{FlatModule.__name__}" for _, kind in stack.values()):
             node.meta["nn_module_stack"] = {}

@@ -28,9 +28,11 @@ class ExportWarning(UserWarning):
 
 
 def warn(warning: str | ExportWarning) -> None:
-    frame, level = sys._getframe(), 1
+    frame = sys._getframe()
+    level = 1
     while frame.f_back is not None and Path(frame.f_code.co_filename).is_relative_to(_OURS):
-        frame, level = frame.f_back, level + 1
+        frame = frame.f_back
+        level = level + 1
     warnings.warn(warning, ExportWarning, stacklevel=level)
 
 
@@ -49,10 +51,12 @@ def module_label(path: str, class_name: str) -> str:
 def export_error(error: BaseException, model: object, step: str, way_out: str) -> ExportError:
     """An error that starts with the module and the line, and goes on with PyTorch's innermost complaint."""
     paths = {id(m): path for path, m in model.named_modules()} if isinstance(model, torch.nn.Module) else {}
-    module, line = model if isinstance(model, str) else type(model).__name__, ""
+    module = model if isinstance(model, str) else type(model).__name__
+    line = ""
     chain = list(_chain(error))
     for frame, number in (entry for link in chain for entry in traceback.walk_tb(link.__traceback__)):
-        owner, node = frame.f_locals.get("self"), _fx_node(frame)
+        owner = frame.f_locals.get("self")
+        node = _fx_node(frame)
         if id(owner) in paths:
             module = module_label(paths[id(owner)], type(owner).__name__)
         if not is_library_file(frame.f_code.co_filename):
@@ -62,9 +66,12 @@ def export_error(error: BaseException, model: object, step: str, way_out: str) -
                 module = module_label(without_root(path), str(kind).rpartition(".")[2])
             line = _users_line(node.meta["stack_trace"]) or line
     if isinstance(last := chain[-1], ExportError):
-        kind, cause, way_out = "", last.problem, last.way_out or way_out
+        kind = ""
+        cause = last.problem
+        way_out = last.way_out or way_out
     else:
-        kind, cause = f"{type(last).__name__}: ", str(last).strip().split("\n\n")[0]
+        kind = f"{type(last).__name__}: "
+        cause = str(last).strip().split("\n\n")[0]
     reason = f"{kind}{one_line(Exception(cause), 300).rstrip('.')}"
     return ExportError(
         f"{module}{f' at {line}' if line else ''} could not be {step}: {reason}", way_out=way_out

@@ -6,7 +6,7 @@ from os.path import commonprefix
 from typing import NamedTuple
 
 from onnxpass.errors import InputError
-from onnxpass.exporter.errors import warn
+from onnxpass.exporter.messages import warn
 from onnxpass.framework.options import read_list
 
 _FLAG = "--ignore '{}'"

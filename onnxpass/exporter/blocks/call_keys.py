@@ -18,14 +18,14 @@ _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _EXACT = (int, str, enum.Enum, torch.dtype, torch.device, torch.layout, torch.memory_format)
 
 
-class Same:
+class ByIdentity:
     """Equal only for one and the same tensor. It holds the tensor, since an id alone could be used again."""
 
     def __init__(self, tensor: torch.Tensor) -> None:
         self._tensor = tensor
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Same) and other._tensor is self._tensor
+        return isinstance(other, ByIdentity) and other._tensor is self._tensor
 
     def __hash__(self) -> int:
         return id(self._tensor)

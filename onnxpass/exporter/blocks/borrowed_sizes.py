@@ -14,16 +14,16 @@ from typing import Any
 import torch
 
 from onnxpass.exporter import torch_private
-from onnxpass.exporter.blocks import ops
-from onnxpass.exporter.inputs.example import Input
+from onnxpass.exporter.blocks import repeat_ops
+from onnxpass.exporter.inputs.example import ExampleInput
 
-Twins = Mapping[int, int]
+Lenders = Mapping[int, int]
 """For the place of an input, the place of the first that is like it."""
 
 _SMALLEST_GROUP = 4
 
 
-def find_twins(inputs: Sequence[Input]) -> Twins:
+def find_lenders(inputs: Sequence[ExampleInput]) -> Lenders:
     groups = collections.defaultdict(list)
     for place, leaf in enumerate(inputs):
         if leaf.is_tensor and leaf.axes:
@@ -33,25 +33,26 @@ def find_twins(inputs: Sequence[Input]) -> Twins:
     }
 
 
-def with_sizes(values: Sequence[Any], twins: Twins) -> list[Any]:
+def with_sizes(values: Sequence[Any], lenders: Lenders) -> list[Any]:
     """During capture: the inputs, with a stand-in of the right sizes for each twin."""
     values = list(values)
-    for place, first in twins.items():
-        traced, values[place] = values[place], torch_private.fake_like(values[first])
+    for place, first in lenders.items():
+        traced = values[place]
+        values[place] = torch_private.fake_like(values[first])
         torch_private.Tracer().bind(values[place], traced)
     return values
 
 
-def give_sizes(program: Any, twins: Twins, *, to_all: bool) -> None:
+def give_sizes(program: Any, lenders: Lenders, *, to_all: bool) -> None:
     nodes = torch_private.user_input_nodes(program)
-    for place, first in twins.items():
+    for place, first in lenders.items():
         if to_all or not _is_only_passed_on(nodes[place]):
             nodes[place].meta["val"] = torch_private.fake_like(nodes[first].meta["val"])
 
 
 def drop_unread_sizes(program: Any) -> None:
     """Before decomposing. A result that is `like` None is an empty tensor."""
-    for node in program.graph.find_nodes(op="call_function", target=ops.repeat):
+    for node in program.graph.find_nodes(op="call_function", target=repeat_ops.repeat):
         inputs, like, key = node.args
         read = {i.args[1] for i in node.users if i.target is operator.getitem and not _is_only_passed_on(i)}
         node.args = inputs, [model if index in read else None for index, model in enumerate(like)], key
@@ -59,4 +60,4 @@ def drop_unread_sizes(program: Any) -> None:
 
 def _is_only_passed_on(node: torch.fx.Node) -> bool:
     is_result = node.op != "placeholder"
-    return all(user.target is ops.repeat or (is_result and user.op == "output") for user in node.users)
+    return all(user.target is repeat_ops.repeat or (is_result and user.op == "output") for user in node.users)

@@ -43,7 +43,8 @@ def name_interface(model: ir.Model, input_names: Sequence[str], output_names: Se
                 f"{argument}_names has {len(names)} names and the model only {len(values)} {argument}s; "
                 f"remove {names[len(values)]!r}"
             )
-    build, seen = Builder(Names.of_values(model)).into(graph.append), set()
+    build = Builder(Names.of_values(model)).into(graph.append)
+    seen = set()
     for index, value in enumerate(graph.outputs):
         if value in seen or value.producer() is None:
             graph.outputs[index] = build.identity(value, f"output_{index}")

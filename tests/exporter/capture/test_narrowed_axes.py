@@ -14,7 +14,7 @@ from tests.exporter.support import Net, assert_agrees, export, run
 from tests.passes.optimizing import as_bytes
 
 pytestmark = pytest.mark.filterwarnings(
-    "ignore::onnxpass.exporter.errors.ExportWarning", "ignore::torch.jit.TracerWarning"
+    "ignore::onnxpass.exporter.messages.ExportWarning", "ignore::torch.jit.TracerWarning"
 )
 ROWS = ({0: "rows"},)
 

@@ -98,7 +98,8 @@ class Operators:
     """
 
     def __init__(self, opset: int, custom: Mapping[Any, Function], *, in_training: bool = False) -> None:
-        self._opset, self._in_training = opset, in_training
+        self._opset = opset
+        self._in_training = in_training
         standard = torch_private.standard_translations(opset)
         ours = {target: _bound(own, standard.get(target)) for target, own in _translations.items()}
         self.registry = torch_private.registry_for(opset, is_allowed, {**ours, **custom})

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from onnxpass.exporter import torch_private
-from onnxpass.exporter.blocks.reuse import Call, Kind
+from onnxpass.exporter.blocks.reuse import BlockCall, BlockKind
 
 
 def likely_blocks(model: torch.nn.Module) -> list[torch.nn.Module]:
@@ -18,7 +18,9 @@ def likely_blocks(model: torch.nn.Module) -> list[torch.nn.Module]:
         m for m in model.modules() if any(True for _ in m.children()) and not isinstance(m, containers)
     ]
     looks = {m: (type(m), *(weight.shape for weight in m.parameters())) for m in modules}
-    counts, blocks, inside = collections.Counter(looks.values()), [], set[torch.nn.Module]()
+    counts = collections.Counter(looks.values())
+    blocks = []
+    inside = set[torch.nn.Module]()
     for module in modules:
         if (
             counts[looks[module]] > 1
@@ -33,8 +35,8 @@ def likely_blocks(model: torch.nn.Module) -> list[torch.nn.Module]:
 @contextlib.contextmanager
 def reusing(blocks: Sequence[torch.nn.Module]) -> Iterator[None]:
     """Around capture. Each attempt has a graph, and so kinds, of its own."""
-    kinds: dict[Any, list[Kind]] = collections.defaultdict(list)
-    calls: list[Call | None] = []
+    kinds: dict[Any, list[BlockKind]] = collections.defaultdict(list)
+    calls: list[BlockCall | None] = []
 
     def enter(module: torch.nn.Module, args: Any, kwargs: Any) -> None:
         if torch.compiler.is_dynamo_compiling():
@@ -42,7 +44,7 @@ def reusing(blocks: Sequence[torch.nn.Module]) -> Iterator[None]:
         calls.append(None)
         if len(calls) == 1 and torch_private.is_capturing():
             tracer = torch_private.Tracer()
-            calls[0] = Call(tracer, kinds[tracer.graph], (args, kwargs)).__enter__()
+            calls[0] = BlockCall(tracer, kinds[tracer.graph], (args, kwargs)).__enter__()
 
     def leave(module: torch.nn.Module, args: Any, result: Any) -> None:
         if not torch.compiler.is_dynamo_compiling() and calls and (call := calls.pop()) is not None:
