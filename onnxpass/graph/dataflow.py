@@ -1,6 +1,7 @@
 """A model's def-use graph, with the edges that cross into and out of functions and subgraphs.
 
-Each crossing is a *port*: an op that hands on what any of its inputs holds. A body is seen only once.
+Each crossing is a *port*: a pseudo-op whose outputs may hold any of its inputs. All calls of a function share
+its ports, so its body appears only once.
 
     F(a)  F(b)   with   F(x) { y = Relu(x) }         Port(a, b) → x → Relu → y → Port → both calls' results
 """
@@ -15,72 +16,103 @@ from onnxpass.graph.calls import calls_by_function
 from onnxpass.graph.walking import all_nodes, subgraphs
 from onnxpass.ops.traits import MOVES
 
-# The op types of a port, and of what reads the model's outputs. No op of ONNX can have these names.
-PORT, OUTSIDE = "(port)", "(outside)"
+# The op types of a port, and of the pseudo-op that consumes a graph's outputs. No ONNX op has these names.
+PORT = "(port)"
+OUTSIDE = "(outside)"
 
-# Where a value is read: among the inputs of a node, or the outputs of a graph.
+# Where a value is consumed: an index into the inputs of a node, or into the outputs of a graph.
 Slot = tuple[ir.Node | ir.Graph, int]
 
 
 @dataclasses.dataclass(eq=False, slots=True)
 class Op:
-    """A node that is no call, If, Loop or Scan, or else a port. `op_type` includes the domain."""
+    """A vertex of the def-use graph: a port, or a node that is no call, If, Loop or Scan.
+
+    Attributes:
+        op_type: With its domain, unless that is the standard one.
+        slots: Where each of `inputs` is stored, for those who want to replace it.
+        is_carried: It is the port of a loop's state. Its first input is the body's result, and its last
+            output the body's input.
+        is_call: It is a port into or out of a function.
+    """
 
     op_type: str
     slots: Sequence[Slot]
     inputs: Sequence[ir.Value | None]
     outputs: Sequence[ir.Value]
     node: ir.Node | None = None
-    # A port of a loop's state. Its first input is the body's result, and its last output the body's input.
     is_carried: bool = False
+    is_call: bool = False
 
     @property
     def moves(self) -> bool:
-        """Whether it only hands on elements of its operands."""
+        """Whether each element of its outputs is an element of an input."""
         return self.op_type == PORT or self.op_type in MOVES
 
 
+# Whether a walk may cross an op, between its input at this index and its outputs.
+Crossable = Callable[[Op, int], object]
+
+
 class Dataflow:
-    """A snapshot: it does not follow later edits."""
+    """The def-use graph of a whole model. It is a snapshot, and does not follow later edits.
+
+    Attributes:
+        carried: The ports of loops' state.
+        consumers: For each value, the ops that take it, with the index of the input.
+    """
 
     def __init__(self, model: ir.Model) -> None:
         self.ops = list(_ops_of(model))
         self.carried = [op for op in self.ops if op.is_carried and op.outputs]
-        self.makers = {value: op for op in self.ops for value in op.outputs}
-        self.readers: dict[ir.Value, list[tuple[Op, int]]] = defaultdict(list)
+        self.producers = {value: op for op in self.ops for value in op.outputs}
+        self.consumers: dict[ir.Value, list[tuple[Op, int]]] = defaultdict(list)
         for op in self.ops:
             for index, value in enumerate(op.inputs):
                 if value is not None:
-                    self.readers[value].append((op, index))
+                    self.consumers[value].append((op, index))
 
-    def downstream(self, values: Iterable[ir.Value], passes: Callable[[Op, int], object]) -> set[ir.Value]:
-        """The values, and the results of each op that `passes` one of them at that operand, and so on."""
-        passed: set[Op] = set()  # A wide op is expanded once.
+    def downstream(self, values: Iterable[ir.Value], crossable: Crossable) -> set[ir.Value]:
+        """Return the values, and all that is reached from them going forward through crossable ops."""
+        crossed: set[Op] = set()  # A wide op is expanded once.
 
         def results(value: ir.Value) -> Iterator[ir.Value]:
-            for op, at in self.readers.get(value, ()):
-                if op not in passed and passes(op, at):
-                    passed.add(op)
+            for op, at in self.consumers.get(value, ()):
+                if op not in crossed and crossable(op, at):
+                    crossed.add(op)
                     yield from op.outputs
 
         return _closure(values, results)
 
-    def upstream(self, values: Iterable[ir.Value], passes: Callable[[Op, int], object]) -> set[ir.Value]:
-        """The values, and the operands that their makers pass, and so on."""
-
-        expanded: set[Op] = set()
+    def upstream(self, values: Iterable[ir.Value], crossable: Crossable) -> set[ir.Value]:
+        """Return the values, and all that is reached from them going backward through crossable ops."""
+        crossed: set[Op] = set()
 
         def sources(value: ir.Value) -> Iterator[ir.Value]:
-            if (op := self.makers.get(value)) is not None and op not in expanded:
-                expanded.add(op)
-                yield from (v for at, v in enumerate(op.inputs) if v is not None and passes(op, at))
+            if (op := self.producers.get(value)) is not None and op not in crossed:
+                crossed.add(op)
+                yield from (v for at, v in enumerate(op.inputs) if v is not None and crossable(op, at))
 
         return _closure(values, sources)
 
-    def consumers(self, values: Iterable[ir.Value]) -> Iterator[tuple[Op, int]]:
-        """The ops that compute with the elements of these values, wherever they were moved to."""
+    def computing_uses(self, values: Iterable[ir.Value]) -> Iterator[tuple[Op, int]]:
+        """Yield the ops that compute with these values' elements, looking past ops that only move them."""
         for value in self.downstream(values, lambda op, _: op.moves):
-            yield from ((op, at) for op, at in self.readers[value] if not op.moves)
+            yield from ((op, at) for op, at in self.consumers[value] if not op.moves)
+
+    def consumers_through_calls(self, values: Iterable[ir.Value]) -> Iterator[Op]:
+        """Yield the ops that would consume these values if all functions were inlined."""
+        for value in self.downstream(values, lambda op, _: op.is_call):
+            yield from (op for op, _ in self.consumers.get(value, ()) if not op.is_call)
+
+    def origins(self, values: Iterable[ir.Value]) -> list[ir.Value]:
+        """Return what these values would be if all functions were inlined, in no fixed order."""
+
+        def is_handed_over(value: ir.Value) -> bool:
+            op = self.producers.get(value)
+            return op is not None and op.is_call and bool(op.inputs)
+
+        return [v for v in self.upstream(values, lambda op, _: op.is_call) if not is_handed_over(v)]
 
 
 def _closure(values: Iterable[ir.Value], step: Callable[[ir.Value], Iterable[ir.Value]]) -> set[ir.Value]:
@@ -109,38 +141,45 @@ def _ops_of(model: ir.Model) -> Iterator[Op]:
             yield _outside(function.graph)
             continue
         for at, formal in enumerate(function.inputs):
-            yield _port([(call, at) for call in calls], [formal])
+            yield _port([(call, at) for call in calls], [formal], is_call=True)
         for at in range(len(function.outputs)):
-            yield _port([(function.graph, at)], [v for call in calls for v in call.outputs[at : at + 1]])
+            results = [value for call in calls for value in call.outputs[at : at + 1]]
+            yield _port([(function.graph, at)], results, is_call=True)
     yield _outside(model.graph)
 
 
 def _control_flow_ports(node: ir.Node) -> list[Op]:
+    """Return the ports that stand for an If, Loop or Scan, and none for any other node."""
     graphs = () if node.domain else subgraphs(node)
     if graphs and node.op_type == "If":
         return [_port([(graph, at) for graph in graphs], [v]) for at, v in enumerate(node.outputs)]
-    if not graphs or node.op_type not in ("Loop", "Scan") or len(graphs[0].inputs) != len(node.inputs):
-        return []
+    if graphs and node.op_type in ("Loop", "Scan") and len(graphs[0].inputs) == len(node.inputs):
+        return _loop_ports(node, graphs[0])
+    return []
+
+
+def _loop_ports(node: ir.Node, body: ir.Graph) -> list[Op]:
     # A Loop's body takes a count and a condition first, and gives a condition first.
-    body, (inputs_before, outputs_before) = graphs[0], (2, 1) if node.op_type == "Loop" else (0, 0)
+    inputs_before, outputs_before = (2, 1) if node.op_type == "Loop" else (0, 0)
     carried = len(node.inputs) - (inputs_before or node.attributes.get_int("num_scan_inputs") or 0)
-    ports = [
-        _port([(node, at)], [body.inputs[at]]) for at in range(inputs_before + carried, len(node.inputs))
-    ]
+    scanned = range(inputs_before + carried, len(node.inputs))
+    ports = [_port([(node, at)], [body.inputs[at]]) for at in scanned]
     for at in range(len(body.outputs) - outputs_before):
         slots: list[Slot] = [(body, outputs_before + at)]
         results = list(node.outputs[at : at + 1])
         if at < carried:
             slots.append((node, inputs_before + at))
             results.append(body.inputs[inputs_before + at])
-        ports.append(_port(slots, results))
-        ports[-1].is_carried = at < carried
+        ports.append(_port(slots, results, is_carried=at < carried))
     return ports
 
 
-def _port(slots: Sequence[Slot], outputs: Sequence[ir.Value]) -> Op:
+def _port(
+    slots: Sequence[Slot], outputs: Sequence[ir.Value], *, is_carried: bool = False, is_call: bool = False
+) -> Op:
     given = [slot for slot in slots if _value_in(slot) is not None]
-    return Op(PORT, given, list(map(_value_in, given)), [value for value in outputs if value.name])
+    named = [value for value in outputs if value.name]
+    return Op(PORT, given, list(map(_value_in, given)), named, is_carried=is_carried, is_call=is_call)
 
 
 def _outside(graph: ir.Graph) -> Op:

@@ -80,12 +80,12 @@ def remove_dead(roots: Iterable[ir.Graph], purity: Purity, initializers: Iterabl
     pruner.finish()
 
 
-def live_nodes(graph: ir.Graph, purity: Purity) -> list[ir.Node]:
-    """The nodes of a sorted graph that `remove_dead` would leave."""
+def live_nodes(graph: ir.Graph, is_droppable: Callable[[ir.Node], bool] = lambda node: True) -> list[ir.Node]:
+    """Return the nodes of a sorted graph that its outputs, or nodes that are not droppable, depend on."""
     needed = {value.producer() for value in graph.outputs}
     live = []
     for node in reversed(graph):
-        if node in needed or not purity.is_droppable(node):
+        if node in needed or not is_droppable(node):
             live.append(node)
             needed.update(producers(node))
     return live[::-1]

@@ -6,7 +6,6 @@ since calls differ in their sizes. A node in a branch or a loop counts once.
 
 import contextlib
 import math
-import re
 from collections.abc import Callable, Mapping
 
 import numpy as np
@@ -15,6 +14,7 @@ import onnx_ir as ir
 from onnxpass.errors import OnnxPassError
 from onnxpass.graph.axes import Axis, chosen_sizes, dynamic_axes
 from onnxpass.graph.calls import references_of
+from onnxpass.graph.formulas import evaluate_formula
 from onnxpass.graph.inference import Inference, opset_of
 from onnxpass.graph.scopes import Frame, Scope, absolute_scope
 from onnxpass.graph.walking import subgraphs
@@ -22,25 +22,19 @@ from onnxpass.ops.shapes.dims import as_ints
 from onnxpass.ops.shapes.facts import Fact, UnknownError, known, require
 
 _ROOT = (Frame("", ""),)
-_TERM = re.compile(r"([+-]?)([^+-]+)")
 
 
 def assumed_sizes(model: ir.Model, dims: Mapping[str, int]) -> dict[Axis, int]:
     """A size for each dynamic axis: the one in `dims`, that of a formula such as `past + seq`, or 1."""
     labels, sizes = dynamic_axes(model), chosen_sizes(model, dims)
     named = {label: sizes.get(axis, 1) for axis, label in labels.items()}
-    return {axis: sizes.get(axis, _formula(label, named) or 1) for axis, label in labels.items()}
+    return {axis: sizes.get(axis, _size_of(label, named) or 1) for axis, label in labels.items()}
 
 
-def _formula(label: str, named: Mapping[str, int]) -> int | None:
-    """The value of a name, or of a sum of products of names and numbers."""
-    terms = [(sign, term.split("*")) for sign, term in _TERM.findall(label.replace(" ", ""))]
-    words = {word for _, factors in terms for word in factors}
-    numbers = {word: int(word) for word in words if word.isdecimal() and len(word) < 10} | dict(named)
-    if not words or not words <= numbers.keys():
-        return None
-    total = sum(math.prod(numbers[word] for word in factors) * int(f"{sign}1") for sign, factors in terms)
-    return max(total, 0)
+def _size_of(label: str, named: Mapping[str, int]) -> int | None:
+    """Return the size of an axis whose label is a formula, or one of the named axes."""
+    size = evaluate_formula(label, named)
+    return named.get(label) if size is None else max(size, 0)
 
 
 def count_multiply_adds(
@@ -100,7 +94,7 @@ class _Counter(Inference):
     def _fall_back_on_declared(self, value: ir.Value) -> None:
         """For ops that inference does not know. What a body declares may hold of one call only."""
         if value.shape is not None and as_ints((fact := self.fact(value)).shape) is None:
-            dims = [d if isinstance(d, int) else _formula(d.value or "", self._named) for d in value.shape]
+            dims = [d if isinstance(d, int) else _size_of(d.value or "", self._named) for d in value.shape]
             if len(sizes := tuple(d for d in dims if d is not None and d >= 0)) == len(dims):
                 self._facts[value] = Fact(fact.dtype, sizes)
 

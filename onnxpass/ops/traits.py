@@ -1,7 +1,7 @@
-"""What an op is: pure or not, heavy or light. Users declare their own ops here too.
+"""The traits of standard ops: which only move data, which are products, and which are heavy.
 
-The standard ops' reviewed versions are in `versions.py`, their shape rules in `shapes/`, and their kernels
-in `evaluation/`.
+Their reviewed versions are in `versions.py`, their shape rules in `shapes/`, and their kernels in
+`evaluation/`. Users declare their own ops through `declarations.py`.
 """
 
 import functools
@@ -9,13 +9,17 @@ import functools
 import onnx
 import onnx_ir as ir
 
-# They keep the elements and their order.
+# They keep all elements and their order, and change only the shape.
 VIEWS = ("Flatten", "Reshape", "Squeeze", "Unsqueeze")
-# Each element of their result is an element of an operand.
-MOVES = frozenset(
-    """Cast CastLike Concat DepthToSpace Expand Gather GatherElements GatherND Identity Slice SpaceToDepth
-    Split Tile Transpose Where""".split()
-) | {*VIEWS}
+# They keep each element exactly once.
+PERMUTES = (*VIEWS, "Identity", "Transpose")
+# They pick elements of their first operand by position along its axes.
+SELECTS = ("Gather", "Slice", "Split")
+REPEATS = ("Expand", "Tile")
+# All ops that only move data: each element of a result is an element of an operand, perhaps in another dtype.
+MOVES = frozenset((*PERMUTES, *SELECTS, *REPEATS)).union(
+    "Cast CastLike Concat DepthToSpace GatherElements GatherND SpaceToDepth Where".split()
+)
 # They sum products of their operands.
 PRODUCTS = frozenset({"Conv", "ConvTranspose", "Gemm", "MatMul"})
 _HEAVY = PRODUCTS | set(

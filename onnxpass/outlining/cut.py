@@ -39,7 +39,7 @@ def cut(targets: Mapping[Site, Target], roles: Roles, scope_of: _Scopes = scope_
 def _cut_graph(
     graph: ir.Graph, targets: Mapping[Scope, Target], roles: Roles, scope_of: _Scopes
 ) -> Iterator[Region]:
-    nodes = live_nodes(graph, roles.purity)
+    nodes = live_nodes(graph, roles.purity.is_droppable)
     modules, sizes, others = _label(graph, nodes, targets, roles, scope_of)
     regions = [
         dataclasses.replace(module, nodes=call) for module in modules for call in split_repeats(module, roles)

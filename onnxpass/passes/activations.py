@@ -100,7 +100,9 @@ class Activations:
         self.rewriter, model = rewriter, rewriter.model
         self.flow = flow = Dataflow(model)
         stored = dict(stored_tensors(model))
-        self.inputs = [value for value in flow.readers if value not in flow.makers and value not in stored]
+        self.inputs = [
+            value for value in flow.consumers if value not in flow.producers and value not in stored
+        ]
         drawn = (value for op in flow.ops if op.node and is_random(op.node) for value in op.outputs)
         self.varying = flow.downstream([*self.inputs, *drawn], lambda op, at: True)
         matrices = (value for value, tensor in stored.items() if is_matrix(tensor))
@@ -217,7 +219,7 @@ class Activations:
     @functools.cached_property
     def exact(self) -> set[Op]:
         """The ops whose results become angles, indices, coordinates or divisors, back to the last layer."""
-        demands = [(op, at) for readers in self.flow.readers.values() for op, at in readers]
+        demands = [(op, at) for readers in self.flow.consumers.values() for op, at in readers]
         demands = [(op, at) for op, at in demands if self.is_real(op.inputs[at]) and self._demands(op, at)]
         of_range = (known(op.inputs[at]) for op, at in demands if op.op_type in _NEED_RANGE)
         of_digits = (known(op.inputs[at]) for op, at in demands if op.op_type not in _NEED_RANGE)
@@ -241,7 +243,7 @@ class Activations:
             is_harmless = op.op_type == "Exp" or self._norms.sums_squares(op)
             return self.carries(op, index) and not (is_harmless or is_boundary(op))
 
-        makers = (self.flow.makers.get(value) for value in self.flow.upstream(values, passes))
+        makers = (self.flow.producers.get(value) for value in self.flow.upstream(values, passes))
         return {op for op in makers if op is not None and not is_boundary(op)}
 
     def _demands(self, op: Op, index: int) -> bool:
@@ -282,7 +284,7 @@ class Activations:
 
     def _gives_shares(self, op: Op) -> bool:
         """Whether the op divides a value by its own sum, as a router does with its experts' weights."""
-        total = self.flow.makers.get(known(op.inputs[1])) if op.op_type == "Div" else None
+        total = self.flow.producers.get(known(op.inputs[1])) if op.op_type == "Div" else None
         return total is not None and total.op_type == "ReduceSum" and total.inputs[0] is op.inputs[0]
 
 

@@ -45,7 +45,7 @@ class NormFinder:
     def sums_squares(self, op: Op) -> bool:
         if op.op_type not in ("ReduceMean", "ReduceSum"):
             return op.op_type in ("ReduceL2", "ReduceSumSquare")
-        source = self._flow.makers.get(known(op.inputs[0]))
+        source = self._flow.producers.get(known(op.inputs[0]))
         return source is not None and self.is_square(source)
 
     def ends_a_norm(self, op: Op) -> bool:
@@ -60,12 +60,12 @@ class NormFinder:
     def _power_of_length(self, value: ir.Value, of: ir.Value) -> float | None:
         """Return p if the value is the length of `of` to the power p, apart from constants."""
         power, is_summed, sources = 1.0, False, [self._before_casts(of)]
-        if (centring := self._flow.makers.get(sources[0])) and centring.op_type == "Sub":
+        if (centring := self._flow.producers.get(sources[0])) and centring.op_type == "Sub":
             sources.append(self._before_casts(known(centring.inputs[0])))
         for _ in range(_LONGEST_CHAIN):
             if (value := self._before_casts(value)) in sources:
                 return power if is_summed else None
-            if (op := self._flow.makers.get(value)) is None:
+            if (op := self._flow.producers.get(value)) is None:
                 return None
             operands = [v for v in dict.fromkeys(op.inputs) if v and v in self._varying]
             is_summed = is_summed or self.sums_squares(op)
@@ -84,11 +84,11 @@ class NormFinder:
         return self.exponent(op) or (1 if is_linear or self.sums_squares(op) else None)
 
     def _subtracts_a_square(self, op: Op) -> bool:
-        source = self._flow.makers.get(known(op.inputs[1])) if op.op_type == "Sub" else None
+        source = self._flow.producers.get(known(op.inputs[1])) if op.op_type == "Sub" else None
         return source is not None and self.is_square(source)
 
     def _before_casts(self, value: ir.Value) -> ir.Value:
         for _ in range(_LONGEST_CHAIN):
-            if (op := self._flow.makers.get(value)) and op.op_type in ("Cast", "CastLike", "Identity"):
+            if (op := self._flow.producers.get(value)) and op.op_type in ("Cast", "CastLike", "Identity"):
                 value = known(op.inputs[0])
         return value

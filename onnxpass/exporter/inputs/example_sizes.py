@@ -7,11 +7,11 @@ import itertools
 from collections.abc import Container, Iterator, Mapping
 from typing import Any, NamedTuple
 
-import onnx_ir as ir
 import torch
 
 from onnxpass.exporter.inputs import trees
 from onnxpass.exporter.inputs.example import DynamicAxis, Example
+from onnxpass.graph.formulas import evaluate_formula, names_in
 
 Sizes = dict[str, int]
 
@@ -115,16 +115,13 @@ def varied(values: Mapping[trees.Path, Any]) -> dict[trees.Path, Any]:
 
 
 def _declared_sum(name: str, sizes: Sizes) -> Sum | None:
-    if name.isidentifier():
+    """Read an axis's name such as `past + seq` as a sum of other axes, if the example's sizes bear it out."""
+    zero = dict.fromkeys(names_in(name), 0)
+    constant = evaluate_formula(name, zero)
+    if name.isidentifier() or constant is None or not zero or not zero.keys() <= sizes.keys():
         return None
-    try:
-        dimension = ir.SymbolicDim(name)
-        zero = dict.fromkeys(sorted(dimension.free_symbols()), 0)
-        constant = int(dimension.evaluate(zero))  # type: ignore[arg-type]
-        total = Sum(constant, {t: int(dimension.evaluate(zero | {t: 1})) - constant for t in zero})  # type: ignore[arg-type]
-        return total if total.factors and total.of(sizes) == sizes[name] else None
-    except (ValueError, TypeError, KeyError, ZeroDivisionError):  # A name is free text.
-        return None
+    total = Sum(constant, {term: (evaluate_formula(name, zero | {term: 1}) or 0) - constant for term in zero})
+    return total if total.of(sizes) == sizes[name] else None
 
 
 def _guessed_sums(names: list[str], sizes: Sizes) -> dict[str, Sum]:

@@ -27,13 +27,13 @@ from onnxpass.measure.report import Difference
 from onnxpass.measure.run.runtime import Runtime, RuntimeFailure
 from onnxpass.measure.run.subject import FUNCTION, NAME_IN_FUNCTION, Subject
 from onnxpass.measure.settings import Feeds
+from onnxpass.ops.traits import PERMUTES
 
 Side = Literal["first", "second"]
 Suspects = dict[ir.Value, None]
 
 # A difference explains one that is up to this many times larger.
 _GAIN = 10
-_LAYOUT_OPS = frozenset({"Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze"})
 _NODE_IN_MESSAGE = re.compile(r"Name:'([^']+)'|[Nn]ode \(([^)]+)\)|node with name '([^']+)'")
 
 
@@ -234,7 +234,7 @@ def _first_step(value: ir.Value, trace: Trace, suspects: Suspects) -> ir.Value:
     first = value
     while earlier := [v for v in trace.computed_operands(value) if v in suspects and trace.carries_data(v)]:
         value = earlier[0]
-        first = first if trace.node(value).op_type in _LAYOUT_OPS else value
+        first = first if trace.node(value).op_type in PERMUTES else value
     return first
 
 

@@ -9,12 +9,13 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from onnxpass.graph.branches import hoist_branch, taken_branch
 from onnxpass.graph.constants import constant_value
 from onnxpass.graph.editing import detach, replace_values
 from onnxpass.graph.names import Names
 from onnxpass.graph.purity import is_random
 from onnxpass.graph.scopes import Scope, scope_of, set_scope
-from onnxpass.graph.walking import operands, producers, subgraphs
+from onnxpass.graph.walking import operands, producers
 from onnxpass.measure.compare import (
     FILL_MAGNITUDE,
     Array,
@@ -218,29 +219,28 @@ def take_branches(runtime: Runtime, model: ir.Model, feeds: Feeds) -> None:
         conditions = _fetch(runtime, model, feeds, [node.inputs[0] for node in branching])
         names = Names.of_values(model)
         for node, condition in zip(branching, conditions, strict=True):
-            _take_branch(model.graph, node, "then_branch" if condition.all() else "else_branch", names)
+            _take_branch(model.graph, node, known(taken_branch(node, bool(condition.all()))), names)
 
 
-def _take_branch(graph: ir.Graph, node: ir.Node, name: str, names: Names) -> None:
-    branch = node.attributes[name].as_graph()
-    results, nodes, weights = list(branch.outputs), list(branch), list(branch.initializers.values())
-    detach(inner for other in subgraphs(node) if other is not branch for inner in other)
-    branch.outputs.clear()
-    branch.initializers.clear()
-    branch.remove(nodes)
-    for value in (*weights, *(value for inner in nodes for value in inner.outputs if value.name)):
-        value.name = names.fresh(value.name or "")
-    for value in weights:
-        graph.register_initializer(value)
-    for inner in nodes:
+def _take_branch(graph: ir.Graph, node: ir.Node, branch: ir.Graph, names: Names) -> None:
+    def move_weight(weight: ir.Value) -> ir.Value:
+        del branch.initializers[weight.name or ""]
+        weight.name = names.fresh(weight.name or "")
+        graph.register_initializer(weight)
+        return weight
+
+    for inner in branch:
+        for value in (value for value in inner.outputs if value.name):
+            value.name = names.fresh(value.name or "")
         if len(scope_of(inner)) < len(scope_of(node)):
             set_scope(inner, scope_of(node))
+    _, results = hoist_branch(node, branch, move_weight)
     copies = [
         ir.Node("", "Identity", [result], metadata_props=dict(node.metadata_props)) for result in results
     ]
     for copy, value in zip(copies, node.outputs, strict=True):
         copy.outputs[0].name, copy.outputs[0].type = value.name, value.type
-    graph.insert_before(node, [*nodes, *copies])
+    graph.insert_before(node, copies)
     replace_values(graph, {value: copy.outputs[0] for copy, value in zip(copies, node.outputs, strict=True)})
-    node.resize_inputs(0)
+    detach([node])
     graph.remove(node)

@@ -4,17 +4,16 @@ Exporters give related axes unrelated names, so each axis gets a role from what 
 and axes with one role get one size. That is a guess: the caller tries the plans in turn until the model runs.
 """
 
-import ast
 import dataclasses
 import enum
 import math
-import operator
 import re
 from collections.abc import Iterator, Mapping, Sequence
 
 import onnx_ir as ir
 
 from onnxpass.graph.axes import RANGE_CONSTRAINTS
+from onnxpass.graph.formulas import evaluate_formula, names_in
 from onnxpass.measure.inputs.interface import Axis
 from onnxpass.measure.inputs.usage import Kind, Usage, position_counts
 
@@ -35,12 +34,6 @@ _IMAGE_SIDES: Sequence[int] = (64, 224, 32, 256, 384, 512, 448, 518, 640, 1024)
 _SIGNAL_LENGTHS = (640, 4000, 16000, 3000, 64)
 _OTHER_LENGTHS = (16, 64, 128, 512)
 _RANGE = re.compile(r"(\w+): VR\[(\d{1,9}), (\d{1,9}|int_oo)\]")
-_OPERATORS = {
-    ast.Add: operator.add,
-    ast.Sub: operator.sub,
-    ast.Mult: operator.mul,
-    ast.FloorDiv: operator.floordiv,
-}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -251,20 +244,6 @@ def _roles_of(usage: Usage, length: Role, has_past: bool) -> list[Role]:
 
 
 def _evaluate(formula: str, known: Mapping[str, int], default: int) -> int:
-    """The value of an axis's name such as `2*s0 + 1`. `default` stands for what is unknown."""
-
-    def value(node: ast.expr) -> int:
-        match node:
-            case ast.Constant(value=int(number)):
-                return number
-            case ast.Name(id=name):
-                return known.get(name, default)
-            case ast.BinOp(left=left, op=op, right=right):
-                return int(_OPERATORS[type(op)](value(left), value(right)))
-        raise ValueError(formula)
-
-    try:
-        size = value(ast.parse(formula[:200], mode="eval").body)
-    except (SyntaxError, ValueError, KeyError, ZeroDivisionError):
-        return default
-    return size if size > 0 else default
+    """Return the positive value of an axis's name such as `2*s0 + 1`. `default` stands for unknowns."""
+    size = evaluate_formula(formula, {name: known.get(name, default) for name in names_in(formula)})
+    return size if size is not None and size > 0 else default

@@ -11,13 +11,20 @@ import onnx_ir as ir
 from onnxpass.graph.constants import constant_value
 from onnxpass.graph.walking import nested_nodes
 from onnxpass.measure.inputs.interface import Port
+from onnxpass.ops.traits import MOVES
 
 _SAME_SHAPE = frozenset({"Cast", "Identity"})
-_MOVES = _SAME_SHAPE | {
-    *("Concat", "Expand", "Flatten", "Gather", "GatherND", "Pad", "Reshape", "Slice", "Split", "Squeeze"),
-    *("Tile", "Transpose", "Unsqueeze", "Where"),
+# CastLike is left out, since it takes only the dtype of its second operand.
+_MOVES_OR_PADS = MOVES - {"CastLike"} | {"Pad"}
+_SCALES = _MOVES_OR_PADS | {
+    "Add",
+    "Div",
+    "DynamicQuantizeLinear",
+    "DequantizeLinear",
+    "Mul",
+    "QuantizeLinear",
+    "Sub",
 }
-_SCALES = _MOVES | {"Add", "Div", "DynamicQuantizeLinear", "DequantizeLinear", "Mul", "QuantizeLinear", "Sub"}
 _CONVOLUTIONS = frozenset({"Conv", "ConvInteger", "QLinearConv"})
 # These ops append to a cache of the shape [batch, heads, past, size].
 _PAST_OPERANDS = {"GroupQueryAttention": (3, 4), "MultiHeadAttention": (6, 7)}
@@ -87,7 +94,7 @@ def _usage(value: ir.Value) -> Usage:
         if node.op_type == "Concat" or index in _PAST_OPERANDS.get(node.op_type, ())
     )
     grows = next((axis % rank for axis in appended), None) if is_float and rank > 2 else None
-    tables = (_table_rows(node, index) for node, index in _readers(value, _MOVES | {"Add"}))
+    tables = (_table_rows(node, index) for node, index in _readers(value, _MOVES_OR_PADS | {"Add"}))
     convolutions = (node for node, _ in _readers(value, _SCALES) if node.op_type in _CONVOLUTIONS)
     strides = (max(node.attributes.get_ints("strides", ()), default=1) for node in convolutions)
     kind = next(
@@ -128,7 +135,9 @@ def _readers(value: ir.Value, through: Container[str]) -> Iterator[tuple[ir.Node
 def _acts_as_mask(value: ir.Value) -> bool:
     if len(value.shape or ()) < 2 or value.dtype is None or value.dtype.is_floating_point():
         return False
-    casts = (node.attributes.get_int("to") for node, _ in _readers(value, _MOVES) if node.op_type == "Cast")
+    casts = (
+        node.attributes.get_int("to") for node, _ in _readers(value, _MOVES_OR_PADS) if node.op_type == "Cast"
+    )
     return value.dtype == ir.DataType.BOOL or any(to and not ir.DataType(to).is_integer() for to in casts)
 
 

@@ -20,9 +20,9 @@ import onnx_ir as ir
 from onnxpass import storage
 from onnxpass.graph.builder import Builder
 from onnxpass.graph.constants import constant_value
-from onnxpass.graph.copying import Copier
 from onnxpass.graph.inference import opset_of
 from onnxpass.graph.names import Names
+from onnxpass.graph.submodel import SubmodelBuilder
 from onnxpass.graph.walking import operands
 from onnxpass.measure.run.runtime import ModelOrPath, Runtime, RuntimeFailure, Session
 from onnxpass.measure.settings import Feeds
@@ -160,25 +160,19 @@ class _Cut:
 
     def model_of(self, piece: _Piece, known: Arrays, wanted: Sequence[ir.Value]) -> ir.Model:
         """Return the piece as a model, whose inputs have the types of the known arrays."""
-        copier, model = _SameNames(), self.model
+        builder = SubmodelBuilder(self.model, keeps_metadata=False)
         for value in piece.reads:
-            if value in known:
-                copy = ir.Value(name=value.name, type=value.type or _type_of(known[value]))
-            else:
-                copy = ir.Value(
-                    name=value.name, type=value.type, shape=value.shape, const_value=value.const_value
-                )
-            copier.copies[value] = copy
-        nodes, copies = list(map(copier.copy_node, piece.nodes)), dict[Any, Any](copier.copies)
-        graph = ir.Graph(
-            [copies[value] for value in piece.reads if value in known],
-            [copies[value] for value in wanted],
-            nodes=nodes,
-            initializers=[copies[v] for v in piece.reads if v not in known and v.is_initializer()],
-            opset_imports=dict(model.opset_imports),
-            name="piece",
-        )
-        return ir.Model(graph, ir_version=max(model.ir_version, 4), functions=list(model.functions.values()))
+            is_input = value in known
+            is_weight = not is_input and value.is_initializer()
+            copy = builder.add_outer_value(value, is_input=is_input, is_weight=is_weight)
+            if is_input:
+                copy.type, copy.shape = value.type or _type_of(known[value]), None
+        for node in piece.nodes:
+            builder.add_node(node)
+        builder.graph.outputs.extend(filter(None, (builder.copies[value] for value in wanted)))
+        model = builder.finish("piece")
+        model.ir_version = max(model.ir_version, 4)  # Before, every initializer had to be an input.
+        return model
 
 
 class _PiecewiseSession(Session):
@@ -218,14 +212,6 @@ def _run(session: Session, given: Arrays, wanted: Sequence[ir.Value]) -> Arrays:
     """Return a piece's inputs and its wanted results."""
     results = session.run({value.name or "": array for value, array in given.items()})
     return given | {value: results[value.name or ""] for value in wanted}
-
-
-class _SameNames(Copier):
-    def name_for(self, value: ir.Value) -> str:
-        return value.name or ""
-
-    def annotate(self, copy: ir.Node, node: ir.Node) -> None:
-        copy.name = node.name
 
 
 def _type_of(result: Any) -> ir.TypeProtocol:

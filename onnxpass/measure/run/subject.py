@@ -16,10 +16,11 @@ import onnx_ir as ir
 from onnxpass import storage
 from onnxpass.errors import InputError, OnnxPassError, one_line
 from onnxpass.framework.rollback import restored_on_error
+from onnxpass.graph.dead_code import live_nodes
 from onnxpass.graph.purity import is_random
 from onnxpass.graph.scopes import PATHS, scope_of
 from onnxpass.graph.validity import objection_to
-from onnxpass.graph.walking import all_nodes, nested_nodes, producers, subgraphs
+from onnxpass.graph.walking import all_nodes, nested_nodes, subgraphs
 from onnxpass.measure.compare import default_rtol
 from onnxpass.measure.inputs.interface import Interface
 from onnxpass.measure.run.rounding import has_halves, round_each_op
@@ -136,11 +137,7 @@ def _copy(model: ir.Model) -> ir.Model:
 
 def _live_random_nodes(graph: ir.Graph) -> Iterator[ir.Node]:
     """In order, so that two models number theirs alike even if one has lost its dead nodes."""
-    live = {value.producer() for value in graph.outputs}
-    for node in reversed(graph):
-        if node in live:
-            live.update(producers(node))
-    for node in filter(live.__contains__, graph):
+    for node in live_nodes(graph):
         if is_random(node):
             yield node
         for inner in subgraphs(node):

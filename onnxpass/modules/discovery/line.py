@@ -11,15 +11,13 @@ from onnxpass.graph.roles import Role, Roles
 from onnxpass.graph.walking import dependency_order, nested_nodes, operands, subgraphs
 from onnxpass.modules.discovery.ordering import line_up
 from onnxpass.ops.shapes.facts import known
+from onnxpass.ops.traits import PERMUTES
 
 # Subgraphs of this many nodes are searched themselves. Smaller ones are part of their node's letter.
 _LARGE_SUBGRAPH = 32
 _MOST_MEASURED = _MOST_SKIPS = 4
 # Files differ in which weights get these, and equal weights share them, so they get no letter.
-_PREPARES_A_WEIGHT = frozenset(
-    """Cast Concat DequantizeLinear Expand Identity QuantizeLinear Reshape Slice Squeeze Transpose
-    Unsqueeze""".split()
-)
+_PREPARES_A_WEIGHT = {*PERMUTES, "Cast", "Concat", "DequantizeLinear", "Expand", "QuantizeLinear", "Slice"}
 
 
 class Line:

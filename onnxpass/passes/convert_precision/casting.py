@@ -44,7 +44,7 @@ class Conversion:
             for at, value in enumerate(results, len(op.inputs)):
                 if value.name and floats.dtype(value) == FLOAT and at not in fixed:
                     self._retype(value)
-        for value, readers in list(flow.readers.items()):
+        for value, readers in list(flow.consumers.items()):
             if floats.dtype(value) != FLOAT:
                 continue
             wishes = [

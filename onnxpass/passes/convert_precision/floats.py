@@ -91,7 +91,7 @@ class Floats(Activations):
         order = list(getattr(known(op.node).attributes.get("perm"), "value", None) or ())
         if len(order) < 3 or order[0] == 0:
             return False
-        readers = self.flow.readers.get(op.outputs[0], ())
+        readers = self.flow.consumers.get(op.outputs[0], ())
         others = (reader.inputs[1 - at] for reader, at in readers if reader.op_type == "MatMul")
         shapes = (self.rewriter.fact(known(value)).shape for value in others if value not in self.weights)
         return any(shape is None or len(shape) != len(order) for shape in shapes)

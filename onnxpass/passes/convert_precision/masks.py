@@ -53,7 +53,7 @@ class Masks:
         flow = floats.flow
         seen = (
             value
-            for value, readers in flow.readers.items()
+            for value, readers in flow.consumers.items()
             if not all(self._keeps_fill(op, at) or _hides_fill(op, at) for op, at in readers)
         )
         self._shown = flow.upstream(seen, self._keeps_fill)
@@ -62,7 +62,7 @@ class Masks:
             lambda op, at: floats.carries(op, at) and op not in floats.layers,
         )
         masks: dict[tuple[Op, int], frozenset[float]] = {}
-        for op, at in (reader for readers in flow.readers.values() for reader in readers):
+        for op, at in (reader for readers in flow.consumers.values() for reader in readers):
             value, is_operand = known(op.inputs[at]), at == MASK_OPERANDS.get(op.op_type)
             if floats.is_real(value) and (is_operand or self._is_hidden_step(op, at)):
                 levels = self._levels(value, False, _LONGEST_CHAIN)
@@ -103,7 +103,7 @@ class Masks:
         return self._found[value, is_flag]
 
     def _find_levels(self, value: ir.Value, is_flag: bool, steps: int) -> Levels:
-        floats, op = self._floats, self._floats.flow.makers.get(value)
+        floats, op = self._floats, self._floats.flow.producers.get(value)
         if floats.dtype(value) == ir.DataType.BOOL:
             return _BINARY
         if value in self._constants.tensors:

@@ -138,7 +138,7 @@ class Plan:
         to_state = flow.upstream(
             (value for port in flow.carried for value in port.inputs[:1] if value), passes
         )
-        makers = (flow.makers[value] for value in from_state & to_state)
+        makers = (flow.producers[value] for value in from_state & to_state)
         return {op for op in makers if not op.moves}
 
     def _following_float32(self, ops: Sequence[Op]) -> set[Op]:

@@ -12,11 +12,10 @@ import onnx_ir as ir
 
 from onnxpass.errors import InputError
 from onnxpass.graph.builder import Builder, as_tensor
-from onnxpass.graph.copying import Copier
-from onnxpass.graph.editing import successor_of
 from onnxpass.graph.names import Names
 from onnxpass.graph.roles import Role, Roles
-from onnxpass.graph.walking import dependency_order, nested_nodes, operands
+from onnxpass.graph.submodel import SubmodelBuilder
+from onnxpass.graph.walking import dependency_order, operands
 from onnxpass.ops.shapes.dims import Dim
 from onnxpass.ops.shapes.facts import known
 
@@ -30,47 +29,25 @@ def as_model(
     name: str = "main",
     given: Sequence[ir.Value] = (),
 ) -> ir.Model:
-    graph = _Cutter(model, nodes, roles, given).graph(results, name)
-    return ir.Model(
-        graph,
-        ir_version=model.ir_version,
-        producer_name=model.producer_name,
-        producer_version=model.producer_version,
-        functions=_functions_called(graph, model),
-    )
+    return _Cutter(model, nodes, roles, given).cut(results, name)
 
 
-def _functions_called(graph: ir.Graph, model: ir.Model) -> list[ir.Function]:
-    """Also drops the opset imports that only the other functions needed."""
-    called: dict[ir.OperatorIdentifier, ir.Function] = {}
-    domains, pending = {""}, [graph]
-    for root in pending:
-        for node in nested_nodes(root):
-            domains.add(node.domain)
-            if (key := node.op_identifier()) in model.functions and key not in called:
-                called[key] = model.functions[key]
-                pending.append(called[key].graph)
-    graph.opset_imports.update({d: version for d, version in model.opset_imports.items() if d in domains})
-    return [function for key, function in model.functions.items() if key in called]
-
-
-class _Cutter(Copier):
+class _Cutter(SubmodelBuilder):
     """Copies the nodes, with the weights and the size arithmetic that they need from outside."""
 
     def __init__(
         self, model: ir.Model, nodes: Sequence[ir.Node], roles: Roles, given: Sequence[ir.Value]
     ) -> None:
-        super().__init__()
+        super().__init__(model)
         self._own, self._roles, self._given = dict.fromkeys(nodes), roles, dict.fromkeys(given)
-        self._graph = ir.Graph([], [], nodes=[])
         self._names = Names.of_values(model)
-        self._build = Builder(self._names).into(self._graph.append)
+        self._build = Builder(self._names).into(self.graph.append)
         self._read = {v for node in nodes if roles.of_node(node) is not Role.SIZE for v in node.inputs}
         # For each size, an axis of an input that surely has it.
         self._axes: dict[Dim, tuple[ir.Value, int]] = {}
         self._given_sizes = {size for value in given for size in roles.inference.fact(value).shape or ()}
 
-    def graph(self, results: Sequence[ir.Value], name: str) -> ir.Graph:
+    def cut(self, results: Sequence[ir.Value], name: str) -> ir.Model:
         live = set(self._ordered(results))
         order = self._ordered([*(v for node in self._own for v in node.outputs if v in live), *results])
         for value in order:
@@ -84,16 +61,8 @@ class _Cutter(Copier):
                 self._add_node(node)
             elif not self._read_from_inputs(value):
                 self._add_given(value)
-        self._graph.outputs.extend(self._typed(value) for value in results)
-        self._graph.name = name
-        return self._graph
-
-    def name_for(self, value: ir.Value) -> str:
-        return value.name or ""
-
-    def annotate(self, copy: ir.Node, node: ir.Node) -> None:
-        copy.name = node.name
-        copy.metadata_props.update(node.metadata_props)
+        self.graph.outputs.extend(self._typed(value) for value in results)
+        return self.finish(name)
 
     def _ordered(self, values: Iterable[ir.Value]) -> list[ir.Value]:
         return dependency_order(values, self._needs, lambda v: InputError(f"{v.name!r} depends on itself"))
@@ -121,25 +90,23 @@ class _Cutter(Copier):
     def _add_node(self, node: ir.Node) -> None:
         """A result of the node that the part is given stays an input, and the node's own goes unread."""
         inputs = {value: self.copies[value] for value in node.outputs if value in self.copies}
-        self._graph.append(copy := self.copy_node(node))
+        copy = self.add_node(node)
         for value in inputs:
             copy.outputs[known(value.index())].name = self._names.fresh(f"{value.name}_unread")
         self.copies.update(inputs)
 
     def _add_given(self, value: ir.Value) -> None:
-        self.copies[value] = copy = successor_of(value)
         is_weight = value.is_initializer() and value not in self._given
-        if is_weight:
-            copy.const_value = value.const_value
-            self._graph.register_initializer(copy)
+        is_input = value.is_graph_input() or not is_weight
+        copy = self.add_outer_value(value, is_input=is_input, is_weight=is_weight)
         if (
             value.is_initializer()
             and not value.is_graph_input()
             and (tensor := value.const_value) is not None
         ):
             copy.type, copy.shape = ir.TensorType(tensor.dtype), ir.Shape(tensor.shape.numpy())
-        if value.is_graph_input() or not is_weight:
-            self._graph.inputs.append(self._typed(value))
+        if is_input:
+            self._typed(value)
             for axis, size in enumerate(self._roles.inference.fact(value).shape or ()):
                 self._axes.setdefault(size, (copy, axis))
 
@@ -171,7 +138,7 @@ class _Cutter(Copier):
     def _integers(self, numbers: int | list[int]) -> ir.Value:
         """An initializer, since before opset 9 a Constant holds only floats."""
         value = ir.val(self._names.fresh("size_constant"), const_value=as_tensor(numbers))
-        self._graph.register_initializer(value)
+        self.graph.register_initializer(value)
         return value
 
 

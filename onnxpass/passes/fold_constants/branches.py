@@ -2,9 +2,8 @@
 
 import onnx_ir as ir
 
-from onnxpass.graph.editing import forget_axis_names
+from onnxpass.graph.branches import hoist_branch, taken_branch
 from onnxpass.graph.scopes import PATHS, inherit_origin
-from onnxpass.graph.walking import graphs_in
 from onnxpass.ops.shapes.facts import known
 from onnxpass.rewrite.full_rewriter import FullRewriter
 
@@ -13,34 +12,30 @@ def resolve_branch(rewriter: FullRewriter, node: ir.Node) -> bool:
     condition = rewriter.fact(known(node.inputs[0]))
     if condition.tensor is None or condition.tensor.size != 1:
         return False
-    taken = graphs_in(node.attributes["then_branch" if condition.tensor.numpy().item() else "else_branch"])
-    if not taken or len(taken[0].outputs) != len(node.outputs):
+    branch = taken_branch(node, bool(condition.tensor.numpy().item()))
+    if branch is None or not all(rewriter.can_store(node, w.dtype) for w in branch.initializers.values()):
         return False
-    (branch,) = taken
-    if not all(rewriter.can_store(node, weight.dtype) for weight in branch.initializers.values()):
-        return False
-    results = list(branch.outputs)
-    is_unique = {value: rewriter.is_name_unique(value) for inner in branch for value in inner.outputs}
-    branch.outputs.clear()
-    moved = [inner for inner in branch if inner not in rewriter.pruner.removed]
-    for inner in moved:
-        inner.name = rewriter.fresh_node_name(inner.name or inner.op_type)
-    branch.remove(moved)
-    moved_weights = {}
-    for weight in list(branch.initializers.values()):
+
+    def move_weight(weight: ir.Value) -> ir.Value:
         stored = rewriter.constant(weight.const_value, name=weight.name)
         rewriter.rewiring.redirect(weight, stored)
-        moved_weights[weight] = stored
-    results = [moved_weights.get(result, result) for result in results]
-    for inner in moved:
-        for value in inner.outputs:
-            forget_axis_names(value)
-            if value.name and not is_unique[value]:
-                value.name = rewriter.fresh_name(value.name)
-        if PATHS not in inner.metadata_props and not str(inner.name).startswith("/"):
-            inherit_origin(inner, node)
-    node.prepend(moved)
+        return stored
+
+    for inner in branch:
+        if inner not in rewriter.pruner.removed:
+            _prepare_to_move(rewriter, inner, node)
+    moved, results = hoist_branch(node, branch, move_weight, dead=rewriter.pruner.removed)
     rewriter.added.extend(moved)
     rewriter.replace(node, results)
     rewriter.pruner.release(results)
     return True
+
+
+def _prepare_to_move(rewriter: FullRewriter, inner: ir.Node, branching: ir.Node) -> None:
+    """Give a branch's node names that are unique outside it, and the If's scope if it has none."""
+    inner.name = rewriter.fresh_node_name(inner.name or inner.op_type)
+    for value in inner.outputs:
+        if value.name and not rewriter.is_name_unique(value):
+            value.name = rewriter.fresh_name(value.name)
+    if PATHS not in inner.metadata_props and not inner.name.startswith("/"):
+        inherit_origin(inner, branching)

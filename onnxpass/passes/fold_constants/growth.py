@@ -10,7 +10,7 @@ from onnxpass.graph.inference import infer_operation
 from onnxpass.graph.values import is_scalar_or_sizes, uses_of
 from onnxpass.ops.evaluation.kernels.kernel import SkippedError
 from onnxpass.ops.shapes.facts import Fact
-from onnxpass.ops.traits import VIEWS
+from onnxpass.ops.traits import SELECTS, VIEWS
 from onnxpass.rewrite.full_rewriter import FullRewriter
 from onnxpass.tensors.files import SparseTensor
 
@@ -20,7 +20,7 @@ SPENT = "onnxpass.folded_growth"
 # About what a node takes in the file, so that folding a scalar or a shape is free.
 _NODE_BYTES = 64
 _TOO_MUCH = "would exceed max_growth"
-_REARRANGING = (*VIEWS, "Gather", "Slice", "Split", "Transpose")
+_SELECTS_OR_PERMUTES = (*VIEWS, *SELECTS, "Transpose")
 
 
 class GrowthBudget:
@@ -91,7 +91,11 @@ def _is_only_consumer(node: ir.Node, value: ir.Value) -> bool:
 
 def rearrangement_key(node: ir.Node) -> Hashable | None:
     """Return a key that is equal for nodes that rearrange their first operand alike, else None."""
-    if node.domain or node.op_type not in _REARRANGING or any(a.is_ref() for a in node.attributes.values()):
+    if (
+        node.domain
+        or node.op_type not in _SELECTS_OR_PERMUTES
+        or any(a.is_ref() for a in node.attributes.values())
+    ):
         return None
     arguments = [None if value is None else constant_value(value) for value in node.inputs[1:]]
     if any(tensor is None or not is_scalar_or_sizes(tensor) for tensor in arguments):

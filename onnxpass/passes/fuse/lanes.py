@@ -16,7 +16,7 @@ import onnx_ir as ir
 
 from onnxpass.ops.shapes.dims import as_ints
 from onnxpass.ops.shapes.facts import UnknownError, known, normal_axes, require
-from onnxpass.ops.traits import VIEWS
+from onnxpass.ops.traits import REPEATS, SELECTS, VIEWS
 from onnxpass.passes.fuse.matching import is_number, operands_of, shape_of
 from onnxpass.rewrite.full_rewriter import FullRewriter
 
@@ -25,7 +25,7 @@ Product = tuple[int, tuple[Atom, ...]]
 # An array of Python objects, with the shape of a value's tail.
 Lanes = np.ndarray
 
-MOVES = (*VIEWS, "Concat", "Expand", "Gather", "Slice", "Split", "Tile")
+_MOVES_KEEPING_AXIS_ORDER = (*VIEWS, *SELECTS, *REPEATS, "Concat")
 _POINTWISE = ("Add", "Cast", "Cos", "Div", "Identity", "Mul", "Neg", "Sin", "Sub")
 _MOST_LANES = 4096
 _MOST_STEPS = 12
@@ -45,7 +45,7 @@ def moved(
     rewriter: FullRewriter, value: ir.Value, rank: int, lanes_of: Callable[[ir.Value, int], Lanes]
 ) -> Lanes:
     """The lanes of a value that an op has moved within the tail. Raises `UnknownError` for any other."""
-    node = known(rewriter.made_by(value, *MOVES))
+    node = known(rewriter.made_by(value, *_MOVES_KEEPING_AXIS_ORDER))
     op, source, tail = rewriter.operation(node), operands_of(node)[0], tail_of(rewriter, value, rank)
     shape = shape_of(rewriter, value)
     lead = len(shape) - rank
@@ -183,7 +183,7 @@ class Labels:
 
 def _keeps_rows(rewriter: FullRewriter, node: ir.Node, rank: int) -> bool:
     """Whether the op only chooses, repeats or reorders whole tails."""
-    if node.op_type not in (*MOVES, "Transpose") or node.op_type == "Concat":
+    if node.op_type not in (*_MOVES_KEEPING_AXIS_ORDER, "Transpose") or node.op_type == "Concat":
         return False
     op = rewriter.operation(node)
     lead = len(op.shape()) - rank

@@ -4,9 +4,11 @@ Softmax gives NaN for a row that is all minus infinity, and the fused Attention 
 finds those NaNs and puts something else in their place would get other numbers.
 """
 
+from typing import TypeGuard
+
 import onnx_ir as ir
 
-from onnxpass.graph.flow import Flow
+from onnxpass.graph.dataflow import Dataflow
 from onnxpass.graph.values import uses_of
 from onnxpass.graph.walking import all_nodes, subgraphs
 from onnxpass.passes.fuse.matching import is_number
@@ -19,23 +21,22 @@ _TESTS = frozenset(
 
 
 def checked_values(rewriter: FullRewriter) -> set[ir.Value]:
-    """The floats whose NaNs can reach a test, through any ops, calls and subgraphs."""
-    model, flow = rewriter.model, Flow(rewriter.model)
-    tests = [node for node in all_nodes(model) if not flow.is_call(node) and _is_test(rewriter, node)]
-    owners = {graph: node for node in all_nodes(model) for graph in subgraphs(node)} if tests else {}
-    pending = [value for node in tests for value in node.inputs]
-    found: set[ir.Value] = set()
-    expanded: set[ir.Node] = set()
-    while pending:
-        if (value := pending.pop()) is None or value in found or not _may_be_float(rewriter, value):
-            continue
-        found.add(value)
-        pending += flow.sources(value)
-        node = value.producer() or (owners.get(value.graph) if value.graph else None)
-        if node is not None and node not in expanded and not flow.is_call(node):
-            expanded.add(node)
-            pending += (*node.inputs, *(result for graph in subgraphs(node) for result in graph.outputs))
-    return found
+    """Return the floats whose NaNs can reach a test, through any ops, calls and subgraphs."""
+    model = rewriter.model
+
+    def may_be_float(value: ir.Value | None) -> TypeGuard[ir.Value]:
+        return value is not None and _may_be_float(rewriter, value)
+
+    nodes = (node for node in all_nodes(model) if node.op_identifier() not in model.functions)
+    tested = [v for node in nodes if _is_test(rewriter, node) for v in node.inputs if may_be_float(v)]
+    if not tested:
+        return set()
+    flow = Dataflow(model)
+    # How values cross the subgraph of an op such as SequenceMap is unknown, so all of them count.
+    for node in (op.node for op in flow.ops if op.node and subgraphs(op.node)):
+        results = (value for graph in subgraphs(node) for value in graph.outputs)
+        tested += filter(may_be_float, (*node.inputs, *results))
+    return flow.upstream(tested, lambda op, at: may_be_float(op.inputs[at]))
 
 
 def _may_be_float(rewriter: FullRewriter, value: ir.Value) -> bool:

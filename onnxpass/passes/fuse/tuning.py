@@ -7,7 +7,7 @@ from collections.abc import Container, Sequence
 
 import onnx_ir as ir
 
-from onnxpass.graph.flow import Flow
+from onnxpass.graph.dataflow import Dataflow
 from onnxpass.graph.scopes import scope_of, set_scope
 from onnxpass.graph.values import has_one_reader, uses_of
 from onnxpass.graph.walking import all_nodes
@@ -29,10 +29,12 @@ _SKIP_NORM = "com.microsoft.SkipSimplifiedLayerNormalization"
 
 def skips_before_layer_norms(model: ir.Model) -> set[ir.Node]:
     """Also through calls, which onnxruntime inlines, and with their peers, so that layers stay alike."""
-    flow, nodes = Flow(model), list(all_nodes(model))
-    normalized = (node.inputs[0] for node in nodes if _op(node) == "LayerNormalization")
-    makers = (origin.producer() for value in normalized if value for origin in flow.origins(value))
-    skips = {node for node in makers if node is not None and _op(node) == "Add"}
+    nodes = list(all_nodes(model))
+    normalized = [v for node in nodes if _op(node) == "LayerNormalization" for v in node.inputs[:1] if v]
+    if not normalized:
+        return set()
+    producers = (origin.producer() for origin in Dataflow(model).origins(normalized))
+    skips = {node for node in producers if node is not None and _op(node) == "Add"}
     roles = set(map(role_of, skips)) - {None}
     return skips | {node for node in nodes if _op(node) == "Add" and role_of(node) in roles}
 

@@ -194,7 +194,9 @@ def _left(model: ir.Model, sites: Sequence[Site], total: int) -> Iterator[LeftWe
         operands = (site.node.inputs[site.index] for site in sites if site.reason == reason and not site.bits)
         reasons |= dict.fromkeys(flow.upstream(filter(None, operands), lambda op, at: True), reason)
     for value, tensor in large:
-        readers = sorted({op.op_type.rpartition(".")[2] for op, _ in flow.consumers([value])} - {OUTSIDE})
+        readers = sorted(
+            {op.op_type.rpartition(".")[2] for op, _ in flow.computing_uses([value])} - {OUTSIDE}
+        )
         if {"DequantizeLinear", "MatMulNBits", "GatherBlockQuantized"}.isdisjoint(readers):
             if value.is_graph_input():
                 reason = "it is also an input, which a caller may override"

@@ -92,7 +92,7 @@ def _sharing_weights(
         group = [first] if first in unseen else []
         unseen.discard(first)
         for value in group:
-            for op in {flow.makers.get(value), *(op for op, _ in flow.readers[value])} - expanded:
+            for op in {flow.producers.get(value), *(op for op, _ in flow.consumers[value])} - expanded:
                 if op is not None and not sources.isdisjoint(op.outputs):
                     expanded.add(op)
                     group += (joined := unseen.intersection((*op.inputs, *op.outputs)))

@@ -70,7 +70,7 @@ class Site:
 def find_sites(activations: Activations) -> list[Site]:
     """Return the operands that are float matrices, and not computed from quantized ones."""
     rewriter, flow = activations.rewriter, activations.flow
-    codes = (v for v in activations.weights if not activations.is_real(v) and v not in flow.makers)
+    codes = (v for v in activations.weights if not activations.is_real(v) and v not in flow.producers)
     dequantized = flow.downstream(codes, lambda op, _: activations.varying.isdisjoint(op.outputs))
     results = (value for op in flow.ops if op.op_type == "DequantizeLinear" for value in op.outputs)
     dequantized |= flow.downstream(results, lambda op, _: op.moves)

@@ -23,7 +23,7 @@ class Tables:
     def __init__(self, activations: Activations) -> None:
         self._activations, flow = activations, activations.flow
         self._ops = {op.node: op for op in flow.ops}
-        readers = [(op, at) for found in flow.readers.values() for op, at in found]
+        readers = [(op, at) for found in flow.consumers.values() for op, at in found]
         misused = (op.inputs[at] for op, at in readers if not self._may_read_an_embedding(op, at))
         self._misused = flow.upstream(filter(None, misused), self._hands_on)
         taken = (op.inputs[at] for op, at in readers if self._takes_data(op, at))

@@ -13,7 +13,7 @@ from onnxpass.exporter.hf.capture.caches import PAST_NAME, PRESENT_NAME
 from onnxpass.exporter.hf.capture.inputs import Maker
 from onnxpass.graph.assertions import assert_before
 from onnxpass.graph.builder import Builder
-from onnxpass.graph.flow import Flow
+from onnxpass.graph.dataflow import OUTSIDE, Dataflow
 from onnxpass.ops.shapes.facts import known
 
 _MASK, _POSITIONS = "attention_mask", "position_ids"
@@ -88,9 +88,10 @@ def require_dynamic_lengths(ports: Ports) -> None:
 
 def shares_buffer(model: ir.Model, ports: Ports) -> bool:
     """Whether nothing but GroupQueryAttention touches the cache."""
-    flow = Flow(model)
-    origins = [origin for value in ports.cache(PRESENT_NAME) for origin in flow.origins(value)]
-    consumers = (node for value in (*ports.cache(PAST_NAME), *origins) for node, _ in flow.readers(value))
+    flow = Dataflow(model)
+    origins = flow.origins(ports.cache(PRESENT_NAME))
+    ops = flow.consumers_through_calls([*ports.cache(PAST_NAME), *origins])
+    consumers = (op.node for op in ops if op.op_type != OUTSIDE)
     nodes = itertools.chain(consumers, (value.producer() for value in origins))
     return all(node is not None and node.op_type == "GroupQueryAttention" for node in nodes)
 
@@ -102,7 +103,7 @@ def reject_padding_gaps(graph: ir.Model, ports: Ports, model: Any) -> list[str]:
     GroupQueryAttention closes that gap. Other attention hides it, but a window or a position may count it.
     """
     takes_positions = _POSITIONS in ports and bool(ports[_POSITIONS].uses())
-    flow = Flow(graph)
+    flow = Dataflow(graph)
     if all(_comes_from_grouped_query(flow, value) for value in ports.cache(PRESENT_NAME)):
         is_safe = takes_positions or _ignores_a_gap(model, takes_positions=False)
     else:
@@ -122,7 +123,7 @@ def reject_padding_gaps(graph: ir.Model, ports: Ports, model: Any) -> list[str]:
     return ["the model would count padding, so a batch of prompts of different lengths is an error"]
 
 
-def _comes_from_grouped_query(flow: Flow, value: ir.Value) -> bool:
+def _comes_from_grouped_query(flow: Dataflow, value: ir.Value) -> bool:
     """Also through a Cast, which a cache in another precision has."""
     return all(
         node is not None
@@ -131,7 +132,7 @@ def _comes_from_grouped_query(flow: Flow, value: ir.Value) -> bool:
             if node.op_type == "Cast"
             else node.op_type == "GroupQueryAttention"
         )
-        for node in (origin.producer() for origin in flow.origins(value))
+        for node in (origin.producer() for origin in flow.origins([value]))
     )
 
 
