@@ -13,7 +13,7 @@ from onnxpass.errors import ExportError
 from onnxpass.exporter import torch_private
 from onnxpass.exporter.blocks import repeat_ops
 from onnxpass.exporter.blocks.borrowed_sizes import Lenders, drop_unread_sizes, give_sizes
-from onnxpass.exporter.capture.flat_module import ROOT, without_root
+from onnxpass.exporter.capture.flat_module import ROOT, FlatModule, without_root
 from onnxpass.exporter.functions import markers
 from onnxpass.exporter.functions.local_sizes import localize_sizes
 from onnxpass.exporter.inputs.request import Request
