@@ -8,6 +8,7 @@ from onnxpass.passes.catalog import CATALOG
 if TYPE_CHECKING:
     from onnxpass.framework.adapters import as_pass
     from onnxpass.framework.base import Pass, Report, Result
+    from onnxpass.framework.traits import Goal, Loss
     from onnxpass.passes.add_outputs import AddOutputs
     from onnxpass.passes.as_plugin import AsPlugin
     from onnxpass.passes.convert_opset import ConvertOpset
@@ -44,9 +45,11 @@ __all__ = [
     "Fuse",
     "FuseChains",
     "FuseConvolutions",
+    "Goal",
     "InferShapes",
     "InlineFunctions",
     "KeepOutputs",
+    "Loss",
     "MergeDuplicates",
     "MergeFunctions",
     "Optimize",
@@ -70,6 +73,7 @@ if not TYPE_CHECKING:
     __getattr__, __dir__ = lazy_names(
         __name__,
         dict.fromkeys(("Pass", "Report", "Result"), "framework.base")
+        | dict.fromkeys(("Goal", "Loss"), "framework.traits")
         | {"as_pass": "framework.adapters"}
         | {entry.class_name: f"passes.{entry.module}" for entry in CATALOG.values()},
         root="onnxpass",
