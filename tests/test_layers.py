@@ -1,8 +1,13 @@
 """The package's imports follow docs/internals/architecture.md."""
 
 import ast
+import contextlib
+import functools
+import importlib
 import re
+from unittest import mock
 
+import onnx_ir as ir
 import pytest
 
 from onnxpass.passes.catalog import CATALOG
@@ -13,7 +18,7 @@ framework storage targets inspection modules graph ops tensors""".split()
 ONLY_IN = {
     "torch": {"exporter"},
     "transformers": {"exporter"},
-    "onnxruntime": {"measure"},
+    "onnxruntime": {"measure", "exporter"},  # An exported program can be called, as torch's can.
     "rich": {"views"},
     "argparse": {"cli"},
 }
@@ -23,13 +28,48 @@ SOURCES = sorted(
 )
 
 
+@functools.cache
 def imports(path):
+    """The dotted names that a file imports, each as a list of words: by statement, by call or lazily."""
+    found = []
     for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
         if isinstance(node, ast.Import):
-            yield from (alias.name.split(".") for alias in node.names)
+            found += (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
             assert node.level == 0, f"{path} has a relative import"
-            yield from ([*node.module.split("."), alias.name] for alias in node.names)
+            found += (f"{node.module}.{alias.name}" for alias in node.names)
+        elif isinstance(node, ast.Call) and path.name != "lazy.py":
+            found += imported_by_call(node, path)
+    return [name.split(".") for name in found]
+
+
+def imported_by_call(call, path):
+    function = ast.unparse(call.func)
+    if function == "lazy_names":
+        return lazy_imports(module_name(path))
+    if function.rpartition(".")[2] in ("import_module", "__import__") or is_optional_import(call):
+        text = ast.unparse(call.args[0]).replace("{__name__}", module_name(path))
+        name = re.match(r"f?'(onnxpass\.\w+|(?!onnxpass)\w+)[.']", text)
+        assert name, f"{path} imports {text}, whose package cannot be told"
+        return [name[1]]
+    return []
+
+
+def is_optional_import(call):
+    return ast.unparse(call.func) == "require" and any(word.arg == "extra" for word in call.keywords)
+
+
+def lazy_imports(package):
+    module = importlib.import_module(package)
+    with mock.patch("onnxpass.lazy.importlib") as recorder:
+        for name in module.__dir__():
+            with contextlib.suppress(AttributeError):
+                module.__getattr__(name)
+    return [call.args[0] for call in recorder.import_module.call_args_list]
+
+
+def module_name(path):
+    return ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
 
 
 def layer_of(path):
@@ -55,6 +95,22 @@ def test_a_library_stays_in_its_layer(library):
     assert {
         layer_of(path) for path in SOURCES if any(words[0] == library for words in imports(path))
     } == ONLY_IN[library]
+
+
+def test_imports_by_call_and_lazy_ones_are_seen():
+    assert ["onnxpass", "passes", "quantize"] in imports(PACKAGE / "passes" / "__init__.py")
+    call = ast.parse("importlib.import_module(f'onnxpass.cli.{name}')", mode="eval").body
+    assert imported_by_call(call, PACKAGE / "units.py") == ["onnxpass.cli"]
+
+
+def test_only_one_file_leans_on_the_private_members_of_onnx_ir():
+    classes = (ir.Value, ir.Node, ir.Graph, ir.Function, ir.Model, ir.Attr, ir.Shape)
+    members = {name for kind in classes for name in dir(kind) if re.match("_[a-z]", name)}
+    ours = {"_index"}  # A `Module` has one too.
+    private = re.compile(rf"(?<!self)\.({'|'.join(members - ours)})\b|\b(onnx_ir|ir|onnx)\._[a-z]")
+    sources = (path for path in SOURCES if path.name != "torch_private.py")
+    users = [path.name for path in sources if private.search(path.read_text(encoding="utf-8"))]
+    assert users == ["ir_private.py"]
 
 
 def test_the_prover_shares_no_code():

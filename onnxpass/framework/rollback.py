@@ -10,7 +10,7 @@ from typing import Any
 
 import onnx_ir as ir
 
-from onnxpass.graph.rewiring import set_inputs, set_outputs
+from onnxpass.graph.ir_private import set_inputs, set_outputs
 from onnxpass.graph.walking import all_graphs, all_nodes
 
 MODEL_FIELDS = (

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import onnx_ir as ir
 
-from onnxpass.graph.rewiring import Rewiring, set_inputs
+from onnxpass.graph.ir_private import Rewiring, set_inputs
 from onnxpass.graph.scopes import Scope, set_scope
 from onnxpass.graph.walking import nested_nodes, subgraphs
 

@@ -1,15 +1,9 @@
 """Questions about one value that steps ask of every node, so each takes constant time."""
 
-from collections.abc import Collection
-
 import onnx_ir as ir
 
+from onnxpass.graph.ir_private import uses_of
 from onnxpass.ops.shapes.facts import MAX_ITEMS
-
-
-def uses_of(value: ir.Value) -> Collection[tuple[ir.Node, int]]:
-    # `Value.uses()` copies them, which is quadratic for an axis that every layer reads.
-    return value._uses
 
 
 def is_needed(value: ir.Value) -> bool:

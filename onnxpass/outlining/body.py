@@ -10,8 +10,8 @@ from onnxpass.graph.constants import tensor_key
 from onnxpass.graph.copying import Copier
 from onnxpass.graph.editing import generalize
 from onnxpass.graph.fingerprints import attribute_key, values_made_by
+from onnxpass.graph.ir_private import set_inputs
 from onnxpass.graph.names import Names
-from onnxpass.graph.rewiring import set_inputs
 from onnxpass.graph.roles import Role, Roles
 from onnxpass.graph.scopes import CLASSES, FX_NODE, PATHS, relative_scope, scope_of, set_scope
 from onnxpass.graph.walking import graphs_in, operands

@@ -12,9 +12,9 @@ from onnxpass.graph.builder import LONGEST_STEM, Builder, as_attributes, as_tens
 from onnxpass.graph.constants import tensor_key
 from onnxpass.graph.dead_code import Pruner
 from onnxpass.graph.inference import Inference, opset_of
+from onnxpass.graph.ir_private import Rewiring, set_inputs
 from onnxpass.graph.names import Names
 from onnxpass.graph.purity import Purity
-from onnxpass.graph.rewiring import Rewiring, set_inputs
 from onnxpass.graph.values import is_needed, is_scalar_or_sizes
 from onnxpass.graph.walking import nested_graphs, nested_nodes, nested_values, root_graphs
 from onnxpass.ops.shapes.facts import Fact, Operation, known, require

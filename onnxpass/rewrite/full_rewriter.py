@@ -22,8 +22,8 @@ from onnxpass.graph.constants import attribute_tensor, constant_value, tensor_ke
 from onnxpass.graph.editing import generalize
 from onnxpass.graph.fingerprints import attribute_key
 from onnxpass.graph.inference import infer_operation
+from onnxpass.graph.ir_private import set_inputs
 from onnxpass.graph.names import Names
-from onnxpass.graph.rewiring import set_inputs
 from onnxpass.graph.values import is_scalar_or_sizes
 from onnxpass.graph.walking import describe, is_pinned, subgraphs
 from onnxpass.modules.tree import Module

@@ -10,19 +10,19 @@ MARK = "onnxpass.map:"
 
 
 def hide_maps(model: onnx.ModelProto, parts: Parts) -> None:
-    for leaf in leaf_types(model, parts):
+    for leaf in _leaf_types(model, parts):
         if leaf.HasField("map_type"):
             hidden = MARK + leaf.map_type.SerializeToString().hex()
             leaf.opaque_type.domain, leaf.opaque_type.name = hidden, "map"
 
 
 def restore_maps(model: onnx.ModelProto, parts: Parts) -> None:
-    for leaf in leaf_types(model, parts):
+    for leaf in _leaf_types(model, parts):
         if (hidden := leaf.opaque_type.domain).startswith(MARK):
             leaf.map_type.ParseFromString(bytes.fromhex(hidden.removeprefix(MARK)))
 
 
-def leaf_types(model: onnx.ModelProto, parts: Parts) -> Iterator[onnx.TypeProto]:
+def _leaf_types(model: onnx.ModelProto, parts: Parts) -> Iterator[onnx.TypeProto]:
     types = [info.type for g in parts.graphs for info in (*g.input, *g.output, *g.value_info)]
     types += [info.type for function in model.functions for info in function.value_info]
     types += [held for _, attribute in parts.attributes for held in (attribute.tp, *attribute.type_protos)]

@@ -12,7 +12,7 @@ from onnxpass.passes import ToFunctions
 from onnxpass.passes.extract import extract, extract_between
 from tests.measure.building import unary
 from tests.passes.optimizing import parse
-from tests.support import LLAMA, LLAMA_FEEDS, RAW_LLAMA, needs, op_types, results, serialized
+from tests.support import LLAMA, LLAMA_FEEDS, RAW_LLAMA, op_types, results, serialized
 
 
 def inner_values(model, names):
@@ -75,14 +75,6 @@ def test_a_model_without_modules_is_refused():
         extract(unary("y = Neg(x)"), "block")
 
 
-def test_an_older_onnx_ir_does_not_take_a_sequence_for_a_tensor(monkeypatch):
-    monkeypatch.setattr("onnxpass.passes.extract.is_older", lambda *_: True)
-    body = "parts = SplitToSequence(x) y = ConcatFromSequence<axis=0>(parts)"
-    with pytest.raises(onnxpass.InputError, match=r"type of 'parts'.* is unknown"):
-        extract(unary(body, scopes={"parts": "split", "y": "join"}), "join")
-
-
-@needs("onnx_ir", "1.2")
 def test_a_sequence_at_the_edge_gets_its_type():
     body = "parts = SplitToSequence(x) y = ConcatFromSequence<axis=0>(parts)"
     part = extract(unary(body, scopes={"parts": "split", "y": "join"}), "join").model

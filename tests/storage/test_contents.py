@@ -11,7 +11,6 @@ from onnx import TensorProto, helper, numpy_helper
 from safetensors import safe_open
 
 from onnxpass import InputError, load, save
-from onnxpass.storage.read import older_ir
 from tests.storage.models import (
     chain,
     graph_only,
@@ -127,7 +126,6 @@ def test_a_sparse_attribute_and_tensor_metadata_are_unchanged(tmp_path):
     assert graph.node[-1] == proto.graph.node[-1] and graph.initializer[1:] == proto.graph.initializer[1:]
 
 
-@pytest.mark.skipif(older_ir.IS_OLDER, reason="needs onnx-ir 1.2")
 def test_map_types_and_the_types_of_function_inputs(tmp_path):
     proto = parse(
         """g (float[1, 2] x) => (seq(map(int64, float)) y) {
@@ -143,24 +141,6 @@ def test_map_types_and_the_types_of_function_inputs(tmp_path):
         and saved.functions[0].value_info == proto.functions[0].value_info
     )
     assert results(tmp_path / "m.onnx") == [[{3: -1, 4: -2}]]
-
-
-@pytest.mark.parametrize(
-    ("add", "words"),
-    [
-        (lambda graph: graph.value_info.add(name="m").type.map_type.SetInParent(), "a map"),
-        (lambda graph: graph.input.add(name="o").type.opaque_type.SetInParent(), "an opaque type"),
-        (lambda graph: graph.initializer.add(name="t", data_type=99), "element type 99"),
-        (lambda graph: graph.initializer.add(name="s", data_type=8, string_data=[b"a\0"]), "zero byte"),
-    ],
-)
-def test_what_an_older_onnx_ir_would_lose_is_refused(tmp_path, monkeypatch, add, words):
-    monkeypatch.setattr(older_ir, "IS_OLDER", True)
-    proto = parse("g (float[2] x) => (float[2] y) { y = Neg(x) }")
-    add(proto.graph)
-    onnx.save(proto, tmp_path / "m.onnx")
-    with pytest.raises(InputError, match=f"{words}.*upgrade onnx-ir"):
-        load(tmp_path / "m.onnx")
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,6 @@ from onnxpass.framework.options import read_selectors
 from onnxpass.graph.purity import is_random
 from onnxpass.graph.roles import Role, Roles
 from onnxpass.graph.walking import (
-    all_nodes,
     callees_first,
     describe,
     nested_values,
@@ -21,7 +20,6 @@ from onnxpass.graph.walking import (
     subgraphs,
     values_of,
 )
-from onnxpass.lazy import is_older
 from onnxpass.modules.regions import Region, strays_within
 from onnxpass.modules.selectors import find, glob_warnings, outermost
 from onnxpass.modules.tree import Module, ModuleIndex
@@ -167,17 +165,10 @@ def _holder_of(graph: ir.Graph, name: str) -> ir.Node | None:
 
 def _infer_types(model: ir.Model) -> None:
     InferShapes()(model)
-    if is_older("onnx_ir", "1.2") and _has_containers(model):
-        return  # Its ShapeInferencePass would declare a sequence as a tensor.
     if any(value.uses() and _is_open(value) for node in model.graph for value in node.outputs):
         # ONNX's own inference also knows Loop, Scan, sequences and rare ops. It only annotates.
         ShapeInferencePass(check_type=False, strict_mode=False, data_prop=False)(model)
         InferShapes()(model)
-
-
-def _has_containers(model: ir.Model) -> bool:
-    is_given = any(not isinstance(value.type, ir.TensorType) for value in model.graph.inputs)
-    return is_given or any(re.search("Sequence|Optional", node.op_type) for node in all_nodes(model))
 
 
 def _is_open(value: ir.Value) -> bool:

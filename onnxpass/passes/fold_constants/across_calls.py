@@ -13,7 +13,7 @@ import onnx_ir as ir
 from onnxpass.graph.constants import constant_value
 from onnxpass.graph.editing import generalize
 from onnxpass.graph.inference import infer_operation, opset_of
-from onnxpass.graph.values import uses_of
+from onnxpass.graph.ir_private import uses_of
 from onnxpass.graph.walking import callees_first, is_pinned, nested_nodes, root_graphs
 from onnxpass.ops.evaluation.evaluate import evaluate
 from onnxpass.ops.evaluation.kernels.kernel import SkippedError

@@ -8,8 +8,9 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxpass.graph.constants import HELD_BECAUSE, constant_value, is_constant_node
+from onnxpass.graph.ir_private import uses_of
 from onnxpass.graph.purity import is_random
-from onnxpass.graph.values import has_one_reader, is_needed, is_scalar_or_sizes, uses_of
+from onnxpass.graph.values import has_one_reader, is_needed, is_scalar_or_sizes
 from onnxpass.graph.walking import subgraphs
 from onnxpass.ops.evaluation.evaluate import evaluate
 from onnxpass.ops.evaluation.kernels.kernel import SkippedError

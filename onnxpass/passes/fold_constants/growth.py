@@ -7,7 +7,8 @@ import onnx_ir as ir
 from onnxpass.graph.constants import constant_value, tensor_key
 from onnxpass.graph.fingerprints import node_key
 from onnxpass.graph.inference import infer_operation
-from onnxpass.graph.values import is_scalar_or_sizes, uses_of
+from onnxpass.graph.ir_private import uses_of
+from onnxpass.graph.values import is_scalar_or_sizes
 from onnxpass.ops.evaluation.kernels.kernel import SkippedError
 from onnxpass.ops.shapes.facts import Fact
 from onnxpass.ops.traits import SELECTS, VIEWS

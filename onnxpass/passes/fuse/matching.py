@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 import onnx_ir as ir
 
-from onnxpass.graph.values import uses_of
+from onnxpass.graph.ir_private import uses_of
 from onnxpass.lazy import is_older
 from onnxpass.ops.shapes.dims import Dims
 from onnxpass.ops.shapes.facts import UnknownError, known

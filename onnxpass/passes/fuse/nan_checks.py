@@ -9,7 +9,7 @@ from typing import TypeGuard
 import onnx_ir as ir
 
 from onnxpass.graph.dataflow import Dataflow
-from onnxpass.graph.values import uses_of
+from onnxpass.graph.ir_private import uses_of
 from onnxpass.graph.walking import all_nodes, subgraphs
 from onnxpass.passes.fuse.matching import is_number
 from onnxpass.rewrite.full_rewriter import FullRewriter

@@ -5,7 +5,7 @@ import functools
 import numpy as np
 import onnx_ir as ir
 
-from onnxpass.graph.values import uses_of
+from onnxpass.graph.ir_private import uses_of
 from onnxpass.ops.shapes.facts import known
 from onnxpass.ops.traits import VIEWS
 from onnxpass.passes.fuse.heads import View

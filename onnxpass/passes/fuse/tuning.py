@@ -8,8 +8,9 @@ from collections.abc import Container, Sequence
 import onnx_ir as ir
 
 from onnxpass.graph.dataflow import Dataflow
+from onnxpass.graph.ir_private import uses_of
 from onnxpass.graph.scopes import scope_of, set_scope
-from onnxpass.graph.values import has_one_reader, uses_of
+from onnxpass.graph.values import has_one_reader
 from onnxpass.graph.walking import all_nodes
 from onnxpass.ops.shapes.dims import as_ints
 from onnxpass.ops.shapes.facts import UnknownError, known, require

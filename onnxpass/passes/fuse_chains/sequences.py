@@ -2,7 +2,7 @@
 
 import onnx_ir as ir
 
-from onnxpass.graph.values import uses_of
+from onnxpass.graph.ir_private import uses_of
 from onnxpass.ops.shapes.dims import as_ints
 from onnxpass.ops.shapes.facts import Operation, known, require
 from onnxpass.ops.versions import is_known

@@ -14,7 +14,8 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxpass.graph.constants import constant_value
-from onnxpass.graph.values import has_one_reader, uses_of
+from onnxpass.graph.ir_private import uses_of
+from onnxpass.graph.values import has_one_reader
 from onnxpass.ops.evaluation.evaluate import deferred
 from onnxpass.ops.shapes.facts import known, require
 from onnxpass.rewrite.full_rewriter import FullRewriter, Tensor

@@ -6,7 +6,7 @@ from collections.abc import Container, Mapping
 import onnx_ir as ir
 
 from onnxpass.graph.calls import calls_by_function, referenced_names
-from onnxpass.graph.rewiring import set_outputs
+from onnxpass.graph.ir_private import set_outputs
 from onnxpass.graph.values import is_needed
 from onnxpass.graph.walking import callees_first, is_pinned
 from onnxpass.rewrite.editor import Editor

@@ -13,7 +13,6 @@ from onnx import AttributeProto, TensorProto
 from onnxpass.errors import InputError, one_line
 from onnxpass.graph.walking import MAX_INLINED_NODES, all_graphs, check_limits, sorted_nodes
 from onnxpass.storage.map_types import hide_maps
-from onnxpass.storage.read.older_ir import refuse_what_is_lost
 from onnxpass.storage.read.references import References
 from onnxpass.storage.read.ssa import check_wiring
 from onnxpass.storage.slots import Parts, is_constant_proto, tensor_slots
@@ -26,7 +25,6 @@ _MEASURED_ELEMENTS = 1 << 16
 def decode(proto: onnx.ModelProto, references: References) -> tuple[ir.Model, list[FileTensor]]:
     """The model and its tensors in data files. The proto is used up."""
     parts, stand_ins = Parts.of(proto), _StandIns(references)
-    refuse_what_is_lost(proto, parts)
     stand_ins.take(parts)
     in_order = check_wiring(proto, has_subgraphs=len(parts.graphs) > 1)
     try:
