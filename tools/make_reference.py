@@ -15,7 +15,7 @@ from onnxpass.exporter.hf.report import Exported
 from onnxpass.inspection.summary import ModelSummary
 from onnxpass.measure import Verification
 from onnxpass.passes.catalog import CATALOG
-from onnxpass.pipeline.reference import PassSummary, describe_pass
+from onnxpass.pipeline.summaries import PassSummary, describe_pass
 from onnxpass.views.run import RunSummary
 
 PAGE = Path(__file__).parents[1] / "docs" / "reference" / "api.md"

@@ -14,7 +14,7 @@ from pathlib import Path
 from onnxpass.cli.pass_flags import add_pass_flags, build_pipeline, calibration_hooks
 from onnxpass.cli.storage_flags import add_storage_flags, storage_options
 from onnxpass.cli.verify import add_verify_flags, settings_if_verifying
-from onnxpass.collector import collection_paused
+from onnxpass.gc_pause import collection_paused
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

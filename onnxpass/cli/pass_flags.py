@@ -58,7 +58,7 @@ def add_load_flag(parser: argparse._ActionsContainer) -> None:
 
 
 def load_files(args: argparse.Namespace) -> None:
-    from onnxpass.pipeline.loading import load_passes
+    from onnxpass.pipeline.user_files import load_passes
 
     for path in args.load:
         load_passes(path)
@@ -67,9 +67,9 @@ def load_files(args: argparse.Namespace) -> None:
 def build_pipeline(args: argparse.Namespace) -> "Pipeline":
     from onnxpass.framework.base import traits_of
     from onnxpass.pipeline import registry
-    from onnxpass.pipeline.loading import read_pipeline_file
     from onnxpass.pipeline.runner import Pipeline
-    from onnxpass.pipeline.text import Source
+    from onnxpass.pipeline.text import PipelineText
+    from onnxpass.pipeline.user_files import read_pipeline_file
 
     load_files(args)
     steps: list[object] = []
@@ -81,7 +81,8 @@ def build_pipeline(args: argparse.Namespace) -> "Pipeline":
         values = [value for _, value in adjacent]
         if name == _TEXT:
             steps += (
-                Source(read_pipeline_file(Path(v[1:])), v[1:]) if v.startswith("@") else v for v in values
+                PipelineText(read_pipeline_file(Path(v[1:])), v[1:]) if v.startswith("@") else v
+                for v in values
             )
             continue
         make: Any = registry.find(name)

@@ -12,7 +12,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(args: argparse.Namespace) -> int:
-    from onnxpass.pipeline.reference import describe_all, describe_pass
+    from onnxpass.pipeline.summaries import describe_all, describe_pass
     from onnxpass.views.output import print_json, stdout
     from onnxpass.views.passes import show_pass, show_passes
 

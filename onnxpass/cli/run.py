@@ -44,7 +44,7 @@ def execute(args: argparse.Namespace) -> int:
     start = time.perf_counter()
     output, layout = _output_path(args), storage_options(args)
 
-    from onnxpass.collector import collection_paused
+    from onnxpass.gc_pause import collection_paused
     from onnxpass.graph.walking import count_nodes
     from onnxpass.pipeline.hooks import Dump, FoldedModules, SharedWeights, Trail
     from onnxpass.pipeline.runner import Hook, run

@@ -12,7 +12,6 @@ from typing import Any
 import onnx
 import torch
 
-from onnxpass.collector import collection_paused
 from onnxpass.errors import InputError
 from onnxpass.exporter import finishing, torch_private
 from onnxpass.exporter.capture.strategies import trace
@@ -27,6 +26,7 @@ from onnxpass.exporter.program import Destination, ONNXProgram, check_destinatio
 from onnxpass.exporter.translate.custom_ops import declared_translations
 from onnxpass.exporter.verify.onnx_checker import warn_if_invalid
 from onnxpass.exporter.weights import checkpoint
+from onnxpass.gc_pause import collection_paused
 from onnxpass.graph.roles import Roles
 from onnxpass.modules.tree import ModuleIndex
 from onnxpass.outlining.auto import repeated_blocks

@@ -5,10 +5,10 @@ from typing import Any, ClassVar, Generic, TypeVar, dataclass_transform
 
 import onnx_ir as ir
 
-from onnxpass.collector import collection_paused
 from onnxpass.framework.options import options_of, read_option
 from onnxpass.framework.rollback import restored_on_error
 from onnxpass.framework.traits import Goal, Traits, canonical
+from onnxpass.gc_pause import collection_paused
 from onnxpass.modules.selectors import glob_warnings
 
 _SHOWN_APART = ("notes", "warnings", "proof", "nodes_before", "nodes_after")

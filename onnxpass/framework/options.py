@@ -64,7 +64,7 @@ def read_selectors(value: object) -> tuple[str, ...]:
     return tuple(sorted(selectors) if isinstance(value, set | frozenset) else selectors)
 
 
-Size = Annotated[int, Reader("size", parse_size)]
+ByteSize = Annotated[int, Reader("size", parse_size)]
 Selectors = Annotated[
     str | type | Iterable[str | type], Reader("selectors", read_selectors, names_parts=True)
 ]

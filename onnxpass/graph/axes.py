@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from onnxpass.errors import InputError, did_you_mean
 
-Axis = tuple[ir.Value, int]
+ValueAxis = tuple[ir.Value, int]
 
 RANGE_CONSTRAINTS = "pkg.torch.export.ExportedProgram.range_constraints"
 # On a model, as JSON: the axes that set-dims fixed, whose names are gone from the shapes.
@@ -51,11 +51,11 @@ def read_position(label: str) -> tuple[str, int] | None:
     return match and (match[1], int(match[2] or match[3]))
 
 
-def axes_named(values: Iterable[ir.Value], name: str) -> list[Axis]:
+def axes_named(values: Iterable[ir.Value], name: str) -> list[ValueAxis]:
     return [(value, axis) for value in values for axis, dim in enumerate(value.shape or ()) if dim == name]
 
 
-def dynamic_axes(model: ir.Model) -> dict[Axis, str]:
+def dynamic_axes(model: ir.Model) -> dict[ValueAxis, str]:
     """Each dynamic axis of the inputs, with its name or, without one, its position."""
     return {
         (value, axis): f"{value.name}[{axis}]" if isinstance(dim, int) or not dim.value else dim.value
@@ -71,9 +71,9 @@ def axis_choices(model: ir.Model) -> str:
     return f"the dynamic axes are {listed}" if axes else "the inputs have no dynamic axis"
 
 
-def chosen_sizes(model: ir.Model, dims: Mapping[str, int]) -> dict[Axis, int]:
+def chosen_sizes(model: ir.Model, dims: Mapping[str, int]) -> dict[ValueAxis, int]:
     """The size of each dynamic axis that `dims` gives by name or by position."""
-    sizes: dict[Axis, int] = {}
+    sizes: dict[ValueAxis, int] = {}
     for key, size in dims.items():
         if not 0 <= size < 2**63:
             raise InputError(f"{key}={size} is not a size; give a number from 0 to 2**63 - 1")
@@ -83,7 +83,7 @@ def chosen_sizes(model: ir.Model, dims: Mapping[str, int]) -> dict[Axis, int]:
     return sizes
 
 
-def _axes_for(model: ir.Model, key: str, size: int) -> list[Axis]:
+def _axes_for(model: ir.Model, key: str, size: int) -> list[ValueAxis]:
     inputs = model.graph.inputs
     if axes := axes_named(inputs, key):
         return axes

@@ -20,7 +20,7 @@ _T = ir.AttributeType
 Join = Callable[[Sequence[Fact], dict[Dims, Dim]], Fact]
 
 
-class Settings:
+class CallAttributes:
     """The values that calls give to attributes which can decide a shape.
 
     Each travels with the facts of a call's arguments, as a fact's `tensor`. Equal values share one.
@@ -70,7 +70,7 @@ def hides_shapes(columns: Sequence[Sequence[Fact]], joined: Sequence[Fact]) -> b
     )
 
 
-class Walks:
+class PerCallFacts:
     """The facts of a body's values in each of its calls, to fill in what the joint walk does not find."""
 
     def __init__(self, facts: Sequence[Mapping[ir.Value, Fact]], join: Join) -> None:

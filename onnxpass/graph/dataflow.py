@@ -21,7 +21,7 @@ PORT = "(port)"
 OUTSIDE = "(outside)"
 
 # Where a value is consumed: an index into the inputs of a node, or into the outputs of a graph.
-Slot = tuple[ir.Node | ir.Graph, int]
+UseSite = tuple[ir.Node | ir.Graph, int]
 
 
 @dataclasses.dataclass(eq=False, slots=True)
@@ -37,7 +37,7 @@ class Op:
     """
 
     op_type: str
-    slots: Sequence[Slot]
+    slots: Sequence[UseSite]
     inputs: Sequence[ir.Value | None]
     outputs: Sequence[ir.Value]
     node: ir.Node | None = None
@@ -165,7 +165,7 @@ def _loop_ports(node: ir.Node, body: ir.Graph) -> list[Op]:
     scanned = range(inputs_before + carried, len(node.inputs))
     ports = [_port([(node, at)], [body.inputs[at]]) for at in scanned]
     for at in range(len(body.outputs) - outputs_before):
-        slots: list[Slot] = [(body, outputs_before + at)]
+        slots: list[UseSite] = [(body, outputs_before + at)]
         results = list(node.outputs[at : at + 1])
         if at < carried:
             slots.append((node, inputs_before + at))
@@ -175,7 +175,7 @@ def _loop_ports(node: ir.Node, body: ir.Graph) -> list[Op]:
 
 
 def _port(
-    slots: Sequence[Slot], outputs: Sequence[ir.Value], *, is_carried: bool = False, is_call: bool = False
+    slots: Sequence[UseSite], outputs: Sequence[ir.Value], *, is_carried: bool = False, is_call: bool = False
 ) -> Op:
     given = [slot for slot in slots if _value_in(slot) is not None]
     named = [value for value in outputs if value.name]
@@ -186,7 +186,7 @@ def _outside(graph: ir.Graph) -> Op:
     return Op(OUTSIDE, [(graph, index) for index in range(len(graph.outputs))], list(graph.outputs), ())
 
 
-def _value_in(slot: Slot) -> ir.Value | None:
+def _value_in(slot: UseSite) -> ir.Value | None:
     owner, index = slot
     values = owner.inputs if isinstance(owner, ir.Node) else owner.outputs
     return values[index] if index < len(values) else None

@@ -7,14 +7,14 @@ import onnx_ir as ir
 
 from onnxpass.errors import PassError, one_line
 from onnxpass.graph.axes import axis_names, names_tie_axes
-from onnxpass.graph.call_inference import Settings, Walks, hides_shapes
+from onnxpass.graph.call_inference import CallAttributes, PerCallFacts, hides_shapes
 from onnxpass.graph.constants import constant_value
 from onnxpass.graph.walking import callees_first, describe, nested_values, subgraphs
 from onnxpass.ops.declarations import declaration_of
 from onnxpass.ops.shapes import arithmetic, indexing, movement, products, windows
 from onnxpass.ops.shapes.dims import Dim, Dims, Symbols, as_ints, at_least, symbols_in
 from onnxpass.ops.shapes.facts import INDEX_TYPES, UNKNOWN, Fact, Operation, UnknownError, is_short, known
-from onnxpass.ops.shapes.schemas import infer_by_schema
+from onnxpass.ops.shapes.onnx_inference import infer_by_schema
 from onnxpass.ops.well_formed import conforms, is_understood
 
 RULES = arithmetic.RULES | indexing.RULES | products.RULES | movement.RULES | windows.RULES
@@ -67,9 +67,9 @@ class Inference:
         self._arguments: dict[ir.Function, dict[tuple[Fact, ...], list[Fact] | None]] = {}
         # In a function's body, the facts of the attributes that its Constants refer to.
         self._attributes: dict[str, Fact] | None = None
-        self._settings = Settings()
+        self._settings = CallAttributes()
         # While a body is walked for all its calls at once, what each of them gives on its own.
-        self._walks: Walks | None = None
+        self._walks: PerCallFacts | None = None
         self._understood: dict[ir.Node, bool] = {}
         self._enter_main(model.graph, is_tied=as_intended or names_tie_axes(model))
 
@@ -111,7 +111,7 @@ class Inference:
         joined = [self.join(facts, shared) for facts in columns]
         self._walks = None
         if hides_shapes(columns, joined):
-            self._walks = Walks([self._walk_call(function, call) for call in list(calls)], self.join)
+            self._walks = PerCallFacts([self._walk_call(function, call) for call in list(calls)], self.join)
         self._bind(function, joined)
 
     def _walk_call(self, function: ir.Function, arguments: Sequence[Fact]) -> dict[ir.Value, Fact]:

@@ -10,7 +10,7 @@ def is_needed(value: ir.Value) -> bool:
     return bool(uses_of(value)) or value.is_graph_output()
 
 
-def has_one_reader(value: ir.Value) -> bool:
+def has_one_consumer(value: ir.Value) -> bool:
     return len(uses_of(value)) == 1 and not value.is_graph_output()
 
 

@@ -12,7 +12,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxpass.errors import OnnxPassError
-from onnxpass.graph.axes import Axis, chosen_sizes, dynamic_axes
+from onnxpass.graph.axes import ValueAxis, chosen_sizes, dynamic_axes
 from onnxpass.graph.calls import references_of
 from onnxpass.graph.formulas import evaluate_formula
 from onnxpass.graph.inference import Inference, opset_of
@@ -24,7 +24,7 @@ from onnxpass.ops.shapes.facts import Fact, UnknownError, known, require
 _ROOT = (Frame("", ""),)
 
 
-def assumed_sizes(model: ir.Model, dims: Mapping[str, int]) -> dict[Axis, int]:
+def assumed_sizes(model: ir.Model, dims: Mapping[str, int]) -> dict[ValueAxis, int]:
     """A size for each dynamic axis: the one in `dims`, that of a formula such as `past + seq`, or 1."""
     labels, sizes = dynamic_axes(model), chosen_sizes(model, dims)
     named = {label: sizes.get(axis, 1) for axis, label in labels.items()}
@@ -38,7 +38,7 @@ def _size_of(label: str, named: Mapping[str, int]) -> int | None:
 
 
 def count_multiply_adds(
-    model: ir.Model, sizes: Mapping[Axis, int], scope_of: Callable[[ir.Node], Scope]
+    model: ir.Model, sizes: Mapping[ValueAxis, int], scope_of: Callable[[ir.Node], Scope]
 ) -> dict[Scope, int | None]:
     """Those of each module's own nodes, by its scope without the root. None where a size is unknown."""
     counter = _Counter(model, {label: sizes[axis] for axis, label in dynamic_axes(model).items()}, scope_of)

@@ -9,25 +9,25 @@ import onnx_ir as ir
 from onnxpass.errors import InputError
 from onnxpass.ops.shapes.facts import Fact
 
-ShapeRule = Callable[[Sequence[Any], Mapping[str, Any]], Fact | list[Fact] | None]
+DeclaredShapeRule = Callable[[Sequence[Any], Mapping[str, Any]], Fact | list[Fact] | None]
 
 
 @dataclasses.dataclass(frozen=True)
-class Declaration:
+class OpDeclaration:
     pure: bool
-    shape: ShapeRule | None
+    shape: DeclaredShapeRule | None
     half_precision: bool
     versions: Container[int] | None
 
 
-_declared: dict[tuple[str, str], Declaration] = {}
+_declared: dict[tuple[str, str], OpDeclaration] = {}
 
 
 def declare_op(
     op: str,
     *,
     pure: bool = True,
-    shape: ShapeRule | None = None,
+    shape: DeclaredShapeRule | None = None,
     half_precision: bool = False,
     versions: Container[int] | None = None,
 ) -> None:
@@ -52,14 +52,14 @@ def declare_op(
         raise InputError(
             f"declare_op takes an op of your own with its domain, such as com.example.Swish, not {op!r}"
         )
-    _declared[domain, name] = Declaration(pure, shape, half_precision, versions)
+    _declared[domain, name] = OpDeclaration(pure, shape, half_precision, versions)
 
 
 def count_declarations() -> int:
     return len(_declared)
 
 
-def declaration_of(node: ir.Node, imports: Mapping[str, int]) -> Declaration | None:
+def declaration_of(node: ir.Node, imports: Mapping[str, int]) -> OpDeclaration | None:
     found = _declared.get((node.domain, node.op_type)) if node.domain else None
     return (
         found if found and (found.versions is None or imports.get(node.domain, 1) in found.versions) else None

@@ -23,7 +23,7 @@ from onnxpass.opsets.ir_version import version_for_opsets
 from onnxpass.opsets.schemas import NoPathError, misfit
 from onnxpass.opsets.steps import CHANGES
 from onnxpass.opsets.steps.change import Change
-from onnxpass.rewrite.driver import Step, run_steps
+from onnxpass.rewrite.driver import RewriteStep, run_steps
 from onnxpass.rewrite.full_rewriter import FullRewriter
 from onnxpass.targets.consumers import consumer_named
 from onnxpass.targets.kernel_gaps import kernels_at_risk
@@ -106,7 +106,7 @@ def _place(node: ir.Node) -> str:
     return describe(node) + (f" in {module}" if module else "")
 
 
-class _Conversion(Step):
+class _Conversion(RewriteStep):
     name = "convert-opset"
 
     def __init__(self, target: int, written_for: Mapping[ir.Node, int]) -> None:

@@ -8,7 +8,7 @@ from onnxpass.framework.base import Pass, Result
 from onnxpass.graph.walking import all_nodes
 from onnxpass.ops.shapes.dims import Dim, dim_text
 from onnxpass.ops.shapes.facts import Fact
-from onnxpass.rewrite.driver import RewriteReport, Step, run_steps
+from onnxpass.rewrite.driver import RewriteReport, RewriteStep, run_steps
 from onnxpass.rewrite.full_rewriter import FullRewriter
 
 
@@ -23,7 +23,7 @@ class InferShapes(Pass, built_in=True):
         return run_steps(model, [Annotate()])
 
 
-class Annotate(Step):
+class Annotate(RewriteStep):
     """The step that annotates all values, once the other steps have finished."""
 
     name = "infer-shapes"

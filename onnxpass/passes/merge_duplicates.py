@@ -14,7 +14,7 @@ from onnxpass.graph.fingerprints import node_key
 from onnxpass.graph.values import is_scalar_or_sizes
 from onnxpass.graph.walking import subgraphs
 from onnxpass.ops.shapes.facts import Fact
-from onnxpass.rewrite.driver import RewriteReport, Step, run_steps
+from onnxpass.rewrite.driver import RewriteReport, RewriteStep, run_steps
 from onnxpass.rewrite.full_rewriter import FullRewriter
 from onnxpass.tensors.files import SparseTensor
 
@@ -35,7 +35,7 @@ class MergeDuplicates(Pass, built_in=True):
         return run_steps(model, [Duplicates()])
 
 
-class Duplicates(Step):
+class Duplicates(RewriteStep):
     """The step that replaces a node by the first equal one in its graph."""
 
     name = "merge-duplicates"

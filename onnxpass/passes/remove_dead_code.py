@@ -6,7 +6,7 @@ from onnxpass.framework.base import Pass, Result
 from onnxpass.graph.optional_outputs import drop_unread_outputs
 from onnxpass.graph.values import is_needed
 from onnxpass.graph.walking import all_graphs
-from onnxpass.rewrite.driver import RewriteReport, Step, run_steps
+from onnxpass.rewrite.driver import RewriteReport, RewriteStep, run_steps
 from onnxpass.rewrite.full_rewriter import FullRewriter
 from onnxpass.rewrite.functions.signatures import drop_inputs
 
@@ -22,7 +22,7 @@ class RemoveDeadCode(Pass, built_in=True):
         return run_steps(model, [DeadCode()])
 
 
-class DeadCode(Step):
+class DeadCode(RewriteStep):
     """The step that removes what no output depends on."""
 
     name = "remove-dead-code"

@@ -15,7 +15,7 @@ from onnxpass.ops.shapes.movement import cuts_of, permutation_of
 from onnxpass.ops.traits import VIEWS
 from onnxpass.rewrite.driver import RewriteReport, RuleStep, run_steps
 from onnxpass.rewrite.full_rewriter import FullRewriter
-from onnxpass.rewrite.peers import role_of
+from onnxpass.rewrite.peers import peer_key
 from onnxpass.tensors.tiles import SMALL_ELEMENTS
 
 # For each op, its neutral element, and the operand positions in which that is neutral.
@@ -84,11 +84,11 @@ class NoOps(RuleStep):
 
         Layers that scale by 1, 1/2, 1/3... can share a body only if the first keeps its Mul.
         """
-        if (role := role_of(node)) is None:
+        if (role := peer_key(node)) is None:
             return False
         if self._scaling_roles is None:
             peers = (peer for peer in all_nodes(rewriter.model) if _is_scaling(rewriter, peer))
-            self._scaling_roles = set(map(role_of, peers))
+            self._scaling_roles = set(map(peer_key, peers))
         return role in self._scaling_roles
 
 

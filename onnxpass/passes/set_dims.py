@@ -13,7 +13,7 @@ from onnxpass.framework.options import NAMES_PARTS
 from onnxpass.framework.traits import Goal
 from onnxpass.graph.axes import (
     FIXED_DIMS,
-    Axis,
+    ValueAxis,
     axes_named,
     axis_choices,
     axis_names,
@@ -67,7 +67,7 @@ class SetDims(Pass, built_in=True):
         return Result(model, bool(sizes), report)
 
 
-def _fix_axes(sizes: Mapping[Axis, int]) -> None:
+def _fix_axes(sizes: Mapping[ValueAxis, int]) -> None:
     for (value, axis), size in sizes.items():
         if value.shape is not None:
             value.shape = value.shape.copy()

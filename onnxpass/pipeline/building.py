@@ -9,13 +9,13 @@ from onnxpass.errors import InputError, did_you_mean, one_line
 from onnxpass.framework.options import Option, options_of, read_option
 from onnxpass.framework.traits import canonical
 from onnxpass.pipeline import registry
-from onnxpass.pipeline.text import Invocation, Source, format_invocation
+from onnxpass.pipeline.text import Invocation, PipelineText, format_invocation
 
 _SETTINGS = "_onnxpass_settings"
 _UNPRINTABLE = "<with options that text cannot hold>"
 
 
-def build_pass(invocation: Invocation, source: Source) -> ir.passes.PassBase:
+def build_pass(invocation: Invocation, source: PipelineText) -> ir.passes.PassBase:
     try:
         pass_class = registry.find(invocation.name)
     except InputError as error:
@@ -31,7 +31,7 @@ def build_pass(invocation: Invocation, source: Source) -> ir.passes.PassBase:
 
 
 def read_arguments(
-    invocation: Invocation, options: Mapping[str, Option], source: Source
+    invocation: Invocation, options: Mapping[str, Option], source: PipelineText
 ) -> dict[str, object]:
     """The options' values. One without a key is the first option's, or continues the list before it."""
     by_key = {canonical(name): option for name, option in options.items()}
@@ -98,7 +98,7 @@ def _by_name(value: object) -> object:
 
 def _parses_back(text: str, step: ir.passes.PassBase) -> bool:
     try:
-        (invocation,) = (source := Source(text)).parse()
+        (invocation,) = (source := PipelineText(text)).parse()
         again = vars(build_pass(invocation, source))
     except (InputError, ValueError):
         return False

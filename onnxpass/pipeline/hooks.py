@@ -14,7 +14,7 @@ from onnxpass.graph.constants import HELD_BECAUSE
 from onnxpass.measure.settings import Settings
 from onnxpass.modules.selectors import names_a_module
 from onnxpass.modules.tree import module_tree
-from onnxpass.pipeline.runner import Hook, Pipeline, Step
+from onnxpass.pipeline.runner import Hook, PassRun, Pipeline
 from onnxpass.storage import save
 from onnxpass.tensors.files import FileTensor
 
@@ -24,12 +24,12 @@ class Trail(Hook):
 
     def __init__(self) -> None:
         self.texts: list[str] = []
-        self.steps: list[Step] = []
+        self.steps: list[PassRun] = []
 
     def before(self, name: str, text: str) -> None:
         self.texts.append(text)
 
-    def after(self, step: Step, model: ir.Model, goal: Goal) -> None:
+    def after(self, step: PassRun, model: ir.Model, goal: Goal) -> None:
         self.steps.append(step)
 
 
@@ -39,7 +39,7 @@ class Dump(Hook):
     def __init__(self, folder: Path) -> None:
         self._folder, self._count = folder, 0
 
-    def after(self, step: Step, model: ir.Model, goal: Goal) -> None:
+    def after(self, step: PassRun, model: ir.Model, goal: Goal) -> None:
         self._count += 1
         save(model, self._folder / f"{self._count:02}-{step.name}.onnx")
 
@@ -75,7 +75,7 @@ class SharedWeights(Hook):
                     model.graph.inputs.append(value)
         return step
 
-    def after(self, step: Step, model: ir.Model, goal: Goal) -> None:
+    def after(self, step: PassRun, model: ir.Model, goal: Goal) -> None:
         graph = model.graph
         held = [value for value in graph.inputs if HELD_BECAUSE in value.meta]
         inputs = [value for value in graph.inputs if HELD_BECAUSE not in value.meta]
@@ -107,7 +107,7 @@ class FoldedModules(Hook):
         }
         return dataclasses.replace(step, **changes) if changes else step  # type: ignore[type-var]
 
-    def after(self, step: Step, model: ir.Model, goal: Goal) -> None:
+    def after(self, step: PassRun, model: ir.Model, goal: Goal) -> None:
         if self._before_optimizer:
             self._folded |= self._before_optimizer - self._matching(model)
 
@@ -135,7 +135,7 @@ def _optional_selectors(step: ir.passes.PassBase) -> dict[str, tuple[str, ...]]:
     }
 
 
-class Ports:
+class InterfaceTracker:
     """Follows a model's inputs and outputs through the passes that rename, add or drop some.
 
     Attributes:

@@ -16,16 +16,16 @@ from onnxpass.framework.rollback import MODEL_FIELDS
 from onnxpass.framework.traits import Goal, aiming
 from onnxpass.graph.walking import count_nodes
 from onnxpass.pipeline.building import build_pass, read_arguments, register
-from onnxpass.pipeline.text import Invocation, Source
+from onnxpass.pipeline.text import Invocation, PipelineText
 
 MAX_ROUNDS = 1000
 _REPEAT_OPTIONS = {"max": Option("max", reader_for(int), 10, "the most rounds")}
 
-_Item: TypeAlias = "str | Source | ir.passes.PassBase | Iterable[_Item] | object"
+_Item: TypeAlias = "str | PipelineText | ir.passes.PassBase | Iterable[_Item] | object"
 
 
 @dataclasses.dataclass(frozen=True)
-class Step:
+class PassRun:
     """One run of one pass. Nodes are counted as stored: a function's body counts once."""
 
     name: str
@@ -39,7 +39,7 @@ class Step:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class PipelineReport(Report):
-    steps: tuple[Step, ...]
+    steps: tuple[PassRun, ...]
 
 
 class Hook:
@@ -52,7 +52,7 @@ class Hook:
     def before(self, name: str, text: str) -> None:
         """A pass is about to run."""
 
-    def after(self, step: Step, model: ir.Model, goal: Goal) -> None:
+    def after(self, step: PassRun, model: ir.Model, goal: Goal) -> None:
         """A pass with this goal has run."""
 
 
@@ -100,7 +100,7 @@ def run(pipeline: Pipeline, model: ir.Model, hooks: Sequence[Hook] = ()) -> Resu
 
 
 def _run_rounds(pipeline: Pipeline, model: ir.Model, hooks: Sequence[Hook]) -> Result[PipelineReport]:
-    steps: list[Step] = []
+    steps: list[PassRun] = []
     warnings: list[str] = []
     for _ in range(pipeline.repeat):
         start = len(steps)
@@ -120,7 +120,7 @@ def _run_rounds(pipeline: Pipeline, model: ir.Model, hooks: Sequence[Hook]) -> R
     return Result(model, any(step.modified for step in steps), report)
 
 
-def _run_pass(step: ir.passes.PassBase, model: ir.Model, hooks: Sequence[Hook]) -> Step:
+def _run_pass(step: ir.passes.PassBase, model: ir.Model, hooks: Sequence[Hook]) -> PassRun:
     for hook in hooks:
         step = hook.prepare(step, model)
     (name, text), goal = register(step), declared_goal(step)
@@ -143,7 +143,7 @@ def _run_pass(step: ir.passes.PassBase, model: ir.Model, hooks: Sequence[Hook]) 
     if isinstance(result, Result) and result.replay is not None:
         text = register(result.replay)[1]
     seconds = time.perf_counter() - start
-    record = Step(name, text, seconds, nodes_before, count_nodes(model), bool(result.modified), report)
+    record = PassRun(name, text, seconds, nodes_before, count_nodes(model), bool(result.modified), report)
     for hook in hooks:
         hook.after(record, model, goal)
     return record
@@ -174,8 +174,8 @@ def _take_over(model: ir.Model, new: ir.Model) -> None:
 
 def _flatten(items: Iterable[_Item]) -> Iterator[ir.passes.PassBase]:
     for item in items:
-        if isinstance(item, str | Source):
-            source = Source(item) if isinstance(item, str) else item
+        if isinstance(item, str | PipelineText):
+            source = PipelineText(item) if isinstance(item, str) else item
             yield from _flatten(_build(invocation, source) for invocation in source.parse())
         elif isinstance(item, Pipeline):
             yield from item.passes if item.repeat == 1 else (item,)
@@ -190,7 +190,7 @@ def _flatten(items: Iterable[_Item]) -> Iterator[ir.passes.PassBase]:
             yield from _flatten([as_pass_class(item)()])
 
 
-def _build(invocation: Invocation, source: Source) -> ir.passes.PassBase:
+def _build(invocation: Invocation, source: PipelineText) -> ir.passes.PassBase:
     if invocation.name.lower() != "repeat":
         return build_pass(invocation, source)
     if invocation.group is None:

@@ -34,7 +34,7 @@ class Invocation:
     position: int
 
 
-class Source:
+class PipelineText:
     """Pipeline text, and errors that say where in it they are."""
 
     def __init__(self, text: str, origin: str = "pipeline") -> None:

@@ -10,8 +10,8 @@ from onnxpass.framework.base import declared_goal
 from onnxpass.framework.traits import Goal, goal_of
 from onnxpass.measure.inputs.interface import Interface
 from onnxpass.measure.settings import Settings
-from onnxpass.pipeline.hooks import Ports
-from onnxpass.pipeline.runner import Hook, Step
+from onnxpass.pipeline.hooks import InterfaceTracker
+from onnxpass.pipeline.runner import Hook, PassRun
 
 if TYPE_CHECKING:
     from onnxpass.measure import Baseline, Verification
@@ -45,7 +45,7 @@ class Verifier(Hook):
         self.verification: Verification | None = None
         self.culprit: str | None = None
         self._source, self._settings, self._after_each = source, settings, after_each
-        self._ports, self._interface = Ports(model), Interface.of(model)
+        self._ports, self._interface = InterfaceTracker(model), Interface.of(model)
         self._baseline: Baseline | None = None
 
     def prepare(self, step: ir.passes.PassBase, model: ir.Model) -> ir.passes.PassBase:
@@ -55,7 +55,7 @@ class Verifier(Hook):
             self._baseline = self._new_baseline(goal_of(model))
         return step
 
-    def after(self, step: Step, model: ir.Model, goal: Goal) -> None:
+    def after(self, step: PassRun, model: ir.Model, goal: Goal) -> None:
         self.goal = Goal.of_all([self.goal, goal])
         if goal.changes_interface:
             self._ports.follow(model)

@@ -49,7 +49,7 @@ class RewriteReport(Report):
     rewrites: dict[str, int]
 
 
-class Step:
+class RewriteStep:
     """One kind of rewrite. An instance serves one run. Each method returns how much it changed."""
 
     name: str
@@ -69,7 +69,7 @@ class Step:
         return 0
 
 
-class RuleStep(Step):
+class RuleStep(RewriteStep):
     """Tries the rules for an op in order: a standard one by its name, and another by `domain.Name`."""
 
     rules: Mapping[str, tuple[Rule, ...]]
@@ -100,7 +100,9 @@ def attempt(rewriter: FullRewriter, work: Callable[..., object], *arguments: obj
     return is_applied
 
 
-def run_steps(model: ir.Model, steps: Sequence[Step], *, rounds: int = _MAX_ROUNDS) -> Result[RewriteReport]:
+def run_steps(
+    model: ir.Model, steps: Sequence[RewriteStep], *, rounds: int = _MAX_ROUNDS
+) -> Result[RewriteReport]:
     """Run the steps to a fixed point. Call it inside a pass, which undoes the changes if a step fails."""
     check_limits(model)
     nodes_before, driver, notes = count_nodes(model), _Driver(model, steps), prepare(model)
@@ -130,10 +132,10 @@ def analyzed(model: ir.Model, *, as_intended: bool = False) -> Iterator[FullRewr
 
 
 class _Driver:
-    def __init__(self, model: ir.Model, steps: Sequence[Step]) -> None:
+    def __init__(self, model: ir.Model, steps: Sequence[RewriteStep]) -> None:
         self.counts: Counter[str] = Counter()
         self._model, self._steps = model, steps
-        self._step: Step | None = None
+        self._step: RewriteStep | None = None
         self._node: ir.Node | None = None
         self._swept: set[ir.Graph] = set()
 

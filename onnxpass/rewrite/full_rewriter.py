@@ -33,8 +33,8 @@ from onnxpass.ops.evaluation.limits import check_operation
 from onnxpass.ops.shapes.dims import as_ints
 from onnxpass.ops.shapes.facts import Fact, UnknownError, known, require
 from onnxpass.rewrite.editor import Editor
+from onnxpass.rewrite.elementwise_check import is_elementwise
 from onnxpass.rewrite.replacing import new_uses, replace_together
-from onnxpass.rewrite.tiling import is_elementwise
 from onnxpass.tensors import recipes
 from onnxpass.tensors.tiles import SMALL_ELEMENTS
 

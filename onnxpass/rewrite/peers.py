@@ -11,7 +11,7 @@ from onnxpass.ops.shapes.facts import UnknownError
 from onnxpass.rewrite.full_rewriter import FullRewriter
 
 
-def role_of(node: ir.Node) -> Hashable:
+def peer_key(node: ir.Node) -> Hashable:
     """What a node has in common with its peers in other layers, or None if it lies in no numbered layer."""
     blanked, indices = INDEX.subn("*", module_of(node) or "")
     return (blanked, node.op_type, source_line(node)) if indices else None
@@ -26,11 +26,11 @@ class Peers:
 
     def group_of(self, node: ir.Node, root: ir.Graph) -> tuple[Hashable, int]:
         """A key that the node shares with one node of each other layer, and the number of layers."""
-        if (role := role_of(node)) is None:
+        if (role := peer_key(node)) is None:
             return node, 1
         if (root, node.op_type) not in self._layer_counts:
             alike = (n for n in nested_nodes(root) if n.op_type == node.op_type)
-            places = {(role_of(peer), module_of(peer)) for peer in alike}
+            places = {(peer_key(peer), module_of(peer)) for peer in alike}
             self._layer_counts[root, node.op_type] = Counter(role for role, _ in places)
         place = (root, role, module_of(node))
         self._asked[place] += 1  # One line of source can make several nodes.

@@ -16,11 +16,11 @@ from onnxpass.graph.walking import sorted_nodes
 from onnxpass.modules.selectors import selected_modules
 from onnxpass.modules.tree import Module, module_tree
 from onnxpass.ops.traits import is_standard_op
-from onnxpass.rewrite.driver import RuleStep, Step, attempt, run_steps
+from onnxpass.rewrite.driver import RewriteStep, RuleStep, attempt, run_steps
 from onnxpass.rewrite.full_rewriter import FullRewriter
 from onnxpass.rewrite.rewriter import Rewriter
 
-Function = Callable[[Rewriter, Any], object]
+RuleFunction = Callable[[Rewriter, Any], object]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -28,7 +28,7 @@ class UserRule:
     """What `rule` makes of a function."""
 
     name: str
-    function: Function
+    function: RuleFunction
     op_types: tuple[str, ...]
     modules: tuple[str, ...]
 
@@ -41,13 +41,13 @@ class UserRule:
         }
         return type(self.name, (Pass,), body | {"__module__": __name__})
 
-    def step(self) -> Step:
+    def step(self) -> RewriteStep:
         step = _ModuleStep(self) if self.modules else _NodeStep(self)
         step.name = canonical(self.name)
         return step
 
 
-def rule(*op_types: str, modules: str | type | None = None) -> Callable[[Function], UserRule]:
+def rule(*op_types: str, modules: str | type | None = None) -> Callable[[RuleFunction], UserRule]:
     """Make a rule of `function(rewriter, node)`, or of `function(rewriter, module)`.
 
     The function returns whether it changed the model. It runs in a `Pipeline` or in `Optimize(rules=...)`.
@@ -82,7 +82,7 @@ class _NodeStep(RuleStep):
         return bool(self._function(Rewriter(rewriter), node)) or node in rewriter.pruner.removed
 
 
-class _ModuleStep(Step):
+class _ModuleStep(RewriteStep):
     def __init__(self, user_rule: UserRule) -> None:
         self._rule, self._is_done = user_rule, False
 

@@ -8,8 +8,8 @@ from pathlib import Path, PureWindowsPath
 
 import onnx_ir as ir
 
-from onnxpass.collector import collection_paused
 from onnxpass.errors import InputError, one_line
+from onnxpass.gc_pause import collection_paused
 from onnxpass.storage.commit.ownership import Ownership
 from onnxpass.storage.commit.survivors import Survivors
 from onnxpass.storage.commit.transaction import Transaction, locked_folder, remove

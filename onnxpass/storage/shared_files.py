@@ -11,8 +11,8 @@ from collections.abc import Iterable, Iterator, Mapping
 
 from onnxpass.errors import InputError
 from onnxpass.storage.read.safetensors import read_safetensors
+from onnxpass.tensors.file_ranges import DataFile, Range, Stamp
 from onnxpass.tensors.files import FileTensor
-from onnxpass.tensors.ranges import DataFile, Range, Stamp
 
 KEY = "onnxpass.shared_files"
 _CHANGED = (

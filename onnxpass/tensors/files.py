@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from onnxpass.errors import InputError
 from onnxpass.tensors import tiles
-from onnxpass.tensors.ranges import Range
+from onnxpass.tensors.file_ranges import Range
 
 
 class FileTensor(ir.ExternalTensor):

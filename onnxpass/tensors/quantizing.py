@@ -19,7 +19,7 @@ import onnx_ir as ir
 from onnxpass.errors import InputError
 from onnxpass.tensors import tiles
 from onnxpass.tensors.layouts import original, transposed
-from onnxpass.tensors.recipes import Job, Recipe, Tensor, read, tile_of
+from onnxpass.tensors.recipes import Recipe, SharedComputation, Tensor, read, tile_of
 from onnxpass.tensors.tiles import Array, Box
 from onnxpass.tensors.transposing import contiguous
 
@@ -30,7 +30,7 @@ LEAST_FLOAT16 = 2.0**-24
 _CHUNK, _CHUNK_ROWS = 1 << 17, 256
 
 
-class Layout(enum.Enum):
+class CodeLayout(enum.Enum):
     """The shape of the codes. The scales have two axes, in the same order."""
 
     ROWS = "[N, K]"
@@ -39,7 +39,7 @@ class Layout(enum.Enum):
 
     def ordered(self, pair: Sequence[T]) -> tuple[T, T]:
         """Turns a pair for N and K into this layout's order, and back."""
-        return (pair[1], pair[0]) if self is Layout.COLUMNS else (pair[0], pair[1])
+        return (pair[1], pair[0]) if self is CodeLayout.COLUMNS else (pair[0], pair[1])
 
 
 class Format(NamedTuple):
@@ -47,7 +47,7 @@ class Format(NamedTuple):
 
     bits: int
     block: int
-    layout: Layout
+    layout: CodeLayout
     scale_type: ir.DataType
     precision: ir.DataType
 
@@ -60,12 +60,12 @@ def quantized(matrix: Tensor, form: Format) -> tuple[Recipe, Scales]:
     """The codes and the scales. Reading them raises `InputError` if the matrix is not finite."""
     (rows, depth), block, layout = matrix.shape.numpy(), form.block, form.layout
     tile, blocks = _tile(matrix, form), -(-depth // block)
-    job = Job(lambda box: _quantize_box(matrix, box, tile, form))
+    job = SharedComputation(lambda box: _quantize_box(matrix, box, tile, form))
 
     def by_block(index: int, box: Box) -> Array:
         down, across = layout.ordered(box)
         result = job.result(index, (down, across))
-        return result.T if layout is Layout.COLUMNS else result[:, :, *box[2:]]
+        return result.T if layout is CodeLayout.COLUMNS else result[:, :, *box[2:]]
 
     def by_element(box: Box) -> Array:
         down, along = layout.ordered(box)
@@ -73,9 +73,9 @@ def quantized(matrix: Tensor, form: Format) -> tuple[Recipe, Scales]:
         codes = job.result(0, (down, across))[:, along.start % block :][:, : along.stop - along.start]
         if form.bits == 4:
             codes = (codes & 15).view(ir.DataType.INT4.numpy())
-        return codes.T if layout is Layout.COLUMNS else codes
+        return codes.T if layout is CodeLayout.COLUMNS else codes
 
-    if layout is Layout.PACKED:
+    if layout is CodeLayout.PACKED:
         length = block * form.bits // 8
         compute = functools.partial(by_block, 0)
         codes = Recipe(compute, ir.DataType.UINT8, (rows, blocks, length), [matrix], (*tile, length), job)
@@ -104,11 +104,11 @@ def quantized_by_row(matrix: Tensor, form: Format) -> tuple[Recipe, Scales]:
 def _tile(matrix: Tensor, form: Format) -> tuple[int, int]:
     """In rows and blocks. Two codes may share a byte, so no tile may begin between them."""
     (rows, depth), block = matrix.shape.numpy(), form.block
-    is_columns = form.layout is Layout.COLUMNS
+    is_columns = form.layout is CodeLayout.COLUMNS
     height, width = tile_of(transposed(matrix, (1, 0)))[::-1] if is_columns else tile_of(matrix)
     if is_columns and rows % 2 and form.bits == 4:
         height, width = rows, tiles.TILE_ELEMENTS // rows
-    elif (form.layout is Layout.ROWS and depth % 2) or block >= depth:
+    elif (form.layout is CodeLayout.ROWS and depth % 2) or block >= depth:
         height, width = tiles.TILE_ELEMENTS // depth, depth
     return min(rows, max(2, height + height % 2)), -(-min(max(width, 1), depth) // block)
 
@@ -131,7 +131,9 @@ def _quantize_box(matrix: Tensor, box: Box, tile: tuple[int, int], form: Format)
     if not np.isfinite(scales).all():
         name = original(matrix)[0].name
         raise InputError(f"the weight {name!r} is not finite; leave its module out with quantize{{skip=...}}")
-    return _packed(codes, form).reshape(height, width, -1) if form.layout is Layout.PACKED else codes, scales
+    return _packed(codes, form).reshape(
+        height, width, -1
+    ) if form.layout is CodeLayout.PACKED else codes, scales
 
 
 def _quantize_tile(weights: Array, form: Format) -> tuple[Array, Array]:

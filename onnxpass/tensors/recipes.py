@@ -41,7 +41,7 @@ class Recipe(ir.LazyTensor):
         shape: Sequence[int],
         sources: Sequence[Tensor],
         tile: Shape | None = None,
-        job: "Job | None" = None,
+        job: "SharedComputation | None" = None,
     ) -> None:
         all_of_it = tiles.whole(shape)
         super().__init__(lambda: ir.Tensor(_dense(compute(all_of_it), dtype), dtype), dtype, ir.Shape(shape))
@@ -51,7 +51,7 @@ class Recipe(ir.LazyTensor):
         self.tile = tile if tile is not None and self.is_divisible else tuple(max(1, size) for size in shape)
 
 
-class Job:
+class SharedComputation:
     """A computation with several results. It runs once for a box, if its results are read in turn."""
 
     # One for all jobs, so that a result which nobody asks for is not held for long.
@@ -61,12 +61,12 @@ class Job:
         self._compute = compute
 
     def result(self, index: int, box: Box) -> Array:
-        key, unread = Job._latest
+        key, unread = SharedComputation._latest
         if key != (self, box) or index not in unread:
-            Job._latest = None, {}
+            SharedComputation._latest = None, {}
             unread = dict(enumerate(self._compute(box)))
         array = unread.pop(index)
-        Job._latest = (self, box) if unread else None, unread
+        SharedComputation._latest = (self, box) if unread else None, unread
         return array
 
 
@@ -116,7 +116,7 @@ def computed(
     sources: Sequence[Tensor],
 ) -> list[Recipe]:
     """The results, of these types and shapes, of a function that needs its sources whole."""
-    job = Job(lambda _: function())
+    job = SharedComputation(lambda _: function())
 
     def part(index: int, box: Box) -> Array:
         return np.asarray(job.result(index, ())[box])

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from rich.console import Console
 
-from onnxpass.pipeline.reference import PassSummary
+from onnxpass.pipeline.summaries import PassSummary
 from onnxpass.views.output import plain, show_line, table
 
 

@@ -10,7 +10,7 @@ from rich.console import Console
 
 from onnxpass.graph.walking import count_nodes
 from onnxpass.inspection.summary import FunctionSummary, summarize_functions
-from onnxpass.pipeline.runner import Step
+from onnxpass.pipeline.runner import PassRun
 from onnxpass.pipeline.verifying import Verifier
 from onnxpass.storage import Saved
 from onnxpass.units import format_size
@@ -31,7 +31,7 @@ class RunSummary:
     nodes_before: int
     nodes_after: int
     functions: tuple[FunctionSummary, ...]
-    passes: tuple[Step, ...]
+    passes: tuple[PassRun, ...]
     verification: "Verification | None"
     first_wrong_pass: str | None
     notes: tuple[str, ...]
@@ -43,7 +43,7 @@ class RunSummary:
         source: Path,
         model: ir.Model,
         nodes_before: int,
-        steps: Sequence[Step],
+        steps: Sequence[PassRun],
         warnings: tuple[str, ...],
         verifier: Verifier | None,
         saved: Saved | None,

@@ -11,7 +11,7 @@ from onnxpass.framework.base import Report
 from onnxpass.framework.proof import ProvedReport
 from onnxpass.framework.traits import Goal
 from onnxpass.inspection.summary import FunctionSummary
-from onnxpass.pipeline.runner import Hook, Step
+from onnxpass.pipeline.runner import Hook, PassRun
 from onnxpass.views.functions import show_functions
 from onnxpass.views.output import count, plain, show_line, table
 
@@ -38,11 +38,11 @@ class Spinner(Hook):
             self._status.update(plain(text))
             self._status.start()
 
-    def after(self, step: Step, model: ir.Model, goal: Goal) -> None:
+    def after(self, step: PassRun, model: ir.Model, goal: Goal) -> None:
         self._status.stop()
 
 
-def show_steps(console: Console, steps: Sequence[Step], functions: Sequence[FunctionSummary]) -> None:
+def show_steps(console: Console, steps: Sequence[PassRun], functions: Sequence[FunctionSummary]) -> None:
     """`functions` are those of the finished model."""
     if not steps:
         return

@@ -13,7 +13,7 @@ from onnxpass.graph.inference import RULES, infer_model
 from onnxpass.ops.evaluation.kernels import KERNELS
 from onnxpass.ops.evaluation.kernels.kernel import ANY, BOOL, FLOATS, INDICES
 from onnxpass.ops.shapes.dims import symbols_in
-from onnxpass.ops.shapes.schemas import RANKS_BELIEVED, SIZES_BELIEVED
+from onnxpass.ops.shapes.onnx_inference import RANKS_BELIEVED, SIZES_BELIEVED
 from onnxpass.passes import Optimize
 from tests.ops.drawing import REJECTED, ROUNDS, Draw, T, opsets_of, types_in
 from tests.ops.samples import SAMPLES

@@ -7,7 +7,7 @@ import onnxpass
 from onnxpass.tensors import quantizing, tiles
 from onnxpass.tensors.layouts import transposed
 from onnxpass.tensors.narrowing import to_float16
-from onnxpass.tensors.quantizing import Format, Layout, quantized
+from onnxpass.tensors.quantizing import CodeLayout, Format, quantized
 from onnxpass.tensors.recipes import Recipe
 
 FLOAT = ir.DataType.FLOAT
@@ -21,7 +21,7 @@ def plainly(matrix, bits):
     return np.clip(np.rint(blocks / scales), -(2 ** (bits - 1)), 2 ** (bits - 1) - 1), scales[..., 0]
 
 
-@pytest.mark.parametrize("layout", Layout)
+@pytest.mark.parametrize("layout", CodeLayout)
 @pytest.mark.parametrize("bits", [4, 8])
 @pytest.mark.parametrize("shape", [(70, 96), (37, 75), (6, 700)])
 @pytest.mark.parametrize("is_transposed", [False, True])
@@ -50,11 +50,11 @@ def test_saved_tiles_hold_the_plain_result_of_one_read(
     codes, scales = map(onnx.numpy_helper.to_array, onnx.load(tmp_path / "m.onnx").graph.initializer)
     assert [tensor.tobytes() for tensor in tensors] == [ir.tensor(a).tobytes() for a in (codes, scales)]
     expected_codes, expected_scales = plainly(matrix, bits)
-    if layout is Layout.PACKED:
+    if layout is CodeLayout.PACKED:
         codes = np.stack([codes & 15, codes >> 4], -1).reshape(expected_codes.shape) if bits == 4 else codes
         expected_codes += 2 ** (bits - 1)
     else:
-        codes, scales = (codes.T, scales.T) if layout is Layout.COLUMNS else (codes, scales)
+        codes, scales = (codes.T, scales.T) if layout is CodeLayout.COLUMNS else (codes, scales)
         expected_codes = expected_codes.reshape(len(matrix), -1)[:, : shape[1]]
     np.testing.assert_array_equal(codes.astype(int), expected_codes)
     np.testing.assert_array_equal(scales, expected_scales)

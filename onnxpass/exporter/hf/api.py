@@ -12,7 +12,6 @@ import onnx_ir as ir
 import torch
 
 from onnxpass import storage
-from onnxpass.collector import collection_paused
 from onnxpass.errors import ExportError, InputError, VerificationError, did_you_mean, one_line
 from onnxpass.exporter import torch_private
 from onnxpass.exporter.api import checked_opset
@@ -32,6 +31,7 @@ from onnxpass.exporter.hf.verification import Checker, joined, of_part
 from onnxpass.exporter.verify.onnx_checker import warn_if_invalid
 from onnxpass.exporter.weights.stored import dry_run
 from onnxpass.framework.traits import Goal, aiming
+from onnxpass.gc_pause import collection_paused
 from onnxpass.graph.inference import opset_of
 from onnxpass.graph.walking import count_nodes
 from onnxpass.inspection.summary import summarize_functions
@@ -39,7 +39,7 @@ from onnxpass.measure.report import Verification
 from onnxpass.measure.run.pieces import weight_bytes
 from onnxpass.measure.settings import Settings
 from onnxpass.pipeline.hooks import FoldedModules, SharedWeights
-from onnxpass.pipeline.runner import Hook, Pipeline, Step, run
+from onnxpass.pipeline.runner import Hook, PassRun, Pipeline, run
 from onnxpass.pipeline.verifying import Verifier
 from onnxpass.storage.options import Options, output_file
 
@@ -296,7 +296,7 @@ class Job:
         return saved
 
 
-def _describe(name: str, model: ir.Model, saved: storage.Saved, steps: list[Step]) -> ExportedPart:
+def _describe(name: str, model: ir.Model, saved: storage.Saved, steps: list[PassRun]) -> ExportedPart:
     return ExportedPart(
         name=name,
         files=saved.files,

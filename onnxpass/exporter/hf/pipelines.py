@@ -15,21 +15,21 @@ from onnxpass.graph.walking import all_graphs, values_of
 from onnxpass.modules.selectors import means_auto, names_a_module
 from onnxpass.modules.tree import module_tree
 from onnxpass.passes.optimize import Optimize
-from onnxpass.pipeline.hooks import Ports
-from onnxpass.pipeline.runner import Hook, Pipeline, Step
+from onnxpass.pipeline.hooks import InterfaceTracker
+from onnxpass.pipeline.runner import Hook, PassRun, Pipeline
 
 
 class Rewritten(Hook):
     """Records the passes on one part, and what they call its inputs and outputs."""
 
     def __init__(self, model: ir.Model, name: str, announce: Callable[[str], None]) -> None:
-        self.model, self.steps, self.ports = model, list[Step](), Ports(model)
+        self.model, self.steps, self.ports = model, list[PassRun](), InterfaceTracker(model)
         self._name, self._announce = name, announce
 
     def before(self, name: str, text: str) -> None:
         self._announce(f"{self._name}.onnx: {text}")
 
-    def after(self, step: Step, model: ir.Model, goal: Goal) -> None:
+    def after(self, step: PassRun, model: ir.Model, goal: Goal) -> None:
         self.steps.append(step)
         if goal.changes_interface:
             self.ports.follow(model)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from onnxpass.inspection.summary import FunctionSummary
 from onnxpass.measure.report import Verification
-from onnxpass.pipeline.runner import Step
+from onnxpass.pipeline.runner import PassRun
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -22,7 +22,7 @@ class ExportedPart:
     outputs: tuple[str, ...]
     nodes: int
     functions: tuple[FunctionSummary, ...]
-    passes: tuple[Step, ...]
+    passes: tuple[PassRun, ...]
     copied_blocks: int = 0
 
 

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
+from onnxpass.ops.evaluation.as_recipes import streamed
 from onnxpass.ops.evaluation.kernels import KERNELS
 from onnxpass.ops.evaluation.kernels.kernel import NOT_FOR_THESE_VALUES, SkippedError
-from onnxpass.ops.evaluation.streaming import streamed
 from onnxpass.ops.shapes.dims import as_ints
 from onnxpass.ops.shapes.facts import Fact, Operation, known
 from onnxpass.tensors.recipes import computed

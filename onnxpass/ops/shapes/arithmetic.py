@@ -20,7 +20,7 @@ from onnxpass.ops.shapes.facts import (
     require,
 )
 
-Rule = Callable[[Operation], Fact | list[Fact]]
+ShapeRule = Callable[[Operation], Fact | list[Fact]]
 
 _KEEP_SHAPE_AND_TYPE = """Abs Acos Acosh Asin Asinh Atan Atanh BitwiseNot Ceil Celu Clip Cos Cosh CumProd
 CumSum Elu Erf Exp Floor Gelu GroupNormalization HardSigmoid HardSwish Hardmax InstanceNormalization LRN
@@ -174,7 +174,7 @@ def _count_by_floats(op: Operation) -> int:
     return counts.pop()
 
 
-RULES: dict[str, Rule] = {
+RULES: dict[str, ShapeRule] = {
     **dict.fromkeys(_KEEP_SHAPE_AND_TYPE.split(), _unary),
     **dict.fromkeys((*_BROADCAST.split(), *_COMPARE), _elementwise),
     **dict.fromkeys((f"Reduce{kind}" for kind in _REDUCE.split()), _reduce),

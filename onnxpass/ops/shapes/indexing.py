@@ -2,7 +2,7 @@
 
 import onnx_ir as ir
 
-from onnxpass.ops.shapes.arithmetic import Rule
+from onnxpass.ops.shapes.arithmetic import ShapeRule
 from onnxpass.ops.shapes.dims import as_ints
 from onnxpass.ops.shapes.facts import Fact, Operation, known, require
 
@@ -37,7 +37,7 @@ def _top_k(op: Operation) -> list[Fact]:
     return [Fact(op.dtype(), tuple(dims)), Fact(ir.DataType.INT64, tuple(dims))]
 
 
-RULES: dict[str, Rule] = {
+RULES: dict[str, ShapeRule] = {
     "Gather": _gather,
     "GatherElements": _gather_elements,
     "GatherND": _gather_nd,

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
-from onnxpass.ops.shapes.arithmetic import Rule, broadcast
+from onnxpass.ops.shapes.arithmetic import ShapeRule, broadcast
 from onnxpass.ops.shapes.dims import Dim, Dims, as_ints, at_least, exact_quotient
 from onnxpass.ops.shapes.facts import INDEX_TYPES, Fact, Operation, is_short, known, normal_axes, require
 
@@ -255,7 +255,7 @@ def _pad(op: Operation) -> Fact:
     return Fact(op.dtype(), tuple(dims))
 
 
-RULES: dict[str, Rule] = {
+RULES: dict[str, ShapeRule] = {
     "Concat": _concat,
     "ConstantOfShape": _constant_of_shape,
     "Expand": _expand,

@@ -5,7 +5,7 @@ import re
 
 import onnx_ir as ir
 
-from onnxpass.ops.shapes.arithmetic import Rule, broadcast
+from onnxpass.ops.shapes.arithmetic import ShapeRule, broadcast
 from onnxpass.ops.shapes.dims import Dim, Dims, exact_quotient
 from onnxpass.ops.shapes.facts import Fact, Operation, data_type, known, require
 
@@ -114,7 +114,7 @@ def _quantize_dynamically(op: Operation) -> list[Fact]:
     return [Fact(_T.UINT8, op.operand().shape), Fact(_T.FLOAT, ()), Fact(_T.UINT8, ())]
 
 
-RULES: dict[str, Rule] = {
+RULES: dict[str, ShapeRule] = {
     "Attention": _attention,
     "DequantizeLinear": _dequantize,
     "DynamicQuantizeLinear": _quantize_dynamically,

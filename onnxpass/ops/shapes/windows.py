@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from onnxpass.ops.shapes.arithmetic import Rule
+from onnxpass.ops.shapes.arithmetic import ShapeRule
 from onnxpass.ops.shapes.dims import Dim, Dims, at_least
 from onnxpass.ops.shapes.facts import Fact, Operation, known, normal_axes, require
 
@@ -146,7 +146,7 @@ def _scaled(op: Operation, size: Dim, scale: float) -> Dim:
     return op.symbols.derived("scaled", size, scale)
 
 
-RULES: dict[str, Rule] = {
+RULES: dict[str, ShapeRule] = {
     **dict.fromkeys(("AveragePool", "LpPool", "MaxPool"), _pool),
     **dict.fromkeys(("Conv", "ConvInteger", "QLinearConv"), _convolution),
     **dict.fromkeys(("Resize", "Upsample"), _resize),

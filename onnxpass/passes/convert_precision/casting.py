@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 import numpy as np
 import onnx_ir as ir
 
-from onnxpass.graph.dataflow import Op, Slot
+from onnxpass.graph.dataflow import Op, UseSite
 from onnxpass.graph.scopes import CLASSES, PATHS, Scope, scope_of, set_scope
 from onnxpass.graph.walking import all_nodes
 from onnxpass.ops.shapes.facts import known
@@ -111,7 +111,7 @@ class Conversion:
             self._converted[key] = _like(half, tensor)
         return self._converted[key]
 
-    def _cast_for(self, value: ir.Value, slots: Sequence[Slot], dtype: ir.DataType) -> None:
+    def _cast_for(self, value: ir.Value, slots: Sequence[UseSite], dtype: ir.DataType) -> None:
         """So that layers stay alike, a cast joins the module around its readers, and a narrowed source."""
         rewriter, graph = self._rewriter, known(value.graph)
         readers = [owner for owner, _ in slots if isinstance(owner, ir.Node)]

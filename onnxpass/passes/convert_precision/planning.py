@@ -14,7 +14,7 @@ from onnxpass.passes.activations import SHAPE_OPS
 from onnxpass.passes.convert_precision.constants import Constants
 from onnxpass.passes.convert_precision.floats import FLOAT, Floats
 from onnxpass.passes.convert_precision.masks import Masks
-from onnxpass.rewrite.peers import role_of
+from onnxpass.rewrite.peers import peer_key
 
 # They take the type that their readers want.
 _SOURCES = ("Constant", "ConstantOfShape", "DequantizeLinear")
@@ -43,7 +43,7 @@ class Plan:
         )
         self._unsafe = self._unbounded | flow.downstream(self._loose_inputs(), self._passes_range)
         # The first layer of a stack reads an input, and has to stay like the others.
-        self._roles = {role_of(op.node) for op in flow.ops if op.node and self._is_learned(op)} - {None}
+        self._roles = {peer_key(op.node) for op in flow.ops if op.node and self._is_learned(op)} - {None}
         ops = [op for op in flow.ops if FLOAT in map(floats.dtype, (*op.inputs, *op.outputs))]
         ops = [op for op in ops if op.op_type not in SHAPE_OPS]
         reasons = (
@@ -91,15 +91,15 @@ class Plan:
         if op in floats.layers:
             is_measured = all(value in floats.learned for value in operands & self._unbounded)
             return None if is_measured and floats.counts.isdisjoint(operands) else _UNKNOWN_RANGE
-        if not (self._is_learned(op) or (op.node and role_of(op.node) in self._roles)):
+        if not (self._is_learned(op) or (op.node and peer_key(op.node) in self._roles)):
             return "what comes before the layers"
         return None if self._unsafe.isdisjoint(operands) else _UNKNOWN_RANGE
 
     def _follow_peers(self, ops: Sequence[Op]) -> None:
         """Keep an op in all layers if its range is unknown in one, so that they can still share a body."""
-        unknown = {role_of(op.node) for op, why in self.reasons.items() if op.node and why == _UNKNOWN_RANGE}
+        unknown = {peer_key(op.node) for op, why in self.reasons.items() if op.node and why == _UNKNOWN_RANGE}
         for op in ops if unknown - {None} else ():
-            if op.node and op not in self.floats.layers and (role := role_of(op.node)) and role in unknown:
+            if op.node and op not in self.floats.layers and (role := peer_key(op.node)) and role in unknown:
                 self.reasons.setdefault(op, _UNKNOWN_RANGE)
 
     def _is_learned(self, op: Op) -> bool:

@@ -7,12 +7,12 @@ from typing import Annotated
 import onnx_ir as ir
 
 from onnxpass.framework.base import Pass, Result
-from onnxpass.framework.options import Size
+from onnxpass.framework.options import ByteSize
 from onnxpass.passes.fold_constants.folding import Folding
 from onnxpass.passes.fold_constants.growth import GrowthBudget
-from onnxpass.rewrite.driver import RewriteReport, Step, run_steps
+from onnxpass.rewrite.driver import RewriteReport, RewriteStep, run_steps
 
-MaxGrowth = Annotated[Size, "how much folding may add to the model, in total"]
+MaxGrowth = Annotated[ByteSize, "how much folding may add to the model, in total"]
 DEFAULT_MAX_GROWTH = 2**20
 
 
@@ -40,7 +40,7 @@ class FoldConstants(Pass, built_in=True):
 
 
 def run_with_folding(
-    model: ir.Model, max_growth: int, *, before: Sequence[Step] = (), after: Sequence[Step] = ()
+    model: ir.Model, max_growth: int, *, before: Sequence[RewriteStep] = (), after: Sequence[RewriteStep] = ()
 ) -> Result[FoldReport]:
     """Run folding with other steps. Each node is offered to `before`, folding and `after` in turn."""
     budget = GrowthBudget(model, max_growth)

@@ -10,7 +10,7 @@ import onnx_ir as ir
 from onnxpass.graph.constants import HELD_BECAUSE, constant_value, is_constant_node
 from onnxpass.graph.ir_private import uses_of
 from onnxpass.graph.purity import is_random
-from onnxpass.graph.values import has_one_reader, is_needed, is_scalar_or_sizes
+from onnxpass.graph.values import has_one_consumer, is_needed, is_scalar_or_sizes
 from onnxpass.graph.walking import subgraphs
 from onnxpass.ops.evaluation.evaluate import evaluate
 from onnxpass.ops.evaluation.kernels.kernel import SkippedError
@@ -22,7 +22,7 @@ from onnxpass.ops.versions import is_known
 from onnxpass.passes.fold_constants.across_calls import CallFolding
 from onnxpass.passes.fold_constants.branches import resolve_branch
 from onnxpass.passes.fold_constants.growth import GrowthBudget, growth_of, replacing_consumers
-from onnxpass.rewrite.driver import Step
+from onnxpass.rewrite.driver import RewriteStep
 from onnxpass.rewrite.full_rewriter import FullRewriter
 from onnxpass.rewrite.peers import Peers
 
@@ -31,7 +31,7 @@ _QUANTIZATION = ("DequantizeLinear", "DynamicQuantizeLinear", "QuantizeLinear")
 _MAX_FOLLOWED = 16
 
 
-class Folding(Step):
+class Folding(RewriteStep):
     """The step that replaces nodes whose operands are constant by their results."""
 
     name = "fold-constants"
@@ -156,7 +156,7 @@ class Folding(Step):
         """Return a key for how the node rearranges a weight, if folding all its consumers frees it."""
         if weight is None or not weight.is_initializer():
             return None
-        if weight not in self._replacing and not has_one_reader(weight):
+        if weight not in self._replacing and not has_one_consumer(weight):
             self._replacing[weight] = replacing_consumers(rewriter, weight)
         key = self._replacing.get(weight, {}).get(node)
         return None if key is None else (weight, key)

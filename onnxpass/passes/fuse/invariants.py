@@ -23,7 +23,7 @@ from onnxpass.graph.values import is_scalar_or_sizes
 from onnxpass.ops.shapes.facts import UnknownError, known, require
 from onnxpass.passes.fuse.matching import operands_of, shape_of
 from onnxpass.rewrite.full_rewriter import FullRewriter
-from onnxpass.rewrite.peers import role_of
+from onnxpass.rewrite.peers import peer_key
 
 Term: TypeAlias = "ir.Value | Literal | Size | Apply"
 
@@ -116,7 +116,7 @@ class Invariants:
             return value
         operands = [self.lift(operand, steps - 1) for operand in operands_of(node)]
         is_unary = sum(not isinstance(operand, Literal) for operand in operands) == 1
-        is_local = self._rewriter.function is not None or role_of(node) is not None
+        is_local = self._rewriter.function is not None or peer_key(node) is not None
         return apply(node.op_type, *operands, **node.attributes) if is_unary and is_local else value
 
     def build(self, term: Term, name: str = "shared") -> ir.Value:
@@ -201,5 +201,7 @@ class Invariants:
             at = earlier or at
         self._lineage.update(dict.fromkeys(visited, first := self._lineage[at]))
         maker = first.value.producer()
-        is_outside = maker is None or (role_of(maker) is None and self._rewriter.pruner.is_alive(first.value))
+        is_outside = maker is None or (
+            peer_key(maker) is None and self._rewriter.pruner.is_alive(first.value)
+        )
         return first if is_outside else size

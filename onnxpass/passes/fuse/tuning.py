@@ -10,7 +10,7 @@ import onnx_ir as ir
 from onnxpass.graph.dataflow import Dataflow
 from onnxpass.graph.ir_private import uses_of
 from onnxpass.graph.scopes import scope_of, set_scope
-from onnxpass.graph.values import has_one_reader
+from onnxpass.graph.values import has_one_consumer
 from onnxpass.graph.walking import all_nodes
 from onnxpass.ops.shapes.dims import as_ints
 from onnxpass.ops.shapes.facts import UnknownError, known, require
@@ -20,7 +20,7 @@ from onnxpass.passes.fuse.invariants import Invariants, Literal, Size, apply, si
 from onnxpass.passes.fuse.matching import either_way, operands_of, readers, shape_of
 from onnxpass.rewrite.driver import Rule, analyzed, attempt
 from onnxpass.rewrite.full_rewriter import FullRewriter
-from onnxpass.rewrite.peers import fusable_producer, role_of
+from onnxpass.rewrite.peers import fusable_producer, peer_key
 from onnxpass.tensors.layouts import concatenated
 
 _ROTATED_SIZE_STEP = 16
@@ -36,8 +36,8 @@ def skips_before_layer_norms(model: ir.Model) -> set[ir.Node]:
         return set()
     producers = (origin.producer() for origin in Dataflow(model).origins(normalized))
     skips = {node for node in producers if node is not None and _op(node) == "Add"}
-    roles = set(map(role_of, skips)) - {None}
-    return skips | {node for node in nodes if _op(node) == "Add" and role_of(node) in roles}
+    roles = set(map(peer_key, skips)) - {None}
+    return skips | {node for node in nodes if _op(node) == "Add" and peer_key(node) in roles}
 
 
 def keep_skip_apart(rewriter: FullRewriter, addition: ir.Node, skips: Container[ir.Node]) -> bool:
@@ -94,7 +94,7 @@ def pack_for_attention(rewriter: FullRewriter, attention: ir.Node) -> bool:
     """GroupQueryAttention takes queries, keys and values side by side."""
     parts = [known(value) for value in attention.inputs[:3]]
     if (packed := _whole_of(rewriter, parts)) is None:
-        require(all(map(has_one_reader, parts)))
+        require(all(map(has_one_consumer, parts)))
         packed = _packed(rewriter, parts)
     return rewriter.change(attention, attention.op_type, [packed, None, None, *attention.inputs[3:]])
 
@@ -149,7 +149,7 @@ def _projection(rewriter: FullRewriter, value: ir.Value) -> tuple[ir.Node, ir.Va
     addition = rewriter.made_by(value, "Add")
     for result, bias in either_way(addition) if addition else [(value, None)]:
         product = rewriter.made_by(result, "MatMul")
-        if product is not None and (bias is None or has_one_reader(result)):
+        if product is not None and (bias is None or has_one_consumer(result)):
             require(bias is None or shape_of(rewriter, bias) == shape_of(rewriter, result)[-1:])
             return product, bias
     raise UnknownError

@@ -2,7 +2,7 @@
 
 import onnx_ir as ir
 
-from onnxpass.graph.values import has_one_reader
+from onnxpass.graph.values import has_one_consumer
 from onnxpass.ops.shapes.dims import as_ints
 from onnxpass.ops.shapes.facts import known
 from onnxpass.ops.shapes.movement import cuts_of, permutation_of
@@ -59,7 +59,7 @@ def _idempotent(rewriter: FullRewriter, node: ir.Node) -> bool:
 def _slices(rewriter: FullRewriter, node: ir.Node) -> bool:
     """Merge two Slices along different axes."""
     first = fusable_producer(rewriter, node, "Slice")
-    if not has_one_reader(first.outputs[0]) or rewriter.opset < _FIRST_OPSET_WITH_SLICE_OPERANDS:
+    if not has_one_consumer(first.outputs[0]) or rewriter.opset < _FIRST_OPSET_WITH_SLICE_OPERANDS:
         return False
     inner, outer = (cuts_of(rewriter.operation(each)) for each in (first, node))
     if inner.keys() & outer.keys():

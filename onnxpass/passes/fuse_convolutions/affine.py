@@ -15,7 +15,7 @@ import onnx_ir as ir
 
 from onnxpass.graph.constants import constant_value
 from onnxpass.graph.ir_private import uses_of
-from onnxpass.graph.values import has_one_reader
+from onnxpass.graph.values import has_one_consumer
 from onnxpass.ops.evaluation.evaluate import deferred
 from onnxpass.ops.shapes.facts import known, require
 from onnxpass.rewrite.full_rewriter import FullRewriter, Tensor
@@ -48,7 +48,7 @@ def fold_batch_norm(rewriter: FullRewriter, node: ir.Node) -> bool:
     """Fold a BatchNormalization into the convolution or Gemm before it."""
     layer = known(rewriter.made_by(node.inputs[0], *CONVOLUTIONS, "Gemm"))
     require(len(node.outputs) == 1 and not any(rewriter.settings(node, "training_mode")))
-    require(all(rewriter.settings(node, "spatial", 1)) and has_one_reader(layer.outputs[0]))
+    require(all(rewriter.settings(node, "spatial", 1)) and has_one_consumer(layer.outputs[0]))
     columns = [_as_float64(rewriter, known(value)) for value in node.inputs[1:]]
     affines = []
     for gain, offset, mean, variance, epsilon in zip(
@@ -67,7 +67,7 @@ def fold_arithmetic(rewriter: FullRewriter, node: ir.Node) -> bool:
     if (layer := rewriter.made_by(node.inputs[position], *CONVOLUTIONS)) is None:
         return False
     other = known(node.inputs[1 - position])
-    require(has_one_reader(layer.outputs[0]) and in_one_layer(layer, node))
+    require(has_one_consumer(layer.outputs[0]) and in_one_layer(layer, node))
     rank = len(rewriter.operation(layer).shape(1))
     require(all(_is_per_channel(tensor.shape.numpy(), rank) for tensor in rewriter.constants(other)))
     one, zero = np.ones(1), np.zeros(1)
@@ -166,7 +166,7 @@ def _new_weights(
     rewriter: FullRewriter, value: ir.Value, affines: Sequence[Affine], layouts: Sequence[_ChannelLayout]
 ) -> list[Tensor]:
     """Return the scaled weight of each call. The rule declines if the file would then hold a weight twice."""
-    require(has_one_reader(value) and _is_private_constant(rewriter, value))
+    require(has_one_consumer(value) and _is_private_constant(rewriter, value))
     scalings: dict[int, object] = {}
     scaled: dict[int, Tensor] = {}
     weights = rewriter.constants(value)

@@ -19,7 +19,7 @@ from onnxpass.ops.shapes.facts import UnknownError, known, require
 from onnxpass.ops.shapes.movement import permutation_of
 from onnxpass.passes.quantize.sites import Matrix, Site
 from onnxpass.rewrite.full_rewriter import FullRewriter
-from onnxpass.tensors.quantizing import Format, Layout, quantized, quantized_by_row
+from onnxpass.tensors.quantizing import CodeLayout, Format, quantized, quantized_by_row
 from onnxpass.tensors.recipes import Tensor
 
 FIRST_OPSET_WITH_BLOCKS = 21
@@ -89,7 +89,7 @@ class Forms:
     def use_own_op(self, site: Site) -> None:
         rewriter, node = self.rewriter, site.node
         with rewriter.at(node):
-            codes, scales = self._stored(site, site.matrices, Layout.PACKED)
+            codes, scales = self._stored(site, site.matrices, CodeLayout.PACKED)
             result = (self._lookup if site.is_lookup else self._product)(site, codes, scales)
             rewriter.replace(node, result)
             result.name = node.outputs[0].name
@@ -159,7 +159,7 @@ class Forms:
                 return self._weight(site, known(rewriter.origin), share, axis)
 
             return rewriter.passed_in(matrices, self._name(site), before_call)
-        codes, scales = self._stored(site, matrices, Layout.ROWS if axis else Layout.COLUMNS)
+        codes, scales = self._stored(site, matrices, CodeLayout.ROWS if axis else CodeLayout.COLUMNS)
         # A table is large, so its lookup and its head share the work.
         is_table = reader is site.node and matrices[0] in self.by_rows
         if is_table and (reader.graph, codes) in self._dequantized:
@@ -168,7 +168,7 @@ class Forms:
             weight = self._plain_op("DequantizeLinear", codes, scales, axis=axis, block_size=site.block)
         else:
             weight = self._plain_op("DequantizeLinear", codes, scales, axis=1 - axis)
-        if self._scale_type(site, Layout.ROWS) != site.dtype:
+        if self._scale_type(site, CodeLayout.ROWS) != site.dtype:
             weight = self._plain_op("Cast", weight, to=site.dtype)
         weight.type, weight.shape = ir.TensorType(site.dtype), codes.shape
         if is_table:
@@ -186,13 +186,13 @@ class Forms:
     def _name(self, site: Site) -> str:
         return self.rewriter.weight_name(known(site.node.inputs[site.index]))
 
-    def _scale_type(self, site: Site, layout: Layout) -> ir.DataType:
-        is_free = layout is Layout.PACKED or self.opset >= _FIRST_OPSET_WITH_HALF_SCALES
+    def _scale_type(self, site: Site, layout: CodeLayout) -> ir.DataType:
+        is_free = layout is CodeLayout.PACKED or self.opset >= _FIRST_OPSET_WITH_HALF_SCALES
         return site.dtype if is_free else ir.DataType.FLOAT
 
-    def _stored(self, site: Site, matrices: Sequence[Matrix], layout: Layout) -> list[ir.Value]:
+    def _stored(self, site: Site, matrices: Sequence[Matrix], layout: CodeLayout) -> list[ir.Value]:
         """The codes and the scales."""
-        has_blocks = layout is Layout.PACKED or self.opset >= FIRST_OPSET_WITH_BLOCKS
+        has_blocks = layout is CodeLayout.PACKED or self.opset >= FIRST_OPSET_WITH_BLOCKS
         scale_type = self._scale_type(site, layout)
         precision = self.precision if scale_type == ir.DataType.FLOAT and self.precision else scale_type
         form = Format(known(site.bits), site.block, layout, scale_type, precision)

@@ -17,7 +17,7 @@ from onnxpass.passes.target.functions import give_unique_names, separate_outputs
 from onnxpass.passes.target.lowering import Lowering
 from onnxpass.passes.target.openvino import OpenVinoLowering
 from onnxpass.passes.target.tensorrt_faults import Faults, faults
-from onnxpass.rewrite.driver import Step, run_steps
+from onnxpass.rewrite.driver import RewriteStep, run_steps
 from onnxpass.rewrite.functions.inlining import inline
 
 _ONNXRUNTIME_DOMAINS = ("", "com.microsoft")
@@ -91,7 +91,7 @@ def _faults_in_openvino(model: ir.Model) -> Faults:
 class _Consumer(NamedTuple):
     adapt: Callable[[ir.Model], Iterator[str]]
     find_faults: Callable[[ir.Model], Faults]
-    lowering: type[Step] | None = None
+    lowering: type[RewriteStep] | None = None
 
 
 _CONSUMERS: Mapping[str, _Consumer] = {

@@ -13,7 +13,7 @@ from onnxpass.graph.names import Names, without_number
 from onnxpass.graph.scopes import CLASSES, PATHS, Scope, absolute_scope, scope_of, set_scope
 from onnxpass.graph.walking import all_nodes, graphs_in, nested_graphs, root_graphs
 from onnxpass.rewrite.functions.defaults import Defaults
-from onnxpass.rewrite.functions.value_info import Declaration, sure_declarations
+from onnxpass.rewrite.functions.value_info import ValueInfo, sure_declarations
 
 
 def inline(model: ir.Model, chosen: Sequence[ir.Function]) -> dict[str, int]:
@@ -121,8 +121,8 @@ class _Expansion(Copier):
     def name_for(self, value: ir.Value) -> str:
         return self._inliner.value_names.fresh(f"{self._prefix}.{value.name}")
 
-    def declaration_for(self, value: ir.Value) -> Declaration:
-        return self._inliner.declarations.get(value) or Declaration(value.type, value.shape)
+    def declaration_for(self, value: ir.Value) -> ValueInfo:
+        return self._inliner.declarations.get(value) or ValueInfo(value.type, value.shape)
 
     def annotate(self, copy: ir.Node, node: ir.Node) -> None:
         local, metadata = self._inliner.origin_of(node)

@@ -16,12 +16,12 @@ from onnxpass.ops.shapes.dims import Dim, Dims, at_least, dim_text, symbols_in
 from onnxpass.ops.shapes.facts import Fact
 
 
-class Declaration(NamedTuple):
+class ValueInfo(NamedTuple):
     type: ir.TypeProtocol | None
     shape: ir.Shape | None
 
 
-def sure_declarations(model: ir.Model, functions: Sequence[ir.Function]) -> dict[ir.Value, Declaration]:
+def sure_declarations(model: ir.Model, functions: Sequence[ir.Function]) -> dict[ir.Value, ValueInfo]:
     """For each value that the functions make and declare, what inference confirms for all of their calls."""
     declared = {
         value: graph is not function.graph
@@ -106,20 +106,20 @@ def _with_dims(fact: Fact, change: Callable[[Dim], Dim]) -> Fact:
     return Fact(fact.dtype, shape, items)
 
 
-def _confirmed(value: ir.Value, fact: Fact, *, is_checked: bool) -> Declaration:
+def _confirmed(value: ir.Value, fact: Fact, *, is_checked: bool) -> ValueInfo:
     """In a subgraph, a runtime has checked the type, the rank and the numbers all along."""
     if not is_checked and (fact.dtype is None or value.type != ir.TensorType(fact.dtype)):
-        return Declaration(None, None)
+        return ValueInfo(None, None)
     if value.shape is None:
-        return Declaration(value.type, None)
+        return ValueInfo(value.type, None)
     found: Sequence[Dim | None] | None = fact.shape
     if found is None or len(found) != len(value.shape):
         if not is_checked:
-            return Declaration(value.type, None)
+            return ValueInfo(value.type, None)
         found = [None] * len(value.shape)
     sure = [dim if dim is None or isinstance(dim, int) else dim_text(dim) for dim in found]
     dims = [
         declared if is_checked and isinstance(declared, int) else size
         for declared, size in zip(value.shape, sure, strict=True)
     ]
-    return Declaration(value.type, ir.Shape(dims))
+    return ValueInfo(value.type, ir.Shape(dims))

@@ -18,8 +18,8 @@ import onnx_ir as ir
 
 from onnxpass.storage.write.plan import Plan
 from onnxpass.storage.write.skeleton import Hole
+from onnxpass.tensors.file_ranges import DataFile, HeldFile, Range, Stamp
 from onnxpass.tensors.files import FileTensor, SparseTensor, is_in_memory
-from onnxpass.tensors.ranges import DataFile, HeldFile, Range, Stamp
 from onnxpass.tensors.recipes import leaves
 
 _MOST_HELD_FILES = 24 if os.name == "posix" else 0  # Windows cannot remove a file that is open.

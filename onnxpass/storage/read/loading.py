@@ -8,8 +8,8 @@ import onnx
 import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
-from onnxpass.collector import collection_paused
 from onnxpass.errors import InputError
+from onnxpass.gc_pause import collection_paused
 from onnxpass.storage import shared_files
 from onnxpass.storage.options import as_path
 from onnxpass.storage.origin import Origin, remember_origin
@@ -17,8 +17,8 @@ from onnxpass.storage.read.decoding import decode, root_cause
 from onnxpass.storage.read.references import LFS_ADVICE, LFS_HEADER, References
 from onnxpass.storage.slots import tensor_slots
 from onnxpass.storage.write.layout import MAX_GRAPH_BYTES
+from onnxpass.tensors.file_ranges import Stamp
 from onnxpass.tensors.files import FileTensor, SparseTensor
-from onnxpass.tensors.ranges import Stamp
 from onnxpass.units import format_size
 
 _NOT_ONNX = "the file is not an ONNX model; give the .onnx file that the exporter wrote"

@@ -9,8 +9,8 @@ import onnx
 import onnx_ir as ir
 
 from onnxpass.errors import InputError
+from onnxpass.tensors.file_ranges import DataFile, Range, Stamp
 from onnxpass.tensors.files import FileTensor
-from onnxpass.tensors.ranges import DataFile, Range, Stamp
 
 LFS_HEADER = b"version https://git-lfs"
 LFS_ADVICE = "is a Git LFS pointer, not the file itself; run `git lfs pull`"

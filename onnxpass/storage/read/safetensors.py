@@ -10,8 +10,8 @@ import onnx_ir as ir
 from onnxpass.errors import InputError, one_line
 from onnxpass.storage.read.references import LFS_ADVICE, LFS_HEADER, real
 from onnxpass.storage.write.layout import SAFETENSORS_TYPES
+from onnxpass.tensors.file_ranges import DataFile, Range, Stamp
 from onnxpass.tensors.files import FileTensor
-from onnxpass.tensors.ranges import DataFile, Range, Stamp
 
 _TYPES = {theirs: ir.DataType[ours] for ours, theirs in SAFETENSORS_TYPES.items()}
 _LENGTH_BYTES = 8

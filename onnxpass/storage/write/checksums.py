@@ -6,8 +6,8 @@ from pathlib import Path
 
 from onnxpass.errors import InputError
 from onnxpass.storage.write.skeleton import Hole
+from onnxpass.tensors.file_ranges import Range, Stamp
 from onnxpass.tensors.files import FileTensor
-from onnxpass.tensors.ranges import Range, Stamp
 
 
 def has_checksum(hole: Hole) -> bool:

@@ -16,8 +16,8 @@ from onnxpass.storage.write.checksums import check_extras, has_checksum
 from onnxpass.storage.write.duplicates import merge_initializers, same_content, same_storage
 from onnxpass.storage.write.layout import MAX_GRAPH_BYTES, Blob, Layout, must_stay_in_graph, pack
 from onnxpass.storage.write.skeleton import Hole, Skeleton
+from onnxpass.tensors.file_ranges import HeldFile, Range
 from onnxpass.tensors.files import FileTensor
-from onnxpass.tensors.ranges import HeldFile, Range
 from onnxpass.units import format_size
 
 

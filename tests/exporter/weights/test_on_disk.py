@@ -18,7 +18,7 @@ from onnxpass.exporter.hf.loading.source import load
 from onnxpass.exporter.weights.stored import Stored
 from onnxpass.measure.run import pieces
 from onnxpass.storage.read.safetensors import read_safetensors
-from onnxpass.tensors.ranges import DataFile
+from onnxpass.tensors.file_ranges import DataFile
 from tests.exporter.support import Net, assert_agrees
 
 
