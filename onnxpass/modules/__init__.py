@@ -1,1 +1,1 @@
-"""The modules that a model was exported from: scopes, selectors, regions and discovery."""
+"""The modules that a model was exported from: their tree, selecting them, and inferring missing ones."""

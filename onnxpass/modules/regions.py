@@ -1,4 +1,4 @@
-"""What the steps of the pass hand to each other."""
+"""Regions: the nodes of one call of a module, with the values that enter and leave them."""
 
 import dataclasses
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -12,8 +12,8 @@ from onnxpass.graph.walking import nested_nodes, operands, producers, subgraphs
 
 
 @dataclasses.dataclass(frozen=True)
-class Signature:
-    """What a call took and returned in PyTorch. Only an export can record it."""
+class CallSignature:
+    """The arguments, results and attributes that a call had in PyTorch. Only an export can record them."""
 
     arguments: Mapping[str, ir.Value]
     results: Sequence[ir.Value]
@@ -22,21 +22,21 @@ class Signature:
 
 @dataclasses.dataclass(eq=False)
 class Region:
-    """One call of a module: its nodes, in an order in which they can run, and its function's name."""
+    """The nodes of one call of a module, in topological order, with the name and domain of its function."""
 
     graph: ir.Graph
     scope: Scope
     nodes: list[ir.Node]
     name: str
     domain: str
-    signature: Signature | None = None
+    signature: CallSignature | None = None
 
     @property
     def path(self) -> str:
         return self.scope[-1].path
 
     def sub_path(self, node: ir.Node) -> str:
-        """The path of the node's own module, from this one. Empty for a node from elsewhere."""
+        """Return the path of the node's module relative to this one, or "" if it is not a submodule."""
         scope = scope_of(node)
         depth = len(self.scope)
         return (
@@ -45,8 +45,8 @@ class Region:
             else ""
         )
 
-    def given(self) -> list[ir.Value]:
-        """What the nodes read and do not make themselves, in order of first use."""
+    def outside_inputs(self) -> list[ir.Value]:
+        """Return the outside values and the constants that the nodes read, in order of first use."""
         own = set(self.nodes)
         read = (value for node in self.nodes for value in operands(node) if value is not None)
         return list(
@@ -54,7 +54,7 @@ class Region:
         )
 
     def results(self, roles: Roles) -> list[ir.Value]:
-        """What the rest of the model reads. Sizes and weights that it only shares count last."""
+        """Return the activations that the rest of the model reads or, if none, the sizes and weights."""
         inner = (each for node in self.nodes for top in subgraphs(node) for each in nested_nodes(top))
         inside = {*self.nodes, *inner}
         made = (value for node in self.nodes for value in node.outputs)
@@ -64,13 +64,15 @@ class Region:
         return [value for value in used if roles.of(value) is Role.ACTIVATION] or used
 
 
-def strays_within(own: set[ir.Node], is_stray: Callable[[ir.Node], bool]) -> set[ir.Node]:
-    """The strays that lie on a path from these nodes back to them."""
+def nodes_between(own: set[ir.Node], accepts: Callable[[ir.Node], bool]) -> set[ir.Node]:
+    """Return the other nodes on paths that leave `own` and return to it, through accepted nodes only."""
 
     def reached(step: Callable[[ir.Node], Iterable[ir.Node]]) -> set[ir.Node]:
-        pending, found = list(own), set()
+        pending = list(own)
+        found: set[ir.Node] = set()
         for node in pending:
-            pending += (new := [n for n in step(node) if n not in own and n not in found and is_stray(n)])
+            new = [n for n in step(node) if n not in own and n not in found and accepts(n)]
+            pending += new
             found.update(new)
         return found
 

@@ -1,4 +1,4 @@
-"""Finding the modules that selectors name."""
+"""Selectors: the classes, paths and globs with which a user names modules."""
 
 import collections
 import fnmatch
@@ -14,7 +14,7 @@ from onnxpass.modules.tree import Module, is_block, is_inferred, kind_of, module
 
 AUTO = "auto"
 RANGE = re.compile(r"(\d{1,18})\.\.(\d{1,18})")
-# As `inspect` folds like modules into one row.
+# `layers.0-3`, which is how `inspect` prints a row of equal modules, and is no selector.
 _SPAN = re.compile(r"(?<![^.])(\d+)-(\d+)(?![^.])")
 _WORD = re.compile(r"\d+\.\.\d+(?![^.])|[^.]+")
 # For functions made from a file that records no classes.
@@ -26,6 +26,8 @@ _NO_SCOPES = (
 
 
 class Selector(NamedTuple):
+    """A parsed `PATTERN` or `PATTERN=NewName`."""
+
     pattern: str
     new_name: str | None
 
@@ -41,7 +43,10 @@ class Selector(NamedTuple):
 
 
 def find(root: Module, pattern: str) -> set[Module]:
-    """The modules that match by the most exact rule that any does. The root matches only as a last resort."""
+    """Return the modules that match a pattern, by the strictest rule that matches any.
+
+    The root matches a suffix only if nothing else matches. No match raises an InputError with suggestions.
+    """
     if matches := _matches(root, pattern):
         return matches
     if _matches(with_blocks(root), pattern):
@@ -53,8 +58,14 @@ def find(root: Module, pattern: str) -> set[Module]:
 
 def _matches(root: Module, pattern: str) -> set[Module]:
     inner = list(root.walk())[1:]
-    rules = list(_rules(pattern))
-    for modules, rule in [([root, *inner], rules[0]), *((inner, r) for r in rules[1:]), ([root], rules[1])]:
+    exact, suffix, *globs = _rules(pattern)
+    attempts = [
+        ([root, *inner], exact),
+        (inner, suffix),
+        *((inner, glob) for glob in globs),
+        ([root], suffix),
+    ]
+    for modules, rule in attempts:
         if matches := set(filter(rule, modules)):
             return matches
     return set()
@@ -71,19 +82,21 @@ def matching_paths(root: Module, patterns: Iterable[str]) -> set[str]:
 
 
 def selected_modules(model: ir.Model, patterns: Iterable[str]) -> list[Module]:
-    """The outermost matches."""
+    """Return the modules that the patterns match, without those inside another match."""
     root = module_tree(model)
     return outermost(root, {module for pattern in patterns for module in find(root, pattern)})
 
 
 def means_auto(pattern: str, root: Module) -> bool:
-    """`auto` in any letter case, unless the model has a class of just that spelling."""
+    """Whether the pattern is `auto` in any letter case, and not the name of a class such as `Auto`."""
     is_class = pattern != AUTO and any(module.class_name == pattern for module in root.walk())
     return pattern.lower() == AUTO and not is_class
 
 
 def outermost(root: Module, matches: set[Module]) -> list[Module]:
-    found, pending = [], [root]
+    """Return the matches that lie inside no other match, in the tree's order."""
+    found = []
+    pending = [root]
     while pending:
         module = pending.pop()
         if module in matches:
@@ -94,22 +107,23 @@ def outermost(root: Module, matches: set[Module]) -> list[Module]:
 
 
 def is_outlined(module: Module) -> bool:
-    """Whether the module is a call already. What it still owns besides is work that was hoisted out."""
+    """Whether the module is already a function call. Any other nodes that it owns were hoisted out."""
     return any(MODULE_CALL in node.metadata_props for node in module.own_nodes)
 
 
 def function_name(module: Module) -> str:
-    """The class's name or, without one, the last word of the path."""
+    """Return the name for a module's function: its class or, without one, the last word of its path."""
     words = [word for word in module.path.split(".") if word and not word.isdigit()]
     return re.sub(r"\W", "_", module.class_name or (words or ["Module"])[-1])
 
 
 def function_domain(module: Module) -> str:
-    """The Python module of the class, also for a class that was defined inside a function."""
+    """Return the domain for a module's function: the Python module that defines its class."""
     return module.qualified_name.partition(".<locals>")[0].rpartition(".")[0] or _DEFAULT_DOMAIN
 
 
 def _rules(pattern: str) -> Iterator[Callable[[Module], object]]:
+    """Yield the tests of a module, strictest first: exact, suffix, glob by words, glob over the whole."""
     yield lambda m: pattern in (m.class_name, m.qualified_name, m.path)
     yield (
         lambda m: (
@@ -123,7 +137,7 @@ def _rules(pattern: str) -> Iterator[Callable[[Module], object]]:
 
 
 def _ends_with(dotted: str, patterns: list[str]) -> bool:
-    """Match a glob word by word, so that `layers.*` means the layers and not all that is in them."""
+    """Whether the last words match the globs one by one, so `layers.*` does not match inside a layer."""
     words = dotted.split(".")[-len(patterns) :]
     return bool(dotted) and len(words) == len(patterns) and all(map(_word_matches, words, patterns))
 
@@ -135,7 +149,7 @@ def _word_matches(word: str, pattern: str) -> bool:
 
 
 def glob_warnings(selectors: Iterable[str]) -> list[str]:
-    """A glob's brackets hold single characters, so `[8-15]` is 5, or something from 8 to 1."""
+    """Return a warning for each `[8-15]`, which looks like a range of numbers but matches one digit."""
     return [
         f"in {selector!r}, {found[0]} matches one digit; "
         f"for the numbers from {found[1]} to {found[2]} write {found[1]}..{found[2]}"
@@ -146,8 +160,12 @@ def glob_warnings(selectors: Iterable[str]) -> list[str]:
 
 
 def matching_names(patterns: Iterable[str], values: Iterable[ir.Value], what: str) -> set[str]:
-    """The names among these inputs or outputs that the patterns match, exactly or as globs."""
-    names, found = [value.name or "" for value in values], set()
+    """Return the names of the values that the patterns match, exactly or as globs.
+
+    A pattern without a match raises an InputError, which calls the values `what`, such as "input".
+    """
+    names = [value.name or "" for value in values]
+    found = set()
     for pattern in patterns:
         matches = [pattern] if pattern in names else [n for n in names if fnmatch.fnmatchcase(n, pattern)]
         if not matches:
@@ -158,31 +176,39 @@ def matching_names(patterns: Iterable[str], values: Iterable[ir.Value], what: st
 
 
 def _no_match(root: Module, pattern: str) -> str:
-    modules = list(root.walk())
-    names = [module.class_name or kind_of(module) for module in modules]
-    words = (module.path.rpartition(".")[2] for module in modules)
-    near = nearest(pattern, sorted({*names, *words} - {""}), most=3)
-    repeats = collections.Counter(
-        name
-        for name, module in zip(names, modules, strict=True)
-        if module.children and not is_inferred(module)
-    )
-    repeated = [f"{name} x{count}" for name, count in repeats.items() if count > 1][:6]
-    blocks = collections.Counter(module.class_name for module in modules if is_block(module))
-    parts = [f"no module matches {pattern!r}", *glob_warnings([pattern])]
-    if (as_range := _SPAN.sub(r"\1..\2", pattern)) != pattern:
-        parts.append(f"a range is written {as_range}")
+    """Word the error for a pattern that matches nothing, with what the user could select instead."""
+    problem = f"no module matches {pattern!r}"
     if not root.children and not root.qualified_name:
-        return f"{parts[0]}; {_NO_SCOPES}"
-    if is_inferred(root):
-        parts.append("this file records no modules")
-    elif not root.qualified_name and not any(m.qualified_name and not is_inferred(m) for m in modules):
-        parts.append("this file records paths but no classes")
-    if blocks or is_inferred(root):
-        found = ", ".join(f"{name} x{count}" for name, count in list(blocks.items())[:6])
-        parts.append(f"auto would find {found or 'no repeats'}")
-    if near:
-        parts.append(f"the nearest names are {', '.join(near)}")
-    if repeated:
-        parts.append(f"the blocks that repeat are {', '.join(repeated)}")
+        return f"{problem}; {_NO_SCOPES}"
+    parts = [problem, *glob_warnings([pattern])]
+    as_range = _SPAN.sub(r"\1..\2", pattern)
+    if as_range != pattern:
+        parts.append(f"a range is written {as_range}")
+    modules = list(root.walk())
+    parts += _what_was_inferred(root, modules)
+    parts += _suggestions(pattern, modules)
     return "; ".join([*parts, "`onnxpass inspect` shows all"])
+
+
+def _what_was_inferred(root: Module, modules: list[Module]) -> Iterator[str]:
+    if is_inferred(root):
+        yield "this file records no modules"
+    elif not any(module.qualified_name and not is_inferred(module) for module in modules):
+        yield "this file records paths but no classes"
+    blocks = collections.Counter(module.class_name for module in modules if is_block(module))
+    if blocks or is_inferred(root):
+        yield f"auto would find {_counted(blocks) or 'no repeats'}"
+
+
+def _suggestions(pattern: str, modules: list[Module]) -> Iterator[str]:
+    names = {module: module.class_name or kind_of(module) for module in modules}
+    words = (module.path.rpartition(".")[2] for module in modules)
+    if near := nearest(pattern, sorted({*names.values(), *words} - {""}), most=3):
+        yield f"the nearest names are {', '.join(near)}"
+    counts = collections.Counter(names[m] for m in modules if m.children and not is_inferred(m))
+    if repeated := {name: count for name, count in counts.items() if count > 1}:
+        yield f"the blocks that repeat are {_counted(repeated)}"
+
+
+def _counted(counts: dict[str, int]) -> str:
+    return ", ".join(f"{name} x{count}" for name, count in list(counts.items())[:6])

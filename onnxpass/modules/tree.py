@@ -21,8 +21,8 @@ from onnxpass.graph.scopes import (
 )
 from onnxpass.graph.walking import all_nodes, check_limits, nested_graphs, subgraphs
 from onnxpass.modules.discovery import infer_scopes
-from onnxpass.modules.regions import Region, strays_within
-from onnxpass.modules.repeats import split_repeats
+from onnxpass.modules.regions import Region, nodes_between
+from onnxpass.modules.repeated_calls import split_repeats
 from onnxpass.ops.shapes.facts import known
 
 _KIND = re.compile("[A-Z]*")
@@ -30,7 +30,7 @@ _KIND = re.compile("[A-Z]*")
 
 @dataclasses.dataclass(eq=False)
 class Module:
-    """One module of the exported model.
+    """One module of the exported model. `module_tree` returns the root.
 
     Attributes:
         path: Its path from the root, such as `model.layers.0.mlp`. The root's is empty.
@@ -57,7 +57,7 @@ class Module:
 
     @functools.cached_property
     def calls(self) -> list["Module"]:
-        """The module once for each time that it is called under its path, with that call's edge."""
+        """One copy of the module for each of its calls, whose `inputs` and `outputs` are that call's."""
         if self._region is not None:
             return [self]
         return [dataclasses.replace(self, _region=region) for region in known(self._index).regions(self)]
@@ -70,23 +70,23 @@ class Module:
     @property
     def inputs(self) -> list[ir.Value]:
         """The activations that it reads, in order of first use. Sizes and constants are left out."""
-        return self._given(Role.ACTIVATION)
+        return self._inputs_with_role(Role.ACTIVATION)
 
     @property
     def weights(self) -> list[ir.Value]:
         """The weights that it reads, in order of first use. In a body they are the function's inputs."""
-        return self._given(Role.WEIGHT)
+        return self._inputs_with_role(Role.WEIGHT)
 
     @property
     def outputs(self) -> list[ir.Value]:
         """Its results that the rest of the model reads."""
         return self.region.results(known(self._index).roles)
 
-    def _given(self, role: Role) -> list[ir.Value]:
-        return [value for value in self.region.given() if known(self._index).roles.of(value) is role]
+    def _inputs_with_role(self, role: Role) -> list[ir.Value]:
+        return [value for value in self.region.outside_inputs() if known(self._index).roles.of(value) is role]
 
     def walk(self) -> Iterator["Module"]:
-        """This module and every module inside it, parents first."""
+        """Yield this module and every module inside it, parents first."""
         pending = [self]
         while pending:
             module = pending.pop()
@@ -95,7 +95,7 @@ class Module:
 
 
 def is_inferred(module: Module) -> bool:
-    """Whether the module was made up from names or from structure, and not recorded by an exporter."""
+    """Whether the module was inferred from names or from structure, rather than recorded by an exporter."""
     return module.qualified_name.startswith(INFERRED + ".")
 
 
@@ -108,17 +108,22 @@ def is_block(module: Module) -> bool:
 
 
 def with_blocks(root: Module) -> Module:
-    """The root of the tree that the model would have after `--find-blocks`."""
+    """Return the root of the tree that the model would have after `--find-blocks`."""
     index = root._index
     return root if index is None or index.finds_blocks else ModuleIndex(index.model, find_blocks=True).root
 
 
-def _by_number(module: Module) -> tuple[str, int, str]:
-    return module.path.rstrip(string.digits), len(module.path), module.path
+def _sort_blocks(modules: list[Module]) -> None:
+    """Put the inferred blocks in the order of their numbers, since a file's nodes may be in any order."""
+    slots = [i for i, module in enumerate(modules) if is_block(module)]
+    blocks = [modules[i] for i in slots]
+    blocks.sort(key=lambda block: (block.path.rstrip(string.digits), len(block.path), block.path))
+    for slot, block in zip(slots, blocks, strict=True):
+        modules[slot] = block
 
 
 def kind_of(module: Module) -> str:
-    """What repeated modules have in common: their class or, without one, their path less its indices."""
+    """Return the key that groups repeated modules: the class or, without one, the path without indices."""
     return module.qualified_name or without_indices(module.path)
 
 
@@ -127,16 +132,19 @@ Site = tuple[ir.Graph, Scope]
 
 
 class ModuleIndex:
-    """The module tree, and for each module the places that hold its nodes.
+    """A model's module tree, with the graphs and scopes that hold each module's nodes.
 
     Attributes:
-        inferred: The scopes that it assumes and the file does not record: those of the nodes that other tools
-            added and, with `find_blocks`, those of the parts that have none.
+        sites: For each module, the places where its nodes are stored, as an ordered set.
+        inferred: The scopes that are assumed although the file does not record them: those of nodes that
+            other tools added and, with `find_blocks`, those of whole unscoped parts.
     """
 
     def __init__(self, model: ir.Model, *, find_blocks: bool = False) -> None:
         check_limits(model)
-        self.model, self.root, self.finds_blocks = model, Module("", "", _index=self), find_blocks
+        self.model = model
+        self.root = Module("", "", _index=self)
+        self.finds_blocks = find_blocks
         self.sites: dict[Module, dict[Site, None]] = {self.root: {}}
         self._functions = model.functions
         self._children: dict[tuple[Module, Frame], Module] = {}
@@ -147,11 +155,7 @@ class ModuleIndex:
             self._scopes |= self.inferred
         self._add(model.graph, model.graph, None, {(): self.root}, ())
         for module in self.root.walk():
-            if len(slots := [i for i, child in enumerate(module.children) if is_block(child)]) > 1:
-                # A file without scopes may hold its nodes in any order that runs.
-                blocks = sorted((module.children[i] for i in slots), key=_by_number)
-                for slot, block in zip(slots, blocks, strict=True):
-                    module.children[slot] = block
+            _sort_blocks(module.children)
 
     def scope_of(self, node: ir.Node) -> Scope:
         return self._scopes.get(node, ())
@@ -161,7 +165,7 @@ class ModuleIndex:
         return Roles(self.model)
 
     def regions(self, module: Module) -> list[Region]:
-        """The nodes of each call. For a module that is a function, those of each of its bodies."""
+        """Return a region for each call of the module or, if it is a function, for each of its bodies."""
         sites = self.call_sites(module)
         bodies = dict.fromkeys(
             function.graph
@@ -175,22 +179,22 @@ class ModuleIndex:
         return [Region(body, scope, list(body), "", "") for body in bodies] or sites
 
     def call_sites(self, module: Module) -> list[Region]:
-        """The nodes of each call, in the outermost graph of the module's home that has any."""
+        """Return a region for each call of the module, in the outermost (sub)graph where it does work."""
         by_graph: dict[ir.Graph | None, set[ir.Node]] = {}
         for node in module.nodes:
             by_graph.setdefault(node.graph, set()).add(node)
         root, scope = self._home(module, by_graph)
         graph = root if root in by_graph else next((g for g in nested_graphs(root) if g in by_graph), root)
         own = by_graph.get(graph, set())
-        sizes = strays_within(own, lambda node: not self.scope_of(node))
-        region = Region(graph, scope, sorted(own | sizes, key=self._places.__getitem__), "", "")
+        sizes = nodes_between(own, lambda node: not self.scope_of(node))
+        region = Region(graph, scope, sorted(own | sizes, key=self._positions.__getitem__), "", "")
         calls = split_repeats(region, self.roles) if scope and own else []
         return [dataclasses.replace(region, nodes=call) for call in calls] or [region]
 
     def _home(self, module: Module, nodes: Mapping[ir.Graph | None, set[ir.Node]]) -> Site:
-        """The innermost body in which the module does work, or else the main graph.
+        """Return the innermost function body in which the module does work, or else the main graph.
 
-        What it owns further out was hoisted from that body, as the first layer's mask or a constant is.
+        Its nodes further out were hoisted from that body, such as the first layer's mask or a constant.
         """
 
         def rank(site: Site) -> tuple[bool, int]:
@@ -201,12 +205,17 @@ class ModuleIndex:
         return min(sites, key=rank) if sites[1:] else sites[0]
 
     @functools.cached_property
-    def _places(self) -> dict[ir.Node, int]:
-        return {node: place for place, node in enumerate(all_nodes(self.model))}
+    def _positions(self) -> dict[ir.Node, int]:
+        return {node: position for position, node in enumerate(all_nodes(self.model))}
 
     def _add(
         self, graph: ir.Graph, owner: ir.Graph, call: Scope | None, known: dict[Scope, Module], outer: Scope
     ) -> None:
+        """Add the nodes of `graph`, its subgraphs and the functions that it calls to their modules.
+
+        `owner` is the main graph or body that holds `graph`, and `call` the scope of that body's call.
+        A node without a scope takes `outer`. `known` caches the module of each scope.
+        """
         for node in graph:
             local = self._scopes.get(node) or outer
             if local not in known:
@@ -219,6 +228,7 @@ class ModuleIndex:
                 self._add(function.graph, function.graph, scope or (Frame("", ""),), {}, ())
 
     def _module_at(self, owner: ir.Graph, local: Scope, call: Scope | None) -> Module:
+        """Return the module of a scope in `owner`, creating it and its parents and recording their sites."""
         scope = local if call is None else absolute_scope(local, call)
         module = self.root
         module.qualified_name = module.qualified_name or (scope[0].class_name if scope else "")
@@ -236,5 +246,12 @@ class ModuleIndex:
 
 
 def module_tree(model: ir.Model) -> Module:
-    """The root module. It has no children if the model records no scopes."""
+    """Return the root of a model's module tree. It has no children if the model records no scopes.
+
+    Raises:
+        InputError: The model is past a limit on nodes or nesting.
+
+    Example:
+        layers = [m for m in module_tree(model).walk() if m.class_name == "LlamaDecoderLayer"]
+    """
     return ModuleIndex(model).root

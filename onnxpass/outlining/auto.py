@@ -1,32 +1,33 @@
-"""The `auto` selector: the repeated modules whose shared bodies save the most nodes.
+"""The `auto` selector, which chooses the repeated modules whose shared bodies save the most nodes.
 
-Kinds of module are tried from the top down, by cutting and sharing them. A kind that has two calls with one
-body is taken, unless the modules inside it would save much more. A mere container, such as a Sequential or a
-stage, gives way to what it contains more readily. Inferred blocks are taken as they were found.
+Kinds of module are tried from the top down, by cutting and sharing them without changing the graph. A kind
+is taken if two calls share a body, unless the modules inside it would save much more. A container, such as a
+Sequential or a stage, gives way to its contents more readily. Inferred blocks are taken as they were found.
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from onnxpass.graph.editing import detach
 from onnxpass.graph.roles import Role, Roles
 from onnxpass.graph.scopes import Scope
 from onnxpass.modules.regions import Region
-from onnxpass.modules.repeats import split_repeats
+from onnxpass.modules.repeated_calls import split_repeats
 from onnxpass.modules.selectors import is_outlined, outermost
 from onnxpass.modules.tree import Module, ModuleIndex, is_block, is_inferred, kind_of
 from onnxpass.ops.traits import is_product
-from onnxpass.outlining.cut import Target, cut
+from onnxpass.outlining.cut import FunctionName, cut
 from onnxpass.outlining.share import share
 
 # The inner modules win if they save more than this many times what the outer kind does.
-_MARGIN, _MARGIN_OF_A_CONTAINER = 1.5, 0.5
+_MARGIN = 1.5
+_MARGIN_OF_A_CONTAINER = 0.5
 _FEW = 3
 _CONTAINERS = "torch.nn.modules.container."
 
 
-class _Outcome(NamedTuple):
+class _Savings(NamedTuple):
     """The modules that share a body with another call, and the nodes that functions would save."""
 
     sharing: list[Module]
@@ -34,46 +35,55 @@ class _Outcome(NamedTuple):
 
 
 def repeated_blocks(index: ModuleIndex, roles: Roles, *, exact: bool) -> list[Module]:
-    """A kind is taken whole, also if its instances differ in depth."""
-    search = _Search(index, roles, exact=exact)
+    """Return the modules that `auto` turns into functions.
+
+    All instances of a kind are taken, at whatever depth. With `exact`, only equal calls count as sharing.
+    """
+    search = _BlockSearch(index, roles, exact=exact)
     recorded = search.choose(index.root.children, looks_inside=True).sharing
     return outermost(index.root, {*recorded, *search.confirm(list(filter(is_block, index.root.walk())))})
 
 
-class _Search:
+class _BlockSearch:
     def __init__(self, index: ModuleIndex, roles: Roles, *, exact: bool) -> None:
-        self._index, self._roles, self._exact = index, roles, exact
-        self._outcomes: dict[tuple[Module, ...], _Outcome] = {}
-        self._places = functools.cache(lambda graph: {node: place for place, node in enumerate(graph)})
+        self._index = index
+        self._roles = roles
+        self._exact = exact
+        self._outcomes: dict[tuple[Module, ...], _Savings] = {}
+        self._positions = functools.cache(lambda graph: {node: index for index, node in enumerate(graph)})
 
-    def choose(self, frontier: Sequence[Module], *, looks_inside: bool) -> _Outcome:
-        """The blocks at and below these modules. Unless it `looks_inside`, it never takes a container."""
+    def choose(self, frontier: Sequence[Module], *, looks_inside: bool) -> _Savings:
+        """Choose blocks among these modules and those below them.
+
+        With `looks_inside`, a kind is weighed against its submodules. Without, any but a container is taken.
+        """
         chosen: set[Module] = set()
-        taken: dict[str, list[_Outcome]] = {}
-        while frontier := [module for module in frontier if _may_be_a_block(module)]:
-            kinds = _by_kind([module for module in frontier if not is_inferred(module)])
-            self._try_together([modules for modules in kinds.values() if self._may_repeat(modules)])
-            for kind, modules in kinds.items():
-                outcome = self._outcomes.get(tuple(modules), _Outcome([], 0))
-                if outlined := list(filter(is_outlined, modules)):
-                    outcome = _Outcome(outlined, 0)
-                if outlined or (outcome.sharing and self._is_best(modules, outcome.saved, looks_inside)):
-                    chosen.update(modules)
-                    taken.setdefault(kind, []).append(outcome)
-            frontier = [
-                c for module in frontier if module not in chosen for c in module.children if c not in chosen
-            ]
+        taken: dict[str, list[_Savings]] = {}
+        while frontier := list(filter(_may_be_a_block, frontier)):
+            for kind, modules, savings in self._best_kinds(frontier, looks_inside):
+                chosen.update(modules)
+                taken.setdefault(kind, []).append(savings)
+            rest = (module for module in frontier if module not in chosen)
+            frontier = [child for module in rest for child in module.children if child not in chosen]
         # A kind may have been chosen for instances that lie inside a block which was chosen later.
         blocks = outermost(self._index.root, chosen) if looks_inside else list(chosen)
-        sharing = {
-            module for outcomes in taken.values() for outcome in outcomes for module in outcome.sharing
-        }
-        worthwhile = {kind_of(block) for block in blocks if block in sharing}
-        saved = sum(outcome.saved for kind in worthwhile for outcome in taken[kind])
-        return _Outcome([block for block in blocks if kind_of(block) in worthwhile], saved)
+        return _total_savings(blocks, taken)
+
+    def _best_kinds(
+        self, frontier: Sequence[Module], looks_inside: bool
+    ) -> Iterator[tuple[str, list[Module], _Savings]]:
+        """Yield the kinds at one level of the tree that are functions already, or should become ones."""
+        kinds = _by_kind([module for module in frontier if not is_inferred(module)])
+        self._try_together([modules for modules in kinds.values() if self._may_repeat(modules)])
+        for kind, modules in kinds.items():
+            savings = self._outcomes.get(tuple(modules), _Savings([], 0))
+            if outlined := list(filter(is_outlined, modules)):
+                yield kind, modules, _Savings(outlined, 0)
+            elif savings.sharing and self._is_best(modules, savings.saved, looks_inside):
+                yield kind, modules, savings
 
     def confirm(self, blocks: Sequence[Module]) -> list[Module]:
-        """The inferred blocks, less the kinds of just a few that turn out to differ in their sizes."""
+        """Return the inferred blocks, except kinds with few instances of which no two can share a body."""
         kinds: dict[str, list[Module]] = {}
         for block in blocks:
             kinds.setdefault(kind_of(block), []).append(block)
@@ -83,6 +93,7 @@ class _Search:
         return [block for block in blocks if block not in failed]
 
     def _is_best(self, modules: list[Module], saved: int, looks_inside: bool) -> bool:
+        """Whether to take these modules, which save `saved` nodes, rather than the modules inside them."""
         is_container = all(map(self._is_container, modules))
         if not looks_inside:
             return not is_container
@@ -93,26 +104,32 @@ class _Search:
         return inner.saved <= max(saved * margin, 0)
 
     def _is_container(self, module: Module) -> bool:
+        """Whether the module is a PyTorch container, or only calls submodules of one kind."""
         does_work = any(self._roles.of_node(node) is Role.ACTIVATION for node in module.own_nodes)
         is_stage = not does_work and len(set(map(kind_of, module.children))) == 1
         return is_stage or module.qualified_name.startswith(_CONTAINERS)
 
     def _may_repeat(self, modules: list[Module]) -> bool:
-        """A quick look, which spares a trial of each wrapper around the whole model."""
+        """Whether a kind is untried and has several calls. This spares a trial of each wrapper module."""
         if tuple(modules) in self._outcomes or any(map(is_outlined, modules)):
             return False
         if len(modules) > 1:
             return True
         nodes = set(modules[0].nodes)
         for graph, scope in self._index.sites[modules[0]]:
-            own = sorted((node for node in nodes if node.graph is graph), key=self._places(graph).__getitem__)
+            own = sorted(
+                (node for node in nodes if node.graph is graph), key=self._positions(graph).__getitem__
+            )
             if len(split_repeats(Region(graph, scope, own, "", ""), self._roles)) > 1:
                 return True
         return False
 
     def _try_together(self, kinds: list[list[Module]]) -> None:
+        """Cut and share these kinds in one trial, which changes nothing, and record what each would save."""
         sites = self._index.sites
-        targets = {site: Target(kind_of(m), "") for modules in kinds for m in modules for site in sites[m]}
+        targets = {
+            site: FunctionName(kind_of(m), "") for modules in kinds for m in modules for site in sites[m]
+        }
         regions = cut(targets, self._roles, self._index.scope_of)
         trial = share(regions, self._roles, "exact" if self._exact else "parameters")
         detach(trial.stand_ins)
@@ -125,16 +142,24 @@ class _Search:
         for modules in kinds:
             kind = kind_of(modules[0])
             sharing = [m for m in modules if any((kind, scope) in shared for _, scope in sites[m])]
-            self._outcomes[tuple(modules)] = _Outcome(sharing, saved.get(kind, 0))
+            self._outcomes[tuple(modules)] = _Savings(sharing, saved.get(kind, 0))
+
+
+def _total_savings(blocks: Sequence[Module], taken: Mapping[str, list[_Savings]]) -> _Savings:
+    """Keep the blocks of the kinds in which some block shares a body, and add up what those kinds save."""
+    sharing = {module for levels in taken.values() for savings in levels for module in savings.sharing}
+    worthwhile = {kind_of(block) for block in blocks if block in sharing}
+    saved = sum(savings.saved for kind in worthwhile for savings in taken[kind])
+    return _Savings([block for block in blocks if kind_of(block) in worthwhile], saved)
 
 
 def _may_be_a_block(module: Module) -> bool:
-    """It has submodules, or several products, as a block does whose insides the exporter did not record."""
+    """Whether the module has submodules or several products, and is not an inferred block."""
     return not is_block(module) and bool(module.children or sum(map(is_product, module.own_nodes)) > 1)
 
 
 def _by_kind(frontier: Sequence[Module]) -> dict[str, list[Module]]:
-    """The modules of each kind, with the instances of that kind that lie deeper, in a module of another."""
+    """Group the modules by kind, adding the instances that lie deeper, inside a module of another kind."""
     kinds: dict[str, list[Module]] = {}
     for module in frontier:
         kinds.setdefault(kind_of(module), []).append(module)

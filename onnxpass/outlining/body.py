@@ -41,8 +41,12 @@ class Body(Copier):
         opset: int,
     ) -> None:
         super().__init__()
-        self._group, self._region, self._roles = group, group.template.region, roles
-        self._names, self._node_names, self._opset = names, Names(), opset
+        self._group = group
+        self._region = group.template.region
+        self._roles = roles
+        self._names = names
+        self._node_names = Names()
+        self._opset = opset
         self._nodes: list[ir.Node] = []
         self._values: dict[Column, ir.Value] = {}
         self._constants: dict[Hashable, ir.Value] = {}
@@ -85,22 +89,23 @@ class Body(Copier):
         return min(map(self._roles.of, column))
 
     def _add_input(self, name: str, column: Column) -> ir.Value:
+        """Create the function's input for a column. With `share=shapes` it gets their common static shape."""
         formal = ir.Value(name=self._names.fresh(name))
         generalize(formal, column)
         wiring = self._group.wiring
         if wiring.strictness == "shapes" and formal.shape is None:
             dtypes = {self._roles.inference.fact(value).dtype for value in column}
             shapes = set(map(wiring.static_shape, column))
-            if (
-                len(dtypes) == len(shapes) == 1
-                and (dtype := dtypes.pop())
-                and (dims := shapes.pop()) is not None
-            ):
-                formal.type, formal.shape = ir.TensorType(dtype), ir.Shape(dims)
+            dtype = dtypes.pop() if len(dtypes) == 1 else None
+            dims = shapes.pop() if len(shapes) == 1 else None
+            if dtype and dims is not None:
+                formal.type = ir.TensorType(dtype)
+                formal.shape = ir.Shape(dims)
         self._values.setdefault(column, formal)
         return formal
 
     def _add_row(self, row: Row) -> None:
+        """Add the one node that stands for a row of corresponding nodes."""
         node = row[0]
         resolved = [
             None if column is None else self._value_of(column, node, index)
@@ -109,7 +114,8 @@ class Body(Copier):
         # One value of the first instance may stand in two columns, so the inputs are set again by position.
         self.copies = {old: new for old, new in zip(operands(node), resolved, strict=True) if old is not None}
         copy = self.copy_node(node, self._references(row))
-        if copy.inputs != (inputs := tuple(resolved[: len(node.inputs)])):
+        inputs = tuple(resolved[: len(node.inputs)])
+        if copy.inputs != inputs:
             set_inputs(copy, inputs)
         for target, *values in zip(values_made_by(copy), *map(values_made_by, row), strict=True):
             generalize(target, values)
@@ -117,32 +123,34 @@ class Body(Copier):
         self._nodes.append(copy)
 
     def _references(self, row: Row) -> dict[str, ir.Attr]:
-        """The attributes that differ between the instances, or that an enclosing function supplies."""
+        """Return references for the attributes that differ in a row, or that an outer function supplies."""
         references = {}
         for name, attribute in row[0].attributes.items():
             if not graphs_in(attribute):
                 settings = [node.attributes[name] for node in row]
                 if attribute.is_ref() or len({attribute_key(setting) for setting in settings}) > 1:
-                    wanted = naming.parameter_name(row[0], self._region, name)
+                    wanted = naming.attribute_name(row[0], self._region, name)
                     references[name] = self._refer(name, settings, wanted)
         return references
 
     def _refer(self, name: str, settings: list[ir.Attr], wanted: str) -> ir.Attr:
+        """Return a reference to the function's attribute that has these settings, adding it if it is new."""
         key = tuple(map(attribute_key, settings))
         if key not in self._parameter_names:
             self._parameter_names[key] = self._attribute_names.fresh(wanted)
             self.parameters[self._parameter_names[key]] = settings
         return ir.RefAttr(name, self._parameter_names[key], settings[0].type)
 
-    def _value_of(self, column: Column, reader: ir.Node | None, index: int) -> ir.Value:
+    def _value_of(self, column: Column, consumer: ir.Node | None, index: int) -> ir.Value:
+        """Return the body's value for a column. A column of literals becomes a Constant on first use."""
         if column in self._values:
             return self._values[column]
         tensors = [self._group.wiring.literals[value] for value in column]
         key = tuple(map(tensor_key, tensors))
         if key not in self._constants:
             wanted = "value"
-            if reader is not None:
-                wanted = naming.parameter_name(reader, self._region, naming.operand_name(reader, index))
+            if consumer is not None:
+                wanted = naming.attribute_name(consumer, self._region, naming.operand_name(consumer, index))
             if len(set(key)) == 1:
                 attribute = ir.AttrTensor("value", _in_memory(tensors[0]))
             else:
@@ -181,7 +189,7 @@ def _in_memory(tensor: ir.TensorProtocol) -> ir.Tensor:  # type: ignore[type-arg
 
 
 def _as_attributes(tensors: Sequence[ir.TensorProtocol], *, shorthand: bool) -> list[ir.Attr]:
-    """Plain numbers and lists where a Constant takes them, since plugins read those most easily."""
+    """Return a Constant's attribute for each tensor: a number or a list where possible, for plugins' sake."""
     forms = {(tensor.dtype, len(tensor.shape)) for tensor in tensors}
     if shorthand and all(tensor.size for tensor in tensors):
         if forms == {(ir.DataType.INT64, 0)}:

@@ -1,7 +1,7 @@
-"""Giving an instance back the nodes that it lost because nobody read one of its outputs.
+"""Giving an instance back the nodes that were pruned because nothing read one of its outputs.
 
-The last layer of a stack often differs from the others only in that. With stand-ins for those nodes it can
-share their body, and computes an output that goes unused.
+The last layer of a stack often differs from the others only in that. With stand-ins for those nodes, copied
+from a template instance, it can share their body, and computes an output that goes unused.
 """
 
 from collections.abc import Mapping, Sequence
@@ -31,61 +31,71 @@ _ONE_DATA_OPERAND = MOVES | frozenset(
 )  # fmt: skip
 
 
-def complete(groups: Sequence[Sequence[Instance]], wiring: Wiring) -> list[ir.Node]:
-    """Add stand-ins to the instances that are the start of a larger one, and return those nodes."""
-    largest_first = sorted((group[0] for group in groups), key=lambda instance: -len(instance.core))
-    outputs: dict[int, dict[Instance, ir.Node]] = {}
-    for candidate in largest_first:
-        for node, tree in wiring.trees(candidate).items():
-            if _is_read_outside(node, candidate):
-                outputs.setdefault(tree, {}).setdefault(candidate, node)
-
+def complete_instances(groups: Sequence[Sequence[Instance]], wiring: Wiring) -> list[ir.Node]:
+    """Add stand-ins to each instance that equals the first part of a larger one, and return those nodes."""
+    outputs = _outputs_by_expression([group[0] for group in groups], wiring)
     stand_ins: list[ir.Node] = []
     for instance in (instance for group in groups for instance in group):
-        trees, sinks = wiring.trees(instance), set(instance.sinks())
+        trees = wiring.trees(instance)
+        sinks = set(instance.sinks())
         offers = [outputs.get(trees[node], {}) for node in instance.order if node in sinks]
-        template = (
-            next((t for t in offers[0] if all(t in offer for offer in offers)), None) if offers else None
-        )
+        template = _first_in_all(offers)
         if template is None or len(template.core) <= len(instance.core):
             continue
         part = template.order_from([offer[template] for offer in offers])
-        if wiring.key(template, part, with_sizes=False) == wiring.key(
-            instance, instance.order, with_sizes=False
-        ):
+        own_key = wiring.key(instance, instance.order, with_sizes=False)
+        if wiring.key(template, part, with_sizes=False) == own_key:
             stand_ins += _add_stand_ins(instance, template, part, wiring)
     return stand_ins
 
 
+def _outputs_by_expression(templates: list[Instance], wiring: Wiring) -> dict[int, dict[Instance, ir.Node]]:
+    """For each expression's number, return the templates that output it, largest first, with its node."""
+    outputs: dict[int, dict[Instance, ir.Node]] = {}
+    for template in sorted(templates, key=lambda instance: -len(instance.core)):
+        for node, tree in wiring.trees(template).items():
+            if _is_read_outside(node, template):
+                outputs.setdefault(tree, {}).setdefault(template, node)
+    return outputs
+
+
+def _first_in_all(offers: Sequence[Mapping[Instance, ir.Node]]) -> Instance | None:
+    candidates = offers[0] if offers else ()
+    return next((template for template in candidates if all(template in offer for offer in offers)), None)
+
+
 def _is_read_outside(node: ir.Node, instance: Instance) -> bool:
     is_output = any(value.is_graph_output() for value in node.outputs)
-    return is_output or any(reader not in instance.core for reader in node.successors())
+    return is_output or any(consumer not in instance.core for consumer in node.successors())
 
 
 def _add_stand_ins(
     instance: Instance, template: Instance, part: list[ir.Node], wiring: Wiring
 ) -> list[ir.Node]:
-    twins: dict[ir.Value, ir.Value] = {}
+    """Copy the template's nodes beyond `part` into the instance, and return them; [] if one may fail."""
+    counterparts: dict[ir.Value, ir.Value] = {}
     for theirs, ours in zip(part, instance.order, strict=True):
         pairs = zip(
             (*template.core[theirs], *theirs.outputs), (*instance.core[ours], *ours.outputs), strict=True
         )
-        twins |= {
+        counterparts |= {
             old: new
             for old, new in pairs
             if old is not None and new is not None and old not in wiring.roles.literals
         }
     present = set(part)
     missing = [node for node in template.core if node not in present]
-    if not _can_all_run(missing, twins, instance.region.graph, wiring):
+    if not _can_all_run(missing, counterparts, instance.region.graph, wiring):
         return []
 
     added = []
     for node in missing:
-        inputs = [None if value is None else twins.get(value, value) for value in node.inputs]
-        twins |= {value: ir.Value(name=value.name, type=value.type) for value in node.outputs}
+        inputs = [None if value is None else counterparts.get(value, value) for value in node.inputs]
+        counterparts |= {value: ir.Value(name=value.name, type=value.type) for value in node.outputs}
         added.append(
-            ir.Node("", node.op_type, inputs, node.attributes, outputs=[twins[v] for v in node.outputs])
+            ir.Node(
+                "", node.op_type, inputs, node.attributes, outputs=[counterparts[v] for v in node.outputs]
+            )
         )
         relative = relative_scope(scope_of(node), template.region.scope)
         set_scope(added[-1], absolute_scope(relative, instance.region.scope))
@@ -95,32 +105,52 @@ def _add_stand_ins(
 
 
 def _can_all_run(
-    missing: Sequence[ir.Node], twins: Mapping[ir.Value, ir.Value], graph: ir.Graph, wiring: Wiring
+    missing: Sequence[ir.Node], counterparts: Mapping[ir.Value, ir.Value], graph: ir.Graph, wiring: Wiring
 ) -> bool:
-    """Whether the template's `missing` nodes, which ran on its values, also run on those values' twins."""
-    roles = wiring.roles
+    """Whether the template's `missing` nodes are sure to run on the instance's values too."""
     same_shape: dict[ir.Value, bool] = {}
     for node in missing:
-        if node.domain != "" or subgraphs(node) or not roles.purity.is_pure(node) or references_of(node):
+        if not _is_copyable(node, wiring.roles):
             return False
-        given = ((index, v) for index, v in enumerate(node.inputs) if v is not None)
-        data = {i: v for i, v in given if twins.get(v, v) is not v or not _is_fixed(v, graph, roles)}
+        data = _varying_inputs(node, counterparts, graph, wiring.roles)
         for value in set(data.values()).difference(same_shape):
-            if value not in twins:
+            if value not in counterparts or not _have_one_dtype(value, counterparts[value], wiring.roles):
                 return False
-            theirs, ours = roles.inference.fact(value), roles.inference.fact(twins[value])
-            if ours.dtype in (None, ir.DataType.STRING) or ours.dtype != theirs.dtype:
-                return False
-            same_shape[value] = ours.shape is not None and ours.shape == theirs.shape
+            theirs, ours = (wiring.roles.inference.fact(v).shape for v in (value, counterparts[value]))
+            same_shape[value] = ours is not None and ours == theirs
         fits = all(same_shape[value] for value in data.values())
-        needs_only_shapes = node.op_type in _ONLY_DATA_OPERANDS or (
-            node.op_type in _ONE_DATA_OPERAND and data.keys() <= {0}
-        )
-        is_safe = needs_only_shapes and (fits or _is_safe_slice(node, twins, wiring))
+        is_safe = _needs_only_shapes(node, data) and (fits or _is_safe_slice(node, counterparts, wiring))
         if not is_safe and node.op_type not in _ANY_SHAPE:
             return False
         same_shape |= dict.fromkeys(node.outputs, fits)
     return True
+
+
+def _is_copyable(node: ir.Node, roles: Roles) -> bool:
+    return (
+        node.domain == "" and not subgraphs(node) and roles.purity.is_pure(node) and not references_of(node)
+    )
+
+
+def _varying_inputs(
+    node: ir.Node, counterparts: Mapping[ir.Value, ir.Value], graph: ir.Graph, roles: Roles
+) -> dict[int, ir.Value]:
+    """Return, by index, the inputs for which a stand-in would read another value than the node does."""
+    given = ((index, v) for index, v in enumerate(node.inputs) if v is not None)
+    return {i: v for i, v in given if counterparts.get(v, v) is not v or not _is_fixed(v, graph, roles)}
+
+
+def _have_one_dtype(first: ir.Value, second: ir.Value, roles: Roles) -> bool:
+    """Whether both values are known to have the same dtype, other than string."""
+    dtype = roles.inference.fact(second).dtype
+    return dtype not in (None, ir.DataType.STRING) and dtype == roles.inference.fact(first).dtype
+
+
+def _needs_only_shapes(node: ir.Node, varying: Mapping[int, ir.Value]) -> bool:
+    """Whether the node runs on any numbers in its varying inputs, as long as their shapes stay."""
+    return node.op_type in _ONLY_DATA_OPERANDS or (
+        node.op_type in _ONE_DATA_OPERAND and varying.keys() <= {0}
+    )
 
 
 def _is_fixed(value: ir.Value, graph: ir.Graph, roles: Roles) -> bool:
@@ -138,9 +168,9 @@ def _is_fixed(value: ir.Value, graph: ir.Graph, roles: Roles) -> bool:
     return all(operand.is_graph_input() or _is_fixed(operand, graph, roles) for operand in set(read))
 
 
-def _is_safe_slice(node: ir.Node, twins: Mapping[ir.Value, ir.Value], wiring: Wiring) -> bool:
-    """Slice clamps its bounds, so it needs only its axes."""
-    if node.op_type != "Slice" or (source := node.inputs[0]) is None or source not in twins:
+def _is_safe_slice(node: ir.Node, counterparts: Mapping[ir.Value, ir.Value], wiring: Wiring) -> bool:
+    """Whether the node is a Slice whose input keeps its rank. Slice clamps its bounds, so that is enough."""
+    if node.op_type != "Slice" or (source := node.inputs[0]) is None or source not in counterparts:
         return False
-    theirs, ours = map(wiring.static_shape, (source, twins[source]))
+    theirs, ours = map(wiring.static_shape, (source, counterparts[source]))
     return theirs is not None and ours is not None and len(theirs) == len(ours)

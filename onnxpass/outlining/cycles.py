@@ -1,6 +1,6 @@
-"""Splitting regions so that each can be one node without making a cycle.
+"""Splitting regions so that each can become one node without making a cycle.
 
-This runs the graph in the mind's eye. A region runs when all of it can. When nothing can run, some region
+This simulates running the graph. A region runs when all of its nodes can. When nothing can run, some region
 waits for a node that waits for the region; the part of it that is ready then runs as a call of its own.
 """
 
@@ -16,7 +16,7 @@ from onnxpass.modules.regions import Region
 def split_cycles(
     nodes: Sequence[ir.Node], owners: Mapping[ir.Node, Region]
 ) -> dict[Region, list[set[ir.Node]]]:
-    """The pieces of each region in `owners`, in the order in which they run. `nodes` must be sorted."""
+    """Return the pieces of each region in `owners`, in running order. `nodes` must be sorted."""
     schedule = _Schedule(nodes, owners)
     for node in nodes:
         while schedule.waits[node]:
@@ -30,13 +30,23 @@ def split_cycles(
 
 
 class _Schedule:
+    """The state of the simulated run.
+
+    Attributes:
+        waits: For each node, how many of its producers it still waits for.
+        not_ready: For each region, how many of its nodes still wait.
+        ready: For each region, the nodes that could run and have not.
+        wanted: For each region, the ready nodes that have a consumer outside it.
+        pieces: For each region, the sets of nodes that have run together.
+    """
+
     def __init__(self, nodes: Sequence[ir.Node], owners: Mapping[ir.Node, Region]) -> None:
         self.owners = owners
-        self.readers: dict[ir.Node, list[ir.Node]] = {node: [] for node in nodes}
-        self.sources = {node: [p for p in producers(node) if p in self.readers] for node in nodes}
+        self.consumers: dict[ir.Node, list[ir.Node]] = {node: [] for node in nodes}
+        self.sources = {node: [p for p in producers(node) if p in self.consumers] for node in nodes}
         for node in nodes:
             for source in self.sources[node]:
-                self.readers[source].append(node)
+                self.consumers[source].append(node)
         self.waits = {node: len(sources) for node, sources in self.sources.items()}
         self.done: set[ir.Node] = set()
         self.not_ready = collections.Counter(owners.values())
@@ -47,7 +57,10 @@ class _Schedule:
         self._advance()
 
     def run_what_others_need(self, region: Region) -> None:
-        ready, pending, piece = self.ready[region], self.wanted[region], set()
+        """Run, as one piece, the region's ready nodes that lead to a consumer outside it."""
+        ready = self.ready[region]
+        pending = self.wanted[region]
+        piece = set()
         while pending:
             if (node := pending.pop()) in ready:
                 ready.remove(node)
@@ -57,15 +70,16 @@ class _Schedule:
         self._advance()
 
     def _advance(self) -> None:
+        """Run every node and every whole region that can run."""
         while self.unblocked:
             node = self.unblocked.pop()
             region = self.owners.get(node)
             if region is None:
                 self.done.add(node)
-                self._release(self.readers[node])
+                self._release(self.consumers[node])
                 continue
-            own = [reader for reader in self.readers[node] if self.owners.get(reader) is region]
-            if len(own) < len(self.readers[node]):
+            own = [consumer for consumer in self.consumers[node] if self.owners.get(consumer) is region]
+            if len(own) < len(self.consumers[node]):
                 self.wanted[region].append(node)
             self._release(own)
             self.ready[region].add(node)
@@ -76,10 +90,10 @@ class _Schedule:
     def _run(self, region: Region, piece: set[ir.Node]) -> None:
         self.pieces[region].append(piece)
         self.done |= piece
-        self._release([r for node in piece for r in self.readers[node] if self.owners.get(r) is not region])
+        self._release([r for node in piece for r in self.consumers[node] if self.owners.get(r) is not region])
 
-    def _release(self, readers: list[ir.Node]) -> None:
-        for reader in readers:
-            self.waits[reader] -= 1
-            if not self.waits[reader]:
-                self.unblocked.append(reader)
+    def _release(self, consumers: list[ir.Node]) -> None:
+        for consumer in consumers:
+            self.waits[consumer] -= 1
+            if not self.waits[consumer]:
+                self.unblocked.append(consumer)

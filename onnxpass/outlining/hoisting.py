@@ -1,11 +1,11 @@
-"""Taking work that several calls share out of the one that happens to own it.
+"""Hoisting work that several calls share out of the call that happens to own it.
 
 The exporter's optimizer merges equal nodes, so the first layer owns the mask and the rotary tables of all.
 
-1. Note each value that a call reads from another call, and the place at which it does.
-2. If the owner reads it at that place too, it is shared work. (A call's result is read by the next call as
-   well, but at another place.) Hoist its node and that node's ancestors in the call, unless one is heavy.
-3. Hoist the like nodes of any call that had this work to itself, so that it stays alike.
+1. Note each value that a call reads from another call, and the use: which node reads it, as which input.
+2. If the owner has the same use of it, it is shared work. (The next call reads a call's result too, but with
+   another use.) Hoist its producer and that node's ancestors in the call, unless one is heavy.
+3. Hoist the corresponding nodes of any call that had this work to itself, so that all calls stay alike.
 
     before                                   after
     layer 0:  m = Not(mask)                  m = Not(mask)
@@ -14,7 +14,8 @@ The exporter's optimizer merges equal nodes, so the first layer owns the mask an
 """
 
 import collections
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import onnx_ir as ir
 
@@ -22,58 +23,88 @@ from onnxpass.graph.roles import Role, Roles
 from onnxpass.graph.walking import operands, producers
 from onnxpass.modules.regions import Region
 
-# Where a value is read and what made it: the function, the reader's path, op and operand, the maker's op.
-_Place = tuple[str, str, str, int, str]
+
+class _Use(NamedTuple):
+    """A read of a value, in terms that are equal for the corresponding reads of other calls."""
+
+    function: str
+    consumer_path: str
+    consumer_op: str
+    operand: int
+    producer_op: str
 
 
 def shared_work(regions: Sequence[Region], roles: Roles) -> set[ir.Node]:
-    """The light nodes that must stay outside for the calls to be alike."""
+    """Return the cheap nodes that must stay outside the regions for the calls to be alike."""
     owners = {node: region for region in regions for node in region.nodes}
-    borrowed: dict[ir.Value, dict[_Place, list[Region]]] = {}
-    for region in regions:
-        for reader, index, value, maker in _reads(region, roles):
-            if owners.get(maker, region) is not region:
-                place = _place(region, reader, index, maker)
-                borrowed.setdefault(value, collections.defaultdict(list))[place].append(region)
-
+    borrowed = _borrowed_values(regions, owners, roles)
     hoisted: set[ir.Node] = set()
-    served: dict[_Place, set[Region]] = collections.defaultdict(set)
+    served: dict[_Use, set[Region]] = collections.defaultdict(set)
     for region in dict.fromkeys(owners[node] for value in borrowed if (node := value.producer()) is not None):
         light = _light_nodes(region, roles)
-        for reader, index, value, maker in _reads(region, roles):
-            if value in borrowed and maker in light:
-                place = _place(region, reader, index, maker)
-                if place in borrowed[value]:
-                    served[place].update((region, *borrowed[value][place]))
-                    _add_with_ancestors(maker, light, hoisted)
+        for consumer, index, value, producer in _reads(region, roles):
+            if value in borrowed and producer in light:
+                use = _use(region, consumer, index, producer)
+                if use in borrowed[value]:
+                    served[use].update((region, *borrowed[value][use]))
+                    _add_with_ancestors(producer, light, hoisted)
+    with_counterparts = hoisted | _counterparts(regions, served, roles)
+    is_affordable = len(with_counterparts) <= max(len(region.nodes) for region in regions)
+    return with_counterparts if is_affordable else hoisted
 
-    # A call that had this work to itself, such as the only layer with another mask, must give it up too.
-    twins: set[ir.Node] = set()
+
+def _borrowed_values(
+    regions: Sequence[Region], owners: Mapping[ir.Node, Region], roles: Roles
+) -> dict[ir.Value, dict[_Use, list[Region]]]:
+    """Return the values that a region reads from another, with the regions that have each use of them."""
+    borrowed: dict[ir.Value, dict[_Use, list[Region]]] = {}
     for region in regions:
-        if lacking := {p for p, users in served.items() if p[0] == region.name and region not in users}:
+        for consumer, index, value, producer in _reads(region, roles):
+            if owners.get(producer, region) is not region:
+                use = _use(region, consumer, index, producer)
+                borrowed.setdefault(value, {}).setdefault(use, []).append(region)
+    return borrowed
+
+
+def _counterparts(
+    regions: Sequence[Region], served: Mapping[_Use, set[Region]], roles: Roles
+) -> set[ir.Node]:
+    """Return the nodes with which a call does the hoisted work for itself, as a layer with its own mask."""
+    found: set[ir.Node] = set()
+    for region in regions:
+        lacking = {
+            use for use, users in served.items() if use.function == region.name and region not in users
+        }
+        if lacking:
             light = _light_nodes(region, roles)
-            for reader, index, _, maker in _reads(region, roles):
-                if maker in light and _place(region, reader, index, maker) in lacking:
-                    _add_with_ancestors(maker, light, twins)
-    affordable = len(hoisted | twins) <= max(len(region.nodes) for region in regions)
-    return hoisted | twins if affordable else hoisted
+            for consumer, index, _, producer in _reads(region, roles):
+                if producer in light and _use(region, consumer, index, producer) in lacking:
+                    _add_with_ancestors(producer, light, found)
+    return found
 
 
 def _reads(region: Region, roles: Roles) -> Iterator[tuple[ir.Node, int, ir.Value, ir.Node]]:
-    """The computed tensors that the region reads. Sizes need no hoisting, since they are cloned."""
-    for reader in region.nodes:
-        for index, value in enumerate(operands(reader)):
-            maker = None if value is None else value.producer()
-            if value is not None and maker is not None and roles.of(value) in (Role.ACTIVATION, Role.WEIGHT):
-                yield reader, index, value, maker
+    """Yield consumer, input index, value and producer for each computed tensor that the region reads.
+
+    Sizes are left out. They need no hoisting, since they are copied into the body.
+    """
+    for consumer in region.nodes:
+        for index, value in enumerate(operands(consumer)):
+            producer = None if value is None else value.producer()
+            if (
+                value is not None
+                and producer is not None
+                and roles.of(value) in (Role.ACTIVATION, Role.WEIGHT)
+            ):
+                yield consumer, index, value, producer
 
 
-def _place(region: Region, reader: ir.Node, index: int, maker: ir.Node) -> _Place:
-    return region.name, region.sub_path(reader), reader.op_type, index, maker.op_type
+def _use(region: Region, consumer: ir.Node, index: int, producer: ir.Node) -> _Use:
+    return _Use(region.name, region.sub_path(consumer), consumer.op_type, index, producer.op_type)
 
 
 def _light_nodes(region: Region, roles: Roles) -> set[ir.Node]:
-    """The nodes that no heavy op of the region feeds."""
+    """Return the region's cheap nodes that depend on none of its heavy ops."""
     light: set[ir.Node] = set()
     heavy: set[ir.Node] = set()
     for node in region.nodes:

@@ -50,7 +50,8 @@ class Outliner:
         self, model: ir.Model, *, strictness: Strictness = "parameters", separator: str = "_"
     ) -> None:
         """Further bodies of one name are called `Name{separator}1` and so on."""
-        self.model, self._strictness = model, strictness
+        self.model = model
+        self._strictness = strictness
         self.made: list[MadeFunction] = []
         self.warnings: list[str] = []
         custom_ops = (
@@ -97,7 +98,9 @@ class Outliner:
     def _add_function(
         self, group: Group, outputs: Sequence[Column], roles: Roles, owner: ir.Graph
     ) -> tuple[ir.Function, Body]:
-        region, imports = group.template.region, self.model.opset_imports | owner.opset_imports
+        """Build a group's function and add it to the model. `owner` is the graph or body that calls it."""
+        region = group.template.region
+        imports = self.model.opset_imports | owner.opset_imports
         # TensorRT confuses a body's inputs with equal names in the graphs around it.
         inner_inputs = {
             name for row in group.rows for name in self._input_names.get(row[0].op_identifier(), ())
@@ -132,17 +135,14 @@ class Outliner:
         returned: Sequence[ir.Value],
         successors: dict[ir.Value, ir.Value],
     ) -> ir.Node:
+        """Create the call for one instance, and note in `successors` which values its outputs replace."""
         name = self._node_names.fresh(instance.region.path or function.name)
         outputs = []
         for value in returned:
             outputs.append(successor_of(value))
             producer = value.producer()
-            if (
-                producer in instance.core
-                and producer is not None
-                and producer.graph is not None
-                and value not in successors
-            ):
+            is_in_graph = producer is not None and producer.graph is not None  # A stand-in is not.
+            if is_in_graph and producer in instance.core and value not in successors:
                 successors[value] = outputs[-1]
             else:
                 outputs[-1].name = self._value_names.fresh(f"{name}.unused")
@@ -183,7 +183,7 @@ def _refuse_sharded(instances: Iterable[Instance]) -> None:
 
 
 def _values_needed_outside(roots: list[ir.Graph], groups: Sequence[Group], roles: Roles) -> set[ir.Value]:
-    """The values that will still be read once the calls have replaced their regions."""
+    """Return the values that will still be read once the calls have replaced their regions."""
     inside = {node for group in groups for instance in group.instances for node in instance.core}
     pending: list[ir.Value | None] = [
         value for group in groups for column in (*group.slots, *group.arguments) for value in column
@@ -205,7 +205,7 @@ def _values_needed_outside(roots: list[ir.Graph], groups: Sequence[Group], roles
 
 
 def _outputs_of(group: Group, needed: set[ir.Value]) -> list[Column]:
-    """The recorded results, then whatever any caller uses, with the body's final values first."""
+    """Return a function's outputs: the recorded results, then what any caller uses, final values first."""
     sinks = set(group.template.sinks())
     rows = sorted(
         (row for row in group.rows if row[0] in group.template.core), key=lambda r: r[0] not in sinks
@@ -218,7 +218,7 @@ def _outputs_of(group: Group, needed: set[ir.Value]) -> list[Column]:
 def _put_in_place(
     calls: Mapping[Instance, ir.Node], successors: Mapping[ir.Graph, Mapping[ir.Value, ir.Value]]
 ) -> None:
-    """Swap each region for its call, which takes the place of its last node."""
+    """Replace each region by its call, which takes the place of its last node."""
     replaced: dict[ir.Graph, list[ir.Node]] = {graph: [] for graph in successors}
     for instance, call in calls.items():
         graph = instance.region.graph

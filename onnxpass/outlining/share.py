@@ -21,7 +21,7 @@ from onnxpass.graph.constants import exact_cast, tensor_key
 from onnxpass.graph.fingerprints import node_key
 from onnxpass.graph.roles import Roles
 from onnxpass.modules.regions import Region
-from onnxpass.outlining.completion import complete
+from onnxpass.outlining.completion import complete_instances
 from onnxpass.outlining.wiring import Instance, Strictness, Wiring, differ_in_shapes
 
 # One node, or one value, of the shared body: what it is in each instance.
@@ -30,7 +30,7 @@ Column = tuple[ir.Value, ...]
 
 
 class Group:
-    """Instances with one wiring.
+    """Instances with the same wiring, which share one body.
 
     Attributes:
         rows: The body's nodes in running order: the instances' own, and size arithmetic that is cloned in.
@@ -41,7 +41,9 @@ class Group:
     """
 
     def __init__(self, instances: Sequence[Instance], wiring: Wiring) -> None:
-        self.instances, self.template, self.wiring = instances, instances[0], wiring
+        self.instances = instances
+        self.template = instances[0]
+        self.wiring = wiring
         signatures = [i.region.signature for i in instances if i.region.signature is not None]
         self.arguments: list[Column] = list(zip(*(s.arguments.values() for s in signatures), strict=True))
         self.results: list[Column] = list(zip(*(s.results for s in signatures), strict=True))
@@ -56,14 +58,15 @@ class Group:
             self._add_operand(column, None)
 
     def operands_of(self, row: Row) -> list[Column | None]:
+        """Return a column for each operand of a row, or None for an omitted one."""
         lists = (i.core.get(node) or node.inputs for i, node in zip(self.instances, row, strict=True))
         return [None if column[0] is None else column for column in zip(*lists, strict=True)]
 
     def is_literal(self, column: Column) -> bool:
         return all(value in self.wiring.literals for value in column)
 
-    def count_stranded(self) -> int:
-        """How much size arithmetic stays outside because the instances compute a size in different ways."""
+    def count_outside_arithmetic(self) -> int:
+        """Count the size arithmetic that stays outside because the instances compute it in different ways."""
         stranded: set[ir.Value] = set()
         pending: list[ir.Value | None] = [value for column in self.slots for value in column]
         while pending:
@@ -79,7 +82,8 @@ class Group:
                 self._add_operand(column, row[0])
         self.rows.append(row)
 
-    def _add_operand(self, column: Column, reader: ir.Node | None) -> None:
+    def _add_operand(self, column: Column, consumer: ir.Node | None) -> None:
+        """Make an outside column an input of the body, or copy in the size arithmetic that computes it."""
         if column[0].producer() in self.template.core or column in self._seen or self.is_literal(column):
             return
         self._seen.add(column)
@@ -87,13 +91,16 @@ class Group:
         if len(row) == len(column) and self._is_cloned(column, row):
             self._add_row(row)
         else:
-            self.slots[column] = reader
+            self.slots[column] = consumer
 
     def _is_cloned(self, column: Column, row: Row) -> bool:
-        """Size arithmetic is, whoever owns it. A read of a size is only if the instances do it themselves."""
+        """Whether to copy a row of size nodes into the body.
+
+        Equal arithmetic is copied, whoever owns it. A read of a size only if most instances own theirs.
+        """
         roles = self.wiring.roles
         if all(map(roles.is_arithmetic, column)):
-            return len({self._outline_of(node) for node in row}) == 1
+            return len({self._arithmetic_key(node) for node in row}) == 1
         if not all(map(roles.is_size_read, column)):
             return False
         own = sum(node in instance.owned for instance, node in zip(self.instances, row, strict=True))
@@ -103,7 +110,7 @@ class Group:
         }
         return 2 * own > len(row) and len(reads) == 1
 
-    def _outline_of(self, node: ir.Node) -> Hashable:
+    def _arithmetic_key(self, node: ir.Node) -> Hashable:
         literals = self.wiring.literals
         parts = (
             self.wiring.literal(v) if v is not None and v in literals else v is None for v in node.inputs
@@ -120,41 +127,53 @@ class Sharing:
 
 
 def share(regions: Iterable[Region], roles: Roles, strictness: Strictness) -> Sharing:
-    wiring, sharing, exact = Wiring(roles, strictness), Sharing([], []), strictness != "parameters"
+    """Sort the regions into groups that can each share one body."""
+    wiring = Wiring(roles, strictness)
     families: dict[tuple[str, str], list[Instance]] = {}
     for region in regions:
         instance = Instance(region, roles)
         wiring.arrange(instance)
         families.setdefault((region.name, region.domain), []).append(instance)
-
+    sharing = Sharing([], [])
     for family in families.values():
-        recorded = any(instance.region.signature for instance in family)
-        alike = _partition(family, wiring, with_sizes=exact or recorded)
-        if len(alike) > 1 and (casts := _cast_literals(family, wiring)):
-            wiring.literals |= casts
-            if len(respelled := _partition(family, wiring, with_sizes=exact or recorded)) < len(alike):
-                alike = respelled
-            else:
-                for value in casts:
-                    del wiring.literals[value]
-        if len(alike) > 1 and not recorded and (stand_ins := complete(alike, wiring)):
-            sharing.stand_ins += stand_ins
-            alike = _partition(family, wiring, with_sizes=exact)
-        groups = []
-        for instances in alike:
-            group = Group(instances, wiring)
-            if len(instances) > 1 and 2 * group.count_stranded() > len(group.rows):
-                groups += [Group(part, wiring) for part in _partition(instances, wiring, with_sizes=True)]
-            else:
-                groups.append(group)
+        alike, stand_ins = _fewest_parts(family, wiring)
+        groups = [group for instances in alike for group in _groups_of(instances, wiring)]
         for group in groups[1:]:
             group.difference = _first_difference(groups[0].template, group.template, wiring)
         sharing.groups += groups
+        sharing.stand_ins += stand_ins
     return sharing
 
 
+def _fewest_parts(family: list[Instance], wiring: Wiring) -> tuple[list[list[Instance]], list[ir.Node]]:
+    """Partition the instances of one name by key, after trying to make them equal. Also return stand-ins."""
+    is_recorded = any(instance.region.signature for instance in family)
+    with_sizes = is_recorded or wiring.strictness != "parameters"
+    parts = _partition(family, wiring, with_sizes=with_sizes)
+    if len(parts) > 1 and (casts := _cast_literals(family, wiring)):
+        wiring.literals |= casts
+        with_casts = _partition(family, wiring, with_sizes=with_sizes)
+        if len(with_casts) < len(parts):
+            parts = with_casts
+        else:
+            for value in casts:
+                del wiring.literals[value]
+    stand_ins = complete_instances(parts, wiring) if len(parts) > 1 and not is_recorded else []
+    if stand_ins:
+        parts = _partition(family, wiring, with_sizes=with_sizes)
+    return parts, stand_ins
+
+
+def _groups_of(instances: list[Instance], wiring: Wiring) -> list[Group]:
+    """Return one group, or several if one would leave too much size arithmetic outside."""
+    group = Group(instances, wiring)
+    if len(instances) > 1 and 2 * group.count_outside_arithmetic() > len(group.rows):
+        return [Group(part, wiring) for part in _partition(instances, wiring, with_sizes=True)]
+    return [group]
+
+
 def _cast_literals(instances: Iterable[Instance], wiring: Wiring) -> dict[ir.Value, ir.TensorProtocol]:
-    """The literals that they read in another spelling: PyTorch writes `x / 1` with a Cast of an integer."""
+    """Return the operands that are lossless Casts of literals, with their values. `x / 1` exports so."""
     found: dict[ir.Value, ir.TensorProtocol] = {}
     for value in (v for instance in instances for read in instance.core.values() for v in read):
         node = None if value is None or value in wiring.literals else value.producer()
@@ -174,6 +193,7 @@ def _partition(instances: Iterable[Instance], wiring: Wiring, *, with_sizes: boo
 
 
 def _first_difference(first: Instance, other: Instance, wiring: Wiring) -> str:
+    """Say in words where `other` first differs from `first`."""
     here, there = (instance.region.path or "the root" for instance in (other, first))
     if here == there:
         here, there = f"this call of {here}", "its first call"

@@ -1,7 +1,7 @@
-"""An instance's wiring as a key: two instances can share a body exactly when their keys are equal.
+"""Keys that describe how a region is wired. Two regions can share a body exactly when their keys are equal.
 
-The key lists the instance's nodes in an order that depends on the wiring alone. Each use of an outside value
-is an anonymous slot. Literals and attributes count by type only, unless the strictness asks for more.
+A key lists the region's nodes in an order that depends on the wiring alone. Each use of an outside value is
+an anonymous slot. Literals and attributes count by type only, unless the strictness asks for more.
 """
 
 from collections.abc import Hashable, Sequence
@@ -15,23 +15,29 @@ from onnxpass.graph.roles import Roles
 from onnxpass.graph.walking import dependency_order, operands
 from onnxpass.modules.regions import Region
 
-Step = tuple[int, tuple[Hashable, ...]]
-Key = tuple[Step, ...]
+# One node of a key: its label, and where each of its operands comes from.
+NodeWiring = tuple[int, tuple[Hashable, ...]]
+Key = tuple[NodeWiring, ...]
 # What may differ between the calls of a body: any literal, only those that cannot be sizes, or none.
 Strictness = Literal["parameters", "shapes", "exact"]
 
 _SLOT = "slot"
 
 
-def differ_in_shapes(first: Step, second: Step) -> bool:
-    """Whether two steps of one op read the same, but for the shapes of values from outside."""
+def differ_in_shapes(first: NodeWiring, second: NodeWiring) -> bool:
+    """Whether two nodes of one op are wired alike, apart from the shapes of outside values."""
     pairs = zip(first[1], second[1], strict=False)
     unequal = (part for pair in pairs if pair[0] != pair[1] for part in pair)
     return all(isinstance(part, tuple) and part[0] == _SLOT for part in unequal)
 
 
 class Instance:
-    """A region, ready to be compared. `order` pairs its core nodes with those of an equal instance."""
+    """A region, prepared for comparison with others.
+
+    Attributes:
+        core: The nodes that a call must take over, each with its operands.
+        order: Those nodes in an order that pairs them with the nodes of an equally wired instance.
+    """
 
     def __init__(self, region: Region, roles: Roles) -> None:
         self.region = region
@@ -42,23 +48,31 @@ class Instance:
         self.order: list[ir.Node] = []
 
     def sources(self, node: ir.Node) -> list[ir.Node]:
-        return [
-            p for v in self.core[node] if v is not None and (p := v.producer()) in self.core and p is not None
-        ]
+        """Return the core nodes that this one reads."""
+        return self.producers_of(self.core[node])
+
+    def producers_of(self, values: Sequence[ir.Value | None]) -> list[ir.Node]:
+        """Return the core nodes that produce these values."""
+        producers = (value.producer() for value in values if value is not None)
+        return [node for node in producers if node is not None and node in self.core]
 
     def sinks(self) -> list[ir.Node]:
+        """Return the core nodes that no other core node reads."""
         read = {value.producer() for values in self.core.values() for value in values if value is not None}
         return [node for node in self.core if node not in read]
 
     def order_from(self, roots: Sequence[ir.Node]) -> list[ir.Node]:
+        """Return the roots and the core nodes that they depend on, producers first."""
         return dependency_order(roots, self.sources, lambda node: AssertionError(node))
 
 
 class Wiring:
-    """Makes keys. `literals` are the values that count as literals, which can be more than the file's."""
+    """Computes the keys of instances. `literals` starts as the model's, and may gain Casts of them."""
 
     def __init__(self, roles: Roles, strictness: Strictness) -> None:
-        self.roles, self.strictness, self.literals = roles, strictness, dict(roles.literals)
+        self.roles = roles
+        self.strictness = strictness
+        self.literals = dict(roles.literals)
         self._numbers: dict[Hashable, int] = {}
         self._labels: dict[ir.Node, int] = {}
         self._sizes: dict[ir.Value, Hashable] = {}
@@ -68,16 +82,13 @@ class Wiring:
         sinks = instance.sinks()
         if len(sinks) > 1:
             sinks.sort(key=self.trees(instance).__getitem__)
-        results = [
-            p for value in instance.results if (p := value.producer()) in instance.core and p is not None
-        ]
-        instance.order = instance.order_from([*results, *sinks])
+        instance.order = instance.order_from([*instance.producers_of(instance.results), *sinks])
 
     def key(self, instance: Instance, order: Sequence[ir.Node], *, with_sizes: bool) -> Key:
-        """`with_sizes` also compares the arithmetic behind sizes that come from outside."""
+        """Return the key of the nodes in `order`. `with_sizes` includes how outside sizes are computed."""
         places: dict[ir.Value | None, Hashable] = {}
 
-        def step(label: int, values: Sequence[ir.Value | None]) -> Step:
+        def step(label: int, values: Sequence[ir.Value | None]) -> NodeWiring:
             return label, tuple([places.get(v) or self._outside(v, instance, with_sizes) for v in values])
 
         steps = []
@@ -91,7 +102,7 @@ class Wiring:
         return tuple(steps)
 
     def trees(self, instance: Instance) -> dict[ir.Node, int]:
-        """For each node, a number for the expression that ends in it, whatever the order of the nodes."""
+        """Number each node by the expression that ends in it, whatever the order of the nodes."""
         trees: dict[ir.Node, int] = {}
         for node, values in instance.core.items():
             parts = (
@@ -104,35 +115,32 @@ class Wiring:
         return trees
 
     def label(self, node: ir.Node) -> int:
-        """Equal for nodes that can be one node of a body."""
+        """Return a number that is equal for nodes that can be one node of a shared body."""
         label = self._labels.get(node)
         if label is None:
             key = node_key(node) if self.strictness == "exact" else form_key(node)
             if self.strictness == "shapes":
-                attributes = sorted(node.attributes.data.items())
-                key = (
-                    key,
-                    *(
-                        attribute_key(a)
-                        for _, a in attributes
-                        if a.type.name not in ("FLOAT", "GRAPH", "GRAPHS")
-                    ),
-                )
+                attributes = (attribute for _, attribute in sorted(node.attributes.data.items()))
+                may_be_sizes = (a for a in attributes if a.type.name not in ("FLOAT", "GRAPH", "GRAPHS"))
+                key = key, *map(attribute_key, may_be_sizes)
             label = self._labels[node] = self._number(key)
         return label
 
     def literal(self, value: ir.Value) -> Hashable:
+        """Return a literal's part of a key: its value if calls must agree on it, else its dtype."""
         tensor = self.literals[value]
         may_be_a_size = tensor.size != 1 or tensor.dtype in (ir.DataType.INT64, ir.DataType.INT32)
         is_exact = self.strictness == "exact" or (self.strictness == "shapes" and may_be_a_size)
         return "literal", tensor_key(tensor) if is_exact else tensor.dtype
 
     def static_shape(self, value: ir.Value) -> tuple[int | None, ...] | None:
+        """Return a value's shape with None for each dynamic axis, or None if its rank is unknown."""
         shape = self.roles.inference.fact(value).shape
         dims = value.shape if shape is None else shape
         return None if dims is None else tuple(dim if isinstance(dim, int) else None for dim in dims)
 
     def _outside(self, value: ir.Value | None, instance: Instance, with_sizes: bool) -> Hashable:
+        """Return the part of a key for an operand from outside: a literal, a size expression or a slot."""
         if value is None:
             return None
         if value in self.literals and value not in instance.arguments:

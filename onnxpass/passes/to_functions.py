@@ -26,7 +26,7 @@ from onnxpass.modules.selectors import (
 )
 from onnxpass.modules.tree import Module, ModuleIndex, Site, is_inferred, kind_of
 from onnxpass.outlining.auto import repeated_blocks
-from onnxpass.outlining.cut import Target, cut
+from onnxpass.outlining.cut import FunctionName, cut
 from onnxpass.outlining.leftovers import weights_left_outside
 from onnxpass.outlining.outline import MadeFunction, Outliner
 from onnxpass.outlining.wiring import Strictness
@@ -109,9 +109,9 @@ class ToFunctions(Pass, built_in=True, before_optimizer=True):
     def _selectors(self) -> list[Selector]:
         return [Selector.parse(text) for text in read_selectors(self.select)]
 
-    def _select(self, index: ModuleIndex, notes: list[str]) -> dict[Site, Target]:
+    def _select(self, index: ModuleIndex, notes: list[str]) -> dict[Site, FunctionName]:
         """Return the selected modules' sites, each with the name and domain of its function."""
-        targets: dict[Site, Target] = {}
+        targets: dict[Site, FunctionName] = {}
         # Where two selectors find one module, one that names the function wins.
         for selector in sorted(self._selectors(), key=lambda selector: selector.new_name is None):
             modules = self._modules_for(selector.pattern, index, notes)
@@ -120,7 +120,7 @@ class ToFunctions(Pass, built_in=True, before_optimizer=True):
             for module in itertools.filterfalse(is_outlined, modules):
                 domain = self.domain or function_domain(modules[0] if selector.new_name else module)
                 for site in index.sites[module]:
-                    targets.setdefault(site, Target(selector.new_name or function_name(module), domain))
+                    targets.setdefault(site, FunctionName(selector.new_name or function_name(module), domain))
         return targets
 
     def _modules_for(self, pattern: str, index: ModuleIndex, notes: list[str]) -> list[Module]:
@@ -149,7 +149,7 @@ class ToFunctions(Pass, built_in=True, before_optimizer=True):
 
 
 def _outline(
-    model: ir.Model, targets: Mapping[Site, Target], index: ModuleIndex, outliner: Outliner
+    model: ir.Model, targets: Mapping[Site, FunctionName], index: ModuleIndex, outliner: Outliner
 ) -> dict[str, int]:
     """Outline the targets, and return the number of calls of each module that was split into several."""
     splits: dict[str, int] = {}
@@ -164,7 +164,7 @@ def _outline(
     return splits
 
 
-def _inside_out(targets: Mapping[Site, Target]) -> Iterator[dict[Site, Target]]:
+def _inside_out(targets: Mapping[Site, FunctionName]) -> Iterator[dict[Site, FunctionName]]:
     """Yield the targets level by level, from those that contain no other to the outermost."""
     heights = dict.fromkeys(targets, 0)
     for owner, scope in sorted(targets, key=lambda site: -len(site[1])):

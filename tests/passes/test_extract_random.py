@@ -15,10 +15,10 @@ from onnxpass.modules.tree import ModuleIndex
 from onnxpass.passes import InlineFunctions, ToFunctions
 from onnxpass.passes.extract import extract, extract_between
 from tests.ops.drawing import REJECTED, ROUNDS
+from tests.outlining.test_random_graphs import random_model as layered_model
 from tests.passes.optimizing import as_bytes, assert_same, floats, session
 from tests.passes.random_graphs import SIZES, Builder, feeds_for
 from tests.passes.test_optimize_random import is_valid
-from tests.passes.to_functions.test_random_graphs import random_model as layered_model
 from tests.support import needs
 
 pytestmark = needs("onnxruntime", "1.32")  # 1.23 crashes on some of these graphs.

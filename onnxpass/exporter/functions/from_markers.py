@@ -20,7 +20,7 @@ from onnxpass.graph.names import Names
 from onnxpass.graph.purity import Purity
 from onnxpass.graph.scopes import Frame, Scope, scope_of
 from onnxpass.graph.walking import nested_graphs, nested_nodes, operands, subgraphs
-from onnxpass.modules.regions import Region, Signature
+from onnxpass.modules.regions import CallSignature, Region
 from onnxpass.outlining.outline import Outliner
 
 _INDEX = re.compile(r"\.\d+(?=\.|$)")
@@ -128,7 +128,7 @@ class _PendingCall:
         call, selected = self.call, self._selected
         values = [value for value in self.holder.inputs if value is not None]
         arguments = dict(zip(self._names, values, strict=False))
-        signature = Signature(arguments, values[len(arguments) :], annotated_members(selected.module))
+        signature = CallSignature(arguments, values[len(arguments) :], annotated_members(selected.module))
         nodes = sorted((node for node in call.nodes() if node.graph is call.graph), key=places.__getitem__)
         return Region(call.graph, self._scope, nodes, selected.name, selected.domain, signature)
 

@@ -4,7 +4,7 @@ It is the post-order of the post-dominator tree: a node comes right after all th
 layers read, such as a mask, is post-dominated by the last of them, and so comes before the first.
 
     in the file:  norm0  mask  attend0  norm1  add0  attend1  add1
-    lined up:     mask | norm0  attend0  add0 | norm1  attend1  add1
+    reordered:    mask | norm0  attend0  add0 | norm1  attend1  add1
 
 Where two trunks cross in each layer, neither post-dominates the other. The pieces are then siblings in the
 tree, and are sorted by their depth, with shared work first.
@@ -14,55 +14,59 @@ Nodes are numbers here, in a topological order, and `sources[node]` are the node
 
 from collections.abc import Sequence
 
-# Two like reads of a node are in different layers if their depths differ by this much...
+# Two consumers with one label are in different layers if their depths differ by this much...
 _DEPTHS_APART = 8
 # ...or their distances from the outputs differ by this share of the longest path.
 _HEIGHTS_APART = 0.2
 _SHARED, _FROM_SHARED, _TRUNK = range(3)
 
 
-def line_up(sources: Sequence[Sequence[int]], labels: Sequence[int], inputs: set[int]) -> list[int]:
-    """The nodes in that order. `inputs` are those that stand for the graph's inputs."""
+def layer_order(sources: Sequence[Sequence[int]], labels: Sequence[int], inputs: set[int]) -> list[int]:
+    """Return the nodes in an order that keeps each layer together. `inputs` stand for the graph's inputs."""
     end = len(sources)
-    readers: list[list[int]] = [[] for _ in sources]
+    consumers: list[list[int]] = [[] for _ in sources]
     for node, read in enumerate(sources):
         for source in dict.fromkeys(read):
-            readers[source].append(node)
-    parents = _post_dominators(readers)
-    sizes, private = [1] * (end + 1), [0] * (end + 1)
+            consumers[source].append(node)
+    parents = _post_dominators(consumers)
+    sizes = [1] * (end + 1)  # Of each node's subtree.
+    private = [0] * (end + 1)  # The part of it under children that have one consumer.
     children: list[list[int]] = [[] for _ in sizes]
     for node, parent in enumerate(parents):
         sizes[parent] += sizes[node]
-        private[parent] += sizes[node] * (len(readers[node]) == 1)
+        private[parent] += sizes[node] * (len(consumers[node]) == 1)
         children[parent].append(node)
-    depths = _depths(sources, _stages(sources, readers, labels, inputs))
+    depths = _depths(sources, _stages(sources, consumers, labels, inputs))
 
     def rank(node: int) -> tuple[int, ...]:
-        if len(readers[node]) != 1:
+        if len(consumers[node]) != 1:
             return 0, *depths[node], sizes[node], labels[node]
         # No sibling needs it. One that outweighs all the others may hold the layers before.
         return 1, 3 * sizes[node] < 2 * private[parents[node]], sizes[node], labels[node]
 
-    order, starts = [0] * (end + 1), [0] * (end + 1)
+    order = [0] * (end + 1)
+    starts = [0] * (end + 1)
     for node in range(end, -1, -1):
-        place = starts[node]
+        position = starts[node]
         for child in sorted(children[node], key=rank) if len(children[node]) > 1 else children[node]:
-            starts[child] = place
-            place += sizes[child]
-        order[place] = node
+            starts[child] = position
+            position += sizes[child]
+        order[position] = node
     return order[:-1]
 
 
-def _post_dominators(readers: Sequence[Sequence[int]]) -> list[int]:
-    """For each node, the first one that all paths from it pass, or the number after the last node's.
+def _post_dominators(consumers: Sequence[Sequence[int]]) -> list[int]:
+    """Return each node's immediate post-dominator, or the number of nodes if it has none.
 
     An output that is also read, such as a layer's cache, is not the end of a path.
     """
-    end = len(readers)
-    parents, jumps, depths = [end] * (end + 1), [end] * (end + 1), [0] * (end + 1)
+    end = len(consumers)
+    parents = [end] * (end + 1)
+    jumps = [end] * (end + 1)
+    depths = [0] * (end + 1)
     for node in range(end - 1, -1, -1):
-        parent = readers[node][0] if readers[node] else end
-        for other in readers[node][1:]:
+        parent = consumers[node][0] if consumers[node] else end
+        for other in consumers[node][1:]:
             while parent != other:
                 if parent > other:
                     parent, other = other, parent
@@ -70,18 +74,19 @@ def _post_dominators(readers: Sequence[Sequence[int]]) -> list[int]:
         # Skew-binary jump pointers, which make a climb logarithmic.
         above = jumps[parent]
         is_even = depths[parent] - depths[above] == depths[above] - depths[jumps[above]]
-        parents[node], depths[node] = parent, depths[parent] + 1
+        parents[node] = parent
+        depths[node] = depths[parent] + 1
         jumps[node] = jumps[above] if is_even else parent
     return parents[:-1]
 
 
 def _stages(
     sources: Sequence[Sequence[int]],
-    readers: Sequence[Sequence[int]],
+    consumers: Sequence[Sequence[int]],
     labels: Sequence[int],
     inputs: set[int],
 ) -> list[int]:
-    """For each node, whether it leads to what several layers read, follows from that alone, or neither."""
+    """Classify each node: it leads to what several layers read, follows from that alone, or is the trunk."""
     stages = [_TRUNK] * len(sources)
     depths = [depth for _, depth in _depths(sources, stages)]
     heights = [0] * len(sources)
@@ -93,14 +98,14 @@ def _stages(
 
     def is_shared(node: int) -> bool:
         first: dict[int, int] = {}
-        pairs = ((reader, first.setdefault(labels[reader], reader)) for reader in readers[node])
+        pairs = ((consumer, first.setdefault(labels[consumer], consumer)) for consumer in consumers[node])
         return any(
             abs(depths[a] - depths[b]) >= _DEPTHS_APART or abs(heights[a] - heights[b]) >= far
             for a, b in pairs
         )
 
     for node in reversed(range(len(sources))):
-        if stages[node] == _SHARED or (len(readers[node]) > 1 and is_shared(node)):
+        if stages[node] == _SHARED or (len(consumers[node]) > 1 and is_shared(node)):
             for each in (node, *sources[node]):
                 stages[each] = _SHARED
     for node, read in enumerate(sources):
@@ -110,7 +115,7 @@ def _stages(
 
 
 def _depths(sources: Sequence[Sequence[int]], stages: Sequence[int]) -> list[tuple[int, int]]:
-    """For each node, its stage and the longest path to it within that stage."""
+    """Return each node's stage, and the length of the longest path to it within that stage."""
     depths: list[tuple[int, int]] = []
     for stage, read in zip(stages, sources, strict=True):
         deepest = (stage, 0)

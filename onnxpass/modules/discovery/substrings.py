@@ -23,10 +23,13 @@ class Repeat(NamedTuple):
     gap: int
 
 
-def maximal_repeats(letters: Sequence[int], least_length: int) -> Iterator[Repeat]:
-    """Those whose occurrences overlap little, if at all. The last letter must be unique."""
-    suffixes, common = _suffix_array(letters)
-    before = np.asarray(letters)[suffixes - 1]
+def maximal_repeats(labels: Sequence[int], least_length: int) -> Iterator[Repeat]:
+    """Yield the maximal repeats whose occurrences overlap little or not at all.
+
+    The last label must be unique.
+    """
+    suffixes, common = _suffix_array(labels)
+    before = np.asarray(labels)[suffixes - 1]
     changes = [0, *np.cumsum(before[1:] != before[:-1]).tolist()]
     # The occurrences of a repeat are neighbours in the array, and those of a longer one lie among them.
     enclosing = [(0, 0)]
@@ -34,7 +37,7 @@ def maximal_repeats(letters: Sequence[int], least_length: int) -> Iterator[Repea
         first = last
         while enclosing[-1][0] > shared:
             length, first = enclosing.pop()
-            fits = (last - first) * length < _MOST_OVERLAP * len(letters)
+            fits = (last - first) * length < _MOST_OVERLAP * len(labels)
             if length >= least_length and fits and changes[first] != changes[last]:
                 starts = np.sort(suffixes[first : last + 1])
                 if length < _MOST_OVERLAP * (gap := int((starts[1:] - starts[:-1]).min())):
@@ -43,14 +46,15 @@ def maximal_repeats(letters: Sequence[int], least_length: int) -> Iterator[Repea
             enclosing.append((shared, first))
 
 
-def _suffix_array(letters: Sequence[int]) -> tuple[_Numbers, _Numbers]:
-    """By prefix doubling: the sorted suffixes, and how many letters each has in common with the next."""
-    # ranks[n] is equal at two places if the 2**n letters from there on are.
-    ranks: list[_Numbers] = [np.unique(letters, return_inverse=True)[1]]
-    while ranks[-1].max() < len(letters) - 1:
+def _suffix_array(labels: Sequence[int]) -> tuple[_Numbers, _Numbers]:
+    """Return the sorted suffixes, and how many labels each shares with the next. It uses prefix doubling."""
+    # ranks[n] is equal at two positions if the 2**n labels from there on are.
+    ranks: list[_Numbers] = [np.unique(labels, return_inverse=True)[1]]
+    while ranks[-1].max() < len(labels) - 1:
         ahead = np.roll(ranks[-1], -(1 << len(ranks) - 1))
-        ranks.append(np.unique(ranks[-1] * len(letters) + ahead, return_inverse=True)[1])
-    suffixes, common = np.argsort(ranks[-1]), np.zeros(len(letters) - 1, np.int64)
+        ranks.append(np.unique(ranks[-1] * len(labels) + ahead, return_inverse=True)[1])
+    suffixes = np.argsort(ranks[-1])
+    common = np.zeros(len(labels) - 1, np.int64)
     for level, rank in reversed(list(enumerate(ranks))):
         common += (rank[suffixes[:-1] + common] == rank[suffixes[1:] + common]) * (1 << level)
     return suffixes, common

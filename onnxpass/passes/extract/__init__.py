@@ -20,7 +20,7 @@ from onnxpass.graph.walking import (
     subgraphs,
     values_of,
 )
-from onnxpass.modules.regions import Region, strays_within
+from onnxpass.modules.regions import Region, nodes_between
 from onnxpass.modules.selectors import find, glob_warnings, outermost
 from onnxpass.modules.tree import Module, ModuleIndex
 from onnxpass.passes.extract.cutting import as_model
@@ -50,7 +50,7 @@ def extract(model: ir.Model, selectors: str | Sequence[str]) -> Extract:
         return Extract(as_model(model, list(model.graph), model.graph.outputs, index.roles), (index.root,))
     calls = [index.call_sites(module) for module in modules]
     own = {node for regions in calls for node in regions[0].nodes if node.graph is model.graph}
-    own |= strays_within(own, lambda node: True) if len(modules) > 1 else set()
+    own |= nodes_between(own, lambda node: True) if len(modules) > 1 else set()
     nodes = [node for node in model.graph if node in own]
     if not (results := Region(model.graph, (), nodes, "", "").results(index.roles)):
         raise InputError(f"the model uses no result of {modules[0].path!r}; choose another module")

@@ -5,7 +5,7 @@ import pytest
 from onnxpass.framework.prover import Numbering
 from onnxpass.passes import Optimize, ToFunctions
 from onnxpass.testing import parse_model
-from tests.passes.to_functions.test_regions import model_of, outline
+from tests.outlining.test_regions import model_of, outline
 from tests.support import apply_exactly, op_types
 
 

@@ -1,8 +1,8 @@
 """Splitting the nodes of a module that was called several times into its calls.
 
 The exporter gives every call the same path. But calls read the same parameters in the same order, so the
-nodes that read parameters (the anchors) repeat. The rest cannot be counted on to: the optimizer leaves work
-that the calls share in the first one only. A split is a guess, and a wrong one costs nothing but looks.
+nodes that read parameters (the anchors) repeat. Other nodes may not: the optimizer leaves work that the calls
+share in the first one only. A split is a guess. A wrong one changes the functions, never the results.
 """
 
 import itertools
@@ -17,9 +17,9 @@ from onnxpass.modules.regions import Region
 
 
 def split_repeats(region: Region, roles: Roles) -> list[list[ir.Node]]:
-    """The nodes of each call, in order."""
+    """Split a region's nodes into one list for each call of its module."""
     work = [node for node in region.nodes if roles.of_node(node) is Role.ACTIVATION]
-    anchors = [i for i, node in enumerate(work) if any(roles.of(v) is Role.WEIGHT for v in node.inputs)]
+    anchors = [i for i, node in enumerate(work) if Role.WEIGHT in map(roles.of, node.inputs)]
     token = _parameter_token if anchors else _source_token
     anchors = anchors or list(range(len(work)))
     repeats = _count_repeats([(region.sub_path(work[i]), token(work[i], roles)) for i in anchors])
@@ -32,6 +32,7 @@ def split_repeats(region: Region, roles: Roles) -> list[list[ir.Node]]:
 
 
 def _parameter_token(node: ir.Node, roles: Roles) -> Hashable:
+    """Return a key that is equal for nodes that apply one op to the same parameters."""
     if MODULE_CALL in node.metadata_props:
         return None  # Its path already says whose weights it reads.
     stored = [v for v in node.inputs if v is not None and roles.of(v) is Role.WEIGHT and v.producer() is None]
@@ -39,22 +40,24 @@ def _parameter_token(node: ir.Node, roles: Roles) -> Hashable:
 
 
 def _source_token(node: ir.Node, roles: Roles) -> Hashable:
-    """Without parameters, only the source line and the literals tell a second call from a second step."""
+    """Return a key of the node's op, source line and literals, for a module that has no parameters."""
     literals = tuple(tensor_key(roles.literals[v]) for v in node.inputs if v in roles.literals)
     return node.op_type, node.metadata_props.get(STACK_TRACE, "").rpartition('File "')[2], literals
 
 
 def _count_repeats(tokens: Sequence[Hashable]) -> int:
-    """How many times the shortest period fills the sequence."""
+    """Return how many times the sequence repeats its shortest period."""
     size = len(tokens)
     periods = (period for period in range(1, size) if size % period == 0)
     return next((size // period for period in periods if tokens[period:] == tokens[:-period]), 1)
 
 
 def _ends_of_calls(region: Region, work: list[ir.Node], anchors: list[int], calls: int) -> list[int] | None:
-    """Where in `work` each call ends, or None if it does not fall into that many calls that are alike."""
+    """Return the index in `work` at which each call ends, or None if there are not so many similar calls."""
     steps = [(region.sub_path(node), node.op_type) for node in work]
-    period, tail, ends = len(anchors) // calls, steps[anchors[-1] + 1 :], []
+    period = len(anchors) // calls
+    tail = steps[anchors[-1] + 1 :]
+    ends = []
     for following in range(period, len(anchors), period):
         found = _find_in_order(tail, steps, anchors[following - 1] + 1, anchors[following])
         if found is None:
@@ -67,7 +70,8 @@ def _ends_of_calls(region: Region, work: list[ir.Node], anchors: list[int], call
         if found is None:
             return None
         # A call may do more than the last one only if the surplus serves others too.
-        inside, surplus = set(work[start:stop]), set(range(start, stop)).difference(found)
+        inside = set(work[start:stop])
+        surplus = set(range(start, stop)).difference(found)
         surplus_ops = {steps[index] for index in surplus}
         suspects = (work[index] for index in range(start, stop) if steps[index] in surplus_ops)
         if surplus and not any(_is_read_beyond(node, inside) for node in suspects):
@@ -76,14 +80,15 @@ def _ends_of_calls(region: Region, work: list[ir.Node], anchors: list[int], call
 
 
 def _is_read_beyond(node: ir.Node, inside: set[ir.Node]) -> bool:
-    readers = node.successors()
-    return not inside.isdisjoint(readers) and not inside.issuperset(readers)
+    """Whether the node has consumers both among these nodes and outside them."""
+    consumers = node.successors()
+    return not inside.isdisjoint(consumers) and not inside.issuperset(consumers)
 
 
 def _find_in_order(
     wanted: Sequence[Hashable], steps: Sequence[Hashable], start: int, stop: int
 ) -> list[int] | None:
-    """The positions between `start` and `stop` at which `wanted` occurs as a subsequence."""
+    """Return the positions between `start` and `stop` at which `wanted` occurs as a subsequence, or None."""
     found: list[int] = []
     for index in range(start, stop):
         if len(found) < len(wanted) and steps[index] == wanted[len(found)]:

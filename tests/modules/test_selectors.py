@@ -10,7 +10,7 @@ from onnxpass.graph.scopes import CLASSES, PATHS, Frame, scope_of, set_scope
 from onnxpass.graph.walking import all_nodes
 from onnxpass.passes import ToFunctions
 from onnxpass.testing import parse_model
-from tests.passes.to_functions.test_regions import model_of
+from tests.outlining.test_regions import model_of
 from tests.support import LLAMA, LLAMA_FEEDS, RAW_LLAMA, apply_exactly, op_types, serialized
 
 LLAMA_MODULE = "transformers.models.llama.modeling_llama"

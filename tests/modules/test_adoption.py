@@ -11,7 +11,7 @@ from onnxruntime.transformers.float16 import convert_float_to_float16
 import onnxpass
 from onnxpass.passes import AsPlugin, ToFunctions
 from onnxpass.passes.extract import extract
-from tests.passes.to_functions.test_regions import model_of
+from tests.outlining.test_regions import model_of
 from tests.support import LLAMA, LLAMA_FEEDS, apply_exactly, op_types
 
 PRODUCTS = ("MatMul", "MatMulInteger", "QLinearMatMul")

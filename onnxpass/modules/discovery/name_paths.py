@@ -1,4 +1,4 @@
-"""Scopes from the paths in names: `model/block_0/MatMul` on a node, `layers.3.mlp.weight` on a weight."""
+"""Reading scopes from names: `model/block_0/MatMul` on a node, `layers.3.mlp.weight` on a weight."""
 
 import collections
 import functools
@@ -17,7 +17,7 @@ _NUMBER = re.compile(r"([._-]?\d{1,18})+$")
 
 
 def named_scopes(nodes: Sequence[ir.Node], roles: Roles) -> dict[ir.Node, Scope]:
-    """For the nodes whose names, or whose weights' names, hold a path: its modules, without the root."""
+    """Return a scope, without the root, for each node whose name or whose weight's name holds a path."""
     found: dict[ir.Node, Scope] = {}
     reads = collections.Counter(value for node in nodes for value in node.inputs)
     by_weight = []
@@ -26,7 +26,7 @@ def named_scopes(nodes: Sequence[ir.Node], roles: Roles) -> dict[ir.Node, Scope]
             found[node] = scope
             continue
         for value in node.inputs:
-            # Tools merge equal weights, and then the name is that of just one reader's.
+            # Tools merge equal weights, and then the name is that of just one consumer's.
             is_own = reads[value] == 1 and roles.of(value) is Role.WEIGHT
             if is_own and value is not None and (scope := _of_weight(value, found)):
                 found[node] = scope
@@ -37,13 +37,15 @@ def named_scopes(nodes: Sequence[ir.Node], roles: Roles) -> dict[ir.Node, Scope]
 
 
 def _in_folder(name: str | None) -> Scope:
+    """Return the scope that the part of a name before its last slash spells."""
     # TensorFlow Lite joins the names of fused ops with semicolons.
     return _of_folder(name.partition(";")[0].rpartition("/")[0]) if name and "/" in name else ()
 
 
 def _of_weight(value: ir.Value, found: Mapping[ir.Node, Scope]) -> Scope:
-    if (maker := value.producer()) is not None and maker in found:
-        return found[maker]
+    """Return the scope that a weight's producer has, or that its name spells."""
+    if (producer := value.producer()) is not None and producer in found:
+        return found[producer]
     if match := _PARAMETER.fullmatch(value.name or ""):
         return _of_folder(re.sub(r"\.(?!\d+(\.|$))", "/", match[1]))
     return _in_folder(value.name)
@@ -51,7 +53,7 @@ def _of_weight(value: ir.Value, found: Mapping[ir.Node, Scope]) -> Scope:
 
 @functools.lru_cache(maxsize=4096)
 def _of_folder(folder: str) -> Scope:
-    """A module's class is its name without the number, so that `block_0` and `block_1` are of one kind."""
+    """Return the scope of `a/block_0`. A class is a name without its number, so all blocks are one kind."""
     frames = scope_from_folder(folder)[1 : MAX_DEPTH - 4]
     words = (_NUMBER.sub("", frame.path[-256:]).rpartition(".")[2] or "module" for frame in frames)
     return tuple(Frame(frame.path, f"{INFERRED}.{word}") for frame, word in zip(frames, words, strict=True))
@@ -60,15 +62,18 @@ def _of_folder(folder: str) -> Scope:
 def _steps_before(
     last: ir.Node, named: Mapping[ir.Node, Scope], reads: Mapping[ir.Value | None, int], roles: Roles
 ) -> list[ir.Node]:
-    """The steps of a norm that come before its weight: the light nodes that only `last` needs."""
-    steps, read_inside = [last], collections.Counter[ir.Value | None]()
+    """Return the nodes of a norm that only `last`, the node that applies its weight, depends on."""
+    steps = [last]
+    read_inside = collections.Counter[ir.Value | None]()
     for node in steps:
         for value in node.inputs:
             read_inside[value] += 1
-            maker = value.producer() if value is not None and read_inside[value] == reads[value] else None
-            if maker is None or maker.outputs[1:] or roles.of_node(maker) is not Role.ACTIVATION:
+            producer = value.producer() if value is not None and read_inside[value] == reads[value] else None
+            if producer is None or producer.outputs[1:] or roles.of_node(producer) is not Role.ACTIVATION:
                 continue
             # What reads another module's result, such as a residual addition, is no part of the norm.
-            if not any(source in named or is_product(source) for source in (maker, *maker.predecessors())):
-                steps.append(maker)
+            if not any(
+                source in named or is_product(source) for source in (producer, *producer.predecessors())
+            ):
+                steps.append(producer)
     return steps if len(steps) <= _MOST_STEPS else []

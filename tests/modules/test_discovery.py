@@ -26,8 +26,8 @@ from onnxpass.passes import (
     ToFunctions,
 )
 from onnxpass.testing import parse_model
-from tests.passes.to_functions.nets import Net, anonymized, stack
-from tests.passes.to_functions.test_random_graphs import random_model
+from tests.modules.nets import Net, anonymized, stack
+from tests.outlining.test_random_graphs import random_model
 from tests.support import LLAMA, LLAMA_FEEDS, RAW_LLAMA, ROOT, apply_exactly, op_types, results, serialized
 
 
