@@ -8,7 +8,7 @@ from onnxpass.storage.options import (
     DATA_FORMATS,
     DATA_SUFFIXES,
     DEFAULT_SIZE_THRESHOLD,
-    Options,
+    SaveOptions,
     optional_size,
 )
 
@@ -40,7 +40,7 @@ def add_storage_flags(parser: argparse.ArgumentParser) -> None:
 
 def storage_options(args: argparse.Namespace) -> dict[str, Any]:
     """The keywords for `save`. Flags that contradict each other are refused."""
-    options = Options(
+    options = SaveOptions(
         external_data=args.external_data,
         embed_data=args.embed_data,
         share_data=args.share_data,

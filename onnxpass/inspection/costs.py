@@ -1,4 +1,4 @@
-"""How many multiply-adds each module takes in one run, from shapes alone.
+"""Counting the multiply-adds that each module takes in one run, from shapes alone.
 
 Shape inference walks the model with a number for each dynamic axis, and enters a body anew for each call,
 since calls differ in their sizes. A node in a branch or a loop counts once.
@@ -25,8 +25,9 @@ _ROOT = (Frame("", ""),)
 
 
 def assumed_sizes(model: ir.Model, dims: Mapping[str, int]) -> dict[ValueAxis, int]:
-    """A size for each dynamic axis: the one in `dims`, that of a formula such as `past + seq`, or 1."""
-    labels, sizes = dynamic_axes(model), chosen_sizes(model, dims)
+    """Return a size for each dynamic axis: the one in `dims`, that of a formula like `past + seq`, or 1."""
+    labels = dynamic_axes(model)
+    sizes = chosen_sizes(model, dims)
     named = {label: sizes.get(axis, 1) for axis, label in labels.items()}
     return {axis: sizes.get(axis, _size_of(label, named) or 1) for axis, label in labels.items()}
 
@@ -40,7 +41,7 @@ def _size_of(label: str, named: Mapping[str, int]) -> int | None:
 def count_multiply_adds(
     model: ir.Model, sizes: Mapping[ValueAxis, int], scope_of: Callable[[ir.Node], Scope]
 ) -> dict[Scope, int | None]:
-    """Those of each module's own nodes, by its scope without the root. None where a size is unknown."""
+    """Return the multiply-adds of each module's own nodes, by scope without the root. None if unknown."""
     counter = _Counter(model, {label: sizes[axis] for axis, label in dynamic_axes(model).items()}, scope_of)
     for (value, axis), size in sizes.items():
         if (shape := (fact := counter.fact(value)).shape) is not None:
@@ -50,11 +51,14 @@ def count_multiply_adds(
 
 
 class _Counter(Inference):
+    """Shape inference that adds each node's multiply-adds to its module's total."""
+
     def __init__(
         self, model: ir.Model, named: Mapping[str, int], scope_of: Callable[[ir.Node], Scope]
     ) -> None:
         super().__init__(model)
-        self._named, self._scope_of = named, scope_of
+        self._named = named
+        self._scope_of = scope_of
         self.totals: dict[Scope, int | None] = {}
         # The scope of the call whose body is being walked, and that of the enclosing node.
         self._call_scope: Scope | None = None
@@ -67,39 +71,47 @@ class _Counter(Inference):
             return Fact()
 
     def walk(self, graph: ir.Graph, opset: int) -> None:
-        call, outer = self._call_scope, self._outer
+        call = self._call_scope
+        outer = self._outer
         for node in graph:
             self._outer = local = self._scope_of(node) or outer
             for inner in subgraphs(node):
                 self.walk(inner, opset)
             scope = local if call is None else absolute_scope(local, call)
-            function = self._functions.get(node.op_identifier())
-            if function is not None:
-                self._arguments.pop(function, None)
-            self._call_scope, self._outer = scope or _ROOT, ()
-            try:
-                self.visit(node, opset)
-                with contextlib.suppress(UnknownError):
-                    self._compute_scalar(node, opset)
-                for value in node.outputs if call is None else ():
-                    self._fall_back_on_declared(value)
-                cost = 0 if function is not None else multiply_adds(node, self)
-            except (OSError, OnnxPassError):
-                cost = None
-            self._call_scope, self._outer = call, outer
+            self._call_scope = scope or _ROOT
+            self._outer = ()
+            cost = self._cost_of(node, opset, in_body=call is not None)
+            self._call_scope = call
+            self._outer = outer
             if cost != 0:
                 before = self.totals.get(scope[1:], 0)
                 self.totals[scope[1:]] = None if cost is None or before is None else before + cost
 
+    def _cost_of(self, node: ir.Node, opset: int, *, in_body: bool) -> int | None:
+        """Infer a node's outputs and return its multiply-adds. A call has none: its body is walked."""
+        function = self._functions.get(node.op_identifier())
+        if function is not None:
+            self._arguments.pop(function, None)
+        try:
+            self.visit(node, opset)
+            with contextlib.suppress(UnknownError):
+                self._compute_scalar(node, opset)
+            if not in_body:  # What a body declares may hold of one call only.
+                for value in node.outputs:
+                    self._fall_back_on_declared(value)
+            return 0 if function is not None else multiply_adds(node, self)
+        except (OSError, OnnxPassError):
+            return None
+
     def _fall_back_on_declared(self, value: ir.Value) -> None:
-        """For ops that inference does not know. What a body declares may hold of one call only."""
+        """Take the shape that the file declares for a value whose shape inference did not find."""
         if value.shape is not None and as_ints((fact := self.fact(value)).shape) is None:
             dims = [d if isinstance(d, int) else _size_of(d.value or "", self._named) for d in value.shape]
             if len(sizes := tuple(d for d in dims if d is not None and d >= 0)) == len(dims):
                 self._facts[value] = Fact(fact.dtype, sizes)
 
     def _compute_scalar(self, node: ir.Node, opset: int) -> None:
-        """Raw exports pass sizes through floats, such as the step of a Range, which inference loses."""
+        """Evaluate a node on scalars. Raw exports pass sizes through floats, which inference loses."""
         result = self.fact(node.outputs[0]) if len(node.outputs) == 1 else Fact()
         require(_is_scalar(result) and result.tensor is None and as_ints(result.items) is None)
         require(node.inputs and self.understands(node, opset) and not references_of(node))
@@ -129,43 +141,51 @@ def _as_constant(fact: Fact) -> Fact:
 
 
 def multiply_adds(node: ir.Node, inference: Inference) -> int | None:
-    """Those of matrix products, convolutions, recurrences and attention. None if a size is unknown."""
+    """Return the multiply-adds of a product, convolution, recurrence or attention, and 0 for other ops.
+
+    The result is None if a size is unknown.
+    """
 
     def shape(value: ir.Value | None) -> tuple[int, ...]:
         return known(as_ints(inference.fact(known(value)).shape))
 
+    try:
+        return _by_op(node, shape)
+    except (UnknownError, LookupError, ValueError):
+        return None
+
+
+def _by_op(node: ir.Node, shape: Callable[[ir.Value | None], tuple[int, ...]]) -> int:
     def size(value: ir.Value | None) -> int:
         return math.prod(shape(value))
 
     inputs = node.inputs
-    try:
-        match node.domain, node.op_type:
-            case ("", "MatMul" | "MatMulInteger" | "QLinearMatMul") | ("com.microsoft", "MatMulNBits"):
-                return size(node.outputs[0]) * shape(inputs[0])[-1]
-            case "", "Gemm":
-                return size(inputs[0]) * shape(node.outputs[0])[-1]
-            case "", "Conv" | "ConvInteger" | "DeformConv" | "QLinearConv":
-                kernel = inputs[3 if node.op_type == "QLinearConv" else 1]
-                return size(node.outputs[0]) * math.prod(shape(kernel)[1:])
-            case "", "ConvTranspose":
-                return size(inputs[0]) * math.prod(shape(inputs[1])[1:])
-            case "", "RNN" | "GRU" | "LSTM":
-                return math.prod(shape(inputs[0])[:2]) * (size(inputs[1]) + size(inputs[2]))
-            case "", "Attention":
-                keys = sum(shape(value)[-2] for value in inputs[1:5:3] if value is not None)
-                return (size(inputs[0]) + size(node.outputs[0])) * keys
-            case "com.microsoft", "GroupQueryAttention":
-                keys = sum(shape(value)[-2] for value in inputs[0:4:3] if value is not None)
-                return 2 * size(node.outputs[0]) * keys
-            case "", "Einsum" if len(inputs) > 1:
-                equation = str(node.attributes["equation"].value).replace(" ", "")
-                return _einsum(equation.partition("->")[0].split(","), list(map(shape, inputs)))
-    except (UnknownError, LookupError, ValueError):
-        return None
+    match node.domain, node.op_type:
+        case ("", "MatMul" | "MatMulInteger" | "QLinearMatMul") | ("com.microsoft", "MatMulNBits"):
+            return size(node.outputs[0]) * shape(inputs[0])[-1]
+        case "", "Gemm":
+            return size(inputs[0]) * shape(node.outputs[0])[-1]
+        case "", "Conv" | "ConvInteger" | "DeformConv" | "QLinearConv":
+            kernel = inputs[3 if node.op_type == "QLinearConv" else 1]
+            return size(node.outputs[0]) * math.prod(shape(kernel)[1:])
+        case "", "ConvTranspose":
+            return size(inputs[0]) * math.prod(shape(inputs[1])[1:])
+        case "", "RNN" | "GRU" | "LSTM":
+            return math.prod(shape(inputs[0])[:2]) * (size(inputs[1]) + size(inputs[2]))
+        case "", "Attention":
+            keys = sum(shape(value)[-2] for value in inputs[1:5:3] if value is not None)
+            return (size(inputs[0]) + size(node.outputs[0])) * keys
+        case "com.microsoft", "GroupQueryAttention":
+            keys = sum(shape(value)[-2] for value in inputs[0:4:3] if value is not None)
+            return 2 * size(node.outputs[0]) * keys
+        case "", "Einsum" if len(inputs) > 1:
+            equation = str(node.attributes["equation"].value).replace(" ", "")
+            return _einsum(equation.partition("->")[0].split(","), list(map(shape, inputs)))
     return 0
 
 
 def _einsum(terms: list[str], shapes: list[tuple[int, ...]]) -> int:
+    """Return the product of the sizes of all distinct axes in an Einsum's operands."""
     sizes: dict[str | int, int] = {}
     for term, shape in zip(terms, shapes, strict=True):
         before, dots, after = term.partition("...")

@@ -16,7 +16,9 @@ from onnxpass.modules.tree import Module, ModuleIndex, is_inferred
 
 
 @dataclasses.dataclass(frozen=True)
-class Port:
+class ValueSummary:
+    """One input or output of the model. A dynamic axis is its name, or None."""
+
     name: str
     type: str
     shape: tuple[int | str | None, ...] | None
@@ -36,7 +38,7 @@ class FunctionSummary:
 
 @dataclasses.dataclass(frozen=True)
 class ModuleSummary:
-    """Counts include the children, with every call expanded and a shared weight counted once.
+    """One module's totals, with its children's, with every call expanded and a shared weight counted once.
 
     `multiply_adds` is None if a size that counts is unknown.
     """
@@ -53,16 +55,18 @@ class ModuleSummary:
 
 @dataclasses.dataclass(frozen=True)
 class ModelSummary:
-    """`dims` has the size of each dynamic axis for which the multiply-adds were counted.
+    """All that `onnxpass inspect` shows. Its fields are the keys of the JSON.
 
-    `inferred` is whether some modules were made up from structure and names, and not recorded by an exporter.
+    Attributes:
+        dims: The size of each dynamic axis at which the multiply-adds were counted.
+        inferred: Whether some modules were inferred from structure and names, rather than recorded.
     """
 
     ir_version: int
     producer: str
     opsets: dict[str, int]
-    inputs: tuple[Port, ...]
-    outputs: tuple[Port, ...]
+    inputs: tuple[ValueSummary, ...]
+    outputs: tuple[ValueSummary, ...]
     nodes: int
     weight_bytes: int
     parameters: int
@@ -75,17 +79,20 @@ class ModelSummary:
 
 
 def summarize(model: ir.Model, missing_data: list[str], dims: Mapping[str, int]) -> ModelSummary:
-    """`dims` gives sizes to dynamic axes; the others count as 1."""
+    """Summarize a model. `dims` gives sizes to dynamic axes; the others count as 1."""
     stored = dict.fromkeys(value for graph in all_graphs(model) for value in values_of(graph))
     weights = [weight for value in stored if (weight := _weight(value))]
-    index, sizes = ModuleIndex(model, find_blocks=True), assumed_sizes(model, dims)
-    modules, _ = _module(index.root, (), model, {}, count_multiply_adds(model, sizes, index.scope_of))
+    index = ModuleIndex(model, find_blocks=True)
+    sizes = assumed_sizes(model, dims)
+    modules, _ = _summarize_module(
+        index.root, (), model, {}, count_multiply_adds(model, sizes, index.scope_of)
+    )
     return ModelSummary(
         ir_version=model.ir_version,
         producer=f"{model.producer_name or ''} {model.producer_version or ''}".strip(),
         opsets=dict(model.opset_imports),
-        inputs=tuple(map(_port, model.graph.inputs)),
-        outputs=tuple(map(_port, model.graph.outputs)),
+        inputs=tuple(map(_summarize_value, model.graph.inputs)),
+        outputs=tuple(map(_summarize_value, model.graph.outputs)),
         nodes=count_nodes(model),
         weight_bytes=sum(weight.nbytes for weight in weights),
         parameters=sum(weight.parameters for weight in weights),
@@ -99,7 +106,7 @@ def summarize(model: ir.Model, missing_data: list[str], dims: Mapping[str, int])
 
 
 def summarize_functions(model: ir.Model) -> tuple[FunctionSummary, ...]:
-    """A call inside a body counts once for each call of that body."""
+    """Summarize the model's functions. A call inside a body counts once for each call of that body."""
     calls = collections.Counter(node.op_identifier() for node in nested_nodes(model.graph))
     for function in reversed(callees_first(model)):
         for node in nested_nodes(function.graph):
@@ -119,10 +126,10 @@ def summarize_functions(model: ir.Model) -> tuple[FunctionSummary, ...]:
     )
 
 
-def _port(value: ir.Value) -> Port:
+def _summarize_value(value: ir.Value) -> ValueSummary:
     shape = None if value.shape is None else tuple(d if isinstance(d, int) else d.value for d in value.shape)
     kind = value.type.dtype.name.lower() if isinstance(value.type, ir.TensorType) else str(value.type)
-    return Port(value.name or "", kind, shape)
+    return ValueSummary(value.name or "", kind, shape)
 
 
 class _Weight(NamedTuple):
@@ -131,21 +138,21 @@ class _Weight(NamedTuple):
 
 
 def _weight(value: ir.Value) -> _Weight | None:
-    """Masks and tables of positions take bytes, but are no parameters."""
+    """Return a weight's size, or None for another value. Masks and positions take bytes but no parameters."""
     tensor = value.const_value if value.is_initializer() else constant_value(value)
     if tensor is None or tensor.dtype == ir.DataType.STRING or is_literal(value, tensor):
         return None
     return _Weight(tensor.nbytes, 0 if tensor.dtype in (ir.DataType.BOOL, ir.DataType.INT64) else tensor.size)
 
 
-def _module(
+def _summarize_module(
     module: Module,
     scope: Scope,
     model: ir.Model,
     passed: Mapping[ir.Value | None, ir.Value | None],
     costs: Mapping[Scope, int | None],
 ) -> tuple[ModuleSummary, dict[ir.Value, _Weight]]:
-    """The summary, and the weights that the module reads. `passed` says what a body's inputs stand for."""
+    """Return a module's summary and the weights that it reads. `passed` maps a body's inputs to values."""
     weights: dict[ir.Value, _Weight] = {}
     own = 0
     for node in module.own_nodes:
@@ -157,7 +164,7 @@ def _module(
         weights |= {value: weight for value in read if value is not None and (weight := _weight(value))}
     children = []
     for child in module.children:
-        summary, theirs = _module(
+        summary, theirs = _summarize_module(
             child, (*scope, Frame(child.path, child.qualified_name)), model, passed, costs
         )
         children.append(summary)

@@ -1,4 +1,4 @@
-"""Files in, files out: the only code that knows paths.
+"""Loading and saving models and their external data.
 
 The names are imported on first use, so that the command can check its flags without importing onnx.
 """

@@ -19,8 +19,8 @@ _CONTRADICTIONS = {
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Options:
-    """What was asked for. False and None leave the choice to the model's own layout."""
+class SaveOptions:
+    """The layout that the user asked for. False and None leave the choice to the model's own layout."""
 
     external_data: bool = False
     embed_data: bool = False
@@ -33,18 +33,25 @@ class Options:
 
     def __post_init__(self) -> None:
         for name, others in _CONTRADICTIONS.items():
-            for other in filter(self._given, others if self._given(name) else ()):
+            other = next(filter(self._given, others), None)
+            if other and self._given(name):
                 raise InputError(f"{_flag(name)} and {_flag(other)} contradict each other; give one of them")
-        for name, choices in (("data_format", DATA_FORMATS), ("data_suffix", DATA_SUFFIXES)):
-            if (given := getattr(self, name)) is not None:
-                if (word := str(given).lower()) not in choices:
-                    hint = did_you_mean(word, choices)
-                    raise InputError(f"{_flag(name)} is {' or '.join(choices)}, not {given!r}{hint}")
-                object.__setattr__(self, name, word)
+        self._normalize_choice("data_format", DATA_FORMATS)
+        self._normalize_choice("data_suffix", DATA_SUFFIXES)
         if self.data_suffix and self.data_format == "safetensors":
             raise InputError("--data-suffix names plain data files; leave it out, or leave out --data-format")
         if self.max_shard_size == 0:
             raise InputError("--max-shard-size must be more than 0; write it like 2GB")
+
+    def _normalize_choice(self, name: str, choices: tuple[str, ...]) -> None:
+        given = getattr(self, name)
+        if given is None:
+            return
+        word = str(given).lower()
+        if word not in choices:
+            hint = did_you_mean(word, choices)
+            raise InputError(f"{_flag(name)} is {' or '.join(choices)}, not {given!r}{hint}")
+        object.__setattr__(self, name, word)
 
     @property
     def asks_for_data_files(self) -> bool:
@@ -64,7 +71,10 @@ def as_path(path: object) -> Path:
 
 
 def output_file(path: str | os.PathLike[str]) -> Path:
-    """Refuse a path that cannot be a model's. Pass the text as typed, since `Path` drops a trailing slash."""
+    """Return the output's path, refusing one that cannot be a file.
+
+    Pass the text as the user typed it, since `Path` drops a trailing slash.
+    """
     given = as_path(path)
     if os.fspath(path).endswith(("/", "/.", os.sep)) or given.name in ("", "..") or given.is_dir():
         raise InputError(f"{path} is a directory; give a file name such as {given / 'model.onnx'}")

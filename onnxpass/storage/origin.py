@@ -1,4 +1,4 @@
-"""What a save must know about the files that a model came from."""
+"""The record of the files that a model was loaded from, which a later save reads."""
 
 import dataclasses
 import os
@@ -7,7 +7,7 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from onnxpass.storage.write.layout import Layout
+from onnxpass.storage.write.layout import DataLayout
 from onnxpass.tensors.files import FileTensor
 
 _KEY = "onnxpass.origin"
@@ -15,14 +15,14 @@ _KEY = "onnxpass.origin"
 
 @dataclasses.dataclass(frozen=True)
 class Origin:
-    """The files of a loaded model.
+    """The layout and the data files of a loaded model.
 
     Attributes:
-        loss: What the file has and the model lacks, if it was loaded only to be looked at.
+        loss: The error with which a save refuses the model, if loading had to drop a part of the file.
         declared: The names in the main graph's `value_info`.
     """
 
-    layout: Layout
+    layout: DataLayout
     data_files: frozenset[Path]
     loss: str = ""
     declared: frozenset[str] = frozenset()
@@ -30,7 +30,9 @@ class Origin:
     @classmethod
     def of(cls, tensors: Sequence[FileTensor], loss: str = "", declared: Iterable[str] = ()) -> "Origin":
         named = {(os.fspath(tensor.base_dir), tensor.location) for tensor in tensors}
-        return cls(Layout.of(tensors), frozenset(Path(*parts) for parts in named), loss, frozenset(declared))
+        return cls(
+            DataLayout.of(tensors), frozenset(Path(*parts) for parts in named), loss, frozenset(declared)
+        )
 
 
 def remember_origin(model: ir.Model, origin: Origin) -> None:

@@ -10,14 +10,14 @@ import onnx_ir as ir
 
 from onnxpass.errors import InputError, one_line
 from onnxpass.gc_pause import collection_paused
+from onnxpass.storage.commit.live_tensors import LiveTensors
 from onnxpass.storage.commit.ownership import Ownership
-from onnxpass.storage.commit.survivors import Survivors
 from onnxpass.storage.commit.transaction import Transaction, locked_folder, remove
-from onnxpass.storage.options import Options, optional_size, output_file
-from onnxpass.storage.read.references import real
+from onnxpass.storage.options import SaveOptions, optional_size, output_file
+from onnxpass.storage.read.references import real_path
 from onnxpass.storage.write.checksums import file_checksum
-from onnxpass.storage.write.plan import Plan
-from onnxpass.storage.write.streaming import Progress, ShardWriter
+from onnxpass.storage.write.plan import SavePlan
+from onnxpass.storage.write.shard_writer import Progress, ShardWriter
 from onnxpass.units import format_size
 
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, None)  # numpy reports a short write with no number.
@@ -25,7 +25,13 @@ _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, None)  # numpy reports a sh
 
 @dataclasses.dataclass(frozen=True)
 class Saved:
-    """What a save wrote: the graph file, then its data files; their total size; what to tell the user."""
+    """What `save` wrote.
+
+    Attributes:
+        files: The graph file, then its data files.
+        bytes_written: Their total size.
+        notes: What to tell the user, such as that the data got another name.
+    """
 
     files: tuple[Path, ...]
     bytes_written: int
@@ -61,6 +67,12 @@ def save(
         dedupe_weights: Store equal weights once.
         data_suffix: ".data", or "_data" for the name that Optimum and transformers.js fetch.
         progress: Called with the bytes of data written so far, and their total.
+
+    Raises:
+        InputError: The options contradict each other, the model cannot be stored whole, or writing failed.
+
+    Example:
+        saved = onnxpass.save(model, "out/model.onnx", max_shard_size="2GB")
     """
     if not isinstance(model, ir.Model):
         raise InputError(
@@ -69,7 +81,7 @@ def save(
         )
     if not isinstance(external_data, bool):
         raise InputError("external_data is True or False; the data file is named after the model")
-    options = Options(
+    options = SaveOptions(
         external_data=external_data,
         embed_data=embed_data,
         share_data=share_data,
@@ -81,9 +93,9 @@ def save(
     )
     try:
         given = output_file(path)
-        out = real(given.parent) / given.name  # A link at the path itself is replaced, never followed.
+        out = real_path(given.parent) / given.name  # A link at the path itself is replaced, never followed.
         with collection_paused():
-            plan = Plan(model, out.parent, options)
+            plan = SavePlan(model, out.parent, options)
         if plan.shards:
             _check_name(out.name)
         with locked_folder(out.parent) as folder:
@@ -95,7 +107,8 @@ def save(
     return dataclasses.replace(saved, files=tuple(given.with_name(file.name) for file in saved.files))
 
 
-def _write(plan: Plan, out: Path, folder: int | None, progress: Progress | None) -> Saved:
+def _write(plan: SavePlan, out: Path, folder: int | None, progress: Progress | None) -> Saved:
+    """Write and commit the planned files. `folder` is the descriptor of the locked output folder."""
     owned = Ownership(out, plan)
     notes = [*plan.notes, *owned.notes]
     if out.is_symlink():
@@ -104,21 +117,21 @@ def _write(plan: Plan, out: Path, folder: int | None, progress: Progress | None)
     _check_space(plan, out, graphs=2 if owned.takes_over_names else 1)
     plan.fill_graph()
     transaction = Transaction(out, owned.names, owned.old_data, folder)
-    survivors = failure = None
+    live_tensors = failure = None
     try:
         writer = ShardWriter(plan.shards, progress)
         for shard in plan.shards:
             with transaction.new_data_file() as stream:
                 writer.write(shard, stream)
         checksums = [file_checksum(file) for file in transaction.staged if plan.wants_checksums]
-        survivors = Survivors(plan, owned.doomed, out)
+        live_tensors = LiveTensors(plan, owned.replaced, out)
         transaction.commit(lambda names: plan.graph(names, checksums), detour=owned.takes_over_names)
     except OSError as error:
         failure = error
     finally:
         data = transaction.published()
-        if survivors and data is not None:
-            survivors.move(data, checksums)
+        if live_tensors and data is not None:
+            live_tensors.move(data, checksums)
         leftovers = transaction.finish(data, owned.stale)
     if data is None:
         assert failure is not None
@@ -132,12 +145,12 @@ def _write(plan: Plan, out: Path, folder: int | None, progress: Progress | None)
 
 
 def _check_name(name: str) -> None:
-    """The graph spells out the names of its data files, which are made from this one."""
+    """Refuse an output's name from which no valid location of a data file can be made."""
     if PureWindowsPath(name).anchor or name.encode(errors="replace").decode() != name:
         raise InputError(f"{name!r} is not UTF-8 or starts like a Windows path; choose another output")
 
 
-def _check_space(plan: Plan, out: Path, graphs: int) -> None:
+def _check_space(plan: SavePlan, out: Path, graphs: int) -> None:
     needed = graphs * plan.graph_size + sum(shard.size for shard in plan.shards)
     disk = shutil.disk_usage(out.parent)
     if disk.total and needed > disk.free:  # Some mounts report no size at all.

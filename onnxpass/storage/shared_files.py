@@ -1,4 +1,4 @@
-"""Noticing that a data file which a model only refers to, such as a checkpoint, has been saved again.
+"""Detecting that a data file which a model shares, such as a checkpoint, has changed since the save.
 
 The model records each such file's hash. Hashing a large checkpoint would take minutes, so of that it records
 a hash of samples, and the modification time. A copy has another time, so that counts only in the same folder.
@@ -22,19 +22,21 @@ _CHANGED = (
 
 _MOST_HASHED_WHOLE = 1 << 30
 _BLOCK = 4096
-_BLOCKS_OF_A_TENSOR, _BLOCKS_OF_A_FILE = 16, 1024
+_BLOCKS_OF_A_TENSOR = 16
+_BLOCKS_OF_A_FILE = 1024
 
 
 def record(files: Mapping[str, DataFile]) -> str:
-    """The metadata entry for a model that refers to these files by these locations."""
+    """Return the metadata entry that records the hashes of these files, by their locations."""
     is_large = sum(file.stamp.size for file in files.values()) > _MOST_HASHED_WHOLE
-    describe = _sampled if is_large else _whole
+    describe = _sampled_hash if is_large else _whole_hash
     return json.dumps({location: describe(file) for location, file in files.items()}, sort_keys=True)
 
 
 def mark_changed(tensors: Iterable[FileTensor], entry: str | None) -> None:
     """Give a `problem` to each tensor whose file is not as the metadata entry records it."""
-    recorded, is_same = _recorded(entry), dict[str, bool]()
+    recorded = _recorded(entry)
+    is_same: dict[str, bool] = {}
     for tensor in tensors:
         location = tensor.location
         if location in recorded and not tensor.problem:
@@ -45,7 +47,7 @@ def mark_changed(tensors: Iterable[FileTensor], entry: str | None) -> None:
 
 
 def _recorded(entry: str | None) -> Mapping[str, object]:
-    """The descriptions by location. A malformed entry records none."""
+    """Parse the metadata entry into a record for each location. A malformed entry has none."""
     with contextlib.suppress(ValueError, RecursionError):
         if isinstance(descriptions := json.loads(entry or "{}"), dict):
             return descriptions
@@ -54,20 +56,20 @@ def _recorded(entry: str | None) -> Mapping[str, object]:
 
 def _matches(file: DataFile, recorded: object) -> bool:
     if not isinstance(recorded, dict):
-        return recorded == _whole(file)
-    found = _sampled(file)
+        return recorded == _whole_hash(file)
+    found = _sampled_hash(file)
     is_copy = found["folder"] != recorded.get("folder")
     return all(found[key] == recorded.get(key) for key in (["samples"] if is_copy else found))
 
 
-def _whole(file: DataFile) -> str:
+def _whole_hash(file: DataFile) -> str:
     total = hashlib.sha256()
     for chunk in Range(file, 0, file.stamp.size).chunks():
         total.update(chunk)
     return total.hexdigest()
 
 
-def _sampled(file: DataFile) -> dict[str, object]:
+def _sampled_hash(file: DataFile) -> dict[str, object]:
     total = hashlib.sha256(str(file.stamp.size).encode())
     with file.reading() as stream:
         for offset, length in _samples(file):
@@ -78,12 +80,14 @@ def _sampled(file: DataFile) -> dict[str, object]:
 
 
 def _samples(file: DataFile) -> Iterator[tuple[int, int]]:
-    """A safetensors file's header and some of each tensor. Passes fold small ones, so those count whole."""
+    """Yield the offset and length of each sample: a safetensors header, and blocks of each tensor.
+
+    Small tensors are taken whole, since passes fold them.
+    """
     parts = [Range(file, 0, file.stamp.size)]
     with contextlib.suppress(InputError):  # A plain data file is one part.
-        parts = (
-            sorted((tensor.source for tensor in read_safetensors([file.path]).values()), key=_place) or parts
-        )
+        tensors = [tensor.source for tensor in read_safetensors([file.path]).values()]
+        parts = sorted(tensors, key=lambda part: (part.offset, part.length)) or parts
         yield 0, parts[0].offset
     count = max(_BLOCKS_OF_A_TENSOR, _BLOCKS_OF_A_FILE // len(parts))
     for _, offset, length in parts:
@@ -91,7 +95,3 @@ def _samples(file: DataFile) -> Iterator[tuple[int, int]]:
             yield offset, length
         else:
             yield from ((offset + index * (length - _BLOCK) // (count - 1), _BLOCK) for index in range(count))
-
-
-def _place(part: Range) -> tuple[int, int]:
-    return part.offset, part.length

@@ -1,4 +1,4 @@
-"""Every place in a model where a tensor can be, in onnx-ir and in protobuf."""
+"""Finding every place in a model that holds a tensor, in onnx-ir and in protobuf."""
 
 import dataclasses
 from collections.abc import Iterator
@@ -11,7 +11,8 @@ from onnx import AttributeProto
 from onnxpass.graph.constants import is_constant_node
 from onnxpass.graph.walking import graphs_in, root_graphs
 
-_TENSOR, _TENSORS = ir.AttributeType.TENSOR, ir.AttributeType.TENSORS
+_TENSOR = ir.AttributeType.TENSOR
+_TENSORS = ir.AttributeType.TENSORS
 _PLAIN_KINDS = frozenset(
     getattr(AttributeProto, kind) for kind in ("INT", "INTS", "FLOAT", "FLOATS", "STRING", "STRINGS")
 )
@@ -19,6 +20,8 @@ _PLAIN_KINDS = frozenset(
 
 @dataclasses.dataclass(slots=True)
 class InitializerSlot:
+    """An initializer's tensor. `put` replaces it, and `restore` puts the first one back."""
+
     tensor: ir.TensorProtocol
     name: str
     value: ir.Value
@@ -33,6 +36,8 @@ class InitializerSlot:
 
 @dataclasses.dataclass(slots=True)
 class AttributeSlot:
+    """A tensor in the attribute `table[key]`, at `index` if that is a list. Used like an InitializerSlot."""
+
     tensor: ir.TensorProtocol
     name: str
     is_constant: bool
@@ -59,42 +64,46 @@ Slot = InitializerSlot | AttributeSlot
 
 
 def tensor_slots(model: ir.Model) -> list[Slot]:
+    """Return a slot for every tensor in the model's initializers and attributes, in all graphs."""
     slots: list[Slot] = []
     graphs = root_graphs(model)
-
-    def visit(table: dict[str, ir.Attr], node: ir.Node | None) -> None:
-        for key, attribute in table.items():
-            if attribute.value is None:
-                continue
-            kind = attribute.type
-            if kind is not _TENSOR and kind is not _TENSORS:
-                graphs.extend(graphs_in(attribute))
-                continue
-            constant = node is not None and key == "value" and is_constant_node(node)
-            name = (node.outputs[0].name if node is not None and node.outputs else None) or key
-            for index, tensor in enumerate((attribute.value,) if kind is _TENSOR else attribute.value):
-                slots.append(AttributeSlot(tensor, name, constant, table, key, attribute, index))
-
     for function in model.functions.values():
-        visit(function.attributes.data, None)
+        _add_attributes(function.attributes.data, None, slots, graphs)
     for graph in graphs:
         for name, value in graph.initializers.items():
             if value.const_value is not None:
                 slots.append(InitializerSlot(value.const_value, name, value))
         for node in graph:
             if table := node.attributes.data:
-                visit(table, node)
+                _add_attributes(table, node, slots, graphs)
     return slots
 
 
-class Parts(NamedTuple):
+def _add_attributes(
+    table: dict[str, ir.Attr], node: ir.Node | None, slots: list[Slot], graphs: list[ir.Graph]
+) -> None:
+    """Append the attributes' tensors to `slots`, and their subgraphs to `graphs`."""
+    for key, attribute in table.items():
+        if attribute.value is None:
+            continue
+        kind = attribute.type
+        if kind is not _TENSOR and kind is not _TENSORS:
+            graphs.extend(graphs_in(attribute))
+            continue
+        is_constant = node is not None and key == "value" and is_constant_node(node)
+        name = (node.outputs[0].name if node is not None and node.outputs else None) or key
+        for index, tensor in enumerate((attribute.value,) if kind is _TENSOR else attribute.value):
+            slots.append(AttributeSlot(tensor, name, is_constant, table, key, attribute, index))
+
+
+class ProtoParts(NamedTuple):
     """A ModelProto's graphs, and its attributes that hold more than numbers or text, each with its node."""
 
     graphs: list[onnx.GraphProto]
     attributes: list[tuple[onnx.NodeProto | None, AttributeProto]]
 
     @classmethod
-    def of(cls, model: onnx.ModelProto) -> "Parts":
+    def of(cls, model: onnx.ModelProto) -> "ProtoParts":
         parts = cls([model.graph], [])
         for function in model.functions:
             for attribute in function.attribute_proto:
@@ -105,7 +114,7 @@ class Parts(NamedTuple):
         return parts
 
     def tensors(self) -> Iterator[tuple[onnx.TensorProto, onnx.NodeProto | None]]:
-        """The dense tensors, each with the node whose attribute it is."""
+        """Yield each dense tensor, with the node whose attribute it is, or None."""
         for graph in self.graphs:
             for tensor in graph.initializer:
                 yield tensor, None

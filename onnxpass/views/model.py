@@ -7,7 +7,7 @@ from rich.console import Console
 from rich.text import Text
 
 from onnxpass.graph.scopes import without_indices
-from onnxpass.inspection.summary import ModelSummary, ModuleSummary, Port
+from onnxpass.inspection.summary import ModelSummary, ModuleSummary, ValueSummary
 from onnxpass.units import format_size
 from onnxpass.views.functions import show_functions
 from onnxpass.views.output import count, plain, show_line, table
@@ -107,14 +107,14 @@ def _structure(module: ModuleSummary) -> Hashable:
     )
 
 
-def _fold_ports(ports: Sequence[Port]) -> Iterator[tuple[str, Port]]:
-    alike: dict[Hashable, list[Port]] = {}
+def _fold_ports(ports: Sequence[ValueSummary]) -> Iterator[tuple[str, ValueSummary]]:
+    alike: dict[Hashable, list[ValueSummary]] = {}
     for port in ports:
         alike.setdefault((without_indices(port.name), port.type, port.shape), []).append(port)
     return ((_span([port.name for port in group]), group[0]) for group in alike.values())
 
 
-def _shape_text(port: Port) -> str:
+def _shape_text(port: ValueSummary) -> str:
     return "?" if port.shape is None else f"[{', '.join('?' if d is None else str(d) for d in port.shape)}]"
 
 

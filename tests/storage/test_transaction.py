@@ -341,7 +341,7 @@ def test_a_file_with_other_uses_is_kept_and_mentioned(tmp_path, data, more):
 @pytest.mark.parametrize("worth_holding", [0, 1 << 30])
 @pytest.mark.parametrize("data", ["m.onnx.data", "{tensor}"])
 def test_models_in_memory_outlive_their_source(tmp_path, monkeypatch, options, worth_holding, data):
-    monkeypatch.setattr("onnxpass.storage.commit.survivors._WORTH_HOLDING", worth_holding)
+    monkeypatch.setattr("onnxpass.storage.commit.live_tensors._WORTH_HOLDING", worth_holding)
     path = write(tmp_path / "src/m.onnx", data=data)
     original, untouched, model = results(path), load(path), changed(load(path))
     clone = model.clone()

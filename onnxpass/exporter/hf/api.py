@@ -41,7 +41,7 @@ from onnxpass.measure.settings import Settings
 from onnxpass.pipeline.hooks import FoldedModules, SharedWeights
 from onnxpass.pipeline.runner import Hook, PassRun, Pipeline, run
 from onnxpass.pipeline.verifying import Verifier
-from onnxpass.storage.options import Options, output_file
+from onnxpass.storage.options import SaveOptions, output_file
 
 
 def export_pretrained(
@@ -126,10 +126,10 @@ class Job:
             raise InputError(
                 "TensorRT needs an If's branches to give equal shapes; leave out --merge-decoders"
             )
-        known = [field.name for field in dataclasses.fields(Options)]
+        known = [field.name for field in dataclasses.fields(SaveOptions)]
         for name in self.layout.keys() - known:
             raise InputError(f"export_pretrained has no option {name!r}{did_you_mean(name, known)}")
-        Options(**self.layout)
+        SaveOptions(**self.layout)
         if self.output.suffix == ".onnx" and not self.output.is_dir():
             raise InputError(f"the output is a folder of several files; give one such as {self.output.stem}/")
         existing = next(path for path in (self.output, *self.output.absolute().parents) if path.exists())

@@ -1,4 +1,4 @@
-"""Which data files do the models on disk refer to? Their embedded weights are skipped, not read."""
+"""Finding the data files that a model on disk refers to, without reading its embedded weights."""
 
 import math
 import os
@@ -16,12 +16,16 @@ from google.protobuf.message_factory import GetMessageClass
 _MODEL_START = re.compile(rb"\x08[\x01-\x7f][\x12\x1a\x22\x28\x32\x3a\x42]")
 _LOCATION_ENTRY = b"\x0a\x08location"
 # Up to these sizes, searching a message's bytes is faster than stepping through its fields.
-_SMALL_GRAPH, _SMALL_MESSAGE = 32 << 20, 64 << 10
-_VARINT, _SIZED, _FIXED_SIZES = 0, 2, {1: 8, 5: 4}
+_SMALL_GRAPH = 32 << 20
+_SMALL_MESSAGE = 64 << 10
+# Protobuf's wire types, and the bytes that the fixed-size ones take.
+_VARINT = 0
+_SIZED = 2
+_FIXED_SIZES = {1: 8, 5: 4}
 
 
-class Reference(NamedTuple):
-    """`path` has its folder resolved, but may itself be a link."""
+class DataReference(NamedTuple):
+    """The bytes of one external tensor. `path` has its folder resolved, but may itself be a link."""
 
     path: Path
     offset: int
@@ -33,11 +37,11 @@ def _is_model(path: Path) -> bool:
         return bool(_MODEL_START.match(stream.read(3)))
 
 
-def references_of(model: Path) -> list[Reference]:
-    """The references of the model in this file: none if it is no model, and those before any damage."""
+def data_references(model: Path) -> list[DataReference]:
+    """Return the external data references in a file: none if it is no model, those before any damage."""
     if model.suffix != ".onnx" and not _is_model(model):
         return []
-    found: list[Reference] = []
+    found: list[DataReference] = []
     folders: dict[str, Path] = {}
     with model.open("rb") as stream:
         try:
@@ -46,7 +50,7 @@ def references_of(model: Path) -> list[Reference]:
                 folder, name = os.path.split(entries.get("location", "").replace("\0", ""))
                 if folder not in folders:
                     folders[folder] = Path(os.path.realpath(model.parent / folder))
-                found.append(Reference(folders[folder] / name, _offset(entries), _length(tensor)))
+                found.append(DataReference(folders[folder] / name, _offset(entries), _length(tensor)))
         except (DecodeError, RecursionError):
             pass
     return found
@@ -67,7 +71,7 @@ def _length(tensor: onnx.TensorProto) -> int:
 
 
 def _skim(stream: BinaryIO, end: int, descriptor: Any) -> Iterator[onnx.TensorProto]:
-    """The external tensors in the message that runs from the stream's position to `end`."""
+    """Yield the external tensors in the protobuf message from the stream's position to `end`."""
     while stream.tell() < end:
         number, wire_type = divmod(_varint(stream), 8)
         if number == 0 or wire_type not in (_VARINT, _SIZED, *_FIXED_SIZES):
@@ -103,6 +107,7 @@ def _varint(stream: BinaryIO) -> int:
 
 
 def _external_tensors(message: Any) -> Iterator[onnx.TensorProto]:
+    """Yield the external tensors in a parsed message, at any depth."""
     if isinstance(message, onnx.TensorProto):
         if message.data_location == onnx.TensorProto.EXTERNAL:
             yield message

@@ -23,13 +23,16 @@ TEMPORARY = r"\.new-[0-9a-f]{8}-\d+\.(data|safetensors|tmp)"
 
 
 class Transaction:
-    """Write the data with `new_data_file`, call `commit`, and whatever happened call `finish`.
+    """One atomic replacement of a model's files.
 
-    `old_data` are the data files of the model being replaced, whose permissions the new data inherits.
+    Write the data with `new_data_file`, call `commit`, and whatever happened call `finish`. `old_data` are
+    the data files of the model being replaced, whose permissions the new data inherits.
     """
 
     def __init__(self, out: Path, names: Sequence[str], old_data: Sequence[Path], folder: int | None) -> None:
-        self._out, self._old_data, self._folder = out, old_data, folder
+        self._out = out
+        self._old_data = old_data
+        self._folder = folder
         self._finals = [out.with_name(name) for name in names]
         self._token = secrets.token_hex(4)
         self._temporaries: list[Path] = []
@@ -41,13 +44,14 @@ class Transaction:
 
     @contextlib.contextmanager
     def new_data_file(self) -> Iterator[BinaryIO]:
+        """Open the next data file under a temporary name."""
         final = self._finals[len(self.staged)]
         self.staged.append(self._fresh(".safetensors" if final.suffix == ".safetensors" else ".data"))
         with self._create(self.staged[-1], like=[final, *self._old_data[:1], self._out]) as stream:
             yield stream
 
     def commit(self, graph: Callable[[list[str]], bytes], *, detour: bool) -> None:
-        """`graph` gives the graph file's content for data files of the given names."""
+        """Rename the files into place. `graph` returns the graph's bytes for data files of given names."""
         interim_graph = self._stage_graph(graph, self.staged) if detour else None
         final_graph = self._stage_graph(graph, self._finals)
         if interim_graph:
@@ -61,7 +65,7 @@ class Transaction:
         self._publish(final_graph, self._finals)
 
     def published(self) -> list[Path] | None:
-        """The data files of the new model, or None if the path still holds the old one.
+        """Return the data files of the new model, or None if the path still holds the old one.
 
         This asks the disk, since an interrupt can come between a rename and any record of it.
         """
@@ -73,7 +77,7 @@ class Transaction:
         return None
 
     def finish(self, data: list[Path] | None, stale: Iterable[Path]) -> list[Path]:
-        """Remove what the published model does not need. Return the files that would not go."""
+        """Remove what the published model does not need. Return the files that could not be removed."""
         needed = set(data or ())
         unneeded = [*self._temporaries, *self._placed, *(() if data is None else stale)]
         return remove(path for path in unneeded if path not in needed)
@@ -85,7 +89,7 @@ class Transaction:
 
     @contextlib.contextmanager
     def _create(self, path: Path, like: Sequence[Path]) -> Iterator[BinaryIO]:
-        """A new file, on disk when the block ends, with the access of the first of `like` that exists."""
+        """Create a file with the permissions of the first of `like` that exists. Sync it at the end."""
         old = next((file.stat() for file in like if file.is_file()), None)
         mode = 0o600 if old else 0o666
         with open(path, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as stream:
@@ -102,6 +106,7 @@ class Transaction:
         return path
 
     def _publish(self, graph: Path, data: list[Path]) -> None:
+        """Rename a staged graph to the output's path, once its data's names are safely on disk."""
         if data:
             self._sync_folder()
         self._attempts.append((graph, data))
@@ -136,7 +141,7 @@ def _sync(descriptor: int) -> None:
 
 
 def _copy_access(old: os.stat_result, path: Path) -> None:
-    """As far as it is allowed: only root gives files away, and some file systems have no modes."""
+    """Give a file the owner, group and mode of `old`, as far as the user and the file system may."""
     if sys.platform != "win32":
         for user, group in ((-1, old.st_gid), (old.st_uid, -1)):
             with contextlib.suppress(OSError):
@@ -146,7 +151,7 @@ def _copy_access(old: os.stat_result, path: Path) -> None:
 
 
 def remove(paths: Iterable[Path]) -> list[Path]:
-    """Remove the files, and return those that would not go."""
+    """Remove the files, and return those that could not be removed."""
     kept = []
     for path in paths:
         try:
@@ -158,7 +163,10 @@ def remove(paths: Iterable[Path]) -> list[Path]:
 
 @contextlib.contextmanager
 def locked_folder(folder: Path) -> Iterator[int | None]:
-    """Make the folder and keep other saves out of it. On failure, the folders that were made go again."""
+    """Create the folder, lock it against other saves, and yield its descriptor (None on Windows).
+
+    On failure, the folders that were created are removed again.
+    """
     made = list(itertools.takewhile(lambda path: not path.exists(), (folder, *folder.parents)))
     try:
         folder.mkdir(parents=True, exist_ok=True)

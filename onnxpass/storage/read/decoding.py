@@ -1,4 +1,4 @@
-"""From protobuf to onnx-ir, without the losses of onnx-ir's own conversion.
+"""Converting a ModelProto to onnx-ir, without the losses of onnx-ir's own conversion.
 
 A tensor that onnx-ir would mishandle (external or sparse) is built here, and a numbered stand-in takes its
 place in the proto. After the conversion, each stand-in is swapped for its tensor.
@@ -13,18 +13,19 @@ from onnx import AttributeProto, TensorProto
 from onnxpass.errors import InputError, one_line
 from onnxpass.graph.walking import MAX_INLINED_NODES, all_graphs, check_limits, sorted_nodes
 from onnxpass.storage.map_types import hide_maps
-from onnxpass.storage.read.references import References
+from onnxpass.storage.read.references import ReferenceChecker
 from onnxpass.storage.read.ssa import check_wiring
-from onnxpass.storage.slots import Parts, is_constant_proto, tensor_slots
+from onnxpass.storage.slots import ProtoParts, is_constant_proto, tensor_slots
 from onnxpass.tensors.files import FileTensor, SparseTensor
 
 # Measuring a tensor in protobuf copies it, so larger ones are checked only when they are written out.
 _MEASURED_ELEMENTS = 1 << 16
 
 
-def decode(proto: onnx.ModelProto, references: References) -> tuple[ir.Model, list[FileTensor]]:
-    """The model and its tensors in data files. The proto is used up."""
-    parts, stand_ins = Parts.of(proto), _StandIns(references)
+def decode(proto: onnx.ModelProto, references: ReferenceChecker) -> tuple[ir.Model, list[FileTensor]]:
+    """Return the model, and its tensors that lie in data files. The proto is changed, and of no use after."""
+    parts = ProtoParts.of(proto)
+    stand_ins = _StandIns(references)
     stand_ins.take(parts)
     in_order = check_wiring(proto, has_subgraphs=len(parts.graphs) > 1)
     try:
@@ -47,19 +48,21 @@ def decode(proto: onnx.ModelProto, references: References) -> tuple[ir.Model, li
 
 
 def root_cause(error: BaseException) -> str:
-    """onnx-ir wraps an error once for each level of the model, with a dump of that level."""
+    """Return an error's innermost cause as one line. onnx-ir wraps it in a dump of each level."""
     while error.__cause__ is not None:
         error = error.__cause__
     return one_line(error, 200)
 
 
 class _StandIns:
-    def __init__(self, references: References) -> None:
+    """Takes external and sparse tensors out of a proto, and gives them back to the converted model."""
+
+    def __init__(self, references: ReferenceChecker) -> None:
         self._references = references
         self._tensors: list[ir.TensorProtocol] = []
         self.in_files: list[FileTensor] = []
 
-    def take(self, parts: Parts) -> None:
+    def take(self, parts: ProtoParts) -> None:
         for proto, node in parts.tensors():
             name = node.output[0] if node is not None and node.output else proto.name
             _check_tensor(proto, name)
@@ -80,7 +83,9 @@ class _StandIns:
     def _take_attribute(self, attribute: AttributeProto, *, in_constant: bool) -> None:
         if attribute.type == AttributeProto.SPARSE_TENSOR:
             self._stand_in(attribute.t, self._sparse(attribute.sparse_tensor, is_attribute=not in_constant))
-            attribute.name, attribute.type = "value" if in_constant else attribute.name, AttributeProto.TENSOR
+            attribute.type = AttributeProto.TENSOR
+            if in_constant:
+                attribute.name = "value"
         elif attribute.type == AttributeProto.SPARSE_TENSORS:
             raise InputError(
                 f"attribute {attribute.name!r} is a list of sparse tensors, which onnxpass cannot keep; "
@@ -105,6 +110,7 @@ class _StandIns:
         return SparseTensor(part(proto.values), indices, ir.Shape(proto.dims), is_attribute=is_attribute)
 
     def _stand_in(self, proto: TensorProto, tensor: ir.TensorProtocol) -> None:
+        """Turn `proto` into an external tensor whose location is the number of `tensor`."""
         proto.CopyFrom(TensorProto(name=tensor.name, data_type=tensor.dtype, dims=tensor.shape.numpy()))
         proto.data_location = TensorProto.EXTERNAL
         proto.external_data.add(key="location", value=str(len(self._tensors)))
@@ -112,6 +118,7 @@ class _StandIns:
 
 
 def _check_tensor(proto: TensorProto, name: str) -> None:
+    """Refuse a tensor that is a segment, has no dtype, or has more or less data than its shape takes."""
     dims = proto.dims[:]
     if proto.HasField("segment"):
         raise InputError(
@@ -119,7 +126,8 @@ def _check_tensor(proto: TensorProto, name: str) -> None:
         )
     if not proto.data_type or min(dims, default=0) < 0:
         raise InputError(f"tensor {name!r} has no type or a negative size; export the model again")
-    dtype, size = ir.DataType(proto.data_type), math.prod(dims)
+    dtype = ir.DataType(proto.data_type)
+    size = math.prod(dims)
     if proto.data_location == TensorProto.EXTERNAL:
         return
     if proto.HasField("raw_data") and dtype != ir.DataType.STRING:
@@ -136,7 +144,7 @@ def _check_tensor(proto: TensorProto, name: str) -> None:
 
 
 def _restore_function_inputs(proto: onnx.ModelProto, model: ir.Model) -> None:
-    """onnx-ir reads the types of a function's other values, but not those of its inputs."""
+    """Give functions' inputs their declared types, which onnx-ir reads only for other values."""
     for function_proto, function in zip(proto.functions, model.functions.values(), strict=True):
         inputs = {value.name: value for value in function.inputs}
         for info in function_proto.value_info:

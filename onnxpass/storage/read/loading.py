@@ -14,7 +14,7 @@ from onnxpass.storage import shared_files
 from onnxpass.storage.options import as_path
 from onnxpass.storage.origin import Origin, remember_origin
 from onnxpass.storage.read.decoding import decode, root_cause
-from onnxpass.storage.read.references import LFS_ADVICE, LFS_HEADER, References
+from onnxpass.storage.read.references import LFS_ADVICE, LFS_HEADER, ReferenceChecker
 from onnxpass.storage.slots import tensor_slots
 from onnxpass.storage.write.layout import MAX_GRAPH_BYTES
 from onnxpass.tensors.file_ranges import Stamp
@@ -26,11 +26,18 @@ _TRUNCATED = "the file is truncated or damaged; copy or download it again"
 
 
 def load(path: str | os.PathLike[str], *, check_data: bool = True) -> ir.Model:
-    """Read an ONNX file, with its nodes in an order in which they can run.
+    """Read an ONNX file, leaving its external weights on disk. The nodes come in topological order.
 
-    Raises `InputError` if the file or a reference to its data is bad. With `check_data=False` bad references
-    are left for `missing_data` to list, and raise only when the tensor is read; and a file with parts that
-    cannot be kept, such as `training_info`, is refused only by `save`.
+    Args:
+        path: The `.onnx` file.
+        check_data: If False, a bad reference to a data file raises only when its tensor is read, and a file
+            with parts that cannot be kept, such as `training_info`, is refused only by `save`.
+
+    Raises:
+        InputError: The file, or a reference to its data, is bad.
+
+    Example:
+        model = onnxpass.load("model.onnx")
     """
     file = as_path(path)
     try:
@@ -47,7 +54,7 @@ def load(path: str | os.PathLike[str], *, check_data: bool = True) -> ir.Model:
 
 
 def missing_data(model: ir.Model) -> list[str]:
-    """One line for each data file that cannot give the model's tensors."""
+    """Return a line of text for each data file that is missing or cannot supply the model's tensors."""
     tensors = [slot.tensor for slot in tensor_slots(model)]
     tensors += [part for t in tensors if isinstance(t, SparseTensor) for part in (t.values, t.indices)]
     return _problems([tensor for tensor in tensors if isinstance(tensor, FileTensor)])
@@ -59,7 +66,7 @@ def _load(path: Path, check_data: bool) -> ir.Model:
     loss = _loss(proto, path, stamp.size)
     if check_data and loss:
         raise InputError(loss)
-    model, in_files = decode(proto, References(path.parent, path))
+    model, in_files = decode(proto, ReferenceChecker(path.parent, path))
     shared_files.mark_changed(in_files, model.metadata_props.pop(shared_files.KEY, None))
     # A save replaces the graph before its data, so an unchanged graph means that the data seen was its own.
     if Stamp.of(path) != stamp:
@@ -99,7 +106,7 @@ def _parse(path: Path) -> onnx.ModelProto:
 
 
 def _loss(proto: onnx.ModelProto, path: Path, file_size: int) -> str:
-    """What the file has that a save would lose, or nothing."""
+    """Return an error message if the file has parts that a save would lose, else ""."""
     if proto.training_info:
         return (
             "the model has training_info, which no rewrite could keep right; "
@@ -116,6 +123,7 @@ def _loss(proto: onnx.ModelProto, path: Path, file_size: int) -> str:
 
 
 def _has_unknown_fields(proto: onnx.ModelProto) -> bool:
+    """Whether the proto had fields that the installed onnx does not know. They are discarded."""
     size = proto.ByteSize()
     proto.DiscardUnknownFields()
     return bool(proto.ByteSize() != size)

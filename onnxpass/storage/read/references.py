@@ -20,17 +20,17 @@ _SHARED_STORE_MARK = ".huggingface-shared-blobs"
 _NO_FILE = Stamp(0, 0, 0, 0)
 
 
-def real(path: Path) -> Path:
-    """Like `resolve`, which raises on a loop of links before Python 3.13."""
+def real_path(path: Path) -> Path:
+    """Resolve a path's links. Unlike `Path.resolve` before Python 3.13, it does not raise on a loop."""
     return Path(os.path.realpath(path))
 
 
-class References:
-    """Turns the references of one model into tensors. Each file is looked at once."""
+class ReferenceChecker:
+    """Turns one model's external data references into checked tensors. Each file is opened once."""
 
     def __init__(self, folder: Path, model_path: Path | None = None) -> None:
-        self._folder = real(folder)
-        self._model_home = real(model_path).parent if model_path else None
+        self._folder = real_path(folder)
+        self._model_home = real_path(model_path).parent if model_path else None
         self._files: dict[str, tuple[DataFile, str]] = {}
 
     def from_proto(self, proto: onnx.TensorProto, name: str) -> FileTensor:
@@ -52,6 +52,7 @@ class References:
     def adopt(
         self, tensor: ir.ExternalTensor, name: str, extras: Mapping[str, str] | None = None
     ) -> FileTensor:
+        """Return a FileTensor for an external tensor, with a `problem` if its file cannot supply it."""
         location = os.fspath(tensor.location)
         if location not in self._files:
             self._files[location] = self._look_at(location)
@@ -67,12 +68,13 @@ class References:
         )
 
     def _look_at(self, location: str) -> tuple[DataFile, str]:
+        """Return the data file at a location, and what is wrong with it, or ""."""
         file = DataFile(self._folder, location, self._folder, _NO_FILE)
         if not location or "\0" in location:
             return file, "is not a file name; export the model again"
         if PureWindowsPath(location).anchor or Path(os.path.normpath(location)).parts[:1] == ("..",):
             return file, f"is outside the model's folder; {_MOVE_IT}"
-        path = real(self._folder / location)
+        path = real_path(self._folder / location)
         if not path.is_relative_to(self._folder) and not self._is_cached_blob(path):
             return file, f"is a link that leaves the model's folder; {_MOVE_IT}"
         file.path = path
@@ -89,11 +91,13 @@ class References:
         return file, LFS_ADVICE if is_pointer else ""
 
     def _is_cached_blob(self, path: Path) -> bool:
-        """In a Hugging Face cache, a snapshot's files are links into its repository's `blobs` folder.
+        """Whether the path is a blob of the Hugging Face cache that holds the model.
 
-        Those may be links in turn, into a store that all repositories of the cache share.
+        A snapshot's files link into its repository's `blobs` folder, and those may link on into a store that
+        all repositories of the cache share.
         """
-        blobs, store = path.parent, path.parent.parent
+        blobs = path.parent
+        store = blobs.parent
         if blobs.name == "blobs":
             return blobs == self._model_home or self._folder.is_relative_to(blobs.with_name("snapshots"))
         in_snapshot = any(
@@ -111,6 +115,7 @@ def _number(text: str | None, key: str, name: str) -> int | None:
 
 
 def _range_problem(tensor: ir.ExternalTensor, source: Range) -> str:
+    """Return why the file's range cannot hold the tensor, or "" if it can."""
     if not tensor.valid():
         return "was overwritten after the model was loaded; load the model again"
     if tensor.length not in (None, source.length):

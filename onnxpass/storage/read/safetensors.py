@@ -1,4 +1,4 @@
-"""The tensors of safetensors files, as ranges. Only the headers are read."""
+"""Reading the headers of safetensors files, to refer to their tensors without loading them."""
 
 import json
 from collections.abc import Iterable
@@ -8,7 +8,7 @@ from typing import Any
 import onnx_ir as ir
 
 from onnxpass.errors import InputError, one_line
-from onnxpass.storage.read.references import LFS_ADVICE, LFS_HEADER, real
+from onnxpass.storage.read.references import LFS_ADVICE, LFS_HEADER, real_path
 from onnxpass.storage.write.layout import SAFETENSORS_TYPES
 from onnxpass.tensors.file_ranges import DataFile, Range, Stamp
 from onnxpass.tensors.files import FileTensor
@@ -19,7 +19,7 @@ _LONGEST_HEADER = 100_000_000  # The format's own limit.
 
 
 def read_safetensors(paths: Iterable[Path]) -> dict[str, FileTensor]:
-    """The tensors of all the files, by name."""
+    """Return the tensors of all the files by name, as ranges of those files."""
     tensors: dict[str, FileTensor] = {}
     for path in paths:
         try:
@@ -32,14 +32,15 @@ def read_safetensors(paths: Iterable[Path]) -> dict[str, FileTensor]:
             raise InputError(
                 f"{path} is not a whole safetensors file ({one_line(error)}); copy or download it again"
             ) from error
-        for name in sorted(found.keys() & tensors.keys()):
+        if repeated := found.keys() & tensors.keys():
+            name = min(repeated)
             raise InputError(f"{name!r} is in both {tensors[name].location} and {path.name}; remove one file")
         tensors |= found
     return tensors
 
 
 def shards_of(index: Path) -> list[Path]:
-    """The files that a `.safetensors.index.json` names."""
+    """Return the files that a `.safetensors.index.json` names."""
     try:
         names = sorted(set(json.loads(index.read_text(encoding="utf-8-sig"))["weight_map"].values()))
         if any(Path(name).is_absolute() or ".." in Path(name).parts for name in names):
@@ -51,7 +52,7 @@ def shards_of(index: Path) -> list[Path]:
 
 def _read_file(path: Path) -> dict[str, FileTensor]:
     with path.open("rb") as stream:
-        file = DataFile(real(path.parent), path.name, real(path), Stamp.of(stream.fileno()))
+        file = DataFile(real_path(path.parent), path.name, real_path(path), Stamp.of(stream.fileno()))
         if (start := stream.read(len(LFS_HEADER))) == LFS_HEADER:
             raise InputError(f"{path} {LFS_ADVICE}")
         length = int.from_bytes(start[:_LENGTH_BYTES], "little")
@@ -68,7 +69,8 @@ def _tensor(name: str, entry: Any, data: Range) -> FileTensor:
         raise InputError(
             f"{name!r} in {data.file.location} has the type {entry['dtype']}, which is not known"
         )
-    (start, end), shape = entry["data_offsets"], entry["shape"]
+    start, end = entry["data_offsets"]
+    shape = entry["shape"]
     if not all(type(number) is int and number >= 0 for number in (start, end, *shape)):
         raise ValueError(f"{name!r} has a wrong shape or place")
     like = ir.ExternalTensor(

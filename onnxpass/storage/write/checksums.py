@@ -23,11 +23,12 @@ def check_extras(holes: Iterable[Hole]) -> None:
     """Refuse to copy data that fails its checksum, or whose reference may not survive a move."""
     of_files: dict[Stamp, str] = {}
     for hole in holes:
-        if not isinstance(tensor := hole.tensor, FileTensor) or not tensor.extras:
+        tensor = hole.tensor
+        if not isinstance(tensor, FileTensor) or not tensor.extras:
             continue
-        for key in sorted(tensor.extras.keys() - {"checksum"}):
+        if unknown := tensor.extras.keys() - {"checksum"}:
             raise InputError(
-                f"tensor {hole.name!r} has the external data entry {key!r}, which cannot be moved; "
+                f"tensor {hole.name!r} has the external data entry {min(unknown)!r}, which cannot be moved; "
                 "use --share-data, or remove the entry"
             )
         file = tensor.source.file

@@ -13,19 +13,20 @@ _SAMPLE = 1024
 
 
 def same_storage(holes: Iterable[Hole]) -> dict[Hole, Hole]:
-    """For each hole, the first that has the same tensor object or the same range of a file."""
+    """Map each hole to the first that has the same tensor object, or the same range of a file."""
     first: dict[Hashable, Hole] = {}
-    return {
-        hole: first.setdefault(t.source.key if isinstance(t := hole.tensor, FileTensor) else id(t), hole)
-        for hole in holes
-    }
+    return {hole: first.setdefault(_storage(hole.tensor), hole) for hole in holes}
+
+
+def _storage(tensor: ir.TensorProtocol) -> Hashable:
+    return tensor.source.key if isinstance(tensor, FileTensor) else id(tensor)
 
 
 def same_content(holes: Iterable[Hole]) -> dict[Hole, Hole]:
-    """For each hole, the first with equal bytes. Only tensors that pass cheaper tests are hashed."""
+    """Map each hole to the first with equal bytes. Only tensors that pass cheaper tests are hashed."""
     stored = same_storage(holes)
     rivals = [list(dict.fromkeys(stored.values()))]
-    for key in (_kind, _sample, _digest):
+    for key in (_dtype_and_shape, _sample, _digest):
         rivals = [alike for group in rivals for alike in _split(group, key) if len(alike) > 1]
     first = {hole: group[0] for group in rivals for hole in group}
     return {hole: first.get(same, same) for hole, same in stored.items()}
@@ -39,7 +40,7 @@ def _split(holes: list[Hole], key: Callable[[ir.TensorProtocol], Hashable]) -> I
     return groups.values()
 
 
-def _kind(tensor: ir.TensorProtocol) -> Hashable:
+def _dtype_and_shape(tensor: ir.TensorProtocol) -> Hashable:
     return tensor.dtype, tensor.shape.numpy()
 
 
@@ -61,29 +62,41 @@ def _digest(tensor: ir.TensorProtocol) -> Hashable:
 
 
 def merge_initializers(skeleton: Skeleton, holes: Iterable[Hole]) -> dict[Hole, Hole]:
-    """Drop the main graph's initializers that equal an earlier one, and say which took each one's place.
+    """Drop the main graph's initializers that equal an earlier one. Map each to the one that replaces it.
 
-    Inside a graph two tensors cannot share their bytes, so their readers have to share a name.
+    Inside a graph two tensors cannot share their bytes, so their consumers have to share a name.
     """
-    model, (graph, *subgraphs) = skeleton.proto, skeleton.parts.graphs
-    if model.configuration or graph.quantization_annotation:  # These refer to tensors by name as well.
+    graph = skeleton.proto.graph
+    if skeleton.proto.configuration or graph.quantization_annotation:  # These refer to tensors by name too.
         return {}
-    names = {tensor.name for tensor in graph.initializer} - {v.name for v in (*graph.input, *graph.output)}
-    for inner in subgraphs:
-        names -= {v.name for v in (*inner.input, *inner.initializer)}
-        names -= {sparse.values.name for sparse in inner.sparse_initializer}
-        names -= {name for node in inner.node for name in node.output}
-    for function in model.functions:  # Their subgraphs are in the list too, and read the function's names.
-        names -= {*function.input, *(name for node in function.node for name in node.output)}
+    names = {tensor.name for tensor in graph.initializer} - _names_to_leave(skeleton)
     free = [hole for hole in holes if isinstance(hole.slot, InitializerSlot) and hole.name in names]
     merged = {
         hole: first
         for hole, first in same_content(free).items()
-        if hole is not first and _kind(hole.tensor) == _kind(first.tensor)
+        if hole is not first and _dtype_and_shape(hole.tensor) == _dtype_and_shape(first.tensor)
     }
-    renamed = {hole.name: first.name for hole, first in merged.items()}
-    for node in (node for each in skeleton.parts.graphs for node in each.node):
-        node.input[:] = [renamed.get(name, name) for name in node.input]
-    remove_named(graph.initializer, set(renamed))
-    remove_named(graph.value_info, set(renamed))
+    _redirect(skeleton, {hole.name: first.name for hole, first in merged.items()})
     return merged
+
+
+def _names_to_leave(skeleton: Skeleton) -> set[str]:
+    """Return the model's input and output names, and the names that a subgraph or a function defines."""
+    graph, *subgraphs = skeleton.parts.graphs
+    names = {value.name for value in (*graph.input, *graph.output)}
+    for inner in subgraphs:
+        names.update(value.name for value in (*inner.input, *inner.initializer))
+        names.update(sparse.values.name for sparse in inner.sparse_initializer)
+        names.update(name for node in inner.node for name in node.output)
+    for function in skeleton.proto.functions:  # Their subgraphs are in the list too, and read these names.
+        names.update(function.input, (name for node in function.node for name in node.output))
+    return names
+
+
+def _redirect(skeleton: Skeleton, renamed: dict[str, str]) -> None:
+    """Make all nodes read the new names, and remove the initializers of the old ones."""
+    for graph in skeleton.parts.graphs:
+        for node in graph.node:
+            node.input[:] = [renamed.get(name, name) for name in node.input]
+    remove_named(skeleton.proto.graph.initializer, set(renamed))
+    remove_named(skeleton.proto.graph.value_info, set(renamed))

@@ -13,7 +13,7 @@ from onnxpass.tensors.tiles import SMALL_ELEMENTS
 
 MAX_GRAPH_BYTES = 2**31 - 1
 
-# From this size on, this alignment: what Windows maps, what others map, and a cache line.
+# A tensor's least size, and its alignment: for mapping on Windows, for mapping elsewhere, and a cache line.
 _ALIGNMENTS = ((1 << 20, 1 << 16), (1 << 14, 1 << 12), (0, 64))
 _HEADER_ALIGNMENT = 64
 _SHARD_NAME = re.compile(r"-\d+-of-\d+|_data_\d+$")
@@ -28,15 +28,16 @@ SAFETENSORS_TYPES = {
 
 
 @dataclasses.dataclass(frozen=True)
-class Layout:
-    """A kind of layout. `shard_payload` is the most tensor bytes in a shard, padding aside."""
+class DataLayout:
+    """How a model's weights are stored. `shard_payload` is the most tensor bytes in a shard, unpadded."""
 
     external: bool = False
     safetensors: bool = False
     shard_payload: int | None = None
 
     @classmethod
-    def of(cls, tensors: Iterable[FileTensor]) -> "Layout":
+    def of(cls, tensors: Iterable[FileTensor]) -> "DataLayout":
+        """Infer the layout from a loaded model's external tensors."""
         files: dict[str, dict[int, int]] = collections.defaultdict(dict)
         for tensor in tensors:
             files[tensor.location][tensor.offset] = tensor.length or 0
@@ -72,37 +73,40 @@ class Shard:
 
 
 def must_stay_in_graph(tensor: ir.TensorProtocol) -> bool:
-    """Text and empty tensors have no place in a data file, and shape inference cannot read one.
+    """Whether a tensor must be embedded: it holds strings, is empty, or shape inference may read it.
 
-    It reads short integer vectors (shapes, axes, splits) and a few floats (Resize's scales, Range's bounds).
+    Inference reads no data file, and needs short integer vectors (shapes, axes) and a few floats (scales).
     """
-    dtype, size = tensor.dtype, tensor.size
+    dtype = tensor.dtype
+    size = tensor.size
     if dtype == ir.DataType.STRING or size == 0:
         return True
     is_index = dtype in (ir.DataType.INT64, ir.DataType.INT32)
     return len(tensor.shape) <= 1 and size <= (SMALL_ELEMENTS if is_index else 8)
 
 
-def pack(blobs: Sequence[Blob], layout: Layout, max_file_size: int | None) -> list[Shard]:
-    """Fill the shards in the graph's order, and tell each blob its place."""
+def pack(blobs: Sequence[Blob], layout: DataLayout, max_file_size: int | None) -> list[Shard]:
+    """Divide the blobs among shards in the graph's order, and set each blob's shard and offset."""
     if layout.safetensors:
         _make_names_unique(blobs)
     empty = 2 * _HEADER_ALIGNMENT if layout.safetensors else 0
     groups: list[list[Blob]] = []
     size = payload = 0
     for blob in blobs:
-        size, payload = _grown(size, blob, layout), payload + blob.length
+        size = _grown(size, blob, layout)
+        payload += blob.length
         full = size > max_file_size if max_file_size else payload > (layout.shard_payload or payload)
         if full or not groups:
             groups.append([])
-            size, payload = _grown(empty, blob, layout), blob.length
+            size = _grown(empty, blob, layout)
+            payload = blob.length
         blob.shard = len(groups) - 1
         groups[-1].append(blob)
     return [_safetensors_shard(group) if layout.safetensors else _plain_shard(group) for group in groups]
 
 
-def _grown(size: int, blob: Blob, layout: Layout) -> int:
-    """At least the size of a file after the blob is added to it."""
+def _grown(size: int, blob: Blob, layout: DataLayout) -> int:
+    """Return an upper bound of a file's size after the blob is added to it."""
     if layout.safetensors:
         return size + len(_json({blob.name: _entry(blob, 10**15)})) + blob.length
     return _aligned(size, blob) + blob.length
@@ -124,9 +128,11 @@ def _plain_shard(blobs: list[Blob]) -> Shard:
 def _safetensors_shard(blobs: list[Blob]) -> Shard:
     # The format allows no gaps; putting the widest types first still aligns every element.
     blobs = sorted(blobs, key=lambda blob: -max(8, blob.tensor.dtype.bitwidth))
-    entries, end = {}, 0
+    entries = {}
+    end = 0
     for blob in blobs:
-        entries[blob.name], blob.offset = _entry(blob, end), end
+        entries[blob.name] = _entry(blob, end)
+        blob.offset = end
         end += blob.length
     text = _json(entries)
     text += b" " * (-(8 + len(text)) % _HEADER_ALIGNMENT)
@@ -146,7 +152,7 @@ def _json(content: object) -> bytes:
 
 
 def _make_names_unique(blobs: Sequence[Blob]) -> None:
-    """Two subgraphs or functions may use one name."""
+    """Rename blobs until their names differ, since two subgraphs or functions may use one name."""
     taken = {"__metadata__"}
     for index, blob in enumerate(blobs):
         while blob.name in taken:

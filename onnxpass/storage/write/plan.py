@@ -1,4 +1,4 @@
-"""Deciding each tensor's fate: embedded in the graph, left in the input's data, or written to a shard."""
+"""Deciding where each tensor goes: into the graph file, into a new data file, or nowhere if it is shared."""
 
 import dataclasses
 import os
@@ -9,23 +9,31 @@ import onnx_ir as ir
 
 from onnxpass.errors import InputError
 from onnxpass.storage import shared_files
-from onnxpass.storage.options import DEFAULT_SIZE_THRESHOLD, Options
+from onnxpass.storage.options import DEFAULT_SIZE_THRESHOLD, SaveOptions
 from onnxpass.storage.origin import Origin, origin_of
-from onnxpass.storage.read.references import References
+from onnxpass.storage.read.references import ReferenceChecker
 from onnxpass.storage.write.checksums import check_extras, has_checksum
 from onnxpass.storage.write.duplicates import merge_initializers, same_content, same_storage
-from onnxpass.storage.write.layout import MAX_GRAPH_BYTES, Blob, Layout, must_stay_in_graph, pack
+from onnxpass.storage.write.layout import MAX_GRAPH_BYTES, Blob, DataLayout, must_stay_in_graph, pack
 from onnxpass.storage.write.skeleton import Hole, Skeleton
 from onnxpass.tensors.file_ranges import HeldFile, Range
 from onnxpass.tensors.files import FileTensor
 from onnxpass.units import format_size
 
 
-class Plan:
-    """Every hole of the skeleton is in one of `embedded`, `merged`, `shared` and `written`."""
+class SavePlan:
+    """Where a save puts each tensor. Every hole of the skeleton is in exactly one of the four collections.
 
-    def __init__(self, model: ir.Model, folder: Path, options: Options) -> None:
-        self._folder, self.options = folder, options
+    Attributes:
+        embedded: The tensors that go into the graph file.
+        merged: Those that are dropped for an equal one in the graph file.
+        shared: Those that stay in the input's data files.
+        written: Those that go to a new data file.
+    """
+
+    def __init__(self, model: ir.Model, folder: Path, options: SaveOptions) -> None:
+        self._folder = folder
+        self.options = options
         self._skeleton = Skeleton(model)
         self.holes = self._skeleton.holes
         self.notes: list[str] = []
@@ -42,7 +50,7 @@ class Plan:
         self._assign()
         if self.graph_size > MAX_GRAPH_BYTES and not self.layout.external and not options.embed_data:
             self.notes.append(f"the weights moved to external data: {self._too_large()}")
-            self.layout = Layout(external=True)
+            self.layout = DataLayout(external=True)
             self._assign()
         if self.graph_size > MAX_GRAPH_BYTES:
             way_out = "leave out --embed-data" if options.embed_data else "lower --size-threshold"
@@ -57,6 +65,7 @@ class Plan:
         return ".safetensors" if self.layout.safetensors else self.options.data_suffix or ".data"
 
     def fill_graph(self) -> None:
+        """Fill the holes of the embedded and the shared tensors."""
         for hole in self.embedded:
             hole.embed()
         files = {}
@@ -68,7 +77,7 @@ class Plan:
         self._skeleton.set_metadata(shared_files.KEY, shared_files.record(files) if files else None)
 
     def graph(self, shard_names: Sequence[str], checksums: Sequence[str]) -> bytes:
-        """The filled graph, pointing at shards of these names."""
+        """Return the graph file's bytes, with references to shards of these names."""
         for hole, blob in self.written.items():
             extras = {"checksum": checksums[blob.shard]} if has_checksum(hole) else {}
             hole.refer(shard_names[blob.shard], blob.offset, extras)
@@ -77,41 +86,52 @@ class Plan:
             raise InputError(f"the graph takes {format_size(len(content))}, over 2 GiB; use --external-data")
         return content
 
-    def _choose_layout(self, own: Layout) -> Layout:
+    def _choose_layout(self, own: DataLayout) -> DataLayout:
+        """Return the model's `own` layout, changed as far as the options ask."""
         options = self.options
         if options.embed_data:
-            return Layout()
+            return DataLayout()
         if options.share_data:
-            return Layout(external=own.external)
+            return DataLayout(external=own.external)
         if options.external_data:
-            own = Layout()
+            own = DataLayout()
         if options.data_format or options.data_suffix:
             own = dataclasses.replace(own, safetensors=options.data_format == "safetensors")
         return dataclasses.replace(own, external=own.external or options.asks_for_data_files)
 
     def _assign(self) -> None:
-        options = self.options
-        threshold = DEFAULT_SIZE_THRESHOLD if options.size_threshold is None else options.size_threshold
+        """Sort the holes into the four collections under the current layout, and estimate `graph_size`."""
         holes = [hole for hole in self.holes if hole not in self.merged]
         weights = []
-        if self.layout.external or options.dedupe_weights or options.share_data:
+        if self.layout.external or self.options.dedupe_weights or self.options.share_data:
             weights = [hole for hole in holes if hole.can_leave and not must_stay_in_graph(hole.tensor)]
-        if options.share_data:
-            self.shared = {hole: source for hole in weights if (source := self._shareable(hole))}
-            self._check_shared_files()
-            weights = [hole for hole in weights if not isinstance(hole.tensor, ir.serde.TensorProtoTensor)]
-        weights = [hole for hole in weights if hole not in self.shared and hole.tensor.nbytes >= threshold]
-        if self.layout.external:
-            firsts = same_content(weights) if options.dedupe_weights else same_storage(weights)
-            blobs = {first: Blob(first.tensor, first.name, first.tensor.nbytes) for first in firsts.values()}
-            self.written = {hole: blobs[first] for hole, first in firsts.items()}
-        elif options.dedupe_weights:
-            self.merged = merge_initializers(self._skeleton, weights)
+        if self.options.share_data:
+            weights = self._share(weights)
+        self._place_large(weights)
         elsewhere = {*self.merged, *self.shared, *self.written}
         self.embedded = [hole for hole in holes if hole not in elsewhere]
         self.graph_size = sum(hole.graph_bytes() for hole in self.embedded)
         if self.graph_size > MAX_GRAPH_BYTES // 8:  # Measuring the rest costs as much as writing it.
             self.graph_size += self._skeleton.proto.ByteSize()
+
+    def _share(self, weights: list[Hole]) -> list[Hole]:
+        """Share the weights that lie in data files. Return the new ones; those that were embedded stay so."""
+        self.shared = {hole: source for hole in weights if (source := self._shareable(hole))}
+        self._check_shared_files()
+        others = (hole for hole in weights if hole not in self.shared)
+        return [hole for hole in others if not isinstance(hole.tensor, ir.serde.TensorProtoTensor)]
+
+    def _place_large(self, weights: list[Hole]) -> None:
+        """Send the weights that reach the size threshold to data files, or merge them in the graph."""
+        options = self.options
+        threshold = DEFAULT_SIZE_THRESHOLD if options.size_threshold is None else options.size_threshold
+        large = [hole for hole in weights if hole.tensor.nbytes >= threshold]
+        if self.layout.external:
+            firsts = same_content(large) if options.dedupe_weights else same_storage(large)
+            blobs = {first: Blob(first.tensor, first.name, first.tensor.nbytes) for first in firsts.values()}
+            self.written = {hole: blobs[first] for hole, first in firsts.items()}
+        elif options.dedupe_weights:
+            self.merged = merge_initializers(self._skeleton, large)
 
     def _shareable(self, hole: Hole) -> Range | None:
         tensor = hole.tensor
@@ -153,17 +173,17 @@ class Plan:
 
 
 def _adopt_external_tensors(holes: list[Hole], shared_entry: str | None) -> list[FileTensor]:
-    """Check the references of a model from `onnx_ir.load` too, and return all tensors that are in files."""
+    """Return the tensors that lie in files, after checking those from `onnx_ir.load` as `load` would."""
     external = [(hole, hole.tensor) for hole in holes if isinstance(hole.tensor, ir.ExternalTensor)]
     # onnx-ir forgets to tell the tensors in functions where their model is.
     usual_folder = next((tensor.base_dir for _, tensor in external if tensor.base_dir), "")
-    references: dict[str, References] = {}
+    references: dict[str, ReferenceChecker] = {}
     adopted = []
     for hole, tensor in external:
         if not isinstance(tensor, FileTensor):
             folder = os.fspath(tensor.base_dir or usual_folder)
             if folder not in references:
-                references[folder] = References(Path(folder))
+                references[folder] = ReferenceChecker(Path(folder))
             hole.tensor = tensor = references[folder].adopt(tensor, hole.name)
         adopted.append(tensor)
     shared_files.mark_changed(adopted, shared_entry)

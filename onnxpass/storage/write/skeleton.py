@@ -1,4 +1,4 @@
-"""From onnx-ir to protobuf in two steps: the model with a hole for each tensor, and filling the holes.
+"""Serializing a model in two steps: first with an empty hole for each tensor, then filling the holes.
 
 So the layout is chosen before any weight is read, and tensors are never renamed or changed.
 """
@@ -15,7 +15,7 @@ from onnx import AttributeProto, TensorProto
 from onnxpass.errors import InputError, OnnxPassError
 from onnxpass.storage import map_types
 from onnxpass.storage.read.decoding import root_cause
-from onnxpass.storage.slots import InitializerSlot, Parts, Slot, is_constant_proto, tensor_slots
+from onnxpass.storage.slots import InitializerSlot, ProtoParts, Slot, is_constant_proto, tensor_slots
 from onnxpass.tensors.files import SparseTensor
 
 
@@ -23,7 +23,11 @@ from onnxpass.tensors.files import SparseTensor
 class Hole:
     """An empty TensorProto and the tensor that belongs there.
 
-    `name` is for messages and headers, `stored_name` for the proto. Parts of a sparse tensor have no slot.
+    Attributes:
+        name: The name for messages and safetensors headers.
+        stored_name: The name for the proto.
+        can_leave: Whether runtimes can read this tensor from a data file.
+        slot: Where the tensor is in the model. The parts of a sparse tensor have none.
     """
 
     proto: TensorProto
@@ -34,7 +38,7 @@ class Hole:
     slot: Slot | None = None
 
     def graph_bytes(self) -> int:
-        """At least the bytes that `embed` adds to the model."""
+        """Return an upper bound of the bytes that `embed` adds to the model."""
         tensor = self.tensor
         if isinstance(tensor, ir.serde.TensorProtoTensor) and not tensor.raw.HasField("raw_data"):
             data = int(tensor.raw.ByteSize())
@@ -43,6 +47,7 @@ class Hole:
         return data + len(self.name) + 128
 
     def embed(self) -> None:
+        """Fill the proto with the tensor's data."""
         tensor = self.tensor
         if isinstance(tensor, ir.serde.TensorProtoTensor):
             self.proto.CopyFrom(tensor.raw)
@@ -59,6 +64,7 @@ class Hole:
         self.proto.raw_data = data
 
     def refer(self, location: str, offset: int, extras: Mapping[str, str]) -> None:
+        """Fill the proto with a reference to a data file."""
         self._describe()
         self.proto.data_location = TensorProto.EXTERNAL
         entries = {"location": location, "offset": str(offset), "length": str(self.tensor.nbytes), **extras}
@@ -83,7 +89,10 @@ class Hole:
 
 @contextlib.contextmanager
 def reading(name: str) -> Iterator[None]:
-    """A tensor may be a recipe or a view of PyTorch's memory, and fail in any way."""
+    """Report any failure to get a tensor's data as an InputError that names the tensor.
+
+    A lazy tensor runs a user's or another library's code, which may raise anything. The cause stays attached.
+    """
     try:
         yield
     except (OnnxPassError, OSError):
@@ -98,16 +107,18 @@ def check_length(name: str, length: int, expected: int) -> None:
 
 
 class Skeleton:
+    """A model as a ModelProto whose tensors are still holes."""
+
     def __init__(self, model: ir.Model) -> None:
         slots = tensor_slots(model)
         self.proto = _with_numbered_tensors(model, slots)
-        self.parts = parts = Parts.of(self.proto)
+        self.parts = parts = ProtoParts.of(self.proto)
         self.holes = [_hole(proto, slots[proto.dims[0]]) for proto, _ in parts.tensors()]
         if any(type(slot.tensor) is SparseTensor for slot in slots):
             self._make_sparse(slots)
 
     def drop_repeated_types(self, graph: ir.Graph, keep: Container[str]) -> None:
-        """onnx-ir gives every weight a `value_info`, which mostly says only what the tensor does."""
+        """Remove the `value_info` that onnx-ir writes for each weight, where it only repeats the tensor."""
         names = {name for name, value in graph.initializers.items() if name not in keep and _is_plain(value)}
         remove_named(self.proto.graph.value_info, names)
 
@@ -169,6 +180,7 @@ def remove_named(field: Any, names: set[str]) -> None:
 
 
 def _is_plain(weight: ir.Value) -> bool:
+    """Whether a weight's value says nothing that its tensor does not."""
     tensor = weight.const_value
     if tensor is None or weight.metadata_props or weight.doc_string:
         return False
@@ -200,7 +212,8 @@ def _with_numbered_tensors(model: ir.Model, slots: list[Slot]) -> onnx.ModelProt
 
 def _refuse_lost_initializers(model: ir.Model) -> None:
     for function in model.functions.values():
-        for name in function.graph.initializers:
+        if function.graph.initializers:
+            name = next(iter(function.graph.initializers))
             raise InputError(
                 f"function {function.name!r} has the initializer {name!r}, which ONNX cannot store; "
                 "make it a Constant or an input"

@@ -9,7 +9,7 @@ from onnxpass.errors import InputError
 from onnxpass.exporter import torch_private
 from onnxpass.exporter.hf.loading.source import ON_DISK, Source
 from onnxpass.exporter.weights.stored import Stored
-from onnxpass.storage.read.references import real
+from onnxpass.storage.read.references import real_path
 from onnxpass.tensors.files import FileTensor
 from onnxpass.tensors.recipes import leaves
 
@@ -27,7 +27,7 @@ def check_shareable(source: Source, output: Path) -> None:
                 f"--share-data: {file.folder / file.location} is a link that leaves its folder, which "
                 "runtimes refuse; get the model with `hf download --local-dir`, or leave out --share-data"
             )
-        if not file.path.is_relative_to(real(output)):
+        if not file.path.is_relative_to(real_path(output)):
             raise InputError(
                 f"--share-data: a model in {output} cannot reach {file.path}; pass -o {file.folder}, "
                 "or leave out --share-data"

@@ -16,7 +16,7 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from onnxpass.storage.write.plan import Plan
+from onnxpass.storage.write.plan import SavePlan
 from onnxpass.storage.write.skeleton import Hole
 from onnxpass.tensors.file_ranges import DataFile, HeldFile, Range, Stamp
 from onnxpass.tensors.files import FileTensor, SparseTensor, is_in_memory
@@ -26,13 +26,17 @@ _MOST_HELD_FILES = 24 if os.name == "posix" else 0  # Windows cannot remove a fi
 _WORTH_HOLDING = 16 << 20
 
 
-class Survivors:
-    """Made before the commit, where it may fail and changes nothing; `move` comes after it."""
+class LiveTensors:
+    """The tensors in memory that read the files which a save replaces.
 
-    def __init__(self, plan: Plan, doomed: set[Path], out: Path) -> None:
-        self._plan, self._folder = plan, out.parent
-        stamps = {str(path): Stamp.of(path) for path in doomed if path.is_file() and not path.is_symlink()}
-        self._readers = [
+    Create it before the commit, where it may fail and changes nothing. Call `move` after the commit.
+    """
+
+    def __init__(self, plan: SavePlan, replaced: set[Path], out: Path) -> None:
+        self._plan = plan
+        self._folder = out.parent
+        stamps = {str(path): Stamp.of(path) for path in replaced if path.is_file() and not path.is_symlink()}
+        self._tensors = [
             tensor
             for tensor in FileTensor.alive()
             if tensor.path in stamps and not tensor.problem and tensor.valid()
@@ -43,22 +47,24 @@ class Survivors:
             for hole, blob in plan.written.items()
             if isinstance(hole.tensor, FileTensor)
         }
-        self._kept = self._keep(t.source for t in self._readers if t.source.key not in self._copies)
-        self._strangers = _foreign_readers(plan, stamps.keys() - {str(out)})
-        self._replaces_source = bool(self._strangers) or not doomed.isdisjoint(plan.origin.data_files)
+        self._kept = self._keep(t.source for t in self._tensors if t.source.key not in self._copies)
+        self._foreign = _foreign_tensors(plan, stamps.keys() - {str(out)})
+        self._replaces_source = bool(self._foreign) or not replaced.isdisjoint(plan.origin.data_files)
 
     def move(self, data: list[Path], checksums: list[str]) -> None:
-        for stranger in self._strangers:
-            stranger.invalidate()  # It would read the new file at its old offset.
+        """Point each tensor at the new `data` files, or at the bytes that were kept for it."""
+        for foreign in self._foreign:
+            foreign.invalidate()  # It would read the new file at its old offset.
         files = [DataFile(self._folder, path.name, path, Stamp.of(path)) for path in data]
-        for tensor in self._readers:
+        for tensor in self._tensors:
             key = tensor.source.key
             if blob := self._copies.get(key):
                 checksum = checksums[blob.shard] if checksums else None
                 tensor.move_to(Range(files[blob.shard], blob.offset, blob.length), checksum)
             else:
                 tensor.move_to(self._kept[key])
-        moved, successors = set(self._readers), {}
+        moved = set(self._tensors)
+        successors = {}
         for hole in self._plan.holes:
             if hole.slot is not None and self._needs_successor(hole, hole.slot.tensor, moved):
                 old = id(hole.slot.tensor)
@@ -67,6 +73,7 @@ class Survivors:
                 hole.slot.put(successors[old])
 
     def _needs_successor(self, hole: Hole, tensor: ir.TensorProtocol, moved: set[FileTensor]) -> bool:
+        """Whether the saved model should get a new tensor in place of this one."""
         if isinstance(hole.tensor, FileTensor):  # Once it is in the graph, the old file can be let go.
             return hole.tensor in moved and (tensor is not hole.tensor or hole not in self._plan.written)
         # Nothing tells what a lazy tensor of another library reads.
@@ -76,16 +83,19 @@ class Survivors:
         return self._replaces_source and not is_safe
 
     def _as_saved(self, hole: Hole, files: list[DataFile]) -> ir.TensorProtocol:
+        """Return a tensor that reads a hole's bytes from where the save put them."""
         hole = self._plan.merged.get(hole, hole)
         if blob := self._plan.written.get(hole):
             return FileTensor(hole.tensor, Range(files[blob.shard], blob.offset, blob.length))
         return ir.serde.TensorProtoTensor(hole.proto)
 
     def _keep(self, sources: Iterable[Range]) -> dict[tuple[Stamp, int, int], Range]:
+        """Return a lasting range for each source, by its key: in the old file held open, or in a copy."""
         by_file: dict[Stamp, list[Range]] = collections.defaultdict(list)
         for source in {source.key: source for source in sources}.values():
             by_file[source.file.stamp].append(source)
-        kept, to_copy = {}, []
+        kept = {}
+        to_copy = []
         for rank, ranges in enumerate(sorted(by_file.values(), key=_total, reverse=True)):
             if rank < _MOST_HELD_FILES and _total(ranges) >= _WORTH_HOLDING:
                 held = HeldFile(self._folder, ranges[0].file.path.open("rb"))
@@ -97,6 +107,7 @@ class Survivors:
         return kept | (self._copy(to_copy) if to_copy else {})
 
     def _copy(self, sources: list[Range]) -> dict[tuple[Stamp, int, int], Range]:
+        """Copy the ranges into one nameless file, and return their ranges there, by their keys."""
         with contextlib.ExitStack() as on_failure:
             stream = on_failure.enter_context(tempfile.TemporaryFile(dir=self._folder))
             offsets = [0, *itertools.accumulate(sum(source.copy_to(stream)) for source in sources)]
@@ -110,9 +121,10 @@ def _total(ranges: list[Range]) -> int:
     return sum(source.length for source in ranges)
 
 
-def _foreign_readers(plan: Plan, paths: set[str]) -> list[ir.ExternalTensor]:
-    """The tensors of `onnx_ir.load` in the model, also behind its recipes, that read these files."""
-    real, found = functools.cache(os.path.realpath), []
+def _foreign_tensors(plan: SavePlan, paths: set[str]) -> list[ir.ExternalTensor]:
+    """Return the model's tensors from `onnx_ir.load` that read these files, also behind recipes."""
+    real = functools.cache(os.path.realpath)
+    found = []
     for hole in plan.holes if paths else ():
         for tensor in leaves(hole.slot.tensor) if hole.slot else ():
             # One in a function does not know its folder, but the tensor that stands in for it does.

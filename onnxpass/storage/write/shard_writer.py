@@ -24,8 +24,11 @@ _FLUSH_STEP = 16 << 20
 
 
 class ShardWriter:
+    """Writes the shards of one save, and reports the progress over all of them."""
+
     def __init__(self, shards: Sequence[Shard], progress: Progress | None) -> None:
-        self._progress, self._total = progress, sum(shard.size for shard in shards)
+        self._progress = progress
+        self._total = sum(shard.size for shard in shards)
         self._done = self._flushed = 0
         if shards:
             self._advance(0)
@@ -38,15 +41,14 @@ class ShardWriter:
         for blob in shard.blobs:
             jobs.setdefault(getattr(blob.tensor, "job", None) or blob, []).append(blob)
         for blobs in jobs.values():
-            stream.seek((first := blobs[0]).offset)
+            first = blobs[0]
+            stream.seek(first.offset)
             if isinstance(first.tensor, FileTensor):
                 steps = first.tensor.source.copy_to(stream)
+            elif isinstance(first.tensor, Recipe):
+                steps = _write_tiles(blobs, stream)
             else:
-                steps = (
-                    _write_tiles(blobs, stream)
-                    if isinstance(first.tensor, Recipe)
-                    else _write_whole(first, stream)
-                )
+                steps = _write_whole(first, stream)
             for step in steps:
                 self._advance(step)
                 self._start_flushing(
@@ -55,7 +57,7 @@ class ShardWriter:
         stream.flush()
 
     def _start_flushing(self, stream: BinaryIO, end: int) -> None:
-        """Let the disk work on what is final while more is made. On Linux this advice starts the write."""
+        """Ask the system to start writing the finished bytes before `end`, so that the last sync is short."""
         if end - self._flushed >= _FLUSH_STEP and hasattr(os, "posix_fadvise"):
             with contextlib.suppress(OSError):
                 os.posix_fadvise(stream.fileno(), self._flushed, end - self._flushed, os.POSIX_FADV_DONTNEED)
@@ -68,26 +70,24 @@ class ShardWriter:
 
 
 def _write_whole(blob: Blob, stream: BinaryIO) -> Iterator[int]:
+    tensor = blob.tensor
     with reading(blob.name):
-        array = (
-            blob.tensor.numpy()
-            if isinstance(blob.tensor, ir.Tensor) and blob.tensor.dtype.bitwidth >= 8
-            else None
-        )
-        data = blob.tensor.tobytes() if array is None else _bytes_of(array, blob.tensor.dtype)
+        has_array = isinstance(tensor, ir.Tensor) and tensor.dtype.bitwidth >= 8
+        data = _bytes_of(tensor.numpy(), tensor.dtype) if has_array else tensor.tobytes()
     check_length(blob.name, len(data), blob.length)
     yield stream.write(data)
 
 
 def _write_tiles(blobs: Sequence[Blob], stream: BinaryIO) -> Iterator[int]:
-    """The results of one job, tile by tile in step, so that each of its tiles is computed once."""
+    """Write the results of one job tile by tile, in step, so that each tile is computed only once."""
     for boxes in itertools.zip_longest(*(_boxes_of(blob.tensor) for blob in blobs)):
         for blob, box in zip(blobs, boxes, strict=True):
             if box is None:
                 continue
             with reading(blob.name):
                 data = _bytes_of(read(blob.tensor, box), blob.tensor.dtype)
-            (starts, length), bits = tiles.runs(blob.tensor.shape.numpy(), box), blob.tensor.dtype.bitwidth
+            starts, length = tiles.runs(blob.tensor.shape.numpy(), box)
+            bits = blob.tensor.dtype.bitwidth
             size = (length * bits + 7) // 8
             check_length(blob.name, len(data), size * len(starts))
             for index, start in enumerate(starts):
@@ -97,14 +97,17 @@ def _write_tiles(blobs: Sequence[Blob], stream: BinaryIO) -> Iterator[int]:
 
 
 def _boxes_of(tensor: ir.TensorProtocol) -> Iterator[tiles.Box]:
-    """Elements of less than a byte are written in tiles only if no run starts inside a byte."""
-    shape, tile, bits = tensor.shape.numpy(), tile_of(tensor), tensor.dtype.bitwidth
+    """Return a tensor's tiles, or the whole as one if a tile's run of elements would start inside a byte."""
+    shape = tensor.shape.numpy()
+    tile = tile_of(tensor)
+    bits = tensor.dtype.bitwidth
     is_aligned = all(size * bits % 8 == 0 for size in (*shape[-1:], *tile[-1:]))
     is_aligned |= tile[1:] == shape[1:] and math.prod(tile) * bits % 8 == 0
     return tiles.boxes(shape, tile if is_aligned else shape)
 
 
 def _bytes_of(array: tiles.Array, dtype: ir.DataType) -> memoryview:
+    """Return an array's bytes as ONNX stores them: little-endian, with narrow elements packed."""
     if dtype.bitwidth == 4 and array.size % 2 == 0:
         return packed_pairs(contiguous(array).view(np.uint8) & 15).data
     if dtype.bitwidth < 8:
