@@ -31,24 +31,24 @@ class VerificationError(OnnxPassError, RuntimeError):
 
 
 def nearest(word: str, known: Iterable[str], most: int = 1) -> list[str]:
-    """The known names that look most like `word`, whatever their case."""
+    """Return the known names that look most like `word`, ignoring case."""
     by_lower = {name.lower(): name for name in known}
     return [by_lower[name] for name in difflib.get_close_matches(word.lower(), by_lower, most, 0.5)]
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:
-    """The end of a message: "; did you mean 'x'?", or nothing if no name is near."""
+    """Return "; did you mean 'x'?" for the end of a message, or nothing if no name is near."""
     return "".join(f"; did you mean {name!r}?" for name in nearest(word, known))
 
 
 def one_line(error: BaseException, most: int = 400) -> str:
-    """Another library's error, as text that fits in one of our messages."""
+    """Return another library's error as one line of at most `most` characters."""
     text = " ".join(str(error).split()) or type(error).__name__
     return text if len(text) <= most else text[: most - 3] + "..."
 
 
 def explain(error: BaseException) -> str:
-    """An unexpected error with its class, and the innermost line that is not a library's."""
+    """Describe an unexpected error: its class, its text, and the innermost line outside any library."""
     frames = traceback.extract_tb(error.__traceback__)
     own = [frame for frame in frames[1:] if not re.search("site-packages|^<", frame.filename)] or frames
     return f"{type(error).__name__}: {one_line(error)} ({own[-1].filename}:{own[-1].lineno})"

@@ -11,9 +11,10 @@ from onnxpass.errors import InputError
 def lazy_names(
     package: str, homes: Mapping[str, str | None], root: str | None = None
 ) -> tuple[Callable[[str], object], Callable[[], list[str]]]:
-    """Return a package's `__getattr__` and `__dir__`.
+    """Return a package's `__getattr__` and `__dir__`, which import each name on first use.
 
-    A name's home is a module under `root`, or else under the package. With None, the name is a submodule.
+    `homes` gives each name's module under `root`, or else under the package. None means that the name is
+    itself a submodule.
     """
 
     def get(name: str) -> object:
@@ -21,7 +22,7 @@ def lazy_names(
             raise AttributeError(f"module {package!r} has no attribute {name!r}")
         try:
             module = importlib.import_module(f"{root or package}.{homes[name] or name}")
-        except InputError as missing_extra:  # Not yet: help() and `import *` touch every name.
+        except InputError as missing_extra:  # Raise on use: help() and `import *` touch every name.
             return functools.partial(_refuse, str(missing_extra))
         return getattr(module, name) if homes[name] else module
 

@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from onnxpass.errors import InputError
 from onnxpass.framework.prover import Numbering
-from onnxpass.graph.scopes import Frame, set_scope, without_indices
+from onnxpass.graph.scopes import Frame, Scope, set_scope, without_indices
 from onnxpass.graph.walking import all_nodes
 from onnxpass.pipeline.runner import Pipeline
 
@@ -21,10 +21,20 @@ _DOMAIN = re.compile(r'domain\s*:\s*"([^"]+)"')
 
 
 def parse_model(text: str, classes: Mapping[str, str] | None = None) -> ir.Model:
-    """Parse a model. Without a header it gets opset 21, and version 1 of each other domain that it uses.
+    """Parse a model from ONNX's text format.
 
-    A node labelled `["layers.0.mlp"]` gets that module path, as if the exporter had recorded it. `classes`
-    gives paths their classes, with `*` for an index: `{"layers.*": "Block", "layers.*.mlp": "MLP"}`.
+    Without a header it gets opset 21, and version 1 of each other domain that it uses.
+
+    Args:
+        text: The model.
+        classes: The class of each module path, with `*` for an index. If it is given, a node labelled
+            `["layers.0.mlp"]` gets that path, as if the exporter had recorded it.
+
+    Raises:
+        InputError: The text does not parse.
+
+    Example:
+        parse_model('g (float[2] x) => (float[2] y) { ["layers.0"] y = Neg(x) }', {"layers.*": "Block"})
     """
     if not text.lstrip().startswith("<"):
         domains = sorted({*_CUSTOM_CALL.findall(text), *_DOMAIN.findall(text)})
@@ -38,11 +48,7 @@ def parse_model(text: str, classes: Mapping[str, str] | None = None) -> ir.Model
         raise InputError(f"the text is not an ONNX model: {reason}") from None
     if classes is not None:
         for index, node in enumerate(all_nodes(model)):
-            label = "" if (node.name or "").startswith("node_") else node.name or ""
-            words = label.split(".") if label else []
-            paths = (".".join(words[:end]) for end in range(len(words) + 1))
-            frames = [Frame(path, _class_of(path, classes)) for path in paths]
-            set_scope(node, tuple(f for f in frames if f.class_name or f.path in ("", label)))
+            set_scope(node, _scope_from_label(node.name or "", classes))
             node.name = f"node_{index}"
     return model
 
@@ -57,8 +63,18 @@ def assert_rewrites(
 ) -> None:
     """Assert that the passes turn `before` into a valid model with the ops and the wiring of `after`.
 
-    Names of inner values and the order of nodes do not matter, and a Constant equals an initializer. With
-    `verify`, onnxruntime must also give the same results before and after.
+    Names of inner values and the order of nodes do not matter, and a Constant equals an initializer.
+
+    Args:
+        passes: Anything that `Pipeline` takes.
+        before: A model, which is not changed, or its text for `parse_model`.
+        after: The expected model, or its text.
+        classes: As for `parse_model`.
+        verify: Whether onnxruntime must also give the same results before and after.
+
+    Example:
+        head = "g (float[2] x) => (float[2] y)"
+        assert_rewrites("optimize", head + "{ a = Identity(x) y = Neg(a) }", head + "{ y = Neg(x) }")
     """
     __tracebackhide__ = True
     original, expected = (parse_model(m, classes) if isinstance(m, str) else m for m in (before, after))
@@ -82,9 +98,18 @@ def assert_rewrites(
 def assert_unchanged(
     passes: object, model: str | ir.Model, *, classes: Mapping[str, str] | None = None
 ) -> None:
-    """Assert that the passes leave the model alone."""
+    """Assert that the passes leave the model alone. The arguments are as for `assert_rewrites`."""
     __tracebackhide__ = True
     assert_rewrites(passes, model, model, classes=classes, verify=False)
+
+
+def _scope_from_label(label: str, classes: Mapping[str, str]) -> Scope:
+    """Return the root, the labelled module, and those between them that have a class."""
+    label = "" if label.startswith("node_") else label
+    words = label.split(".") if label else []
+    paths = (".".join(words[:end]) for end in range(len(words) + 1))
+    frames = (Frame(path, _class_of(path, classes)) for path in paths)
+    return tuple(frame for frame in frames if frame.class_name or frame.path in ("", label))
 
 
 def _class_of(path: str, classes: Mapping[str, str]) -> str:
@@ -96,6 +121,7 @@ def _ops(model: ir.Model) -> list[ir.OperatorIdentifier]:
 
 
 def _lines(model: ir.Model) -> list[str]:
+    """Return the model's text without the nodes' names, for a diff."""
     bare = model.clone()
     for node in all_nodes(bare):
         node.name = ""

@@ -24,7 +24,10 @@ _AXES_AS_INPUT = 13
 
 
 def assert_before(model: ir.Model, value: ir.Value, violations: Violations, rule: str) -> None:
-    """Check the rule before any node reads the elements of `value`, a numeric input of the model."""
+    """Make the model fail if the rule is broken, before any node consumes the elements of `value`.
+
+    `value` is a numeric input of the model, and `rule` the text that the runtime's error shows.
+    """
     uses = [use for use in value.uses() if use.node.op_type != "Shape"]
     build = _builder(model, model.graph[0].prepend)
     zero = build.op("Cast", _checked_zero(build, violations, rule), to=known(value.dtype))
@@ -35,7 +38,7 @@ def assert_before(model: ir.Model, value: ir.Value, violations: Violations, rule
 
 
 def assert_before_outputs(model: ir.Model, violations: Violations, rule: str) -> None:
-    """Check the rule before the model gives any output. Each output is then copied once."""
+    """Make the model fail if the rule is broken, before it gives any output. This copies each output once."""
     graph, build = model.graph, _builder(model, model.graph.append)
     zero = _checked_zero(build, violations, rule)
     for index, value in enumerate(list(graph.outputs)):
@@ -49,11 +52,12 @@ def assert_before_outputs(model: ir.Model, violations: Violations, rule: str) ->
 
 
 def size_of(build: Builder, value: ir.Value, axis: int) -> ir.Value:
-    """The size of one axis, as a vector of one element."""
+    """Add nodes that give the size of one axis, as a vector of one element."""
     return build.op("Gather", build.op("Shape", value), build.constant([axis]))
 
 
 def _checked_zero(build: Builder, violations: Violations, rule: str) -> ir.Value:
+    """Add nodes that give the scalar 0, or fail if there is a violation."""
     flags = build.op("Cast", violations(build), to=ir.DataType.INT64)
     count = build.op("Reshape", build.op("ReduceSum", flags, keepdims=0), build.constant([1]))
     kept = build.op("Slice", build.constant([0]), count, build.constant([1]))
@@ -63,7 +67,7 @@ def _checked_zero(build: Builder, violations: Violations, rule: str) -> ir.Value
 
 
 def _builder(model: ir.Model, place: Callable[[ir.Node], object]) -> Builder:
-    """Its nodes belong to the model itself, and to none of its modules."""
+    """Return a builder whose nodes get the scope of the root module."""
     graph = model.graph
     root = next((scope[:1] for node in graph if (scope := scope_of(node))), ())
 

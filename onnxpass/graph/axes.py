@@ -1,4 +1,4 @@
-"""The names of a model's dynamic axes, and how far they can be believed."""
+"""The names of a model's dynamic axes: listing them, choosing sizes by them, and whether to believe them."""
 
 import json
 import re
@@ -8,24 +8,25 @@ import onnx_ir as ir
 
 from onnxpass.errors import InputError, did_you_mean
 
+# A value, and the index of one of its axes.
 ValueAxis = tuple[ir.Value, int]
 
 RANGE_CONSTRAINTS = "pkg.torch.export.ExportedProgram.range_constraints"
 # On a model, as JSON: the axes that set-dims fixed, whose names are gone from the shapes.
 FIXED_DIMS = "onnxpass.fixed_dims"
 
-# A key of that record, such as `s20` or `2*s7 + 1`. Sizes that depend on data are called `u0`.
+# A key of the range constraints, such as `s20` or `2*s7 + 1`. Sizes that depend on data are called `u0`.
 _RECORDED_SIZE = re.compile(r"\bs\d+[^:,s]*:")
 
 
 def axis_names(values: Iterable[ir.Value]) -> list[str]:
-    """The name of each named axis, repeats included."""
+    """Return the name of each named axis of the values, repeats included."""
     dims = (dim for value in values for dim in value.shape or ())
     return [dim.value for dim in dims if not isinstance(dim, int) and dim.value]
 
 
 def fixed_dims(model: ir.Model) -> dict[str, int]:
-    """The record, less whatever in it is not a name with a size."""
+    """Return the sizes that `set-dims` recorded in the model, ignoring malformed entries."""
     try:
         recorded = json.loads(model.metadata_props.get(FIXED_DIMS, "{}"))
     except (ValueError, RecursionError):
@@ -46,7 +47,7 @@ def names_tie_axes(model: ir.Model) -> bool:
 
 
 def read_position(label: str) -> tuple[str, int] | None:
-    """The input and the axis that `image[2]` or `image:2` names."""
+    """Parse `image[2]` or `image:2` into the input's name and the axis, or return None."""
     match = re.fullmatch(r"(.+?)\s*(?:\[\s*(-?\d{1,3})\s*\]|:\s*(-?\d{1,3}))", label)
     return match and (match[1], int(match[2] or match[3]))
 
@@ -56,7 +57,7 @@ def axes_named(values: Iterable[ir.Value], name: str) -> list[ValueAxis]:
 
 
 def dynamic_axes(model: ir.Model) -> dict[ValueAxis, str]:
-    """Each dynamic axis of the inputs, with its name or, without one, its position."""
+    """Map each dynamic axis of the inputs to its name, or to its position (`x[0]`) if it has none."""
     return {
         (value, axis): f"{value.name}[{axis}]" if isinstance(dim, int) or not dim.value else dim.value
         for value in model.graph.inputs
@@ -66,13 +67,18 @@ def dynamic_axes(model: ir.Model) -> dict[ValueAxis, str]:
 
 
 def axis_choices(model: ir.Model) -> str:
+    """List the dynamic axes, for the end of an error message."""
     axes = list(dict.fromkeys(dynamic_axes(model).values()))
     listed = ", ".join(map(repr, axes[:8])) + (", ..." if len(axes) > 8 else "")
     return f"the dynamic axes are {listed}" if axes else "the inputs have no dynamic axis"
 
 
 def chosen_sizes(model: ir.Model, dims: Mapping[str, int]) -> dict[ValueAxis, int]:
-    """The size of each dynamic axis that `dims` gives by name or by position."""
+    """Resolve the user's sizes, keyed by axis name or position, to the inputs' axes.
+
+    Raises:
+        InputError: A key names no dynamic axis, or a size is invalid or contradicts another.
+    """
     sizes: dict[ValueAxis, int] = {}
     for key, size in dims.items():
         if not 0 <= size < 2**63:
@@ -84,12 +90,14 @@ def chosen_sizes(model: ir.Model, dims: Mapping[str, int]) -> dict[ValueAxis, in
 
 
 def _axes_for(model: ir.Model, key: str, size: int) -> list[ValueAxis]:
+    """Return the dynamic axes that a key names, or none if the axis is already fixed at this size."""
     inputs = model.graph.inputs
     if axes := axes_named(inputs, key):
         return axes
     present: object = fixed_dims(model).get(key)
     name, axis = read_position(key) or (None, 0)
-    if (value := next((value for value in inputs if value.name == name), None)) is not None:
+    value = next((value for value in inputs if value.name == name), None)
+    if value is not None:
         dims = list(value.shape or ())
         if not -len(dims) <= axis < len(dims):
             raise InputError(f"input {value.name!r} has no axis {axis}; its shape is {value.shape}")

@@ -1,4 +1,4 @@
-"""Making nodes: the one place that gives them names, a position and a provenance."""
+"""Creating nodes, each with fresh names, a position in its graph, and a module scope."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, Self, cast
@@ -9,12 +9,12 @@ import onnx_ir as ir
 from onnxpass.graph.names import Names
 from onnxpass.graph.scopes import inherit_origin
 
-# A name that is made from the last would otherwise grow with each rewrite.
+# A new name starts with that of the node it replaces, which is cut here so that names stop growing.
 LONGEST_STEM = 120
 
 
 def as_tensor(data: Any, dtype: ir.DataType | None = None) -> ir.TensorProtocol:
-    """Numbers, a list or an array as a tensor. Python's floats are float32, and its integers int64."""
+    """Convert numbers, a list or an array to a tensor. Python's floats become float32, its integers int64."""
     if hasattr(data, "tobytes") and hasattr(data, "name"):
         return cast(ir.TensorProtocol, data)
     array = np.asarray(data, None if dtype is None else dtype.numpy())
@@ -25,7 +25,7 @@ def as_tensor(data: Any, dtype: ir.DataType | None = None) -> ir.TensorProtocol:
 
 
 def as_attributes(settings: dict[str, Any]) -> list[ir.Attr]:
-    """Attributes from Python values. None is left out, and an `Attr` takes its key's name."""
+    """Convert Python values to attributes. None is left out, and an `Attr` is renamed to its key."""
     return [
         ir.Attr(name, value.type, value.value, value.ref_attr_name)
         if isinstance(value, ir.Attr)
@@ -36,7 +36,7 @@ def as_attributes(settings: dict[str, Any]) -> list[ir.Attr]:
 
 
 class Builder:
-    """Makes nodes at a position, which `before`, `after` or `into` sets.
+    """Creates nodes at a position, which `before`, `after` or `into` sets.
 
     Example:
         build = Builder(Names.of_values(model)).before(node)
@@ -44,7 +44,8 @@ class Builder:
     """
 
     def __init__(self, names: Names, node_names: Names | None = None) -> None:
-        self._names, self._node_names = names, node_names or Names()
+        self._names = names
+        self._node_names = node_names or Names()
         self._place: Callable[[ir.Node], object] = lambda node: None
         self.origin: ir.Node | None = None
 
@@ -56,6 +57,8 @@ class Builder:
         return self.into(node.prepend, origin or node)
 
     def after(self, node: ir.Node) -> Self:
+        """Put new nodes after this one, in order. They get its module and source line."""
+
         def place(new: ir.Node) -> None:
             nonlocal node
             node.append(new)
@@ -65,7 +68,8 @@ class Builder:
 
     def into(self, place: Callable[[ir.Node], object], origin: ir.Node | None = None) -> Self:
         """Hand each new node to `place`, such as a graph's `append`."""
-        self._place, self.origin = place, origin
+        self._place = place
+        self.origin = origin
         return self
 
     def node(
@@ -84,24 +88,24 @@ class Builder:
             outputs: How many there are, or for each a name to start from, or a value to take as it is.
             attributes: Python values, tensors or `onnx_ir.Attr`s. None omits one.
         """
-        for wrong in (value for value in inputs if not isinstance(value, ir.Value | None)):
-            raise TypeError(
-                f"the inputs of {op_type} must be values, not {type(wrong).__name__}; "
-                "constant(data, dtype) makes one of a number or an array"
-            )
+        for value in inputs:
+            if not isinstance(value, ir.Value | None):
+                raise TypeError(
+                    f"the inputs of {op_type} must be values, not {type(value).__name__}; "
+                    "constant(data, dtype) makes one of a number or an array"
+                )
         domain, _, op_type = op_type.rpartition(".")
-        stem = self.origin.outputs[0].name if self.origin and self.origin.outputs else None
-        wanted = (
-            [f"{(stem or 'value')[:LONGEST_STEM]}_{op_type.lower()}"] * outputs
-            if isinstance(outputs, int)
-            else outputs
-        )
+        wanted = [self._output_name(op_type)] * outputs if isinstance(outputs, int) else outputs
         values = [v if isinstance(v, ir.Value) else ir.Value(name=self.fresh_name(v)) for v in wanted]
         node = ir.Node(domain, op_type, inputs, as_attributes(attributes), outputs=values)
         if self.origin is not None:
             inherit_origin(node, self.origin)
         self._add(node)
         return node
+
+    def _output_name(self, op_type: str) -> str:
+        stem = self.origin.outputs[0].name if self.origin and self.origin.outputs else None
+        return f"{(stem or 'value')[:LONGEST_STEM]}_{op_type.lower()}"
 
     def _add(self, node: ir.Node) -> None:
         node.name = self._node_names.fresh(f"node_{node.outputs[0].name}")
@@ -112,13 +116,13 @@ class Builder:
         return self.node(op_type, *inputs, **attributes).outputs[0]
 
     def identity(self, value: ir.Value, name: str) -> ir.Value:
-        """A copy with the same type and shape, for where a value cannot stand itself."""
+        """Add an Identity of the value, with the same type and shape."""
         copy = self.op("Identity", value, outputs=[name])
         copy.type, copy.shape = value.type, value.shape
         return copy
 
     def constant(self, data: Any, dtype: ir.DataType | None = None, name: str | None = None) -> ir.Value:
-        """A value that holds a number, a list, an array or a tensor."""
+        """Add a Constant that holds a number, a list, an array or a tensor."""
         tensor = as_tensor(data, dtype)
         value = self.op("Constant", value=tensor, outputs=[name] if name else 1)
         value.type, value.shape = ir.TensorType(tensor.dtype), ir.Shape(tensor.shape.numpy())

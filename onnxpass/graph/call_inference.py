@@ -1,4 +1,4 @@
-"""What inference learns by walking a function's body once for each call.
+"""Shape inference of a function's body for each call, where the calls differ in attributes or ranks.
 
 A walk with only the facts that all calls share can lose a rank or a size that every call agrees on:
 
@@ -21,9 +21,9 @@ Join = Callable[[Sequence[Fact], dict[Dims, Dim]], Fact]
 
 
 class CallAttributes:
-    """The values that calls give to attributes which can decide a shape.
+    """Carries the attributes that calls set, and that can decide a shape, into the body's inference.
 
-    Each travels with the facts of a call's arguments, as a fact's `tensor`. Equal values share one.
+    Each is encoded as the `tensor` of a fact, and travels with the call's arguments. Equal values share one.
     """
 
     def __init__(self) -> None:
@@ -31,6 +31,7 @@ class CallAttributes:
         self._attributes: dict[int, ir.Attr] = {}
 
     def fact(self, attribute: ir.Attr) -> Fact:
+        """Return the fact that stands for the attribute."""
         fact = Fact.of_attribute(attribute)
         if (tensor := _as_tensor(attribute)) is None:
             return fact
@@ -39,18 +40,18 @@ class CallAttributes:
         return fact._replace(tensor=tensor)
 
     def resolved(self, attributes: Mapping[str, ir.Attr], given: Mapping[str, Fact]) -> dict[str, ir.Attr]:
-        """A node's attributes, with each reference that the call sets replaced by its value."""
+        """Return a node's attributes, with each reference that the call sets replaced by its value."""
         result = dict(attributes)
         for name, attribute in attributes.items():
             fact = given.get(attribute.ref_attr_name or "")
-            if fact is not None and (found := self._attributes.get(id(fact.tensor))) is not None:
-                result[name] = (
-                    ir.Attr(name, found.type, found.value) if found.type == attribute.type else attribute
-                )
+            found = None if fact is None else self._attributes.get(id(fact.tensor))
+            if found is not None and found.type == attribute.type:
+                result[name] = ir.Attr(name, found.type, found.value)
         return result
 
 
 def _as_tensor(attribute: ir.Attr) -> ir.TensorProtocol | None:
+    """Encode an attribute as a tensor, if it is of a kind that can decide a shape."""
     kind, value = attribute.type, attribute.value
     if value is None:
         return None
@@ -62,7 +63,7 @@ def _as_tensor(attribute: ir.Attr) -> ir.TensorProtocol | None:
 
 
 def hides_shapes(columns: Sequence[Sequence[Fact]], joined: Sequence[Fact]) -> bool:
-    """Whether joining the calls' arguments lost a rank or a setting that each call has."""
+    """Whether joining the calls' arguments lost a rank, or an attribute's value, that each call has."""
     return any(
         any(fact.tensor is not None for fact in facts)
         or (common.shape is None and all(fact.shape is not None for fact in facts))
@@ -74,7 +75,8 @@ class PerCallFacts:
     """The facts of a body's values in each of its calls, to fill in what the joint walk does not find."""
 
     def __init__(self, facts: Sequence[Mapping[ir.Value, Fact]], join: Join) -> None:
-        self._facts, self._join = facts, join
+        self._facts = facts
+        self._join = join
         # For the sizes that an axis has in the calls, its size in the joint walk.
         self._shared: dict[Dims, Dim] = {}
         self._replaced: dict[Dim, Dim] = {}
@@ -88,16 +90,21 @@ class PerCallFacts:
                 self._shared.setdefault(sizes, sizes[0] if is_one_number else size)
 
     def filled_in(self, value: ir.Value, fact: Fact, older: int) -> Fact:
-        """The fact, with what the calls agree on for an unknown shape, and for symbols made after `older`."""
+        """Return the fact, improved with the rank and the sizes that all calls agree on.
+
+        Only sizes with a symbol whose serial is above `older` are replaced, since those are new at this node.
+        """
         facts = self._in_calls(value)
         shape = self._join([Fact(shape=each.shape) for each in facts], self._shared).shape if facts else None
-        if fact.shape is None or shape is None or len(shape) != len(fact.shape):
-            return fact if fact.shape is not None else fact._replace(shape=shape)
+        if fact.shape is None:
+            return fact._replace(shape=shape)
+        if shape is None or len(shape) != len(fact.shape):
+            return fact
         for own, agreed in zip(fact.shape, shape, strict=True):
             if any(symbol.serial > older for symbol in symbols_in(own)):
                 self._replaced.setdefault(own, agreed)
         return fact._replace(shape=tuple(self._replaced.get(size, size) for size in fact.shape))
 
     def _in_calls(self, value: ir.Value) -> list[Fact]:
-        """Nothing for a value that a rewrite has made since."""
+        """Return the value's fact in each call, or none if a rewrite has created the value since."""
         return [facts[value] for facts in self._facts if value in facts]

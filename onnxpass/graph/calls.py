@@ -7,6 +7,7 @@ from onnxpass.ops.traits import is_standard_op
 
 
 def calls_in(function: ir.Function, model: ir.Model) -> list[ir.Node]:
+    """Return the nodes in the function's body that call functions of the model."""
     return [n for n in nested_nodes(function.graph) if n.op_identifier() in model.functions]
 
 
@@ -19,16 +20,17 @@ def calls_by_function(model: ir.Model) -> dict[ir.Function, list[ir.Node]]:
 
 
 def references_of(node: ir.Node) -> list[ir.Attr]:
+    """Return the node's attributes that refer to an attribute of its function."""
     return [attribute for attribute in node.attributes.values() if attribute.is_ref()]
 
 
 def referenced_names(function: ir.Function) -> set[str]:
-    """The attributes of a function that its body reads."""
+    """Return the names of the function's attributes that its body refers to."""
     return {str(a.ref_attr_name) for node in nested_nodes(function.graph) for a in references_of(node)}
 
 
 def setting(call: ir.Node, function: ir.Function, name: str) -> ir.Attr | None:
-    """What a call sets an attribute to: its own value or reference, or else the function's default."""
+    """Return the attribute as a call sets it: its own value or reference, else the default, else None."""
     attribute = call.attributes.get(name) or function.attributes.get(name)
     return (
         attribute if attribute is not None and (attribute.value is not None or attribute.is_ref()) else None
@@ -36,7 +38,7 @@ def setting(call: ir.Node, function: ir.Function, name: str) -> ir.Attr | None:
 
 
 def call_depths(model: ir.Model) -> dict[ir.Function, int]:
-    """How many bodies and subgraphs enclose each function's nodes at most: 1 if the main graph calls it."""
+    """Return how many bodies and subgraphs at most enclose each function's nodes: 1 under the main graph."""
     depths = dict.fromkeys(model.functions.values(), 1)
 
     def visit(graph: ir.Graph, depth: int) -> None:
@@ -53,6 +55,6 @@ def call_depths(model: ir.Model) -> dict[ir.Function, int]:
 
 
 def bodiless_ops(model: ir.Model) -> list[tuple[str, str]]:
-    """The domain and name of each op that is neither standard nor defined in the model."""
+    """Return the domain and name of each op that is neither standard nor defined in the model."""
     custom = (node for node in all_nodes(model) if node.op_identifier() not in model.functions)
     return sorted({(n.domain, n.op_type) for n in custom if not is_standard_op(n.domain, n.op_type)})

@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from onnxpass.tensors.tiles import SMALL_ELEMENTS
 
-# In the `meta` of a weight that is an input only so that nothing is folded into it: the reason for that.
+# A key in the `meta` of a weight that was made a graph input to keep it from being folded. It holds why.
 HELD_BECAUSE = "onnxpass.held_because"
 
 _MOST_LITERAL_ELEMENTS = 16
@@ -29,10 +29,15 @@ def is_constant_node(node: ir.Node) -> bool:
 
 
 def constant_value(value: ir.Value) -> ir.TensorProtocol | None:
-    """The tensor that `value` holds on every run, or None. Its data is not read.
+    """Return the tensor that `value` holds on every run, or None. Its data is not read.
 
     An initializer that is also a graph input is not constant, since a caller can override it; nor is a
     Constant that refers to an attribute of its function.
+
+    Example:
+        weight = onnxpass.constant_value(node.inputs[1])
+        if weight is not None:
+            print(weight.shape, weight.numpy().max())
     """
     node = value.producer()
     if node is None:
@@ -44,14 +49,14 @@ def constant_value(value: ir.Value) -> ir.TensorProtocol | None:
 
 
 def attribute_tensor(name: str, value: Any) -> ir.TensorProtocol | None:
-    """The tensor of a Constant that has this attribute."""
+    """Return the tensor that a Constant with this attribute holds, or None for strings and sparse ones."""
     if name in _SHORTHANDS:
         return ir.Tensor(np.array(value, _SHORTHANDS[name]))
     return value if name == "value" else None
 
 
 def tensor_key(tensor: ir.TensorProtocol) -> Hashable:
-    """Equal only for equal tensors: a small one's type and bytes, or a large one's identity."""
+    """Return a key that only equal tensors share: a small one's content, or a large one's identity."""
     dtype, dims = tensor.dtype, tensor.shape.numpy()
     if math.prod(dims) > SMALL_ELEMENTS:
         return id(tensor)
@@ -59,7 +64,7 @@ def tensor_key(tensor: ir.TensorProtocol) -> Hashable:
 
 
 def exact_cast(tensor: ir.TensorProtocol, to: int) -> ir.TensorProtocol | None:
-    """What a Cast makes of a small tensor, if both types are plain and each number stays as it is."""
+    """Cast a small tensor to the dtype `to`. Return None if a number changes, or a dtype is unusual."""
     if tensor.dtype not in _PLAIN_TYPES or to not in _PLAIN_TYPES:
         return None
     with np.errstate(all="ignore"):
@@ -68,7 +73,7 @@ def exact_cast(tensor: ir.TensorProtocol, to: int) -> ir.TensorProtocol | None:
 
 
 def is_literal(value: ir.Value, tensor: ir.TensorProtocol) -> bool:
-    """Scalars, and the short vectors that hold axes, bounds, shapes and scales. The rest are weights."""
+    """Whether a constant is a scalar or a short vector of axes, bounds, sizes or scales, and no weight."""
     if tensor.size > _MOST_LITERAL_ELEMENTS or tensor.dtype == ir.DataType.STRING:
         return False
     if tensor.dtype == ir.DataType.INT32 and tensor.size > 1:

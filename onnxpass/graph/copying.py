@@ -8,7 +8,11 @@ from onnxpass.graph.walking import graphs_in
 
 
 class Copier:
-    """Copies nodes in an order in which they can run. Subclasses say how the copies differ."""
+    """Copies nodes in topological order. Subclasses say how the copies differ.
+
+    Attributes:
+        copies: The copy of each value. Add the values from outside before copying a node that consumes them.
+    """
 
     def __init__(self) -> None:
         self.copies: dict[ir.Value, ir.Value | None] = {}
@@ -21,9 +25,11 @@ class Copier:
         raise NotImplementedError
 
     def declaration_for(self, value: ir.Value) -> tuple[ir.TypeProtocol | None, ir.Shape | None]:
+        """Return the type and the shape that the value's copy gets."""
         return value.type, value.shape
 
     def copy_attribute(self, attribute: ir.Attr) -> ir.Attr | None:
+        """Return the attribute for a node's copy, or None to leave it out."""
         graphs = [self._copy_graph(graph) for graph in graphs_in(attribute)]
         if not graphs:
             return attribute
@@ -31,6 +37,7 @@ class Copier:
         return ir.Attr(attribute.name, attribute.type, graphs if is_list else graphs[0])
 
     def copy_node(self, node: ir.Node, overrides: Mapping[str, ir.Attr] | None = None) -> ir.Node:
+        """Return a copy of the node, in no graph yet. `overrides` replaces attributes by name."""
         attributes = [
             overrides[name] if overrides and name in overrides else self.copy_attribute(attribute)
             for name, attribute in node.attributes.data.items()

@@ -137,15 +137,16 @@ def _ops_of(model: ir.Model) -> Iterator[Op]:
         yield Op(op_type, slots, node.inputs, [value for value in node.outputs if value.name], node)
         yield from map(_outside, subgraphs(node))
     for function, calls in calls_by_function(model).items():
-        if not calls:
-            yield _outside(function.graph)
-            continue
-        for at, formal in enumerate(function.inputs):
-            yield _port([(call, at) for call in calls], [formal], is_call=True)
-        for at in range(len(function.outputs)):
-            results = [value for call in calls for value in call.outputs[at : at + 1]]
-            yield _port([(function.graph, at)], results, is_call=True)
+        yield from _call_ports(function, calls) if calls else [_outside(function.graph)]
     yield _outside(model.graph)
+
+
+def _call_ports(function: ir.Function, calls: Sequence[ir.Node]) -> Iterator[Op]:
+    for at, formal in enumerate(function.inputs):
+        yield _port([(call, at) for call in calls], [formal], is_call=True)
+    for at in range(len(function.outputs)):
+        results = [value for call in calls for value in call.outputs[at : at + 1]]
+        yield _port([(function.graph, at)], results, is_call=True)
 
 
 def _control_flow_ports(node: ir.Node) -> list[Op]:

@@ -1,4 +1,4 @@
-"""Dead code elimination: nodes and weights that nothing reads, and functions that nothing calls."""
+"""Dead code elimination: nodes and weights that nothing consumes, and functions that nothing calls."""
 
 from collections.abc import Callable, Iterable, Sequence
 
@@ -24,16 +24,18 @@ class Pruner:
         self._needed_at: dict[ir.Node, int] = {}
 
     def is_alive(self, value: ir.Value) -> bool:
+        """Whether the value is still in a graph, and its producer is not about to be removed."""
         node = value.producer()
-        return (
-            value.graph is not None if node is None else node.graph is not None and node not in self.removed
-        )
+        if node is None:
+            return value.graph is not None
+        return node.graph is not None and node not in self.removed
 
     def is_dead(self, node: ir.Node) -> bool:
+        """Whether the node may be dropped, and none of its outputs is needed."""
         outputs = node.outputs
         if len(outputs) == 1:
             return not is_needed(outputs[0]) and self._may_drop(node)
-        # The search goes on where it stopped, or a Split that loses its readers in turn would be quadratic.
+        # The search goes on where it stopped, or a Split that loses consumers one by one would be quadratic.
         start = self._needed_at.get(node, 0)
         for index in range(start - len(outputs), start):
             if is_needed(outputs[index]):
@@ -42,10 +44,11 @@ class Pruner:
         return self._may_drop(node)
 
     def remove(self, node: ir.Node) -> None:
+        """Remove the node, and whatever only it needed."""
         self.release(self._unlink(node))
 
     def release(self, values: Iterable[ir.Value | None]) -> None:
-        """Remove those of the values that nothing reads any more."""
+        """Remove those of the values that nothing consumes any more, and whatever only they needed."""
         pending = list(values)
         while pending:
             value = pending.pop()
@@ -57,6 +60,7 @@ class Pruner:
                 pending.extend(self._unlink(node))
 
     def finish(self) -> None:
+        """Take the removed nodes out of their graphs."""
         by_graph: dict[ir.Graph, list[ir.Node]] = {}
         for node in self.removed:
             by_graph.setdefault(known(node.graph), []).append(node)
@@ -65,6 +69,7 @@ class Pruner:
         self.removed.clear()
 
     def _unlink(self, node: ir.Node) -> Sequence[ir.Value | None]:
+        """Mark the node as removed, and return the values that it consumed."""
         read = (*node.inputs, *captures(node)) if subgraphs(node) else node.inputs
         self.removed[node] = None
         detach([node])
@@ -72,7 +77,7 @@ class Pruner:
 
 
 def remove_dead(roots: Iterable[ir.Graph], purity: Purity, initializers: Iterable[ir.Value] = ()) -> None:
-    """Remove the dead nodes under these graphs, but no call. Then those `initializers` that are unread."""
+    """Remove the dead nodes under these graphs, except calls, and those of `initializers` that are unused."""
     pruner = Pruner(purity.is_droppable)
     pruner.release(
         [*(value for root in roots for node in nested_nodes(root) for value in node.outputs), *initializers]

@@ -8,12 +8,12 @@ from onnxpass.graph.ir_private import Rewiring, set_inputs
 from onnxpass.graph.scopes import Scope, set_scope
 from onnxpass.graph.walking import nested_nodes, subgraphs
 
-# The first in which a function can hold shapes and a node can hold metadata.
+# The first IR version in which a function can hold shapes and a node can hold metadata.
 METADATA_IR_VERSION = 10
 
 
 def successor_of(value: ir.Value) -> ir.Value:
-    """A new value that can take the place of `value`: the same name, type and metadata."""
+    """Return a new value with the name, type, shape and metadata of `value`, to take its place."""
     return ir.Value(
         name=value.name,
         type=value.type,
@@ -24,7 +24,7 @@ def successor_of(value: ir.Value) -> ir.Value:
 
 
 def detach(nodes: Iterable[ir.Node]) -> None:
-    """Make the nodes, and those in their subgraphs, stop counting as users of their operands."""
+    """Clear the inputs of the nodes, and of those in their subgraphs, so that they consume nothing."""
     for node in nodes:
         set_inputs(node, ())
         for top in subgraphs(node):
@@ -33,7 +33,7 @@ def detach(nodes: Iterable[ir.Node]) -> None:
 
 
 def replace_values(graph: ir.Graph, replacements: Mapping[ir.Value, ir.Value]) -> None:
-    """Redirect all uses, the graph's outputs included, in one sweep over those outputs."""
+    """Redirect all uses of each key to its replacement, the graph's outputs included."""
     rewiring = Rewiring()
     for old, new in replacements.items():
         rewiring.redirect(old, new)
@@ -44,6 +44,7 @@ def replace_values(graph: ir.Graph, replacements: Mapping[ir.Value, ir.Value]) -
 
 
 def write_scopes(model: ir.Model, scopes: Mapping[ir.Node, Scope]) -> None:
+    """Record the nodes' module scopes, and raise the IR version to one that can store them."""
     for node, scope in scopes.items():
         set_scope(node, scope)
     if scopes:
@@ -51,13 +52,13 @@ def write_scopes(model: ir.Model, scopes: Mapping[ir.Node, Scope]) -> None:
 
 
 def forget_axis_names(value: ir.Value) -> None:
-    """For a value that moves to another graph, where its axis names may stand for other sizes."""
+    """Erase the names of the value's dynamic axes. In another graph they may stand for other sizes."""
     if value.shape is not None and not value.shape.is_static():
         value.shape = ir.Shape([dim if isinstance(dim, int) else None for dim in value.shape])
 
 
 def common_shape(values: Sequence[ir.Value]) -> ir.Shape | None:
-    """The most exact shape that is true of all the values."""
+    """Return the most exact shape that is true of all the values."""
     shapes = [value.shape for value in values if value.shape is not None]
     if len(shapes) < len(values) or len({len(shape) for shape in shapes}) != 1:
         return None
@@ -65,7 +66,7 @@ def common_shape(values: Sequence[ir.Value]) -> ir.Shape | None:
 
 
 def generalize(target: ir.Value, values: Sequence[ir.Value]) -> None:
-    """Give a value of a shared body only the type and shape that it has in every call."""
+    """Give `target`, a value of a shared body, only the type and shape that all of `values` have."""
     first = values[0].type
     same_type = all(value.type == first for value in values)
     target.type, target.shape = (first, common_shape(values)) if same_type else (None, None)

@@ -16,7 +16,7 @@ _TYPES = (ir.AttributeType.TYPE_PROTO, ir.AttributeType.TYPE_PROTOS)
 
 
 def attribute_key(attribute: ir.Attr, captured: Sequence[ir.Value] = ()) -> Hashable:
-    """The key of an attribute's value. A graph's depends on the order of the values that it `captured`."""
+    """Return the key of an attribute's value. That of a graph depends on the order of `captured`."""
     kind, value = attribute.type, attribute.value
     if attribute.is_ref() or value is None:
         return kind, "@", attribute.ref_attr_name
@@ -31,12 +31,12 @@ def attribute_key(attribute: ir.Attr, captured: Sequence[ir.Value] = ()) -> Hash
 
 
 def op_key(node: ir.Node) -> Hashable:
-    """Everything about a node but its operands and the values of its attributes."""
+    """Return a key for the node's op, its number of inputs, and which outputs it has."""
     return node.op_identifier(), len(node.inputs), tuple([bool(value.name) for value in node.outputs])
 
 
 def node_key(node: ir.Node) -> Hashable:
-    """Everything about a node but its operands."""
+    """Return a key for everything about a node but its operands."""
     if not node.attributes.data:
         return op_key(node), ()
     captured = captures(node) if subgraphs(node) else ()
@@ -45,7 +45,7 @@ def node_key(node: ir.Node) -> Hashable:
 
 
 def form_key(node: ir.Node) -> Hashable:
-    """Like `node_key`, but an attribute that a function's call could supply counts by its type alone."""
+    """Return a key like `node_key`, in which attributes that a call could supply count only by their type."""
     attributes = node.attributes.data
     if not all(map(_can_be_parameter, attributes.values())):
         return node_key(node)
@@ -59,6 +59,7 @@ def _can_be_parameter(attribute: ir.Attr) -> bool:
 
 
 def graph_key(graph: ir.Graph, captured: Sequence[ir.Value] = ()) -> Hashable:
+    """Return a key for what the graph computes. Outer values count by their position in `captured`."""
     places: dict[ir.Value | None, Hashable] = {None: None}
     places |= {value: ("capture", index) for index, value in enumerate(captured)}
     for value in graph.initializers.values():
@@ -72,14 +73,14 @@ def graph_key(graph: ir.Graph, captured: Sequence[ir.Value] = ()) -> Hashable:
 
 
 def matching_values(graph: ir.Graph) -> Iterator[ir.Value]:
-    """The inputs and computed values, in an order that pairs those of graphs with equal keys."""
+    """Yield the inputs and computed values, in an order that pairs up those of graphs with equal keys."""
     yield from graph.inputs
     for node in _canonical_nodes(graph):
         yield from values_made_by(node)
 
 
 def values_made_by(node: ir.Node) -> Iterator[ir.Value]:
-    """The node's outputs and the values in its subgraphs, paired likewise for nodes with equal keys."""
+    """Yield the node's outputs and the values in its subgraphs, in the order of `matching_values`."""
     yield from node.outputs
     for _, attribute in sorted(node.attributes.data.items()):
         for graph in graphs_in(attribute):
@@ -87,5 +88,6 @@ def values_made_by(node: ir.Node) -> Iterator[ir.Value]:
 
 
 def _canonical_nodes(graph: ir.Graph) -> list[ir.Node]:
+    """Return the nodes in an order that follows from the wiring, and not from the stored order."""
     last = [node for value in graph.outputs if (node := value.producer()) is not None and node.graph is graph]
     return sorted_nodes(graph, (*last, *graph))

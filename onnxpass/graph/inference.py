@@ -1,4 +1,4 @@
-"""Facts for every value, found node by node, through calls and subgraphs."""
+"""Shape inference over a whole model: a `Fact` for every value, through calls and subgraphs."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ from onnxpass.graph.walking import callees_first, describe, nested_values, subgr
 from onnxpass.ops.declarations import declaration_of
 from onnxpass.ops.shapes import arithmetic, indexing, movement, products, windows
 from onnxpass.ops.shapes.dims import Dim, Dims, Symbols, as_ints, at_least, symbols_in
-from onnxpass.ops.shapes.facts import INDEX_TYPES, UNKNOWN, Fact, Operation, UnknownError, is_short, known
+from onnxpass.ops.shapes.facts import INDEX_TYPES, UNKNOWN, Fact, Operation, UnknownError, is_short
 from onnxpass.ops.shapes.onnx_inference import infer_by_schema
 from onnxpass.ops.well_formed import conforms, is_understood
 
@@ -21,14 +21,15 @@ RULES = arithmetic.RULES | indexing.RULES | products.RULES | movement.RULES | wi
 
 
 def opset_of(root: ir.Graph) -> int:
-    """The version of the standard ops in a main graph or a function's body."""
+    """Return the standard opset that a main graph or a function's body imports, or 0."""
     return root.opset_imports.get("") or root.opset_imports.get("ai.onnx", 0)
 
 
 def infer_operation(op: Operation) -> list[Fact]:
-    """One fact for each output."""
+    """Return a fact for each output of one op. They are unknown if the op does not match its schema."""
     is_known = conforms(op.op_type, op.opset, op.attributes, op.operands, op.output_count)
-    return [*(_infer(op) if is_known else ()), *[UNKNOWN] * op.output_count][: op.output_count]
+    facts = _infer(op) if is_known else []
+    return [*facts, *[UNKNOWN] * op.output_count][: op.output_count]
 
 
 def _infer(op: Operation) -> list[Fact]:
@@ -43,7 +44,7 @@ def _infer(op: Operation) -> list[Fact]:
 
 
 def infer_model(model: ir.Model, inference: "Inference | None" = None) -> "Inference":
-    """The facts of every value of a sorted model. Those of a body hold in all of its calls."""
+    """Infer the facts of every value of a sorted model. Those of a body hold in all of its calls."""
     inference = inference or Inference(model)
     inference.walk(model.graph, opset_of(model.graph))
     for function in reversed(callees_first(model)):
@@ -53,10 +54,12 @@ def infer_model(model: ir.Model, inference: "Inference | None" = None) -> "Infer
 
 
 class Inference:
-    """Holds the facts of the values visited so far. Nodes must be visited in an order in which they run."""
+    """Holds the facts of the values visited so far. Nodes must be visited in topological order.
+
+    With `as_intended`, it assumes that input axes of one name are equal, and that nothing empty is reshaped.
+    """
 
     def __init__(self, model: ir.Model, *, as_intended: bool = False) -> None:
-        """With `as_intended`, facts hold if axes of one name are equal, and nothing empty is reshaped."""
         self.symbols = Symbols(as_intended=as_intended)
         # The nodes that are written for another opset than their graph's, while a pass is at work.
         self.written_for: dict[ir.Node, int] = {}
@@ -67,13 +70,14 @@ class Inference:
         self._arguments: dict[ir.Function, dict[tuple[Fact, ...], list[Fact] | None]] = {}
         # In a function's body, the facts of the attributes that its Constants refer to.
         self._attributes: dict[str, Fact] | None = None
-        self._settings = CallAttributes()
+        self._call_attributes = CallAttributes()
         # While a body is walked for all its calls at once, what each of them gives on its own.
-        self._walks: PerCallFacts | None = None
+        self._per_call: PerCallFacts | None = None
         self._understood: dict[ir.Node, bool] = {}
         self._enter_main(model.graph, is_tied=as_intended or names_tie_axes(model))
 
     def fact(self, value: ir.Value) -> Fact:
+        """Return what is known of the value. Before its producer's visit, that is only its declared dtype."""
         if (fact := self._facts.get(value)) is None:
             tensor = constant_value(value)
             fact = Fact(_declared_type(value)) if tensor is None else Fact.of_tensor(tensor)
@@ -81,24 +85,29 @@ class Inference:
         return fact
 
     def assume(self, value: ir.Value, fact: Fact) -> None:
-        """Take this for the value's fact, whatever a visit would find."""
+        """Fix the value's fact, so that no visit changes it."""
         self._facts[value] = fact
         self._assumed.add(value)
 
     def opset_of(self, node: ir.Node, opset: int) -> int:
+        """Return the opset that the node is written for: `opset`, unless a pass has noted another."""
         return self.written_for.get(node, opset)
 
     def forget(self, value: ir.Value) -> None:
         self._facts.pop(value, None)
 
     def understands(self, node: ir.Node, opset: int) -> bool:
-        """`is_understood`, as of the node's last visit. Each of a wide node's readers may ask."""
+        """Whether the node is a well-formed standard op of a reviewed version.
+
+        The answer is kept from its last visit, since each consumer of a wide node may ask.
+        """
         if node not in self._understood:
             is_call = node.op_identifier() in self._functions
             self._understood[node] = not is_call and is_understood(node, self.opset_of(node, opset))
         return self._understood[node]
 
     def operation(self, node: ir.Node, opset: int) -> Operation:
+        """Return the node with its operands' facts, as shape rules and kernels take it."""
         operands = [None if value is None else self.fact(value) for value in node.inputs]
         opset = self.opset_of(node, opset)
         return Operation(node.op_type, opset, node.attributes.data, operands, len(node.outputs), self.symbols)
@@ -109,9 +118,11 @@ class Inference:
         calls = self._arguments.get(function) or [[Fact(_declared_type(value)) for value in function.inputs]]
         columns = list(zip(*calls, strict=True))
         joined = [self.join(facts, shared) for facts in columns]
-        self._walks = None
+        self._per_call = None
         if hides_shapes(columns, joined):
-            self._walks = PerCallFacts([self._walk_call(function, call) for call in list(calls)], self.join)
+            self._per_call = PerCallFacts(
+                [self._walk_call(function, call) for call in list(calls)], self.join
+            )
         self._bind(function, joined)
 
     def _walk_call(self, function: ir.Function, arguments: Sequence[Fact]) -> dict[ir.Value, Fact]:
@@ -120,7 +131,7 @@ class Inference:
         return {value: self.fact(value) for value in nested_values(function.graph)}
 
     def _bind(self, function: ir.Function, arguments: Sequence[Fact]) -> None:
-        """The arguments are the facts of the inputs, then those of the attributes."""
+        """Set the facts of a body's inputs, and then of its attributes, from one sequence."""
         self._facts.update(zip(function.inputs, arguments, strict=False))
         self._attributes = dict(zip(function.attributes, arguments[len(function.inputs) :], strict=False))
 
@@ -128,41 +139,45 @@ class Inference:
         """Find the facts of the node's outputs. Its subgraphs must have been visited."""
         older = self.symbols.count
         found = self._outputs(node, opset)
-        walks = self._walks if self._walks and self._depends_on_call(node) else None
-        for value in filter(None, node.inputs) if walks else ():
-            known(walks).tie(value, self.fact(value))
+        per_call = self._per_call if self._per_call and self._depends_on_call(node) else None
+        if per_call:
+            for value in filter(None, node.inputs):
+                per_call.tie(value, self.fact(value))
         for index, value in enumerate(node.outputs):
+            if value in self._assumed:
+                continue
             fact = found[index] if index < len(found) else UNKNOWN
-            if value not in self._assumed:
-                self._facts[value] = self._complete(
-                    walks.filled_in(value, fact, older) if walks else fact, value
-                )
+            if per_call:
+                fact = per_call.filled_in(value, fact, older)
+            self._facts[value] = self._complete(fact, value)
 
     def _outputs(self, node: ir.Node, opset: int) -> list[Fact]:
-        identifier = _, op_type, _ = node.op_identifier()
-        function = self._functions.get(identifier)
-        is_known = self._understood[node] = function is None and is_understood(
-            node, self.opset_of(node, opset)
-        )
+        function = self._functions.get(node.op_identifier())
+        is_known = function is None and is_understood(node, self.opset_of(node, opset))
+        self._understood[node] = is_known
         if function is not None:
             return self._call(function, node)
         if not is_known:
             return self._as_declared(node) or [self._declared_rank(value) for value in node.outputs]
-        if op_type == "Constant":
+        if node.op_type == "Constant":
             return self._constant(node)
-        if op_type == "SequenceAt":
+        if node.op_type == "SequenceAt":
             return self._part_of_split(node, opset)
-        if op_type == "If":
-            branches = ([self.fact(value) for value in graph.outputs] for graph in subgraphs(node))
-            return [self.join(facts, {}) for facts in zip(*branches, strict=False)]
-        if op_type in ("Loop", "Scan"):  # A Loop's body gives its condition first.
-            return [Fact(self.fact(value).dtype) for value in subgraphs(node)[0].outputs[op_type == "Loop" :]]
-        if subgraphs(node):
-            return []
+        if node.op_type in ("If", "Loop", "Scan") or subgraphs(node):
+            return self._control_flow(node)
         op = self.operation(node, opset)
         if self._attributes and op.attributes:
-            op = op._replace(attributes=self._settings.resolved(op.attributes, self._attributes))
+            op = op._replace(attributes=self._call_attributes.resolved(op.attributes, self._attributes))
         return _infer(op)
+
+    def _control_flow(self, node: ir.Node) -> list[Fact]:
+        if node.op_type == "If":
+            branches = ([self.fact(value) for value in graph.outputs] for graph in subgraphs(node))
+            return [self.join(facts, {}) for facts in zip(*branches, strict=False)]
+        if node.op_type in ("Loop", "Scan"):
+            first = 1 if node.op_type == "Loop" else 0  # A Loop's body gives its condition first.
+            return [Fact(self.fact(value).dtype) for value in subgraphs(node)[0].outputs[first:]]
+        return []
 
     def _constant(self, node: ir.Node) -> list[Fact]:
         if (tensor := constant_value(node.outputs[0])) is not None:
@@ -171,7 +186,7 @@ class Inference:
         return [fact if fact.tensor is None else Fact.of_tensor(fact.tensor) for fact in facts]
 
     def _depends_on_call(self, node: ir.Node) -> bool:
-        """Whether it has an attribute that each call sets, or an operand with an unknown rank or integers."""
+        """Whether the node has a reference attribute, or an operand whose rank or integers are unknown."""
         facts = (self.fact(value) for value in node.inputs if value is not None)
         return any(attribute.is_ref() for attribute in node.attributes.data.values()) or any(
             fact.shape is None or any(s.signed for item in fact.items or () for s in symbols_in(item))
@@ -179,7 +194,7 @@ class Inference:
         )
 
     def _part_of_split(self, node: ir.Node, opset: int) -> list[Fact]:
-        """Without this, a body that chunks a tensor would give its next call an input of unknown shape."""
+        """Infer a SequenceAt of a SplitToSequence, which is how a chunked tensor is exported."""
         split = node.inputs[0].producer() if node.inputs[0] else None
         if split is None or split.op_type != "SplitToSequence" or not self.understands(split, opset):
             return []
@@ -189,6 +204,7 @@ class Inference:
             return []
 
     def _as_declared(self, node: ir.Node) -> list[Fact]:
+        """Infer a custom op by the shape rule that `declare_op` was given, if there is one."""
         if (declared := declaration_of(node, self._imports)) is None or declared.shape is None:
             return []
         operands = [None if value is None else self.fact(value) for value in node.inputs]
@@ -200,6 +216,7 @@ class Inference:
         ]
 
     def walk(self, graph: ir.Graph, opset: int) -> None:
+        """Visit all nodes of the graph and of its subgraphs."""
         for node in graph:
             for inner in subgraphs(node):
                 self.walk(inner, opset)
@@ -207,10 +224,11 @@ class Inference:
                 self.visit(node, opset)
             except PassError:
                 raise
-            except Exception as error:
+            except Exception as error:  # A bug in a rule, perhaps a user's. The message says where.
                 raise PassError(f"shape inference failed at {describe(node)}: {one_line(error)}") from error
 
     def _enter_main(self, graph: ir.Graph, *, is_tied: bool) -> None:
+        """Give the model's inputs their facts. With `is_tied`, axes of one name get one symbol."""
         counts = Counter(axis_names(graph.inputs))
         named: dict[str, Dim] = {}
 
@@ -229,7 +247,7 @@ class Inference:
             self._facts[value] = self._complete(fact, value)
 
     def _declared_rank(self, value: ir.Value) -> Fact:
-        """The declared type and rank. The sizes go stale when someone edits the model's inputs."""
+        """Return the declared dtype and rank. Declared sizes go stale when someone edits the inputs."""
         dtype = _declared_type(value)
         if dtype is None or value.shape is None:
             return Fact(dtype)
@@ -237,10 +255,11 @@ class Inference:
 
     def _attribute(self, attribute: ir.Attr) -> Fact:
         if attribute.ref_attr_name is None:
-            return self._settings.fact(attribute)
+            return self._call_attributes.fact(attribute)
         return (self._attributes or {}).get(attribute.ref_attr_name, UNKNOWN)
 
     def _complete(self, fact: Fact, value: ir.Value) -> Fact:
+        """Fill in an unknown dtype, and give a short integer vector without items a symbol for each."""
         if fact.dtype is None:  # What a body declares may be true of only one of its calls.
             return Fact(_declared_type(value) if self._attributes is None else None, fact.shape)
         if fact.tensor is not None or (fact.items is None and fact.dtype not in INDEX_TYPES):
@@ -261,14 +280,16 @@ class Inference:
         return self._results(function, arguments)
 
     def _results(self, function: ir.Function, arguments: tuple[Fact, ...]) -> list[Fact]:
+        """Return the facts of a function's outputs for these arguments, walking its body if they are new."""
         seen = self._arguments.setdefault(function, {})
         if (results := seen.get(arguments)) is not None:
             return results
-        older, callers = self.symbols.count, (self._attributes, self._walks)
-        self._walks = None
+        older = self.symbols.count
+        callers = self._attributes, self._per_call
+        self._per_call = None
         self._bind(function, arguments)
         self.walk(function.graph, opset_of(function.graph))
-        self._attributes, self._walks = callers
+        self._attributes, self._per_call = callers
         results = [self.fact(value)._replace(tensor=None) for value in function.outputs]
         # A symbol that is new may depend on the data, which differs in the next call.
         dims = (dim for fact in results for dim in (*(fact.shape or ()), *(fact.items or ())))
@@ -277,7 +298,11 @@ class Inference:
         return results
 
     def join(self, facts: Sequence[Fact], shared: dict[Dims, Dim]) -> Fact:
-        """What holds in all the cases. Sizes that agree with each other in each case get one symbol."""
+        """Return what is common to all the facts.
+
+        Sizes that differ get a new symbol. `shared` remembers it, so that sizes which vary together get the
+        same.
+        """
 
         def common(rows: list[Dims | None]) -> Dims | None:
             if any(row is None for row in rows) or len({len(row or ()) for row in rows}) > 1:

@@ -15,6 +15,7 @@ _RANDOM = frozenset(
 
 
 def is_random(node: ir.Node) -> bool:
+    """Whether the node draws random numbers. A Dropout does, unless it is surely not in training mode."""
     if node.domain != "":
         return False
     if node.op_type != "Dropout" or len(node.inputs) < 3 or node.inputs[2] is None:
@@ -24,7 +25,7 @@ def is_random(node: ir.Node) -> bool:
 
 
 class Purity:
-    """A node is pure if its outputs depend on its operands alone: nothing in it is random or unknown.
+    """Tells which nodes are pure: those with nothing random or unknown in them, their subgraphs or bodies.
 
     With `reviewed`, a version of a standard op that was never reviewed counts as unknown too.
     """

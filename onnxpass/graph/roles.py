@@ -1,4 +1,4 @@
-"""What part each value plays: a literal, a weight, a size or an activation."""
+"""Classifying each value as a literal, a weight, a size or an activation."""
 
 import enum
 import functools
@@ -27,7 +27,7 @@ _SIZE_ARITHMETIC = frozenset(
 
 
 class Role(enum.IntEnum):
-    """In the order in which a function takes its inputs. A literal is never one."""
+    """What a value is, in the order in which a function takes its inputs. A literal is never an input."""
 
     ACTIVATION = 0
     SIZE = 1
@@ -36,7 +36,7 @@ class Role(enum.IntEnum):
 
 
 class Roles:
-    """The role of every value in a model."""
+    """The role of every value in a model. What is computed from weights alone is a weight too."""
 
     def __init__(self, model: ir.Model) -> None:
         self.purity = Purity(model)
@@ -66,17 +66,19 @@ class Roles:
         return self._roles.get(node.outputs[0], Role.ACTIVATION) if node.outputs else Role.ACTIVATION
 
     def is_arithmetic(self, value: ir.Value | None) -> bool:
-        """Whether the value is a size computed from other sizes, and not one read from a tensor."""
+        """Whether the value is a size computed from other sizes, and not one read from a tensor's shape."""
         return 0 < self._depths.get(value, 0) <= _DEEPEST_ARITHMETIC
 
     def is_size_read(self, value: ir.Value | None) -> bool:
+        """Whether the value is a size read from a tensor's shape, by Shape or Size and perhaps a Gather."""
         return self._depths.get(value) == 0
 
     def is_light(self, node: ir.Node) -> bool:
+        """Whether the node is a pure standard op that is cheap and has no subgraph."""
         return node.domain == "" and not is_heavy(node) and not subgraphs(node) and self.purity.is_pure(node)
 
     def core_of(self, nodes: Iterable[ir.Node]) -> dict[ir.Node, None]:
-        """The nodes that a call must take over: all but constants, and sizes that come from outside."""
+        """Return the nodes that a call must replace: all but constants, and sizes computed from outside."""
         core: dict[ir.Node, None] = {}
         for node in nodes:
             if self.of_node(node) is Role.SIZE:
@@ -89,12 +91,13 @@ class Roles:
     def _add_constant(self, value: ir.Value) -> None:
         tensor = constant_value(value)
         if tensor is not None and is_literal(value, tensor) and self._fits_a_constant(value, tensor):
-            self._roles[value], self.literals[value] = Role.LITERAL, tensor
+            self._roles[value] = Role.LITERAL
+            self.literals[value] = tensor
         else:
             self._roles[value] = Role.WEIGHT
 
     def _fits_a_constant(self, value: ir.Value, tensor: ir.TensorProtocol) -> bool:
-        """Before opset 9 a Constant holds only floats."""
+        """Whether a Constant node can hold the value. Before opset 9 it holds only floats."""
         return self._opset >= 9 or tensor.dtype.is_floating_point() or not value.is_initializer()
 
     def _add_node(self, node: ir.Node) -> None:
@@ -108,18 +111,22 @@ class Roles:
             self._add_computed(node)
 
     def _add_computed(self, node: ir.Node) -> None:
-        output, op_type = node.outputs[0], node.op_type
+        output = node.outputs[0]
+        op_type = node.op_type
         read = {self._roles.get(value, Role.ACTIVATION) for value in operands(node)} - {Role.LITERAL}
         if op_type in _SIZE_READS and Role.SIZE not in read:
-            self._roles[output], self._depths[output] = Role.SIZE, 0
+            self._roles[output] = Role.SIZE
+            self._depths[output] = 0
         elif read <= {Role.SIZE} and (
             op_type in _SIZE_ARITHMETIC or op_type in _SIZE_READS or op_type == "Constant"
         ):
-            self._roles[output], self._depths[output] = Role.SIZE, self._depth_of(node)
+            self._roles[output] = Role.SIZE
+            self._depths[output] = self._depth_of(node)
         elif read == {Role.WEIGHT} and self.purity.is_pure(node):
             self._roles.update(dict.fromkeys(node.outputs, Role.WEIGHT))
 
     def _depth_of(self, node: ir.Node) -> int:
+        """Return how many steps of arithmetic lie between a size and the shapes that it is read from."""
         if node.op_type in ("Squeeze", "Gather") and node.inputs and node.inputs[0] is not None:
             source = node.inputs[0].producer()
             reads_a_shape = (

@@ -49,6 +49,11 @@ Scope = tuple[Frame, ...]
 
 
 def scope_of(node: ir.Node) -> Scope:
+    """Return the modules that enclose the node, from its metadata or else its name.
+
+    Raises:
+        InputError: The metadata is malformed.
+    """
     metadata = node.metadata_props
     if PATHS not in metadata:
         name = node.name or ""
@@ -64,6 +69,7 @@ def scope_of(node: ir.Node) -> Scope:
 
 
 def set_scope(node: ir.Node, scope: Scope) -> None:
+    """Record the scope in the node's metadata, as the dynamo exporter would. An empty one changes nothing."""
     if scope:
         paths, classes = _list_openings(scope)
         node.metadata_props[PATHS] = f"{paths}{node.op_type!r}]"
@@ -79,12 +85,12 @@ def inherit_origin(new: ir.Node, old: ir.Node) -> None:
 
 
 def without_indices(path: str) -> str:
-    """`layers.*.mlp` for `layers.7.mlp`."""
+    """Replace the layer numbers in a path by `*`: `layers.*.mlp` for `layers.7.mlp`."""
     return INDEX.sub("*", path)
 
 
 def common_scope(scopes: Iterable[Scope]) -> Scope:
-    """The modules that enclose all of these."""
+    """Return the modules that enclose all of these scopes."""
     first, *others = dict.fromkeys(scopes)
     for other in others:
         while other[: len(first)] != first:
@@ -93,6 +99,7 @@ def common_scope(scopes: Iterable[Scope]) -> Scope:
 
 
 def relative_path(path: str, base: str) -> str:
+    """Return `path` relative to the module `base`. A path outside that module gets a leading `/`."""
     if path == base or not base:
         return path.removeprefix(base)
     if path.startswith(base + "."):
@@ -101,14 +108,14 @@ def relative_path(path: str, base: str) -> str:
 
 
 def relative_scope(scope: Scope, module: Scope) -> Scope:
-    """`scope` as the body of `module` holds it. What lay outside the module now belongs to the module."""
+    """Return `scope` as the body of `module` stores it. A scope outside the module becomes the module's."""
     base = module[-1]
     inner = scope[len(module) :] if scope[: len(module)] == module else ()
     return (Frame("", base.class_name), *(Frame(relative_path(p, base.path), name) for p, name in inner))
 
 
 def absolute_scope(scope: Scope, call: Scope) -> Scope:
-    """The scope that a body's node has when it runs under `call`."""
+    """Return the scope that a body's node has when it runs under `call`."""
     if not call:
         return ()
     base = call[-1].path
@@ -120,12 +127,12 @@ def absolute_scope(scope: Scope, call: Scope) -> Scope:
 
 
 def fx_parameters(node: ir.Node) -> list[str]:
-    """The parameters and buffers that the node's PyTorch op read, with `_` for the dots in their paths."""
+    """Return the parameters and buffers that the node's PyTorch op read, with `_` for each dot."""
     return _FX_PARAMETER.findall(node.metadata_props.get(FX_NODE, ""))
 
 
 def source_line(node: ir.Node) -> str | None:
-    """`file:line` of the innermost frame that made the node, outside PyTorch itself if there is one."""
+    """Return `file:line` of the code that made the node, preferring a frame outside PyTorch itself."""
     frames = [f"{f}:{line}" for f, line in STACK_FRAME.findall(node.metadata_props.get(STACK_TRACE, ""))]
     own = [frame for frame in frames if "/torch/" not in "/" + frame.replace("\\", "/")]
     return (own or frames)[-1] if frames else None
@@ -157,7 +164,9 @@ def _names(text: str) -> list[str]:
 
 @functools.lru_cache(maxsize=4096)
 def scope_from_folder(folder: str) -> Scope:
-    frames, previous = [Frame("", "")], ""
+    """Convert the path in a TorchScript node's name, such as `/encoder/layer.1`, to a scope."""
+    frames = [Frame("", "")]
+    previous = ""
     for part in filter(None, folder.split("/")[:MAX_DEPTH]):
         # The child of a Sequential repeats its parent's name: /layer1/layer1.0/conv.
         step = part.removeprefix(previous + ".") if previous else part
@@ -168,12 +177,13 @@ def scope_from_folder(folder: str) -> Scope:
 
 @functools.lru_cache(maxsize=4096)
 def _list_openings(scope: Scope) -> tuple[str, str]:
+    """Return the metadata's two list literals, up to where the op's own entry goes."""
     paths, classes = ("[" + "".join(f"{name!r}, " for name in names) for names in zip(*scope, strict=True))
     return paths, classes
 
 
 def module_of(node: ir.Node) -> str | None:
-    """The path of the node's innermost module, or None if that is not recorded or cannot be read."""
+    """Return the path of the node's innermost module, or None if that is not recorded or is malformed."""
     try:
         scope = scope_of(node)
     except InputError:

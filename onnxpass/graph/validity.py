@@ -1,4 +1,4 @@
-"""The ONNX checker's verdict on a model of any size, without reading its weights."""
+"""Running the ONNX checker on a model of any size, without reading its weights."""
 
 import bisect
 import copy
@@ -17,7 +17,7 @@ _LONGEST_LIST = 2**16
 
 
 def without_weights(model: ir.Model) -> ir.Model:
-    """A copy of the model, with only a type and a shape for each large tensor."""
+    """Return a copy of the model in which each large tensor has only its dtype and shape."""
     light = model.clone()
     for graph in all_graphs(light):
         for value in graph.initializers.values():
@@ -31,7 +31,7 @@ def without_weights(model: ir.Model) -> ir.Model:
 
 
 def objection_to(model: ir.Model, *, full: bool = True) -> str | None:
-    """Why the checker rejects the model. The full check adds strict inference of types and shapes."""
+    """Return why the checker rejects the model, or None. `full` adds strict type and shape inference."""
     try:
         return _objection(ir.to_proto(without_weights(model)), full=full)
     except ir.serde.SerdeError as error:
@@ -41,7 +41,10 @@ def objection_to(model: ir.Model, *, full: bool = True) -> str | None:
 
 
 def first_rejected_node(light: ir.Model) -> tuple[ir.Node, str] | None:
-    """Of a model `without_weights`, the first node that the full checker rejects, and why. By bisection."""
+    """Find by bisection the first node that the full checker rejects, and why.
+
+    `light` is a model from `without_weights`.
+    """
     proto = ir.to_proto(light)
     proto.graph.value_info.extend(proto.graph.output)
     del proto.graph.output[:]
@@ -67,9 +70,8 @@ def _objection(proto: onnx.ModelProto, *, full: bool = True) -> str | None:
 
 def _without_data(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
     is_list = tensor.dtype == ir.DataType.INT64 and len(tensor.shape) == 1
-    if tensor.size <= (_LONGEST_LIST if is_list else SMALL_ELEMENTS) and not isinstance(
-        tensor, ir.ExternalTensor
-    ):
+    most = _LONGEST_LIST if is_list else SMALL_ELEMENTS
+    if tensor.size <= most and not isinstance(tensor, ir.ExternalTensor):
         return tensor
     shape = ir.Shape(tensor.shape.numpy())
     return ir.ExternalTensor(_IN_MEMORY, None, None, tensor.dtype, shape=shape, name=tensor.name or "")

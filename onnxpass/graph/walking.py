@@ -24,6 +24,7 @@ def is_pinned(function: ir.Function) -> bool:
 
 
 def graphs_in(attribute: ir.Attr) -> Sequence[ir.Graph]:
+    """Return the graphs that an attribute holds. A reference holds none."""
     kind = attribute.type
     if (kind is not _GRAPH and kind is not _GRAPHS) or attribute.is_ref():
         return ()
@@ -40,7 +41,7 @@ def subgraphs(node: ir.Node) -> Sequence[ir.Graph]:
 
 
 def nested_graphs(graph: ir.Graph) -> Iterator[ir.Graph]:
-    """The graph and every graph inside it, outer ones first."""
+    """Yield the graph and every graph inside it, outer ones first."""
     pending = [graph]
     for current in pending:
         yield current
@@ -53,7 +54,7 @@ def nested_nodes(graph: ir.Graph) -> Iterator[ir.Node]:
 
 
 def values_of(graph: ir.Graph) -> list[ir.Value]:
-    """The values that this graph itself defines."""
+    """Return the values that this graph defines, without those of its subgraphs."""
     return [*graph.inputs, *graph.initializers.values(), *(v for node in graph for v in node.outputs)]
 
 
@@ -63,7 +64,7 @@ def nested_values(graph: ir.Graph) -> Iterator[ir.Value]:
 
 
 def root_graphs(model: ir.Model) -> list[ir.Graph]:
-    """The main graph and the bodies of functions."""
+    """Return the main graph and the bodies of the functions."""
     return [model.graph, *(function.graph for function in model.functions.values())]
 
 
@@ -78,7 +79,7 @@ def all_nodes(model: ir.Model) -> Iterator[ir.Node]:
 
 
 def count_nodes(model: ir.Model) -> int:
-    """As they are stored: a function's body counts once."""
+    """Count the nodes of all graphs. A function's body counts once, however often it is called."""
     return sum(map(len, all_graphs(model)))
 
 
@@ -87,31 +88,34 @@ def called_functions(model: ir.Model) -> set[ir.OperatorIdentifier]:
 
 
 def captures(node: ir.Node) -> list[ir.Value]:
-    """The values of enclosing graphs that the node's subgraphs read, in order of first use."""
+    """Return the values of enclosing graphs that the node's subgraphs consume, in order of first use."""
     inside = dict.fromkeys(graph for top in subgraphs(node) for graph in nested_graphs(top))
     reads = (value for graph in inside for inner in graph for value in inner.inputs)
     return list(dict.fromkeys(value for value in reads if value is not None and value.graph not in inside))
 
 
 def operands(node: ir.Node) -> Sequence[ir.Value | None]:
-    """Everything that the node reads: its inputs, then its captures."""
+    """Return everything that the node consumes: its inputs, then its captures."""
     return (*node.inputs, *captures(node)) if subgraphs(node) else node.inputs
 
 
 def producers(node: ir.Node) -> list[ir.Node]:
-    """The nodes, in any graph, whose outputs this node reads."""
+    """Return the producers of the node's operands, in whatever graph they are."""
     return [p for value in operands(node) if value is not None and (p := value.producer()) is not None]
 
 
 def describe(node: ir.Node) -> str:
-    """A node, as a message names it."""
+    """Name a node for a message: its op type and its name."""
     return f"{node.op_type} {node.name or next((v.name for v in node.outputs), '')!r}"
 
 
 def dependency_order(
     items: Iterable[T], needs: Callable[[T], Iterable[T]], on_cycle: Callable[[T], Exception]
 ) -> list[T]:
-    """The items and all that they need, each after its needs, and otherwise in the order given."""
+    """Sort the items and all that they need topologically, keeping the given order where possible.
+
+    On a cycle, it raises what `on_cycle` returns for an item in it.
+    """
     order: list[T] = []
     finished: dict[T, bool] = {}
     for root in items:
@@ -136,7 +140,7 @@ def dependency_order(
 
 
 def sorted_nodes(graph: ir.Graph, nodes: Iterable[ir.Node] | None = None) -> list[ir.Node]:
-    """The graph's nodes, or `nodes` and their ancestors in it, in an order in which they can run."""
+    """Return the graph's nodes, or `nodes` and their ancestors in it, in topological order."""
     return dependency_order(
         graph if nodes is None else nodes,
         lambda node: [producer for producer in producers(node) if producer.graph is graph],
@@ -145,7 +149,7 @@ def sorted_nodes(graph: ir.Graph, nodes: Iterable[ir.Node] | None = None) -> lis
 
 
 def callees_first(model: ir.Model) -> list[ir.Function]:
-    """The model's functions, each after those that it calls."""
+    """Return the model's functions, each after those that it calls."""
 
     def callees(function: ir.Function) -> list[ir.Function]:
         called = (node.op_identifier() for node in nested_nodes(function.graph))
@@ -163,7 +167,8 @@ def check_limits(model: ir.Model) -> None:
     measured: dict[ir.OperatorIdentifier, tuple[int, int]] = {}
 
     def measure(root: ir.Graph) -> tuple[int, int]:
-        size, deepest, pending = 0, 0, [(root, 0)]
+        size = deepest = 0
+        pending = [(root, 0)]
         for graph, depth in pending:
             for node in graph:
                 body_size, body_depth = measured.get(node.op_identifier(), (0, -1))

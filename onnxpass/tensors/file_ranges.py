@@ -1,4 +1,4 @@
-"""Ranges of data files. A file is open only while it is read, and must be as it was when first seen."""
+"""Byte ranges of data files. A file is open only while it is read, and must be as it was when first seen."""
 
 import contextlib
 import errno
@@ -17,7 +17,7 @@ _NO_KERNEL_COPY = {errno.EXDEV, errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno
 
 
 class Stamp(NamedTuple):
-    """Differs once a file is replaced or written to, but not when it is renamed or linked."""
+    """Identifies a file's content. It changes when the file is replaced or written, not renamed or linked."""
 
     device: int
     inode: int
@@ -31,13 +31,17 @@ class Stamp(NamedTuple):
 
 
 class DataFile:
-    """The file that a model in `folder` calls `location`. `path` has its links resolved."""
+    """The data file that a model in `folder` refers to as `location`. `path` has its links resolved."""
 
     def __init__(self, folder: Path, location: str, path: Path, stamp: Stamp) -> None:
-        self.folder, self.location, self.path, self.stamp = folder, location, path, stamp
+        self.folder = folder
+        self.location = location
+        self.path = path
+        self.stamp = stamp
 
     @contextlib.contextmanager
     def reading(self) -> Iterator[BinaryIO]:
+        """Open the file, and raise `InputError` if it has changed before or during the block."""
         with self._open() as stream:
             self._check(stream)
             yield stream
@@ -48,6 +52,7 @@ class DataFile:
             self._check(stream)
 
     def changed(self) -> InputError:
+        """Return the error that says that the file has changed."""
         return InputError(f"{self.path} has changed since the model was loaded; load the model again")
 
     def _check(self, stream: BinaryIO) -> None:
@@ -68,7 +73,8 @@ class HeldFile(DataFile):
         # A name that leads nowhere, so that a library which writes it down cannot reach other bytes.
         location = "(replaced data)"
         super().__init__(folder, location, folder / location, Stamp.of(stream.fileno()))
-        self._stream, self._lock = stream, threading.RLock()
+        self._stream = stream
+        self._lock = threading.RLock()
         weakref.finalize(self, stream.close)
 
     @contextlib.contextmanager
@@ -78,6 +84,8 @@ class HeldFile(DataFile):
 
 
 class Range(NamedTuple):
+    """A span of bytes in a data file."""
+
     file: DataFile
     offset: int
     length: int
@@ -101,6 +109,7 @@ class Range(NamedTuple):
                     raise self.file.changed()
 
     def chunks(self, start: int = 0) -> Iterator[bytes]:
+        """Yield the bytes from `start` on, a buffer at a time."""
         with self.file.reading() as stream:
             for done in range(start, self.length, _BUFFER):
                 stream.seek(self.offset + done)
@@ -121,7 +130,8 @@ class Range(NamedTuple):
         if not hasattr(os, "copy_file_range"):
             return
         target.flush()
-        start, done = target.tell(), 0
+        start = target.tell()
+        done = 0
         with self.file.reading() as source:
             while count := min(_KERNEL_STEP, self.length - done):
                 try:

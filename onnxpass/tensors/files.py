@@ -1,4 +1,4 @@
-"""The two tensors that onnx-ir lacks: one that reads its file safely, and a sparse one."""
+"""Two kinds of tensor that onnx-ir lacks: one that reads its data file safely, and a sparse one."""
 
 import weakref
 from collections.abc import Mapping
@@ -41,16 +41,19 @@ class FileTensor(ir.ExternalTensor):
             metadata_props=dict(like.metadata_props or {}),
             base_dir=source.file.folder,
         )
-        self._source, self.problem, self.extras = source, problem, dict(extras or {})
+        self._source = source
+        self.problem = problem
+        self.extras = dict(extras or {})
         self._alive[id(self)] = self
 
     @classmethod
     def alive(cls) -> list["FileTensor"]:
-        """Every instance, even one inside a recipe. Other threads may be making more meanwhile."""
+        """Return every instance, even one inside a recipe. Other threads may be making more meanwhile."""
         return [tensor for reference in cls._alive.valuerefs() if (tensor := reference()) is not None]
 
     @property
     def source(self) -> Range:
+        """The bytes in the file. Raises `InputError` if they cannot be read."""
         if self.problem:
             raise InputError(self.problem)
         if not self.valid():
@@ -71,7 +74,8 @@ class FileTensor(ir.ExternalTensor):
 
     def move_to(self, source: Range, checksum: str | None = None) -> None:
         """Read the same bytes from another file from now on, which has this checksum."""
-        self._source, self.base_dir = source, source.file.folder
+        self._source = source
+        self.base_dir = source.file.folder
         if self.extras.pop("checksum", None) and checksum:
             self.extras["checksum"] = checksum
 
@@ -83,8 +87,9 @@ class FileTensor(ir.ExternalTensor):
         return self.read(tiles.whole(dims))
 
     def read(self, box: tiles.Box) -> npt.NDArray[Any]:
-        """The elements in a box, for types of whole bytes."""
-        (starts, length), width = tiles.runs(self.shape.numpy(), box), self.dtype.bitwidth // 8
+        """Read the elements in a box. The dtype must take whole bytes."""
+        starts, length = tiles.runs(self.shape.numpy(), box)
+        width = self.dtype.bitwidth // 8
         data = np.empty((len(starts), length * width), np.uint8)
         self.source.read_into((start * width, row.data) for start, row in zip(starts, data, strict=True))
         return data.reshape(-1).view(self.dtype.numpy().newbyteorder("<")).reshape(tiles.shape_of(box))
@@ -101,7 +106,7 @@ class FileTensor(ir.ExternalTensor):
 
 
 class SparseTensor(ir.LazyTensor):
-    """To a pass, an ordinary dense tensor, which it can rename, move or drop. It is saved sparse again.
+    """A sparse tensor that looks dense to passes, which can rename, move or drop it. It is saved sparse.
 
     `is_attribute` marks the attribute of an op other than Constant, where a dense tensor would not do.
     """
@@ -110,7 +115,9 @@ class SparseTensor(ir.LazyTensor):
         self, values: ir.TensorProtocol, indices: ir.TensorProtocol, shape: ir.Shape, *, is_attribute: bool
     ) -> None:
         super().__init__(lambda: _dense(values, indices, shape), values.dtype, shape, name=values.name)
-        self.values, self.indices, self.is_attribute = values, indices, is_attribute
+        self.values = values
+        self.indices = indices
+        self.is_attribute = is_attribute
 
 
 def _dense(values: ir.TensorProtocol, indices: ir.TensorProtocol, shape: ir.Shape) -> ir.TensorProtocol:
@@ -120,9 +127,8 @@ def _dense(values: ir.TensorProtocol, indices: ir.TensorProtocol, shape: ir.Shap
     if values.size:
         where = indices.numpy()
         try:
-            dense.reshape(-1)[where if where.ndim == 1 else np.ravel_multi_index(where.T, dims)] = (
-                values.numpy()
-            )
+            flat = where if where.ndim == 1 else np.ravel_multi_index(where.T, dims)
+            dense.reshape(-1)[flat] = values.numpy()
         except (IndexError, TypeError, ValueError) as error:
             raise InputError(
                 f"the indices of sparse tensor {values.name!r} do not fit its shape; export the model again"

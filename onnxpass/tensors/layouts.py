@@ -18,39 +18,44 @@ _TRANSPOSED_TILES = 4
 
 class _Transposed(Recipe):
     def __init__(self, source: Tensor, permutation: Sequence[int]) -> None:
-        self.permutation, shape = tuple(permutation), [source.shape.numpy()[axis] for axis in permutation]
-        inverse, tile = np.argsort(permutation), list(tiles.band(shape))
-        if (dense := int(inverse[-1])) != len(shape) - 1:
-            # About square on the axes that are contiguous in the source and in the result.
-            room = _TRANSPOSED_TILES * tiles.TILE_ELEMENTS
-            last = max(1, min(shape[-1], max(math.isqrt(room), room // max(shape[dense], 1))))
-            others = [size for axis, size in enumerate(shape[:-1]) if axis != dense]
-            *tile, rows, _ = tiles.band([*others, shape[dense], last], room)
-            tile.insert(dense, rows)
-            tile.append(last)
+        self.permutation = tuple(permutation)
+        shape = [source.shape.numpy()[axis] for axis in permutation]
+        inverse = np.argsort(permutation)
 
         def compute(box: Box) -> Array:
             return read(source, tuple(box[axis] for axis in inverse)).transpose(permutation)
 
-        super().__init__(compute, source.dtype, shape, [source], tuple(tile))
+        super().__init__(compute, source.dtype, shape, [source], _transposed_tile(shape, int(inverse[-1])))
+
+
+def _transposed_tile(shape: Sequence[int], dense: int) -> tiles.Shape:
+    """Return a tile that is about square on the last axis and on `dense`, the source's contiguous axis."""
+    if dense == len(shape) - 1:
+        return tiles.band(shape)
+    room = _TRANSPOSED_TILES * tiles.TILE_ELEMENTS
+    last = max(1, min(shape[-1], max(math.isqrt(room), room // max(shape[dense], 1))))
+    others = [size for axis, size in enumerate(shape[:-1]) if axis != dense]
+    *tile, rows, _ = tiles.band([*others, shape[dense], last], room)
+    tile.insert(dense, rows)
+    return (*tile, last)
 
 
 def transposed(tensor: Tensor, permutation: Sequence[int]) -> Tensor:
-    """`tensor.transpose(permutation)`. Two that undo each other give the source back."""
+    """Return a recipe for `tensor.transpose(permutation)`. Two that undo each other give the source back."""
     tensor, earlier = untransposed(tensor)
     permutation = [earlier[axis] for axis in permutation]
     return tensor if list(permutation) == sorted(permutation) else _Transposed(tensor, permutation)
 
 
 def untransposed(tensor: Tensor) -> tuple[Tensor, tuple[int, ...]]:
-    """The tensor that this one transposes, and how; or itself, and its axes in order."""
+    """Return the source and the permutation of a `transposed` tensor. Any other is its own source."""
     if isinstance(tensor, _Transposed):
         return tensor.sources[0], tensor.permutation
     return tensor, tuple(range(len(tensor.shape)))
 
 
 def original(tensor: Tensor) -> tuple[Tensor, tuple[int, ...]]:
-    """The tensor behind all transposes and casts, and the permutation that they amount to."""
+    """Return the tensor behind all transposes and casts, and the permutation that they amount to."""
     source, outer = untransposed(tensor)
     if (plain := uncast(source)) is source:
         return source, outer
@@ -59,7 +64,7 @@ def original(tensor: Tensor) -> tuple[Tensor, tuple[int, ...]]:
 
 
 def reshaped(tensor: Tensor, shape: Sequence[int]) -> Tensor:
-    """The same elements in another shape. Of a tensor in a file, it is the same range."""
+    """Return the tensor in another shape. A tensor in a file stays the same range of that file."""
     old = tensor.shape.numpy()
     if tuple(shape) == old:
         return tensor
@@ -85,7 +90,7 @@ def reshaped(tensor: Tensor, shape: Sequence[int]) -> Tensor:
 def _stretch(
     shape: Sequence[int], first: Sequence[int | np.intp], last: Sequence[int | np.intp]
 ) -> tuple[Box, int]:
-    """The least contiguous box that holds two elements, and where it starts in the flattened tensor."""
+    """Return the least contiguous box that holds two elements, and its start in the flattened tensor."""
     split = next((axis for axis in range(len(shape)) if first[axis] != last[axis]), len(shape))
     ends = (slice(int(a), int(b) + 1) for a, b in zip(first[: split + 1], last, strict=False))
     box = (*ends, *tiles.whole(shape[split + 1 :]))
@@ -93,12 +98,13 @@ def _stretch(
 
 
 def sliced(tensor: Tensor, window: Box) -> Tensor:
-    """`tensor[window]`. Whole rows of a tensor in a file are a range of that file."""
+    """Return `tensor[window]` lazily. Whole rows of a tensor in a file become a range of that file."""
     shape = tiles.shape_of(window)
     if isinstance(tensor, FileTensor) and tensor.dtype.bitwidth >= 8:
         starts, length = tiles.runs(tensor.shape.numpy(), window)
         if len(starts) == 1:
-            width, source = tensor.dtype.bitwidth // 8, tensor.source
+            width = tensor.dtype.bitwidth // 8
+            source = tensor.source
             part = source._replace(offset=source.offset + starts[0] * width, length=length * width)
             return FileTensor(_like(tensor, shape), part)
 
@@ -111,7 +117,7 @@ def sliced(tensor: Tensor, window: Box) -> Tensor:
 
 
 def concatenated(parts: Sequence[Tensor], axis: int) -> Tensor:
-    """`np.concatenate(parts, axis)`, for an axis counted from the front."""
+    """Return a recipe for `np.concatenate(parts, axis)`. The axis must not be negative."""
     edges = [0, *itertools.accumulate(part.shape.numpy()[axis] for part in parts)]
     shape = [edges[-1] if at == axis else size for at, size in enumerate(parts[0].shape.numpy())]
 

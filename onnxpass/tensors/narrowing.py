@@ -1,4 +1,4 @@
-"""Narrow types, several times faster than numpy and onnx-ir make them, with the same bits."""
+"""Converting to float16 and packing 4-bit integers, faster than numpy and onnx-ir, with the same bits."""
 
 import numpy as np
 
@@ -12,10 +12,15 @@ _LEAST_EXPONENT, _LOST_BITS = np.uint32(113 << 23), np.uint32(13 << 23)
 
 
 def to_float16(array: Array) -> Array:
-    """Adding a power of two 2¹³ times as large rounds a number, and leaves its digits in the sum."""
+    """Convert float32 to float16, exactly as numpy does.
+
+    Adding a power of two 2¹³ times as large rounds a number, and leaves its float16 digits in the sum's low
+    bits.
+    """
     if array.flags.f_contiguous and not array.flags.c_contiguous:
         return to_float16(array.T).T
-    numbers, result = array.reshape(-1), np.empty(array.size, np.float16)
+    numbers = array.reshape(-1)
+    result = np.empty(array.size, np.float16)
     for start in range(0, numbers.size, _CHUNK):
         chunk, target = numbers[start : start + _CHUNK], result[start : start + _CHUNK]
         sizes = np.abs(chunk)
@@ -35,8 +40,9 @@ def to_float16(array: Array) -> Array:
 
 
 def packed_pairs(nibbles: Array) -> Array:
-    """Of contiguous bytes under 16, two in each byte, with the first in the low half."""
-    pairs, result = nibbles.reshape(-1).view("<u2"), np.empty(nibbles.size // 2, np.uint8)
+    """Pack contiguous bytes under 16 two to a byte, with the first in the low half."""
+    pairs = nibbles.reshape(-1).view("<u2")
+    result = np.empty(nibbles.size // 2, np.uint8)
     for start in range(0, pairs.size, 4 * _CHUNK):
         chunk = pairs[start : start + 4 * _CHUNK]
         result[start : start + 4 * _CHUNK] = chunk | chunk >> 4

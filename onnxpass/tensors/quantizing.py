@@ -2,7 +2,7 @@
 
 The matrix is given as [N, K], where K is the axis that a product sums over. A block has one scale:
 
-    int4   its signed peak over -8, so that the peak gets the code that has no positive twin
+    int4   its signed peak over -8, so that the peak gets the code -8, since there is no +8
     int8   its magnitude over 127, since TensorRT takes only positive scales for int8
 
 The codes and the scales of a tile come from one read of it.
@@ -27,23 +27,27 @@ T = TypeVar("T")
 
 LEAST_FLOAT16 = 2.0**-24
 # So many elements, with their temporaries, stay in the cache.
-_CHUNK, _CHUNK_ROWS = 1 << 17, 256
+_CHUNK = 1 << 17
+_CHUNK_ROWS = 256
 
 
 class CodeLayout(enum.Enum):
-    """The shape of the codes. The scales have two axes, in the same order."""
+    """How the quantized integers (the codes) are stored. The scales have two axes, in the same order."""
 
     ROWS = "[N, K]"
     COLUMNS = "[K, N]"
     PACKED = "[N, blocks, bytes], unsigned, as MatMulNBits takes them"
 
     def ordered(self, pair: Sequence[T]) -> tuple[T, T]:
-        """Turns a pair for N and K into this layout's order, and back."""
+        """Put a pair for N and K into this layout's order, or back."""
         return (pair[1], pair[0]) if self is CodeLayout.COLUMNS else (pair[0], pair[1])
 
 
 class Format(NamedTuple):
-    """The scales are stored as `scale_type`, and lose nothing if they are later cast to `precision`."""
+    """How a matrix is quantized.
+
+    The scales are stored as `scale_type`, and rounded so that a later cast to `precision` changes nothing.
+    """
 
     bits: int
     block: int
@@ -57,9 +61,11 @@ class Scales(Recipe):
 
 
 def quantized(matrix: Tensor, form: Format) -> tuple[Recipe, Scales]:
-    """The codes and the scales. Reading them raises `InputError` if the matrix is not finite."""
-    (rows, depth), block, layout = matrix.shape.numpy(), form.block, form.layout
-    tile, blocks = _tile(matrix, form), -(-depth // block)
+    """Return recipes for the codes and the scales. Reading them raises `InputError` on inf or NaN."""
+    rows, depth = matrix.shape.numpy()
+    block, layout = form.block, form.layout
+    tile = _tile(matrix, form)
+    blocks = -(-depth // block)
     job = SharedComputation(lambda box: _quantize_box(matrix, box, tile, form))
 
     def by_block(index: int, box: Box) -> Array:
@@ -80,7 +86,8 @@ def quantized(matrix: Tensor, form: Format) -> tuple[Recipe, Scales]:
         compute = functools.partial(by_block, 0)
         codes = Recipe(compute, ir.DataType.UINT8, (rows, blocks, length), [matrix], (*tile, length), job)
     else:
-        dtype, step = ir.DataType[f"INT{form.bits}"], (tile[0], min(depth, tile[1] * block))
+        dtype = ir.DataType[f"INT{form.bits}"]
+        step = (tile[0], min(depth, tile[1] * block))
         codes = Recipe(by_element, dtype, layout.ordered((rows, depth)), [matrix], layout.ordered(step), job)
     compute = functools.partial(by_block, 1)
     return codes, Scales(
@@ -89,7 +96,7 @@ def quantized(matrix: Tensor, form: Format) -> tuple[Recipe, Scales]:
 
 
 def quantized_by_row(matrix: Tensor, form: Format) -> tuple[Recipe, Scales]:
-    """With one block for each row, whatever `form` says, and the scales as a vector."""
+    """Quantize with one block for each row, whatever `form` says. The scales are a vector."""
     rows, depth = matrix.shape.numpy()
     codes, scales = quantized(matrix, form._replace(block=depth))
 
@@ -102,8 +109,9 @@ def quantized_by_row(matrix: Tensor, form: Format) -> tuple[Recipe, Scales]:
 
 
 def _tile(matrix: Tensor, form: Format) -> tuple[int, int]:
-    """In rows and blocks. Two codes may share a byte, so no tile may begin between them."""
-    (rows, depth), block = matrix.shape.numpy(), form.block
+    """Return a tile's size in rows and blocks. Two codes may share a byte, so no tile begins between them."""
+    rows, depth = matrix.shape.numpy()
+    block = form.block
     is_columns = form.layout is CodeLayout.COLUMNS
     height, width = tile_of(transposed(matrix, (1, 0)))[::-1] if is_columns else tile_of(matrix)
     if is_columns and rows % 2 and form.bits == 4:
@@ -114,12 +122,14 @@ def _tile(matrix: Tensor, form: Format) -> tuple[int, int]:
 
 
 def _quantize_box(matrix: Tensor, box: Box, tile: tuple[int, int], form: Format) -> tuple[Array, Array]:
-    """The box counts rows and blocks. The results have the rows first."""
-    (down, across), depth = box, matrix.shape.numpy()[1]
+    """Return the codes and the scales of a box of rows and blocks, with the rows first."""
+    down, across = box
+    depth = matrix.shape.numpy()[1]
     height, width = tiles.shape_of(box)
     if height > tile[0] or width > tile[1]:
         axis = int(height <= tile[0])
-        starts, stop = range(box[axis].start, box[axis].stop, tile[axis]), box[axis].stop
+        stop = box[axis].stop
+        starts = range(box[axis].start, stop, tile[axis])
         cuts = (slice(start, min(start + tile[axis], stop)) for start in starts)
         parts = [_quantize_box(matrix, (down, cut) if axis else (cut, across), tile, form) for cut in cuts]
         codes, scales = (np.concatenate(results, axis) for results in zip(*parts, strict=True))
@@ -137,10 +147,16 @@ def _quantize_box(matrix: Tensor, box: Box, tile: tuple[int, int], form: Format)
 
 
 def _quantize_tile(weights: Array, form: Format) -> tuple[Array, Array]:
-    """It works on the transposed tile, since numpy is slow along a short contiguous axis."""
-    (height, depth), block, limit = weights.shape, form.block, 1 << form.bits - 1
+    """Return the codes and the scales of whole blocks.
+
+    It works on the transposed tile, since numpy is slow along a short contiguous axis.
+    """
+    height, depth = weights.shape
+    block = form.block
+    limit = 1 << form.bits - 1
     source = weights.T.reshape(-1, block, height)
-    codes, scales = np.empty(source.shape, np.int8), np.empty(source.shape[::2], np.float32)
+    codes = np.empty(source.shape, np.int8)
+    scales = np.empty(source.shape[::2], np.float32)
     is_by_row = abs(source.strides[1]) < abs(source.strides[2])
     columns = max(1, min(height, _CHUNK // block, _CHUNK_ROWS if is_by_row else height))
     count = min(len(source), max(1, _CHUNK // block // columns))
@@ -150,7 +166,8 @@ def _quantize_tile(weights: Array, form: Format) -> tuple[Array, Array]:
         chunk = source[blocks, :, rows]
         if is_by_row:
             staged = padded[: chunk.shape[2], : len(chunk) * block].T.reshape(chunk.shape)
-            staged[...], chunk = chunk, staged
+            staged[...] = chunk
+            chunk = staged
         ratios = chunk.astype(np.float32, order="C")
         with np.errstate(all="ignore"):
             scales[blocks, rows] = found = _scales(ratios.min(1), ratios.max(1), form)
@@ -160,6 +177,7 @@ def _quantize_tile(weights: Array, form: Format) -> tuple[Array, Array]:
 
 
 def _scales(low: Array, high: Array, form: Format) -> Array:
+    """Return the scale of each block, from its least and greatest element."""
     exact = np.where(high > -low, high, low) / -8 if form.bits == 4 else np.maximum(high, -low) / 127
     scales = exact
     if form.precision != ir.DataType.FLOAT:
@@ -173,7 +191,7 @@ def _scales(low: Array, high: Array, form: Format) -> Array:
 
 
 def _packed(codes: Array, form: Format) -> Array:
-    """With an offset that makes them unsigned, and of two in a byte the first in the low half."""
+    """Offset the codes to make them unsigned, and pack int4 two to a byte, the first in the low half."""
     unsigned = codes.view(np.uint8)
     unsigned += 1 << form.bits - 1
     if form.bits == 8:

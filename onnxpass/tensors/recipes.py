@@ -1,4 +1,4 @@
-"""Recipes: tensors that are computed from named sources when they are read, one tile at a time.
+"""Recipes: tensors that are computed from other tensors when they are read, one tile at a time.
 
     weight = cast(transposed(table, (1, 0)), FLOAT16)      # reads nothing
     read(weight, (slice(0, 64), slice(0, 2048)))           # reads table[0:2048, 0:64]
@@ -45,22 +45,25 @@ class Recipe(ir.LazyTensor):
     ) -> None:
         all_of_it = tiles.whole(shape)
         super().__init__(lambda: ir.Tensor(_dense(compute(all_of_it), dtype), dtype), dtype, ir.Shape(shape))
-        self.compute, self.sources, self.job = compute, tuple(sources), job
+        self.compute = compute
+        self.sources = tuple(sources)
+        self.job = job
         self.steps: int = 1 + sum(source.steps for source in sources if isinstance(source, Recipe))
         self.is_divisible = tile is not None and all(map(is_divisible, sources))
         self.tile = tile if tile is not None and self.is_divisible else tuple(max(1, size) for size in shape)
 
 
 class SharedComputation:
-    """A computation with several results. It runs once for a box, if its results are read in turn."""
+    """A computation whose results feed several recipes. It runs once for a box, if they are read in turn."""
 
-    # One for all jobs, so that a result which nobody asks for is not held for long.
+    # The unread results of the last run. All instances share it, so that none holds memory for long.
     _latest: ClassVar[tuple[object, dict[int, Array]]] = (None, {})
 
     def __init__(self, compute: Callable[[Box], Sequence[Array]]) -> None:
         self._compute = compute
 
     def result(self, index: int, box: Box) -> Array:
+        """Return one result for the box, and keep the others until they are asked for."""
         key, unread = SharedComputation._latest
         if key != (self, box) or index not in unread:
             SharedComputation._latest = None, {}
@@ -71,7 +74,7 @@ class SharedComputation:
 
 
 def read(tensor: Tensor, box: Box) -> Array:
-    """The elements in a box. The array may be a view, in any order in memory; do not change it."""
+    """Return a tensor's elements in a box. The array may be a view, in any memory order; do not change it."""
     if isinstance(tensor, Recipe):
         return np.asarray(tensor.compute(box)).astype(tensor.dtype.numpy(), copy=False)
     if isinstance(tensor, FileTensor) and tensor.dtype.bitwidth >= 8:
@@ -80,12 +83,12 @@ def read(tensor: Tensor, box: Box) -> Array:
 
 
 def pieces(tensor: Tensor) -> Iterator[Array]:
-    """All the elements, a tile at a time."""
+    """Yield all the elements, a tile at a time."""
     return (read(tensor, box) for box in tiles.boxes(tensor.shape.numpy(), tile_of(tensor)))
 
 
 def is_divisible(tensor: Tensor) -> bool:
-    """Whether reading a part costs only that part."""
+    """Whether a part of the tensor can be read without computing or decoding the whole."""
     if isinstance(tensor, Recipe):
         return tensor.is_divisible
     if isinstance(tensor, ir.serde.TensorProtoTensor | SparseTensor):  # These are decoded whole on each read.
@@ -95,6 +98,7 @@ def is_divisible(tensor: Tensor) -> bool:
 
 
 def tile_of(tensor: Tensor) -> Shape:
+    """Return the shape of the boxes that the tensor is best read in."""
     shape = tensor.shape.numpy()
     if isinstance(tensor, Recipe):
         return tensor.tile
@@ -102,7 +106,7 @@ def tile_of(tensor: Tensor) -> Shape:
 
 
 def leaves(tensor: Tensor) -> Iterator[Tensor]:
-    """The tensors, none of them a recipe, that reading this one reads."""
+    """Yield the stored tensors that reading this one reads, through any recipes."""
     if isinstance(tensor, Recipe):
         for source in tensor.sources:
             yield from leaves(source)
@@ -115,7 +119,10 @@ def computed(
     results: Sequence[tuple[ir.DataType, Shape]],
     sources: Sequence[Tensor],
 ) -> list[Recipe]:
-    """The results, of these types and shapes, of a function that needs its sources whole."""
+    """Return a recipe for each result of a function that needs its sources whole.
+
+    `results` gives the dtype and shape of each.
+    """
     job = SharedComputation(lambda _: function())
 
     def part(index: int, box: Box) -> Array:
@@ -128,7 +135,7 @@ def computed(
 
 
 def elementwise(function: Callable[..., Array], dtype: ir.DataType, *sources: Tensor) -> Recipe:
-    """`function` of the sources, which broadcast against each other."""
+    """Return a recipe that applies an elementwise function to the sources, with broadcasting."""
     shape = np.broadcast_shapes(*(source.shape.numpy() for source in sources))
     leader = next((source for source in sources if source.shape.numpy() == shape), None)
 
@@ -158,12 +165,12 @@ class _Cast(Recipe):
 
 
 def cast(tensor: Tensor, dtype: ir.DataType) -> Tensor:
-    """The tensor converted as numpy converts it."""
+    """Return a recipe that converts the tensor as numpy does, or the tensor if it has that dtype."""
     return tensor if tensor.dtype == dtype else _Cast(tensor, dtype)
 
 
 def uncast(tensor: Tensor) -> Tensor:
-    """The tensor that this one converts, or itself."""
+    """Return the source of a `cast`, or any other tensor as it is."""
     return tensor.sources[0] if isinstance(tensor, _Cast) else tensor
 
 

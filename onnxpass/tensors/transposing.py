@@ -14,7 +14,7 @@ _MAX_THREADS = 8
 
 
 def contiguous(view: np.ndarray) -> np.ndarray:
-    """The array in row-major order."""
+    """Return the array in row-major order, like `np.ascontiguousarray`."""
     if view.flags.c_contiguous or view.size < _TILED_ELEMENTS or view.dtype.hasobject or view.itemsize > 8:
         return np.asarray(view, order="C")
     # Elements are only moved, so any type is copied as plain integers of its width.
@@ -34,7 +34,8 @@ def _copy_in_tiles(source: np.ndarray, target: np.ndarray) -> None:
 
     def copy_band(band: tuple[tuple[int, ...], int]) -> None:
         # Rows whose length is a power of two evict each other, so a tile passes through a padded buffer.
-        (matrix, top), buffer = band, np.empty((_TILE, _TILE + _PADDING), source.dtype).T
+        buffer = np.empty((_TILE, _TILE + _PADDING), source.dtype).T
+        matrix, top = band
         for left in range(0, columns, _TILE):
             tile: tuple[int | slice, ...] = (*matrix, slice(top, top + _TILE), slice(left, left + _TILE))
             staged = buffer[: min(_TILE, rows - top), : min(_TILE, columns - left)]
