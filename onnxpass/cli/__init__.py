@@ -1,4 +1,4 @@
-"""Arguments in, exit status out. Commands import what they need when they run, so `--help` is instant."""
+"""The `onnxpass` command. Each subcommand imports what it needs when it runs, so `--help` is instant."""
 
 import argparse
 import contextlib
@@ -24,6 +24,8 @@ _INTERRUPTED = 130
 
 
 class _Parser(argparse.ArgumentParser):
+    """An argument parser that raises InputError, so that bad usage is reported like any other bad input."""
+
     def error(self, message: str) -> NoReturn:
         raise InputError(f"{message}; see `{self.prog} --help`")
 
@@ -60,6 +62,7 @@ class _Pipe:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run the command with these arguments, or those of the process, and return its exit status."""
     with contextlib.redirect_stdout(_Pipe(sys.stdout)), contextlib.redirect_stderr(_Pipe(sys.stderr)):
         return _execute(argv)
 
@@ -75,7 +78,7 @@ def _execute(argv: Sequence[str] | None) -> int:
     except KeyboardInterrupt:
         _complain("interrupted")
         return _INTERRUPTED
-    except Exception as error:
+    except Exception as error:  # A bug is reported too, as "unexpected".
         if verbose:
             logging.exception("the traceback follows")
         if isinstance(error, OnnxPassError):
@@ -87,7 +90,7 @@ def _execute(argv: Sequence[str] | None) -> int:
 
 
 def build_parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
-    """The top parser, and each command's."""
+    """Return the top parser, and each subcommand's parser by name."""
     parser = _Parser(prog="onnxpass", description="Rewrite ONNX models after export.", epilog=_STATUSES)
     parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
     subparsers = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)

@@ -1,4 +1,4 @@
-"""`onnxpass export`."""
+"""`onnxpass export`: export a Hugging Face model to a folder of ONNX files."""
 
 import argparse
 import atexit
@@ -52,13 +52,13 @@ def execute(args: argparse.Namespace) -> int:
 
     console = stderr()
     console.file = sys.stderr  # The real one, while the libraries' is redirected.
-    with progress(console) as announce, _libraries_hushed(verbose=args.verbose) as warned:
+    with progress(console) as announce, _quiet_libraries(verbose=args.verbose) as warned:
         pipeline = build_pipeline(args)
         measures = bool(pipeline.declared_goal().precision)
         verifying = settings_if_verifying(args, wanted=args.verify, measures=measures)
         announce(f"loading {args.model}")
 
-        with _left_to_the_exit():
+        with _slow_imports():
             from onnxpass.exporter.hf.api import Job
             from onnxpass.exporter.hf.loading.source import load
             from onnxpass.exporter.hf.verification import Checker
@@ -94,8 +94,8 @@ def execute(args: argparse.Namespace) -> int:
 
 
 @contextlib.contextmanager
-def _left_to_the_exit() -> Iterator[None]:
-    """Keep the cycle collector from the objects of torch and transformers, which takes it seconds."""
+def _slow_imports() -> Iterator[None]:
+    """Exempt what the block imports from garbage collection. Scanning torch's objects takes seconds."""
     with collection_paused():
         modules = len(sys.modules)
         yield
@@ -105,9 +105,9 @@ def _left_to_the_exit() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _libraries_hushed(*, verbose: bool) -> Iterator[list[str]]:
-    """Hide the libraries' logs, warnings and prints unless `verbose`. Our own warnings go to the list."""
-    with _left_to_the_exit():
+def _quiet_libraries(*, verbose: bool) -> Iterator[list[str]]:
+    """Hide the libraries' logs, warnings and prints unless `verbose`. Yield a list that gets our warnings."""
+    with _slow_imports():
         from onnxpass.exporter.messages import ExportWarning
 
     ours: list[str] = []

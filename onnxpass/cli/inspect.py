@@ -1,4 +1,4 @@
-"""`onnxpass inspect`."""
+"""`onnxpass inspect`: show a model's modules, inputs, outputs and functions."""
 
 import argparse
 from pathlib import Path

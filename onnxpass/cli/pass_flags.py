@@ -17,6 +17,8 @@ _TEXT = "-p"
 
 
 class _AddPass(argparse.Action):
+    """Collects pass flags in the order given, as pairs of the pass's name (or `-p`) and its argument."""
+
     def __call__(
         self, _: argparse.ArgumentParser, args: argparse.Namespace, value: Any, __: Any = None
     ) -> None:
@@ -24,6 +26,7 @@ class _AddPass(argparse.Action):
 
 
 def add_pass_flags(parser: argparse.ArgumentParser, *, without: str = "") -> None:
+    """Add the catalog's flags, `-p`, `--calibrate` and `--load`. The flag `without` is left out."""
     common: dict[str, Any] = {"action": _AddPass, "dest": "passes", "default": []}
     for topic, entries in TOPICS.items():
         group = parser.add_argument_group(f"passes for {topic}")

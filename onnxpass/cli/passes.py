@@ -1,4 +1,4 @@
-"""`onnxpass passes`."""
+"""`onnxpass passes`: list the passes and their options."""
 
 import argparse
 

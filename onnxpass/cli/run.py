@@ -1,4 +1,4 @@
-"""`onnxpass run`."""
+"""`onnxpass run`: load a model, run passes on it, verify it if asked, and save it."""
 
 import argparse
 import contextlib
@@ -17,7 +17,13 @@ from onnxpass.errors import InputError, PassError
 from onnxpass.storage.options import output_file
 
 if TYPE_CHECKING:
+    import onnx_ir as ir
+
     from onnxpass.pipeline.hooks import Trail
+    from onnxpass.pipeline.runner import Pipeline
+    from onnxpass.pipeline.verifying import Verifier
+    from onnxpass.views.run import RunSummary
+    from onnxpass.views.steps import Spinner
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -42,20 +48,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def execute(args: argparse.Namespace) -> int:
     start = time.perf_counter()
-    output, layout = _output_path(args), storage_options(args)
+    output = _output_path(args)
+    layout = storage_options(args)
 
     from onnxpass.gc_pause import collection_paused
     from onnxpass.graph.walking import count_nodes
-    from onnxpass.pipeline.hooks import Dump, FoldedModules, SharedWeights, Trail
-    from onnxpass.pipeline.runner import Hook, run
-    from onnxpass.pipeline.verifying import Unverified, Verifier
+    from onnxpass.pipeline.hooks import Trail
+    from onnxpass.pipeline.verifying import Verifier
     from onnxpass.storage import load, save
-    from onnxpass.views.output import print_json, stderr, stdout
-    from onnxpass.views.run import RunSummary, show_run
+    from onnxpass.views.output import stderr
+    from onnxpass.views.run import RunSummary
+    from onnxpass.views.save_progress import save_progress
     from onnxpass.views.steps import Spinner
-    from onnxpass.views.transfer import transfer_bar
 
-    spinner, trail, saved = Spinner(stderr()), Trail(), None
+    spinner = Spinner(stderr())
+    trail = Trail()
+    saved = None
     # What a user's pass prints must not land in the JSON.
     with collection_paused(), contextlib.redirect_stdout(sys.stderr if args.json else sys.stdout):
         pipeline = build_pipeline(args)
@@ -65,52 +73,72 @@ def execute(args: argparse.Namespace) -> int:
             model = load(args.model)
         verifier = Verifier(model, verifying, args.model, after_each=args.verify_each) if verifying else None
         nodes_before = count_nodes(model)
-        warnings: tuple[str, ...] = ()
-        calibrators = calibration_hooks(args, pipeline, of_parts=False)
-        dump = args.dump_after and Dump(args.dump_after)
-        held = SharedWeights() if args.share_data else None
-        hooks: list[Hook | None] = [
-            held,
-            FoldedModules(pipeline),
-            *calibrators,
-            trail,
-            dump,
-            verifier,
-            spinner,
-        ]
-        try:
-            with spinner.showing("starting"):
-                warnings = run(pipeline, model, [hook for hook in hooks if hook]).report.warnings
-            if verifier:
-                with spinner.showing("verifying"):
-                    if not verifier.finish(model):
-                        raise Unverified
-        except PassError as error:
-            raise PassError(
-                f"{error}; nothing was written; to reproduce: {_reproducer(args, trail)}"
-            ) from error
-        except Unverified:
-            pass  # The summary tells, and nothing is saved.
-        else:
-            if not args.dry_run:
-                with transfer_bar(stderr()) as progress:
-                    saved = save(model, output, progress=progress, **layout)
+        may_save, warnings = _rewrite(args, pipeline, model, trail, verifier, spinner)
+        if may_save and not args.dry_run:
+            with save_progress(stderr()) as progress:
+                saved = save(model, output, progress=progress, **layout)
 
     if args.load and not trail.steps:
         warnings += ("no pass ran: --load only makes passes known; name one with -p",)
     seconds = time.perf_counter() - start
     summary = RunSummary.of(args.model, model, nodes_before, trail.steps, warnings, verifier, saved, seconds)
-    if (texts := [step.text for step in trail.steps]) != trail.texts:
-        note = f"the same file, without a runtime: {shlex.join(['-p', ','.join(texts)])}"
-        summary = dataclasses.replace(summary, notes=(*summary.notes, note))
-    if args.json:
-        print_json(summary)
-    else:
-        show_run(stdout(), summary)
+    _report(summary, trail, as_json=args.json)
     return 0 if summary.verification is None else summary.verification.exit_status
 
 
+def _rewrite(
+    args: argparse.Namespace,
+    pipeline: "Pipeline",
+    model: "ir.Model",
+    trail: "Trail",
+    verifier: "Verifier | None",
+    spinner: "Spinner",
+) -> tuple[bool, tuple[str, ...]]:
+    """Run the passes and the verifier. Return whether the model may be saved, and the warnings."""
+    from onnxpass.pipeline.hooks import Dump, FoldedModules, SharedWeights
+    from onnxpass.pipeline.runner import Hook, run
+    from onnxpass.pipeline.verifying import Unverified
+
+    hooks: list[Hook | None] = [
+        SharedWeights() if args.share_data else None,
+        FoldedModules(pipeline),
+        *calibration_hooks(args, pipeline, of_parts=False),
+        trail,
+        Dump(args.dump_after) if args.dump_after else None,
+        verifier,
+        spinner,
+    ]
+    warnings: tuple[str, ...] = ()
+    try:
+        with spinner.showing("starting"):
+            warnings = run(pipeline, model, [hook for hook in hooks if hook]).report.warnings
+        if verifier is None:
+            return True, warnings
+        with spinner.showing("verifying"):
+            return bool(verifier.finish(model)), warnings
+    except PassError as error:
+        raise PassError(f"{error}; nothing was written; to reproduce: {_reproducer(args, trail)}") from error
+    except Unverified:
+        return False, warnings  # The summary says which pass it was.
+
+
+def _report(summary: "RunSummary", trail: "Trail", *, as_json: bool) -> None:
+    """Print the summary. If passes measured the model, add the pipeline text that has what they found."""
+    from onnxpass.views.output import print_json, stdout
+    from onnxpass.views.run import show_run
+
+    texts = [step.text for step in trail.steps]
+    if texts != trail.texts:
+        note = f"the same file, without a runtime: {shlex.join(['-p', ','.join(texts)])}"
+        summary = dataclasses.replace(summary, notes=(*summary.notes, note))
+    if as_json:
+        print_json(summary)
+    else:
+        show_run(stdout(), summary)
+
+
 def _output_path(args: argparse.Namespace) -> Path:
+    """Return the file to write, refusing to overwrite the input without `--in-place`."""
     model: Path = args.model
     if (
         args.dump_after
@@ -127,6 +155,7 @@ def _output_path(args: argparse.Namespace) -> Path:
 
 
 def _reproducer(args: argparse.Namespace, trail: "Trail") -> str:
+    """Return a command line that runs the passes again, up to the one that failed."""
     loads = [word for path in args.load for word in ("--load", str(path))]
     return shlex.join(
         ["onnxpass", "run", str(args.model), *loads, "-p", ",".join(trail.texts), "--dry-run", "-v"]

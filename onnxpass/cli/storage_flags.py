@@ -39,7 +39,7 @@ def add_storage_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def storage_options(args: argparse.Namespace) -> dict[str, Any]:
-    """The keywords for `save`. Flags that contradict each other are refused."""
+    """Return the keywords for `save`, refusing flags that contradict each other."""
     options = SaveOptions(
         external_data=args.external_data,
         embed_data=args.embed_data,

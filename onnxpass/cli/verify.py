@@ -1,4 +1,4 @@
-"""`onnxpass verify`, and the flags that it shares with `--verify`."""
+"""`onnxpass verify`: compare two models. Its flags also serve `--verify` of the other commands."""
 
 import argparse
 import dataclasses
@@ -77,6 +77,7 @@ def execute(args: argparse.Namespace) -> int:
 
 
 def read_dim(text: str) -> tuple[str, int]:
+    """Parse the `NAME=N` of a `--dim`."""
     name, _, size = (part.strip() for part in text.rpartition("="))
     if not (name and size.isdecimal() and len(size) < 19):
         raise InputError(f"--dim takes a name and a size, such as batch=2, not {text!r}")

@@ -1,1 +1,1 @@
-"""What people look at: rich trees, tables and progress, and the JSON forms."""
+"""What the commands print: tables, trees and progress for a terminal, and JSON."""

@@ -1,4 +1,4 @@
-"""What `onnxpass extract` wrote."""
+"""The summary of `onnxpass extract`."""
 
 import onnx_ir as ir
 from rich.console import Console
@@ -11,7 +11,7 @@ from onnxpass.views.output import count, plain, show_line, table
 
 
 def show_extract(console: Console, extracted: Extract, saved: Saved) -> None:
-    graph, modules = extracted.model.graph, extracted.modules
+    graph = extracted.model.graph
     ports = table("", "name", "type", "shape")
     for side, values in (("input", graph.inputs), ("output", graph.outputs)):
         for port in map(Port.of, values):
@@ -31,8 +31,16 @@ def show_extract(console: Console, extracted: Extract, saved: Saved) -> None:
         show_line(console, "warning", "yellow", warning)
     for note in saved.notes:
         show_line(console, "note", "dim", note)
-    what = count(len(modules), "module") if modules else "the part between the tensors"
-    if len(modules) == 1:
-        what = (modules[0].path or "the root") + (f" ({name})" if (name := modules[0].class_name) else "")
     size = f"{count(len(graph), 'node')}, {format_size(saved.bytes_written)}"
-    show_line(console, "wrote", "bold green", f"{saved.files[0]}: {what}, {size}")
+    show_line(console, "wrote", "bold green", f"{saved.files[0]}: {_subject(extracted)}, {size}")
+
+
+def _subject(extracted: Extract) -> str:
+    """Say what was extracted."""
+    if not extracted.modules:
+        return "the part between the tensors"
+    if len(extracted.modules) > 1:
+        return count(len(extracted.modules), "module")
+    module = extracted.modules[0]
+    path = module.path or "the root"
+    return f"{path} ({module.class_name})" if module.class_name else path

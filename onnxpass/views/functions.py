@@ -31,7 +31,7 @@ def show_functions(console: Console, functions: Sequence[FunctionSummary], *, do
 
 
 def function_lines(function: ir.Function, calls: Sequence[ir.Node]) -> list[str]:
-    """The body, with each node's module in a comment, and what each call sets. No weight is read."""
+    """Return a function as lines of text: its body, then what each call sets. No weight is read."""
     attributes = [a.name if a.value is None else _attribute(a) for a in function.attributes.values()]
     name = f"{function.domain}.{function.name}" + (f":{function.overload}" if function.overload else "")
     lines = list(_graph(f"{name}{_angled(attributes)}", function.graph, ""))

@@ -1,4 +1,4 @@
-"""A model as `onnxpass inspect` shows it."""
+"""The output of `onnxpass inspect`."""
 
 import itertools
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -18,6 +18,18 @@ _MOST_AXES = 6
 
 
 def show_model(console: Console, name: str, model: ModelSummary) -> None:
+    _show_totals(console, name, model)
+    _show_interface(console, model)
+    show_functions(console, model.functions)
+    if model.modules.children or model.modules.class_name:
+        _show_modules(console, model.modules)
+    for note in _notes(model):
+        show_line(console, "note", "cyan", note)
+    for problem in model.missing_data:
+        show_line(console, "warning", "yellow", problem)
+
+
+def _show_totals(console: Console, name: str, model: ModelSummary) -> None:
     opsets = ", ".join(f"{domain or 'ai.onnx'} {version}" for domain, version in model.opsets.items())
     facts = f"{count(model.nodes, 'node')}, {format_size(model.weight_bytes)} of weights"
     facts += f", {_amount(model.parameters)} parameters"
@@ -27,6 +39,8 @@ def show_model(console: Console, name: str, model: ModelSummary) -> None:
     show_line(console, "opsets", "bold", f"{opsets}; IR version {model.ir_version}{origin}")
     console.print()
 
+
+def _show_interface(console: Console, model: ModelSummary) -> None:
     ports = table("", "Name", "Type", "Shape")
     for side, values in (("input", model.inputs), ("output", model.outputs)):
         rows = list(_fold_ports(values))
@@ -36,33 +50,23 @@ def show_model(console: Console, name: str, model: ModelSummary) -> None:
             ports.add_row(plain(side, "dim"), plain("... (--json lists all)", "dim"))
     console.print(ports, "")
 
-    show_functions(console, model.functions)
 
-    if model.modules.children or model.modules.class_name:
-        _show_modules(console, model.modules)
-    else:
-        show_line(
-            console,
-            "note",
-            "cyan",
-            "no module scopes, and no blocks that repeat; torch.onnx.export(dynamo=True) records modules",
-        )
+def _notes(model: ModelSummary) -> Iterator[str]:
+    if not model.modules.children and not model.modules.class_name:
+        yield "no module scopes, and no blocks that repeat; torch.onnx.export(dynamo=True) records modules"
     if model.inferred:
-        origin = "no exporter recorded the blocks above: they were inferred from structure and names"
-        show_line(console, "note", "cyan", origin)
+        yield "no exporter recorded the blocks above: they were inferred from structure and names"
     if model.dims:
         sizes = sorted(model.dims.items(), key=lambda item: item[1] == 1)
         listed = ", ".join(f"{axis}={size}" for axis, size in sizes[:_MOST_AXES])
         listed += ", ..." if sizes[_MOST_AXES:] else ""
-        show_line(console, "note", "cyan", f"multiply-adds are for {listed}; --dim NAME=N sets a size")
+        yield f"multiply-adds are for {listed}; --dim NAME=N sets a size"
     if model.multiply_adds is None:
-        show_line(console, "note", "cyan", "some multiply-adds are not counted (?): their shapes are unknown")
-    for problem in model.missing_data:
-        show_line(console, "warning", "yellow", problem)
+        yield "some multiply-adds are not counted (?): their shapes are unknown"
 
 
 def _show_modules(console: Console, root: ModuleSummary) -> None:
-    """A narrow terminal loses columns, since a tree that wraps cannot be read."""
+    """Print the module tree. A narrow terminal loses columns, since a tree that wraps cannot be read."""
     headers = ("Module", "Class", "Nodes", "Weights", "Params", "Mult-adds")
     rows = list(_module_rows([root], "", "", ""))
     widths = [max(len(header), *(len(row[at]) for row in rows)) + 3 for at, header in enumerate(headers)]
@@ -77,7 +81,7 @@ def _show_modules(console: Console, root: ModuleSummary) -> None:
 
 
 def _module_rows(run: Sequence[ModuleSummary], parent: str, branch: str, indent: str) -> Iterator[list[Text]]:
-    """One row for a run of like modules, with the numbers of one instance, and then its children's rows."""
+    """Yield one row for a run of equal modules, with the numbers of one, and then its children's rows."""
     first = run[0]
     names = [module.path.removeprefix(f"{parent}.") or "(root)" for module in run]
     yield [
@@ -97,6 +101,7 @@ def _module_rows(run: Sequence[ModuleSummary], parent: str, branch: str, indent:
 
 
 def _likeness(module: ModuleSummary) -> Hashable:
+    """Return a key that is equal for sibling modules that share a row: same class, same submodules."""
     inner = (module.path.rpartition(".")[0], without_indices(module.path), module.qualified_name)
     return inner, _structure(module)
 
@@ -108,6 +113,7 @@ def _structure(module: ModuleSummary) -> Hashable:
 
 
 def _fold_ports(ports: Sequence[ValueSummary]) -> Iterator[tuple[str, ValueSummary]]:
+    """Yield one label and one example for each set of values that differ only in the indices of names."""
     alike: dict[Hashable, list[ValueSummary]] = {}
     for port in ports:
         alike.setdefault((without_indices(port.name), port.type, port.shape), []).append(port)
@@ -119,22 +125,20 @@ def _shape_text(port: ValueSummary) -> str:
 
 
 def _span(names: Sequence[str]) -> str:
-    """`layers.0-31` for `layers.0` to `layers.31`."""
+    """Merge names that differ only in their indices: `layers.0-31` for `layers.0` to `layers.31`."""
     columns = zip(*(name.split(".") for name in names), strict=False)
     return ".".join(_indices(list(dict.fromkeys(column))) for column in columns)
 
 
 def _indices(words: list[str]) -> str:
-    if (
-        len(words) > 1
-        and all(w.isdecimal() for w in words)
-        and int(words[-1]) - int(words[0]) == len(words) - 1
-    ):
+    are_numbers = len(words) > 1 and all(word.isdecimal() for word in words)
+    if are_numbers and int(words[-1]) - int(words[0]) == len(words) - 1:
         return f"{words[0]}-{words[-1]}"
     return ",".join(words)
 
 
 def _between(numbers: Sequence[int], show: Callable[[int], str]) -> str:
+    """Format numbers as `low to high`, or as one number if both ends look the same."""
     return " to ".join(dict.fromkeys((show(min(numbers)), show(max(numbers)))))
 
 
@@ -145,7 +149,7 @@ def _amounts(numbers: Sequence[int | None]) -> str:
 
 
 def _amount(number: int) -> str:
-    """`134.5M` for 134,515,008."""
+    """Format a count briefly: `134.5M` for 134,515,008."""
     scaled = [
         f"{number / 1000**power:,.1f}{unit}" for power, unit in enumerate("KMGT", 1) if number >= 1000**power
     ]

@@ -1,4 +1,4 @@
-"""The terminal and JSON. A model's names reach them as text, never as markup or control codes."""
+"""Printing to the terminal and as JSON. A model's names arrive as text, never as markup or control codes."""
 
 import dataclasses
 import enum
@@ -19,10 +19,13 @@ _CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udff
 
 
 def plain(text: object, style: str = "") -> Text:
+    """Return text for rich in which markup has no effect and control characters are escaped."""
     return Text(_CONTROL.sub(lambda match: ascii(match[0])[1:-1], str(text)), style)
 
 
 class _PlainConsole(Console):
+    """A console that prints every string as `plain` text."""
+
     def render_str(self, text: str, *, style: Any = "", **_: Any) -> Text:
         return Text("\n", style).join(plain(line) for line in text.split("\n"))
 
@@ -43,11 +46,12 @@ def _console(*, stderr: bool) -> Console:
 
 
 def show_line(console: Console, label: str, style: str, message: object) -> None:
-    """One line, however long: `label: message`."""
+    """Print `label: message` on one line, however long. `style` is the label's."""
     console.print(Text.assemble((f"{label}: ", style), plain(message)), soft_wrap=True)
 
 
 def table(*columns: str, numbers: Sequence[str] = ()) -> Table:
+    """Create a table with these headings. The columns named in `numbers` are aligned to the right."""
     made = Table(
         box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, header_style="bold", border_style="dim"
     )
@@ -57,6 +61,7 @@ def table(*columns: str, numbers: Sequence[str] = ()) -> Table:
 
 
 def count(number: int, noun: str) -> str:
+    """Format a number with its noun: `1 node`, `2 nodes`."""
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
@@ -65,7 +70,7 @@ def graph_facts(nodes: int, functions: int) -> str:
 
 
 def show_written(console: Console, files: Sequence[Path], *details: str) -> None:
-    """`files` are a model's graph and then its data."""
+    """Print the `wrote` line for a model. `files` are its graph and then its data."""
     data = f" and {count(len(files) - 1, 'data file')}" if len(files) > 1 else ""
     show_line(console, "wrote", "bold green", f"{files[0]}{data} ({', '.join(details)})")
 
@@ -75,6 +80,7 @@ def print_json(data: object) -> None:
 
 
 def as_json(data: object) -> Any:
+    """Convert dataclasses, enums and containers to JSON's types. NaN, infinity and the rest become text."""
     if dataclasses.is_dataclass(data):
         return {field.name: as_json(getattr(data, field.name)) for field in dataclasses.fields(data)}
     if isinstance(data, Mapping):

@@ -1,4 +1,4 @@
-"""The summary of `onnxpass run`. Its fields are the keys of the JSON."""
+"""The summary of `onnxpass run`."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -23,6 +23,8 @@ if TYPE_CHECKING:
 
 @dataclasses.dataclass(frozen=True)
 class RunSummary:
+    """What a run did. The fields are the keys of its JSON."""
+
     input: Path
     output: Path | None
     files: tuple[Path, ...]
@@ -79,7 +81,8 @@ def show_run(console: Console, run: RunSummary) -> None:
         show_line(console, "first pass that changed the results", "bold red", run.first_wrong_pass)
     for note in run.notes:
         show_line(console, "note", "cyan", note)
-    facts, seconds = graph_facts(run.nodes_after, len(run.functions)), f"{run.seconds:.1f} s"
+    facts = graph_facts(run.nodes_after, len(run.functions))
+    seconds = f"{run.seconds:.1f} s"
     if run.files:
         show_written(console, run.files, facts, format_size(run.bytes_written), seconds)
     else:

@@ -1,4 +1,4 @@
-"""What a pipeline is doing, and what it did."""
+"""The progress of a pipeline, and the reports of its passes."""
 
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
@@ -19,7 +19,7 @@ _MOST_LISTED = 8
 
 
 class Spinner(Hook):
-    """Names the running pass on a terminal."""
+    """A hook that shows the name of the running pass on a terminal."""
 
     def __init__(self, console: Console) -> None:
         self._console = console
@@ -43,7 +43,7 @@ class Spinner(Hook):
 
 
 def show_steps(console: Console, steps: Sequence[PassRun], functions: Sequence[FunctionSummary]) -> None:
-    """`functions` are those of the finished model."""
+    """Print a table of the passes, the finished model's `functions`, and each pass's report."""
     if not steps:
         return
     numbers = ("Nodes before", "Nodes after", "Time")
@@ -72,6 +72,7 @@ def _show_report(console: Console, name: str, report: Report) -> None:
 
 
 def _describe(value: object) -> str:
+    """Format a field of a report on one line, shortening long lists."""
     if isinstance(value, Mapping):
         items = [
             f"{key} x{entry:,}" if isinstance(entry, int) else f"{key} -> {_describe(entry)}"

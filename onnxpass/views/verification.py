@@ -1,4 +1,4 @@
-"""A verification's verdict, its errors and the place of the first difference."""
+"""Printing a verification: its verdict, its errors and the place of the first difference."""
 
 from collections.abc import Sequence
 
@@ -15,7 +15,8 @@ _STYLES = {"equal": "bold green", "different": "bold red", "could not verify": "
 _MOST_ROWS = 8
 _MOST_MODULES = 16
 # A table's columns: the heading, the field and its format.
-_COSINE, _NAN = ("cosine", "cosine_similarity", ".6f"), ("NaN mismatches", "nan_mismatches", ",")
+_COSINE = ("cosine", "cosine_similarity", ".6f")
+_NAN = ("NaN mismatches", "nan_mismatches", ",")
 _ELEMENTWISE = (
     ("max abs error", "max_abs_error", ".2e"),
     ("max rel error", "max_rel_error", ".2e"),
@@ -46,14 +47,16 @@ def show_verification(console: Console, verification: Verification) -> None:
 
 
 def _agreement(verification: Verification) -> str:
+    """Say how closely the outputs agreed, and on how many inputs."""
     limits = {"a relative error": verification.max_error, "a KL divergence": verification.max_kl}
     allowed = " and ".join(f"{what} of {limit:g}" for what, limit in limits.items() if limit is not None)
     how = "bit for bit" if verification.identical else f"within {allowed or 'tolerance'}"
-    outputs, samples = len(verification.outputs), len(verification.samples)
-    return f"{count(outputs, 'output')}, {how}, on {count(samples, 'set')} of inputs"
+    outputs = count(len(verification.outputs), "output")
+    return f"{outputs}, {how}, on {count(len(verification.samples), 'set')} of inputs"
 
 
 def _errors(outputs: tuple[OutputComparison, ...], columns: Sequence[tuple[str, str, str]]) -> Table:
+    """Return a table of the outputs that differ most."""
     headings = [heading for heading, _, _ in columns]
     errors = table("output", *headings, "", numbers=headings)
     shown = sorted(
@@ -80,6 +83,7 @@ def _verdict(output: OutputComparison) -> Text:
 
 
 def _modules(modules: Sequence[ModuleError]) -> Table:
+    """Return a table of the modules that add the most error."""
     numbers = ("count", "error added", "mean")
     errors = table("module", "class", *numbers, "worst at", numbers=numbers)
     shown = [row for row in modules[:_MOST_MODULES] if row.error] or modules[:1]

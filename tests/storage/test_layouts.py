@@ -17,7 +17,7 @@ from safetensors.numpy import load_file
 from onnxpass import InputError, load, save
 from onnxpass.cli.storage_flags import add_storage_flags, storage_options
 from onnxpass.storage.write import duplicates
-from onnxpass.views.transfer import transfer_bar
+from onnxpass.views.save_progress import save_progress
 from tests.storage.models import chain, contents, names, references, results, set_entry, write
 
 TWO_SHARDS = ["m.onnx-00001-of-00002", "m.onnx-00002-of-00002"]
@@ -198,7 +198,7 @@ def test_copying_streams_with_or_without_the_kernel(tmp_path, monkeypatch, kerne
 def test_the_bar_shows_only_on_a_terminal(tmp_path, monkeypatch, terminal):
     monkeypatch.setenv("TERM", "xterm")
     console = Console(file=io.StringIO(), force_terminal=terminal, width=100)
-    with transfer_bar(console) as progress:
+    with save_progress(console) as progress:
         save(ir.from_proto(chain()), tmp_path / "m.onnx", external_data=True, progress=progress)
     printed = console.file.getvalue()
     assert "64.0/64.0 KiB" in printed if terminal else printed == ""

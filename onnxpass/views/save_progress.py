@@ -8,7 +8,7 @@ from rich.console import Console
 
 
 @contextlib.contextmanager
-def transfer_bar(console: Console) -> Iterator[Callable[[int, int], None] | None]:
+def save_progress(console: Console) -> Iterator[Callable[[int, int], None] | None]:
     """Yield the `progress` callback for `save`: a bar with bytes and rate on a terminal, None in a pipe."""
     if not console.is_terminal or console.is_dumb_terminal:
         yield None
