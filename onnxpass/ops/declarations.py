@@ -14,6 +14,8 @@ DeclaredShapeRule = Callable[[Sequence[Any], Mapping[str, Any]], Fact | list[Fac
 
 @dataclasses.dataclass(frozen=True)
 class OpDeclaration:
+    """What `declare_op` was told about an op."""
+
     pure: bool
     shape: DeclaredShapeRule | None
     half_precision: bool
@@ -60,18 +62,21 @@ def count_declarations() -> int:
 
 
 def declaration_of(node: ir.Node, imports: Mapping[str, int]) -> OpDeclaration | None:
+    """Return what was declared about the node's op, if that holds for the imported version of its domain."""
     found = _declared.get((node.domain, node.op_type)) if node.domain else None
-    return (
-        found if found and (found.versions is None or imports.get(node.domain, 1) in found.versions) else None
-    )
+    if found is None or found.versions is None:
+        return found
+    return found if imports.get(node.domain, 1) in found.versions else None
 
 
 def _product(inputs: Sequence[Any], attributes: Mapping[str, Any]) -> Fact | None:
+    """Infer MatMulNBits."""
     x, weight = inputs[:2]
     return Fact(x.dtype, (*x.shape[:-1], attributes.get("N") or weight.shape[0])) if weight.shape else None
 
 
 def _lookup(inputs: Sequence[Any], attributes: Mapping[str, Any]) -> Fact | None:
+    """Infer GatherBlockQuantized."""
     table, indices, scales = inputs[:3]
     if len(table.shape) != 2 or attributes.get("gather_axis", 0) != 0:
         return None
@@ -80,15 +85,16 @@ def _lookup(inputs: Sequence[Any], attributes: Mapping[str, Any]) -> Fact | None
 
 
 def _grouped_query(inputs: Sequence[Any], attributes: Mapping[str, Any]) -> list[Fact] | None:
-    """The length of the present is that of the past, or the sum: it depends on the caller's buffers."""
-    q, past = inputs[0], inputs[3] if len(inputs) > 3 else None
+    """Infer GroupQueryAttention. The present's length is unknown: it depends on the caller's buffers."""
+    q = inputs[0]
+    past = inputs[3] if len(inputs) > 3 else None
     if past is None or attributes.get("num_heads") is None or len(inputs) > 11:
         return None
     return [Fact(q.dtype, (*q.shape[:2], attributes["num_heads"] * past.shape[3])), *[Fact(past.dtype)] * 2]
 
 
 def _skip_norm(inputs: Sequence[Any], attributes: Mapping[str, Any]) -> list[Fact]:
-    """The result, two statistics, and the sum."""
+    """Infer SkipSimplifiedLayerNormalization: the result, two statistics, and the sum."""
     return [inputs[0], Fact(ir.DataType.FLOAT), Fact(ir.DataType.FLOAT), inputs[0]]
 
 

@@ -35,11 +35,12 @@ def is_standard_op(domain: str, op_type: str) -> bool:
 
 
 def is_heavy(node: ir.Node) -> bool:
+    """Whether the node is a product, a convolution, a norm, a softmax or a recurrent layer."""
     return node.op_type in _HEAVY
 
 
 def is_product(node: ir.Node) -> bool:
-    """Whether it multiplies matrices in any form. A custom op is taken to if it reads a stored one."""
+    """Whether the node multiplies matrices in any form. A custom op counts if it consumes a stored matrix."""
     if node.domain:
         return any(v is not None and v.is_initializer() and len(v.shape or ()) > 1 for v in node.inputs)
     return node.op_type in _HEAVY and not node.op_type.endswith(("Normalization", "Softmax"))

@@ -73,19 +73,19 @@ def schema_of(op_type: str, opset: int) -> onnx.defs.OpSchema | None:
 
 @functools.cache
 def versions_of(op_type: str) -> tuple[int, ...]:
-    """The opsets that changed the op, rising."""
+    """Return the opsets that changed the op, in rising order."""
     opsets = range(1, onnx.defs.onnx_opset_version() + 1)
     return tuple(opset for opset in opsets if version_at(op_type, opset) == opset)
 
 
 def version_at(op_type: str, opset: int) -> int | None:
-    """The version of the op that an opset selects, if it has the op."""
+    """Return the version of the op that an opset selects, or None if it lacks the op."""
     schema = schema_of(op_type, opset)
     return None if schema is None else int(schema.since_version)
 
 
 def default_of(op_type: str, opset: int, name: str) -> object:
-    """The value of an attribute that a node leaves out, or None if the schema gives none."""
+    """Return the default of an op's attribute, or None if its schema gives none."""
     schema = schema_of(op_type, opset)
     if schema is None or name not in schema.attributes or not schema.attributes[name].default_value.type:
         return None

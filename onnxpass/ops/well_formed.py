@@ -45,7 +45,10 @@ def _signature(op_type: str, opset: int) -> _Signature | None:
 def conforms(
     op_type: str, opset: int, attributes: Mapping[str, ir.Attr], inputs: Sequence[object], output_count: int
 ) -> bool:
-    """An omitted input is None."""
+    """Whether an op is of a reviewed version, and its inputs, attributes and outputs match its schema.
+
+    An omitted input is None.
+    """
     signature = _signature(op_type, opset)
     if signature is None or len(inputs) not in signature.inputs or output_count not in signature.outputs:
         return False
@@ -59,6 +62,7 @@ def conforms(
 
 
 def is_understood(node: ir.Node, opset: int) -> bool:
+    """Whether the node is a standard op that `conforms`."""
     return not node.domain and conforms(
         node.op_type, opset, node.attributes.data, node.inputs, len(node.outputs)
     )

@@ -6,20 +6,22 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
-from onnxpass.ops.evaluation.as_recipes import streamed
+from onnxpass.ops.evaluation.as_recipes import as_recipes
 from onnxpass.ops.evaluation.kernels import KERNELS
 from onnxpass.ops.evaluation.kernels.kernel import NOT_FOR_THESE_VALUES, SkippedError
 from onnxpass.ops.shapes.dims import as_ints
-from onnxpass.ops.shapes.facts import Fact, Operation, known
+from onnxpass.ops.shapes.facts import Fact, Operation, UnknownError, known
 from onnxpass.tensors.recipes import computed
 
 _LAZY_BYTES = 16 * 1024
 # A recipe is run again by each that builds on it, so past this many ops the result is kept.
 _MAX_RECIPE_STEPS = 16
+# How numpy and the kernels fail on a node that no runtime would run, such as one with an index out of range.
+_INVALID_OPERANDS = (ArithmeticError, IndexError, MemoryError, TypeError, UnknownError, ValueError)
 
 
 def deferred(recipe: ir.TensorProtocol) -> ir.TensorProtocol:
-    """The recipe if it is large and short, and otherwise its result."""
+    """Keep a recipe lazy if it is large and has few steps, and otherwise compute it now."""
     if _is_large(Fact.of_tensor(recipe)) and getattr(recipe, "steps", 0) <= _MAX_RECIPE_STEPS:
         return recipe
     # A copy, since a view would keep the whole of a large operand in memory.
@@ -27,19 +29,20 @@ def deferred(recipe: ir.TensorProtocol) -> ir.TensorProtocol:
 
 
 def evaluate(op: Operation, results: Sequence[Fact]) -> list[ir.TensorProtocol]:
-    """The results of an op that `check_operation` has let through."""
+    """Compute the results of an op that `check_operation` has let through.
+
+    Raises:
+        SkippedError: The kernel declines these values, or fails on them.
+    """
     op = op._replace(attributes=dict(op.attributes))
     sources = [fact.tensor for fact in op.operands if fact is not None and fact.tensor is not None]
+    is_large = any(_is_large(fact) for fact in (*op.operands, *results) if fact)
     try:
-        if any(_is_large(fact) for fact in (*op.operands, *results) if fact) and (
-            tiled := streamed(op, results)
-        ):
+        if is_large and (tiled := as_recipes(op, results)):
             return list(map(deferred, tiled))
         # The writer cannot skip a failure, so what may fail is tried now, even if its result is not kept.
         arrays = _compute(op, results)
-    except SkippedError:
-        raise
-    except Exception as error:
+    except _INVALID_OPERANDS as error:
         raise SkippedError("evaluation failed") from error
     forms = [(known(fact.dtype), array.shape) for fact, array in zip(results, arrays, strict=True)]
     if not any(_is_large(Fact(*form)) for form in forms):
@@ -67,7 +70,7 @@ def _compute(op: Operation, results: Sequence[Fact]) -> list[np.ndarray]:
 
 
 def _as_array(fact: Fact, *, widen: bool) -> np.ndarray:
-    """Arithmetic in float16 is done in float32 and rounded once, so that a sum does not drift."""
+    """Return an operand's elements. With `widen`, float16 becomes float32, so that a sum does not drift."""
     if fact.tensor is None:
         return np.zeros((), known(fact.dtype).numpy())  # CastLike's second operand counts only for its type.
     array = fact.tensor.numpy()

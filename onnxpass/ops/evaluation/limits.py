@@ -15,7 +15,10 @@ _MAX_SPARSE_ELEMENTS = 1 << 24
 
 
 def check_operation(op: Operation, results: Sequence[Fact]) -> None:
-    """Decide from versions, types, shapes and attributes alone. The op must be a known one."""
+    """Raise `SkippedError` unless the op's kernel allows its version, dtypes, attributes and size.
+
+    It reads no operand. The op must be of a reviewed version.
+    """
     if (kernel := KERNELS.get(op.op_type)) is None:
         raise SkippedError("no kernel")
     if (version := onnx.defs.get_schema(op.op_type, op.opset).since_version) not in kernel.versions:
@@ -26,20 +29,24 @@ def check_operation(op: Operation, results: Sequence[Fact]) -> None:
     _check_types(kernel, op, results)
     if any(r.dtype is None or (r.nbytes is None and not kernel.sized_by_data) for r in results):
         raise SkippedError("size of the result unknown")
-    tensors = [fact.tensor for fact in op.operands if fact is not None and fact.tensor is not None]
-    is_huge = any(isinstance(t, SparseTensor) and t.size > _MAX_SPARSE_ELEMENTS for t in tensors)
-    if is_huge or (kernel.is_slow and kernel.is_slow(op, results)):
+    if any(map(_is_huge_sparse, op.operands)) or (kernel.is_slow and kernel.is_slow(op, results)):
         raise SkippedError("too slow to evaluate")
+
+
+def _is_huge_sparse(fact: Fact | None) -> bool:
+    return (
+        fact is not None and isinstance(fact.tensor, SparseTensor) and fact.tensor.size > _MAX_SPARSE_ELEMENTS
+    )
 
 
 def _check_attributes(kernel: Kernel, op: Operation) -> None:
     for name, attribute in op.attributes.items():
         if name not in kernel.attributes:
             raise SkippedError(f"no kernel for the attribute {name}")
-        allowed, value = kernel.attributes[name], attribute.value
-        if (isinstance(value, float) and not math.isfinite(value)) or not (
-            allowed is ANY or value in allowed
-        ):
+        allowed = kernel.attributes[name]
+        value = attribute.value
+        is_finite = not isinstance(value, float) or math.isfinite(value)
+        if not is_finite or not (allowed is ANY or value in allowed):
             raise SkippedError(f"no kernel for {name}={value!r}")
 
 

@@ -1,4 +1,4 @@
-"""Shape rules for ops that compute, and the elements of the integer vectors that they give."""
+"""Shape rules for elementwise ops, reductions and Range, with the elements of short integer results."""
 
 import functools
 import itertools
@@ -48,12 +48,12 @@ def _unary(op: Operation) -> Fact:
 
 
 def _dropout(op: Operation) -> list[Fact]:
-    """Before opset 12, runtimes disagree on the mask."""
+    """Leave the mask unknown before opset 12, where runtimes disagree on it."""
     mask = [Fact(ir.DataType.BOOL, op.operand().shape)] if op.opset >= _FIRST_OPSET_WITH_DEFINED_MASK else []
     return [_unary(op), *mask]
 
 
-def _test(op: Operation) -> Fact:
+def _predicate(op: Operation) -> Fact:
     return Fact(ir.DataType.BOOL, op.operand().shape)
 
 
@@ -65,29 +65,33 @@ def _cast(op: Operation) -> Fact:
 
 
 def _may_wrap(items: Iterable[Dim]) -> bool:
-    """Sizes are taken to fit their type. Data may overflow, as it does on purpose in a hash."""
+    """Whether the integers may overflow. Sizes are taken to fit their dtype; data, as in a hash, may not."""
     return any(symbol.signed for item in items for symbol in symbols_in(item))
 
 
 def _elementwise(op: Operation) -> Fact:
     facts = [known(fact) for fact in op.operands]
-    dtype = ir.DataType.BOOL if op.op_type in _COMPARE else facts[op.op_type == "Where"].dtype
+    dtype = ir.DataType.BOOL if op.op_type in _COMPARE else facts[1 if op.op_type == "Where" else 0].dtype
     if any(fact.shape is None for fact in facts):
         return Fact(dtype)
     shape = broadcast(op.symbols, (known(fact.shape) for fact in facts))
     if any(fact.items is None for fact in facts):
         return Fact(dtype, shape)
-    rows = [known(fact.items) for fact in facts]
+    return Fact(dtype, shape, _broadcast_items(op, [known(fact.items) for fact in facts]))
+
+
+def _broadcast_items(op: Operation, rows: list[Dims]) -> Dims | None:
     length = max(map(len, rows)) if all(rows) else 0
     require(all(len(row) in (1, length) for row in rows))
+    columns = zip(*(row * length if len(row) == 1 else row for row in rows), strict=True)
     try:
-        columns = zip(*(row * length if len(row) == 1 else row for row in rows), strict=True)
-        return Fact(dtype, shape, tuple(op.symbols.bounded(_element(op, *column)) for column in columns))
+        return tuple(op.symbols.bounded(_element(op, *column)) for column in columns)
     except UnknownError:
-        return Fact(dtype, shape)
+        return None
 
 
 def _element(op: Operation, *operands: Dim) -> Dim:
+    """Apply an elementwise op to one symbolic integer of each operand."""
     match op.op_type, operands:
         case "Add", (a, b):
             return a + b
@@ -101,21 +105,35 @@ def _element(op: Operation, *operands: Dim) -> Dim:
             raise UnknownError
         case "Div" | "Mod", (a, b):
             return _divide(op, a, b)
-        case "Max" | "Min", (a, b) if at_least(a - b, 0) or at_least(b - a, 0):
-            return a if at_least(a - b, 0) == (op.op_type == "Max") else b
         case "Max" | "Min", (a, b):
-            natural = (any if op.op_type == "Max" else all)(at_least(dim, 0) for dim in (a, b))
-            return op.symbols.derived(op.op_type, frozenset([a, b]), signed=not natural)
-        case "Equal", (a, b) if a == b or at_least(a - b, 1) or at_least(b - a, 1):
-            return int(a == b)
-        case "Greater" | "GreaterOrEqual", (a, b):
-            return _exceeds(a - b, int(op.op_type == "Greater"))
-        case "Less" | "LessOrEqual", (a, b):
-            return _exceeds(b - a, int(op.op_type == "Less"))
+            return _extreme(op, a, b)
+        case _, (a, b):
+            return _compare(op.op_type, a, b)
     raise UnknownError
 
 
+def _extreme(op: Operation, a: Dim, b: Dim) -> Dim:
+    is_max = op.op_type == "Max"
+    if at_least(a - b, 0):
+        return a if is_max else b
+    if at_least(b - a, 0):
+        return b if is_max else a
+    are_natural = [at_least(a, 0), at_least(b, 0)]
+    is_natural = any(are_natural) if is_max else all(are_natural)
+    return op.symbols.derived(op.op_type, frozenset([a, b]), signed=not is_natural)
+
+
+def _compare(op_type: str, a: Dim, b: Dim) -> Dim:
+    if op_type in ("Greater", "GreaterOrEqual"):
+        return _exceeds(a - b, int(op_type == "Greater"))
+    if op_type in ("Less", "LessOrEqual"):
+        return _exceeds(b - a, int(op_type == "Less"))
+    require(op_type == "Equal" and (a == b or at_least(a - b, 1) or at_least(b - a, 1)))
+    return int(a == b)
+
+
 def _exceeds(difference: Dim, bound: int) -> Dim:
+    """Return 1 or 0 for `difference >= bound`, if that is certain."""
     if at_least(difference, bound):
         return 1
     if at_least(bound - difference, 1):
@@ -135,7 +153,8 @@ def _divide(op: Operation, a: Dim, b: Dim) -> Dim:
 
 
 def _reduce(op: Operation) -> Fact:
-    shape, given = op.shape(), op.ints(1, "axes")
+    shape = op.shape()
+    given = op.ints(1, "axes")
     if not given and op.attribute("noop_with_empty_axes"):
         return Fact(op.dtype(), shape)
     axes = normal_axes(given, len(shape)) if given else range(len(shape))
@@ -162,7 +181,7 @@ def _range(op: Operation) -> Fact:
 
 
 def _count_by_floats(op: Operation) -> int:
-    """The length of a Range, if no choice of precision changes it."""
+    """Return the length of a Range of floats, if no choice of precision changes it."""
     require(op.dtype(0) == op.dtype(1) == op.dtype(2) in (ir.DataType.FLOAT, ir.DataType.DOUBLE))
     start, limit, step = (known(op.operand(index).tensor).numpy().reshape(()) for index in range(3))
     with np.errstate(all="ignore"):
@@ -178,7 +197,7 @@ RULES: dict[str, ShapeRule] = {
     **dict.fromkeys(_KEEP_SHAPE_AND_TYPE.split(), _unary),
     **dict.fromkeys((*_BROADCAST.split(), *_COMPARE), _elementwise),
     **dict.fromkeys((f"Reduce{kind}" for kind in _REDUCE.split()), _reduce),
-    **dict.fromkeys(("IsInf", "IsNaN"), _test),
+    **dict.fromkeys(("IsInf", "IsNaN"), _predicate),
     **dict.fromkeys(("Cast", "CastLike"), _cast),
     "BatchNormalization": _unary,
     "Dropout": _dropout,

@@ -52,6 +52,7 @@ def _terms(dim: Dim) -> tuple[tuple[Monomial, int], ...]:
 
 
 def _collect(terms: Iterable[tuple[Monomial, int]]) -> Dim:
+    """Add up like terms, and return the sum in canonical form: a number if no symbol is left."""
     sums: dict[Monomial, int] = {}
     for monomial, factor in terms:
         sums[monomial] = sums.get(monomial, 0) + factor
@@ -72,7 +73,7 @@ def at_least(dim: Dim, bound: int) -> bool:
 
 
 def as_ints(dims: Iterable[Dim] | None) -> tuple[int, ...] | None:
-    """The sizes as numbers, if they all are."""
+    """Return the sizes as numbers, or None unless they all are."""
     if dims is None:
         return None
     numbers = []
@@ -84,13 +85,14 @@ def as_ints(dims: Iterable[Dim] | None) -> tuple[int, ...] | None:
 
 
 def exact_quotient(dividend: Dim, divisor: Dim) -> "Dim | None":
-    """`dividend / divisor` if the divisor is one product that divides every term."""
+    """Return `dividend / divisor` if the divisor is one product that divides every term, else None."""
     if divisor == 0 or len(_terms(divisor)) != 1:
         return None
     if isinstance(dividend, int) and isinstance(divisor, int):
         return None if dividend % divisor else dividend // divisor
     ((symbols, number),) = _terms(divisor)
-    needed, terms = Counter(symbols), []
+    needed = Counter(symbols)
+    terms = []
     for monomial, factor in _terms(dividend):
         held = Counter(monomial)
         if factor % number or not needed <= held:
@@ -100,48 +102,52 @@ def exact_quotient(dividend: Dim, divisor: Dim) -> "Dim | None":
 
 
 def dim_text(dim: Polynomial) -> str | None:
-    """A size such as `past + 2*seq`, or None if a symbol in it has no name that can stand in a formula."""
+    """Format a size such as `past + 2*seq`. Return None if a symbol has no name that fits in a formula."""
     names = [symbol.name for symbol in symbols_in(dim)]
     if len(names) == 1 and len(dim.terms) == 1 and dim.terms[0][1] == 1:
         return names[0]
     if not all(name and name.isidentifier() for name in names):
         return None
-    products = [
-        "*".join([str(factor)] * (factor != 1 or not monomial) + sorted(str(s.name) for s in monomial))
-        for monomial, factor in dim.terms
-    ]
+    products = [_term_text(monomial, factor) for monomial, factor in dim.terms]
     return " + ".join(sorted(products, key=lambda text: (not text[0].isalpha(), text))).replace("+ -", "- ")
 
 
+def _term_text(monomial: Monomial, factor: int) -> str:
+    names = sorted(str(symbol.name) for symbol in monomial)
+    return "*".join(names if factor == 1 and names else [str(factor), *names])
+
+
 class Symbols:
-    """Makes the symbols of one analysis. With `as_intended`, its facts need not hold for empty tensors."""
+    """Creates the symbols of one analysis. With `as_intended`, facts need not hold for empty tensors."""
 
     def __init__(self, *, as_intended: bool = False) -> None:
-        self.count, self.as_intended = 0, as_intended
+        self.count = 0
+        self.as_intended = as_intended
         self._derived: dict[Hashable, Dim] = {}
         # For a size, those that leave it unchanged when it is broadcast with them.
         self._absorbs: dict[Dim, frozenset[Dim]] = {}
         self._clamps: dict[Dim, Dim] = {}
 
     def fresh(self, name: str | None = None, *, signed: bool = False) -> Dim:
+        """Return a new symbol, equal to no other."""
         self.count += 1
         return Polynomial((((Symbol(self.count, name, signed),), 1),))
 
     def derived(self, *recipe: Hashable, signed: bool = False) -> Dim:
-        """The one symbol for the result of a computation that no polynomial expresses."""
+        """Return a symbol for a computation that no polynomial expresses. Equal recipes get the same one."""
         if recipe not in self._derived:
             self._derived[recipe] = self.fresh(signed=signed)
         return self._derived[recipe]
 
     def bounded(self, dim: Dim) -> Dim:
-        """`dim`, or a symbol for it if it has grown too long or could overflow."""
+        """Return `dim`, or a symbol for it if it has grown too long or could overflow."""
         terms = _terms(dim)
         if len(terms) <= _MAX_TERMS and all(len(m) <= _MAX_DEGREE and abs(f) < 2**62 for m, f in terms):
             return dim
         return self.derived("long", dim, signed=not at_least(dim, 0))
 
     def as_size(self, dim: Dim) -> Dim:
-        """`dim` where it stands for a size, and so is not negative in a run that succeeds."""
+        """Return `dim`, or a non-negative symbol for it, since no size is negative in a run that succeeds."""
         return dim if at_least(dim, 0) else self.derived("size", dim)
 
     def product(self, dims: Iterable[Dim]) -> Dim:
@@ -151,12 +157,13 @@ class Symbols:
         return total
 
     def clamped(self, dim: Dim, limit: int) -> Dim:
-        """`min(dim, limit)` for a positive limit, as when a table of positions is cut to the input."""
+        """Return `min(dim, limit)` for a positive limit, as when a table of positions is cut to the input."""
         result = self.derived("min", dim, limit)
         self._clamps[result] = dim
         return result
 
     def broadcast(self, a: Dim, b: Dim) -> Dim:
+        """Return the size that broadcasting two axes of these sizes gives."""
         if a == b or b == 1:
             return a
         if a == 1 or isinstance(b, int):

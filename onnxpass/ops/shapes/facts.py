@@ -1,4 +1,4 @@
-"""What is known of a value, and a node as a shape rule or a kernel sees it."""
+"""`Fact`, what is known of a value, and `Operation`, a node as shape rules and kernels see it."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -17,13 +17,17 @@ DATA_TYPES = {int(dtype): dtype for dtype in ir.DataType if dtype != ir.DataType
 
 
 class UnknownError(Exception):
-    """The only way in which a rule declines: it needs what is not known, or the node makes no sense."""
+    """Raised to make a rule decline: it needs something that is not known, or the node makes no sense."""
 
 
 class Fact(NamedTuple):
     """What holds for a tensor on every run. None stands for unknown.
 
-    `items` are the elements of a short vector or a scalar of integers or booleans.
+    Attributes:
+        dtype: Its element type.
+        shape: Its sizes, each a number or a symbolic size. Two compare equal only if they always are.
+        items: The elements of a scalar or a short vector of integers or booleans, likewise.
+        tensor: Its content, if it is constant.
     """
 
     dtype: ir.DataType | None = None
@@ -33,13 +37,14 @@ class Fact(NamedTuple):
 
     @classmethod
     def of_tensor(cls, tensor: ir.TensorProtocol) -> "Fact":
-        dtype, shape = tensor.dtype, tuple(tensor.shape.numpy())
+        dtype = tensor.dtype
+        shape = tuple(tensor.shape.numpy())
         is_listed = (dtype in INDEX_TYPES or dtype == ir.DataType.BOOL) and is_short(shape)
         return cls(dtype, shape, tuple(map(int, tensor.numpy().flat)) if is_listed else None, tensor)
 
     @classmethod
     def of_attribute(cls, attribute: ir.Attr) -> "Fact":
-        """The type and shape of a Constant that holds the attribute."""
+        """Return the dtype and shape of a Constant that holds the attribute."""
         kind, value = attribute.type, attribute.value
         if value is not None and kind == ir.AttributeType.TENSOR:
             return cls(value.dtype, tuple(value.shape.numpy()))
@@ -62,29 +67,35 @@ UNKNOWN = Fact()
 
 
 def is_short(shape: Dims | None) -> bool:
+    """Whether the shape is that of a scalar, or of a vector short enough for its items to be followed."""
     if shape is None or len(shape) > 1:
         return False
     return not shape or (isinstance(shape[0], int) and shape[0] <= MAX_ITEMS)
 
 
 def known(something: T | None) -> T:
+    """Return the argument, or raise `UnknownError` if it is None."""
     if something is None:
         raise UnknownError
     return something
 
 
 def require(condition: object) -> None:
+    """Raise `UnknownError` unless the condition holds."""
     if not condition:
         raise UnknownError
 
 
 def data_type(number: int) -> ir.DataType:
-    """The type that an attribute such as `to` names."""
+    """Return the dtype that an attribute such as `to` names."""
     return known(DATA_TYPES.get(number))
 
 
 class Operation(NamedTuple):
-    """A standard op with the facts of its operands. An omitted operand is None."""
+    """A standard op with the facts of its operands. An omitted operand is None.
+
+    A method that is asked for something unknown raises `UnknownError`.
+    """
 
     op_type: str
     opset: int
@@ -100,6 +111,7 @@ class Operation(NamedTuple):
         return default if attribute is None else attribute.value
 
     def has(self, index: int) -> bool:
+        """Whether the optional operand is given."""
         return index < len(self.operands) and self.operands[index] is not None
 
     def operand(self, index: int = 0) -> Fact:
@@ -112,7 +124,10 @@ class Operation(NamedTuple):
         return known(self.operand(index).shape)
 
     def argument(self, index: int, name: str) -> Dims | None:
-        """Integers that older opsets take as an attribute and newer ones as an operand; None if omitted."""
+        """Return integers that older opsets take as an attribute and newer ones as an operand.
+
+        They may be symbolic. Returns None if they are omitted.
+        """
         if name in self.attributes:
             return tuple(self.attribute(name))
         if not self.has(index):
@@ -123,15 +138,17 @@ class Operation(NamedTuple):
         return known(fact.items)
 
     def ints(self, index: int, name: str) -> tuple[int, ...] | None:
+        """Return the `argument`, which must be plain numbers."""
         argument = self.argument(index, name)
         return None if argument is None else known(as_ints(argument))
 
     def axis(self, default: int | None = None) -> int:
+        """Return the `axis` attribute, counted from the front of the first operand."""
         return normal_axes([known(self.attribute("axis", default))], len(self.shape()))[0]
 
 
 def normal_axes(axes: Sequence[int], rank: int) -> list[int]:
-    """The axes counted from the front."""
+    """Return the axes counted from the front. They must be distinct and in range."""
     normal = [axis + rank if axis < 0 else axis for axis in axes]
     require(all(0 <= axis < rank for axis in normal) and len(set(normal)) == len(normal))
     return normal

@@ -9,7 +9,8 @@ from onnxpass.ops.shapes.facts import Fact, Operation, known, require
 
 def _gather(op: Operation) -> Fact:
     shape, axis = op.shape(), op.axis(0)
-    items, indices = op.operand().items, as_ints(op.operand(1).items)
+    items = op.operand().items
+    indices = as_ints(op.operand(1).items)
     picked = None
     if items is not None and indices is not None:
         require(all(-len(items) <= index < len(items) for index in indices))
@@ -22,7 +23,8 @@ def _gather_elements(op: Operation) -> Fact:
 
 
 def _gather_nd(op: Operation) -> Fact:
-    shape, indices, batch_axes = op.shape(), op.shape(1), op.attribute("batch_dims", 0)
+    shape, indices = op.shape(0), op.shape(1)
+    batch_axes = op.attribute("batch_dims", 0)
     require(0 <= batch_axes < len(indices))
     (depth,) = known(as_ints(indices[-1:]))
     require(batch_axes + depth <= len(shape))

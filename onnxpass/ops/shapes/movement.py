@@ -21,11 +21,13 @@ class Cut(NamedTuple):
     step: int
 
     def is_whole(self, size: Dim) -> bool:
+        """Whether it surely takes all of an axis of this size."""
         from_start = self.start == 0 or at_least(0 - self.start - size, 0)
         to_end = at_least(self.end, _PAST_ANY_END) or at_least(self.end - size, 0)
         return self.step == 1 and from_start and to_end
 
     def indices(self, size: int) -> range:
+        """Return the indices that it takes from an axis of this size."""
         start, end = known(as_ints((self.start, self.end)))
         require(self.step > 0 or end not in (2**31 - 1, 2**63 - 1))  # Runtimes disagree on where this ends.
         start, end = (bound + size if bound < 0 else bound for bound in (start, end))
@@ -35,6 +37,7 @@ class Cut(NamedTuple):
 
 
 def cuts_of(op: Operation) -> dict[int, Cut]:
+    """Return what a Slice takes, for each axis that it names."""
     starts, ends = known(op.argument(1, "starts")), known(op.argument(2, "ends"))
     axes = normal_axes(op.ints(3, "axes") or range(len(starts)), len(op.shape()))
     steps = op.ints(4, "steps") or (1,) * len(starts)
@@ -45,6 +48,7 @@ def cuts_of(op: Operation) -> dict[int, Cut]:
 
 
 def permutation_of(op: Operation) -> tuple[int, ...]:
+    """Return a Transpose's permutation."""
     given = op.attribute("perm")
     permutation = tuple(reversed(range(len(op.shape()))) if given is None else given)
     require(sorted(permutation) == list(range(len(permutation))))
@@ -52,6 +56,7 @@ def permutation_of(op: Operation) -> tuple[int, ...]:
 
 
 def _view(op: Operation, shape: Dims) -> Fact:
+    """Return the first operand's fact in another shape. A vector keeps its items."""
     source = op.operand()
     is_whole = source.items is not None and (shape or (1,)) == (len(source.items),)
     return Fact(source.dtype, shape, source.items if is_whole else None)
@@ -73,23 +78,11 @@ def _size(op: Operation) -> Fact:
 
 
 def _reshape(op: Operation) -> Fact:
-    source, target = op.operand().shape, known(op.argument(1, "shape"))
+    source = op.operand().shape
+    target = known(op.argument(1, "shape"))
     copies = not op.attribute("allowzero")
     require(not copies or source is None or 0 not in target[len(source) :])
-
-    def meaning(axis: int, entry: Dim) -> Dim:
-        if entry == -1 or at_least(entry, 1):
-            return entry
-        if not at_least(entry, 0):  # It may turn out to be -1.
-            return op.symbols.fresh()
-        is_literal = not copies or (op.symbols.as_intended and entry != 0)
-        if is_literal or (source is not None and source[axis : axis + 1] in ((), (entry,))):
-            return entry
-        if source is None:
-            return op.symbols.fresh()
-        return source[axis] if entry == 0 else op.symbols.derived("unless zero", entry, source[axis])
-
-    dims = [meaning(axis, entry) for axis, entry in enumerate(target)]
+    dims = [_reshaped_size(op, axis, entry, copies=copies) for axis, entry in enumerate(target)]
     require(dims.count(-1) <= 1)
     unsure = [
         axis for axis, dim in enumerate(dims) if dim == -1 or (dim != target[axis] and target[axis] != 0)
@@ -106,10 +99,28 @@ def _reshape(op: Operation) -> Fact:
     return _view(op, tuple(dims))
 
 
+def _reshaped_size(op: Operation, axis: int, entry: Dim, *, copies: bool) -> Dim:
+    """Return the size that an entry of a Reshape's shape gives, or -1. With `copies`, 0 keeps a size."""
+    source = op.operand().shape
+    if entry == -1 or at_least(entry, 1):
+        return entry
+    if not at_least(entry, 0):  # It may turn out to be -1.
+        return op.symbols.fresh()
+    if not copies or (op.symbols.as_intended and entry != 0):
+        return entry
+    if source is None:
+        return op.symbols.fresh()
+    if source[axis : axis + 1] in ((), (entry,)):
+        return entry
+    return source[axis] if entry == 0 else op.symbols.derived("unless zero", entry, source[axis])
+
+
 def part_of_split(split: Operation, at: Operation) -> Fact:
-    """A SequenceAt of a SplitToSequence that is given sizes."""
-    shape, axis, (position,) = list(split.shape()), split.axis(0), known(at.ints(1, "position"))
-    sizes, total = known(split.ints(1, "split")), shape[axis]
+    """Infer a SequenceAt of a SplitToSequence that is given sizes."""
+    shape, axis = list(split.shape()), split.axis(0)
+    (position,) = known(at.ints(1, "position"))
+    sizes = known(split.ints(1, "split"))
+    total = shape[axis]
     require(split.attribute("keepdims", 1))
     if not split.shape(1):
         require(isinstance(total, int) and sizes[0] > 0)
@@ -123,8 +134,9 @@ def part_of_split(split: Operation, at: Operation) -> Fact:
 
 
 def _remaining(op: Operation, source: Dims, others: list[Dim], *, may_be_empty: bool) -> Dim:
-    """The size that -1 stands for. With `may_be_empty`, the node runs even if one of the others is 0."""
-    left, right = list(source), []
+    """Return the size that -1 stands for. With `may_be_empty`, the node runs even if another size is 0."""
+    left = list(source)
+    right = []
     for dim in others:
         if dim in left and dim != 0:
             left.remove(dim)
@@ -145,14 +157,18 @@ def _flatten(op: Operation) -> Fact:
 
 
 def _axes_of_ones(op: Operation) -> tuple[int, ...] | None:
-    """In old opsets onnxruntime takes a negative axis, but ONNX's checker would reject the shape it gives."""
+    """Return the axes of a Squeeze or Unsqueeze.
+
+    In old opsets onnxruntime takes a negative axis, but ONNX's checker would reject the shape that it gives.
+    """
     axes = op.ints(1, "axes")
     require(op.opset >= _FIRST_OPSET_WITH_NEGATIVE_AXES or min(axes or [0]) >= 0)
     return axes
 
 
 def _squeeze(op: Operation) -> Fact:
-    shape, given = op.shape(), _axes_of_ones(op)
+    shape = op.shape()
+    given = _axes_of_ones(op)
     if given is None:
         return _view(op, tuple(dim for dim in known(as_ints(shape)) if dim != 1))
     axes = normal_axes(given, len(shape))
@@ -162,7 +178,8 @@ def _squeeze(op: Operation) -> Fact:
 
 
 def _unsqueeze(op: Operation) -> Fact:
-    dims, given = list(op.shape()), known(_axes_of_ones(op))
+    dims = list(op.shape())
+    given = known(_axes_of_ones(op))
     for axis in sorted(normal_axes(given, len(dims) + len(given))):
         dims.insert(axis, 1)
     return _view(op, tuple(dims))
@@ -175,7 +192,8 @@ def _transpose(op: Operation) -> Fact:
 
 
 def _concat(op: Operation) -> Fact:
-    facts, axis = [known(fact) for fact in op.operands], op.axis()
+    facts = [known(fact) for fact in op.operands]
+    axis = op.axis()
     shapes = [known(fact.shape) for fact in facts]
     require(all(len(shape) == len(shapes[0]) for shape in shapes))
     # onnxruntime lets an empty operand differ on the other axes, so only one that is surely filled decides.
@@ -201,7 +219,8 @@ def _slice(op: Operation) -> Fact:
             dims[axis] = len(cut.indices(size))
             items = items and tuple(items[index] for index in cut.indices(size))
             continue
-        items, is_prefix = None, cut.start == 0 and cut.step == 1 and at_least(cut.end, 0)
+        items = None
+        is_prefix = cut.start == 0 and cut.step == 1 and at_least(cut.end, 0)
         if is_prefix and at_least(size - cut.end, 0):
             dims[axis] = cut.end
         elif is_prefix and isinstance(size, int) and size > 0:
@@ -212,8 +231,10 @@ def _slice(op: Operation) -> Fact:
 
 
 def _split(op: Operation) -> list[Fact]:
-    shape, axis, count = op.shape(), op.axis(0), op.output_count
-    sizes, total = op.argument(1, "split"), shape[axis]
+    shape, axis = op.shape(), op.axis(0)
+    count = op.output_count
+    total = shape[axis]
+    sizes = op.argument(1, "split")
     if not sizes and isinstance(total, int):
         most = -(-total // count)
         sizes = (*[most] * (count - 1), total - most * (count - 1))
@@ -223,6 +244,7 @@ def _split(op: Operation) -> list[Fact]:
 
 
 def _sizes(op: Operation, index: int) -> Dims:
+    """Return the items of an operand that holds a shape or repeats."""
     entries = known(op.argument(index, ""))
     require(not any(isinstance(entry, int) and entry < 0 for entry in entries))
     return tuple(map(op.symbols.as_size, entries))
@@ -234,7 +256,8 @@ def _expand(op: Operation) -> Fact:
 
 
 def _constant_of_shape(op: Operation) -> Fact:
-    fill, shape = op.attribute("value"), _sizes(op, 0)
+    fill = op.attribute("value")
+    shape = _sizes(op, 0)
     require(fill is None or fill.size == 1)
     if fill is None or fill.dtype not in INDEX_TYPES or not is_short(shape):
         return Fact(ir.DataType.FLOAT if fill is None else fill.dtype, shape)
@@ -247,7 +270,8 @@ def _tile(op: Operation) -> Fact:
 
 
 def _pad(op: Operation) -> Fact:
-    dims, pads = list(op.shape()), known(op.argument(1, "pads"))
+    dims = list(op.shape())
+    pads = known(op.argument(1, "pads"))
     axes = normal_axes(op.ints(3, "axes") or range(len(dims)), len(dims))
     require(len(pads) == 2 * len(axes))
     for axis, before, after in zip(axes, pads[: len(axes)], pads[len(axes) :], strict=True):

@@ -14,6 +14,16 @@ from onnxpass.tensors.tiles import SMALL_ELEMENTS
 
 # Enough for the sizes, scales and axes that decide a shape.
 _MAX_ARGUMENT_ELEMENTS = SMALL_ELEMENTS // 16
+# How ONNX rejects a node: its own two classes, and those that the bindings make of C++'s standard exceptions.
+_REJECTIONS = (
+    onnx.shape_inference.InferenceError,
+    onnx.checker.ValidationError,
+    IndexError,
+    MemoryError,
+    OverflowError,
+    RuntimeError,
+    ValueError,
+)
 
 SIZES_BELIEVED = frozenset(
     """ArgMax ArgMin BitCast DepthToSpace EyeLike GRU GlobalAveragePool GlobalMaxPool GridSample LSTM
@@ -28,7 +38,7 @@ RANKS_BELIEVED = frozenset(
 
 
 def _node_proto(op: Operation) -> onnx.NodeProto:
-    """The op on its own, reading `in0`, `in1`... and writing `out0`, `out1`..."""
+    """Return the op as a node with the inputs `in0`, `in1`... and the outputs `out0`, `out1`..."""
     return onnx.NodeProto(
         op_type=op.op_type,
         input=["" if fact is None else f"in{index}" for index, fact in enumerate(op.operands)],
@@ -38,35 +48,51 @@ def _node_proto(op: Operation) -> onnx.NodeProto:
 
 
 def infer_by_schema(op: Operation) -> list[Fact]:
-    schema, nothing = onnx.defs.get_schema(op.op_type, op.opset), [UNKNOWN] * op.output_count
-    facts = {f"in{index}": fact for index, fact in enumerate(op.operands) if fact is not None}
-    if any(fact.dtype is None for fact in facts.values()):
-        return nothing
+    """Return the facts of the outputs, as far as ONNX's own inference is believed."""
+    schema = onnx.defs.get_schema(op.op_type, op.opset)
+    if any(fact is not None and fact.dtype is None for fact in op.operands):
+        return [UNKNOWN] * op.output_count
     if any(attribute.is_ref() for attribute in op.attributes.values()):
-        # Whatever each call sets, a result has the type of the operand that shares its type parameter.
-        bound = {formal.type_str: f.dtype for formal, f in zip(schema.inputs, op.operands, strict=False) if f}
-        return [Fact(bound.get(formal.type_str)) for formal in schema.outputs[: op.output_count]]
+        return _dtypes_by_type_parameter(op, schema)
     # ONNX can only hand a symbol through, so each goes in under a name of its own.
     names: dict[Dim, str] = {}
-    types, data = {}, {}
-    is_shape_wanted = op.op_type in SIZES_BELIEVED or op.op_type in RANKS_BELIEVED
-    for name, fact in facts.items():
-        shape = [d if isinstance(d, int) else names.setdefault(d, f"d{len(names)}") for d in fact.shape or ()]
-        types[name] = onnx.helper.make_tensor_type_proto(
-            int(fact.dtype or 0), shape if is_shape_wanted and fact.shape is not None else None
-        )
-        if is_shape_wanted and (array := _argument(fact)) is not None:
-            data[name] = onnx.numpy_helper.from_array(array)
+    types, data = _operand_protos(op, names)
     imports = [onnx.helper.make_opsetid("", op.opset)]
+    node = _node_proto(op)
     try:
-        found = onnx.shape_inference.infer_node_outputs(schema, _node_proto(op), types, data, None, imports)
-    except Exception:  # It rejects a node with any of several unrelated classes.
-        return nothing
+        found = onnx.shape_inference.infer_node_outputs(schema, node, types, data, None, imports)
+    except _REJECTIONS:
+        return [UNKNOWN] * op.output_count
     dims = {name: dim for dim, name in names.items()}
     return [_read(op, found.get(f"out{index}"), dims) for index in range(op.output_count)]
 
 
+def _dtypes_by_type_parameter(op: Operation, schema: onnx.defs.OpSchema) -> list[Fact]:
+    """Give each output the dtype of the operand that shares its type parameter, whatever the attributes."""
+    bound = {formal.type_str: f.dtype for formal, f in zip(schema.inputs, op.operands, strict=False) if f}
+    return [Fact(bound.get(formal.type_str)) for formal in schema.outputs[: op.output_count]]
+
+
+def _operand_protos(
+    op: Operation, names: dict[Dim, str]
+) -> tuple[dict[str, onnx.TypeProto], dict[str, onnx.TensorProto]]:
+    """Return the operands' types and known contents. `names` receives a name for each symbolic size."""
+    types, data = {}, {}
+    is_shape_wanted = op.op_type in SIZES_BELIEVED or op.op_type in RANKS_BELIEVED
+    for index, fact in enumerate(op.operands):
+        if fact is None:
+            continue
+        shape = None
+        if is_shape_wanted and fact.shape is not None:
+            shape = [d if isinstance(d, int) else names.setdefault(d, f"d{len(names)}") for d in fact.shape]
+        types[f"in{index}"] = onnx.helper.make_tensor_type_proto(int(fact.dtype or 0), shape)
+        if is_shape_wanted and (array := _argument(fact)) is not None:
+            data[f"in{index}"] = onnx.numpy_helper.from_array(array)
+    return types, data
+
+
 def _argument(fact: Fact) -> np.ndarray | None:
+    """Return the operand's content, if it is known and small enough to be one that decides a shape."""
     if fact.dtype is None or fact.dtype == ir.DataType.STRING:
         return None
     if fact.tensor is not None:
@@ -78,10 +104,9 @@ def _argument(fact: Fact) -> np.ndarray | None:
 def _read(op: Operation, found: onnx.TypeProto | None, symbols: dict[str, Dim]) -> Fact:
     if found is None or not found.tensor_type.elem_type:
         return UNKNOWN
-    shape = (
-        _believed_shape(op, found.tensor_type.shape, symbols) if found.tensor_type.HasField("shape") else None
-    )
-    return Fact(DATA_TYPES.get(found.tensor_type.elem_type), shape)
+    tensor = found.tensor_type
+    shape = _believed_shape(op, tensor.shape, symbols) if tensor.HasField("shape") else None
+    return Fact(DATA_TYPES.get(tensor.elem_type), shape)
 
 
 def _believed_shape(op: Operation, shape: onnx.TensorShapeProto, symbols: dict[str, Dim]) -> Dims | None:

@@ -31,7 +31,9 @@ def _quantized_matmul(op: Operation) -> Fact:
 def _gemm(op: Operation) -> Fact:
     a, b = op.shape(0), op.shape(1)
     require(len(a) == len(b) == 2)
-    return Fact(op.dtype(), (a[bool(op.attribute("transA"))], b[not op.attribute("transB")]))
+    rows = a[1] if op.attribute("transA") else a[0]
+    columns = b[0] if op.attribute("transB") else b[1]
+    return Fact(op.dtype(), (rows, columns))
 
 
 def _einsum(op: Operation) -> Fact:
@@ -41,7 +43,8 @@ def _einsum(op: Operation) -> Fact:
     sizes: dict[str, list[Dim]] = {}
     batches = []
     for index, term in enumerate(terms):
-        (before, dots, after), shape = known(_TERM.fullmatch(term)).groups(), op.shape(index)
+        before, dots, after = known(_TERM.fullmatch(term)).groups()
+        shape = op.shape(index)
         start, end = len(before), len(shape) - len(after)
         require(start <= end if dots else start == end)
         batches.append(shape[start:end])
@@ -60,7 +63,7 @@ def _einsum(op: Operation) -> Fact:
 
 
 def _by_head(op: Operation, index: int, heads_attribute: str) -> Dims:
-    """An operand of Attention as (batch, heads, tokens, head size), also where its heads are packed."""
+    """Return an Attention operand's shape as (batch, heads, tokens, head size), also if heads are packed."""
     shape = op.shape(index)
     if len(shape) == 4:
         return shape
@@ -96,7 +99,7 @@ def _layer_normalization(op: Operation) -> list[Fact]:
 
 
 def _rms_normalization(op: Operation) -> Fact:
-    """The result has the scale's type in the specification, and the data's in ONNX's own inference."""
+    """Give a dtype only if the data and the scale agree. The specification and ONNX's inference differ."""
     return Fact(op.dtype() if op.dtype() == op.dtype(1) else None, op.operand().shape)
 
 

@@ -26,7 +26,7 @@ class Window(NamedTuple):
 
 
 def windows_of(op: Operation) -> list[Window]:
-    """The padding is that of `pads`, whatever `auto_pad` says."""
+    """Return the window along each spatial axis. Its padding is that of `pads`, whatever `auto_pad` says."""
     count = len(op.shape()) - 2
     kernel = op.shape(_WEIGHTS[op.op_type])[2:] if op.op_type in _WEIGHTS else op.attribute("kernel_shape")
     dilations, strides = (op.attribute(name) or [1] * count for name in ("dilations", "strides"))
@@ -46,15 +46,18 @@ def last_window_starts_inside(size: "Dim | None", window: Window) -> bool:
 
 
 def _positions(op: Operation, size: Dim, window: Window) -> Dim:
-    """How many places a window takes along an axis."""
-    padding, rounds_up = op.attribute("auto_pad", "NOTSET"), op.attribute("ceil_mode")
+    """Return how many positions a window takes along an axis, which is the result's size there."""
+    padding = op.attribute("auto_pad", "NOTSET")
+    rounds_up = op.attribute("ceil_mode")
     if padding in ("SAME_UPPER", "SAME_LOWER") and window.dilation == 1 and not rounds_up:
         return _steps(op, size - 1, window.stride) if size != 0 else op.symbols.fresh()
     if padding != "NOTSET" and (padding != "VALID" or rounds_up or window.before or window.after):
         return op.symbols.fresh()
     room = size + window.before + window.after - window.extent
-    if not rounds_up:
-        return _steps(op, room, window.stride)
+    return _steps_rounded_up(op, size, room, window) if rounds_up else _steps(op, room, window.stride)
+
+
+def _steps_rounded_up(op: Operation, size: Dim, room: Dim, window: Window) -> Dim:
     if not isinstance(room, int) or not isinstance(size, int) or room < 0:
         return op.symbols.derived("window, rounded up", size, window)
     count = -(-room // window.stride) + 1
@@ -65,24 +68,26 @@ def _positions(op: Operation, size: Dim, window: Window) -> Dim:
 
 
 def _steps(op: Operation, room: Dim, stride: int) -> Dim:
-    """How many places a window takes, if it can move by `room`."""
+    """Return how many positions a window takes, if it can move by `room`."""
     if isinstance(room, int):
         return room // stride + 1 if room >= 0 else op.symbols.fresh()
     return room + 1 if stride == 1 and at_least(room, -1) else op.symbols.derived("window", room, stride)
 
 
-def _slid(op: Operation) -> Dims:
+def _spatial_sizes(op: Operation) -> Dims:
+    """Return the spatial sizes of a convolution's or a pool's result."""
     return tuple(_positions(op, *pair) for pair in zip(op.shape()[2:], windows_of(op), strict=True))
 
 
 def _convolution(op: Operation) -> Fact:
-    sizes, dtype = _slid(op), op.dtype(7 if op.op_type == "QLinearConv" else 0)
+    sizes = _spatial_sizes(op)
+    dtype = op.dtype(7 if op.op_type == "QLinearConv" else 0)
     shape = (op.shape()[0], op.shape(_WEIGHTS[op.op_type])[0], *sizes)
     return Fact(ir.DataType.INT32 if op.op_type == "ConvInteger" else dtype, shape)
 
 
 def _pool(op: Operation) -> list[Fact]:
-    shape = (*op.shape()[:2], *_slid(op))
+    shape = (*op.shape()[:2], *_spatial_sizes(op))
     return [Fact(op.dtype(), shape), Fact(ir.DataType.INT64, shape)]
 
 
@@ -125,7 +130,10 @@ def resized_axes(op: Operation) -> list[int]:
 
 
 def scales_of(op: Operation) -> list[float] | None:
-    """None if sizes are given instead. Scales were an attribute, then the second operand, then the third."""
+    """Return a Resize's scales, or None if it is given sizes.
+
+    Scales were an attribute, then the second operand, then the third.
+    """
     if "scales" in op.attributes:
         return list(op.attribute("scales"))
     if op.has(3) and op.shape(3) != (0,):

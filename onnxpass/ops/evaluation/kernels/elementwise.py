@@ -41,6 +41,7 @@ _TOO_MANY_FOR_ERF = larger_than(1 << 22)
 def _plain(
     function: Callable[..., Any], types: Types, other_types: Types = frozenset(), **limits: Any
 ) -> Kernel:
+    """Declare a kernel whose function needs only the operands."""
     return Kernel(lambda op, results, *operands: function(*operands), types, other_types, **limits)
 
 
@@ -49,7 +50,7 @@ def _variadic(function: np.ufunc) -> Callable[..., Any]:
 
 
 def _activation(function: Callable[..., Any], **defaults: float) -> Kernel:
-    """A function of a tensor and of float attributes, computed in double precision."""
+    """Declare a kernel for a function of a tensor and float attributes, computed in double precision."""
 
     def compute(op: Operation, results: Sequence[Fact], data: np.ndarray) -> Any:
         return function(data.astype(np.float64), *(op.attribute(*item) for item in defaults.items()))
@@ -74,7 +75,7 @@ def _gelu(op: Operation, results: Sequence[Fact], data: np.ndarray) -> Any:
 
 
 def _check_divisor(a: np.ndarray, b: np.ndarray) -> None:
-    """Dividing by zero, or the least integer by -1, stops some runtimes' process."""
+    """Decline a division by zero, or of the least integer by -1, which crashes some runtimes."""
     only_if(b.all() and not (b.dtype.kind == "i" and ((a == np.iinfo(a.dtype).min) & (b == -1)).any()))
 
 
@@ -113,8 +114,9 @@ def _shift(op: Operation, results: Sequence[Fact], data: np.ndarray, bits: np.nd
 
 
 def _clip(op: Operation, results: Sequence[Fact], data: np.ndarray, *bounds: np.ndarray | None) -> Any:
-    """A bound that is omitted is the end of the type's finite range, so it clips an infinity."""
-    (low, high, *_), dtype = (*bounds, None, None), known(op.dtype())
+    """Compute Clip. An omitted bound is the end of the dtype's finite range, so it clips an infinity."""
+    low, high, *_ = (*bounds, None, None)
+    dtype = known(op.dtype())
     only_if(dtype != T.FLOAT16 or (low is not None and high is not None) or finite(data))
     low = np.array(op.attribute("min", dtype.min) if low is None else low, data.dtype)
     high = np.array(op.attribute("max", dtype.max) if high is None else high, data.dtype)

@@ -35,7 +35,7 @@ def _gather(op: Operation, results: Sequence[Fact], data: np.ndarray, indices: n
 
 
 def _places_along(op: Operation, indices: np.ndarray) -> tuple[np.ndarray, ...]:
-    """The coordinates that GatherElements reads and ScatterElements writes."""
+    """Return the coordinates that GatherElements reads and ScatterElements writes."""
     places: list[np.ndarray] = list(np.indices(indices.shape, sparse=True))
     only_if(len(places) == len(op.shape()))
     places[op.axis(0)] = indices
@@ -63,7 +63,8 @@ def _scatter(
 def _one_hot(
     op: Operation, results: Sequence[Fact], indices: np.ndarray, _: object, values: np.ndarray
 ) -> Any:
-    shape, (off, on) = shape_of(results[0]), values
+    shape = shape_of(results[0])
+    off, on = values
     (axis,) = normal_axes([op.attribute("axis", -1)], len(shape))
     only_if(indices.ndim and shape[axis] and (indices == np.trunc(indices)).all())
     only_if(op.opset >= _FIRST_OPSET_WITH_NEGATIVE_INDICES or (indices >= 0).all())

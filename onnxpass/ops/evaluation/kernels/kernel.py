@@ -1,4 +1,4 @@
-"""What a kernel declares, and the sets of types and values that declarations are made of."""
+"""`Kernel`, and the sets of dtypes and the conditions on values that kernels are declared with."""
 
 import dataclasses
 import math
@@ -41,24 +41,26 @@ _MODERATE = 2.0**20
 
 
 class SkippedError(Exception):
-    """A node with constant operands is left alone. The message is the reason, as the report gives it."""
+    """Raised to leave a node with constant operands unfolded. The message is the reason for the report."""
 
 
-Question = Callable[[Operation, Sequence[Fact]], bool]
+SlownessTest = Callable[[Operation, Sequence[Fact]], bool]
 
 
 @dataclasses.dataclass(frozen=True)
 class Kernel:
-    """An op in numpy, and all that it allows.
+    """An op implemented in numpy, with the versions, dtypes, attributes and values for which it may fold.
 
     Attributes:
         compute: Takes the op, the facts of its results and its operands, of which an omitted one is None.
-        types: What the operand at the position `data` may be.
-        other_types: What the other operands and the results may be, apart from the same.
+        types: The dtypes that the operand at the position `data` may have.
+        other_types: Further dtypes that the other operands and the results may have.
         attributes: The values that each may have. An attribute that is not named here is not allowed.
         values: What must hold of each operand. Runtimes differ on the rest, or reject them.
+        outputs: The most outputs that a node may have.
         moves: Whether elements are only moved or converted. Otherwise float16 is computed in float32.
         sized_by_data: Whether the results' size is known only afterwards. The operands' size bounds it.
+        is_slow: Whether computing it would take too long.
     """
 
     compute: Callable[..., Any]
@@ -71,14 +73,16 @@ class Kernel:
     outputs: int = 1
     moves: bool = False
     sized_by_data: bool = False
-    is_slow: Question | None = None
+    is_slow: SlownessTest | None = None
 
 
 def since(version: int) -> range:
+    """Return the op versions from this one up to the newest that can be tested."""
     return range(version, _NEWEST_TESTED + 1)
 
 
-def larger_than(elements: int) -> Question:
+def larger_than(elements: int) -> SlownessTest:
+    """Return an `is_slow` test for a first operand of more than this many elements."""
     return lambda op, results: size_of(op.operand()) > elements
 
 
@@ -91,17 +95,18 @@ def size_of(fact: Fact) -> int:
 
 
 def only_if(condition: object) -> None:
-    """Lets a kernel decline values on which runtimes differ."""
+    """Decline to fold unless the condition holds, for values on which runtimes differ."""
     if not condition:
         raise SkippedError(NOT_FOR_THESE_VALUES)
 
 
 def filled(array: np.ndarray) -> bool:
+    """Whether the array is not empty."""
     return array.size > 0
 
 
 def ordered(array: np.ndarray) -> bool:
-    """NaN has no agreed place in an order."""
+    """Whether the array is free of NaN, which has no agreed place in an order."""
     return array.dtype.kind != "f" or not np.isnan(array).any()
 
 

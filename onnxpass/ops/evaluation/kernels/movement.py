@@ -33,6 +33,7 @@ def _view(op: Operation, results: Sequence[Fact], data: np.ndarray, *arguments: 
 
 
 def _viewing(other_types: Types = frozenset(), **attributes: Any) -> Kernel:
+    """Declare a kernel that only gives its operand the result's shape."""
     return Kernel(_view, MOVABLE | NARROW, other_types, attributes, moves=True)
 
 
@@ -49,6 +50,7 @@ def _slice(op: Operation, results: Sequence[Fact], data: np.ndarray, *bounds: ob
 
 
 def split_windows(op: Operation, results: Sequence[Fact]) -> list[tuple[slice, ...]]:
+    """Return the index of each part of a Split, as slices up to its axis."""
     axis = op.axis(0)
     ends = [0, *itertools.accumulate(shape_of(result)[axis] for result in results)]
     if ends[-1] != op.shape()[axis]:
@@ -70,21 +72,24 @@ def _expand(op: Operation, results: Sequence[Fact], data: np.ndarray, shape: np.
 
 
 def _pad(op: Operation, results: Sequence[Fact], data: np.ndarray, *arguments: np.ndarray | None) -> Any:
-    pads, mode = known(op.ints(1, "pads")), op.attribute("mode", "constant")
+    pads = known(op.ints(1, "pads"))
+    mode = op.attribute("mode", "constant")
     axes = normal_axes(op.ints(3, "axes") or range(data.ndim), data.ndim)
     only_if(data.size and data.ndim and (mode == "constant" or min(pads) >= 0))
-    widths, window = [(0, 0)] * data.ndim, [slice(None)] * data.ndim
+    widths = [(0, 0)] * data.ndim
+    window = [slice(None)] * data.ndim
     for axis, before, after in zip(axes, pads, pads[len(axes) :], strict=False):
-        size, most = data.shape[axis], max(before, after)
+        size = data.shape[axis]
         start, end = max(-before, 0), size - max(-after, 0)
-        only_if(
-            start < end and not (mode == "reflect" and most >= size) and not (mode == "wrap" and most > size)
-        )
-        widths[axis], window[axis] = (max(before, 0), max(after, 0)), slice(start, end)
+        widest = {"reflect": size - 1, "wrap": size}.get(mode)
+        only_if(start < end and (widest is None or max(before, after) <= widest))
+        widths[axis] = (max(before, 0), max(after, 0))
+        window[axis] = slice(start, end)
     if mode != "constant":
         return np.pad(data, widths, mode)
     fill = known(arguments[1]).reshape(()) if op.has(2) else np.float32(op.attribute("value", 0))
-    result, kept = np.full(shape_of(results[0]), fill, data.dtype), data[tuple(window)]
+    result = np.full(shape_of(results[0]), fill, data.dtype)
+    kept = data[tuple(window)]
     result[tuple(slice(w[0], w[0] + size) for w, size in zip(widths, kept.shape, strict=True))] = kept
     return result
 
@@ -106,7 +111,7 @@ def _eye(op: Operation, results: Sequence[Fact], like: np.ndarray) -> np.ndarray
 
 
 def _range(op: Operation, results: Sequence[Fact], start: np.ndarray, _: object, step: np.ndarray) -> Any:
-    """Some runtimes add the step again and again, and others multiply it. The two must agree."""
+    """Compute Range, if adding the step repeatedly and multiplying it agree. Runtimes do either."""
     (count,) = shape_of(results[0])
     steps = np.full(count, step.reshape(()))
     steps[:1] = start.reshape(())
@@ -116,7 +121,8 @@ def _range(op: Operation, results: Sequence[Fact], start: np.ndarray, _: object,
 
 
 def _depth_to_space(op: Operation, results: Sequence[Fact], data: np.ndarray) -> np.ndarray:
-    (batch, channels, *_), block = shape_of(results[0]), op.attribute("blocksize")
+    batch, channels, *_ = shape_of(results[0])
+    block = op.attribute("blocksize")
     if op.attribute("mode") == "CRD":
         blocks = data.reshape(batch, channels, block, block, *data.shape[2:]).transpose(0, 1, 4, 2, 5, 3)
     else:
@@ -125,7 +131,7 @@ def _depth_to_space(op: Operation, results: Sequence[Fact], data: np.ndarray) ->
 
 
 def _dropout(op: Operation, results: Sequence[Fact], data: np.ndarray, *settings: object) -> list[np.ndarray]:
-    """In training mode it is random, and does not get here."""
+    """Compute Dropout outside training mode. In that mode it is random, and is never folded."""
     return [data, np.broadcast_to(True, data.shape)]
 
 

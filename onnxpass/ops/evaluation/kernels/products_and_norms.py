@@ -74,8 +74,9 @@ def _batch_norm(op: Operation, results: Sequence[Fact], data: np.ndarray, *stati
 def _layer_norm(
     op: Operation, _: Sequence[Fact], data: np.ndarray, scale: np.ndarray, bias: Any = None
 ) -> Any:
-    """Also RMSNormalization, which does not subtract the mean."""
-    axes, wide = tuple(range(op.axis(-1), data.ndim)), data.astype(np.float64)
+    """Compute LayerNormalization, or RMSNormalization, which does not subtract the mean."""
+    axes = tuple(range(op.axis(-1), data.ndim))
+    wide = data.astype(np.float64)
     mean = wide.mean(axes, keepdims=True) if op.op_type == "LayerNormalization" else 0
     deviation = _deviation(op, np.square(wide - mean).mean(axes, keepdims=True))
     return [(wide - mean) / deviation * scale + (0 if bias is None else bias), mean, 1 / deviation]
@@ -90,7 +91,7 @@ def _lp_norm(op: Operation, results: Sequence[Fact], data: np.ndarray) -> np.nda
 def _loss(
     op: Operation, _: Sequence[Fact], scores: np.ndarray, labels: np.ndarray, weights: Any = None
 ) -> Any:
-    """NegativeLogLikelihoodLoss, and SoftmaxCrossEntropyLoss, which takes a LogSoftmax first."""
+    """Compute NegativeLogLikelihoodLoss, or SoftmaxCrossEntropyLoss, which takes a LogSoftmax first."""
     scores = _log_softmax(scores, 1) if op.op_type == "SoftmaxCrossEntropyLoss" else scores.astype(np.float64)
     counts = labels != op.attribute("ignore_index")
     classes = np.where(counts, labels, 0)
@@ -100,13 +101,13 @@ def _loss(
     losses = -np.take_along_axis(scores, classes[:, None], 1)[:, 0] * weight
     reduction = op.attribute("reduction", "mean")
     only_if(reduction != "mean" or weight.any())
-    return [
-        losses if reduction == "none" else losses.sum() / (weight.sum() if reduction == "mean" else 1),
-        scores,
-    ]
+    if reduction == "none":
+        return [losses, scores]
+    return [losses.sum() / weight.sum() if reduction == "mean" else losses.sum(), scores]
 
 
 def _layer(compute: Any, types: Any = FLOATS, other_types: Any = frozenset(), **limits: Any) -> Kernel:
+    """Declare a kernel that declines empty operands, and those near overflow."""
     return Kernel(compute, types, other_types, values=filled_and_moderate, **limits)
 
 

@@ -33,6 +33,8 @@ _ORDERED = _SUMMABLE | {T.INT8, T.UINT8}
 def _reduction(
     function: Callable[[np.ndarray, Axes], Any], types: Types, values: Callable[[np.ndarray], bool] = moderate
 ) -> Kernel:
+    """Declare the kernel of a Reduce op, from a function of the data and the axes."""
+
     def compute(op: Operation, results: Sequence[Fact], data: np.ndarray, *arguments: object) -> Any:
         given = op.ints(1, "axes")
         if not given and op.attribute("noop_with_empty_axes"):
@@ -49,7 +51,7 @@ def _reduction(
 
 
 def _check_fits(bound: Any, dtype: np.dtype) -> None:
-    """Integers that overflow wrap in one runtime, and saturate or lose digits in another."""
+    """Decline integers that may overflow: one runtime wraps, and another saturates or loses digits."""
     only_if(np.all(bound < min(np.iinfo(dtype).max, 2**53)))
 
 
@@ -72,9 +74,10 @@ def _mean(data: np.ndarray, axes: Axes) -> Any:
 
 
 def _check_products(data: np.ndarray, axes: Axes) -> None:
-    """No partial product may overflow or vanish, in whatever order it is taken."""
+    """Decline if a partial product could overflow or vanish, in whatever order it is taken."""
     sizes = abs(data.astype(np.float64))
-    largest, least = np.maximum(sizes, 1).prod(axes), np.where(sizes == 0, 1, np.minimum(sizes, 1)).prod(axes)
+    largest = np.maximum(sizes, 1).prod(axes)
+    least = np.where(sizes == 0, 1, np.minimum(sizes, 1)).prod(axes)
     if data.dtype.kind == "f":
         only_if(np.all(largest < 1e37) and np.all(least > 1e-37))
     else:
@@ -105,16 +108,21 @@ def _log_sum_exp(data: np.ndarray, axes: Axes) -> Any:
 
 
 def _position(op: Operation, results: Sequence[Fact], data: np.ndarray) -> Any:
-    find, axis = np.argmax if op.op_type == "ArgMax" else np.argmin, op.axis(0)
+    """Compute ArgMax or ArgMin."""
+    find = np.argmax if op.op_type == "ArgMax" else np.argmin
+    axis = op.axis(0)
     is_last = op.attribute("select_last_index")
     found = data.shape[axis] - 1 - find(np.flip(data, axis), axis) if is_last else find(data, axis)
     return np.reshape(found, shape_of(results[0]))
 
 
 def _accumulate(op: Operation, results: Sequence[Fact], data: np.ndarray, along: np.ndarray) -> Any:
+    """Compute CumSum or CumProd."""
     (axis,) = normal_axes([along.item()], data.ndim)
-    function, order = np.add if op.op_type == "CumSum" else np.multiply, -1 if op.attribute("reverse") else 1
-    (_sum if op.op_type == "CumSum" else _check_products)(data, (axis,))
+    function = np.add if op.op_type == "CumSum" else np.multiply
+    check_overflow = _sum if op.op_type == "CumSum" else _check_products
+    check_overflow(data, (axis,))
+    order = -1 if op.attribute("reverse") else 1
     rows = np.moveaxis(data, axis, 0)[::order]
     if op.attribute("exclusive"):
         rows = np.concatenate([np.full_like(rows[:1], function.identity), rows[:-1]])

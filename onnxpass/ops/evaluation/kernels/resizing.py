@@ -1,4 +1,4 @@
-"""Resize, as exports use it on a table of positions.
+"""The kernel of Resize, as exports use it on a table of positions.
 
 Each axis is resized in turn. An output element has a coordinate in the input, and is a weighted sum of the
 elements around it: one for `nearest`, two for `linear` and four for `cubic`. With `antialias`, the filter is
@@ -35,7 +35,8 @@ _MAX_ELEMENTS = 1 << 26
 
 
 def _resize(op: Operation, results: Sequence[Fact], data: np.ndarray, *arguments: object) -> np.ndarray:
-    shape, mode = shape_of(results[0]), op.attribute("mode", "nearest")
+    shape = shape_of(results[0])
+    mode = op.attribute("mode", "nearest")
     only_if(data.size and math.prod(shape) and data.ndim)
     scales = [np.float32(new) / np.float32(old) for new, old in zip(shape, data.shape, strict=True)]
     for axis, scale in zip(resized_axes(op), scales_of(op) or (), strict=False):
@@ -55,7 +56,7 @@ def _resize(op: Operation, results: Sequence[Fact], data: np.ndarray, *arguments
 
 
 def _check_mode(op: Operation, mode: str, data: np.ndarray, axes: list[int]) -> None:
-    """Interpolation is for the last two axes of a matrix or of images, and for volumes if it is linear."""
+    """Decline what onnxruntime does not interpolate: it takes matrices, images and, if linear, volumes."""
     if mode == "nearest":
         only_if(not op.attribute("antialias") and not op.attribute("exclude_outside"))
         return
@@ -65,7 +66,9 @@ def _check_mode(op: Operation, mode: str, data: np.ndarray, axes: list[int]) -> 
 
 
 def _coordinates(op: Operation, old: int, new: int, scale: np.float32) -> Any:
-    places, half = np.arange(new, dtype=np.float32), np.float32(0.5)
+    """Return the input coordinate of each output element along an axis."""
+    places = np.arange(new, dtype=np.float32)
+    half = np.float32(0.5)
     match op.attribute("coordinate_transformation_mode", "half_pixel"):
         case "asymmetric":
             return places / scale
@@ -77,7 +80,8 @@ def _coordinates(op: Operation, old: int, new: int, scale: np.float32) -> Any:
 
 
 def _nearest(op: Operation, places: np.ndarray) -> Any:
-    rounding, wide = op.attribute("nearest_mode", "round_prefer_floor"), places.astype(np.float64)
+    rounding = op.attribute("nearest_mode", "round_prefer_floor")
+    wide = places.astype(np.float64)
     if rounding in ("floor", "ceil"):
         return (np.floor(wide) if rounding == "floor" else np.ceil(wide)).astype(np.int64)
     # Some runtimes take what is nearly a tie for one.
@@ -87,7 +91,8 @@ def _nearest(op: Operation, places: np.ndarray) -> Any:
 
 
 def _interpolate(op: Operation, data: np.ndarray, axis: int, places: np.ndarray, scale: float) -> Any:
-    is_cubic, size = op.attribute("mode") == "cubic", data.shape[axis]
+    is_cubic = op.attribute("mode") == "cubic"
+    size = data.shape[axis]
     stretch = max(1 / scale, 1) if op.attribute("antialias") else 1
     reach = math.ceil((2 if is_cubic else 1) * stretch)
     taps = np.floor(places).astype(np.int64)[:, None] + np.arange(1 - reach, reach + 1)
@@ -101,8 +106,9 @@ def _interpolate(op: Operation, data: np.ndarray, axis: int, places: np.ndarray,
 
 
 def _cubic(x: np.ndarray, a: float) -> Any:
-    """The weight at a distance, by Keys's cubic convolution."""
-    inner, outer = (a + 2) * x**3 - (a + 3) * x**2 + 1, a * (x**3 - 5 * x**2 + 8 * x - 4)
+    """Return the weight at a distance, by Keys's cubic convolution."""
+    inner = (a + 2) * x**3 - (a + 3) * x**2 + 1
+    outer = a * (x**3 - 5 * x**2 + 8 * x - 4)
     return np.where(x <= 1, inner, np.where(x < 2, outer, 0))
 
 

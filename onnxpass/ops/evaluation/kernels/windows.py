@@ -26,15 +26,20 @@ _MAX_SPATIAL_AXES = 3
 
 
 def _patches(op: Operation, result: Fact, data: np.ndarray, fill: float, overhang: float) -> np.ndarray:
-    """What each window holds, along a last axis. With `ceil_mode`, a window can overhang the padding."""
-    windows, padding = windows_of(op), op.attribute("auto_pad", "NOTSET")
+    """Return the elements of each window, along a last axis.
+
+    The padding holds `fill`. With `ceil_mode` a window can reach past the padding, where it sees `overhang`.
+    """
+    windows = windows_of(op)
+    padding = op.attribute("auto_pad", "NOTSET")
     only_if(len(windows) <= _MAX_SPATIAL_AXES and (padding == "NOTSET" or "pads" not in op.attributes))
     extents = known(as_ints(window.extent for window in windows))
     pads, overhangs = [(0, 0)] * 2, [(0, 0)] * 2
     for window, extent, size, count in zip(
         windows, extents, data.shape[2:], shape_of(result)[2:], strict=True
     ):
-        needed, before, after = (count - 1) * window.stride + extent - size, window.before, window.after
+        needed = (count - 1) * window.stride + extent - size
+        before, after = window.before, window.after
         if padding.startswith("SAME"):
             before = (needed + (padding == "SAME_LOWER")) // 2
             after = needed - before
@@ -49,7 +54,8 @@ def _patches(op: Operation, result: Fact, data: np.ndarray, fill: float, overhan
 
 
 def _pool(op: Operation, results: Sequence[Fact], data: np.ndarray) -> Any:
-    ones, (result,) = np.ones_like(data[:1, :1]), results
+    ones = np.ones_like(data[:1, :1])
+    (result,) = results
     only_if(_patches(op, result, ones, 0, 0).any(-1).all())  # No window lies wholly in the padding.
     if op.op_type == "MaxPool":
         return _patches(op, result, data, -np.inf, -np.inf).max(-1)
@@ -64,16 +70,16 @@ def _pool(op: Operation, results: Sequence[Fact], data: np.ndarray) -> Any:
 
 def _global_pool(op: Operation, results: Sequence[Fact], data: np.ndarray) -> Any:
     only_if(data.ndim > 2)
-    return (np.max if op.op_type == "GlobalMaxPool" else np.mean)(
-        data, tuple(range(2, data.ndim)), keepdims=True
-    )
+    reduce = np.max if op.op_type == "GlobalMaxPool" else np.mean
+    return reduce(data, tuple(range(2, data.ndim)), keepdims=True)
 
 
 def _convolve(
     op: Operation, results: Sequence[Fact], data: np.ndarray, weight: np.ndarray, bias: Any = None
 ) -> Any:
     only_if(tuple(op.attribute("kernel_shape", weight.shape[2:])) == weight.shape[2:])
-    groups, (features, channels, *_) = op.attribute("group", 1), weight.shape
+    groups = op.attribute("group", 1)
+    features, channels, *_ = weight.shape
     only_if(data.shape[1] == groups * channels)
     filters = weight.reshape(groups, features // groups, channels, -1)
     patches = _patches(op, results[0], data, 0, 0).reshape(len(data), groups, channels, -1, filters.shape[-1])
@@ -82,7 +88,7 @@ def _convolve(
 
 
 def _is_large(op: Operation, results: Sequence[Fact]) -> bool:
-    """Wide strides and dilations count too, since the padding can be as wide as they are."""
+    """Whether the windows hold too many elements. Strides and dilations count: padding can be as wide."""
     windows = windows_of(op)
     extents = math.prod(known(as_ints(window.extent + window.stride for window in windows)))
     channels = shape_of(op.operand())[1] if op.op_type == "Conv" else 1
