@@ -30,22 +30,22 @@ class AddOutputsReport(Report):
     added: tuple[str, ...]
 
 
-class _Invocation(NamedTuple):
+class _CallPath(NamedTuple):
     """One execution of a body: the calls that lead to it, outermost first, and the scope of the last."""
 
     calls: tuple[ir.Node, ...]
     scope: Scope
 
 
-class _Request(NamedTuple):
-    """An output to add: its name, and the value that it holds in one invocation of a body."""
+class _NewOutput(NamedTuple):
+    """An output to add: its name, and the value that it holds in one execution of a body."""
 
     name: str
     value: ir.Value
-    invocation: _Invocation
+    call_path: _CallPath
 
 
-_Invocations = dict[ir.Graph, list[_Invocation]]
+_CallPaths = dict[ir.Graph, list[_CallPath]]
 
 
 class AddOutputs(Pass, built_in=True):
@@ -66,9 +66,9 @@ class AddOutputs(Pass, built_in=True):
         return Goal(changes_interface=True)
 
     def call(self, model: ir.Model) -> Result[AddOutputsReport]:
-        invocations = _invocations_by_root(model)
-        requests = [each for word in read_selectors(self.names) for each in _find(model, word, invocations)]
-        added = _add_outputs(model, requests)
+        call_paths = _call_paths_by_root(model)
+        wanted = [each for word in read_selectors(self.names) for each in _find(model, word, call_paths)]
+        added = _add_outputs(model, wanted)
         inference = infer_model(model)
         for value in added:
             annotate(value, inference.fact(value))
@@ -84,30 +84,30 @@ class AddOutputs(Pass, built_in=True):
         return Result(model, bool(added), report)
 
 
-def _invocations_by_root(model: ir.Model) -> _Invocations:
-    """Return the invocations of the main graph and of each body.
+def _call_paths_by_root(model: ir.Model) -> _CallPaths:
+    """Return the executions of the main graph and of each body.
 
     Calls inside an If or a Loop are left out, since no value can be passed out of those.
     """
-    invocations: _Invocations = {root: [] for root in root_graphs(model)}
+    call_paths: _CallPaths = {root: [] for root in root_graphs(model)}
 
-    def visit(root: ir.Graph, invocation: _Invocation) -> None:
-        invocations[root].append(invocation)
-        calls, outer = invocation
+    def visit(root: ir.Graph, call_path: _CallPath) -> None:
+        call_paths[root].append(call_path)
+        calls, outer = call_path
         for node in root:
             if (function := model.functions.get(node.op_identifier())) is not None:
                 scope = absolute_scope(scope_of(node), outer) if calls else scope_of(node)
-                visit(function.graph, _Invocation((*calls, node), scope))
+                visit(function.graph, _CallPath((*calls, node), scope))
 
-    visit(model.graph, _Invocation((), ()))
-    return invocations
+    visit(model.graph, _CallPath((), ()))
+    return call_paths
 
 
-def _find(model: ir.Model, word: str, invocations: _Invocations) -> list[_Request]:
+def _find(model: ir.Model, word: str, call_paths: _CallPaths) -> list[_NewOutput]:
     """Return the outputs that a word asks for. A tensor's name wins over a module's."""
-    if requests := _tensor_requests(word, invocations):
-        return requests
-    tensors = {value.name or "" for root in invocations for value in nested_values(root)}
+    if wanted := _outputs_for_tensor(word, call_paths):
+        return wanted
+    tensors = {value.name or "" for root in call_paths for value in nested_values(root)}
     if word in tensors:
         raise InputError(
             f"{word!r} is inside an If or a Loop, from where it cannot be an output; choose another"
@@ -116,44 +116,44 @@ def _find(model: ir.Model, word: str, invocations: _Invocations) -> list[_Reques
         modules = selected_modules(model, [word])
     except InputError as error:
         raise InputError(f"no tensor is called {word!r}, and {error}{did_you_mean(word, tensors)}") from None
-    return [request for module in modules for request in _module_requests(module, invocations)]
+    return [output for module in modules for output in _outputs_for_module(module, call_paths)]
 
 
-def _tensor_requests(name: str, invocations: _Invocations) -> list[_Request]:
-    """Return a request for each invocation of the first graph that has a tensor of this name."""
-    for root, own in invocations.items():
+def _outputs_for_tensor(name: str, call_paths: _CallPaths) -> list[_NewOutput]:
+    """Return an output for each execution of the first graph that has a tensor of this name."""
+    for root, own in call_paths.items():
         value = next((value for value in values_of(root) if value.name == name), None)
         if value is not None and own:
             return [
-                _Request(".".join([*(call.name or call.op_type for call in each.calls), name]), value, each)
+                _NewOutput(".".join([*(call.name or call.op_type for call in each.calls), name]), value, each)
                 for each in own
             ]
     return []
 
 
-def _module_requests(module: Module, invocations: _Invocations) -> Iterator[_Request]:
-    """Yield a request for each result of each call of the module."""
+def _outputs_for_module(module: Module, call_paths: _CallPaths) -> Iterator[_NewOutput]:
+    """Yield an output for each result of each call of the module."""
     found = [
         (value, each)
         for call in module.calls
-        for each in invocations.get(call.region.graph, ())
+        for each in call_paths.get(call.region.graph, ())
         if not each.calls or absolute_scope(call.region.scope, each.scope)[-1].path == module.path
         for value in call.outputs
     ]
     if not found:
         raise InputError(f"{module.path!r} has no result outside an If or a Loop; choose another module")
-    for index, (value, invocation) in enumerate(found):
+    for index, (value, call_path) in enumerate(found):
         suffix = f"_{index}" if len(found) > 1 else ""
-        yield _Request(f"{module.path}.output{suffix}", value, invocation)
+        yield _NewOutput(f"{module.path}.output{suffix}", value, call_path)
 
 
-def _add_outputs(model: ir.Model, requests: list[_Request]) -> list[ir.Value]:
+def _add_outputs(model: ir.Model, wanted: list[_NewOutput]) -> list[ir.Value]:
     """Add the requested outputs that the model lacks, and return them."""
     outputs = model.graph.outputs
     build = Builder(Names.of_values(model))
     added = []
-    for name, inner, invocation in requests:
-        value = _pass_out(model, inner, invocation, build)
+    for name, inner, call_path in wanted:
+        value = _pass_out(model, inner, call_path, build)
         if any(output.name == name for output in outputs):
             continue
         output = value if name == value.name else _with_name(model.graph, value, name, build)
@@ -162,9 +162,9 @@ def _add_outputs(model: ir.Model, requests: list[_Request]) -> list[ir.Value]:
     return added
 
 
-def _pass_out(model: ir.Model, value: ir.Value, invocation: _Invocation, build: Builder) -> ir.Value:
+def _pass_out(model: ir.Model, value: ir.Value, call_path: _CallPath, build: Builder) -> ir.Value:
     """Make the value an output of each function around it, and return its counterpart in the main graph."""
-    for call in reversed(invocation.calls):
+    for call in reversed(call_path.calls):
         function = model.functions[call.op_identifier()]
         if value not in function.outputs:
             if is_pinned(function):

@@ -63,7 +63,7 @@ class NoOps(RuleStep):
         }
 
     def start_round(self, rewriter: FullRewriter) -> int:
-        self._scaling_roles: set[Hashable] | None = None
+        self._scaling_peers: set[Hashable] | None = None
         return 0
 
     def _neutral_operand(self, rewriter: FullRewriter, node: ir.Node) -> bool:
@@ -86,10 +86,10 @@ class NoOps(RuleStep):
         """
         if (role := peer_key(node)) is None:
             return False
-        if self._scaling_roles is None:
+        if self._scaling_peers is None:
             peers = (peer for peer in all_nodes(rewriter.model) if _is_scaling(rewriter, peer))
-            self._scaling_roles = set(map(peer_key, peers))
-        return role in self._scaling_roles
+            self._scaling_peers = set(map(peer_key, peers))
+        return role in self._scaling_peers
 
 
 def _is_neutral(node: ir.Node, tensor: ir.TensorProtocol, neutral: int) -> bool:

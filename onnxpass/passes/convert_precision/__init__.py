@@ -1,8 +1,10 @@
-"""Conversion from float32 to float16 or bfloat16, with one decision for all the calls of a body.
+"""The `convert-precision` pass: float32 to float16 or bfloat16, with one decision for all calls of a body.
 
-1. `keeping.py` finds the nodes that `keep` names, and gives a body a copy where its calls differ.
-2. `planning.py` chooses the ops that are safe to narrow, from `constants.py`, `masks.py` and the activations.
-3. `ranges.py` runs the model, or `bounds.py` bounds it, to find the ops among them that would overflow.
+To *narrow* an op or a value is to give it the half-precision dtype.
+
+1. `keeping.py` finds the nodes that `keep` names, and copies a body whose calls differ in that.
+2. `planning.py` chooses the ops that are safe to narrow, by `floats.py`, `unfit_constants.py` and `masks.py`.
+3. `activation_ranges.py` runs the model, or `bounds.py` bounds it, to find those that would still overflow.
 4. `casting.py` rewrites the model.
 """
 
@@ -23,13 +25,14 @@ from onnxpass.graph.weights import stored_bytes, stored_tensors
 from onnxpass.measure.calibrate.observing import Calibration
 from onnxpass.modules.selectors import matching_names
 from onnxpass.opsets.conversion import align, convert
-from onnxpass.passes.activations import is_matrix
-from onnxpass.passes.convert_precision.casting import Conversion
-from onnxpass.passes.convert_precision.constants import Constants, Scanner
+from onnxpass.passes.convert_precision.activation_ranges import out_of_range
+from onnxpass.passes.convert_precision.casting import Narrowing
 from onnxpass.passes.convert_precision.floats import FLOAT, Floats
-from onnxpass.passes.convert_precision.keeping import Entries, kept_nodes
-from onnxpass.passes.convert_precision.planning import Plan
-from onnxpass.passes.convert_precision.ranges import out_of_range
+from onnxpass.passes.convert_precision.keeping import KeepEntries, kept_nodes
+from onnxpass.passes.convert_precision.magnitudes import Scanner
+from onnxpass.passes.convert_precision.planning import PrecisionPlan
+from onnxpass.passes.convert_precision.unfit_constants import Constants
+from onnxpass.passes.rounding_safety.matrices import is_matrix
 from onnxpass.rewrite.driver import analyzed
 from onnxpass.rewrite.full_rewriter import FullRewriter
 from onnxpass.targets.consumers import consumer_named
@@ -42,7 +45,12 @@ _BFLOAT16_OPSETS = {"Conv": 22, "ConvTranspose": 22, "Gemm": 13, "MatMul": 13}
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class PrecisionReport(Report):
-    """Ops are counted as stored, and those that stay in float32 by reason. `kept` has entries of `keep`."""
+    """What was converted. A body's ops count once.
+
+    Attributes:
+        float32_ops: The number of ops that stay in float32, by reason.
+        kept: The entries of `keep`, with those that the pass added.
+    """
 
     bytes_before: int
     bytes_after: int
@@ -61,7 +69,17 @@ class PrecisionReport(Report):
 
 
 class ConvertPrecision(Pass, built_in=True):
-    """Convert layers, their weights and the activations between them to half precision."""
+    """Convert layers, their weights and the activations between them to half precision.
+
+    Only ops that are known to be safe are converted, and the report counts the others by reason. By default
+    the model is first run in onnxruntime, to find the activations that would overflow.
+
+    Raises:
+        InputError: An entry of `keep` or `io` matches nothing.
+
+    Example:
+        passes.ConvertPrecision("float16", keep=["Softmax", "layers.1"])(model)
+    """
 
     type: Annotated[Literal["float16", "bfloat16"], "what float32 becomes"]
     keep: Annotated[Selectors, "modules, op types, MODULE:Op or names of nodes that stay in float32"] = ()
@@ -79,11 +97,14 @@ class ConvertPrecision(Pass, built_in=True):
         return Goal(precision=self._half, loss=_LOSSES[self.type], changes_interface=bool(self.io))
 
     def call(self, model: ir.Model) -> Result[PrecisionReport]:
-        bytes_before, scanner, ports = stored_bytes(model), Scanner(), self._ports(model)
+        bytes_before = stored_bytes(model)
+        scanner = Scanner()
+        half_io = self._half_io(model)
         warnings = self._settle_opset(model)
         entries = self._all_to_keep(model, scanner, warnings)
         with self._planned(model, entries, scanner) as plan:
-            (conversion := Conversion(plan)).run(ports)
+            narrowing = Narrowing(plan)
+            narrowing.run(half_io)
         reasons = (
             why for op, why in plan.reasons.items() if op.node and not op.moves and plan.floats.operands(op)
         )
@@ -91,26 +112,29 @@ class ConvertPrecision(Pass, built_in=True):
             bytes_before=bytes_before,
             bytes_after=stored_bytes(model),
             converted_ops=sum(op.node is not None and op.op_type != "Constant" for op in plan.halved),
-            casts=conversion.casts,
+            casts=narrowing.casts,
             float32_ops=dict(sorted(Counter(reasons).items())),
             kept=tuple(entries),
-            notes=tuple(self._notes(model, conversion.changed)),
+            notes=tuple(self._notes(model, narrowing.changed)),
             warnings=(*warnings, *self._warnings(model)),
         )
         replay = dataclasses.replace(self, keep=entries, ranges="assume")
-        return Result(model, bool(conversion.changed or conversion.casts), report, replay)
+        return Result(model, bool(narrowing.changed or narrowing.casts), report, replay)
 
     def _all_to_keep(self, model: ir.Model, scanner: Scanner, warnings: list[str]) -> list[str]:
         """Return `keep`, and entries for the weights and activations that are out of range.
 
         It works on a copy, so that the model's bodies are split just as they are when the result is replayed.
         """
-        calibration, copy, entries = Calibration.of(model), model.clone(), [*read_selectors(self.keep)]
+        calibration = Calibration.of(model)
+        entries = [*read_selectors(self.keep)]
+        copy = model.clone()
         copy.meta.update(model.meta)
         with self._planned(copy, entries, scanner) as plan:
-            names = Entries(copy)
+            names = KeepEntries(copy)
             for value, peak in plan.constants.overflowing_weights():
-                entries += (places := names.reading(value) if value.is_initializer() else [])
+                places = names.for_consumers_of(value) if value.is_initializer() else []
+                entries += places
                 warnings.append(
                     f"the weight {value.name!r} reaches {peak:.3g}, which overflows "
                     f"{self.type}; {', '.join(places) or 'what reads it'} stays in float32"
@@ -127,20 +151,22 @@ class ConvertPrecision(Pass, built_in=True):
         return list(dict.fromkeys(entries))
 
     @contextlib.contextmanager
-    def _planned(self, model: ir.Model, entries: Sequence[str], scanner: Scanner) -> Iterator[Plan]:
+    def _planned(self, model: ir.Model, entries: Sequence[str], scanner: Scanner) -> Iterator[PrecisionPlan]:
+        """Plan the conversion with these entries kept. The plan's rewriter works only inside the block."""
         kept = kept_nodes(model, entries)
         with analyzed(model) as rewriter:
             _replace_cast_like(rewriter)
             floats = Floats(rewriter, self._half)
-            yield Plan(floats, Constants(floats, scanner), kept, self._ports(model))
+            yield PrecisionPlan(floats, Constants(floats, scanner), kept, self._half_io(model))
 
-    def _ports(self, model: ir.Model) -> set[ir.Value]:
-        ports = [*model.graph.inputs, *model.graph.outputs]
-        names = matching_names(self.io, ports, "input or output")
-        return {value for value in ports if value.name in names and value.type == ir.TensorType(FLOAT)}
+    def _half_io(self, model: ir.Model) -> set[ir.Value]:
+        """Return the float32 inputs and outputs that `io` names."""
+        interface = [*model.graph.inputs, *model.graph.outputs]
+        names = matching_names(self.io, interface, "input or output")
+        return {value for value in interface if value.name in names and value.type == ir.TensorType(FLOAT)}
 
     def _settle_opset(self, model: ir.Model) -> list[str]:
-        """Raise it, as far as the user allows, if products would otherwise lack the type."""
+        """Raise the opset, as far as the user allows, until products take bfloat16. Return the warnings."""
         warnings = align(model)
         needed = max((_BFLOAT16_OPSETS.get(node.op_type, 0) for node in all_nodes(model)), default=0)
         needed = min(needed, goal_of(model).opset or needed)
@@ -165,12 +191,11 @@ class ConvertPrecision(Pass, built_in=True):
 
 
 def _replace_cast_like(rewriter: FullRewriter) -> None:
-    """Its second operand would otherwise need a cast only to show a type."""
-    for node in [
-        node for node in all_nodes(rewriter.model) if node.op_type == "CastLike" and not node.domain
-    ]:
-        types = [value and rewriter.fact(value).dtype for value in node.inputs]
+    """Turn each CastLike from or to float32 into a Cast, so that no value is cast only to show a dtype."""
+    nodes = [node for node in all_nodes(rewriter.model) if node.op_type == "CastLike" and not node.domain]
+    for node in nodes:
+        dtypes = [value and rewriter.fact(value).dtype for value in node.inputs]
         with rewriter.at(node):
-            if rewriter.understands(node) and FLOAT in types and types[1] is not None:
-                rewriter.change(node, "Cast", node.inputs[:1], {**node.attributes, "to": types[1]})
+            if rewriter.understands(node) and FLOAT in dtypes and dtypes[1] is not None:
+                rewriter.change(node, "Cast", node.inputs[:1], {**node.attributes, "to": dtypes[1]})
     rewriter.finish()

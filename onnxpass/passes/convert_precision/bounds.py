@@ -13,14 +13,21 @@ import onnx_ir as ir
 from onnxpass.graph.constants import constant_value
 from onnxpass.graph.inference import infer_model
 from onnxpass.graph.walking import subgraphs
+from onnxpass.ops.shapes.dims import Dim, as_ints
+from onnxpass.ops.shapes.facts import known
 from onnxpass.ops.traits import MOVES
-from onnxpass.passes.activations import BOUNDED, NOT_GROWING
-from onnxpass.passes.convert_precision.constants import Scanner
+from onnxpass.passes.convert_precision.magnitudes import Scanner
+from onnxpass.passes.rounding_safety.op_kinds import BOUNDED, NOT_GROWING
 from onnxpass.tensors import recipes, tiles
 from onnxpass.tensors.layouts import transposed
 from onnxpass.tensors.recipes import Tensor
 
-_OF_TYPES = {ir.DataType.BOOL: 1.0, ir.DataType.INT8: 128.0, ir.DataType.UINT8: 255.0, ir.DataType.INT4: 8.0}
+_DTYPE_BOUNDS = {
+    ir.DataType.BOOL: 1.0,
+    ir.DataType.INT8: 128.0,
+    ir.DataType.UINT8: 255.0,
+    ir.DataType.INT4: 8.0,
+}
 
 
 def bounds(
@@ -36,6 +43,8 @@ def bounds(
 
 
 class _Bounder:
+    """Walks the nodes in order, and collects the bounds in `found`. Infinity stands for none."""
+
     def __init__(
         self,
         model: ir.Model,
@@ -43,7 +52,8 @@ class _Bounder:
         normalizers: Container[ir.Node],
         scanner: Scanner,
     ) -> None:
-        self._normalizers, self._scanner = normalizers, scanner
+        self._normalizers = normalizers
+        self._scanner = scanner
         self.found = {value: peak for value, peak in measured.items() if peak or value.producer() is None}
         self._measured = measured
         self._fact = infer_model(model).fact
@@ -61,9 +71,8 @@ class _Bounder:
     def _of(self, value: ir.Value | None) -> float:
         if value is None:
             return 0.0
-        dtype = self._fact(value).dtype
-        if dtype is not None and not dtype.is_floating_point():
-            return _OF_TYPES.get(dtype, math.inf)
+        if not self._may_be_float(value):
+            return _DTYPE_BOUNDS.get(known(self._fact(value).dtype), math.inf)
         tensor = constant_value(value)
         return self.found.get(value, math.inf) if tensor is None else self._scanner.extremes(tensor).peak
 
@@ -84,12 +93,15 @@ class _Bounder:
         return self._of_arithmetic(node)
 
     def _moved_operands(self, node: ir.Node) -> list[ir.Value | None]:
+        """Return the operands whose elements can reach the result: no indices, and no mask."""
         if node.op_type in ("Cast", "CastLike"):
             return [node.inputs[0]]
         operands = [value for at, value in enumerate(node.inputs) if (node.op_type, at) != ("Attention", 3)]
-        return [
-            v for v in operands if v and ((dtype := self._fact(v).dtype) is None or dtype.is_floating_point())
-        ]
+        return [value for value in operands if value and self._may_be_float(value)]
+
+    def _may_be_float(self, value: ir.Value) -> bool:
+        dtype = self._fact(value).dtype
+        return dtype is None or dtype.is_floating_point()
 
     def _of_arithmetic(self, node: ir.Node) -> float:
         if node.op_type in ("Add", "Sub", "Sum"):
@@ -98,50 +110,56 @@ class _Bounder:
             return math.prod(map(self._of, node.inputs))
         if node.op_type == "RotaryEmbedding":
             return self._of(node.inputs[0]) * sum(map(self._of, node.inputs[1:3]))
-        if (
-            node.op_type == "Div"
-            and node.inputs[1]
-            and (divisor := constant_value(node.inputs[1])) is not None
-        ):
-            low, high = self._scanner.extremes(divisor)
-            return self._of(node.inputs[0]) / max(low, -high) if max(low, -high) > 0 else math.inf
-        return math.inf
+        divisor = constant_value(node.inputs[1]) if node.op_type == "Div" and node.inputs[1] else None
+        if divisor is None:
+            return math.inf
+        low, high = self._scanner.extremes(divisor)
+        least = max(low, -high)
+        return self._of(node.inputs[0]) / least if least > 0 else math.inf
 
     def _of_norm(self, node: ir.Node) -> float:
-        """No element of n normalized ones exceeds the root of n."""
-        gain, shift = 1.0, 0.0
-        if node.op_type.endswith("Normalization"):
-            gain, shift = self._of(node.inputs[1]), sum(map(self._of, node.inputs[2:]))
+        """Bound a norm's result: none of n normalized elements exceeds the square root of n."""
+        sizes = as_ints(self._normalized_sizes(node))
+        if not sizes:
+            return math.inf
+        bound = math.sqrt(math.prod(sizes))
+        if not node.op_type.endswith("Normalization"):
+            return bound
+        return bound * self._of(node.inputs[1]) + sum(map(self._of, node.inputs[2:]))
+
+    def _normalized_sizes(self, node: ir.Node) -> tuple[Dim, ...]:
+        """Return the sizes of the axes over which a norm takes its statistics."""
         shape = self._fact(node.outputs[0]).shape or ()
         if node.op_type in ("GroupNormalization", "InstanceNormalization"):
-            sizes = shape[1:]
-        elif node.op_type.endswith("Normalization"):
-            sizes = shape[node.attributes.get_int("axis", -1) :]
-        else:  # The axes that one operand lacks.
-            rows = [(self._fact(value).shape or ())[::-1] for value in node.inputs if value]
-            sizes = tuple(a if b == 1 else b for a, b in zip(*rows, strict=False) if a != b and 1 in (a, b))
-        numbers = [size for size in sizes if isinstance(size, int)]
-        return (
-            math.sqrt(math.prod(numbers)) * gain + shift if sizes and len(numbers) == len(sizes) else math.inf
-        )
+            return shape[1:]
+        if node.op_type.endswith("Normalization"):
+            return shape[node.attributes.get_int("axis", -1) :]
+        # The last op of a written-out norm broadcasts one operand along them.
+        shapes = [(self._fact(value).shape or ())[::-1] for value in node.inputs if value]
+        return tuple(a if b == 1 else b for a, b in zip(*shapes, strict=False) if a != b and 1 in (a, b))
 
     def _of_product(self, node: ir.Node) -> float:
         x, other = node.inputs[:2]
-        bias = abs(node.attributes.get_float("beta", 1)) * sum(map(self._of, node.inputs[2:]))
-        weight, shape = _stored(other), self._fact(other).shape if other else None
-        if node.op_type == "Conv":
-            axes = list(range(1, len(shape or ())))
-        else:
-            axes = [-1 if node.attributes.get_int("transB") or len(shape or ()) == 1 else -2]
+        weight = _stored(other)
+        shape = (self._fact(other).shape if other else None) or ()
+        axes = _summed_axes(node, len(shape))
         if weight is not None:
             gain = _largest_sum(weight, axes)
         elif x and node.op_type == "MatMul" and _is_distribution(x):
             return self._of(other)
-        elif shape and all(isinstance(shape[axis], int) for axis in axes):
-            gain = self._of(other) * math.prod(shape[axis] for axis in axes)  # type: ignore[operator]
+        elif shape and (sizes := as_ints([shape[axis] for axis in axes])) is not None:
+            gain = self._of(other) * math.prod(sizes)
         else:
             return math.inf
+        bias = abs(node.attributes.get_float("beta", 1)) * sum(map(self._of, node.inputs[2:]))
         return abs(node.attributes.get_float("alpha", 1)) * self._of(x) * gain + bias
+
+
+def _summed_axes(product: ir.Node, rank: int) -> list[int]:
+    """Return the axes of a product's second operand that it sums over."""
+    if product.op_type == "Conv":
+        return list(range(1, rank))
+    return [-1 if product.attributes.get_int("transB") or rank == 1 else -2]
 
 
 def _stored(value: ir.Value | None) -> Tensor | None:
@@ -154,6 +172,7 @@ def _stored(value: ir.Value | None) -> Tensor | None:
 
 
 def _is_distribution(value: ir.Value) -> bool:
+    """Whether the value's rows sum to 1, so that a product with it only averages."""
     node = value.producer()
     return node is not None and node.op_type == "Softmax" and node.attributes.get_int("axis") == -1
 

@@ -1,4 +1,4 @@
-"""Which operands of each op can have a half-precision type at all, by the op's schema."""
+"""Which ops and operands can have a half-precision dtype at all, by their schemas and by the consumer."""
 
 import functools
 
@@ -13,12 +13,13 @@ from onnxpass.graph.walking import root_graphs
 from onnxpass.ops.shapes.facts import known
 from onnxpass.ops.versions import schema_of
 from onnxpass.opsets.schemas import formals
-from onnxpass.passes.activations import SHAPE_OPS, Activations
+from onnxpass.passes.rounding_safety.activations import Activations
+from onnxpass.passes.rounding_safety.op_kinds import SHAPE_OPS
 from onnxpass.rewrite.full_rewriter import FullRewriter
 from onnxpass.targets.consumers import consumer_named
 
 FLOAT = ir.DataType.FLOAT
-# The operand that holds the scales.
+# For each dequantizing op, the position of its scales.
 DEQUANTIZERS = {
     "DequantizeLinear": 1,
     "com.microsoft.MatMulNBits": 2,
@@ -29,7 +30,7 @@ _COORDINATES = {("Resize", 1)}
 
 
 class Floats(Activations):
-    """A model's floats, with what stands in the way of giving them the type `half`."""
+    """A model's classified floats, and the obstacles to giving them the dtype `half`."""
 
     def __init__(self, rewriter: FullRewriter, half: ir.DataType) -> None:
         super().__init__(rewriter)
@@ -43,15 +44,15 @@ class Floats(Activations):
         return [value for value in op.inputs if value is not None and self.dtype(value) == FLOAT]
 
     def obstacle(self, op: Op) -> str | None:
-        """Return why the op cannot have the half type, if it cannot."""
-        values, node = [value for value in (*op.inputs, *op.outputs) if value is not None], op.node
+        """Return why the op cannot have the half dtype, in the report's words, or None if it can."""
         if op.op_type in SHAPE_OPS:
             return None
-        if node is None:
-            is_float = op.op_type != OUTSIDE and all(self.dtype(value) == FLOAT for value in values)
-            return None if is_float else "other types"
-        if any(self.dtype(value) is None for value in values):
-            return "unknown types"
+        dtypes = {self.dtype(value) for value in (*op.inputs, *op.outputs) if value is not None}
+        if op.node is None:
+            return None if op.op_type != OUTSIDE and dtypes <= {FLOAT} else "other types"
+        return "unknown types" if None in dtypes else self._obstacle_of_node(op, op.node)
+
+    def _obstacle_of_node(self, op: Op, node: ir.Node) -> str | None:
         if not (node.domain or self.rewriter.inference.understands(node, self._opset)):
             return f"{node.op_type} of an unknown version"
         if node.op_type in ("Cast", "Constant", "ConstantOfShape") and references_of(node):
@@ -60,8 +61,10 @@ class Floats(Activations):
             return "quantized activations"
         if self._is_fused_wrongly(op):
             return "what onnxruntime would fuse wrongly"
-        fixed = self.fixed(op)
-        return f"{node.op_type} without {self.half.name.lower()}" if {0, len(op.inputs)} & fixed else None
+        first_input_and_output = {0, len(op.inputs)}
+        if first_input_and_output & self.fixed(op):
+            return f"{node.op_type} without {self.half.name.lower()}"
+        return None
 
     def fixed(self, op: Op) -> set[int]:
         """Return the positions, among its inputs and then its outputs, of floats that cannot change type."""
@@ -69,13 +72,13 @@ class Floats(Activations):
         if node is None or node.domain:
             return set()
         if op not in self._fixed:
-            allowed = _takes(node.op_type, self._opset, len(node.inputs), len(node.outputs), self.half)
+            allowed = _takes_half(node.op_type, self._opset, len(node.inputs), len(node.outputs), self.half)
             values = enumerate((*node.inputs, *node.outputs))
             self._fixed[op] = {at for at, value in values if not allowed[at] and self.dtype(value) == FLOAT}
         return self._fixed[op]
 
     def _is_activation_or_bias(self, op: Op) -> bool:
-        """Their scales must match those of a QuantizeLinear, which stays in float32."""
+        """Whether a DequantizeLinear's scale has to match a QuantizeLinear's, which stays in float32."""
         return op.inputs[0] in self._quantized_here or self.dtype(op.inputs[0]) == ir.DataType.INT32
 
     def _is_fused_wrongly(self, op: Op) -> bool:
@@ -87,12 +90,15 @@ class Floats(Activations):
         return op.op_type == "DequantizeLinear" and op.outputs[0] in self._fused_weights
 
     def _moves_batch_for_a_product(self, op: Op) -> bool:
-        """Version 1.32 crashes on such a Transpose before a MatMul of activations of two ranks."""
+        """Whether a Transpose moves the batch axis before a MatMul with an activation of another rank.
+
+        onnxruntime 1.32 crashes on that in float16.
+        """
         order = list(getattr(known(op.node).attributes.get("perm"), "value", None) or ())
         if len(order) < 3 or order[0] == 0:
             return False
-        readers = self.flow.consumers.get(op.outputs[0], ())
-        others = (reader.inputs[1 - at] for reader, at in readers if reader.op_type == "MatMul")
+        uses = self.flow.consumers.get(op.outputs[0], ())
+        others = (consumer.inputs[1 - at] for consumer, at in uses if consumer.op_type == "MatMul")
         shapes = (self.rewriter.fact(known(value)).shape for value in others if value not in self.weights)
         return any(shape is None or len(shape) != len(order) for shape in shapes)
 
@@ -109,12 +115,13 @@ class Floats(Activations):
 
     @functools.cached_property
     def _quantized_here(self) -> set[ir.Value]:
+        """The values of other dtypes, such as quantized activations, that the model computes from float32."""
         codes = (value for op in self.flow.ops if self.operands(op) for value in op.outputs)
         return self.flow.downstream((v for v in codes if self.dtype(v) != FLOAT), lambda op, at: op.moves)
 
 
 @functools.cache
-def _takes(op_type: str, opset: int, inputs: int, outputs: int, half: ir.DataType) -> list[bool]:
+def _takes_half(op_type: str, opset: int, inputs: int, outputs: int, half: ir.DataType) -> list[bool]:
     """Return, for each input and then each output, whether it may have the type."""
     schema: onnx.defs.OpSchema | None = schema_of(op_type, opset)
     if schema is None:

@@ -1,4 +1,4 @@
-"""The entries of `keep`: op types, modules, `MODULE:Op` and names of nodes."""
+"""Reading and writing the entries of the option `keep`: op types, modules, `MODULE:Op` and node names."""
 
 import re
 from collections import defaultdict
@@ -17,45 +17,58 @@ from onnxpass.rewrite.functions.splitting import label_nodes
 
 
 def kept_nodes(model: ir.Model, entries: Sequence[str]) -> set[ir.Node]:
-    """The nodes that the entries name. A body gets a copy if only some of its calls are named."""
+    """Return the nodes that the entries name. A body is copied if only some of its calls are named."""
     if not entries:
         return set()
-    root, nodes = (
-        module_tree(model),
-        [n for n in all_nodes(model) if n.op_identifier() not in model.functions],
-    )
-    op_types, names = (
-        {node.op_type.lower() for node in nodes},
-        {name for node in nodes for name in _names_of(node)},
-    )
-    module_paths = {module.path for module in root.walk()}
-    everywhere, by_path, named = set[str](), defaultdict[str, set[str]](set), set[str]()
+    selection = _KeepSelection(model)
     for entry in entries:
+        selection.add(entry)
+    return set(label_nodes(model, lambda node, scope: selection.includes(node, scope) or None))
+
+
+class _KeepSelection:
+    """The nodes that some entries name. Op types are compared in lower case."""
+
+    def __init__(self, model: ir.Model) -> None:
+        nodes = [node for node in all_nodes(model) if node.op_identifier() not in model.functions]
+        self._root = module_tree(model)
+        self._paths = {module.path for module in self._root.walk()}
+        self._op_types = {node.op_type.lower(): node.op_type for node in nodes}
+        self._names = {name for node in nodes for name in _names_of(node)}
+        self._kept_op_types: set[str] = set()
+        self._kept_names: set[str] = set()
+        # For each module, the op types that are kept in it. The empty text stands for all.
+        self._kept_by_path: dict[str, set[str]] = defaultdict(set)
+
+    def add(self, entry: str) -> None:
+        """Add what an entry names. A module's path wins over an op type, and that over a node's name."""
         pattern, colon, op_type = (part.strip() for part in entry.rpartition(":"))
-        if entry.lower() in op_types and entry not in module_paths:
-            everywhere.add(entry.lower())
-        elif entry in names and entry not in module_paths:
-            named.add(entry)
-        elif colon and op_type.lower() not in op_types and not is_standard_op("", op_type):
-            hint = did_you_mean(op_type, sorted({node.op_type for node in nodes}))
-            raise InputError(f"in {entry!r}, {op_type!r} is no op type{hint}")
+        if entry.lower() in self._op_types and entry not in self._paths:
+            self._kept_op_types.add(entry.lower())
+        elif entry in self._names and entry not in self._paths:
+            self._kept_names.add(entry)
+        elif colon and op_type.lower() not in self._op_types and not is_standard_op("", op_type):
+            raise InputError(f"in {entry!r}, {op_type!r} is no op type{self._op_type_hint(op_type)}")
         else:
-            try:
-                paths = matching_paths(root, [pattern if colon else entry])
-            except InputError:
-                if is_standard_op("", entry):  # This model has none.
-                    continue
-                if hint := did_you_mean(entry, sorted({node.op_type for node in nodes})):
-                    raise InputError(f"{entry!r} is no module and no op type{hint}") from None
-                raise
-            for path in paths:
-                by_path[path].add(op_type.lower() if colon else "")
+            for path in self._matching_paths(pattern if colon else entry, entry):
+                self._kept_by_path[path].add(op_type.lower() if colon else "")
 
-    def label(node: ir.Node, scope: Scope) -> bool | None:
-        asked = everywhere.union(*(by_path.get(frame.path, ()) for frame in scope))
-        return "" in asked or node.op_type.lower() in asked or not named.isdisjoint(_names_of(node)) or None
+    def includes(self, node: ir.Node, scope: Scope) -> bool:
+        kept = self._kept_op_types.union(*(self._kept_by_path.get(frame.path, ()) for frame in scope))
+        return "" in kept or node.op_type.lower() in kept or not self._kept_names.isdisjoint(_names_of(node))
 
-    return set(label_nodes(model, label))
+    def _matching_paths(self, pattern: str, entry: str) -> Iterable[str]:
+        try:
+            return matching_paths(self._root, [pattern])
+        except InputError:
+            if is_standard_op("", entry):  # An op type that this model does not use.
+                return ()
+            if hint := self._op_type_hint(entry):
+                raise InputError(f"{entry!r} is no module and no op type{hint}") from None
+            raise
+
+    def _op_type_hint(self, word: str) -> str:
+        return did_you_mean(word, sorted(self._op_types.values()))
 
 
 def _names_of(node: ir.Node) -> list[str]:
@@ -63,16 +76,18 @@ def _names_of(node: ir.Node) -> list[str]:
     return [node.name] if node.name else [value.name for value in node.outputs if value.name]
 
 
-class Entries:
+class KeepEntries:
     """Builds entries of `keep`: `path` for a module without children, else `path:Op`, or a node's name."""
 
     def __init__(self, model: ir.Model) -> None:
         modules = list(module_tree(model).walk())
-        self._model, self._leaves = model, {module.path for module in modules if not module.children}
+        self._model = model
+        self._leaves = {module.path for module in modules if not module.children}
         self._paths = {module.path for module in modules}
         self._names = {name for node in all_nodes(model) for name in _names_of(node)}
 
-    def naming(self, scope: Scope, node: ir.Node) -> str:
+    def for_node(self, scope: Scope, node: ir.Node) -> str:
+        """Return the entry for one node: by its module's path, else by its name, else by its op type."""
         path = scope[-1].path if len(scope) > 1 else ""
         if _is_plain(path):
             return path if path in self._leaves else f"{path}:{node.op_type}"
@@ -82,7 +97,7 @@ class Entries:
         )
         return name if is_usable else node.op_type
 
-    def naming_all(
+    def for_nodes(
         self, nodes: Sequence[ir.Node], kept: Container[ir.Node], shared: Container[ir.Node]
     ) -> list[str]:
         """Return the entries for those nodes of a flattened model that are `kept`, with `*` for layers.
@@ -96,9 +111,9 @@ class Entries:
         entries: list[str] = []
         for pattern, members in groups.items():
             found = [node for node in members if node in kept]
-            own = list(dict.fromkeys(self.naming(scope_of(node), node) for node in found))
+            own = list(dict.fromkeys(self.for_node(scope_of(node), node) for node in found))
             if any(node in shared for node in found):
-                entries += (self.naming((), node) for node in found)
+                entries += (self.for_node((), node) for node in found)
             elif len(own) > 1 and (len(found) == len(members) or not _may_have_a_matrix(found[0])):
                 entries.append(pattern)
             else:
@@ -108,14 +123,15 @@ class Entries:
     def _pattern(self, node: ir.Node) -> str:
         """Return the node's entry, with `*` for the indices in its module's path."""
         scope = scope_of(node)
-        entry, path = self.naming(scope, node), scope[-1].path if len(scope) > 1 else ""
+        entry = self.for_node(scope, node)
+        path = scope[-1].path if len(scope) > 1 else ""
         return without_indices(path) + entry.removeprefix(path) if _is_plain(path) else entry
 
-    def reading(self, value: ir.Value) -> list[str]:
-        """For the ops that compute with a value of the main graph, in the calls that it is passed to."""
-        return list(dict.fromkeys(self._reading([value], None, set())))
+    def for_consumers_of(self, value: ir.Value) -> list[str]:
+        """Return the entries for the ops that compute with a value of the main graph, also inside calls."""
+        return list(dict.fromkeys(self._for_consumers_of([value], None, set())))
 
-    def _reading(
+    def _for_consumers_of(
         self, values: Iterable[ir.Value], call: Scope | None, seen: set[tuple[ir.Value, Scope | None]]
     ) -> Iterator[str]:
         pending = list(values)
@@ -126,11 +142,11 @@ class Entries:
             for node, index in value.uses():
                 scope = scope_of(node) if call is None else absolute_scope(scope_of(node), call)
                 if (function := self._model.functions.get(node.op_identifier())) is not None:
-                    yield from self._reading(function.inputs[index : index + 1], scope, seen)
+                    yield from self._for_consumers_of(function.inputs[index : index + 1], scope, seen)
                 elif node.op_type in (*MOVES, "DequantizeLinear"):
                     pending += node.outputs
                 else:
-                    yield self.naming(scope, node)
+                    yield self.for_node(scope, node)
 
 
 def _is_plain(path: str) -> bool:

@@ -2,7 +2,8 @@
 
     Softmax(scores + mask)      mask in {0, -3e38}      ->      mask in {0, -20000}
 
-That keeps the result only if the mask holds a few known numbers, and nothing but a softmax sees the sum.
+The *fill* is the large negative number that hides a position, and the *levels* are all numbers that a mask
+can hold. Clipping keeps the result only if the levels are few and known, and only softmaxes see the sum.
 """
 
 import itertools
@@ -15,9 +16,10 @@ import onnx_ir as ir
 
 from onnxpass.graph.dataflow import Op
 from onnxpass.ops.shapes.facts import known
-from onnxpass.passes.activations import MASK_OPERANDS, SHAPE_OPS
-from onnxpass.passes.convert_precision.constants import LIMITS, Constants
 from onnxpass.passes.convert_precision.floats import Floats
+from onnxpass.passes.convert_precision.magnitudes import LIMITS
+from onnxpass.passes.convert_precision.unfit_constants import Constants
+from onnxpass.passes.rounding_safety.op_kinds import MASK_OPERANDS, SHAPE_OPS
 from onnxpass.tensors import recipes
 from onnxpass.tensors.recipes import Tensor
 
@@ -32,7 +34,10 @@ _ARITHMETIC: dict[str, Callable[[np.float32, np.float32], np.float32]] = {
     "Max": np.maximum,
     "Min": np.minimum,
 }
-_MOST_LEVELS, _LONGEST_CHAIN = 8, 64
+_MOST_LEVELS = 8
+_LONGEST_CHAIN = 64
+# What a mask that comes from the model's caller may hold.
+_GIVEN_LEVELS = frozenset((0.0, -math.inf, float(np.finfo(np.float32).min)))
 # A positive number in a mask has to leave room for the scores.
 _HIGHEST_LEVEL = 32
 
@@ -48,32 +53,41 @@ class Masks:
     """
 
     def __init__(self, floats: Floats, constants: Constants) -> None:
-        self._floats, self._constants, self._fill = floats, constants, LIMITS[floats.half].fill
+        self._floats = floats
+        self._constants = constants
         self._found: dict[tuple[ir.Value, bool], Levels] = {}
-        flow = floats.flow
-        seen = (
+        exposed = (
             value
-            for value, readers in flow.consumers.items()
-            if not all(self._keeps_fill(op, at) or _hides_fill(op, at) for op, at in readers)
+            for value, uses in floats.flow.consumers.items()
+            if not all(self._keeps_fill(op, at) or _hides_fill(op, at) for op, at in uses)
         )
-        self._shown = flow.upstream(seen, self._keeps_fill)
-        given = flow.downstream(
+        # The values whose fill, if they had one, would reach an op other than a softmax.
+        self._exposed = floats.flow.upstream(exposed, self._keeps_fill)
+        masks = self._find_masks()
+        fill = LIMITS[floats.half].fill
+        self.operands = set(masks)
+        self.clipped = self._holding(masks, lambda level: -math.inf < level < -fill)
+        self.infinite = self._holding(masks, math.isinf)
+        self.masked = self._holding(masks, lambda level: level < -_HIGHEST_LEVEL)
+
+    def _find_masks(self) -> dict[tuple[Op, int], frozenset[float]]:
+        """Return the levels of each operand that is a mask."""
+        floats = self._floats
+        from_inputs = floats.flow.downstream(
             filter(floats.is_real, floats.inputs),
             lambda op, at: floats.carries(op, at) and op not in floats.layers,
         )
-        masks: dict[tuple[Op, int], frozenset[float]] = {}
-        for op, at in (reader for readers in flow.consumers.values() for reader in readers):
-            value, is_operand = known(op.inputs[at]), at == MASK_OPERANDS.get(op.op_type)
-            if floats.is_real(value) and (is_operand or self._is_hidden_step(op, at)):
+        masks = {}
+        for op, at in itertools.chain.from_iterable(floats.flow.consumers.values()):
+            value = known(op.inputs[at])
+            is_declared = at == MASK_OPERANDS.get(op.op_type)
+            if floats.is_real(value) and (is_declared or self._is_hidden_step(op, at)):
                 levels = self._levels(value, False, _LONGEST_CHAIN)
-                if levels is None and is_operand and value in given:  # The op says that it is a mask.
-                    levels = frozenset((0.0, -math.inf, float(np.finfo(np.float32).min)))
+                if levels is None and is_declared and value in from_inputs:
+                    levels = _GIVEN_LEVELS
                 if levels and max(levels) <= _HIGHEST_LEVEL:
                     masks[op, at] = levels
-        self.operands = set(masks)
-        self.clipped = self._holding(masks, lambda level: -math.inf < level < -self._fill)
-        self.infinite = self._holding(masks, math.isinf)
-        self.masked = self._holding(masks, lambda level: level < -_HIGHEST_LEVEL)
+        return masks
 
     def _holding(
         self, masks: dict[tuple[Op, int], frozenset[float]], test: Callable[[float], bool]
@@ -85,17 +99,21 @@ class Masks:
         return sources | flow.downstream(values, self._is_hidden_step)
 
     def _keeps_fill(self, op: Op, index: int) -> bool:
+        """Whether a fill in this operand is still about as large in the op's result."""
         if op.op_type == "Mul" and op.inputs[1 - index] not in self._floats.varying:
             factors = self._floats.elements(op, op.inputs[1 - index])
             return factors is not None and bool(np.all((factors >= 0.5) & (factors <= 1)))
         return (op.moves or op.op_type in ("Add", "Max", "Sum")) and self._floats.carries(op, index)
 
     def _is_hidden_step(self, op: Op, index: int) -> bool:
-        """Whether the op hands a fill on, and only softmaxes get to see it."""
-        return self._keeps_fill(op, index) and not any(value in self._shown for value in op.outputs[:1])
+        """Whether the op passes a fill on, and only softmaxes get to see it."""
+        return self._keeps_fill(op, index) and not any(value in self._exposed for value in op.outputs[:1])
 
     def _levels(self, value: ir.Value, is_flag: bool, steps: int) -> Levels:
-        """With `is_flag`, the value is a factor of a fill, so an input is taken to hold zeros and ones."""
+        """Return the numbers that the value can hold, looking back at most `steps` ops.
+
+        With `is_flag`, the value is multiplied by a fill, so an input is taken to hold zeros and ones.
+        """
         if (value, is_flag) not in self._found:
             self._found[value, is_flag] = None  # The calls of a body can form a cycle.
             levels = self._find_levels(value, is_flag, steps) if steps else None
@@ -103,7 +121,8 @@ class Masks:
         return self._found[value, is_flag]
 
     def _find_levels(self, value: ir.Value, is_flag: bool, steps: int) -> Levels:
-        floats, op = self._floats, self._floats.flow.producers.get(value)
+        floats = self._floats
+        op = floats.flow.producers.get(value)
         if floats.dtype(value) == ir.DataType.BOOL:
             return _BINARY
         if value in self._constants.tensors:
@@ -114,12 +133,10 @@ class Masks:
             return _BINARY if is_flag and value.const_value is None else None
         if op.op_type in _ARITHMETIC and len(op.inputs) == 2:
             return self._combined_levels(op, is_flag, steps - 1)
-        if op.op_type in ("ConstantOfShape", "Trilu"):
-            rest = (
-                self._levels(known(op.inputs[0]), is_flag, steps - 1)
-                if op.op_type == "Trilu"
-                else frozenset[float]()
-            )
+        if op.op_type == "ConstantOfShape":  # One with a float `value` is among the constants.
+            return frozenset((0.0,))
+        if op.op_type == "Trilu":
+            rest = self._levels(known(op.inputs[0]), is_flag, steps - 1)
             return None if rest is None else rest | {0.0}
         return self._moved_levels(op, is_flag, steps - 1) if op.moves else None
 
@@ -150,6 +167,7 @@ class Masks:
 
 
 def _hides_fill(op: Op, index: int) -> bool:
+    """Whether the op's result is the same for any large fill in this operand."""
     return op.op_type in ("Softmax", *SHAPE_OPS) or index == MASK_OPERANDS.get(op.op_type)
 
 
@@ -158,6 +176,7 @@ def _is_fill(levels: Levels) -> bool:
 
 
 def _levels_of(tensor: Tensor) -> Levels:
+    """Return a tensor's distinct elements, or None if they are too many or include NaN."""
     levels: set[float] = set()
     for piece in recipes.pieces(tensor):
         levels.update(np.unique(piece).astype(np.float64)[: _MOST_LEVELS + 1].tolist())

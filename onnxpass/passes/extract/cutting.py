@@ -29,6 +29,7 @@ def as_model(
     name: str = "main",
     given: Sequence[ir.Value] = (),
 ) -> ir.Model:
+    """Return a model of these nodes whose outputs are `results`. The `given` values become inputs."""
     return _Cutter(model, nodes, roles, given).cut(results, name)
 
 
@@ -39,7 +40,9 @@ class _Cutter(SubmodelBuilder):
         self, model: ir.Model, nodes: Sequence[ir.Node], roles: Roles, given: Sequence[ir.Value]
     ) -> None:
         super().__init__(model)
-        self._own, self._roles, self._given = dict.fromkeys(nodes), roles, dict.fromkeys(given)
+        self._own = dict.fromkeys(nodes)
+        self._given = dict.fromkeys(given)
+        self._roles = roles
         self._names = Names.of_values(model)
         self._build = Builder(self._names).into(self.graph.append)
         self._read = {v for node in nodes if roles.of_node(node) is not Role.SIZE for v in node.inputs}
@@ -79,7 +82,7 @@ class _Cutter(SubmodelBuilder):
             sizes = self._roles.inference.fact(value).items
             if self._given and sizes and all(isinstance(s, int) or s in self._given_sizes for s in sizes):
                 return False
-            source = _measured(value)
+            source = _source_of_size(value)
             return source is not None and (source.producer() in self._own or source in self._read)
         return node in self._own or self._roles.of(value) is not Role.ACTIVATION
 
@@ -88,7 +91,7 @@ class _Cutter(SubmodelBuilder):
         return [v for v in operands(node) if v is not None] if node and self._is_computed(value) else []
 
     def _add_node(self, node: ir.Node) -> None:
-        """A result of the node that the part is given stays an input, and the node's own goes unread."""
+        """Copy the node. A result of it that is given stays an input, and the copy's result goes unused."""
         inputs = {value: self.copies[value] for value in node.outputs if value in self.copies}
         copy = self.add_node(node)
         for value in inputs:
@@ -96,21 +99,21 @@ class _Cutter(SubmodelBuilder):
         self.copies.update(inputs)
 
     def _add_given(self, value: ir.Value) -> None:
+        """Add a value that the part does not compute, as an input or an initializer."""
         is_weight = value.is_initializer() and value not in self._given
         is_input = value.is_graph_input() or not is_weight
         copy = self.add_outer_value(value, is_input=is_input, is_weight=is_weight)
-        if (
-            value.is_initializer()
-            and not value.is_graph_input()
-            and (tensor := value.const_value) is not None
-        ):
-            copy.type, copy.shape = ir.TensorType(tensor.dtype), ir.Shape(tensor.shape.numpy())
+        tensor = value.const_value
+        if value.is_initializer() and not value.is_graph_input() and tensor is not None:
+            copy.type = ir.TensorType(tensor.dtype)
+            copy.shape = ir.Shape(tensor.shape.numpy())
         if is_input:
             self._typed(value)
             for axis, size in enumerate(self._roles.inference.fact(value).shape or ()):
                 self._axes.setdefault(size, (copy, axis))
 
     def _typed(self, value: ir.Value) -> ir.Value:
+        """Return the value's copy, and refuse it if it has no type."""
         copy = self.copies[value]
         if copy is None or copy.type is None:
             raise InputError(f"the type of {value.name!r}, at the cut, is unknown; add its value_info")
@@ -121,29 +124,30 @@ class _Cutter(SubmodelBuilder):
         _, shape, sizes, _ = self._roles.inference.fact(value)
         if not sizes or not all(isinstance(size, int) or size in self._axes for size in sizes):
             return False
-        op, constant, parts = self._build.op, self._integers, []
+        op = self._build.op
+        parts = []
         for size in sizes:
             if isinstance(size, int):
-                parts.append(constant([size]))
+                parts.append(self._integers([size]))
             else:
                 source, axis = self._axes[size]
-                parts.append(op("Gather", op("Shape", source), constant([axis])))
+                parts.append(op("Gather", op("Shape", source), self._integers([axis])))
         result = op("Concat", *parts, axis=0)
         if shape == ():
-            result = op("Gather", result, constant(0))
+            result = op("Gather", result, self._integers(0))
         result.name, result.type, result.shape = value.name, value.type, value.shape
         self.copies[value] = result
         return True
 
     def _integers(self, numbers: int | list[int]) -> ir.Value:
-        """An initializer, since before opset 9 a Constant holds only floats."""
+        """Add the numbers as an initializer, since before opset 9 a Constant holds only floats."""
         value = ir.val(self._names.fresh("size_constant"), const_value=as_tensor(numbers))
         self.graph.register_initializer(value)
         return value
 
 
-def _measured(value: ir.Value) -> ir.Value | None:
-    """The tensor that a size is read from, by Shape or Size and perhaps a Gather or Squeeze."""
+def _source_of_size(value: ir.Value) -> ir.Value | None:
+    """Return the tensor that a size is read from, by Shape or Size and perhaps a Gather or Squeeze."""
     node = value.producer()
     if node is not None and node.op_type in ("Gather", "Squeeze") and node.inputs[0] is not None:
         node = node.inputs[0].producer()

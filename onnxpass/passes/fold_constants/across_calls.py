@@ -24,7 +24,7 @@ from onnxpass.passes.fold_constants.growth import GrowthBudget, rearrangement_ke
 from onnxpass.rewrite.full_rewriter import FullRewriter
 
 
-class _Argument(NamedTuple):
+class _CallOperand(NamedTuple):
     """An operand of a call. `root` is the main graph or the body in which the call stands."""
 
     call: ir.Node
@@ -113,7 +113,7 @@ class CallFolding:
             self._rewriter.before(consumer).replace(consumer, [weight])
         return True
 
-    def _trace(self, weight: ir.Value) -> tuple[list[ir.Value], list[_Argument]] | None:
+    def _trace(self, weight: ir.Value) -> tuple[list[ir.Value], list[_CallOperand]] | None:
         """Return the function inputs through which a weight is passed down, and the constants at the top.
 
         It is None if some call passes no constant, or an outer function has another use for the weight.
@@ -125,7 +125,7 @@ class CallFolding:
         for formal in pending:
             function, position = self._owners[formal]
             for call, root in self._calls.get(function, ()):
-                argument = _Argument(call, position, root)
+                argument = _CallOperand(call, position, root)
                 passed.add((call, position))
                 value = argument.value
                 if value is not None and self._is_constant(value, root):
@@ -150,7 +150,7 @@ class CallFolding:
         return is_placed and constant_value(value) is not None
 
     def _evaluate(
-        self, function: ir.Function, node: ir.Node, arguments: list[_Argument]
+        self, function: ir.Function, node: ir.Node, arguments: list[_CallOperand]
     ) -> dict[ir.Value, ir.TensorProtocol]:
         """Apply the node to each argument's constant, and charge the budget for the growth."""
         template = self._rewriter.inference.operation(node, opset_of(function.graph))

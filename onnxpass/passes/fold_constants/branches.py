@@ -9,6 +9,7 @@ from onnxpass.rewrite.full_rewriter import FullRewriter
 
 
 def resolve_branch(rewriter: FullRewriter, node: ir.Node) -> bool:
+    """Move the taken branch's nodes out of the If and remove it. Return False if the branch is unknown."""
     condition = rewriter.fact(known(node.inputs[0]))
     if condition.tensor is None or condition.tensor.size != 1:
         return False

@@ -21,11 +21,11 @@ from onnxpass.modules.selectors import matching_paths
 from onnxpass.modules.tree import module_tree
 from onnxpass.ops.shapes.facts import UnknownError
 from onnxpass.opsets.conversion import raise_to_fit
-from onnxpass.passes.activations import Activations
-from onnxpass.passes.quantize.forms import FIRST_OPSET_WITH_BLOCKS, Forms, unfusable
-from onnxpass.passes.quantize.sharing import settle
-from onnxpass.passes.quantize.sites import OPS, Site, find_sites
-from onnxpass.passes.quantize.tables import Tables
+from onnxpass.passes.quantize.embeddings import EmbeddingCheck
+from onnxpass.passes.quantize.forms import FIRST_OPSET_WITH_BLOCKS, SiteRewriter, unfusable
+from onnxpass.passes.quantize.sites import OPS, WeightSite, find_sites
+from onnxpass.passes.quantize.storing_once import settle
+from onnxpass.passes.rounding_safety.activations import Activations
 from onnxpass.rewrite.driver import analyzed
 from onnxpass.rewrite.full_rewriter import FullRewriter
 from onnxpass.rewrite.functions.splitting import label_nodes
@@ -93,7 +93,10 @@ class Quantize(Pass, built_in=True):
             sites = find_sites(activations := Activations(rewriter))
             is_half = ir.DataType.FLOAT16 in (goal.precision, *(site.dtype for site in sites))
             by_rows = unfusable(model, sites, in_float16=is_half and consumer.may_be_onnxruntime)
-            forms, tables = Forms(rewriter, goal.precision, opset, by_rows), Tables(activations)
+            forms, tables = (
+                SiteRewriter(rewriter, goal.precision, opset, by_rows),
+                EmbeddingCheck(activations),
+            )
             for site in sites:
                 site.bits = widths.get(site.node, int(self.type[3:]))
                 site.block = self._block(site, consumer)
@@ -143,7 +146,7 @@ class Quantize(Pass, built_in=True):
 
         return label_nodes(model, width)
 
-    def _block(self, site: Site, consumer: Consumer) -> int:
+    def _block(self, site: WeightSite, consumer: Consumer) -> int:
         """Return the option, or else the first of the consumer's block sizes that divides the rows."""
         if self.block is not None:
             return self.block
@@ -152,7 +155,7 @@ class Quantize(Pass, built_in=True):
         return next(fitting, _USUAL_BLOCK)
 
 
-def _objection(site: Site, consumer: Consumer, opset: int) -> str | None:
+def _objection(site: WeightSite, consumer: Consumer, opset: int) -> str | None:
     """Return why the options, the opset or the consumer leave the site without a form, if they do."""
     depths = [matrix.shape[1] for matrix in site.matrices]
     if not site.bits:
@@ -182,7 +185,7 @@ _WHOLE_TABLE = (
 )
 
 
-def _left(model: ir.Model, sites: Sequence[Site], total: int) -> Iterator[LeftWeight]:
+def _left(model: ir.Model, sites: Sequence[WeightSite], total: int) -> Iterator[LeftWeight]:
     large = [
         (value, tensor)
         for value, tensor in stored_tensors(model)

@@ -1,7 +1,9 @@
-"""The two forms of a quantized weight: standard ONNX's, and onnxruntime's own ops.
+"""Writing a quantized weight in one of two forms: standard ONNX's, or onnxruntime's own ops.
 
     MatMul(x, w)      →   MatMul(x, DequantizeLinear(codes, scales))       or   MatMulNBits(x, codes, scales)
     Gather(w, ids)    →   Gather(DequantizeLinear(codes, scales), ids)     or   GatherBlockQuantized(codes, …)
+
+The *codes* are the integers. A product sums over K and has N output channels.
 
 onnxruntime's ops go into a body, which gets the codes and the scales as inputs. DequantizeLinear goes before
 each call: TensorRT's parser rejects one in a body that it reads twice, and both runtimes fuse after inlining.
@@ -17,7 +19,7 @@ from onnxpass.graph.scopes import CLASSES, PATHS
 from onnxpass.graph.walking import root_graphs, subgraphs
 from onnxpass.ops.shapes.facts import UnknownError, known, require
 from onnxpass.ops.shapes.movement import permutation_of
-from onnxpass.passes.quantize.sites import Matrix, Site
+from onnxpass.passes.quantize.sites import Matrix, WeightSite
 from onnxpass.rewrite.full_rewriter import FullRewriter
 from onnxpass.tensors.quantizing import CodeLayout, Format, quantized, quantized_by_row
 from onnxpass.tensors.recipes import Tensor
@@ -30,45 +32,48 @@ _FIRST_OPSET_WITH_SLICE_INPUTS = 11  # And with negative axes.
 _ACCURACY_LEVEL = 4
 
 
-def unfusable(model: ir.Model, sites: Sequence[Site], *, in_float16: bool) -> set[Matrix]:
-    """The matrices to store as [N, K], although onnxruntime fuses only a product with [K, N].
+def unfusable(model: ir.Model, sites: Sequence[WeightSite], *, in_float16: bool) -> set[Matrix]:
+    """Return the matrices to store as [N, K], a layout that onnxruntime does not fuse with its product.
 
-    A lookup needs that layout. And in a subgraph the fusion looks for the weight in the wrong graph, so that
-    the model would not load. With `in_float16`, the fused op gives zeros at some optimization levels.
+    A lookup needs that layout. In a subgraph the fusion looks for the weight in the wrong graph, so that the
+    model would not load. With `in_float16`, the fused op gives zeros at some optimization levels.
     """
+    enclosed = _graphs_under_control_flow(model)
+    chosen = (site for site in sites if in_float16 or site.is_lookup or site.node.graph in enclosed)
+    return {matrix for site in chosen for matrix in site.matrices}
+
+
+def _graphs_under_control_flow(model: ir.Model) -> set[ir.Graph]:
+    """Return the subgraphs, and the bodies of the functions that are called from them."""
     pending = [graph for root in root_graphs(model) for node in root for graph in subgraphs(node)]
-    enclosed = set(pending)
+    found = set(pending)
     for graph in pending:
         for node in graph:
             callee = model.functions.get(node.op_identifier())
-            pending += (new := {*subgraphs(node), *([callee.graph] if callee is not None else ())} - enclosed)
-            enclosed |= new
-    return {
-        m
-        for site in sites
-        if in_float16 or site.is_lookup or site.node.graph in enclosed
-        for m in site.matrices
-    }
+            new = {*subgraphs(node), *([callee.graph] if callee is not None else ())} - found
+            pending += new
+            found |= new
+    return found
 
 
 @dataclasses.dataclass
-class Forms:
-    """Rewrites sites.
+class SiteRewriter:
+    """Rewrites sites to use quantized weights.
 
     Attributes:
-        precision: The type that the pipeline will give the scales, if any.
+        precision: The dtype that the pipeline will give the scales, if any.
         opset: The newest that may be used. Without blocks, each row has one scale.
-        by_rows: The matrices that are stored as [N, K] for all their readers; see `unfusable`.
+        by_rows: The matrices that are stored as [N, K] for all their consumers; see `unfusable`.
     """
 
     rewriter: FullRewriter
     precision: ir.DataType | None
     opset: int
     by_rows: set[Matrix]
-    _made: dict[tuple[Matrix, Format], Sequence[Tensor]] = dataclasses.field(default_factory=dict)
+    _quantized: dict[tuple[Matrix, Format], Sequence[Tensor]] = dataclasses.field(default_factory=dict)
     _dequantized: dict[tuple[ir.Graph | None, ir.Value], ir.Value] = dataclasses.field(default_factory=dict)
 
-    def can_use_own_op(self, site: Site) -> bool:
+    def can_use_own_op(self, site: WeightSite) -> bool:
         """Whether one of onnxruntime's ops can stand for the node."""
         with self.rewriter.at(site.node):
             op = self.rewriter.operation(site.node)
@@ -86,16 +91,19 @@ class Forms:
                 return False
             return self.rewriter.can_pass_in()
 
-    def use_own_op(self, site: Site) -> None:
-        rewriter, node = self.rewriter, site.node
+    def use_own_op(self, site: WeightSite) -> None:
+        """Replace the site's node by MatMulNBits or GatherBlockQuantized."""
+        rewriter = self.rewriter
+        node = site.node
         with rewriter.at(node):
             codes, scales = self._stored(site, site.matrices, CodeLayout.PACKED)
             result = (self._lookup if site.is_lookup else self._product)(site, codes, scales)
             rewriter.replace(node, result)
             result.name = node.outputs[0].name
 
-    def _product(self, site: Site, codes: ir.Value, scales: ir.Value) -> ir.Value:
-        rewriter, (x, _, *bias) = self.rewriter, site.node.inputs
+    def _product(self, site: WeightSite, codes: ir.Value, scales: ir.Value) -> ir.Value:
+        rewriter = self.rewriter
+        x, _, *bias = site.node.inputs
         rows, depths = zip(*(matrix.shape for matrix in site.matrices), strict=True)
         product = rewriter.op(
             "com.microsoft.MatMulNBits", x, codes, scales,
@@ -105,8 +113,9 @@ class Forms:
         )  # fmt: skip
         return self._plain_op("Add", product, *bias) if any(bias) else product
 
-    def _lookup(self, site: Site, codes: ir.Value, scales: ir.Value) -> ir.Value:
-        rewriter, depth = self.rewriter, site.matrices[0].shape[1]
+    def _lookup(self, site: WeightSite, codes: ir.Value, scales: ir.Value) -> ir.Value:
+        rewriter = self.rewriter
+        depth = site.matrices[0].shape[1]
         table = self._plain_op("Reshape", codes, rewriter.constant([0, -1]))
         rows = rewriter.op(
             "com.microsoft.GatherBlockQuantized", table, site.node.inputs[1], scales,
@@ -116,42 +125,67 @@ class Forms:
             return self._plain_op("Slice", rows, *(rewriter.constant([number]) for number in (0, depth, -1)))
         return rows
 
-    def use_standard_op(self, site: Site) -> None:
-        """Raises `UnknownError`, before any change, if a pinned function holds or computes the weight."""
+    def use_standard_op(self, site: WeightSite) -> None:
+        """Feed the site from a DequantizeLinear.
+
+        Raises:
+            UnknownError: A pinned function holds or computes the weight. Nothing has changed then.
+        """
         for is_trial in (True, False):
             with self.rewriter.at(site.node):
                 self._dequantize(site, site.node, site.index, site.axis, site.matrices, is_trial=is_trial)
 
     def _dequantize(
-        self, site: Site, node: ir.Node, index: int, axis: int, matrices: Sequence[Matrix], *, is_trial: bool
+        self,
+        site: WeightSite,
+        node: ir.Node,
+        index: int,
+        axis: int,
+        matrices: Sequence[Matrix],
+        *,
+        is_trial: bool,
     ) -> None:
-        rewriter, value = self.rewriter, known(node.inputs[index])
-        if not rewriter.can_pass_in():
-            while (maker := rewriter.made_by(value, "Transpose", "Identity")) is not None:
-                axis = (
-                    permutation_of(rewriter.operation(maker))[axis] if maker.op_type == "Transpose" else axis
-                )
-                value = known(maker.inputs[0])
-            inputs, remaining = known(rewriter.function).inputs, iter(matrices)
+        """Replace an operand, whose blocks lie along `axis`, of the site's node or of a call around it."""
+        value = known(node.inputs[index])
+        if not self.rewriter.can_pass_in():
+            self._dequantize_at_calls(site, value, axis, matrices, is_trial=is_trial)
+            return
+        if is_trial:
+            return
+        is_product = node is site.node and not site.is_lookup and index == 1
+        stored_axis = 0 if is_product else axis
+        if not self.by_rows.isdisjoint(matrices):
+            stored_axis = 1
+        weight = self._weight(site, node, matrices, stored_axis)
+        if node.op_type == "Gemm" and is_product:
+            node.attributes["transB"] = ir.AttrInt64("transB", stored_axis)
+        elif stored_axis != axis:
+            weight = self._plain_op("Transpose", weight, perm=[1, 0])
+        node.replace_input_with(index, weight)
+        self.rewriter.pruner.release([value])
 
-            def before_call(_: ir.Value) -> None:
-                share = [next(remaining) for _ in range(rewriter.count_calls())]
-                call = known(rewriter.origin)
-                self._dequantize(site, call, inputs.index(value), axis, share, is_trial=is_trial)
+    def _dequantize_at_calls(
+        self, site: WeightSite, value: ir.Value, axis: int, matrices: Sequence[Matrix], *, is_trial: bool
+    ) -> None:
+        """Let the callers of a function that has to keep its inputs pass the dequantized weight."""
+        rewriter = self.rewriter
+        while (producer := rewriter.made_by(value, "Transpose", "Identity")) is not None:
+            if producer.op_type == "Transpose":
+                axis = permutation_of(rewriter.operation(producer))[axis]
+            value = known(producer.inputs[0])
+        inputs = known(rewriter.function).inputs
+        remaining = iter(matrices)
 
-            rewriter.at_each_argument(value, before_call)
-        elif not is_trial:
-            is_product = node is site.node and not site.is_lookup and index == 1
-            stored_axis = 1 if not self.by_rows.isdisjoint(matrices) else 0 if is_product else axis
-            weight = self._weight(site, node, matrices, stored_axis)
-            if node.op_type == "Gemm" and is_product:
-                node.attributes["transB"] = ir.AttrInt64("transB", stored_axis)
-            elif stored_axis != axis:
-                weight = self._plain_op("Transpose", weight, perm=[1, 0])
-            node.replace_input_with(index, weight)
-            rewriter.pruner.release([value])
+        def before_call(_: ir.Value) -> None:
+            share = [next(remaining) for _ in range(rewriter.count_calls())]
+            self._dequantize(
+                site, known(rewriter.origin), inputs.index(value), axis, share, is_trial=is_trial
+            )
 
-    def _weight(self, site: Site, reader: ir.Node, matrices: Sequence[Matrix], axis: int) -> ir.Value:
+        rewriter.at_each_argument(value, before_call)
+
+    def _weight(self, site: WeightSite, consumer: ir.Node, matrices: Sequence[Matrix], axis: int) -> ir.Value:
+        """Return the dequantized weight. In a body, it is a new input that the main graph computes."""
         rewriter = self.rewriter
         if rewriter.function is not None:
 
@@ -161,18 +195,19 @@ class Forms:
             return rewriter.passed_in(matrices, self._name(site), before_call)
         codes, scales = self._stored(site, matrices, CodeLayout.ROWS if axis else CodeLayout.COLUMNS)
         # A table is large, so its lookup and its head share the work.
-        is_table = reader is site.node and matrices[0] in self.by_rows
-        if is_table and (reader.graph, codes) in self._dequantized:
-            return self._dequantized[reader.graph, codes]
+        is_table = consumer is site.node and matrices[0] in self.by_rows
+        if is_table and (consumer.graph, codes) in self._dequantized:
+            return self._dequantized[consumer.graph, codes]
         if self.opset >= FIRST_OPSET_WITH_BLOCKS:
             weight = self._plain_op("DequantizeLinear", codes, scales, axis=axis, block_size=site.block)
         else:
             weight = self._plain_op("DequantizeLinear", codes, scales, axis=1 - axis)
-        if self._scale_type(site, CodeLayout.ROWS) != site.dtype:
+        if self._scale_dtype(site, CodeLayout.ROWS) != site.dtype:
             weight = self._plain_op("Cast", weight, to=site.dtype)
-        weight.type, weight.shape = ir.TensorType(site.dtype), codes.shape
+        weight.type = ir.TensorType(site.dtype)
+        weight.shape = codes.shape
         if is_table:
-            self._dequantized[reader.graph, codes] = weight
+            self._dequantized[consumer.graph, codes] = weight
         return weight
 
     def _plain_op(self, op_type: str, *operands: ir.Value | None, **attributes: Any) -> ir.Value:
@@ -183,28 +218,28 @@ class Forms:
             del metadata[key]
         return result
 
-    def _name(self, site: Site) -> str:
+    def _name(self, site: WeightSite) -> str:
         return self.rewriter.weight_name(known(site.node.inputs[site.index]))
 
-    def _scale_type(self, site: Site, layout: CodeLayout) -> ir.DataType:
+    def _scale_dtype(self, site: WeightSite, layout: CodeLayout) -> ir.DataType:
         is_free = layout is CodeLayout.PACKED or self.opset >= _FIRST_OPSET_WITH_HALF_SCALES
         return site.dtype if is_free else ir.DataType.FLOAT
 
-    def _stored(self, site: Site, matrices: Sequence[Matrix], layout: CodeLayout) -> list[ir.Value]:
-        """The codes and the scales."""
+    def _stored(self, site: WeightSite, matrices: Sequence[Matrix], layout: CodeLayout) -> list[ir.Value]:
+        """Return the values that hold the codes and the scales. A matrix is quantized once per format."""
         has_blocks = layout is CodeLayout.PACKED or self.opset >= FIRST_OPSET_WITH_BLOCKS
-        scale_type = self._scale_type(site, layout)
-        precision = self.precision if scale_type == ir.DataType.FLOAT and self.precision else scale_type
-        form = Format(known(site.bits), site.block, layout, scale_type, precision)
-        suffixes, name = (f"int{site.bits}", "scales"), self._name(site)
+        scale_dtype = self._scale_dtype(site, layout)
+        precision = self.precision if scale_dtype == ir.DataType.FLOAT and self.precision else scale_dtype
+        form = Format(known(site.bits), site.block, layout, scale_dtype, precision)
+        quantize = quantized if has_blocks else quantized_by_row
+        suffixes = (f"int{site.bits}", "scales")
+        name = self._name(site)
         for matrix in matrices:
-            if (matrix, form) not in self._made:
-                self._made[matrix, form] = tensors = (quantized if has_blocks else quantized_by_row)(
-                    matrix.by_rows, form
-                )
+            if (matrix, form) not in self._quantized:
+                self._quantized[matrix, form] = tensors = quantize(matrix.by_rows, form)
                 for tensor, suffix in zip(tensors, suffixes, strict=True):
                     tensor.name = f"{matrix.tensor.name or name}_{suffix}"
-        columns = zip(*(self._made[matrix, form] for matrix in matrices), strict=True)
+        columns = zip(*(self._quantized[matrix, form] for matrix in matrices), strict=True)
         return [
             self.rewriter.constant_per_call(tensors, f"{name}_{suffix}")
             for tensors, suffix in zip(columns, suffixes, strict=True)

@@ -2,14 +2,14 @@
 
 import dataclasses
 from collections import Counter
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
 
-from onnxpass.ops.shapes.facts import UnknownError, known, require
-from onnxpass.passes.activations import Activations
+from onnxpass.ops.shapes.facts import Operation, UnknownError, known, require
+from onnxpass.passes.rounding_safety.activations import Activations
 from onnxpass.rewrite.full_rewriter import FullRewriter
 from onnxpass.tensors import tiles
 from onnxpass.tensors.layouts import original, transposed
@@ -21,29 +21,31 @@ _FLOATS = (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 
 
 class Matrix(NamedTuple):
-    """A stored weight, and its axis that the blocks lie along."""
+    """A stored weight, and the axis along which its blocks lie."""
 
     tensor: Tensor
     axis: int
 
     @property
     def by_rows(self) -> Tensor:
-        """As [N, K], with the blocks along K."""
+        """The weight as [N, K], with the blocks along K."""
         return transposed(self.tensor, (1 - self.axis, self.axis))
 
     @property
     def shape(self) -> tuple[int, int]:
+        """The sizes N and K."""
         sizes = self.tensor.shape.numpy()
         return sizes[1 - self.axis], sizes[self.axis]
 
 
 @dataclasses.dataclass
-class Site:
-    """An operand of a node that is a weight.
+class WeightSite:
+    """An operand of a node that is a weight, with the decisions about it.
 
     Attributes:
-        axis: The operand's axis that the blocks lie along.
-        matrices: One for each call of the node's function.
+        index: The operand's position.
+        axis: The operand's axis along which the blocks lie.
+        matrices: The weight in each call of the node's function.
         bits: None if it stays as it is, for the `reason` given.
         block: How many weights share a scale.
         has_own_op: Whether it gets one of onnxruntime's ops.
@@ -64,12 +66,15 @@ class Site:
         return self.node.op_type == "Gather"
 
     def leave(self, reason: str) -> None:
-        self.bits, self.reason = None, reason
+        """Decide that the weight stays in floats."""
+        self.bits = None
+        self.reason = reason
 
 
-def find_sites(activations: Activations) -> list[Site]:
+def find_sites(activations: Activations) -> list[WeightSite]:
     """Return the operands that are float matrices, and not computed from quantized ones."""
-    rewriter, flow = activations.rewriter, activations.flow
+    rewriter = activations.rewriter
+    flow = activations.flow
     codes = (v for v in activations.weights if not activations.is_real(v) and v not in flow.producers)
     dequantized = flow.downstream(codes, lambda op, _: activations.varying.isdisjoint(op.outputs))
     results = (value for op in flow.ops if op.op_type == "DequantizeLinear" for value in op.outputs)
@@ -77,48 +82,64 @@ def find_sites(activations: Activations) -> list[Site]:
     sites = []
     for op in flow.ops:
         if op.op_type in OPS and dequantized.isdisjoint(op.inputs):
-            with rewriter.at(node := known(op.node)):
+            node = known(op.node)
+            with rewriter.at(node):
                 sites += list(_sites_of(rewriter, node))[:1]
     _tie_equal_tables(sites)
     return sites
 
 
-def _sites_of(rewriter: FullRewriter, node: ir.Node) -> Iterator[Site]:
+def _sites_of(rewriter: FullRewriter, node: ir.Node) -> Iterator[WeightSite]:
+    """Yield the node's operands that are float matrices of some size. A product's second comes first."""
     for index in (0,) if node.op_type == "Gather" else (1, 0):
         try:
             require(rewriter.understands(node))
             op = rewriter.operation(node)
             require(len(op.shape(index)) == 2 and op.dtype(index) in _FLOATS)
-            if node.op_type == "Gather":
-                axis = 1 - op.axis(0)
-            else:
-                axis = index if op.attribute("transB" if index else "transA") else 1 - index
+            axis = _block_axis(op, index)
             tensors = rewriter.constants(known(node.inputs[index]))
         except UnknownError:
             continue
         if all(tensor.size for tensor in tensors) and max(t.size for t in tensors) >= SMALL_ELEMENTS:
             matrices = [Matrix(source, order[axis]) for source, order in map(original, tensors)]
-            yield Site(node, index, axis, known(op.dtype(index)), matrices)
+            yield WeightSite(node, index, axis, known(op.dtype(index)), matrices)
 
 
-def _tie_equal_tables(sites: Sequence[Site]) -> None:
-    """Some exporters store a tied table a second time, transposed for the head."""
+def _block_axis(op: Operation, index: int) -> int:
+    """Return the operand's axis that a product sums over, or along which a table's rows run."""
+    if op.op_type == "Gather":
+        return 1 - op.axis(0)
+    is_transposed = op.attribute("transB" if index else "transA")
+    return index if is_transposed else 1 - index
+
+
+def _tie_equal_tables(sites: Sequence[WeightSite]) -> None:
+    """Give sites with equal tables the same matrix. Exporters may store a tied head as a transposed copy."""
     shapes = {matrix.shape for site in sites if site.is_lookup for matrix in site.matrices}
-    alike = {
+    candidates = {
         matrix: cast(matrix.by_rows, site.dtype)
         for site in sorted(sites, key=lambda site: not site.is_lookup)
         for matrix in site.matrices
         if matrix.shape in shapes
     }
-    counts, firsts, ties = Counter(matrix.shape for matrix in alike), dict[Hashable, Matrix](), {}
-    for matrix in (matrix for matrix in alike if counts[matrix.shape] > 1):
-        rows, depth = matrix.shape
-        sample = read(alike[matrix], (slice(rows // 2, rows // 2 + 1), slice(0, min(depth, 64))))
-        first = firsts.setdefault((matrix.shape, sample.tobytes()), matrix)
-        if first is not matrix and _are_equal(alike[first], alike[matrix]):
-            ties[matrix] = first
+    ties = _first_equals(candidates)
     for site in sites:
         site.matrices = [ties.get(matrix, matrix) for matrix in site.matrices]
+
+
+def _first_equals(tensors: Mapping[Matrix, Tensor]) -> dict[Matrix, Matrix]:
+    """Map each matrix to an earlier equal one. Only those with an equal sample are read whole."""
+    counts = Counter(matrix.shape for matrix in tensors)
+    firsts: dict[Hashable, Matrix] = {}
+    ties = {}
+    for matrix, tensor in tensors.items():
+        if counts[matrix.shape] > 1:
+            rows, depth = matrix.shape
+            sample = read(tensor, (slice(rows // 2, rows // 2 + 1), slice(0, min(depth, 64))))
+            first = firsts.setdefault((matrix.shape, sample.tobytes()), matrix)
+            if first is not matrix and _are_equal(tensors[first], tensor):
+                ties[matrix] = first
+    return ties
 
 
 def _are_equal(a: Tensor, b: Tensor) -> bool:

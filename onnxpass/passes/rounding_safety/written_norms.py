@@ -1,4 +1,4 @@
-"""Recognizing squares, and norms that are written out in simple ops, for the lossy passes.
+"""Recognizing squares, and norms that are written out in simple ops, such as this one:
 
 x / Sqrt(ReduceMean(x ** 2) + epsilon)
 """
@@ -15,11 +15,11 @@ _LONGEST_CHAIN = 12
 
 
 class NormFinder:
-    """Follows the powers of a value through the ops of a norm.
+    """Recognizes a norm by following the power to which each of its ops raises the input.
 
     Args:
         varying: The floats that may differ between runs.
-        elements: Returns what a small constant that an op reads holds, or None.
+        elements: Returns the elements of an op's operand if that is a small constant, else None.
     """
 
     def __init__(
@@ -28,7 +28,9 @@ class NormFinder:
         varying: Container[ir.Value],
         elements: Callable[[Op, ir.Value | None], np.ndarray | None],
     ) -> None:
-        self._flow, self._varying, self._elements = flow, varying, elements
+        self._flow = flow
+        self._varying = varying
+        self._elements = elements
 
     def exponent(self, op: Op) -> float | None:
         """Return the power to which the op raises its operand, if that is the same in all calls."""
@@ -58,23 +60,38 @@ class NormFinder:
         return -1 in (self._power_of_length(right, left), self._power_of_length(left, right))
 
     def _power_of_length(self, value: ir.Value, of: ir.Value) -> float | None:
-        """Return p if the value is the length of `of` to the power p, apart from constants."""
-        power, is_summed, sources = 1.0, False, [self._before_casts(of)]
-        if (centring := self._flow.producers.get(sources[0])) and centring.op_type == "Sub":
-            sources.append(self._before_casts(known(centring.inputs[0])))
+        """Return p if the value is the Euclidean length of `of` to the power p, apart from constants."""
+        sources = self._with_uncentred(of)
+        power = 1.0
+        is_summed = False
         for _ in range(_LONGEST_CHAIN):
-            if (value := self._before_casts(value)) in sources:
+            value = self._before_casts(value)
+            if value in sources:
                 return power if is_summed else None
-            if (op := self._flow.producers.get(value)) is None:
+            op = self._flow.producers.get(value)
+            if op is None:
                 return None
-            operands = [v for v in dict.fromkeys(op.inputs) if v and v in self._varying]
+            operands = self._followed_operands(op)
+            factor = self._power_in_a_norm(op, operands)
+            if factor is None or len(operands) != 1:
+                return None
             is_summed = is_summed or self.sums_squares(op)
-            if self._subtracts_a_square(op):  # A variance, as the mean square less the squared mean.
-                operands = operands[:1]
-            if (factor := self._power_in_a_norm(op, operands)) is None or len(operands) != 1:
-                return None
-            power, value = power * factor, known(operands[0])
+            power *= factor
+            value = operands[0]
         return None
+
+    def _with_uncentred(self, value: ir.Value) -> list[ir.Value]:
+        """Return the value and, if it is `x - mean`, also `x`. A LayerNorm's variance may use either."""
+        value = self._before_casts(value)
+        centring = self._flow.producers.get(value)
+        if centring is None or centring.op_type != "Sub":
+            return [value]
+        return [value, self._before_casts(known(centring.inputs[0]))]
+
+    def _followed_operands(self, op: Op) -> list[ir.Value]:
+        """Return the varying operands. Of a variance `mean(x**2) - mean(x)**2`, only the first counts."""
+        operands = [value for value in dict.fromkeys(op.inputs) if value and value in self._varying]
+        return operands[:1] if self._subtracts_a_square(op) else operands
 
     def _power_in_a_norm(self, op: Op, operands: list[ir.Value]) -> float | None:
         """Return the power to which a step of a norm raises its varying operand."""
