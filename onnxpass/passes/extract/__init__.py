@@ -196,17 +196,10 @@ def _holder_of(graph: ir.Graph, name: str) -> ir.Node | None:
 def _infer_types(model: ir.Model) -> None:
     """Annotate the model's values, since any of them may become an input or an output."""
     InferShapes()(model)
-    if is_older("onnx_ir", "1.2") and _has_containers(model):
-        return  # Its ShapeInferencePass would declare a sequence as a tensor.
     if any(value.uses() and _lacks_type_or_rank(value) for node in model.graph for value in node.outputs):
         # ONNX's own inference also knows Loop, Scan, sequences and rare ops. It only annotates.
         ShapeInferencePass(check_type=False, strict_mode=False, data_prop=False)(model)
         InferShapes()(model)
-
-
-def _has_containers(model: ir.Model) -> bool:
-    is_given = any(not isinstance(value.type, ir.TensorType) for value in model.graph.inputs)
-    return is_given or any(re.search("Sequence|Optional", node.op_type) for node in all_nodes(model))
 
 
 def _lacks_type_or_rank(value: ir.Value) -> bool:
