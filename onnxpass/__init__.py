@@ -1,7 +1,7 @@
 """Composable onnx-ir passes that rewrite ONNX models after export.
 
-The names in ``__all__``, here and in ``passes``, ``rewrite`` and ``testing``, are the public API. They are
-imported on first use, so that the command starts at once and torch is needed only by those who export.
+The names in ``__all__``, here and in ``passes``, ``rewrite``, ``targets`` and ``testing``, are public.
+They are imported on first use, so that the command starts at once and only an export needs torch.
 """
 
 from typing import TYPE_CHECKING
@@ -10,7 +10,7 @@ from onnxpass.errors import ExportError, InputError, OnnxPassError, PassError, V
 from onnxpass.lazy import lazy_names
 
 if TYPE_CHECKING:
-    from onnxpass import passes, rewrite, testing
+    from onnxpass import passes, rewrite, targets, testing
     from onnxpass.exporter import axes_to_shapes, custom_op, export, shapes_to_axes
     from onnxpass.exporter.hf import export_pretrained
     from onnxpass.graph.constants import constant_value
@@ -38,6 +38,7 @@ __all__ = [
     "rewrite",
     "save",
     "shapes_to_axes",
+    "targets",
     "testing",
     "verify",
 ]
@@ -59,6 +60,7 @@ if not TYPE_CHECKING:
             "rewrite": None,
             "save": "storage",
             "shapes_to_axes": "exporter",
+            "targets": None,
             "testing": None,
             "verify": "measure.verify.baseline",
         },

@@ -1,11 +1,14 @@
 import weakref
 from typing import NamedTuple
 
+import onnxruntime
 import pytest
 
 from onnxpass.cli import main
 from onnxpass.ops import declarations
 from onnxpass.pipeline import registry
+from onnxpass.targets import OnnxRuntime
+from onnxpass.targets.default import NO_TARGET
 
 
 class Outcome(NamedTuple):
@@ -32,3 +35,12 @@ def fresh_registry(monkeypatch):
     monkeypatch.setattr(registry, "_added", weakref.WeakValueDictionary())
     monkeypatch.setattr(registry, "named_objects", weakref.WeakValueDictionary())
     monkeypatch.setattr(declarations, "_declared", dict(declarations._declared))
+
+
+@pytest.fixture(autouse=True)
+def for_the_installed_onnxruntime(monkeypatch):
+    """Where an older onnxruntime judges the results, the passes write for that one."""
+    installed = tuple(map(int, onnxruntime.__version__.split(".")[:2]))
+    if installed < NO_TARGET.version:
+        monkeypatch.setattr(OnnxRuntime, "default_version", installed)
+        monkeypatch.setitem(vars(NO_TARGET), "version", installed)

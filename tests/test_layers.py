@@ -11,10 +11,11 @@ import onnx_ir as ir
 import pytest
 
 from onnxpass.passes.catalog import CATALOG
+from onnxpass.targets.catalog import TARGETS
 from tests.support import ROOT
 
-TOP_DOWN = """testing cli views exporter pipeline passes measure outlining opsets rewrite
-framework storage targets inspection modules graph ops tensors""".split()
+TOP_DOWN = """testing cli views exporter pipeline passes targets measure outlining opsets rewrite
+framework storage inspection modules graph ops tensors""".split()
 ONLY_IN = {
     "torch": {"exporter"},
     "transformers": {"exporter"},
@@ -146,3 +147,26 @@ def test_nothing_knows_a_pass_by_its_name():
     )
     texts = ((name, n.value) for name, test in tests for n in ast.walk(test) if isinstance(n, ast.Constant))
     assert not [(name, text) for name, text in texts if text in CATALOG]
+
+
+def test_nothing_knows_a_target_by_its_name():
+    """Passes and the exporter ask a `Consumer`. Only as-plugin, which is about TensorRT, reads its facts."""
+    outside = [path for path in SOURCES if layer_of(path) != "targets"]
+    compared = (
+        (path.name, part)
+        for path in outside
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8")))
+        if isinstance(node, ast.Compare | ast.MatchValue)
+        for part in ast.walk(node)
+    )
+    for name, part in compared:
+        assert not (isinstance(part, ast.Constant) and part.value in TARGETS), name
+        assert not re.search(r"\b_?(consumer|target)(_of\(.*\))?\.name$", ast.unparse(part)), name
+    general = {"catalog", "default", "registry"}
+    importers = {
+        path.parent.name
+        for path in outside
+        for words in imports(path)
+        if words[:2] == ["onnxpass", "targets"] and words[2:] and words[2] not in general
+    }
+    assert importers == {"as_plugin"}

@@ -9,7 +9,7 @@ import re
 from pathlib import Path
 
 import onnxpass
-from onnxpass import passes, rewrite, testing
+from onnxpass import passes, rewrite, targets, testing
 from onnxpass.cli import build_parser
 from onnxpass.exporter.hf.report import Exported
 from onnxpass.inspection.summary import ModelSummary
@@ -83,7 +83,7 @@ def built_in_passes():
 def python_names():
     rows = []
     pass_classes = {entry.class_name for entry in CATALOG.values()}
-    for module in (onnxpass, passes, rewrite, testing):
+    for module in (onnxpass, passes, rewrite, targets, testing):
         for name in module.__all__:
             item = getattr(module, name)
             if not inspect.ismodule(item) and name not in pass_classes:

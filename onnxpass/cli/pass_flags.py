@@ -56,7 +56,7 @@ def add_load_flag(parser: argparse._ActionsContainer) -> None:
         action="append",
         default=[],
         metavar="FILE.py",
-        help="run a file that defines passes",
+        help="run a file that defines passes or targets",
     )
 
 

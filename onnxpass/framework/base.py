@@ -9,6 +9,7 @@ from onnxpass.framework.options import options_of, read_option
 from onnxpass.framework.rollback import restored_on_error
 from onnxpass.framework.traits import Goal, Traits, canonical
 from onnxpass.gc_pause import collection_paused
+from onnxpass.graph.state import following_state
 from onnxpass.modules.selectors import glob_warnings
 
 _SHOWN_APART = ("notes", "warnings", "proof", "nodes_before", "nodes_after")
@@ -67,7 +68,7 @@ class Pass(ir.passes.InPlacePass):
 
     def __call__(self, model_or_result: ir.Model | ir.passes.PassResult, /) -> Any:
         model = model_or_result if isinstance(model_or_result, ir.Model) else model_or_result.model
-        with collection_paused(), restored_on_error(model):
+        with collection_paused(), restored_on_error(model), following_state(model):
             result = super().__call__(model)
         selectors = (
             getattr(self, name)

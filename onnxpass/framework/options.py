@@ -46,7 +46,7 @@ def read_list(value: str | Iterable[Any]) -> list[Any]:
 
 
 def spelled_out(word: str) -> str:
-    """The full name of a type or a consumer, from the short one that other tools take."""
+    """The full name of a type, from the short one that other tools take."""
     return _SHORT_NAMES.get(word.lower(), word.lower())
 
 
@@ -166,8 +166,6 @@ _SHORT_NAMES = {
     "fp32": "float32",
     "fp16": "float16",
     "bf16": "bfloat16",
-    "ort": "onnxruntime",
-    "trt": "tensorrt",
 }
 _TRUTH = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
 _SCALARS: dict[object, Reader] = {

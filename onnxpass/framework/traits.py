@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
+from onnxpass.framework.consumer import Consumer
+
 _GOAL = "onnxpass.goal"
 
 
@@ -47,7 +49,7 @@ class Goal:
     """What a pass or a pipeline brings about. While it runs, each pass can read the pipeline's by `goal_of`.
 
     Attributes:
-        target: The consumer.
+        target: The consumer that the user has named.
         opset: One that the user has named, and that no pass may exceed.
         precision: The type of the arithmetic.
         plugins: The selectors of the modules that become plugins, each with whether it keeps its body.
@@ -55,7 +57,7 @@ class Goal:
         sizes: The dynamic axes that get a fixed size.
     """
 
-    target: str | None = None
+    target: Consumer | None = None
     opset: int | None = None
     precision: ir.DataType | None = None
     loss: Loss = dataclasses.field(default_factory=Loss)

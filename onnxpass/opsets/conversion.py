@@ -11,7 +11,7 @@ import onnx
 import onnx_ir as ir
 
 from onnxpass.errors import PassError
-from onnxpass.framework.traits import goal_of
+from onnxpass.framework.consumer import Consumer
 from onnxpass.graph.inference import opset_of
 from onnxpass.graph.optional_outputs import drop_unread_outputs
 from onnxpass.graph.scopes import module_of
@@ -25,8 +25,6 @@ from onnxpass.opsets.steps import CHANGES
 from onnxpass.opsets.steps.change import Change
 from onnxpass.rewrite.driver import RewriteStep, run_steps
 from onnxpass.rewrite.full_rewriter import FullRewriter
-from onnxpass.targets.consumers import consumer_named
-from onnxpass.targets.kernel_gaps import kernels_at_risk
 
 OLDEST_TARGET = 11
 _OPSET_OF_STEPS = 13
@@ -44,11 +42,17 @@ def newest_opset() -> int:
     return int(onnx.defs.onnx_opset_version())
 
 
-def convert(model: ir.Model, target: int, written_for: Mapping[ir.Node, int] | None = None) -> list[str]:
+def convert(
+    model: ir.Model,
+    target: int,
+    written_for: Mapping[ir.Node, int] | None = None,
+    consumer: Consumer | None = None,
+) -> list[str]:
     """Bring the model and its functions to this opset. Return warnings of what got slower or lost its kernel.
 
     Args:
         written_for: The nodes that are written for another opset than the graph that holds them.
+        consumer: Whose missing kernels to warn of.
 
     Raises:
         OpsetError: An op has no path. The model is then half converted, so run this inside a pass.
@@ -56,7 +60,7 @@ def convert(model: ir.Model, target: int, written_for: Mapping[ir.Node, int] | N
     if not written_for and all(opset_of(root) in (0, target) for root in root_graphs(model)):
         return []
     conversion = _Conversion(target, written_for or {})
-    at_risk = kernels_at_risk(model) if consumer_named(goal_of(model).target).may_be_onnxruntime else {}
+    at_risk = kernels_at_risk(model, consumer) if consumer else {}
     run_steps(model, [conversion], rounds=1)
     for root in root_graphs(model):
         if opset_of(root) or root is model.graph:
@@ -66,7 +70,7 @@ def convert(model: ir.Model, target: int, written_for: Mapping[ir.Node, int] | N
         f"at opset {target}, {count:,} {op_type} {cost}; the first is {_place(conversion.first[op_type])}"
         for (op_type, cost), count in conversion.costs.items()
     ] + [
-        f"onnxruntime has no kernel for {op_type} from opset {first} on; choose --opset {first - 1}"
+        f"the runtime has no kernel for {op_type} from opset {first} on; choose --opset {first - 1}"
         for op_type, first in at_risk.items()
         if first <= target
     ]
@@ -77,7 +81,7 @@ def align(model: ir.Model) -> list[str]:
     return convert(model, opset_of(model.graph) or max(map(opset_of, root_graphs(model))))
 
 
-def raise_to_fit(model: ir.Model, limit: int | None = None) -> list[str]:
+def raise_to_fit(model: ir.Model, limit: int | None = None, consumer: Consumer | None = None) -> list[str]:
     """Raise the opset as far as the nodes need that are written for a newer one, and no further.
 
     With a `limit`, such nodes are lowered to it.
@@ -85,7 +89,20 @@ def raise_to_fit(model: ir.Model, limit: int | None = None) -> list[str]:
     written_for = newer_nodes(model)
     highest = max(*written_for.values(), *map(opset_of, root_graphs(model)), 0)
     is_standard = any(not node.domain for node in all_nodes(model))
-    return convert(model, min(highest, limit or highest), written_for) if is_standard and highest else []
+    if not (is_standard and highest):
+        return []
+    return convert(model, min(highest, limit or highest), written_for, consumer)
+
+
+def kernels_at_risk(model: ir.Model, consumer: Consumer) -> dict[str, int]:
+    """Return the model's ops that the consumer runs now, each with the opset from which it would not."""
+    gaps = consumer.opset_gaps
+    return {
+        node.op_type: gaps[node.op_type]
+        for root in root_graphs(model)
+        for node in nested_nodes(root)
+        if not node.domain and opset_of(root) < gaps.get(node.op_type, 0)
+    }
 
 
 def newer_nodes(model: ir.Model) -> dict[ir.Node, int]:

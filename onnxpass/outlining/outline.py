@@ -6,7 +6,6 @@ from collections.abc import Iterable, Mapping, Sequence
 import onnx_ir as ir
 
 from onnxpass.errors import PassError
-from onnxpass.framework.traits import goal_of
 from onnxpass.graph.dead_code import remove_dead
 from onnxpass.graph.editing import METADATA_IR_VERSION, detach, replace_values, successor_of
 from onnxpass.graph.names import Names
@@ -26,7 +25,6 @@ from onnxpass.ops.traits import is_standard_op
 from onnxpass.outlining.body import Body
 from onnxpass.outlining.share import Column, Group, share
 from onnxpass.outlining.wiring import Instance, Strictness
-from onnxpass.targets.tensorrt.functions import hazards
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,6 +51,7 @@ class Outliner:
         self.model = model
         self._strictness = strictness
         self.made: list[MadeFunction] = []
+        self.functions: list[ir.Function] = []
         self.warnings: list[str] = []
         custom_ops = (
             node.op_type for node in all_nodes(model) if not is_standard_op(node.domain, node.op_type)
@@ -169,8 +168,7 @@ class Outliner:
                 difference=group.difference,
             )
         )
-        if not goal_of(self.model).target:  # That of TensorRT mends or refuses these.
-            self.warnings += hazards(function, self.model)
+        self.functions.append(function)
 
 
 def _refuse_sharded(instances: Iterable[Instance]) -> None:

@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+from onnxpass.targets.catalog import TARGETS
+
 
 class Entry(NamedTuple):
     """Where a built-in pass is defined, and how the command line spells it.
@@ -61,7 +63,7 @@ TOPICS = {
         "convert-opset": Entry(
             "ConvertOpset", "convert_opset", "convert to another opset, up or down", "N", "--opset"
         ),
-        "target": Entry("Target", "target", "adapt to onnxruntime, genai, tensorrt or openvino", "CONSUMER"),
+        "target": Entry("Target", "target", f"adapt to {', '.join(TARGETS)} or your own", "CONSUMER"),
     },
     "editing": {
         "add-outputs": Entry(

@@ -14,6 +14,7 @@ from onnxpass.graph.validity import objection_to
 from onnxpass.graph.walking import root_graphs
 from onnxpass.opsets.conversion import OLDEST_TARGET, OpsetError, convert, newest_opset
 from onnxpass.opsets.ir_version import METADATA, greatest_need, version_for_opsets
+from onnxpass.targets.registry import consumer_of
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -53,7 +54,7 @@ class ConvertOpset(Pass, built_in=True):
         # The conversions check only dtypes that all calls of a body share. ONNX's checker also sees those of
         # single calls and of sequences, so it judges the result if it accepted the original.
         is_checked = self.opset < max(before) and objection_to(model) is None
-        warnings = tuple(convert(model, self.opset))
+        warnings = tuple(convert(model, self.opset, consumer=consumer_of(model)))
         notes = tuple(_lower_ir_version(model))
         if is_checked and (objection := objection_to(model)):
             raise OpsetError(

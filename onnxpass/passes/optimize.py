@@ -54,7 +54,9 @@ class Optimize(Pass, built_in=True, is_optimizer=True):
         result = run_with_folding(model, self.max_growth, before=[DeadCode(), NoOps()], after=after)
         if self.rules:  # Only a user's rule can make an op from a newer opset.
             from onnxpass.opsets.conversion import raise_to_fit
+            from onnxpass.targets.registry import consumer_of
 
-            warnings = (*result.report.warnings, *raise_to_fit(model, goal_of(model).opset))
+            raised = raise_to_fit(model, goal_of(model).opset, consumer_of(model))
+            warnings = (*result.report.warnings, *raised)
             result.report = dataclasses.replace(result.report, warnings=warnings)
         return result

@@ -30,6 +30,7 @@ from onnxpass.outlining.cut import FunctionName, cut
 from onnxpass.outlining.leftovers import weights_left_outside
 from onnxpass.outlining.outline import MadeFunction, Outliner
 from onnxpass.outlining.wiring import Strictness
+from onnxpass.targets.registry import consumer_of
 
 _MOST_SPLITS = 8
 
@@ -97,12 +98,14 @@ class ToFunctions(Pass, built_in=True, before_optimizer=True):
             )
         if targets and not outliner.made:
             notes.append("the selected modules compute only constants and sizes, which make no function")
+        consumer = consumer_of(model)
+        hazards = [line for made in outliner.functions for line in consumer.function_warnings(made, model)]
         report = ToFunctionsReport(
             functions=tuple(outliner.made),
             splits=splits,
             proof=proof,
             notes=tuple(notes),
-            warnings=tuple(outliner.warnings),
+            warnings=(*outliner.warnings, *hazards),
         )
         return Result(model, bool(outliner.made or (targets and index.inferred)), report)
 

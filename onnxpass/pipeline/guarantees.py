@@ -10,9 +10,11 @@ from onnxpass.framework.rollback import restored_on_error
 from onnxpass.framework.traits import goal_of
 from onnxpass.graph.inference import opset_of
 from onnxpass.graph.scopes import PATHS, inherit_origin
+from onnxpass.graph.state import following_state
 from onnxpass.graph.validity import objection_to
 from onnxpass.graph.walking import all_graphs, nested_nodes, root_graphs, sorted_nodes
 from onnxpass.opsets.conversion import raise_to_fit
+from onnxpass.targets.registry import consumer_of
 
 # For each node and each graph, the nodes that made what it read.
 _Wiring = dict[ir.Node | ir.Graph, list[ir.Node | None]]
@@ -25,11 +27,11 @@ def guaranteed(model: ir.Model) -> Iterator[list[str]]:
     # Going down to an opset that the user named is left to its own pass: others may first clear the path.
     named = goal_of(model).opset
     limit = named and max(named, *map(opset_of, root_graphs(model)))
-    with restored_on_error(model):
+    with restored_on_error(model), following_state(model):
         yield warnings
         _tidy(model)
         _give_provenance(model, wiring)
-        warnings += raise_to_fit(model, limit)
+        warnings += raise_to_fit(model, limit, consumer_of(model))
         if was_valid and (objection := objection_to(model)):
             raise PassError(f"it left a model that the ONNX checker rejects, so it is undone: {objection}")
 

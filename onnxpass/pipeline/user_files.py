@@ -15,6 +15,7 @@ from onnxpass.framework.adapters import as_pass_class, is_rewrite_rule, is_scrip
 from onnxpass.ops.declarations import count_declarations
 from onnxpass.pipeline import registry
 from onnxpass.rewrite.rules import UserRule
+from onnxpass.targets.registry import is_consumer_class
 
 _MAX_PIPELINE_BYTES = 1 << 20
 
@@ -34,7 +35,7 @@ def load_passes(path: Path) -> None:
             registry.add(item.as_pass_class, name)
         elif is_rewrite_rule(item) or _is_pass_class(item):
             registry.add(as_pass_class(item, name), name)
-        else:
+        elif not is_consumer_class(item):  # Defining it has made it known.
             continue
         found = True
     if not found:

@@ -6,7 +6,7 @@ plan     its parts, their inputs and their dynamic axes        plans/, inputs.py
 export   each part with `onnxpass.export`                      parts.py, patches.py
 rewrite  form functions, optimize, run the user's passes       pipelines.py
 verify   drive the parts as a user would, against PyTorch      verification.py
-save     the parts, with the config and the tokenizer          side_files.py, genai/
+save     the parts, with the config and the tokenizer          side_files.py
 """
 
 from onnxpass.lazy import require

@@ -23,13 +23,15 @@ from onnxpass.exporter.hf.capture.inputs import HEIGHT, WIDTH, Tensors
 from onnxpass.exporter.hf.capture.parts import Plan, export_part
 from onnxpass.exporter.hf.capture.patches import dense_experts, implementation
 from onnxpass.exporter.hf.capture.plans import plan_for
-from onnxpass.exporter.hf.folder import genai, side_files
+from onnxpass.exporter.hf.folder import description, side_files
 from onnxpass.exporter.hf.loading import matching, sharing
 from onnxpass.exporter.hf.loading.source import Source, load
 from onnxpass.exporter.hf.report import Exported, ExportedPart
 from onnxpass.exporter.hf.verification import Checker, joined, of_part
 from onnxpass.exporter.verify.onnx_checker import warn_if_invalid
 from onnxpass.exporter.weights.stored import dry_run
+from onnxpass.framework.consumer import UNEQUAL_BRANCHES, Consumer, OpForm
+from onnxpass.framework.export_folder import ExportFolder
 from onnxpass.framework.traits import Goal, aiming
 from onnxpass.gc_pause import collection_paused
 from onnxpass.graph.inference import opset_of
@@ -42,6 +44,7 @@ from onnxpass.pipeline.hooks import FoldedModules, SharedWeights
 from onnxpass.pipeline.runner import Hook, PassRun, Pipeline, run
 from onnxpass.pipeline.verifying import Verifier
 from onnxpass.storage.options import SaveOptions, output_file
+from onnxpass.targets.default import NO_TARGET
 
 
 def export_pretrained(
@@ -122,10 +125,9 @@ class Job:
 
     def __post_init__(self) -> None:
         checked_opset(self.opset, "--opset")
-        if self.merge_decoders and self.pipeline.declared_goal().target == "tensorrt":
-            raise InputError(
-                "TensorRT needs an If's branches to give equal shapes; leave out --merge-decoders"
-            )
+        objection = self.consumer.objection(OpForm("If", features=[UNEQUAL_BRANCHES]))
+        if self.merge_decoders and objection:
+            raise InputError(f"{objection}; leave out --merge-decoders")
         known = [field.name for field in dataclasses.fields(SaveOptions)]
         for name in self.layout.keys() - known:
             raise InputError(f"export_pretrained has no option {name!r}{did_you_mean(name, known)}")
@@ -137,6 +139,10 @@ class Job:
             raise InputError(f"{existing} is not a folder that can be written to; choose another output")
 
     @property
+    def consumer(self) -> Consumer:
+        return self.pipeline.declared_goal().target or NO_TARGET
+
+    @property
     def shares_data(self) -> bool:
         return bool(self.layout.get("share_data"))
 
@@ -145,12 +151,10 @@ class Job:
         start, notes, model = time.perf_counter(), list(source.notes), source.model
         if self.shares_data:
             sharing.check_shareable(source, self.output)
-        beside = side_files.gather(source, self.output)
-        for_genai = (
-            genai.Folder(source, self.output, beside) if genai.is_wanted(self.pipeline, source) else None
-        )
-        if for_genai and self.checker:
-            self.checker.fixed_sizes = genai.VERIFIED_SIZES
+        copied = side_files.gather(source, self.output)
+        folder = self.consumer.folder(description.describe(source, self.output, copied))
+        if self.checker:
+            self.checker.fixed_sizes = folder.verified_sizes
         with (
             torch_private.patching,
             torch.no_grad(),
@@ -158,27 +162,26 @@ class Job:
             implementation(model, "attn", "eager"),
         ):
             with collection_paused():
-                plan, samples, models = self._export(source, for_genai, notes)
+                plan, samples, models = self._export(source, folder, notes)
                 notes += matching.check_missing(plan, models)
                 verifiers = (
                     {name: self.checker.verifier(m) for name, m in models.items()} if self.checker else {}
                 )
                 rewritten = self._rewrite(models, verifiers)
-            if for_genai:
-                ((name, part),) = rewritten.items()
-                notes += for_genai.finish(name, part.model, part.ports.names)
-                beside = for_genai.files
+            for name, part in rewritten.items():
+                notes += folder.finish(name, part.model, part.values_by_first_name())
             # No graph changes from here on: what is verified is what is written.
             models = plan.files(models)
             verification = self._verify(plan, samples, rewritten, verifiers, models)
         steps = {name: [s for part in plan.parts_in(name) for s in rewritten[part].steps] for name in models}
         is_written = verification is None or bool(verification)
-        saved = self._save(models) if is_written else dict.fromkeys(models, storage.Saved((), 0))
-        other_files = side_files.write(beside) if is_written else ()
+        saved = self._save(models, folder) if is_written else dict.fromkeys(models, storage.Saved((), 0))
+        beside = folder.side_files({name: saved[name].files for name in saved}) if is_written else {}
+        other_files = side_files.write({output_file(self.output / name): beside[name] for name in beside})
         notes += [note for result in saved.values() for note in result.notes]
         if is_written:
             notes += side_files.leftovers(
-                self.output, model.config, [part.files[0] for part in saved.values()], beside
+                self.output, model.config, [part.files[0] for part in saved.values()], other_files
             )
         return Exported(
             model_class=type(model).__name__,
@@ -193,12 +196,12 @@ class Job:
         )
 
     def _export(
-        self, source: Source, for_genai: genai.Folder | None, notes: list[str]
+        self, source: Source, folder: ExportFolder, notes: list[str]
     ) -> tuple[Plan, list[Tensors], dict[str, ir.Model]]:
         self.announce("finding the inputs")
         try:
             with dry_run(), dense_experts(source.model):
-                plan = for_genai.plan() if for_genai else plan_for(source)
+                plan = plan_for(source, uniform_cache=folder.uniform_cache)
         except ExportError:
             raise
         except Exception as error:
@@ -209,7 +212,7 @@ class Job:
         if plan.has_dynamic_image:
             with warnings.catch_warnings(record=True, action="always", category=NarrowedAxis) as caught:
                 try:
-                    exported = self._export_parts(plan)
+                    exported = self._export_parts(plan, folder)
                     failures: list[Any] = [
                         w.message for w in caught if getattr(w.message, "axis", "") in (HEIGHT, WIDTH)
                     ]
@@ -222,10 +225,12 @@ class Job:
             notes.append(f"the image has a fixed size: {one_line(failures[0], 300)}")
             with dry_run(), dense_experts(source.model):
                 plan = plan.with_fixed_image_size()
-        return self._export_parts(plan)
+        return self._export_parts(plan, folder)
 
-    def _export_parts(self, plan: Plan) -> tuple[Plan, list[Tensors], dict[str, ir.Model]]:
-        if self.merge_decoders:
+    def _export_parts(
+        self, plan: Plan, folder: ExportFolder
+    ) -> tuple[Plan, list[Tensors], dict[str, ir.Model]]:
+        if self.merge_decoders or folder.merges_decoders:
             plan.merge_decoders()
         samples, models = self.checker.samples(plan) if self.checker else [], {}
         for part in plan.parts:
@@ -280,14 +285,15 @@ class Job:
             verification = verification and self.checker.check_loads(name, files[name], verification)
         return verification
 
-    def _save(self, models: dict[str, ir.Model]) -> dict[str, storage.Saved]:
-        paths = {name: output_file(self.output / f"{name}.onnx") for name in models}
+    def _save(self, models: dict[str, ir.Model], folder: ExportFolder) -> dict[str, storage.Saved]:
+        paths = {name: output_file(self.output / folder.model_path(name, models[name])) for name in models}
+        layout = folder.save_options(self.layout)
         saved: dict[str, storage.Saved] = {}
         # The largest first: if its layout or the disk refuses it, no file has changed.
         for name in sorted(models, key=lambda name: -weight_bytes(models[name])):
             self.announce(f"writing {name}.onnx")
             try:
-                saved[name] = storage.save(models[name], paths[name], **self.layout)
+                saved[name] = storage.save(models[name], paths[name], **layout)
             except InputError as error:
                 if not saved:
                     raise

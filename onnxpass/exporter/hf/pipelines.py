@@ -34,6 +34,12 @@ class Rewritten(Hook):
         if goal.changes_interface:
             self.ports.follow(model)
 
+    def values_by_first_name(self) -> dict[str, ir.Value]:
+        """Return the inputs and outputs that are left, by the names that they had before the passes."""
+        graph, renamed = self.model.graph, self.ports.names
+        values = {value.name or "": value for value in (*graph.inputs, *graph.outputs)}
+        return values if renamed is None else {first: values[now] for first, now in renamed.items()}
+
 
 def with_optimizer(pipeline: Pipeline) -> Pipeline:
     """Functions come first, so that the optimizer works on one body and not on every layer."""

@@ -22,6 +22,7 @@ from onnxpass.measure.run.pieces import PiecewiseRuntime, runs_in_pieces
 from onnxpass.measure.run.runtime import RuntimeFailure, Session
 from onnxpass.measure.run.subject import Subject
 from onnxpass.measure.settings import Settings
+from onnxpass.measure.verify.reasons import runtime_too_old
 from onnxpass.pipeline.verifying import Verifier
 
 # PyTorch and onnxruntime share no kernel, so they differ more than two graphs in one runtime do.
@@ -73,6 +74,8 @@ class Checker:
         for name, subject in subjects.items():
             if subject.objection:
                 return different(reason=f"the ONNX checker rejects {name}.onnx: {subject.objection}")
+            if subject.faulty_kernels:
+                return unsure(reason=runtime_too_old(subject.faulty_kernels[0]))
         try:
             with self._opened(models, subjects) as run:
                 results = [plan.actual(run, *pair) for pair in zip(samples, expected, strict=True)]

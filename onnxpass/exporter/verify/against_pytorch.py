@@ -35,6 +35,7 @@ from onnxpass.measure.run.pieces import PiecewiseRuntime
 from onnxpass.measure.run.runtime import RuntimeFailure
 from onnxpass.measure.run.subject import Subject
 from onnxpass.measure.settings import Settings
+from onnxpass.measure.verify.reasons import runtime_too_old
 from onnxpass.pipeline.runner import Pipeline
 from onnxpass.pipeline.verifying import Verifier
 
@@ -89,7 +90,10 @@ class Trials:
         )
         trials = _trials(module, request, self._resizer, training)
         names = [value.name or "" for value in model.graph.outputs]
-        with Subject(model, 0).open(PiecewiseRuntime()) as session:
+        subject = Subject(model, 0)
+        if subject.faulty_kernels:
+            raise VerificationError(runtime_too_old(subject.faulty_kernels[0]))
+        with subject.open(PiecewiseRuntime()) as session:
             for trial in trials:
                 logger.info("verifying %s", trial.label)
                 try:

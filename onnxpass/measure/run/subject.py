@@ -21,12 +21,14 @@ from onnxpass.graph.purity import is_random
 from onnxpass.graph.scopes import PATHS, scope_of
 from onnxpass.graph.validity import objection_to
 from onnxpass.graph.walking import all_nodes, nested_nodes, subgraphs
+from onnxpass.lazy import is_older
 from onnxpass.measure.compare import default_rtol
 from onnxpass.measure.inputs.interface import Interface
 from onnxpass.measure.run.rounding import has_halves, round_each_op
 from onnxpass.measure.run.runtime import ModelOrPath, Runtime, Session
 from onnxpass.measure.settings import FilePath
 from onnxpass.measure.verify.snapping import is_amplifier
+from onnxpass.ops.faulty_kernels import faulty_kernel
 from onnxpass.ops.traits import PRODUCTS
 from onnxpass.opsets.conversion import align
 from onnxpass.rewrite.functions.inlining import inline
@@ -51,6 +53,7 @@ class Subject:
         random_ops: The kinds of random op in it.
         has_branches: Whether it has an If.
         has_amplifiers: Whether it has an op that can make much of a last bit.
+        faulty_kernels: Its ops that the installed onnxruntime is known to compute wrongly.
         takes_lengths: Whether an attention with a cache reads lengths in place of a mask.
         is_narrow: Whether it is quantized or in half precision, in any part.
         rtol: The tolerance of the narrowest type in which it multiplies matrices.
@@ -67,6 +70,8 @@ class Subject:
         self.takes_lengths = any(
             node.op_type == "GroupQueryAttention" and any(node.inputs[3:4]) for node in all_nodes(model)
         )
+        kernels = dict.fromkeys(filter(None, map(faulty_kernel, all_nodes(model))))
+        self.faulty_kernels = [kernel for kernel in kernels if is_older("onnxruntime", kernel.release)]
         self.has_amplifiers = any(map(is_amplifier, all_nodes(model)))
         self.rtol = max(map(_working_rtol, all_nodes(model)), default=0.0)
         self.objection = _objection(source, model)

@@ -117,6 +117,9 @@ class Baseline:
         interface = self._first.interface
         if pairing.mismatch:
             return Verification(verdict="different", reason=pairing.mismatch)
+        faulty = [each for each in pairing.second.faulty_kernels if each not in self._first.faulty_kernels]
+        if faulty:
+            return reasons.unverified(reasons.runtime_too_old(faulty[0]))
         fixed = pairing.old.fixed_by(pairing.new)
         for axis, size in fixed.items():
             label, asked = interface.dynamic_axes()[axis] or axis, self._sizes_asked(axis)

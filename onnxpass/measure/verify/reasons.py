@@ -13,6 +13,7 @@ from onnxpass.measure.report import OutputComparison, Verification
 from onnxpass.measure.run.runtime import RuntimeFailure, known_ops
 from onnxpass.measure.run.subject import Subject
 from onnxpass.measure.settings import Settings
+from onnxpass.ops.faulty_kernels import FaultyKernel
 
 _LACKS_OP = re.compile(
     r"implementation for (\w+)\(|(\w+)\(-?\d+\) is not a registered|No Op registered for (\w+)"
@@ -46,6 +47,14 @@ def runtime_gap(subject: Subject, which: str, failure: RuntimeFailure) -> Verifi
         f"pass --custom-ops LIB or another --provider ({failure})"
     )
     return Verification(verdict="could not verify", reason=reason, unsupported_ops=tuple(ops))
+
+
+def runtime_too_old(kernel: FaultyKernel) -> str:
+    """Return the reason for not verifying a model with an op that the installed onnxruntime gets wrong."""
+    return (
+        f"the installed onnxruntime gets {kernel.label} wrong; upgrade it to {kernel.release}, "
+        "or write the model for it with -p 'target{onnxruntime,version=...}'"
+    )
 
 
 def input_advice(interface: Interface) -> str:

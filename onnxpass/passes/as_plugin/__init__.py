@@ -16,6 +16,7 @@ from onnxpass.framework.base import Pass, Report, Result
 from onnxpass.framework.options import Selectors, read_selectors
 from onnxpass.framework.traits import Goal
 from onnxpass.graph.calls import referenced_names
+from onnxpass.graph.plugins import NAMESPACE, VERSION
 from onnxpass.graph.walking import PINNED, all_nodes, callees_first, is_pinned
 from onnxpass.modules.selectors import Selector
 from onnxpass.passes.as_plugin.contract import (
@@ -25,7 +26,6 @@ from onnxpass.passes.as_plugin.contract import (
     require_one_signature,
 )
 from onnxpass.passes.as_plugin.finding import calls_for
-from onnxpass.targets.tensorrt.functions import NAMESPACE, VERSION
 
 
 @dataclasses.dataclass(frozen=True)

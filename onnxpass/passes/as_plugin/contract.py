@@ -5,11 +5,12 @@ from collections.abc import Collection, Hashable, Iterator, Sequence
 import onnx_ir as ir
 
 from onnxpass.errors import PassError
-from onnxpass.framework.traits import goal_of
 from onnxpass.graph.calls import calls_by_function, setting
 from onnxpass.graph.fingerprints import attribute_key
+from onnxpass.graph.plugins import NAMESPACE, VERSION
 from onnxpass.graph.walking import describe, nested_graphs
-from onnxpass.targets.tensorrt.functions import NAMESPACE, VERSION, field_problem, is_built_in
+from onnxpass.targets.registry import consumer_of
+from onnxpass.targets.tensorrt.functions import field_problem, is_built_in
 
 
 def follow_from_the_rest(calls: Sequence[ir.Node], derived: Collection[str]) -> bool:
@@ -88,7 +89,7 @@ def misreadings(model: ir.Model, name: str, calls: Sequence[ir.Node]) -> Iterato
                 given += filter(
                     None, (setting(c, owner, attribute.ref_attr_name) for c in outer_calls[owner])
                 )
-                if any(each.is_ref() for each in given[1:]) and goal_of(model).target != "tensorrt":
+                if any(each.is_ref() for each in given[1:]) and not consumer_of(model).flattens_references:
                     yield (
                         f"an attribute of {name} passes through two enclosing functions, and TensorRT "
                         "resolves only one; add --target tensorrt"

@@ -8,12 +8,12 @@ import onnx_ir as ir
 from onnxpass.errors import InputError
 from onnxpass.graph.constants import constant_value
 from onnxpass.graph.names import without_number
+from onnxpass.graph.plugins import NAMESPACE
 from onnxpass.graph.scopes import FX_NODE, MODULE_CALL, scope_of
 from onnxpass.graph.walking import all_graphs, all_nodes, describe, is_pinned, values_of
 from onnxpass.modules.selectors import Selector, find, function_name, outermost
 from onnxpass.modules.tree import ModuleIndex
 from onnxpass.passes.to_functions import ToFunctions
-from onnxpass.targets.tensorrt.functions import NAMESPACE
 
 _FX_NAME = re.compile(r"%(\w+)")
 # The PyTorch ops that optimizers merge with their like.

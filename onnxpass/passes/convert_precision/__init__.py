@@ -35,7 +35,7 @@ from onnxpass.passes.convert_precision.unfit_constants import Constants
 from onnxpass.passes.rounding_safety.matrices import is_matrix
 from onnxpass.rewrite.driver import analyzed
 from onnxpass.rewrite.full_rewriter import FullRewriter
-from onnxpass.targets.consumers import consumer_named
+from onnxpass.targets.registry import consumer_of
 from onnxpass.units import format_size
 
 _LOSSES = {"float16": Loss(error=0.02, kl=0.005), "bfloat16": Loss(error=0.15, kl=0.05)}
@@ -171,14 +171,14 @@ class ConvertPrecision(Pass, built_in=True):
         needed = max((_BFLOAT16_OPSETS.get(node.op_type, 0) for node in all_nodes(model)), default=0)
         needed = min(needed, goal_of(model).opset or needed)
         if self.type == "bfloat16" and needed > max(map(opset_of, root_graphs(model))):
-            warnings += convert(model, needed)
+            warnings += convert(model, needed, consumer=consumer_of(model))
         return warnings
 
     def _notes(self, model: ir.Model, changed: set[ir.Value]) -> Iterator[str]:
         for function in filter(is_pinned, model.functions.values()):
             if not changed.isdisjoint((*function.inputs, *function.outputs)):
                 yield f"the pinned function {function.name} now takes or gives {self.type}; keep= prevents it"
-        if consumer_named(goal_of(model).target).shares_cache and not self.io:
+        if consumer_of(model).shares_cache and not self.io:
             yield "the cache stays in float32 and is cast at every step; add io=[past*,present*] to the pass"
 
     def _warnings(self, model: ir.Model) -> Iterator[str]:

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from onnxpass.graph.dataflow import Op
+from onnxpass.graph.plugins import is_plugin
 from onnxpass.graph.values import is_needed
 from onnxpass.graph.walking import all_nodes, callees_first, nested_nodes, operands, subgraphs
 from onnxpass.measure.calibrate.lifting import lift_peaks
@@ -24,7 +25,6 @@ from onnxpass.passes.convert_precision.magnitudes import LIMITS, Scanner
 from onnxpass.passes.convert_precision.peaks import AMPLIFICATION, SCALING, Peaks
 from onnxpass.passes.convert_precision.planning import PrecisionPlan
 from onnxpass.passes.rounding_safety.op_kinds import SHAPE_OPS
-from onnxpass.targets.tensorrt.functions import is_plugin
 
 # Other inputs give other peaks, so a value may reach only this share of the range.
 _HEADROOM = 2 / 3

@@ -5,7 +5,6 @@ import functools
 import onnx
 import onnx_ir as ir
 
-from onnxpass.framework.traits import goal_of
 from onnxpass.graph.calls import references_of
 from onnxpass.graph.dataflow import OUTSIDE, PORT, Op
 from onnxpass.graph.inference import opset_of
@@ -16,7 +15,7 @@ from onnxpass.opsets.schemas import formals
 from onnxpass.passes.rounding_safety.activations import Activations
 from onnxpass.passes.rounding_safety.op_kinds import SHAPE_OPS
 from onnxpass.rewrite.full_rewriter import FullRewriter
-from onnxpass.targets.consumers import consumer_named
+from onnxpass.targets.registry import consumer_of
 
 FLOAT = ir.DataType.FLOAT
 # For each dequantizing op, the position of its scales.
@@ -35,7 +34,7 @@ class Floats(Activations):
     def __init__(self, rewriter: FullRewriter, half: ir.DataType) -> None:
         super().__init__(rewriter)
         self.half = half
-        self._consumer = consumer_named(goal_of(rewriter.model).target)
+        self._consumer = consumer_of(rewriter.model)
         self._opset = min(filter(None, map(opset_of, root_graphs(rewriter.model))), default=0)
         self._fixed: dict[Op, set[int]] = {}
 
@@ -83,7 +82,7 @@ class Floats(Activations):
 
     def _is_fused_wrongly(self, op: Op) -> bool:
         """Whether an optimization of onnxruntime's would break on the op in float16."""
-        if self.half != ir.DataType.FLOAT16 or not self._consumer.may_be_onnxruntime:
+        if self.half != ir.DataType.FLOAT16 or not self._consumer.fuses_float16_wrongly:
             return False
         if op.op_type == "Transpose":
             return self._moves_batch_for_a_product(op)

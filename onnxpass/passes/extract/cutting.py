@@ -14,6 +14,7 @@ from onnxpass.errors import InputError
 from onnxpass.graph.builder import Builder, as_tensor
 from onnxpass.graph.names import Names
 from onnxpass.graph.roles import Role, Roles
+from onnxpass.graph.state import record_state, recorded_state
 from onnxpass.graph.submodel import SubmodelBuilder
 from onnxpass.graph.walking import dependency_order, operands
 from onnxpass.ops.shapes.dims import Dim
@@ -30,7 +31,9 @@ def as_model(
     given: Sequence[ir.Value] = (),
 ) -> ir.Model:
     """Return a model of these nodes whose outputs are `results`. The `given` values become inputs."""
-    return _Cutter(model, nodes, roles, given).cut(results, name)
+    part = _Cutter(model, nodes, roles, given).cut(results, name)
+    record_state(part, recorded_state(model) or ())
+    return part
 
 
 class _Cutter(SubmodelBuilder):

@@ -15,28 +15,28 @@ import onnx_ir as ir
 
 from onnxpass.errors import InputError, PassError
 from onnxpass.framework.base import Pass, Report, Result
+from onnxpass.framework.consumer import Consumer, OpForm
 from onnxpass.framework.rollback import restored_on_error
 from onnxpass.framework.traits import goal_of
 from onnxpass.graph.inference import opset_of
 from onnxpass.graph.scopes import module_of, without_indices
 from onnxpass.graph.walking import all_graphs, all_nodes, sorted_nodes
 from onnxpass.ops.shapes.facts import UnknownError, known
-from onnxpass.opsets.conversion import raise_to_fit
+from onnxpass.opsets.conversion import kernels_at_risk, raise_to_fit
 from onnxpass.passes.fuse import gelu, norms, rotary
 from onnxpass.passes.fuse.attention import emit_attention, find_operands
 from onnxpass.passes.fuse.grouped_query import GroupedQueries
 from onnxpass.passes.fuse.grouped_query_checks import reject_other_padding, reject_other_positions
 from onnxpass.passes.fuse.invariants import Invariants
 from onnxpass.passes.fuse.lanes import Labels
-from onnxpass.passes.fuse.matching import insist
+from onnxpass.passes.fuse.matching import insist, insist_on_kernel
 from onnxpass.passes.fuse.nan_checks import checked_values
 from onnxpass.passes.fuse.reading import is_between_products, read_attention
 from onnxpass.passes.fuse.tuning import tune
 from onnxpass.passes.optimize import Optimize
 from onnxpass.rewrite.driver import analyzed, attempt
 from onnxpass.rewrite.full_rewriter import FullRewriter
-from onnxpass.targets.consumers import Consumer, consumer_named
-from onnxpass.targets.kernel_gaps import kernels_at_risk
+from onnxpass.targets.registry import consumer_of
 
 Kind = Literal["rms-norm", "layer-norm", "gelu", "rotary", "attention"]
 _FIRST_OPSETS = {"layer-norm": 17, "gelu": 20, "rms-norm": 23, "rotary": 23, "attention": 23}
@@ -47,6 +47,7 @@ _ANCHORS = {
     "rotary": ("Add", "Sub"),
     "attention": ("Softmax",),
 }
+_OP_TYPES = {"layer-norm": "LayerNormalization", "rms-norm": "RMSNormalization", "gelu": "Gelu"}
 _MOST_NOTES = 8
 
 
@@ -105,7 +106,7 @@ class Fuse(Pass, built_in=True):
             sweep.warnings.append(f"the opset cannot be raised: {error}")
         if sweep.is_changed:
             Optimize(exact=True)(model)
-        tuned = tune(model) if consumer_named(goal_of(model).target).has_onnxruntime_ops else {}
+        tuned = tune(model, consumer_of(model).extra_fusions)
         if tuned:
             _sort(model)
             Optimize(exact=True)(model)
@@ -126,25 +127,25 @@ class Fuse(Pass, built_in=True):
 
     def _fuse(self, model: ir.Model, limit: _Limit) -> "_Sweep":
         with analyzed(model, as_intended=True) as rewriter:
-            sweep = _Sweep(rewriter, consumer_named(goal_of(model).target), limit, self.trust_fill)
+            sweep = _Sweep(rewriter, consumer_of(model), limit, self.trust_fill)
             for kind in get_args(Kind):
                 if kind in self.kinds:
                     sweep.run(kind)
             sweep.finish()
         if sweep.is_changed:
             _sort(model)
-            sweep.warnings += raise_to_fit(model, limit.opset)
+            sweep.warnings += raise_to_fit(model, limit.opset, consumer_of(model))
         return sweep
 
 
 def _limit(model: ir.Model) -> _Limit:
     """The opset that the user named, or else the last in which the consumer has all the model's ops."""
     goal = goal_of(model)
-    at_risk = kernels_at_risk(model) if consumer_named(goal.target).may_be_onnxruntime else {}
+    at_risk = kernels_at_risk(model, consumer_of(model))
     if goal.opset or not at_risk:
         return _Limit(goal.opset)
     op_type = min(at_risk, key=at_risk.__getitem__)
-    cause = f" or below, since onnxruntime has no newer {op_type}; --opset or another --target lifts that"
+    cause = f" or below, since the runtime has no newer {op_type}; --opset or another --target lifts that"
     return _Limit(at_risk[op_type] - 1, cause)
 
 
@@ -160,7 +161,7 @@ class _Sweep:
         self._invariants, self._labels = Invariants(rewriter), Labels(rewriter)
         self._grouped = (
             GroupedQueries(rewriter, self._invariants, trust_fill=trust_fill)
-            if consumer.shares_cache
+            if "grouped-query-attention" in consumer.extra_fusions
             else None
         )
         self.has_grouped = False
@@ -209,6 +210,8 @@ class _Sweep:
 
     def _fuse(self, kind: str, node: ir.Node) -> bool:
         rewriter = self._rewriter
+        if kind in _OP_TYPES:
+            insist_on_kernel(self._consumer, OpForm(_OP_TYPES[kind]))
         if kind == "gelu":
             return gelu.fuse_gelu(rewriter, node)
         if kind == "rotary":

@@ -9,6 +9,7 @@ import dataclasses
 import numpy as np
 import onnx_ir as ir
 
+from onnxpass.framework.consumer import SOFT_CAP, Consumer, OpForm
 from onnxpass.framework.traits import goal_of
 from onnxpass.ops.shapes.dims import Dim, as_ints
 from onnxpass.ops.shapes.facts import known
@@ -18,14 +19,13 @@ from onnxpass.passes.fuse.invariants import Invariants, Literal, Term, apply, le
 from onnxpass.passes.fuse.matching import (
     float_type,
     insist,
-    insist_on_onnxruntime,
+    insist_on_kernel,
     operands_of,
     scaling,
     shape_of,
 )
 from onnxpass.passes.fuse.scores import Attention
 from onnxpass.rewrite.full_rewriter import FullRewriter
-from onnxpass.targets.consumers import Consumer
 
 _MOST_READERS_OF_A_CACHE = 64
 _FIRST_OPSET_WITH_SHORT_MASKS = 24
@@ -155,12 +155,8 @@ def emit_attention(
     invariants: Invariants,
     consumer: Consumer,
 ) -> bool:
-    insist_on_onnxruntime("1.28", consumer)  # Before, it differs on hidden rows; 1.23 mixes up grouped heads.
     dtype = float_type(rewriter, operands.q.value)
-    _insist_on_a_kernel(rewriter, operands, goal_of(rewriter.model).precision or dtype, consumer)
-    insist(
-        consumer.attention_takes_softcap or attention.softcap is None, f"{consumer.name} takes no soft cap"
-    )
+    insist_on_kernel(consumer, _form(rewriter, attention, operands, dtype))
     mask = _mask(rewriter, attention, operands, invariants, dtype)
     if not consumer.attention_takes_cache or feeds_back(operands, attention, [mask] if mask else []):
         operands = operands.without_cache(rewriter)
@@ -230,20 +226,15 @@ def replace_attention(
     return True
 
 
-def _insist_on_a_kernel(
-    rewriter: FullRewriter, operands: Operands, dtype: ir.DataType, consumer: Consumer
-) -> None:
-    types, head_sizes = consumer.attention_types, consumer.attention_head_sizes
-    insist(
-        types is None or dtype.name in types,
-        f"{consumer.name} has no kernel for {dtype.name.lower()}; add --precision",
+def _form(rewriter: FullRewriter, attention: Attention, operands: Operands, dtype: ir.DataType) -> OpForm:
+    """Describe the Attention as the consumer will get it, after a later change of precision."""
+    head_sizes = (view.shape(rewriter)[3] for view in (operands.q, operands.v))
+    return OpForm(
+        "Attention",
+        goal_of(rewriter.model).precision or dtype,
+        tuple(size if isinstance(size, int) else None for size in head_sizes),
+        features=() if attention.softcap is None else (SOFT_CAP,),
     )
-    found = {view.shape(rewriter)[3] for view in (operands.q, operands.v)}
-    if head_sizes is not None:
-        insist(
-            len(found) == 1 and (size := found.pop()) in head_sizes and size,
-            f"{consumer.name} has no kernel for this size of head",
-        )
 
 
 def _mask(

@@ -5,12 +5,11 @@ from collections.abc import Iterator
 import numpy as np
 import onnx_ir as ir
 
+from onnxpass.framework.consumer import Consumer, OpForm
 from onnxpass.graph.ir_private import uses_of
-from onnxpass.lazy import is_older
 from onnxpass.ops.shapes.dims import Dims
 from onnxpass.ops.shapes.facts import UnknownError, known
 from onnxpass.rewrite.full_rewriter import FullRewriter
-from onnxpass.targets.consumers import Consumer
 
 # One number for each call of the function at hand.
 Numbers = np.ndarray
@@ -91,9 +90,7 @@ def other_operand(node: ir.Node, value: ir.Value) -> ir.Value:
     return second if first is value else first
 
 
-def insist_on_onnxruntime(release: str, consumer: Consumer) -> None:
-    """The kernel of an earlier release gets the fused op wrong."""
-    insist(
-        not (consumer.may_be_onnxruntime and is_older("onnxruntime", release)),
-        f"it needs onnxruntime {release}, and an older one is installed",
-    )
+def insist_on_kernel(consumer: Consumer, form: OpForm) -> None:
+    """Decline the fusion, with the consumer's reason, unless that runs the op rightly in this form."""
+    if reason := consumer.objection(form):
+        raise NearMissError(reason)

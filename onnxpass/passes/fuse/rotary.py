@@ -13,6 +13,8 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
+from onnxpass.framework.consumer import Consumer, OpForm
+from onnxpass.ops.faulty_kernels import PARTIAL_ROTATION
 from onnxpass.ops.shapes.dims import Dims
 from onnxpass.ops.shapes.facts import UnknownError, known, require
 from onnxpass.ops.traits import VIEWS
@@ -23,13 +25,12 @@ from onnxpass.passes.fuse.matching import (
     NearMissError,
     float_type,
     insist,
-    insist_on_onnxruntime,
+    insist_on_kernel,
     only_reader,
     operands_of,
     shape_of,
 )
 from onnxpass.rewrite.full_rewriter import FullRewriter
-from onnxpass.targets.consumers import Consumer
 
 _MOST_JOINS = 5
 
@@ -150,8 +151,8 @@ def _emit(rewriter: FullRewriter, rotation: Rotation, invariants: Invariants, co
     shape, half = shape_of(rewriter, x), len(rotation.cos.lanes)
     insist(len(shape) in (3, 4), f"it has {len(shape)} axes")
     insist(isinstance(shape[-1], int) and shape[-1] % 2 == 0, "its heads have an odd size")
-    if 2 * half != shape[-1]:
-        insist_on_onnxruntime("1.24", consumer)
+    features = () if 2 * half == shape[-1] else (PARTIAL_ROTATION,)
+    insist_on_kernel(consumer, OpForm("RotaryEmbedding", features=features))
     lead = (1, *shape)[-4:-1]
     table_leads = [(1, 1, 1, *table.lead)[-3:] for table in tables]
     differing = {axis for t in table_leads for axis in range(3) if t[axis] not in (1, lead[axis])}

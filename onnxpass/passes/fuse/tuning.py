@@ -3,7 +3,7 @@
 import collections
 import functools
 import itertools
-from collections.abc import Container, Sequence
+from collections.abc import Collection, Container, Sequence
 
 import onnx_ir as ir
 
@@ -165,9 +165,11 @@ def _joined(rewriter: FullRewriter, values: list[ir.Value], axis: int) -> ir.Val
     return rewriter.constant_per_call(tensors, f"{rewriter.weight_name(values[0])}_packed")
 
 
-def tune(model: ir.Model) -> dict[str, int]:
+def tune(model: ir.Model, wanted: Collection[str]) -> dict[str, int]:
     """How often each change was made."""
     counts = collections.Counter[str]()
+    if not wanted:
+        return counts
     with analyzed(model, as_intended=True) as rewriter:
         invariants = Invariants(rewriter)
         keep_apart = functools.partial(keep_skip_apart, skips=skips_before_layer_norms(model))
@@ -182,7 +184,7 @@ def tune(model: ir.Model) -> dict[str, int]:
                 ("packed-projections", "MatMul", pack_siblings),
                 ("skip-norm", "RMSNormalization", join_skip),
             ]
-        for name, op, change in changes:
+        for name, op, change in (each for each in changes if each[0] in wanted):
             for node in (
                 n for n in list(all_nodes(model)) if _op(n) == op and n not in rewriter.pruner.removed
             ):

@@ -3,7 +3,8 @@
 import onnx_ir as ir
 
 from onnxpass.framework.base import Pass, Result
-from onnxpass.passes.fuse_chains import pairs, reshapes, sequences
+from onnxpass.passes.fuse_chains import pairs, reshapes
+from onnxpass.rewrite import sequences
 from onnxpass.rewrite.driver import RewriteReport, RuleStep, run_steps
 
 

@@ -11,6 +11,7 @@ from typing import Annotated, Literal
 import onnx_ir as ir
 
 from onnxpass.framework.base import Pass, Report, Result
+from onnxpass.framework.consumer import Consumer
 from onnxpass.framework.options import Selectors
 from onnxpass.framework.traits import Goal, Loss, goal_of
 from onnxpass.graph.dataflow import OUTSIDE, Dataflow
@@ -29,7 +30,7 @@ from onnxpass.passes.rounding_safety.activations import Activations
 from onnxpass.rewrite.driver import analyzed
 from onnxpass.rewrite.full_rewriter import FullRewriter
 from onnxpass.rewrite.functions.splitting import label_nodes
-from onnxpass.targets.consumers import Consumer, consumer_named
+from onnxpass.targets.registry import consumer_of
 from onnxpass.tensors.quantizing import Scales
 from onnxpass.tensors.tiles import SMALL_ELEMENTS
 from onnxpass.units import format_size
@@ -87,12 +88,12 @@ class Quantize(Pass, built_in=True):
 
     def call(self, model: ir.Model) -> Result[QuantizeReport]:
         goal, bytes_before = goal_of(model), stored_bytes(model)
-        consumer, opset = consumer_named(goal.target), goal.opset or FIRST_OPSET_WITH_BLOCKS
+        consumer, opset = consumer_of(model), goal.opset or FIRST_OPSET_WITH_BLOCKS
         widths, warnings = self._widths(model), dict[str, None]()
         with analyzed(model) as rewriter:
             sites = find_sites(activations := Activations(rewriter))
             is_half = ir.DataType.FLOAT16 in (goal.precision, *(site.dtype for site in sites))
-            by_rows = unfusable(model, sites, in_float16=is_half and consumer.may_be_onnxruntime)
+            by_rows = unfusable(model, sites, in_float16=is_half and consumer.fuses_float16_wrongly)
             forms, tables = (
                 SiteRewriter(rewriter, goal.precision, opset, by_rows),
                 EmbeddingCheck(activations),
@@ -100,7 +101,7 @@ class Quantize(Pass, built_in=True):
             for site in sites:
                 site.bits = widths.get(site.node, int(self.type[3:]))
                 site.block = self._block(site, consumer)
-                site.has_own_op = consumer.has_onnxruntime_ops and forms.can_use_own_op(site)
+                site.has_own_op = consumer.takes(_own_op(site)) and forms.can_use_own_op(site)
                 if reason := _objection(site, consumer, opset) or tables.objection(site):
                     site.leave(reason)
                 elif opset < FIRST_OPSET_WITH_BLOCKS and not site.has_own_op:
@@ -118,16 +119,17 @@ class Quantize(Pass, built_in=True):
                     site.leave("a pinned function holds or computes it")
         done = [site for site in sites if site.bits]
         if any(not site.has_own_op for site in done):
-            warnings |= dict.fromkeys(raise_to_fit(model, goal.opset))
+            warnings |= dict.fromkeys(raise_to_fit(model, goal.opset, consumer))
         if any(site.bits == 4 and not site.has_own_op for site in done):
             model.ir_version = max(model.ir_version, _FIRST_IR_WITH_INT4)
         counts = Counter({matrix: f"int{site.bits}" for site in done for matrix in site.matrices}.values())
+        table_note = consumer.table_note if any(site.is_lookup for site in done) else None
         report = QuantizeReport(
             bytes_before=bytes_before,
             bytes_after=stored_bytes(model),
             quantized=dict(counts),
             left=tuple(sorted(_left(model, sites, bytes_before), key=lambda weight: -weight.bytes)),
-            notes=(_WHOLE_TABLE,) if not goal.target and any(site.is_lookup for site in done) else (),
+            notes=(table_note,) if table_note else (),
             warnings=tuple(warnings) if done else ("no weight was quantized",),
         )
         return Result(model, bool(done), report)
@@ -179,10 +181,8 @@ def _declare_results_of_calls(rewriter: FullRewriter) -> None:
             value.type = ir.TensorType(fact.dtype)
 
 
-_WHOLE_TABLE = (
-    "in the standard form onnxruntime dequantizes a whole embedding table on each run; "
-    "--target onnxruntime avoids that"
-)
+def _own_op(site: WeightSite) -> str:
+    return "com.microsoft.GatherBlockQuantized" if site.is_lookup else "com.microsoft.MatMulNBits"
 
 
 def _left(model: ir.Model, sites: Sequence[WeightSite], total: int) -> Iterator[LeftWeight]:

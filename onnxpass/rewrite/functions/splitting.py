@@ -13,9 +13,9 @@ import onnx_ir as ir
 
 from onnxpass.errors import PassError
 from onnxpass.graph.names import Names, without_number
+from onnxpass.graph.plugins import is_plugin
 from onnxpass.graph.scopes import Scope, absolute_scope, scope_of
 from onnxpass.graph.walking import all_nodes, subgraphs
-from onnxpass.targets.tensorrt.functions import is_plugin
 
 Label = TypeVar("Label", bound=Hashable)
 

@@ -10,12 +10,12 @@ from collections.abc import Iterator
 import onnx_ir as ir
 
 from onnxpass.graph.calls import references_of
+from onnxpass.graph.plugins import is_plugin
 from onnxpass.graph.walking import nested_nodes
 from onnxpass.ops.traits import is_standard_op
 from onnxpass.targets.tensorrt.ops import BY_PLUGIN, SUPPORTED
 
 MAX_DEPTH = 24
-NAMESPACE, VERSION = "plugin_namespace", "plugin_version"
 
 # The references that the parser was seen to resolve. Any other counts as misread.
 _RESOLVED = {
@@ -54,10 +54,6 @@ RESOLVED = frozenset(
 )
 _T = ir.DataType
 _FIELD_TYPES = (_T.FLOAT, _T.FLOAT16, _T.INT8, _T.INT32)
-
-
-def is_plugin(function: ir.Function) -> bool:
-    return NAMESPACE in function.attributes
 
 
 def is_built_in(name: str) -> bool:

@@ -2,6 +2,7 @@
 
 import copy
 import json
+from pathlib import Path
 
 import numpy as np
 import onnxruntime
@@ -12,8 +13,9 @@ import transformers
 
 import onnxpass
 from benchmarks.architectures import build
-from onnxpass.exporter.hf.folder.genai import settings
+from onnxpass.exporter.hf.folder import description
 from onnxpass.exporter.hf.loading.source import load
+from onnxpass.targets.genai import settings
 
 genai = pytest.importorskip("onnxruntime_genai")
 
@@ -147,7 +149,7 @@ def test_the_graph_fails_on_what_genai_never_gives(renamed, mask, positions, com
 @pytest.mark.parametrize(
     ("step", "complaint"),
     [
-        ("keep-outputs{logits}", r"genai needs present\.0\.key"),
+        ("keep-outputs{logits}", "genai needs the whole cache"),
         ("set-dims{sequence_length=4}", "fixed it at 4"),
     ],
 )
@@ -169,6 +171,10 @@ def test_the_text_ends_at_the_generation_configs_length(tmp_path):
     assert generator.get_sequence(0).tolist() == model.generate(torch.tensor(PROMPTS[:1]))[0].tolist()
 
 
+def described(model, **options):
+    return description.describe(load(model, **options), Path(), {})
+
+
 def longrope(first, most):
     factors = {"short_factor": [1.0] * 8, "long_factor": [4.0] * 8, "rope_theta": 1e4}
     rope = {"rope_type": "longrope", "original_max_position_embeddings": first, **factors}
@@ -179,7 +185,7 @@ def longrope(first, most):
 
 
 def test_longrope_is_followed_past_its_switch_or_ends_there(tmp_path):
-    assert settings.context_of(longrope(12, 48).config).length == 12
+    assert settings.context_of(described(longrope(12, 48))).length == 12
     model = longrope(4096, 8192)
     export(model, tmp_path)
     text = np.random.default_rng(0).integers(4, 128, 4094).tolist()
@@ -224,7 +230,7 @@ def test_the_context_is_found_under_any_name():
         transformers.GPT2Config(n_positions=400),
         transformers.Qwen2Config(max_position_embeddings=100, rope_parameters=yarn),
     )
-    assert [settings.context_of(config).length for config in configs] == [400] * 3
+    assert [description.context_length(config) for config in configs] == [400] * 3
 
 
 @pytest.mark.parametrize(
@@ -233,13 +239,15 @@ def test_the_context_is_found_under_any_name():
 def test_the_search_settings_are_followed(renamed, chosen):
     model, folder = copy.deepcopy(renamed[0]), renamed[1]
     model.generation_config.update(**chosen)
-    assert generated(folder, PROMPTS[:1], **settings.search(load(model))) == [expected(model, PROMPTS[0])]
+    assert generated(folder, PROMPTS[:1], **settings.search_settings(described(model))) == [
+        expected(model, PROMPTS[0])
+    ]
 
 
 def test_sampling_without_top_k_draws_from_all_tokens(renamed):
     model = copy.deepcopy(renamed[0])
     model.generation_config.update(do_sample=True, top_k=0, temperature=100.0)
-    search = settings.search(load(model))
+    search = settings.search_settings(described(model))
     drawn = generated(renamed[1], PROMPTS[:1] * 32, **search, random_seed=0)
     likeliest = model(torch.tensor(PROMPTS[:1])).logits[0, -1].topk(50).indices.tolist()
     assert len({row[0] for row in drawn} - set(likeliest)) > 5
@@ -252,9 +260,9 @@ def test_a_setting_that_genai_lacks_is_refused_unless_it_is_ignored(chosen):
     model, name = build("gpt2"), next(iter(chosen))
     model.generation_config.update(**chosen, typical_p=1.0)
     with pytest.raises(onnxpass.InputError, match=f"--ignore '{name}'"):
-        settings.search(load(model))
+        settings.search_settings(described(model))
     with pytest.warns(UserWarning, match=name):
-        assert name not in settings.search(load(model, ignore=name))
+        assert name not in settings.search_settings(described(model, ignore=name))
 
 
 def test_genai_gets_a_tokenizer_that_it_reads_and_stops_at_its_end_token(tmp_path):

@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_leaves
 
 import onnxpass
 from onnxpass.exporter import torch_private
-from onnxpass.exporter.translate.operators import Operators, pooling
+from onnxpass.exporter.translate.operators import Operators
 from onnxpass.exporter.translate.operators.allowed import ALLOWED, is_allowed
 from onnxpass.lazy import is_older
 from tests.exporter.support import Net, assert_agrees, assert_gives, export, run
@@ -332,10 +332,10 @@ def test_pools(opset):
     assert_exports(pools, randn(1, 2, 5, 8), opset_version=opset)
 
 
-def test_indices_that_the_installed_onnxruntime_would_get_wrong_are_refused(monkeypatch):
-    monkeypatch.setattr(pooling, "is_older", lambda *_: True)
-    with pytest.raises(onnxpass.ExportError, match="indices of this max pool"):
-        export(nn.MaxPool2d(2, 2, 1, return_indices=True, ceil_mode=True), randn(1, 2, 5, 8))
+def test_indices_that_an_older_onnxruntime_would_get_wrong_are_refused_for_it():
+    pool = nn.MaxPool2d(2, 2, 1, return_indices=True, ceil_mode=True)
+    with pytest.raises(onnxpass.PassError, match=r"before 1\.29 gets MaxPool"):
+        export(pool, randn(1, 2, 5, 8), passes="target{onnxruntime,version=1.28}")
 
 
 @needs("torch", "2.13")
@@ -380,7 +380,7 @@ def test_the_usual_calls_stay_one_node():
     assert [node.op_type for node in proto.graph.node] == ["Resize", "AveragePool", "MaxPool"]
 
 
-@pytest.mark.parametrize("opset", [20, 23])
+@pytest.mark.parametrize("opset", [20, pytest.param(23, marks=needs("onnxruntime", "1.28"))])
 def test_attention_with_a_wholly_hidden_row(opset):
     def attention(q, k, mask):
         attend, additive = F.scaled_dot_product_attention, torch.where(mask, 0.5, -inf)
@@ -390,7 +390,7 @@ def test_attention_with_a_wholly_hidden_row(opset):
 
     mask = edited(randn(2, 1, 3, 5) > 0, (0, 0, 0), False)
     proto = assert_exports(attention, randn(2, 2, 3, 8), randn(2, 2, 5, 8), mask, opset_version=opset)
-    assert ("Attention" in ops_of(proto)) == (opset == 23 and not is_older("onnxruntime", "1.28"))
+    assert ("Attention" in ops_of(proto)) == (opset == 23)
 
 
 def test_attention_drops_weights_in_training():

@@ -10,8 +10,7 @@ import pytest
 
 import onnxpass
 from onnxpass.ops.versions import schema_of, versions_of
-from onnxpass.passes.fuse import matching
-from onnxpass.targets.kernel_gaps import FIRST_OPSET_WITHOUT_KERNEL
+from onnxpass.targets import OnnxRuntime
 from tests.passes.fuse.fusing import LOWEST, feeds_for, fused, reasons
 from tests.passes.optimizing import as_bytes, assert_same, floats, ops, parse, session
 from tests.support import LLAMA, LLAMA_FEEDS, needs, results
@@ -52,16 +51,6 @@ def test_onnxruntime_gets_fewer_kernels_for_decoding():
 
 
 @pytest.mark.parametrize(
-    ("target", "count"), [("", 0), (",target{onnxruntime}", 0), (",target{openvino}", 1)]
-)
-def test_attention_is_left_if_the_installed_onnxruntime_would_get_it_wrong(monkeypatch, target, count):
-    monkeypatch.setattr(matching, "is_older", lambda *_: True)
-    report = onnxpass.Pipeline(f"fuse{target}")(model := decoder()).report.steps[0].report
-    assert ops(model)["Attention"] == count
-    assert count or "needs onnxruntime 1.28" in reasons(report)
-
-
-@pytest.mark.parametrize(
     ("rest", "opset"),
     [("", 20), (",target{onnxruntime}", 20), (",target{openvino}", 23), (",convert-opset{23}", 23)],
 )
@@ -95,7 +84,7 @@ def test_each_op_that_loses_its_kernel_up_to_opset_23_is_listed():
         for old, new in itertools.pairwise(versions_of(op))
         if old in versions and new not in versions and new <= 23 and not schema_of(op, new).deprecated
     }
-    assert lost and lost.items() <= FIRST_OPSET_WITHOUT_KERNEL.items()
+    assert lost and lost.items() <= OnnxRuntime.opset_gaps.items()
 
 
 @pytest.mark.parametrize(("layer", "count"), [(0, 1), (1, 0)])

@@ -8,6 +8,7 @@ from transformers import cache_utils
 
 from onnxpass.errors import ExportError
 from onnxpass.exporter.hf.capture.inputs import BATCH, Input, Tensors, parameters
+from onnxpass.graph.state import StatePiece
 
 PAST_NAME, PRESENT_NAME = "past_key_values", "present"
 _KEY_VALUE_LAYERS = (cache_utils.DynamicLayer, cache_utils.DynamicSlidingWindowLayer)
@@ -68,6 +69,19 @@ def describe(cache: Any, length: str, side: str = "") -> list[Input]:
         Input(name, (BATCH, *tensor.shape[1:-2], length, tensor.shape[-1]), dtype=tensor.dtype)
         for name, tensor in flatten(cache, PAST_NAME, side).items()
     ]
+
+
+def state_of(inputs: Sequence[Input], *, is_cross: bool = False) -> list[StatePiece]:
+    """Describe the state whose inputs `describe` gave. A cross-attention cache is computed once."""
+    pieces = []
+    for spec in inputs:
+        _, layer, *_, kind = spec.name.split(".")
+        output = PRESENT_NAME + spec.name.removeprefix(PAST_NAME)
+        if is_cross:
+            pieces.append(StatePiece(f"cross_{kind}", int(layer), spec.name, output, None, "computed"))
+        else:
+            pieces.append(StatePiece(kind, int(layer), spec.name, output, len(spec.shape) - 2, "empty"))
+    return pieces
 
 
 def uniform(inputs: Sequence[Input]) -> list[Input]:

@@ -16,6 +16,7 @@ from onnxpass.graph.builder import Builder
 from onnxpass.graph.editing import successor_of
 from onnxpass.graph.inference import opset_of
 from onnxpass.graph.names import Names
+from onnxpass.graph.state import StatePiece, record_state, recorded_state
 from onnxpass.graph.walking import all_nodes, is_pinned, nested_values, root_graphs
 from onnxpass.ops.shapes.facts import known
 from onnxpass.opsets.conversion import convert
@@ -37,6 +38,7 @@ def merge_decoders(first: ir.Model, later: ir.Model) -> ir.Model:
         convert(model, opset)
     _rename_clashing_functions(later, first)
 
+    state = _joint_state(first, later)
     graphs = first.graph, later.graph
     inputs = {value.name: successor_of(value) for graph in graphs for value in graph.inputs}
     inputs[SWITCH] = ir.val(SWITCH, ir.DataType.BOOL, [1])
@@ -68,9 +70,17 @@ def merge_decoders(first: ir.Model, later: ir.Model) -> ir.Model:
         functions=[*first.functions.values(), *later.functions.values()],
         metadata_props={**later.metadata_props, **first.metadata_props},
     )
+    record_state(merged, state)
     if (origin := origin_of(first)) is not None:  # Else a save would take the checkpoint's layout.
         remember_origin(merged, origin)
     return merged
+
+
+def _joint_state(first: ir.Model, later: ir.Model) -> list[StatePiece]:
+    """Return each piece of state with the input of the later steps and the output of the first."""
+    inputs = {(piece.kind, piece.layer): piece for piece in recorded_state(later) or ()}
+    outputs = {(piece.kind, piece.layer): piece.output for piece in recorded_state(first) or ()}
+    return [piece._replace(output=outputs.get(key)) for key, piece in inputs.items()]
 
 
 def _either(value: ir.Value, other: ir.Value | None) -> ir.Value:

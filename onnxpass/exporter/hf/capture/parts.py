@@ -15,6 +15,7 @@ from onnxpass.exporter.hf.capture.patches import dense_experts, symbolic_builtin
 from onnxpass.exporter.hf.loading.source import Source
 from onnxpass.exporter.verify.onnx_checker import checked_later
 from onnxpass.exporter.weights.stored import dry_run
+from onnxpass.graph.state import StatePiece, record_state
 
 Run = Callable[[str, Tensors], Tensors]
 """Runs the part with this name, on those of the tensors that it takes."""
@@ -31,6 +32,7 @@ class Part:
     example: Tensors
     call: Callable[[Tensors], Tensors]
     finish: Callable[[ir.Model], None] = lambda model: None
+    state: Sequence[StatePiece] = ()
 
 
 class Plan(abc.ABC):
@@ -107,4 +109,5 @@ def export_part(model: Any, part: Part, opset: int | None) -> ir.Model:
         if spec.optional and not value.uses():
             exported.graph.inputs.remove(value)
     part.finish(exported)
+    record_state(exported, part.state)
     return exported

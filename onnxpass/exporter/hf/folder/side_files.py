@@ -47,7 +47,7 @@ def write(contents: Mapping[Path, bytes]) -> tuple[Path, ...]:
     for path, content in contents.items():
         fresh = path.with_name(f"{path.name}.new")
         try:
-            path.parent.mkdir(exist_ok=True)
+            path.parent.mkdir(parents=True, exist_ok=True)
             fresh.write_bytes(content)
             fresh.replace(path)  # Never write through the path, which may be a link into the hub's cache.
         except OSError as error:

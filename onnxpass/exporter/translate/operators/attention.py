@@ -6,7 +6,6 @@ from typing import Any
 import onnx_ir as ir
 
 from onnxpass.exporter.translate.operators.registry import aten, decomposes, is_same, op, refuses, translates
-from onnxpass.lazy import is_older
 
 
 def _is_unusual(call: Any) -> bool:
@@ -27,11 +26,6 @@ refuses(
     way_out="pass `dropout_p=p if self.training else 0.0`",
 )
 decomposes(aten.scaled_dot_product_attention.default, when=_is_unusual)
-# From opset 23 it is translated to Attention, which an older onnxruntime gets wrong.
-decomposes(
-    aten.scaled_dot_product_attention.default,
-    when=lambda call: call.opset >= 23 and is_older("onnxruntime", "1.28"),
-)
 
 
 @translates(aten.scaled_dot_product_attention.default)

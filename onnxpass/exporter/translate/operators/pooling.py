@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from onnxpass.exporter.translate.operators.registry import aten, corrects, corrects_each, is_same, refuses
-from onnxpass.lazy import is_older
+from onnxpass.exporter.translate.operators.registry import aten, corrects, corrects_each, is_same
 
 _AVERAGE_POOLS = (aten.avg_pool1d.default, aten.avg_pool2d.default, aten.avg_pool3d.default)
 _MAX_POOLS = [
@@ -35,14 +34,6 @@ def _pads(x: Tensor, spans: Any, strides: Any, padding: Any, ceil_mode: bool) ->
         steps = (size + 2 * pad - span + (stride - 1 if ceil_mode else 0)) // stride
         pads = [pad, torch.sym_min(steps, (size + pad - 1) // stride) * stride + span - size - pad, *pads]
     return pads
-
-
-refuses(
-    *_MAX_POOLS[1::2],
-    when=lambda call: _may_drop_a_window(call) and is_older("onnxruntime", "1.29"),
-    because="the installed onnxruntime gets the indices of this max pool wrong",
-    way_out="upgrade it to 1.29",
-)
 
 
 @corrects_each(*_MAX_POOLS, when=_may_drop_a_window)

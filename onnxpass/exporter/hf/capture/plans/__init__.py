@@ -9,7 +9,7 @@ from onnxpass.exporter.hf.capture.plans.vision_language import VisionLanguage
 from onnxpass.exporter.hf.loading.source import Source
 
 
-def plan_for(source: Source) -> Plan:
+def plan_for(source: Source, *, uniform_cache: bool = False) -> Plan:
     model = source.model
     if not (source.task.generates and model.can_generate()):
         return Encoder(source)
@@ -17,4 +17,4 @@ def plan_for(source: Source) -> Plan:
         return EncoderDecoder(source)
     if source.task.name == "image-text-to-text" and "pixel_values" in parameters(model):
         return VisionLanguage(source)
-    return Causal(source)
+    return Causal(source, uniform_cache=uniform_cache)

@@ -57,7 +57,8 @@ class Decoder:
         self._past = caches.uniform(self._unpadded) if uniform_cache else self._unpadded
         inputs += self._past
         finish = functools.partial(rope.reject_stale_cache, config=model.config.get_text_config())
-        self.part = Part(name, inputs, Maker(model).make(inputs, CAPTURE_SIZES), self._call, finish)
+        example = Maker(model).make(inputs, CAPTURE_SIZES)
+        self.part = Part(name, inputs, example, self._call, finish, caches.state_of(self._past))
 
     def _call(self, inputs: Tensors) -> Tensors:
         constrain_range(inputs[self.names[0]].shape[1], min=1)  # Capture needs it to settle some slices.

@@ -47,10 +47,11 @@ class EncoderDecoder(Plan):
         first = [*common, Input(_STATES, (BATCH, _ENCODED, self._width))]
         later = [*common, *sorted([*own, *cross], key=_layer)]
         self._past = {spec.name: spec for spec in (*own, *cross)}
+        state = caches.state_of(own) + caches.state_of(cross, is_cross=True)
         self.parts = [
             Part(_ENCODER, found.inputs, example, self._encode),
-            Part(_FIRST, first, maker.make(first, _DECODER_SIZES), self._first),
-            Part(_LATER, later, maker.make(later, _DECODER_SIZES), self._later),
+            Part(_FIRST, first, maker.make(first, _DECODER_SIZES), self._first, state=state),
+            Part(_LATER, later, maker.make(later, _DECODER_SIZES), self._later, state=state),
         ]
 
     def merge_decoders(self) -> None:

@@ -11,11 +11,11 @@ from collections.abc import Iterator, Sequence
 import onnx_ir as ir
 
 from onnxpass.graph.calls import references_of
+from onnxpass.graph.plugins import is_plugin
 from onnxpass.graph.walking import callees_first, nested_nodes
 from onnxpass.ops.shapes.facts import known
 from onnxpass.rewrite.driver import analyzed
 from onnxpass.rewrite.full_rewriter import FullRewriter
-from onnxpass.targets.tensorrt.functions import is_plugin
 
 _QUANTIZERS = ("DequantizeLinear", "QuantizeLinear")
 

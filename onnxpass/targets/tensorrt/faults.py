@@ -2,34 +2,28 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from typing import NamedTuple
 
 import onnx_ir as ir
 
+from onnxpass.framework.consumer import Faults
 from onnxpass.graph.calls import bodiless_ops, call_depths, calls_by_function, referenced_names, references_of
+from onnxpass.graph.plugins import NAMESPACE
 from onnxpass.graph.walking import all_nodes, describe
 from onnxpass.ops.shapes.facts import Operation, UnknownError
 from onnxpass.ops.traits import is_standard_op
-from onnxpass.passes.target.quantizers import with_repeated_quantizers
-from onnxpass.passes.target.tensorrt import computed_operands
 from onnxpass.rewrite.driver import analyzed
 from onnxpass.rewrite.full_rewriter import FullRewriter
-from onnxpass.targets.tensorrt.functions import MAX_DEPTH, NAMESPACE, field_problem, hazards, is_built_in
+from onnxpass.targets.tensorrt.adapting import computed_operands
+from onnxpass.targets.tensorrt.functions import MAX_DEPTH, field_problem, hazards, is_built_in
 from onnxpass.targets.tensorrt.ops import objection
+from onnxpass.targets.tensorrt.quantizers import with_repeated_quantizers
 from onnxpass.targets.tensorrt.reading import misreading
 
 # NVIDIA's tools put ops here that are meant for the parser's own op of that name.
 _OWN_DOMAIN = "trt"
 
 
-class Faults(NamedTuple):
-    """One line for each thing that a consumer would get wrong without an error, and that it would reject."""
-
-    misread: tuple[str, ...] = ()
-    rejected: tuple[str, ...] = ()
-
-
-def faults(model: ir.Model) -> Faults:
+def find_faults(model: ir.Model) -> Faults:
     with analyzed(model) as rewriter:
         misread, rejected = _of_nodes(rewriter)
     return Faults((*_misread_functions(model), *misread), (*_rejected_functions(model), *rejected))

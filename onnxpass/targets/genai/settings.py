@@ -3,10 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-import transformers
-
-from onnxpass.exporter.hf.capture import rope
-from onnxpass.exporter.hf.loading.source import Source
+from onnxpass.framework.export_folder import Pretrained
 
 # The settings that mean the same in genai, with the values that `generate` gives them if they are unset.
 _SHARED = {
@@ -37,74 +34,71 @@ _OFF_AT_ONE = ("typical_p", "guidance_scale", "encoder_repetition_penalty", "num
 # In a beam search, transformers applies these to log-probabilities, and genai to logits or not at all.
 _NOT_WITH_BEAMS = ("do_sample", "repetition_penalty", "no_repeat_ngram_size", "min_length")
 
-_LENGTH_NAMES = (
-    "max_position_embeddings",
-    "max_seq_len",
-    "max_sequence_length",
-    "max_target_positions",
-    "seq_length",
-    "n_ctx",
-)
 _LENGTH_WITHOUT_A_LIMIT = 4096
 # For this type of model, genai fills the cache again when the text grows past this length.
-_REFILLING_TYPE, _REFILLED_LENGTH = "phi3", 4096
+_REFILLING_TYPE = "phi3"
+_REFILLED_LENGTH = 4096
 
 
 class Context(NamedTuple):
+    """The most tokens that genai may generate up to, and the type of model that it must assume for that."""
+
     length: int
     model_type: str = "decoder"
     notes: tuple[str, ...] = ()
 
 
-def search(source: Source) -> dict[str, Any]:
-    """The `search` settings. One that changes the tokens, and that genai lacks, is refused."""
-    generation = source.model.generation_config
-    given = {name: value for name in _SHARED if (value := getattr(generation, name, None)) is not None}
+def search_settings(source: Pretrained) -> dict[str, Any]:
+    """Return the `search` entries of genai's config. Refuse a setting that it lacks and that matters."""
+    given = {name: value for name in _SHARED if (value := source.generation.get(name)) is not None}
     chosen = _SHARED | given
-    lacking = list(_lacking(generation, chosen))
-    source.ignored.refuse_others(
+    lacking = list(_lacking(source.generation, chosen))
+    source.refuse(
         lacking,
         "genai cannot follow these settings of the model's generation config",
         "use --target onnxruntime",
     )
     chosen |= {name: _SHARED[name] for name in lacking if name in _SHARED}
     # To transformers a top_k of 0 means every token, and to genai none.
-    vocabulary_size = source.model.config.get_text_config().vocab_size
+    vocabulary_size = source.text_config["vocab_size"]
     chosen["top_k"] = min(chosen["top_k"], vocabulary_size) if chosen["top_k"] > 0 else vocabulary_size
     chosen["early_stopping"] = chosen["early_stopping"] is True
     return chosen
 
 
-def max_length(source: Source, context: Context) -> int:
-    """`max_new_tokens` overrides `max_length` in transformers, and genai has no such setting."""
-    generation = source.model.generation_config
-    stated = None if generation.max_new_tokens else generation.max_length
+def max_length(source: Pretrained, context: Context) -> int:
+    """Return the length at which generation stops."""
+    # In transformers `max_new_tokens` overrides `max_length`, and genai has no such setting.
+    stated = None if source.generation["max_new_tokens"] else source.generation["max_length"]
     return min(stated or context.length, context.length)
 
 
-def _lacking(generation: Any, chosen: Mapping[str, Any]) -> Iterator[str]:
+def _lacking(generation: Mapping[str, Any], chosen: Mapping[str, Any]) -> Iterator[str]:
+    """Yield the settings that change the generated tokens, and that genai does not have."""
     harmless = {*_SHARED, *_NO_EFFECT_ON_TOKENS, *(() if chosen["do_sample"] else _ONLY_IN_SAMPLING)}
-    # An entry that transformers does not define has no effect there either.
-    for name in vars(transformers.GenerationConfig()).keys() - harmless:
-        value = getattr(generation, name, None)
-        is_token = name.endswith("token_id")
-        if value is not None and (is_token or (value != 1 if name in _OFF_AT_ONE else value)):
-            yield name
+    yield from (name for name, value in generation.items() if name not in harmless and _is_on(name, value))
     if chosen["num_beams"] > 1:
         yield from (name for name in _NOT_WITH_BEAMS if chosen[name] != _SHARED[name])
 
 
-def tokens(source: Source, vocabulary_size: int, tokenizer_end: int | None) -> dict[str, Any]:
-    """The special tokens. Ids outside the vocabulary are never generated, and genai refuses them."""
-    owners = (source.model.generation_config, source.model.config.get_text_config())
+def _is_on(name: str, value: object) -> bool:
+    if value is None:
+        return False
+    if name in _OFF_AT_ONE:
+        return value != 1
+    return name.endswith("token_id") or bool(value)
+
+
+def special_tokens(source: Pretrained, vocabulary_size: int, tokenizer_end: int | None) -> dict[str, Any]:
+    """Return the ids of the end, pad and start tokens. genai refuses ids outside the vocabulary."""
 
     def valid(ids: Any) -> list[int]:
         listed = ids if isinstance(ids, list | tuple) else [ids]
         return [token for token in listed if token is not None and 0 <= token < vocabulary_size]
 
     def named(kind: str) -> list[int]:
-        found = (valid(getattr(owner, f"{kind}_token_id", None)) for owner in owners)
-        return next(filter(None, found), [])
+        key = f"{kind}_token_id"
+        return valid(source.generation.get(key)) or valid(source.text_config.get(key))
 
     # A chat model's config may name only the end of a text, and its tokenizer the end of a turn.
     ends = list(dict.fromkeys(named("eos") + valid(tokenizer_end)))
@@ -115,13 +109,10 @@ def tokens(source: Source, vocabulary_size: int, tokenizer_end: int | None) -> d
     }
 
 
-def context_of(config: Any) -> Context:
-    lengths = (getattr(config, name, None) for name in _LENGTH_NAMES)
-    length = next((n for n in lengths if isinstance(n, int) and n > 0), _LENGTH_WITHOUT_A_LIMIT)
-    for settings in rope.settings_of(config, "yarn"):
-        original = settings.get(rope.FIRST_CONTEXT) or length
-        length = max(length, int(original * (settings.get("factor") or 1)))
-    switches = {switch for switch in rope.switches_of(config) if switch < length}
+def context_of(source: Pretrained) -> Context:
+    """Return the model's context, cut short where it needs a new cache that genai would not compute."""
+    length = source.context_length or _LENGTH_WITHOUT_A_LIMIT
+    switches = {switch for switch in source.cache_switches if switch < length}
     if not switches:
         return Context(length)
     if switches == {_REFILLED_LENGTH}:

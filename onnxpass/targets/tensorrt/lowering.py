@@ -6,10 +6,10 @@ import onnx_ir as ir
 
 from onnxpass.graph.optional_outputs import WITH_OPTIONAL_OUTPUTS, drop_unread_outputs
 from onnxpass.ops.shapes.facts import known
-from onnxpass.passes.fuse_chains import sequences
-from onnxpass.passes.target import respelling
+from onnxpass.rewrite import sequences
 from onnxpass.rewrite.driver import Rule, RuleStep
 from onnxpass.rewrite.full_rewriter import FullRewriter
+from onnxpass.targets.tensorrt import respelling
 from onnxpass.targets.tensorrt.ops import CONSTANT_OPERANDS
 
 _FIRST_OPSET_WITH_AXES_OPERAND = 13

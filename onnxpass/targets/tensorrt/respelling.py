@@ -3,13 +3,12 @@
 import onnx_ir as ir
 
 from onnxpass.ops.shapes.dims import as_ints
-from onnxpass.ops.shapes.facts import UnknownError, known, require
+from onnxpass.ops.shapes.facts import known, require
 from onnxpass.ops.shapes.windows import last_window_starts_inside, windows_of
 from onnxpass.ops.versions import default_of
-from onnxpass.opsets.expansions import EXPANSIONS
-from onnxpass.opsets.schemas import NoPathError
 from onnxpass.rewrite.driver import Rule
 from onnxpass.rewrite.full_rewriter import FullRewriter
+from onnxpass.targets.decomposing import decompose
 from onnxpass.targets.tensorrt.ops import objection
 from onnxpass.targets.tensorrt.reading import OTHER_DEFAULTS, WITHOUT_AXES, misreading
 
@@ -28,23 +27,14 @@ def _write_defaults(rewriter: FullRewriter, node: ir.Node) -> bool:
     )
 
 
-def _expand(rewriter: FullRewriter, node: ir.Node) -> bool:
-    first_opset, expansion = EXPANSIONS[node.op_type]
-    require(rewriter.opset >= first_opset)
-    try:
-        return rewriter.replace(node, expansion(rewriter, node))
-    except NoPathError:
-        raise UnknownError from None
-
-
 def _attention(rewriter: FullRewriter, node: ir.Node) -> bool:
     """TensorRT takes the ops by which ONNX defines it, also where it rejects the op itself."""
     is_rejected = objection(rewriter.operation(node), rewriter.fact(node.outputs[0]).dtype)
-    return bool(is_rejected or _is_misread(rewriter, node)) and _expand(rewriter, node)
+    return bool(is_rejected or _is_misread(rewriter, node)) and decompose(rewriter, node)
 
 
 def _one_group(rewriter: FullRewriter, node: ir.Node) -> bool:
-    return rewriter.operation(node).attribute("num_groups") == 1 and _expand(rewriter, node)
+    return rewriter.operation(node).attribute("num_groups") == 1 and decompose(rewriter, node)
 
 
 def _time_first(rewriter: FullRewriter, node: ir.Node) -> bool:

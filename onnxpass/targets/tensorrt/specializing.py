@@ -11,9 +11,9 @@ import onnx_ir as ir
 
 from onnxpass.graph.calls import calls_by_function, calls_in, referenced_names, references_of, setting
 from onnxpass.graph.fingerprints import attribute_key
+from onnxpass.graph.plugins import is_plugin
 from onnxpass.graph.walking import callees_first, is_pinned, nested_nodes
 from onnxpass.rewrite.functions.splitting import add_copy, function_names
-from onnxpass.targets.tensorrt.functions import is_plugin
 
 
 def specialize(

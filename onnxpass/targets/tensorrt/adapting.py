@@ -8,12 +8,12 @@ from onnxpass.graph.calls import call_depths, calls_by_function, calls_in, refer
 from onnxpass.graph.constants import is_constant_node
 from onnxpass.graph.names import Names
 from onnxpass.graph.walking import is_pinned, nested_nodes
-from onnxpass.passes.target.functions import give_unique_names, separate_input_names, separate_outputs
-from onnxpass.passes.target.quantizers import dequantize_before_calls, with_repeated_quantizers
-from onnxpass.passes.target.specializing import specialize
 from onnxpass.rewrite.functions.inlining import inline
+from onnxpass.targets.function_fixes import give_unique_names, separate_input_names, separate_outputs
 from onnxpass.targets.tensorrt.functions import MAX_DEPTH, misread_references
 from onnxpass.targets.tensorrt.ops import CONSTANT_OPERANDS
+from onnxpass.targets.tensorrt.quantizers import dequantize_before_calls, with_repeated_quantizers
+from onnxpass.targets.tensorrt.specializing import specialize
 
 
 def adapt(model: ir.Model) -> Iterator[str]:

@@ -1,0 +1,106 @@
+"""Describing a transformers model to a target, as plain data."""
+
+import functools
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from transformers.tokenization_utils_base import FULL_TOKENIZER_FILE, TOKENIZER_CONFIG_FILE
+
+from onnxpass.errors import InputError, one_line
+from onnxpass.exporter.hf.capture import rope
+from onnxpass.exporter.hf.capture.inputs import Maker
+from onnxpass.exporter.hf.loading.source import Source
+from onnxpass.exporter.hf.loading.tokenizer_files import read_settings, tokenizer_files
+from onnxpass.framework.export_folder import Pretrained, Tokenizer
+
+_LENGTH_NAMES = (
+    "max_position_embeddings",
+    "max_seq_len",
+    "max_sequence_length",
+    "max_target_positions",
+    "seq_length",
+    "n_ctx",
+)
+# The share of the logits' spread by which rounding may move them.
+_ROUNDING = 1e-4
+
+
+def describe(source: Source, output: Path, side_files: Mapping[Path, bytes]) -> Pretrained:
+    """Return what a target may know of the model. `side_files` are those that any export writes."""
+    model = source.model
+    text_config = model.config.get_text_config()
+    generation = getattr(model, "generation_config", None)
+    files = {path.relative_to(output).as_posix(): content for path, content in side_files.items()}
+    return Pretrained(
+        task=source.task.name,
+        generates=bool(source.task.generates and model.can_generate()),
+        config=_as_dict(model.config),
+        text_config=_as_dict(text_config),
+        generation={name: getattr(generation, name, None) for name in vars(transformers.GenerationConfig())},
+        context_length=context_length(text_config),
+        cache_switches=frozenset(rope.switches_of(text_config)),
+        output=output,
+        files=files,
+        load_tokenizer=functools.partial(_load_tokenizer, source, output, files),
+        ignores_gap=functools.partial(_ignores_gap, model),
+        refuse=source.ignored.refuse_others,
+    )
+
+
+def _as_dict(config: Any) -> dict[str, Any]:
+    """Return the settings, also under the common names that stand for a family's own."""
+    settings: dict[str, Any] = config.to_dict()
+    aliases = {alias: settings[name] for alias, name in config.attribute_map.items() if name in settings}
+    return aliases | settings
+
+
+def context_length(config: Any) -> int | None:
+    """Return the most tokens that the config allows, or None if it names no limit."""
+    lengths = (getattr(config, name, None) for name in _LENGTH_NAMES)
+    length = next((n for n in lengths if isinstance(n, int) and n > 0), 0)
+    for settings in rope.settings_of(config, "yarn"):
+        original = settings.get(rope.FIRST_CONTEXT) or length
+        length = max(length, int(original * (settings.get("factor") or 1)))
+    return length or None
+
+
+def _load_tokenizer(source: Source, output: Path, files: Mapping[str, bytes]) -> Tokenizer | None:
+    """Load the tokenizer from the files that the folder will hold."""
+    with tempfile.TemporaryDirectory() as staging:
+        folder = Path(staging) if files else output
+        for name, content in files.items():
+            if "/" not in name:
+                (folder / name).write_bytes(content)
+        if not tokenizer_files(folder, source.model.config):
+            return None
+        try:
+            tokenizer = transformers.AutoTokenizer.from_pretrained(
+                folder, config=source.model.config, trust_remote_code=source.trusts_code
+            )
+            definition = tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else None
+        except Exception as error:  # Its packages' errors and those of the model's own code share no base.
+            raise InputError(one_line(error, 200)) from error
+        return Tokenizer(
+            class_name=type(tokenizer).__name__,
+            special_tokens=dict(tokenizer.special_tokens_map),
+            end_token=tokenizer.eos_token_id,
+            definition=definition,
+            has_definition_file=(folder / FULL_TOKENIZER_FILE).is_file(),
+            config=read_settings(folder / TOKENIZER_CONFIG_FILE),
+        )
+
+
+def _ignores_gap(model: Any, takes_positions: bool) -> bool:
+    """Whether PyTorch gives a token the same logits after a gap of padding as it does without one."""
+    mask = torch.tensor([[1, 1, 1, 0, 0, 0, 1], [1, 1, 1, 1, 0, 0, 0]])
+    positions = mask.cumsum(1) - 1
+    inputs = {"input_ids": Maker(model).tokens(4)[positions], "attention_mask": mask}
+    if takes_positions:
+        inputs["position_ids"] = positions
+    logits = model(**inputs, use_cache=False, return_dict=True).logits.float()
+    after_gap, plain = logits[0, 6], logits[1, 3]
+    return bool((after_gap - plain).std() <= _ROUNDING * plain.std())

@@ -1,0 +1,101 @@
+"""The `target` pass: adapt a model to one consumer, and report what that would still get wrong."""
+
+import dataclasses
+import re
+from typing import Annotated
+
+import onnx_ir as ir
+
+from onnxpass.errors import InputError, PassError
+from onnxpass.framework.base import Pass, Result
+from onnxpass.framework.consumer import Consumer
+from onnxpass.framework.options import Reader
+from onnxpass.framework.proof import ProvedReport, proved
+from onnxpass.framework.traits import Goal
+from onnxpass.opsets.conversion import align
+from onnxpass.rewrite.driver import run_steps
+from onnxpass.rewrite.rules import UserRule
+from onnxpass.targets.catalog import TARGETS
+from onnxpass.targets.registry import find_consumer, is_built_in, is_consumer_class
+
+_VERSION = re.compile(r"v?(\d{1,4})\.(\d{1,4})(\.\w+)*", re.ASCII | re.IGNORECASE)
+
+
+def _read_consumer(value: str | type[Consumer]) -> str | type[Consumer]:
+    """Return the usual spelling of a target's name, or a user's class as it is."""
+    if isinstance(value, str):
+        return find_consumer(value)[0]
+    if not is_consumer_class(value):
+        raise TypeError(value)
+    if is_built_in(value):
+        return value.name
+    if value.name in TARGETS:
+        raise InputError(f"{value.name} is a built-in target; give {value.__name__} another `name`")
+    return value
+
+
+_CONSUMER = Reader(f"{', '.join(TARGETS)} or your own", _read_consumer, takes_objects=True)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class TargetReport(ProvedReport):
+    """The warnings are what the consumer would still reject."""
+
+    changes: tuple[str, ...]
+
+
+class Target(Pass, built_in=True, runs_last=True):
+    """Adapt the model to a consumer. Refuse what it would misread, and warn of what it would reject."""
+
+    consumer: Annotated[str | type[Consumer], _CONSUMER, "who will load the model"]
+    allow_misreading: Annotated[bool, "only warn of what the tested version of it would misread"] = False
+    version: Annotated[
+        str | None, "the version of onnxruntime that will serve the model; by default 1.32"
+    ] = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._consumer()  # A bad version is refused now, before any work.
+
+    def declared_goal(self) -> Goal:
+        consumer = self._consumer()
+        return Goal(target=consumer, runs_users_code=not is_built_in(type(consumer)))
+
+    def call(self, model: ir.Model) -> Result[TargetReport]:
+        consumer = self._consumer()
+        warnings = align(model)
+        with proved(model) as proof:
+            changes = tuple(consumer.adapt(model))
+        notes: tuple[str, ...] = ()
+        if count := _apply_rules(consumer, model):
+            changes += (f"rewrote {count:,} nodes that it would reject or misread",)
+            notes = ("the rewrites of single nodes are exact, but outside the proof",)
+        misread, rejected = consumer.faults(model)
+        if misread and not self.allow_misreading:
+            more = f" (and {len(misread) - 1:,} other such)" if misread[1:] else ""
+            raise PassError(
+                f"{misread[0]}{more}; if your version reads it rightly, use "
+                f"target{{{consumer.name},allow_misreading=true}}"
+            )
+        report = TargetReport(
+            changes=changes, notes=notes, warnings=(*warnings, *misread, *rejected), proof=proof
+        )
+        return Result(model, bool(changes), report)
+
+    def _consumer(self) -> Consumer:
+        cls = find_consumer(self.consumer)[1] if isinstance(self.consumer, str) else self.consumer
+        if self.version is None:
+            return cls(cls.default_version) if cls.default_version else cls()
+        if cls.default_version is None:
+            raise InputError(f"nothing that is known of {cls.name} depends on its version; leave that out")
+        match = _VERSION.fullmatch(self.version.strip())
+        if match is None:
+            example = ".".join(map(str, cls.default_version))
+            raise InputError(f"option version takes a release such as {example}, not {self.version!r}")
+        return cls((int(match[1]), int(match[2])))
+
+
+def _apply_rules(consumer: Consumer, model: ir.Model) -> int:
+    """Run the consumer's rules, and return the number of rewrites."""
+    steps = [rule.step() if isinstance(rule, UserRule) else rule for rule in consumer.rules()]
+    return sum(run_steps(model, steps).report.rewrites.values()) if steps else 0

@@ -1,0 +1,1 @@
+"""onnxruntime-genai: the folder from which it generates what transformers' `generate` does."""
