@@ -22,6 +22,13 @@ def as_pass(function: Callable[..., object]) -> type[Pass]:
     """Turn `function(model, option=default, ...)` into a pass class with those options.
 
     The function changes the model in place and returns whether it did; returning nothing counts as yes.
+
+    Example:
+        @as_pass
+        def sign(model, author: str = "me"):
+            model.metadata_props["author"] = author
+
+        sign(author="Team")(model)
     """
     after_the_model = list(inspect.signature(function).parameters.values())[1:]
     parameters = [p for p in after_the_model if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
@@ -48,6 +55,7 @@ def as_pass(function: Callable[..., object]) -> type[Pass]:
 
 
 def as_pass_class(item: object, name: str | None = None) -> type[ir.passes.PassBase]:
+    """Return the pass class for a pass class, a rule of ours, or an onnxscript rewrite rule."""
     if isinstance(item, type) and issubclass(item, ir.passes.PassBase):
         return item
     if is_rewrite_rule(item):
@@ -61,6 +69,7 @@ def as_pass_class(item: object, name: str | None = None) -> type[ir.passes.PassB
 
 
 def is_rewrite_rule(item: object) -> bool:
+    """Whether the item is an onnxscript rewrite rule, a set of them, or a class of one."""
     # Whoever made a rule has imported onnxscript. Nobody else should wait for it.
     rewriter = sys.modules.get("onnxscript.rewriter")
     if rewriter is None:
@@ -71,14 +80,17 @@ def is_rewrite_rule(item: object) -> bool:
 
 
 def is_script_function(item: object) -> bool:
+    """Whether the item is a function written with `@onnxscript.script`."""
     return "onnxscript" in sys.modules and isinstance(item, sys.modules["onnxscript"].OnnxFunction)
 
 
 def _rule_pass(rule: Any, name: str | None) -> type[Pass]:
     from onnxscript import rewriter
 
-    is_class = isinstance(rule, type)
-    summary, rule = (rule.__doc__, rule.rule()) if is_class else (None, rule)
+    summary = None
+    if isinstance(rule, type):
+        summary = rule.__doc__
+        rule = rule.rule()  # type: ignore[attr-defined]
     rules = rule if isinstance(rule, rewriter.RewriteRuleSet) else rewriter.RewriteRuleSet([rule])
 
     def call(self: Pass, model: ir.Model) -> Result[RuleReport]:

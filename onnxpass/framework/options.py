@@ -13,14 +13,19 @@ from onnxpass.units import parse_size
 
 
 class Reader(NamedTuple):
-    """How a type of option is read, and what `onnxpass passes` calls it."""
+    """How an option's value is parsed.
+
+    Attributes:
+        label: What `onnxpass passes` calls the type.
+        read: Converts a Python value or text, and raises if it does not fit.
+        takes_objects: Pipeline text may name an object from a loaded file.
+        names_parts: Its entries name modules, tensors or axes, which one model of several may lack.
+    """
 
     label: str
     read: Callable[[Any], object]
-    takes_objects: bool = False  # Pipeline text may then name an object from a loaded file.
-    names_parts: bool = (
-        False  # Its entries name modules, tensors or axes, which one model of several may lack.
-    )
+    takes_objects: bool = False
+    names_parts: bool = False
 
 
 class Option(NamedTuple):
@@ -40,6 +45,7 @@ class Option(NamedTuple):
 
 
 def read_list(value: str | Iterable[Any]) -> list[Any]:
+    """Return a list from an iterable, or from text with commas."""
     if isinstance(value, str):
         return [item.strip() for item in value.split(",") if item.strip()]
     return list(value)
@@ -51,7 +57,7 @@ def spelled_out(word: str) -> str:
 
 
 def read_selectors(value: object) -> tuple[str, ...]:
-    """Selectors as text. A class stands for its qualified name, and a dict's values name the functions."""
+    """Return selectors as text. A class stands for its qualified name, and a dict's values name functions."""
     if isinstance(value, type):
         return (f"{value.__module__}.{value.__qualname__}",)
     if isinstance(value, str):
@@ -80,7 +86,7 @@ _options: MutableMapping[type, dict[str, Option]] = weakref.WeakKeyDictionary()
 
 
 def options_of(pass_class: type) -> dict[str, Option]:
-    """A pass's options: its dataclass fields, or else its constructor's parameters."""
+    """Return a pass's options: its dataclass fields, or else its constructor's parameters."""
     if pass_class not in _options:
         read = _field_options if dataclasses.is_dataclass(pass_class) else _constructor_options
         _options[pass_class] = read(pass_class)
@@ -88,7 +94,8 @@ def options_of(pass_class: type) -> dict[str, Option]:
 
 
 def _field_options(pass_class: type) -> dict[str, Option]:
-    hints, options = typing.get_type_hints(pass_class, include_extras=True), {}
+    hints = typing.get_type_hints(pass_class, include_extras=True)
+    options = {}
     for field in dataclasses.fields(pass_class):
         if field.init:
             hint = hints[field.name]
@@ -112,6 +119,7 @@ def _constructor_options(pass_class: type) -> dict[str, Option]:
 
 
 def read_option(option: Option, value: object) -> object:
+    """Convert a value for the option, or raise `InputError`."""
     try:
         return option.reader.read(value)
     except InputError as error:
@@ -121,19 +129,15 @@ def read_option(option: Option, value: object) -> object:
 
 
 def reader_for(hint: Any) -> Reader:
+    """Return the reader for an option with this type hint."""
     origin, arguments = typing.get_origin(hint), typing.get_args(hint)
     if origin is Annotated:
         reader = next((a for a in arguments if isinstance(a, Reader)), None) or reader_for(arguments[0])
         return reader._replace(names_parts=True) if NAMES_PARTS in arguments else reader
     if origin is Literal:
-        choices = {str(choice).lower(): choice for choice in arguments}
-        return Reader(
-            " or ".join(filter(None, (", ".join([*choices][:-1]), [*choices][-1]))),
-            lambda value: choices[word if (word := str(value).lower()) in choices else spelled_out(word)],
-        )
+        return _choice_reader(arguments)
     if origin in (typing.Union, types.UnionType) and len(arguments) == 2 and type(None) in arguments:
-        inner = reader_for(arguments[arguments[0] is type(None)])
-        return Reader(inner.label, lambda value: None if value is None else inner.read(value))
+        return _optional_reader(arguments)
     if isinstance(origin, type) and issubclass(origin, Mapping):
         return _pairs_reader(reader_for(arguments[1]))
     if isinstance(origin, type) and issubclass(origin, Iterable) and arguments:
@@ -142,7 +146,25 @@ def reader_for(hint: Any) -> Reader:
     return _SCALARS.get(hint) or Reader("value", lambda value: value)
 
 
+def _choice_reader(literals: Iterable[object]) -> Reader:
+    choices = {str(choice).lower(): choice for choice in literals}
+    *others, last = choices
+
+    def read(value: object) -> object:
+        word = str(value).lower()
+        return choices[word if word in choices else spelled_out(word)]
+
+    return Reader(f"{', '.join(others)} or {last}" if others else last, read)
+
+
+def _optional_reader(union: Iterable[object]) -> Reader:
+    (inner,) = (reader_for(hint) for hint in union if hint is not type(None))
+    return Reader(inner.label, lambda value: None if value is None else inner.read(value))
+
+
 def _pairs_reader(item: Reader) -> Reader:
+    """Return the reader for a mapping, which text gives as `name=value` pairs."""
+
     def read(value: str | Mapping[str, object] | Iterable[str]) -> dict[str, object]:
         if isinstance(value, Mapping):
             return {key: item.read(entry) for key, entry in value.items()}

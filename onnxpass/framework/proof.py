@@ -1,4 +1,4 @@
-"""Holding a pass that only moves nodes to its word."""
+"""Translation validation of the passes that only move nodes, by value numbering."""
 
 import contextlib
 import dataclasses
@@ -14,7 +14,7 @@ from onnxpass.graph.walking import all_graphs, check_limits, sorted_nodes
 
 @dataclasses.dataclass(frozen=True)
 class Proof:
-    """This many outputs are computed exactly as before, over this many nodes with every call expanded."""
+    """What was proved: how many outputs are computed as before, over how many nodes with calls inlined."""
 
     outputs: int
     nodes: int
@@ -27,7 +27,7 @@ class ProvedReport(Report):
 
 @contextlib.contextmanager
 def proved(model: ir.Model) -> Iterator[Proof]:
-    """Run a block on the sorted model. Unless it then provably computes the same, raise."""
+    """Sort the model, run the block, and raise `PassError` unless the model provably computes the same."""
     check_limits(model)
     numbering = Numbering()
     try:

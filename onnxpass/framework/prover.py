@@ -34,10 +34,12 @@ _CONSTANT_TYPES = {
 
 
 class UnsortedGraph(Exception):
-    """A node reads a value before the node that makes it has run."""
+    """A node consumes a value before its producer has run."""
 
 
 class _Term(NamedTuple):
+    """What a number stands for. `occurrence` sets apart the runs of a random or unknown op."""
+
     label: Hashable
     operands: tuple[int, ...] = ()
     occurrence: int = 0
@@ -77,11 +79,14 @@ class Numbering:
         self._false = self._tensor(ir.Tensor(np.array(False)))
 
     def meaning(self, model: ir.Model) -> Meaning:
+        """Number every value of a sorted model, and return what it computes."""
         graph = model.graph
         interface: list[Hashable] = [
             (v.name, str(v.type), str(v.shape)) for v in (*graph.inputs, *graph.outputs)
         ]
-        self._functions, self._meaning, self._settings = model.functions, Meaning(interface), {}
+        self._functions = model.functions
+        self._meaning = Meaning(interface)
+        self._settings = {}
         frame = _Frame(graph.opset_imports, {}, {})
         for value in graph.inputs:
             default = () if value.const_value is None else (self._tensor(value.const_value),)
@@ -92,13 +97,17 @@ class Numbering:
         return self._meaning
 
     def difference(self, before: Meaning, after: Meaning) -> str | None:
-        """Why the two cannot be shown equal, or None if they are."""
+        """Return why the two models cannot be shown equal, or None if they are."""
         if before.interface != after.interface:
             return "the model's inputs or outputs changed"
         if after.name_clash is not None and before.name_clash is None:
             return f"two values are named {after.name_clash!r}"
         if changed := (before.impure_ops - after.impure_ops) + (after.impure_ops - before.impure_ops):
             return f"the number of {min(changed)} nodes, which are random or unknown, changed"
+        return self._first_unpaired_output(before, after)
+
+    def _first_unpaired_output(self, before: Meaning, after: Meaning) -> str | None:
+        """Pair the terms of the two models one to one, and name an output for which that fails."""
         partners: dict[int, int] = {}
         taken: set[int] = set()
         for position, pair in enumerate(zip(before.outputs, after.outputs, strict=True)):
@@ -121,6 +130,7 @@ class Numbering:
         return first.label == second.label and len(first.operands) == len(second.operands)
 
     def _number(self, label: Hashable, operands: tuple[int, ...] = (), *, unique: bool = False) -> int:
+        """Return the number of a term. With `unique`, it is a new one even if the term was seen before."""
         term = _Term(label, operands, len(self._terms) if unique else 0)
         number = self._numbers.setdefault(term, len(self._terms))
         if number == len(self._terms):
@@ -128,6 +138,7 @@ class Numbering:
         return number
 
     def _run(self, graph: ir.Graph, frame: _Frame, depth: int) -> list[int]:
+        """Number the graph's values, and return the numbers of its outputs. `depth` counts subgraphs."""
         numbers = frame.numbers
         for value in graph.initializers.values():
             if value.const_value is not None and not value.is_graph_input():
@@ -145,40 +156,48 @@ class Numbering:
         return self._number(("undefined", value.name))
 
     def _apply(self, node: ir.Node, operands: list[int], frame: _Frame, depth: int) -> Sequence[int]:
-        identifier = domain, op_type, _ = node.op_identifier()
+        """Return the numbers of the node's outputs."""
         attributes = self._attributes(node.attributes.data, frame, depth) if node.attributes.data else {}
-        if (function := self._functions.get(identifier)) is not None:
+        if (function := self._functions.get(node.op_identifier())) is not None:
             defaults = {name: a for name, a in function.attributes.items() if a.value is not None}
             attributes = self._attributes(defaults, frame, depth) | attributes
             operands += [_ABSENT] * (len(function.inputs) - len(operands))
             arguments = dict(zip(function.inputs, operands, strict=False))
             return self._run(function.graph, _Frame(function.opset_imports, attributes, arguments), depth)
-
         self._meaning.nodes += 1
-        if domain == "" and op_type == "Identity" and len(operands) == 1:
-            return operands
-        if domain == "" and op_type == "Constant" and (constant := self._constant(attributes)) is not None:
-            return (constant,)
-        if domain == "" and op_type == "Cast" and (constant := self._cast(operands, attributes)) is not None:
-            return (constant,)
+        if node.domain == "" and (known := self._equal_value(node.op_type, operands, attributes)) is not None:
+            return (known,)
+        return self._op(node, operands, attributes, frame.opsets.get(node.domain), depth)
+
+    def _equal_value(self, op_type: str, operands: list[int], attributes: Mapping[str, int]) -> int | None:
+        """Return the number of the operand or the constant that a standard op's result equals, if any."""
+        if op_type == "Identity" and len(operands) == 1:
+            return operands[0]
+        if op_type == "Constant":
+            return self._constant(attributes)
+        return self._cast(operands, attributes) if op_type == "Cast" else None
+
+    def _op(
+        self, node: ir.Node, operands: list[int], attributes: Mapping[str, int], opset: int | None, depth: int
+    ) -> Sequence[int]:
+        """Number the outputs of an op about which nothing is assumed but its purity."""
+        identifier = domain, op_type, _ = node.op_identifier()
         while operands and operands[-1] == _ABSENT:
             operands.pop()
-        version = _schema_version(domain, op_type, frame.opsets.get(domain))
-        impure = (
-            version is None
-            or _is_random(op_type)
-            or (op_type == "Dropout" and operands[2:] not in ([], [self._false]))
-        )
+        version = _schema_version(domain, op_type, opset)
+        may_be_training = op_type == "Dropout" and operands[2:] not in ([], [self._false])
+        impure = version is None or _is_random(op_type) or may_be_training
         names = sorted(attributes)
         present = tuple(bool(value.name) for value in node.outputs)
         label: Hashable = identifier, version, tuple(names), present
         if impure:
             self._meaning.impure_ops[op_type] += 1
-            label = label, depth, frame.opsets.get(domain) if version is None else None
+            label = label, depth, opset if version is None else None
         first = self._number(label, (*operands, *(attributes[name] for name in names)), unique=impure)
         return first, *(self._number(("output", index), (first,)) for index in range(1, len(present)))
 
     def _attributes(self, given: Mapping[str, ir.Attr], frame: _Frame, depth: int) -> dict[str, int]:
+        """Number the attributes, resolving references. One that the call does not set is left out."""
         numbers = {}
         for name, attribute in given.items():
             if id(attribute) in self._settings:
@@ -208,6 +227,7 @@ class Numbering:
         return self._number(("other", repr(item)))
 
     def _constant(self, attributes: Mapping[str, int]) -> int | None:
+        """Return the number of a Constant's tensor, or None if it is not a plain one."""
         if len(attributes) != 1:
             return None
         ((name, number),) = attributes.items()
@@ -218,6 +238,7 @@ class Numbering:
         return self._shorthands[name, number]
 
     def _shorthand(self, name: str, number: int) -> int | None:
+        """Return the number of the tensor that an attribute such as `value_ints` stands for."""
         is_list = name.endswith("s")
         labels = [self._terms[n].label for n in (self._terms[number].operands if is_list else (number,))]
         items = [struct.unpack("d", item)[0] if kind == "float" else item for kind, item in labels]  # type: ignore[misc,has-type]
@@ -225,13 +246,13 @@ class Numbering:
         return self._tensor(ir.Tensor(array)) if array.size <= _MOST_ELEMENTS_READ else None
 
     def _cast(self, operands: Sequence[int], attributes: Mapping[str, int]) -> int | None:
+        """Return the number of a Cast's result, if its operand is a small constant that it keeps exactly."""
         if len(operands) != 1 or operands[0] == _ABSENT or "to" not in attributes:
             return None
         match self._terms[operands[0]].label, self._terms[attributes["to"]].label:
-            case ("tensor", int(dtype), tuple(dims), bytes(content)), ("item", int(to)) if {
-                dtype,
-                to,
-            } <= _PLAIN.keys():
+            case ("tensor", int(dtype), tuple(dims), bytes(content)), ("item", int(to)):
+                if dtype not in _PLAIN or to not in _PLAIN:
+                    return None
                 array = np.frombuffer(content, _PLAIN[dtype]).reshape(dims)
                 with np.errstate(all="ignore"):
                     cast = array.astype(_PLAIN[to])
@@ -254,14 +275,14 @@ def _is_random(op_type: str) -> bool:
 
 @functools.cache
 def _schema_version(domain: str, op_type: str, opset: int | None) -> int | None:
-    """Which definition of the op the opset selects, or None if ONNX knows none."""
+    """Return the version of the op that the opset selects, or None if ONNX knows none."""
     if opset is None or not onnx.defs.has(op_type, opset, domain):
         return None
     return int(onnx.defs.get_schema(op_type, opset, domain).since_version)
 
 
 def _clashes(graph: ir.Graph, visible: set[str]) -> Iterator[str]:
-    """Names defined twice. A file links values by name, so it would not mean what was numbered."""
+    """Yield the names defined twice. A file links values by name, so it would not mean what was numbered."""
     defined = []
 
     def define(values: Sequence[ir.Value]) -> Iterator[str]:

@@ -44,8 +44,11 @@ def _refill(mapping: MutableMapping[Any, Any], content: dict[Any, Any]) -> None:
 
 
 class _Snapshot:
+    """The fields of a model's objects, in plain tuples, since every pass pays for making them."""
+
     def __init__(self, model: ir.Model) -> None:
-        self.model, self.fields = model, {field: getattr(model, field) for field in MODEL_FIELDS}
+        self.model = model
+        self.fields = {field: getattr(model, field) for field in MODEL_FIELDS}
         self.functions = dict(model.functions)
         self.signatures = [(f, f.identifier(), dict(f.attributes)) for f in model.functions.values()]
         self.graphs = [
@@ -55,6 +58,9 @@ class _Snapshot:
         self.titles = [(g, g.name, g.doc_string) for g, *_ in self.graphs]
         self.tables = [(t, dict(t)) for g, *_ in self.graphs for t in (g.opset_imports, g.metadata_props)]
         self.tables.append((model.metadata_props, dict(model.metadata_props)))
+        self._record_nodes_and_values()
+
+    def _record_nodes_and_values(self) -> None:
         self.nodes = [
             (
                 n,
@@ -87,21 +93,40 @@ class _Snapshot:
 
     def restore(self) -> None:
         self._take_apart()
+        self._restore_values()
+        self._restore_nodes()
+        self._restore_graphs()
+        for function, identifier, attributes in self.signatures:
+            function.domain, function.name, function.overload = identifier
+            _refill(function.attributes, attributes)
+        _refill(self.model.functions, self.functions)
+        for field, content in self.fields.items():
+            setattr(self.model, field, content)
+
+    def _restore_values(self) -> None:
         for value, name, kind, dtype, shape, dims, tensor, doc_string, metadata in self.values:
+            # A type and a shape can be changed in place.
             if kind is not None and dtype is not None and kind.dtype != dtype:
                 kind.dtype = dtype
             if shape and dims and shape.dims != dims:
                 shape = ir.Shape(dims)
-            value.type, value.shape, value.const_value, value.name = kind, shape, tensor, name
+            value.type, value.shape = kind, shape
+            value.const_value = tensor
+            value.name = name
             value.doc_string = doc_string
             _refill(value.metadata_props, metadata)
+
+    def _restore_nodes(self) -> None:
         for node, identifier, name, doc_string, inputs, results, attributes, metadata in self.nodes:
+            node.domain, node.op_type, node.overload = identifier
+            node.name = name
             node.doc_string = doc_string
-            (node.domain, node.op_type, node.overload), node.name = identifier, name
             set_inputs(node, inputs)
             set_outputs(node, results)
             _refill(node.attributes, attributes)
             _refill(node.metadata_props, metadata)
+
+    def _restore_graphs(self) -> None:
         for graph, nodes, graph_inputs, outputs, initializers in self.graphs:
             graph.inputs.extend(graph_inputs)
             graph.initializers.update({value.name or "": value for value in initializers})
@@ -111,18 +136,12 @@ class _Snapshot:
             graph.name, graph.doc_string = name, doc_string
         for table, content in self.tables:
             _refill(table, content)
-        for function, identifier, attributes in self.signatures:
-            function.domain, function.name, function.overload = identifier
-            _refill(function.attributes, attributes)
-        _refill(self.model.functions, self.functions)
-        for field, content in self.fields.items():
-            setattr(self.model, field, content)
 
     def _take_apart(self) -> None:
         """Empty every graph, old or new, and forget the uses that new nodes make of old values."""
         old = {node for node, *_ in self.nodes}
-        readers = {use.node for value, *_ in self.values for use in value.uses()}
-        for node in (readers | set(all_nodes(self.model))) - old:
+        consumers = {use.node for value, *_ in self.values for use in value.uses()}
+        for node in (consumers | set(all_nodes(self.model))) - old:
             set_inputs(node, ())
         for graph in {*all_graphs(self.model), *(graph for graph, *_ in self.graphs)}:
             graph.outputs.clear()

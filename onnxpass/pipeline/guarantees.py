@@ -1,4 +1,4 @@
-"""What the runner does after a user's pass, so that its author need not: order, names, provenance, opsets."""
+"""Repairing and checking a model after a user's pass: node order, names, module scopes and opsets."""
 
 import contextlib
 from collections.abc import Iterator
@@ -16,7 +16,7 @@ from onnxpass.graph.walking import all_graphs, nested_nodes, root_graphs, sorted
 from onnxpass.opsets.conversion import raise_to_fit
 from onnxpass.targets.registry import consumer_of
 
-# For each node and each graph, the nodes that made what it read.
+# For each node and each graph, the producers of its inputs, or of its outputs.
 _Wiring = dict[ir.Node | ir.Graph, list[ir.Node | None]]
 
 
@@ -40,11 +40,12 @@ def _wiring_of(model: ir.Model) -> _Wiring:
     wiring: _Wiring = {}
     for graph in all_graphs(model):
         wiring[graph] = [value.producer() for value in graph.outputs]
-        wiring.update({node: list(map(_maker, node.inputs)) for node in graph})
+        wiring.update({node: list(map(_producer, node.inputs)) for node in graph})
     return wiring
 
 
 def _tidy(model: ir.Model) -> None:
+    """Sort the graphs, import new domains and make names unique. Raise on a cycle or a dangling value."""
     from onnx_ir.passes.common import NameFixPass
 
     for graph in list(all_graphs(model)):
@@ -55,8 +56,8 @@ def _tidy(model: ir.Model) -> None:
                 "it left a cycle in the graph; do not replace the uses inside the new nodes"
             ) from None
         for value in (*graph.outputs, *(value for node in graph for value in node.inputs)):
-            maker = _maker(value)
-            if value is not None and (value.graph if maker is None else maker.graph) is None:
+            producer = _producer(value)
+            if value is not None and (value.graph if producer is None else producer.graph) is None:
                 raise PassError(f"it left {value.name!r} in use but in no graph; add its node or initializer")
     for root in root_graphs(model):
         for domain in sorted({node.domain for node in nested_nodes(root)} - {""}):
@@ -66,7 +67,7 @@ def _tidy(model: ir.Model) -> None:
 
 
 def _give_provenance(model: ir.Model, before: _Wiring) -> None:
-    """Give each new node the module and source line of the node that it replaces, or else of its reader."""
+    """Give each new node the module and source line of the node that it replaces, or else of its consumer."""
     for graph in filter(before.__contains__, all_graphs(model)):
         origins: dict[ir.Node | None, ir.Node | None] = {}
         origins.update(zip((value.producer() for value in graph.outputs), before[graph], strict=False))
@@ -78,9 +79,10 @@ def _give_provenance(model: ir.Model, before: _Wiring) -> None:
                 node.metadata_props.update(own)
             replaced = before.get(node, [])
             for index, value in enumerate(node.inputs):
-                maker = _maker(value)
-                origins[maker] = next(iter(replaced[index:]), None) or origins.get(maker) or origin
+                producer = _producer(value)
+                earlier = replaced[index] if index < len(replaced) else None
+                origins[producer] = earlier or origins.get(producer) or origin
 
 
-def _maker(value: ir.Value | None) -> ir.Node | None:
+def _producer(value: ir.Value | None) -> ir.Node | None:
     return None if value is None else value.producer()

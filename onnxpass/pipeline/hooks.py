@@ -20,7 +20,7 @@ from onnxpass.tensors.files import FileTensor
 
 
 class Trail(Hook):
-    """The passes that finished, and the text of all that started, which reproduces a failure."""
+    """Records the passes that finished, and the text of all that started, which reproduces a failure."""
 
     def __init__(self) -> None:
         self.texts: list[str] = []
@@ -37,7 +37,8 @@ class Dump(Hook):
     """Saves the model after each pass, as `01-name.onnx` and so on."""
 
     def __init__(self, folder: Path) -> None:
-        self._folder, self._count = folder, 0
+        self._folder = folder
+        self._count = 0
 
     def after(self, step: PassRun, model: ir.Model, goal: Goal) -> None:
         self._count += 1
@@ -88,9 +89,9 @@ class SharedWeights(Hook):
 
 
 class FoldedModules(Hook):
-    """Drops the selectors of modules that the optimizer has folded into constants, as later passes come.
+    """Removes from later passes the selectors of modules that the optimizer has folded into constants.
 
-    Such a selector was right for the model that the user knows, so it is no mistake to refuse.
+    Such a selector was right for the model that the user knows, so it must not be refused as a mistake.
     """
 
     def __init__(self, pipeline: Pipeline) -> None:
@@ -112,6 +113,7 @@ class FoldedModules(Hook):
             self._folded |= self._before_optimizer - self._matching(model)
 
     def _matching(self, model: ir.Model) -> set[str]:
+        """Return those of the pipeline's selectors that name a module of the model."""
         if not self._selectors:
             return set()
         root = module_tree(model)
@@ -126,7 +128,7 @@ def _selectors_of(step: ir.passes.PassBase) -> Iterator[str]:
 
 
 def _optional_selectors(step: ir.passes.PassBase) -> dict[str, tuple[str, ...]]:
-    """The options that make exceptions, such as `skip`. Those that say what to work on must match."""
+    """Return the pass's options that make exceptions, such as `skip`. Those that select work must match."""
     options = options_of(type(step)) if isinstance(step, Pass) else {}
     return {
         name: getattr(step, name)
@@ -139,7 +141,7 @@ class InterfaceTracker:
     """Follows a model's inputs and outputs through the passes that rename, add or drop some.
 
     Attributes:
-        names: What each of the first ones is called now, if it is still there. None until one changes.
+        names: Maps each original name to the present one, unless it was dropped. None until `follow` runs.
     """
 
     def __init__(self, model: ir.Model) -> None:
@@ -147,11 +149,12 @@ class InterfaceTracker:
         self.names: dict[str, str] | None = None
 
     def follow(self, model: ir.Model) -> None:
-        """A pass that keeps their number may rename them. One that changes it keeps their names."""
+        """Update `names` after a pass: by position if their number is the same, and otherwise by name."""
         old, new = self._present, _port_names(model)
         step = dict(zip(old, new, strict=True)) if len(old) == len(new) else {name: name for name in new}
         earlier = {name: name for name in old} if self.names is None else self.names
-        self.names, self._present = {first: step[n] for first, n in earlier.items() if n in step}, new
+        self.names = {first: step[name] for first, name in earlier.items() if name in step}
+        self._present = new
 
 
 def _port_names(model: ir.Model) -> list[str]:

@@ -23,22 +23,22 @@ _IR_PREFIX = "ir-"
 
 PassClass = type[ir.passes.PassBase]
 
-# A name lasts as long as what it stands for: a rule may hold a whole model.
+# These references are weak, since a rule may hold a whole model.
 _added: MutableMapping[str, PassClass] = weakref.WeakValueDictionary()
 # Rules and functions, for options that take an object by its name.
 named_objects: MutableMapping[str, object] = weakref.WeakValueDictionary()
-# What the user has loaded or installed stays.
+# Keeps alive what the user has loaded or installed.
 _lasting: list[object] = []
 
 
 def add(pass_class: PassClass, name: str) -> None:
-    """Bind a name that the user chose. It never takes the name of one of ours."""
+    """Register a pass under a name that the user chose. A built-in pass's name gets the prefix `my-`."""
     _added[_unreserved(name)] = pass_class
     _lasting.append(pass_class)
 
 
 def add_object(item: object, name: str) -> None:
-    """Bind a name that the user chose to a rule or a function."""
+    """Register a rule or a function under a name that the user chose."""
     named_objects[name] = item
     _lasting.append(item)
 
@@ -55,11 +55,13 @@ def register(pass_class: PassClass) -> str:
 def register_object(item: Any) -> str:
     """Return the name of an object in an option, such as a rule. One without a name gets an unused one."""
     name = next((name for name, other in named_objects.items() if other is item), None)
-    named_objects[name := name or _free_name(item.name, named_objects)] = item
+    name = name or _free_name(item.name, named_objects)
+    named_objects[name] = item
     return name
 
 
 def name_of(pass_class: PassClass) -> str | None:
+    """Return the name under which the class is registered, if it is."""
     if (traits := traits_of(pass_class)).built_in:
         return traits.name
     return next(
@@ -74,14 +76,15 @@ def _unreserved(name: str) -> str:
 
 
 def _free_name(name: str, taken: Container[str]) -> str:
-    return next(
-        each
-        for each in itertools.chain([name], (f"{name}-{n}" for n in itertools.count(2)))
-        if each not in taken
-    )
+    numbered = (f"{name}-{n}" for n in itertools.count(2))
+    return next(each for each in itertools.chain([name], numbered) if each not in taken)
 
 
 def find(name: str) -> PassClass:
+    """Return the pass class of this name, in any spelling, or raise `InputError`.
+
+    It tries the built-in passes, then loaded ones, onnx-ir's, installed ones, and any subclass of `Pass`.
+    """
     wanted = canonical(name)
     if wanted in CATALOG:
         ours: PassClass = getattr(passes, CATALOG[wanted].class_name)
@@ -104,7 +107,7 @@ def names() -> list[str]:
 
 
 def origin(name: str) -> str:
-    """Who provides the pass."""
+    """Return who provides the pass: onnxpass, onnx-ir, an installed package or a loaded file."""
     if name in CATALOG:
         return "onnxpass"
     if name in _ir_passes():
@@ -126,6 +129,7 @@ def _installed() -> dict[str, importlib.metadata.EntryPoint]:
 
 @functools.lru_cache(maxsize=1)
 def _installed_on(search_path: tuple[str, ...]) -> dict[str, importlib.metadata.EntryPoint]:
+    """Return the entry points of passes. `search_path` is only the cache's key."""
     entries = importlib.metadata.entry_points(group=ENTRY_POINTS)
     return {canonical(entry.name): entry for entry in sorted(entries, key=lambda entry: entry.name)}
 
@@ -133,7 +137,7 @@ def _installed_on(search_path: tuple[str, ...]) -> dict[str, importlib.metadata.
 def _load_installed(entry: importlib.metadata.EntryPoint) -> PassClass:
     try:
         return as_pass_class(entry.load(), entry.name)
-    except Exception as error:
+    except Exception as error:  # Importing another package can fail in any way.
         raise InputError(
             f"the installed pass {entry.name!r} ({entry.value}) does not load: {one_line(error)}; "
             "repair or uninstall its package"

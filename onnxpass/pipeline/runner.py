@@ -46,27 +46,37 @@ class Hook:
     """Watches a pipeline run. It may raise to stop the run."""
 
     def prepare(self, step: ir.passes.PassBase, model: ir.Model) -> ir.passes.PassBase:
-        """The pass to run in place of this one."""
+        """Return the pass to run in place of this one."""
         return step
 
     def before(self, name: str, text: str) -> None:
-        """A pass is about to run."""
+        """Called when a pass is about to run."""
 
     def after(self, step: PassRun, model: ir.Model, goal: Goal) -> None:
-        """A pass with this goal has run."""
+        """Called when a pass with this goal has run."""
 
 
 class Pipeline(ir.passes.InPlacePass):
     """Passes that run in order. `str(pipeline)` is text that parses back to the same pipeline.
 
+    Calling it on a model changes the model in place, and returns a result whose report has each pass's
+    `steps`. A pass that fails is undone, and raises `PassError` or `InputError`.
+
     Args:
         passes: Passes, pipeline text, pass classes, rules of ours or of onnxscript, or lists of those.
         repeat: Run them all again while any changes the model, at most this many times in all.
+
+    Raises:
+        InputError: The text does not parse, an item is no pass, or `repeat` is out of range.
+
+    Example:
+        model = onnxpass.load("model.onnx")
+        onnxpass.Pipeline("to-functions{auto}", onnxpass.passes.Optimize())(model)
     """
 
     def __init__(self, *passes: _Item, repeat: int = 1) -> None:
         self.repeat = repeat
-        # Now, so that printing changes nothing, and a pass's later state is no part of its text.
+        # The texts are made now, so that printing registers nothing, and ignores a pass's later state.
         self._texts: list[str] = []
         self.passes = tuple(map(self._enlist, _flatten(passes)))
         inner_rounds = max((step._rounds for step in self.passes if isinstance(step, Pipeline)), default=1)
@@ -95,6 +105,7 @@ class Pipeline(ir.passes.InPlacePass):
 
 
 def run(pipeline: Pipeline, model: ir.Model, hooks: Sequence[Hook] = ()) -> Result[PipelineReport]:
+    """Run the pipeline on the model in place, calling the hooks around each pass."""
     with aiming(model, pipeline.declared_goal()):
         return _run_rounds(pipeline, model, hooks)
 
@@ -123,10 +134,12 @@ def _run_rounds(pipeline: Pipeline, model: ir.Model, hooks: Sequence[Hook]) -> R
 def _run_pass(step: ir.passes.PassBase, model: ir.Model, hooks: Sequence[Hook]) -> PassRun:
     for hook in hooks:
         step = hook.prepare(step, model)
-    (name, text), goal = register(step), declared_goal(step)
+    name, text = register(step)
+    goal = declared_goal(step)
     for hook in hooks:
         hook.before(name, text)
-    nodes_before, start = count_nodes(model), time.perf_counter()
+    nodes_before = count_nodes(model)
+    start = time.perf_counter()
     try:
         with _guard(step, goal, model) as warnings:
             result = step(model)
@@ -136,7 +149,7 @@ def _run_pass(step: ir.passes.PassBase, model: ir.Model, hooks: Sequence[Hook]) 
         raise type(error)(f"{name}: {error}") from error
     except (Exception, SystemExit) as error:
         is_frozen = isinstance(error, dataclasses.FrozenInstanceError)
-        hint = "; a Pass is frozen, so keep state in local variables" * is_frozen
+        hint = "; a Pass is frozen, so keep state in local variables" if is_frozen else ""
         raise PassError(f"pass {name} failed: {explain(error)}{hint}") from error
     report = result.report if isinstance(result, Result) else Report()
     report = dataclasses.replace(report, warnings=(*report.warnings, *warnings)) if warnings else report
@@ -152,7 +165,10 @@ def _run_pass(step: ir.passes.PassBase, model: ir.Model, hooks: Sequence[Hook]) 
 def _guard(
     step: ir.passes.PassBase, goal: Goal, model: ir.Model
 ) -> contextlib.AbstractContextManager[list[str]]:
-    """Tests hold a built-in pass to the guarantees, so it pays neither for them nor for their imports."""
+    """Return the context that checks and repairs the model after a user's pass.
+
+    Built-in passes are checked by their tests, and pay neither for this nor for its imports.
+    """
     if traits_of(step).built_in and not goal.runs_users_code:
         return contextlib.nullcontext([])
     from onnxpass.pipeline.guarantees import guaranteed
@@ -173,6 +189,7 @@ def _take_over(model: ir.Model, new: ir.Model) -> None:
 
 
 def _flatten(items: Iterable[_Item]) -> Iterator[ir.passes.PassBase]:
+    """Turn everything that `Pipeline` takes into passes. Only a group that repeats stays a `Pipeline`."""
     for item in items:
         if isinstance(item, str | PipelineText):
             source = PipelineText(item) if isinstance(item, str) else item

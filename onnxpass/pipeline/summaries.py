@@ -1,4 +1,4 @@
-"""What the registry knows about each pass, as data."""
+"""Summaries of passes and their options, for `onnxpass passes` and the reference."""
 
 import dataclasses
 
@@ -44,7 +44,7 @@ def describe_pass(name: str) -> PassSummary:
 
 
 def describe_all() -> list[PassSummary]:
-    """Every pass. An installed one that does not load says so, and hides no other."""
+    """Summarize every pass. One that does not load gets its error as its summary, and hides no other."""
     passes = []
     for name in registry.names():
         try:

@@ -28,6 +28,8 @@ class Argument:
 
 @dataclasses.dataclass(frozen=True)
 class Invocation:
+    """`name{arguments}`, or `repeat{arguments}(group)`. `position` is its offset in the text."""
+
     name: str
     arguments: list[Argument]
     group: list["Invocation"] | None
@@ -35,10 +37,12 @@ class Invocation:
 
 
 class PipelineText:
-    """Pipeline text, and errors that say where in it they are."""
+    """Parses pipeline text, and makes errors that give a line and a column in it."""
 
     def __init__(self, text: str, origin: str = "pipeline") -> None:
-        self.text, self.origin, self._at = text, origin, 0
+        self.text = text
+        self.origin = origin
+        self._at = 0
 
     def error(self, position: int, message: str) -> InputError:
         lines = re.split(r"\r\n?|\n", self.text[:position].lstrip("\ufeff"))
@@ -49,7 +53,7 @@ class PipelineText:
         return self._items(lambda: self._invocation(0), "")
 
     def _items(self, read: Callable[[], T], closer: str) -> list[T]:
-        """Items up to `closer`, or the end. Commas between them are optional."""
+        """Read items up to `closer`, or the end. Commas between them are optional."""
         opened = self._at - 1
         items: list[T] = []
         while True:
@@ -86,6 +90,7 @@ class PipelineText:
         return Argument(key[1] if key else None, value, position)
 
     def _word(self) -> str:
+        """Read a value, bare or in quotes. Inside quotes, a doubled quote stands for one."""
         start = self._at
         if closer := _QUOTES.get(self.text[start : start + 1]):
             quoted = re.compile(f"((?:[^{closer}]|{closer}{closer})*+){closer}").match(self.text, start + 1)
@@ -100,10 +105,12 @@ class PipelineText:
         return bare[0].strip()
 
     def _take(self, mark: str) -> bool:
+        """Skip blanks and comments, then consume `mark` if it comes next."""
         if blank := _BLANK.match(self.text, self._at):
             self._at = blank.end()
         found = self.text.startswith(mark, self._at)
-        self._at += found
+        if found:
+            self._at += len(mark)
         return found
 
     def _unexpected(self, wanted: str) -> InputError:
@@ -117,6 +124,7 @@ def format_invocation(name: str, options: Mapping[str, object]) -> str:
 
 
 def format_value(value: object) -> str:
+    """Write an option's value as pipeline text, quoted if it has to be."""
     if isinstance(value, bool):
         return str(value).lower()
     if isinstance(value, Mapping):

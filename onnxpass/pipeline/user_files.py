@@ -1,4 +1,4 @@
-"""The files that a command line names: Python files with passes, and pipeline files."""
+"""Loading the files that a command line names: Python files with passes, and pipeline files."""
 
 import codecs
 import hashlib
@@ -73,6 +73,7 @@ def _read(path: Path, most: int = -1) -> bytes:
 
 
 def _run(path: Path) -> types.ModuleType:
+    """Run a Python file as a module of its own. An error in it is reported with its line."""
     source, location = _read(path), path.resolve()
     # A name of its own, so that a file called passes.py or onnx.py hides no real module.
     module = types.ModuleType(f"loaded_{hashlib.sha256(bytes(location)).hexdigest()[:8]}")

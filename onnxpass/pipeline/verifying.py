@@ -32,8 +32,8 @@ class Verifier(Hook):
         after_each: Compare after every pass, and raise `Unverified` at the first difference.
 
     Attributes:
-        exact: The model as it last was with the first numbers and interface. It may be the model itself.
-        goal: That of the passes so far.
+        exact: The model before the first lossy or interface-changing pass. It may be the model itself.
+        goal: The joint goal of the passes that have run.
         verification: The last result.
         culprit: The text of the pass after which the results first differed.
     """
@@ -41,11 +41,15 @@ class Verifier(Hook):
     def __init__(
         self, model: ir.Model, settings: Settings, source: Path | None = None, *, after_each: bool = False
     ) -> None:
-        self.exact, self.goal = model, Goal()
+        self.exact = model
+        self.goal = Goal()
         self.verification: Verification | None = None
         self.culprit: str | None = None
-        self._source, self._settings, self._after_each = source, settings, after_each
-        self._ports, self._interface = InterfaceTracker(model), Interface.of(model)
+        self._source = source
+        self._settings = settings
+        self._after_each = after_each
+        self._ports = InterfaceTracker(model)
+        self._interface = Interface.of(model)
         self._baseline: Baseline | None = None
 
     def prepare(self, step: ir.passes.PassBase, model: ir.Model) -> ir.passes.PassBase:

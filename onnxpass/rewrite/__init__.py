@@ -1,6 +1,6 @@
-"""Rewriting graphs: the rewriter and its driver, building nodes, copying, names and dead code.
+"""Rewriting graphs: rules, the rewriter that they edit through, and the driver that applies them.
 
-The names in `__all__` are public, with the methods that `docs/guides/writing-passes.md` lists.
+The names in `__all__` are public.
 """
 
 from typing import TYPE_CHECKING

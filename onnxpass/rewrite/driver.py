@@ -1,7 +1,7 @@
 """The driver: running steps over a model, on a worklist, until nothing changes.
 
 A round visits each node once, after its producers. It infers the node's facts and offers the node to each
-step. A node that a step changes or makes goes back on the worklist, and what loses its last reader is removed
+step. A node that a step changes or makes goes back on the worklist, and a node without consumers is removed
 at once. Rounds repeat until one changes nothing, which takes two or three whatever the model's size.
 """
 
@@ -50,7 +50,10 @@ class RewriteReport(Report):
 
 
 class RewriteStep:
-    """One kind of rewrite. An instance serves one run. Each method returns how much it changed."""
+    """One kind of rewrite, which the driver calls at each stage of a round.
+
+    An instance serves one run. Each method returns how much it changed.
+    """
 
     name: str
     notes: tuple[str, ...] = ()
@@ -59,6 +62,7 @@ class RewriteStep:
         return 0
 
     def rewrite(self, rewriter: FullRewriter, node: ir.Node) -> bool:
+        """Try to rewrite one node, whose facts are known by now."""
         return False
 
     def end_round(self, rewriter: FullRewriter) -> int:
@@ -70,7 +74,7 @@ class RewriteStep:
 
 
 class RuleStep(RewriteStep):
-    """Tries the rules for an op in order: a standard one by its name, and another by `domain.Name`."""
+    """A step that tries the `rules` for a node's op in order. A custom op's key is `domain.Name`."""
 
     rules: Mapping[str, tuple[Rule, ...]]
 
@@ -86,7 +90,10 @@ class RuleStep(RewriteStep):
 
 
 def attempt(rewriter: FullRewriter, work: Callable[..., object], *arguments: object) -> bool:
-    """Run a rule. One that declines, or raises `UnknownError`, leaves none of the nodes that it made."""
+    """Call a rule, and return whether it applied. New nodes that nothing consumes are removed again.
+
+    A rule that raises `UnknownError` has not applied.
+    """
     start = len(rewriter.added)
     try:
         is_applied = bool(work(*arguments))
@@ -105,12 +112,14 @@ def run_steps(
 ) -> Result[RewriteReport]:
     """Run the steps to a fixed point. Call it inside a pass, which undoes the changes if a step fails."""
     check_limits(model)
-    nodes_before, driver, notes = count_nodes(model), _Driver(model, steps), prepare(model)
+    nodes_before = count_nodes(model)
+    notes = prepare(model)
+    driver = _Driver(model, steps)
     try:
         is_settled = driver.run(rounds)
     except OnnxPassError:
         raise
-    except Exception as error:
+    except Exception as error:  # A bug in a rule, perhaps a user's. The message says where.
         raise PassError(f"{driver.position()}: {explain(error)}; the model is unchanged") from error
     report = RewriteReport(
         nodes_before=nodes_before,
@@ -124,7 +133,7 @@ def run_steps(
 
 @contextlib.contextmanager
 def analyzed(model: ir.Model, *, as_intended: bool = False) -> Iterator[FullRewriter]:
-    """A rewriter that knows the facts of every value, for a pass that works in its own order."""
+    """Give a rewriter that knows the facts of every value, for a pass that works in its own order."""
     check_limits(model)
     prepare(model)
     with _Driver(model, ()).round(as_intended=as_intended) as rewriter:
@@ -134,17 +143,19 @@ def analyzed(model: ir.Model, *, as_intended: bool = False) -> Iterator[FullRewr
 class _Driver:
     def __init__(self, model: ir.Model, steps: Sequence[RewriteStep]) -> None:
         self.counts: Counter[str] = Counter()
-        self._model, self._steps = model, steps
+        self._model = model
+        self._steps = steps
         self._step: RewriteStep | None = None
         self._node: ir.Node | None = None
         self._swept: set[ir.Graph] = set()
 
     def position(self) -> str:
+        """Say which step was running, and at which node, for an error message."""
         step = self._step.name if self._step else "infer-shapes"
         return f"step {step} failed" + (f" at {describe(self._node)}" if self._node else "")
 
     def run(self, rounds: int) -> bool:
-        """Whether the model stopped changing."""
+        """Run at most this many rounds, and return whether the model stopped changing."""
         for _ in range(rounds):
             changes = self.counts.total()
             with self.round() as rewriter:
@@ -158,9 +169,10 @@ class _Driver:
 
     @contextlib.contextmanager
     def round(self, *, as_intended: bool = False) -> Iterator[FullRewriter]:
-        """Sweep the model. After the block, remove what functions have and no longer need."""
+        """Sweep the model. After the block, drop the functions, inputs and attributes that fell idle."""
         model = self._model
-        rewriter, called = FullRewriter(model, as_intended=as_intended), called_functions(model)
+        rewriter = FullRewriter(model, as_intended=as_intended)
+        called = called_functions(model)
         free = [function for function in model.functions.values() if not is_pinned(function)]
         idle = {value for function in free for value in function.inputs if not is_needed(value)}
         unread = {function: function.attributes.keys() - referenced_names(function) for function in free}
@@ -193,7 +205,8 @@ class _Driver:
             node = worklist.pop()
             if node not in rewriter.pruner.removed and self._visit(rewriter, node):
                 worklist.extend((node, *reversed(rewriter.added)))
-                if not (allowance := allowance - 1):
+                allowance -= 1
+                if not allowance:
                     raise PassError(f"{self.position()}: it keeps rewriting; return False if nothing changes")
             rewriter.added.clear()
 

@@ -1,4 +1,4 @@
-"""Edits within one graph, with facts, names and dead code kept up to date. Each costs what it touches."""
+"""Editing one graph while keeping facts, names and dead code up to date. Each edit costs what it touches."""
 
 import contextlib
 import functools
@@ -25,7 +25,7 @@ _FIRST_OPSET_WITH_INTEGER_CONSTANTS = 9
 
 
 class _NameTable:
-    """The names under one root. Most rounds make no new ones, so they are collected on demand."""
+    """The names in use under one root. Most rounds make no new ones, so they are collected on demand."""
 
     def __init__(self, root: ir.Graph) -> None:
         self._root = root
@@ -44,7 +44,13 @@ class _NameTable:
 
 
 class Editor(Builder):
-    """One round's view of a model. It works under one root at a time: the main graph or a function's body."""
+    """Edits a model for one round of the driver, under one *root* at a time: the main graph or a body.
+
+    Attributes:
+        opset: The standard opset of the current root.
+        function: The function whose body is the current root, or None in the main graph.
+        added: The nodes that were created or moved, which the driver has yet to visit.
+    """
 
     def __init__(self, model: ir.Model, *, as_intended: bool = False) -> None:
         super().__init__(Names())
@@ -53,7 +59,6 @@ class Editor(Builder):
         self.purity = Purity(model, reviewed=True)
         self.pruner = Pruner(lambda node: node in self.inference.written_for or self.purity.is_pure(node))
         self.rewiring = Rewiring()
-        # Nodes that were made or moved, and wait for their visit.
         self.added: list[ir.Node] = []
         self._name_tables = {root: _NameTable(root) for root in root_graphs(model)}
         self._functions = {function.graph: function for function in model.functions.values()}
@@ -62,30 +67,36 @@ class Editor(Builder):
         self.enter(model.graph)
 
     def enter(self, root: ir.Graph) -> None:
-        self.root, self.opset, self.function = root, opset_of(root), self._functions.get(root)
+        """Make this graph the current root."""
+        self.root = root
+        self.opset = opset_of(root)
+        self.function = self._functions.get(root)
 
     @contextlib.contextmanager
     def at(self, node: ir.Node) -> Iterator[None]:
-        """Work before this node for a while, under whatever root it is."""
+        """Put new nodes before this node for the length of the block, under whatever root it is."""
         root, position, added = self.root, (self._place, self.origin), self.added
         self.enter(self._roots[known(node.graph)])
-        self.before(node).added = added if self.root is root else []
+        self.before(node)
+        self.added = added if self.root is root else []
         try:
             yield
         finally:
             self.enter(root)
-            self.into(*position).added = added
+            self.into(*position)
+            self.added = added
 
     @functools.cached_property
     def _roots(self) -> dict[ir.Graph, ir.Graph]:
         return {graph: root for root in self._name_tables for graph in nested_graphs(root)}
 
     def finish(self) -> None:
+        """Complete the pending edits, so that the graphs are plain onnx-ir again."""
         self.rewiring.finish()
         self.pruner.finish()
 
     def fact(self, value: ir.Value) -> Fact:
-        """What holds of a value on every run and, in a function's body, in every call."""
+        """Return what holds of a value on every run and, in a function's body, in every call."""
         return self.inference.fact(value)
 
     def understands(self, node: ir.Node) -> bool:
@@ -93,7 +104,7 @@ class Editor(Builder):
         return self.inference.understands(node, self.opset)
 
     def made_by(self, value: ir.Value | None, *op_types: str) -> ir.Node | None:
-        """The node that makes `value`, if it is one of these standard ops in a version that is known."""
+        """Return the value's producer if it is one of these standard ops in a known version, else None."""
         node = None if value is None else value.producer()
         return node if node is not None and node.op_type in op_types and self.understands(node) else None
 
@@ -101,7 +112,7 @@ class Editor(Builder):
         return self.inference.operation(node, self.opset)
 
     def is_name_unique(self, value: ir.Value) -> bool:
-        """Sibling subgraphs may reuse a name, which then cannot move outwards."""
+        """Whether only this value has its name under the root. Sibling subgraphs may reuse a name."""
         return self._name_tables[self.root].counts[value.name] <= 1
 
     def fresh_name(self, wanted: str) -> str:
@@ -114,9 +125,8 @@ class Editor(Builder):
         if not self.opset:  # So far it held nothing but calls.
             self.opset = self.root.opset_imports[""] = max(map(opset_of, self._name_tables))
         if node.domain:
-            self.root.opset_imports.setdefault(
-                node.domain, self.model.opset_imports.setdefault(node.domain, 1)
-            )
+            imported = self.model.opset_imports.setdefault(node.domain, 1)
+            self.root.opset_imports.setdefault(node.domain, imported)
         elif not is_understood(node, self.opset):
             newer = (v for v in versions_of(node.op_type) if v > self.opset and is_understood(node, v))
             if version := next(newer, None):
@@ -133,7 +143,7 @@ class Editor(Builder):
         inputs: Sequence[ir.Value | None],
         attributes: Mapping[str, Any] | None = None,
     ) -> bool:
-        """Compute the node's outputs another way. Without `attributes`, it keeps its own."""
+        """Give the node another op and inputs, and return True. Without `attributes`, it keeps its own."""
         require(
             op_type == node.op_type or is_known(op_type, self.opset) or not schema_of(op_type, self.opset)
         )
@@ -148,7 +158,7 @@ class Editor(Builder):
         return True
 
     def constant(self, data: Any, dtype: ir.DataType | None = None, name: str | None = None) -> ir.Value:
-        """A value that holds a number, a list, an array or a tensor. Equal literals are stored once."""
+        """Return a value that holds a number, a list, an array or a tensor. Equal literals share one."""
         tensor = as_tensor(data, dtype)
         require(self.root is self.model.graph or self._fits_a_constant_node(tensor.dtype))
         key = (self.root, tensor_key(tensor) if is_scalar_or_sizes(tensor) else id(tensor))
@@ -179,12 +189,11 @@ class Editor(Builder):
         return is_initializer or self._fits_a_constant_node(dtype)
 
     def _fits_a_constant_node(self, dtype: ir.DataType | None) -> bool:
-        return not 0 < self.opset < _FIRST_OPSET_WITH_INTEGER_CONSTANTS or bool(
-            dtype and dtype.is_floating_point()
-        )
+        holds_only_floats = 0 < self.opset < _FIRST_OPSET_WITH_INTEGER_CONSTANTS
+        return not holds_only_floats or bool(dtype and dtype.is_floating_point())
 
     def _store(self, graph: ir.Graph, tensor: ir.TensorProtocol, name: str) -> ir.Value:
-        """Only the main graph has initializers. Another holds its constants as its first nodes."""
+        """Store a tensor as an initializer of the main graph, or as a Constant at the top of another."""
         value = ir.Value(name=name, type=ir.TensorType(tensor.dtype), shape=ir.Shape(tensor.shape.numpy()))
         if graph is self.model.graph:
             value.const_value = tensor
@@ -200,6 +209,7 @@ class Editor(Builder):
     def replace_by_constants(
         self, node: ir.Node, tensors: Sequence[ir.TensorProtocol], names: Sequence[str]
     ) -> bool:
+        """Replace the node's outputs by these tensors, remove the node, and return True."""
         graph = known(node.graph)
         for old, tensor, name in zip(node.outputs, tensors, names, strict=True):
             if old.is_graph_output():
@@ -212,7 +222,7 @@ class Editor(Builder):
         return True
 
     def replace_node(self, node: ir.Node, values: Sequence[ir.Value]) -> bool:
-        """Let the readers of the node read `values`. False if the node is an Identity that must stay."""
+        """Replace the node's outputs by `values`. Return False if it is an Identity that must stay."""
         for old, new in zip(node.outputs, values, strict=False):
             if (
                 node.op_type == "Identity"
@@ -225,7 +235,7 @@ class Editor(Builder):
         return True
 
     def replace_value(self, old: ir.Value, new: ir.Value) -> None:
-        """Let all that reads `old` read `new`, which takes its name if it is an output of its graph."""
+        """Redirect all uses of `old` to `new`, which takes its name if it is an output of its graph."""
         graph = known(old.graph)
         if old.is_graph_output():
             if not _can_be_output(new, graph):
@@ -236,12 +246,14 @@ class Editor(Builder):
         self.rewiring.redirect(old, new)
 
     def _take_output(self, graph: ir.Graph, old: ir.Value, new: ir.Value) -> None:
+        """Put `new` in the place of `old` among the graph's outputs, with its name and type."""
         if graph not in self._output_positions:
             positions = self._output_positions[graph] = {}
             for position, output in enumerate(graph.outputs):
                 positions.setdefault(output, []).append(position)
         new.name, new.doc_string = old.name, old.doc_string
-        new.type, new.shape = old.type or new.type, new.shape if old.shape is None else old.shape
+        new.type = old.type or new.type
+        new.shape = new.shape if old.shape is None else old.shape
         new.metadata_props.update(old.metadata_props)
         self._output_positions[graph][new] = self._output_positions[graph].pop(old)
         for position in self._output_positions[graph][new]:

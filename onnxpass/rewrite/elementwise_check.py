@@ -38,7 +38,7 @@ def is_elementwise(function: Callable[..., Any], operands: int) -> bool:
     """Whether the function is shown to treat each element alone, and to leave its operands as they are."""
     try:
         return isinstance(function(*(_Traced() for _ in range(operands))), _Traced)
-    except Exception:  # It needs something that a stand-in lacks, in whatever way it fails.
+    except Exception:  # The user's code may fail in any way on a stand-in.
         return False
 
 

@@ -36,11 +36,11 @@ from onnxpass.rewrite.editor import Editor
 from onnxpass.rewrite.elementwise_check import is_elementwise
 from onnxpass.rewrite.replacing import new_uses, replace_together
 from onnxpass.tensors import recipes
+from onnxpass.tensors.recipes import Tensor
 from onnxpass.tensors.tiles import SMALL_ELEMENTS
 
 T = TypeVar("T")
 R = TypeVar("R")
-Tensor = ir.TensorProtocol
 _LONGEST_CONSTANT_CHAIN = 32
 
 
@@ -53,7 +53,7 @@ class FullRewriter(Editor):
     def __init__(self, model: ir.Model, *, as_intended: bool = False) -> None:
         super().__init__(model, as_intended=as_intended)
         self._constants: dict[ir.Value, list[Tensor] | None] = {}
-        # By the op and its operands, which the entry keeps alive. A weight that two calls share stays one.
+        # The results of `derive`, with their sources to keep those alive. A shared weight thus stays shared.
         self._derived: dict[Hashable, tuple[Sequence[Tensor], object]] = {}
         self._passed: dict[Hashable, tuple[ir.Value, object]] = {}
         self._counts: dict[ir.Graph, int] = {}
@@ -88,7 +88,8 @@ class FullRewriter(Editor):
 
     def constant_per_call(self, tensors: Sequence[Any], name: str = "constant") -> ir.Value:
         given = list(map(as_tensor, tensors))
-        is_literal, first = all(map(is_scalar_or_sizes, given)), given[0]
+        first = given[0]
+        is_literal = all(map(is_scalar_or_sizes, given))
         if len(set(map(tensor_key, given))) == 1 and (is_literal or self.function is None):
             return self.constant(first, name=(not is_literal and first.name) or name)
         if not is_literal:
@@ -103,11 +104,11 @@ class FullRewriter(Editor):
         keys = list(map(attribute_key, attributes))
         if len(set(keys)) == 1:
             return attributes[0]
-        function, kind = known(self.function), attributes[0].type
+        function = known(self.function)
+        kind = attributes[0].type
         for key in function.attributes:
-            if [
-                found and attribute_key(found) for found in self._resolved(ir.RefAttr(key, key, kind))
-            ] == keys:
+            existing = self._resolved(ir.RefAttr(key, key, kind))
+            if [found and attribute_key(found) for found in existing] == keys:
                 return ir.RefAttr(name, key, kind)
         key = Names(function.attributes).fresh(name)
         self._share_out(
@@ -145,7 +146,10 @@ class FullRewriter(Editor):
     def derive(
         self, key: Hashable, make: Callable[..., Sequence[Tensor]], sources: Sequence[Tensor], suffix: str
     ) -> Sequence[Tensor]:
-        """`make(*sources)`, made once for this key and these sources, and named after the largest."""
+        """Return `make(*sources)`, computed once for this key and these sources.
+
+        The results are named after the largest source, with `suffix`.
+        """
         if (full_key := (key, *map(tensor_key, sources))) not in self._derived:
             self._derived[full_key] = make(*sources), sources
             stem = max(sources, key=lambda source: source.size).name if sources else None
@@ -154,13 +158,13 @@ class FullRewriter(Editor):
         return self._derived[full_key][0]
 
     def weight_name(self, value: ir.Value) -> str:
-        """The name of the input or constant that a value is prepared from."""
+        """Return the name of the input or constant that a value is computed from, by first operands."""
         while (node := value.producer()) is not None and node.inputs and node.inputs[0] is not None:
             value = node.inputs[0]
         return value.name or "weight"
 
     def can_pass_in(self) -> bool:
-        """Whether the function at hand, and those around it, may be given more inputs."""
+        """Whether the current function, and those that call it, may be given more inputs."""
         if self.function is None:
             return True
         return (
@@ -170,8 +174,12 @@ class FullRewriter(Editor):
         )
 
     def passed_in(self, items: Sequence[T], name: str, make: Callable[[Sequence[T]], ir.Value]) -> ir.Value:
-        """A new input of the function. Before each call, `make` gives the argument for that call's items."""
-        function, key = known(self.function), (self.root, *map(id, items))
+        """Add an input to the current function, and return it.
+
+        `items` has an entry for each call. Before each call node, `make` turns its entries into the argument.
+        """
+        function = known(self.function)
+        key = (self.root, *map(id, items))
         if key not in self._passed:
             require(self.can_pass_in())
             arguments = self._share_out(items, lambda _, share: make(share))
@@ -186,7 +194,7 @@ class FullRewriter(Editor):
         return self._passed[key][0]
 
     def at_each_argument(self, value: ir.Value, work: Callable[[ir.Value], T]) -> list[T]:
-        """Do something, before each call, with what it passes for this input of the function."""
+        """Call `work` before each call of the current function, with its argument for this input."""
         require(value.is_graph_input() and value.graph is self.root and self._calls())
         position = known(self.function).inputs.index(value)
         return self._at_each_call(lambda call: work(known(next(iter(call.inputs[position:]), None))))
@@ -204,6 +212,7 @@ class FullRewriter(Editor):
         return any(self._at_each_call(omits))
 
     def count_calls(self) -> int:
+        """Count the calls of the current function, as if all other functions were inlined."""
         if self.root not in self._counts:
             self._counts[self.root] = sum(self._at_each_call(lambda _: self.count_calls())) or 1
         return self._counts[self.root]
@@ -224,7 +233,7 @@ class FullRewriter(Editor):
         return results
 
     def _share_out(self, items: Sequence[T], work: Callable[[ir.Node, Sequence[T]], R]) -> list[R]:
-        """Hand each call its items: several, if its own function is called several times."""
+        """Call `work` at each call node with its items: several, if its own function has several calls."""
         if len(items) != self.count_calls():
             raise PassError(
                 f"the function has {self.count_calls()} calls, and the rule gave {len(items)} values"
@@ -235,12 +244,15 @@ class FullRewriter(Editor):
         )
 
     def _describe(self, value: ir.Value, facts: Sequence[Fact]) -> None:
+        """Give the value what is common to its facts in all calls."""
         self.inference.assume(value, self.inference.join(facts, {}))
 
     def _resolved(self, attribute: ir.Attr | None) -> list[ir.Attr | None]:
+        """Return the attribute for each call, with references followed."""
         if attribute is None or attribute.ref_attr_name is None:
             return [attribute] * self.count_calls()
-        function, name = known(self.function), attribute.ref_attr_name
+        function = known(self.function)
+        name = attribute.ref_attr_name
         require(self._calls())
         default = function.attributes.get(name)
         default = default if default is not None and default.value is not None else None
@@ -248,6 +260,7 @@ class FullRewriter(Editor):
         return [found or default for found in itertools.chain(*lists)]
 
     def _constants_of(self, value: ir.Value, steps: int) -> list[Tensor]:
+        """Return the value's tensor for each call, looking back through at most `steps` ops and calls."""
         if value not in self._constants:
             try:
                 self._constants[value] = self._find_constants(value, steps)
@@ -256,7 +269,8 @@ class FullRewriter(Editor):
         return known(self._constants[value])
 
     def _find_constants(self, value: ir.Value, steps: int) -> list[Tensor]:
-        (dtype, shape, items, _), node = self.fact(value), value.producer()
+        dtype, shape, items, _ = self.fact(value)
+        node = value.producer()
         if (tensor := constant_value(value)) is not None:
             return [tensor] * self.count_calls()
         if (integers := as_ints(items)) is not None:
@@ -270,7 +284,12 @@ class FullRewriter(Editor):
         if node.op_type == "Constant":
             ((name, reference),) = node.attributes.items()
             return [known(attribute_tensor(name, known(found).value)) for found in self._resolved(reference)]
-        op, read = self.operation(node), node.inputs[: 1 if node.op_type == "CastLike" else None]
+        return self._fold_per_call(node, value, steps)
+
+    def _fold_per_call(self, node: ir.Node, value: ir.Value, steps: int) -> list[Tensor]:
+        """Evaluate an output of a node with constant operands, for each call, unless it outgrows them."""
+        op = self.operation(node)
+        read = node.inputs[:1] if node.op_type == "CastLike" else node.inputs
         require(read and not references_of(node))
         columns = [self._constants_of(operand, steps - 1) for operand in read if operand is not None]
 
@@ -280,17 +299,16 @@ class FullRewriter(Editor):
             given = op._replace(
                 operands=[*operands, *(Fact(op.dtype(1), ()) for _ in node.inputs[len(read) :])]
             )
-            check_operation(given, results := infer_operation(given))
-            require(
-                sum(np.prod(known(as_ints(r.shape))) for r in results)
-                <= sum(s.size for s in sources) + SMALL_ELEMENTS
-            )
+            results = infer_operation(given)
+            check_operation(given, results)
+            elements = sum(np.prod(known(as_ints(result.shape))) for result in results)
+            require(elements <= sum(source.size for source in sources) + SMALL_ELEMENTS)
             return evaluate(given, results)
 
         key = (
             node.op_type,
             op.opset,
-            dtype,
+            self.fact(value).dtype,
             len(node.outputs),
             *((n, attribute_key(a)) for n, a in sorted(op.attributes.items())),
         )
@@ -301,6 +319,7 @@ class FullRewriter(Editor):
 
 
 def _on_copies(function: Callable[..., Any], sources: Sequence[Tensor], shape: tuple[int, ...]) -> np.ndarray:
+    """Apply a lazy weight's function to copies of the arrays, and check the result's shape."""
     result = np.asarray(function(*(source.numpy().copy() for source in sources)))
     if result.shape != shape:
         raise PassError(

@@ -1,4 +1,4 @@
-"""Telling repeated layers apart, so that a rewrite does not make one of them differ from the rest."""
+"""Finding a node's *peers*, which do the same job in other layers, so that rewrites keep layers alike."""
 
 from collections import Counter
 from collections.abc import Hashable
@@ -12,7 +12,7 @@ from onnxpass.rewrite.full_rewriter import FullRewriter
 
 
 def peer_key(node: ir.Node) -> Hashable:
-    """What a node has in common with its peers in other layers, or None if it lies in no numbered layer."""
+    """Return a key that the node shares with its peers, or None if it lies in no numbered layer."""
     blanked, indices = INDEX.subn("*", module_of(node) or "")
     return (blanked, node.op_type, source_line(node)) if indices else None
 
@@ -25,20 +25,23 @@ class Peers:
         self._asked: Counter[Hashable] = Counter()
 
     def group_of(self, node: ir.Node, root: ir.Graph) -> tuple[Hashable, int]:
-        """A key that the node shares with one node of each other layer, and the number of layers."""
-        if (role := peer_key(node)) is None:
+        """Return a key that the node shares with one node of each other layer, and the number of layers."""
+        if (key := peer_key(node)) is None:
             return node, 1
         if (root, node.op_type) not in self._layer_counts:
             alike = (n for n in nested_nodes(root) if n.op_type == node.op_type)
             places = {(peer_key(peer), module_of(peer)) for peer in alike}
-            self._layer_counts[root, node.op_type] = Counter(role for role, _ in places)
-        place = (root, role, module_of(node))
+            self._layer_counts[root, node.op_type] = Counter(key for key, _ in places)
+        place = (root, key, module_of(node))
         self._asked[place] += 1  # One line of source can make several nodes.
-        return (root, role, self._asked[place]), self._layer_counts[root, node.op_type][role] or 1
+        return (root, key, self._asked[place]), self._layer_counts[root, node.op_type][key] or 1
 
 
 def fusable_producer(rewriter: FullRewriter, node: ir.Node, *op_types: str) -> ir.Node:
-    """The node that makes this one's first operand. The rule does not apply unless it is one of these ops."""
+    """Return the producer of the node's first input, if it is one of these ops in the same layer.
+
+    Otherwise it raises `UnknownError`, so that the rule does not apply.
+    """
     first = rewriter.made_by(node.inputs[0], *op_types)
     if first is None or not in_one_layer(first, node):
         raise UnknownError
@@ -46,7 +49,10 @@ def fusable_producer(rewriter: FullRewriter, node: ir.Node, *op_types: str) -> i
 
 
 def in_one_layer(first: ir.Node, second: ir.Node) -> bool:
-    """False if a numbered layer begins or ends between the nodes. The first layer has no such neighbour."""
+    """Whether no numbered layer begins or ends between the nodes.
+
+    Fusing across such a boundary would make the first layer differ, since it has no layer before it.
+    """
     paths = [module_of(first), module_of(second)]
     if None in paths or paths[0] == paths[1]:
         return True

@@ -1,4 +1,4 @@
-"""Putting a model into the form that the steps assume."""
+"""Normalizing a model before it is rewritten: sorted nodes, no shadowed names, and IR version 4 or later."""
 
 import onnx_ir as ir
 
@@ -9,15 +9,18 @@ _FIRST_IR_WITH_CONSTANT_INITIALIZERS = 4
 
 
 def prepare(model: ir.Model) -> tuple[str, ...]:
-    """Returns a note for each kind of change."""
-    notes, graphs, roots = [], list(all_graphs(model)), root_graphs(model)
+    """Normalize the model, and return a note for each kind of change."""
+    notes = []
+    graphs = list(all_graphs(model))
+    roots = root_graphs(model)
     has_subgraphs = len(graphs) > len(roots)
     if unsorted := [graph for graph in graphs if not _is_sorted(graph, has_subgraphs)]:
         for graph in unsorted:
             graph.extend(sorted_nodes(graph))
         notes.append("sorted nodes that came before their operands")
-    # Such a value would capture a reader that a rewrite points at the outer one.
-    if has_subgraphs and (hiding := [value for root in roots for value in _hiding_values(root, [])]):
+    # A rewrite may point a node at an outer value, and the saved file would then mean the inner one.
+    hiding = [value for root in roots for value in _hiding_values(root, [])] if has_subgraphs else []
+    if hiding:
         names = Names.of_values(model)
         for value in hiding:
             value.name = names.fresh(value.name or "")
@@ -42,6 +45,7 @@ def _is_sorted(graph: ir.Graph, has_subgraphs: bool) -> bool:
 
 
 def _hiding_values(graph: ir.Graph, outer: list[set[str]]) -> list[ir.Value]:
+    """Return the values, here and in subgraphs, that have the name of a value in an enclosing graph."""
     nested = [inner for node in graph for inner in subgraphs(node)]
     values = dict.fromkeys(values_of(graph) if nested or outer else ())
     scopes = [*outer, {value.name for value in values if value.name}]

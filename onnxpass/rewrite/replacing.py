@@ -2,7 +2,7 @@
 
     y = Mlp(x); z = Add(x, y)     with Clip(y) for y, becomes     y = Mlp(x); c = Clip(y); z = Add(x, c)
 
-Every reader of `y` moves to `c`, except the new nodes that `c` is made by.
+Every consumer of `y` moves to `c`, except the new nodes that compute `c`.
 """
 
 from collections.abc import Sequence
@@ -15,8 +15,10 @@ from onnxpass.rewrite.editor import Editor
 def new_uses(
     editor: Editor, old: Sequence[ir.Value], new: Sequence[ir.Value]
 ) -> list[tuple[ir.Node, int, ir.Value]]:
-    """Where the nodes that were just made for the new values read an old one."""
-    replaced, needed, uses = set(old), set(new), []
+    """Return where the nodes just created for the new values consume an old one: node, index and value."""
+    replaced = set(old)
+    needed = set(new)
+    uses = []
     for node in reversed(editor.added):
         if not needed.isdisjoint(node.outputs):
             needed.update(filter(None, node.inputs))

@@ -1,4 +1,4 @@
-"""Users' rules: a function and what it applies to, as a step of the driver."""
+"""The `rule` decorator, and the driver's steps that apply a user's rule to nodes or to modules."""
 
 import dataclasses
 import functools
@@ -25,7 +25,7 @@ RuleFunction = Callable[[Rewriter, Any], object]
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class UserRule:
-    """What `rule` makes of a function."""
+    """A user's function, with the ops or the modules that it applies to."""
 
     name: str
     function: RuleFunction
@@ -34,7 +34,7 @@ class UserRule:
 
     @functools.cached_property
     def as_pass_class(self) -> type[Pass]:
-        """The rule on its own."""
+        """A pass that runs only this rule."""
         body = {
             "call": lambda _, model: run_steps(model, [self.step()]),
             "__doc__": self.function.__doc__ or "A rule.",
@@ -68,33 +68,42 @@ def rule(*op_types: str, modules: str | type | None = None) -> Callable[[RuleFun
     """
     if bool(op_types) == bool(modules) or not all(isinstance(op, str) for op in op_types):
         raise InputError('a rule takes ops or modules: @rule("Relu") or @rule(modules="RMSNorm")')
-    for op in (op for op in op_types if "." not in op and not is_standard_op("", op)):
-        raise InputError(f"{op!r} is no standard op; give another op with its domain, as in com.example.{op}")
+    for op in op_types:
+        if "." not in op and not is_standard_op("", op):
+            raise InputError(
+                f"{op!r} is no standard op; give another op with its domain, as in com.example.{op}"
+            )
     return lambda function: UserRule(function.__name__, function, op_types, read_selectors(modules or ()))
 
 
 class _NodeStep(RuleStep):
     def __init__(self, user_rule: UserRule) -> None:
-        self._function, self.rules = user_rule.function, dict.fromkeys(user_rule.op_types, (self._apply,))
+        self._function = user_rule.function
+        self.rules = dict.fromkeys(user_rule.op_types, (self._apply,))
 
     def _apply(self, rewriter: FullRewriter, node: ir.Node) -> bool:
-        """A rule that has replaced its node has applied, even if it forgets to return True."""
+        """Call the rule. One that has replaced its node has applied, even if it forgets to return True."""
         return bool(self._function(Rewriter(rewriter), node)) or node in rewriter.pruner.removed
 
 
 class _ModuleStep(RewriteStep):
     def __init__(self, user_rule: UserRule) -> None:
-        self._rule, self._is_done = user_rule, False
+        self._rule = user_rule
+        self._is_done = False
 
     def end_round(self, rewriter: FullRewriter) -> int:
-        """Runs once: the new nodes keep the module's scope, so a later round would match them again."""
+        """Apply the rule to each selected module, in the first round only.
+
+        The new nodes keep the module's scope, so a later round would match them again.
+        """
         if self._is_done:
             return 0
-        self._is_done, found = True, selected_modules(rewriter.model, self._rule.modules)
+        self._is_done = True
+        found = selected_modules(rewriter.model, self._rule.modules)
         calls = {call.region.nodes[-1]: call for module in found for call in module.calls}
         others = _other_owners(rewriter.model, found)
         applied = [last for last, call in calls.items() if self._apply(rewriter, call)]
-        for last in filter(others.__contains__, applied):
+        if (last := next(filter(others.__contains__, applied), None)) is not None:
             raise PassError(
                 f"{calls[last].path} shares its body with {others[last]}, which the rule would change too; "
                 "select both, or run the rule before to-functions or after inline-functions"
@@ -118,7 +127,7 @@ class _ModuleStep(RewriteStep):
 
 
 def _other_owners(model: ir.Model, selected: list[Module]) -> dict[ir.Node, str]:
-    """For each node that also runs outside the selected modules, the path of a module in which it does."""
+    """Map each node that also runs outside the selected modules to the path of such a module."""
     if not model.functions:
         return {}
     inside = {inner.path for module in selected for inner in module.walk()}

@@ -15,8 +15,11 @@ _OPSET = 10
 
 
 def name_sliced_axes(editor: Editor) -> None:
+    """In a model of opset 10, declare the shape of each Slice's result."""
     graph = editor.model.graph
-    for node in nested_nodes(graph) if opset_of(graph) == _OPSET else ():
+    if opset_of(graph) != _OPSET:
+        return
+    for node in nested_nodes(graph):
         if node.op_type == "Slice" and editor.inference.understands(node, _OPSET) and node.inputs[0]:
             _declare(node.outputs[0], editor.fact(node.inputs[0]), editor.fact(node.outputs[0]))
 

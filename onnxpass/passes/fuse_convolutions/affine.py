@@ -18,11 +18,11 @@ from onnxpass.graph.ir_private import uses_of
 from onnxpass.graph.values import has_one_consumer
 from onnxpass.ops.evaluation.evaluate import deferred
 from onnxpass.ops.shapes.facts import known, require
-from onnxpass.rewrite.full_rewriter import FullRewriter, Tensor
+from onnxpass.rewrite.full_rewriter import FullRewriter
 from onnxpass.rewrite.peers import in_one_layer
 from onnxpass.tensors.files import SparseTensor
 from onnxpass.tensors.layouts import reshaped
-from onnxpass.tensors.recipes import elementwise
+from onnxpass.tensors.recipes import Tensor, elementwise
 
 CONVOLUTIONS = ("Conv", "ConvTranspose")
 _FLOATS = (ir.DataType.FLOAT, ir.DataType.DOUBLE, ir.DataType.FLOAT16, ir.DataType.BFLOAT16)

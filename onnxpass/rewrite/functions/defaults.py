@@ -20,7 +20,7 @@ from onnxpass.graph.walking import all_nodes, callees_first, is_pinned, nested_n
 
 
 class Defaults:
-    """Make it before the first call is inlined, and `finish` after the last."""
+    """Adds the attributes that keep inlined defaults. Create it before inlining, and `finish` it after."""
 
     def __init__(self, model: ir.Model) -> None:
         self._model = model
@@ -31,10 +31,11 @@ class Defaults:
         self._added: dict[ir.OperatorIdentifier, dict[str, str]] = {}
 
     def reference(self, root: ir.Graph, name: str, default: ir.Attr) -> str:
-        """The attribute of the body `root` that is `name` where a call sets that, and otherwise `default`."""
+        """Return an attribute of the body `root` that is `name` where a call sets that, else `default`."""
         if (root, name) not in self._omitted:
             return name
-        function, key = self._owners[root], (root, name, attribute_key(default))
+        function = self._owners[root]
+        key = (root, name, attribute_key(default))
         if is_pinned(function):
             raise InputError(
                 f"a call of the pinned function {function.name!r} omits {name!r} and relies on the default "
@@ -47,6 +48,7 @@ class Defaults:
         return self._names[key]
 
     def finish(self) -> None:
+        """Make each call set the new attributes to the values of those that they follow."""
         for call in all_nodes(self._model) if self._added else ():
             for added, name in self._added.get(call.op_identifier(), {}).items():
                 if (given := call.attributes.get(name)) is not None:
@@ -54,7 +56,7 @@ class Defaults:
 
 
 def _omitted_attributes(model: ir.Model) -> set[tuple[ir.Graph, str]]:
-    """The attributes without a default that some call leaves unset, or sets to another such attribute."""
+    """Return the attributes without a default that some call leaves unset, directly or by reference."""
     bare = {
         identifier: [name for name, attribute in function.attributes.items() if attribute.value is None]
         for identifier, function in model.functions.items()

@@ -32,19 +32,24 @@ def inline(model: ir.Model, chosen: Sequence[ir.Function]) -> dict[str, int]:
 
 
 def find_functions(model: ir.Model, patterns: Sequence[str]) -> list[ir.Function]:
-    """The functions that the patterns name: exactly (with further bodies `Name_1`), by suffix or by glob."""
-    functions, found = list(model.functions.values()), set()
+    """Return the functions that the patterns name: exactly (`Name_1` counts too), by suffix or by glob."""
+    functions = list(model.functions.values())
+    found = set()
     for pattern in patterns:
-        names = {f: (f.name, f"{f.domain}.{f.name}") for f in functions}
-        exact = [f for f in functions if pattern in (*names[f], *map(without_number, names[f]))]
-        globs = (f"*{pattern}", f"*{pattern}[._][0-9]")
-        matches = exact or [f for f in functions if any(fnmatch.fnmatchcase(names[f][1], g) for g in globs)]
+        matches = _matching(functions, pattern)
         if not matches:
             known = ", ".join(function.name for function in functions[:8]) or "none"
             hint = did_you_mean(pattern, (function.name for function in functions))
             raise InputError(f"no function matches {pattern!r} (the model has {known}){hint}")
         found.update(matches)
     return [function for function in functions if function in found]
+
+
+def _matching(functions: Sequence[ir.Function], pattern: str) -> list[ir.Function]:
+    names = {f: (f.name, f"{f.domain}.{f.name}") for f in functions}
+    exact = [f for f in functions if pattern in (*names[f], *map(without_number, names[f]))]
+    globs = (f"*{pattern}", f"*{pattern}[._][0-9]")
+    return exact or [f for f in functions if any(fnmatch.fnmatchcase(names[f][1], g) for g in globs)]
 
 
 class _Inliner:
@@ -59,7 +64,7 @@ class _Inliner:
         self._origins: dict[ir.Node, tuple[Scope, dict[str, str]]] = {}
 
     def origin_of(self, node: ir.Node) -> tuple[Scope, dict[str, str]]:
-        """The scope of a body's node, and its other metadata. They are read once for all calls."""
+        """Return the scope of a body's node, and its other metadata. They are read once for all calls."""
         if node not in self._origins:
             others = {key: text for key, text in node.metadata_props.items() if key not in (PATHS, CLASSES)}
             self._origins[node] = scope_of(node), others
@@ -90,12 +95,17 @@ class _Expansion(Copier):
 
     def __init__(self, inliner: _Inliner, function: ir.Function, call: ir.Node, root: ir.Graph) -> None:
         super().__init__()
-        self._inliner, self._function, self._call, self._root = inliner, function, call, root
-        self._scope, self._scopes = scope_of(call), dict[Scope, Scope]()
+        self._inliner = inliner
+        self._function = function
+        self._call = call
+        self._root = root
+        self._scope = scope_of(call)
+        self._scopes: dict[Scope, Scope] = {}
         self._prefix = call.name or function.name
         self.copies = dict.fromkeys(function.inputs) | dict(zip(function.inputs, call.inputs, strict=False))
 
     def nodes(self, replacements: dict[ir.Value, ir.Value]) -> Iterator[ir.Node]:
+        """Yield the copied nodes, and add to `replacements` what stands for each output of the call."""
         made = [self.copy_node(node) for node in self._function]
         yield from made
         free = {value for node in made for value in node.outputs}
@@ -107,10 +117,8 @@ class _Expansion(Copier):
                 free.remove(result)
                 result.name, result.doc_string = actual.name, actual.doc_string
                 result.metadata_props.update(actual.metadata_props)
-                known = actual.type is not None or actual.is_graph_output()
-                result.type, result.shape = (
-                    (actual.type, actual.shape) if known else (result.type, result.shape)
-                )
+                if actual.type is not None or actual.is_graph_output():
+                    result.type, result.shape = actual.type, actual.shape
             else:  # The body returns an input, or one value twice.
                 identity = ir.Node("", "Identity", [result], outputs=[successor_of(actual)])
                 self.annotate(identity, identity)

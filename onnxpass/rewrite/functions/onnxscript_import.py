@@ -19,6 +19,6 @@ def add_script_function(model: ir.Model, script: Any) -> list[ir.Function]:
 
 
 def import_domains(model: ir.Model, function: ir.Function) -> None:
-    """A model imports the domain of each of its functions, and those that they use."""
+    """Make the model import the function's domain, and those that the function uses."""
     for domain, version in {function.domain: 1, **function.opset_imports}.items():
         model.opset_imports.setdefault(domain, version)

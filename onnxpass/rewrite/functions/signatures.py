@@ -1,4 +1,4 @@
-"""Taking from functions, and from their calls, the inputs, outputs and attributes that nothing reads."""
+"""Removing unused inputs, outputs and attributes from functions and from their calls."""
 
 import itertools
 from collections.abc import Container, Mapping
@@ -13,9 +13,13 @@ from onnxpass.rewrite.editor import Editor
 
 
 def drop_inputs(editor: Editor, keep: Container[ir.Value] = ()) -> int:
-    """Return how many were dropped. Callees come first, since a caller may only have handed one on."""
+    """Drop the functions' unused inputs, except those in `keep`, and return how many.
+
+    Callees come first, since a caller may only have handed the input on.
+    """
     editor.finish()
-    count, calls = 0, None
+    count = 0
+    calls = None
     for function in callees_first(editor.model):
         flags = [value in keep or is_needed(value) for value in function.inputs]
         if all(flags) or is_pinned(function):
@@ -32,7 +36,7 @@ def drop_inputs(editor: Editor, keep: Container[ir.Value] = ()) -> int:
 
 
 def drop_outputs(editor: Editor) -> None:
-    """Drop the outputs that no call's result is read from, and what only they needed."""
+    """Drop the functions' outputs that are unused after every call, and what only they needed."""
     calls = calls_by_function(editor.model)
     for function in reversed(callees_first(editor.model)):
         alive = [call for call in calls[function] if call not in editor.pruner.removed]
@@ -51,11 +55,11 @@ def drop_outputs(editor: Editor) -> None:
 
 
 def drop_attributes(model: ir.Model, keep: Mapping[ir.Function, set[str]]) -> None:
-    """Only from the functions in `keep`, and not the attributes that it lists for them."""
+    """Drop the unused attributes of the functions in `keep`, except those that it lists for them."""
     calls = None
-    for function in (
-        function for function in callees_first(model) if function in keep and function.attributes
-    ):
+    for function in callees_first(model):
+        if function not in keep or not function.attributes:
+            continue
         for name in function.attributes.keys() - referenced_names(function) - keep[function]:
             calls = calls or calls_by_function(model)
             for table in (function.attributes, *(call.attributes for call in calls[function])):

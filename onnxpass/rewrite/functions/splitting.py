@@ -1,4 +1,4 @@
-"""Treating the calls of a shared body differently, with as few further bodies as that takes.
+"""Splitting a function into as few copies as it takes for a pass to treat its calls differently.
 
 layers.0  layers.1  layers.2                  layers.0  layers.2      layers.1
     └─────────┼─────────┘           →             └─────────┘             │
@@ -21,11 +21,12 @@ Label = TypeVar("Label", bound=Hashable)
 
 
 def function_names(model: ir.Model) -> Names:
+    """Return the names that a new function must avoid: those of functions and of ops."""
     return Names([*(f.name for f in model.functions.values()), *(node.op_type for node in all_nodes(model))])
 
 
 def add_copy(model: ir.Model, function: ir.Function, names: Names) -> ir.Function:
-    """A further body, `Name_1`, which nothing calls yet."""
+    """Add a copy of the function as `Name_1`, which nothing calls yet."""
     copy, stem = function.clone(), without_number(function.name)
     copy.name = names.fresh(stem if stem in names else function.name)
     model.functions[copy.identifier()] = copy
@@ -33,7 +34,10 @@ def add_copy(model: ir.Model, function: ir.Function, names: Names) -> ir.Functio
 
 
 def label_nodes(model: ir.Model, label: Callable[[ir.Node, Scope], Label | None]) -> dict[ir.Node, Label]:
-    """Label each op by its place in the module tree. A body whose calls disagree on a label is split."""
+    """Return `label(node, scope)` for each node where that is not None.
+
+    A function whose calls give a node different labels is split, so that each node has one.
+    """
     # A variant is a body with the labels of its ops, and the variants of its calls, by position.
     variants: dict[tuple[ir.Graph, tuple[Label | int | None, ...]], int] = {}
     uses: Counter[int] = Counter()
@@ -49,7 +53,8 @@ def label_nodes(model: ir.Model, label: Callable[[ir.Node, Scope], Label | None]
         return number
 
     visit(model.graph, None)
-    functions, names = {f.graph: f for f in model.functions.values()}, function_names(model)
+    functions = {f.graph: f for f in model.functions.values()}
+    names = function_names(model)
     bodies: dict[int, ir.Function] = {}
     taken: set[ir.Graph] = set()
     for (root, _), number in sorted(variants.items(), key=lambda entry: -uses[entry[1]]):
@@ -70,7 +75,9 @@ def label_nodes(model: ir.Model, label: Callable[[ir.Node, Scope], Label | None]
 
 
 def _scoped_nodes(graph: ir.Graph, outer: Scope) -> Iterator[tuple[ir.Node, Scope]]:
+    """Yield each node, subgraphs included, with its scope or else that of the node around it."""
     for node in graph:
-        yield node, (scope := scope_of(node) or outer)
+        scope = scope_of(node) or outer
+        yield node, scope
         for inner in subgraphs(node):
             yield from _scoped_nodes(inner, scope)

@@ -1,4 +1,4 @@
-"""What a body declares about its values, cut down to what is sure to hold once it is inlined.
+"""Reducing a function's value_info to what is sure to hold once the body is inlined.
 
 Runtimes ignore a function's declarations, so they can be false without harm: `N` may stand for another size
 in each call, and a type may be that of one call only. In the main graph a runtime checks them, and gives
@@ -22,7 +22,7 @@ class ValueInfo(NamedTuple):
 
 
 def sure_declarations(model: ir.Model, functions: Sequence[ir.Function]) -> dict[ir.Value, ValueInfo]:
-    """For each value that the functions make and declare, what inference confirms for all of their calls."""
+    """Return, for each declared value inside the functions, what inference confirms for all calls."""
     declared = {
         value: graph is not function.graph
         for function in functions
@@ -40,7 +40,7 @@ def sure_declarations(model: ir.Model, functions: Sequence[ir.Function]) -> dict
 
 
 class _Pattern(NamedTuple):
-    """A walk of a body. In its arguments, the symbols that were made after `older` stand for any size."""
+    """The result of one walk of a body. Symbols in `arguments` made after `older` stand for any size."""
 
     arguments: tuple[Fact, ...]
     results: list[Fact]
@@ -50,7 +50,7 @@ class _Pattern(NamedTuple):
         return any(symbol.serial > self.older for symbol in symbols_in(dim))
 
     def match(self, arguments: Sequence[Fact]) -> dict[Dim, Dim] | None:
-        """What those symbols are in a call with these arguments, or None if it does not fit."""
+        """Return the sizes of those symbols in a call with these arguments, or None if it does not fit."""
         sizes: dict[Dim, Dim] = {}
         for symbol, dim in zip(_dims(self.arguments), _dims(arguments), strict=True):
             is_free = self.is_general(symbol) and (at_least(dim, 0) or not at_least(symbol, 0))
@@ -79,7 +79,8 @@ class _Widening(Inference):
         )
         pattern = self._patterns.get(key)
         if pattern is None or pattern.match(arguments) is None:
-            older, shared = self.symbols.count, dict[Dims, Dim]()
+            older = self.symbols.count
+            shared: dict[Dims, Dim] = {}
             general = arguments
             if pattern is not None:
                 general = tuple(
@@ -107,7 +108,11 @@ def _with_dims(fact: Fact, change: Callable[[Dim], Dim]) -> Fact:
 
 
 def _confirmed(value: ir.Value, fact: Fact, *, is_checked: bool) -> ValueInfo:
-    """In a subgraph, a runtime has checked the type, the rank and the numbers all along."""
+    """Return the part of the value's declaration that the fact confirms.
+
+    With `is_checked`, as in a subgraph, runtimes have checked the type, the rank and the fixed sizes all
+    along, so those stay.
+    """
     if not is_checked and (fact.dtype is None or value.type != ir.TensorType(fact.dtype)):
         return ValueInfo(None, None)
     if value.shape is None:
