@@ -1,4 +1,4 @@
-"""`onnxpass.export`: capture, convert, form functions, optimize, run the passes, save, verify."""
+"""`onnxpass.export`: capture, translate, optimize, run the passes, save and verify."""
 
 import contextlib
 import dataclasses
@@ -7,9 +7,10 @@ import os
 import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import onnx
+import onnx_ir as ir
 import torch
 
 from onnxpass.errors import InputError
@@ -20,7 +21,7 @@ from onnxpass.exporter.functions import selection
 from onnxpass.exporter.ignored_names import Ignored
 from onnxpass.exporter.inputs import dynamic_dims
 from onnxpass.exporter.inputs.example import Example
-from onnxpass.exporter.inputs.request import Request
+from onnxpass.exporter.inputs.request import Request, TracedModel
 from onnxpass.exporter.messages import warn
 from onnxpass.exporter.program import Destination, ONNXProgram, check_destination
 from onnxpass.exporter.translate.custom_ops import declared_translations
@@ -32,7 +33,10 @@ from onnxpass.modules.tree import ModuleIndex
 from onnxpass.outlining.auto import repeated_blocks
 from onnxpass.passes.remove_dead_code import RemoveDeadCode
 from onnxpass.passes.to_functions import ToFunctions
-from onnxpass.pipeline.runner import Hook, Pipeline
+from onnxpass.pipeline.runner import Pipeline
+
+if TYPE_CHECKING:
+    from onnxpass.exporter.verify.against_pytorch import PyTorchComparison
 
 _MODES = {"EVAL": False, "TRAINING": True, "PRESERVE": None}
 _OLDEST_OPSET = 7
@@ -91,22 +95,21 @@ def export(
         InputError: An argument cannot be used. It is a ValueError.
         ExportError: The module could not be captured or converted.
         VerificationError: `verify` found a difference.
+
+    Example:
+        onnxpass.export(torch.nn.Linear(4, 2), (torch.randn(3, 4),), "linear.onnx", verify=True)
     """
-    is_program = isinstance(model, torch.export.ExportedProgram)
-    if not is_program:
-        _check_module(model)
+    _check_model(model)
     if f is not None:
         check_destination(f, external_data)
     if weights is not None:
-        if is_program or fallback or not _uses_dynamo(model, dynamo, fallback):
-            raise InputError("weights needs a module and torch.export; leave out fallback and dynamo=False")
+        _check_takes_weights(model, dynamo, fallback)
         args, kwargs = checkpoint.example_on_cpu((args, kwargs), needs_values=verify)
     ignored = Ignored.read(ignore_weights, 'ignore_weights="{}"')
     example = _example(model, args, kwargs, input_names, output_names)
     output_axes = dynamic_dims.read_both(example, dynamic_axes, dynamic_shapes, model)
     dynamic_dims.separate_unequal_axes(example)
 
-    pipeline = Pipeline(passes or ())
     request = Request(
         model=model,
         example=example,
@@ -114,16 +117,16 @@ def export(
         selected={},
         opset=checked_opset(opset_version, "opset_version"),
         names_opset=opset_version is not None,
-        custom_opsets=_custom_opsets(custom_opsets or {}),
-        translations=declared_translations() | _translations(custom_translation_table or {}),
+        custom_opsets=_custom_opsets(custom_opsets),
+        translations=declared_translations() | _translations(custom_translation_table),
         training=_mode(training),
         dynamo=_uses_dynamo(model, dynamo, fallback),
         fallback=fallback,
         script_options={"operator_export_type": operator_export_type, "autograd_inlining": autograd_inlining},
-        from_metadata=_from_metadata(model, export_modules_as_functions) if is_program else None,
+        from_metadata=_from_metadata(model, export_modules_as_functions),
         weights_are_inputs=bool(keep_initializers_as_inputs) or not export_params,
-        optimizer=Pipeline("optimize" if do_constant_folding else _WITHOUT_FOLDING) if optimize else None,
-        pipeline=pipeline,
+        optimizer=_optimizer(folds=do_constant_folding) if optimize else None,
+        pipeline=Pipeline(passes or ()),
     )
 
     folder = Path(artifacts_dir)
@@ -133,48 +136,68 @@ def export(
         contextlib.nullcontext() if weights is None else checkpoint.with_weights(model, weights, ignored),
     ):
         with collection_paused():
-            if not is_program:
-                request = _with_selection(
-                    request, export_modules_as_functions, pipeline.declared_goal().plugins
-                )
-            traced = trace(request, {path: selected.module for path, selected in request.selected.items()})
-            if weights is not None:
-                checkpoint.require_values(traced.model)
-            finishing.name(traced, request)
-            hooks: list[Hook] = [finishing.finish(traced, request)]
-            if verify:
-                from onnxpass.exporter.verify.against_pytorch import Trials  # It needs onnxruntime.
-
-                hooks.append((trials := Trials(traced, request)).verifier)
-            finishing.run_passes(traced.model, request, *hooks)
+            request = _with_selection(request, export_modules_as_functions)
+            traced, comparison = _build(request, has_checkpoint=weights is not None, verify=verify)
         warn_if_invalid(traced.model)
         program = ONNXProgram(traced, example)
-        by_script = traced.capture == "torchscript"
-        _warn_without_effect(
-            traced.capture,
-            operator_export_type=operator_export_type != torch.onnx.OperatorExportTypes.ONNX
-            and not by_script,
-            autograd_inlining=not autograd_inlining and not by_script,
-            custom_translation_table=bool(custom_translation_table) and by_script,
-            dump_exported_program=dump_exported_program and by_script,
-            training=is_program and request.training is True,
+        _warn_of_unused_arguments(
+            request, traced.capture, has_table=bool(custom_translation_table), dumps=dump_exported_program
         )
-        if dump_exported_program and not by_script:
-            folder.mkdir(parents=True, exist_ok=True)
-            torch.export.save(program.exported_program, folder / "onnx_export.pt2")
-        if f is not None:
-            program.save(f, include_initializers=export_params, external_data=external_data)
-        elif not export_params or external_data is not None:
-            warn("export_params and external_data need `f`; or pass them to `save`")
-        if verify:
-            trials.verify(Path(f) if isinstance(f, str | os.PathLike) and export_params else traced.model)
+        if dump_exported_program:
+            _dump(program, folder)
+        saved = _save(program, f, export_params, external_data)
+        if comparison is not None:
+            comparison.verify(saved)
     return program
 
 
-def _with_selection(request: Request, wanted: Any, plugins: Sequence[tuple[str, bool]]) -> Request:
+def _build(
+    request: Request, *, has_checkpoint: bool, verify: bool
+) -> tuple[TracedModel, "PyTorchComparison | None"]:
+    """Capture, translate and rewrite the model. With `verify`, also return what compares it with PyTorch."""
+    traced = trace(request, {path: selected.module for path, selected in request.selected.items()})
+    if has_checkpoint:
+        checkpoint.require_values(traced.model)
+    finishing.apply_names(traced, request)
+    folded = finishing.finish(traced, request)
+    if not verify:
+        finishing.run_passes(traced.model, request, folded)
+        return traced, None
+
+    from onnxpass.exporter.verify.against_pytorch import PyTorchComparison  # It needs onnxruntime.
+
+    comparison = PyTorchComparison(traced, request)
+    finishing.run_passes(traced.model, request, folded, comparison.verifier)
+    return traced, comparison
+
+
+def _dump(program: ONNXProgram, folder: Path) -> None:
+    """Save the ExportedProgram, which every capture but TorchScript's has."""
+    if program.capture != "torchscript":
+        folder.mkdir(parents=True, exist_ok=True)
+        torch.export.save(program.exported_program, folder / "onnx_export.pt2")
+
+
+def _save(
+    program: ONNXProgram, f: Destination | None, export_params: bool, external_data: bool | None
+) -> ir.Model | Path:
+    """Save the model if `f` is given. Return what to verify: the file if it is complete, else the model."""
+    if f is not None:
+        program.save(f, include_initializers=export_params, external_data=external_data)
+    elif not export_params or external_data is not None:
+        warn("export_params and external_data need `f`; or pass them to `save`")
+    return Path(f) if isinstance(f, str | os.PathLike) and export_params else program.model
+
+
+def _with_selection(request: Request, wanted: Any) -> Request:
+    """Return the request with the modules that become functions: the `wanted` ones and the plugins."""
+    if isinstance(request.model, torch.export.ExportedProgram):
+        return request
+    plugins = request.pipeline.declared_goal().plugins
+
     @functools.cache
     def repeated() -> set[str]:
-        """What `to-functions` takes `auto` to mean. Only a graph tells, so it costs a capture."""
+        """Return the paths that `auto` selects. Only a graph shows them, so this costs a capture."""
         with warnings.catch_warnings(action="ignore"):
             bare = dataclasses.replace(request, selected=selection.select(request.model, False, plugins))
             model = trace(bare, {}).model
@@ -184,7 +207,16 @@ def _with_selection(request: Request, wanted: Any, plugins: Sequence[tuple[str, 
     return dataclasses.replace(request, selected=selection.select(request.model, wanted, plugins, repeated))
 
 
-def _check_module(model: Any) -> None:
+def _check_takes_weights(model: Any, dynamo: bool, fallback: bool) -> None:
+    is_program = isinstance(model, torch.export.ExportedProgram)
+    if is_program or fallback or not _uses_dynamo(model, dynamo, fallback):
+        raise InputError("weights needs a module and torch.export; leave out fallback and dynamo=False")
+
+
+def _check_model(model: Any) -> None:
+    """Refuse what is neither a module nor a program, and a module whose weights are still lazy."""
+    if isinstance(model, torch.export.ExportedProgram):
+        return
     if not isinstance(model, torch.nn.Module | torch.jit.ScriptFunction):
         raise InputError(
             f"export takes a torch.nn.Module or an ExportedProgram, not a {type(model).__name__}"
@@ -197,6 +229,7 @@ def _check_module(model: Any) -> None:
 
 
 def _example(model: Any, args: Any, kwargs: Any, input_names: Any, output_names: Any) -> Example:
+    """Bind the example to `forward`. An ExportedProgram's own inputs serve if none are given."""
     if isinstance(model, torch.export.ExportedProgram):
         if (args is None or (isinstance(args, tuple) and not args)) and not kwargs:
             if model.example_inputs is None:
@@ -206,8 +239,13 @@ def _example(model: Any, args: Any, kwargs: Any, input_names: Any, output_names:
     return Example(model, args, kwargs, input_names, output_names)
 
 
-def _from_metadata(program: Any, wanted: Any) -> Any:
-    if not wanted:
+def _optimizer(*, folds: bool) -> Pipeline:
+    return Pipeline("optimize" if folds else _WITHOUT_FOLDING)
+
+
+def _from_metadata(program: Any, wanted: Any) -> ToFunctions | None:
+    """Return the pass that forms an ExportedProgram's functions, since its calls cannot be hooked."""
+    if not wanted or not isinstance(program, torch.export.ExportedProgram):
         return None
     warn(
         "an ExportedProgram does not record its modules' signatures, so the functions' inputs are in the "
@@ -220,6 +258,7 @@ def _from_metadata(program: Any, wanted: Any) -> Any:
 
 
 def checked_opset(version: int | None, argument: str) -> int:
+    """Return the opset to export in, or PyTorch's default for None. `argument` is the name for errors."""
     newest = onnx.defs.onnx_opset_version()
     if version is not None and (not isinstance(version, int) or not _OLDEST_OPSET <= version <= newest):
         raise InputError(f"{argument} takes a number from {_OLDEST_OPSET} to {newest}, not {version!r}")
@@ -227,6 +266,8 @@ def checked_opset(version: int | None, argument: str) -> int:
 
 
 def _custom_opsets(versions: Any) -> Mapping[str, int]:
+    if not versions:
+        return {}
     if not isinstance(versions, Mapping) or not all(type(v) is int and v > 0 for v in versions.values()):
         raise InputError(f"custom_opsets takes a dict from domains to versions, not {versions!r}")
     if {"", "ai.onnx"} & set(versions):
@@ -235,6 +276,7 @@ def _custom_opsets(versions: Any) -> Mapping[str, int]:
 
 
 def _mode(training: Any) -> bool | None:
+    """Return whether to export in training mode, or None to keep each module's mode."""
     if isinstance(training, bool):
         return training
     if not isinstance(training, torch.onnx.TrainingMode):
@@ -243,6 +285,7 @@ def _mode(training: Any) -> bool | None:
 
 
 def _uses_dynamo(model: Any, dynamo: bool, fallback: bool) -> bool:
+    """Whether to capture with torch.export. Raises if the model cannot be captured as asked."""
     if isinstance(model, torch.export.ExportedProgram):
         if not dynamo:
             raise InputError("TorchScript cannot export an ExportedProgram; leave out dynamo=False")
@@ -254,7 +297,10 @@ def _uses_dynamo(model: Any, dynamo: bool, fallback: bool) -> bool:
     return False
 
 
-def _translations(table: Mapping[Any, Any]) -> dict[Any, Callable[..., Any]]:
+def _translations(table: Mapping[Any, Any] | None) -> dict[Any, Callable[..., Any]]:
+    """Check `custom_translation_table`, and key it by overload."""
+    if not table:
+        return {}
     if wrong := [op for op, translation in table.items() if not callable(translation)]:
         raise InputError(
             f"custom_translation_table needs one function for {wrong[0]}, not {table[wrong[0]]!r}"
@@ -262,6 +308,17 @@ def _translations(table: Mapping[Any, Any]) -> dict[Any, Callable[..., Any]]:
     return {torch_private.overload_of(op): translation for op, translation in table.items()}
 
 
-def _warn_without_effect(capture: str, **is_idle: bool) -> None:
-    for argument in (name for name, idle in is_idle.items() if idle):
-        warn(f"{argument} has no effect on an export by {capture} capture")
+def _warn_of_unused_arguments(request: Request, capture: str, *, has_table: bool, dumps: bool) -> None:
+    """Warn of each argument that only another kind of capture would have used."""
+    if capture == "torchscript":
+        given = {"custom_translation_table": has_table, "dump_exported_program": dumps}
+    else:
+        options = request.script_options
+        given = {
+            "operator_export_type": options["operator_export_type"] != torch.onnx.OperatorExportTypes.ONNX,
+            "autograd_inlining": not options["autograd_inlining"],
+            "training": capture == "exported-program" and request.training is True,
+        }
+    for argument, is_given in given.items():
+        if is_given:
+            warn(f"{argument} has no effect on an export by {capture} capture")

@@ -13,6 +13,7 @@ _LOGGER = logging.getLogger("onnxpass.exporter")
 
 @contextlib.contextmanager
 def with_diagnostics(folder: Path, *, verbose: bool, report: bool, profile: bool) -> Iterator[None]:
+    """Log, report on or profile the export inside the block. Files go to `folder`."""
     with contextlib.ExitStack() as stack:
         if report or profile:
             folder.mkdir(parents=True, exist_ok=True)
@@ -41,6 +42,7 @@ def _logged_to(handler: logging.Handler) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _reported(path: Path) -> Iterator[None]:
+    """Write the block's log and its outcome to a Markdown file, also if it fails."""
     steps = io.StringIO()
     outcome = "The export succeeded.\n"
     try:

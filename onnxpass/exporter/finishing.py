@@ -4,7 +4,7 @@ import logging
 
 import onnx_ir as ir
 
-from onnxpass.errors import ExportError, one_line
+from onnxpass.errors import ExportError, OnnxPassError, one_line
 from onnxpass.exporter.functions.from_markers import form_functions
 from onnxpass.exporter.inputs.request import Request, TracedModel
 from onnxpass.exporter.messages import warn
@@ -18,7 +18,8 @@ from onnxpass.pipeline.runner import Hook, Pipeline, run
 logger = logging.getLogger(__name__)
 
 
-def name(traced: TracedModel, request: Request) -> None:
+def apply_names(traced: TracedModel, request: Request) -> None:
+    """Give the model's inputs, its outputs and the inputs' axes the user's names."""
     if not traced.model.graph.outputs:
         raise ExportError(f"{type(request.model).__name__} returns no tensor; return those that you need")
     user_names.name_interface(
@@ -32,7 +33,10 @@ def name(traced: TracedModel, request: Request) -> None:
 
 
 def finish(traced: TracedModel, request: Request) -> FoldedModules:
-    """Form the functions, and optimize. Return the hook that knows which modules were folded away."""
+    """Form the functions, add the size checks and optimize.
+
+    Return the hook that knows which modules were folded away.
+    """
     model = traced.model
     logger.info("forming functions")
     formed = form_functions(model, request.selected)
@@ -50,19 +54,21 @@ def finish(traced: TracedModel, request: Request) -> FoldedModules:
         logger.info("optimizing")
         try:
             _run(request.optimizer, model, folded)
-        except Exception as error:
+        except OnnxPassError as error:
             warn(f"the optimizer failed, so the model is not optimized: {one_line(error)}")
-    # Only now, since the optimizer trusts that equal names are equal sizes.
+    # Only now, since the optimizer takes axes with equal names to have equal sizes.
     user_names.name_output_axes(model, request.output_axes)
     return folded
 
 
 def run_passes(model: ir.Model, request: Request, *hooks: Hook) -> None:
+    """Run the user's passes. If the user chose the opset, none may raise it."""
     with aiming(model, Goal(opset=opset_of(model.graph) if request.names_opset else None)):
         _run(request.pipeline, model, *hooks)
 
 
 def _run(pipeline: Pipeline, model: ir.Model, *hooks: Hook) -> None:
+    """Run a pipeline, and issue its warnings as export warnings."""
     whole = run(pipeline, model, hooks).report
     for report in (whole, *(step.report for step in whole.steps)):
         for text in report.warnings:
@@ -70,6 +76,7 @@ def _run(pipeline: Pipeline, model: ir.Model, *hooks: Hook) -> None:
 
 
 def _set_custom_opsets(model: ir.Model, request: Request) -> None:
+    """Apply `custom_opsets` to the model and to each function that imports the domain."""
     tables = [model.opset_imports, *(function.opset_imports for function in model.functions.values())]
     for domain, version in request.custom_opsets.items():
         if domain not in model.opset_imports:

@@ -1,4 +1,4 @@
-"""Refusing what an export would otherwise lose or make up, unless the user has named it."""
+"""The `ignore` options: an export refuses to lose or make up anything that the user has not named."""
 
 import fnmatch
 from collections.abc import Collection, Iterable, Sequence
@@ -13,13 +13,17 @@ _FLAG = "--ignore '{}'"
 
 
 class Ignored(NamedTuple):
-    """The names that may mismatch, as globs. `option` spells how a user adds one."""
+    """The globs of the names that the user lets an export leave out.
+
+    `option` is how errors spell the flag.
+    """
 
     patterns: Sequence[str] = ()
     option: str = _FLAG
 
     @classmethod
     def read(cls, given: str | Iterable[str], option: str = _FLAG) -> "Ignored":
+        """Parse one comma-separated text or a list of them."""
         texts = [given] if isinstance(given, str) else given
         if not isinstance(texts, Collection) or not all(isinstance(text, str) for text in texts):
             raise InputError(f"the names to ignore are text or a list of texts, not {given!r}")
@@ -29,7 +33,7 @@ class Ignored(NamedTuple):
         return any(name == pattern or fnmatch.fnmatchcase(name, pattern) for pattern in self.patterns)
 
     def refuse_others(self, names: Iterable[str], problem: str, way_out: str) -> None:
-        """Raise unless all the names are ignored, and warn if they are.
+        """Raise `InputError` if any of the names is not ignored. If all are, only warn.
 
         Args:
             problem: What is wrong. The names are put after it.
@@ -44,12 +48,13 @@ class Ignored(NamedTuple):
 
 
 def listed(names: Sequence[str], most: int = 3) -> str:
+    """Join the first few names for a message, as in "a, b, c and 2 more"."""
     rest = f" and {len(names) - most:,} more" if names[most:] else ""
     return ", ".join(names[:most]) + rest
 
 
 def _glob_of(names: Sequence[str]) -> str:
-    """A short text that matches all the names."""
+    """Return a short pattern that matches all the names."""
     if not names[3:]:
         return ",".join(names)
     start = commonprefix(names)  # noqa: RUF071  These are no paths.

@@ -1,5 +1,6 @@
 """Warnings that point at the user's call, and errors that name the user's module and line."""
 
+import itertools
 import sys
 import sysconfig
 import traceback
@@ -24,10 +25,11 @@ _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 
 
 class ExportWarning(UserWarning):
-    """One of our own warnings, as opposed to those of the libraries."""
+    """A warning from onnxpass's exporter, as opposed to one from torch or transformers."""
 
 
 def warn(warning: str | ExportWarning) -> None:
+    """Issue an `ExportWarning` that points at the first caller outside onnxpass."""
     frame = sys._getframe()
     level = 1
     while frame.f_back is not None and Path(frame.f_code.co_filename).is_relative_to(_OURS):
@@ -49,54 +51,70 @@ def module_label(path: str, class_name: str) -> str:
 
 
 def export_error(error: BaseException, model: object, step: str, way_out: str) -> ExportError:
-    """An error that starts with the module and the line, and goes on with PyTorch's innermost complaint."""
+    """Return an error that names the user's module and line, and then PyTorch's innermost complaint.
+
+    Args:
+        model: The exported model, or a name to use if the traceback shows none of its modules.
+        step: Completes "could not be ...", such as "captured".
+        way_out: The advice, unless the innermost error is ours and has its own.
+    """
+    chain = list(_causes(error))
+    last = chain[-1]
+    if isinstance(last, ExportError):
+        prefix = ""
+        cause = last.problem
+        way_out = last.way_out or way_out
+    else:
+        prefix = f"{type(last).__name__}: "
+        cause = str(last).strip().split("\n\n")[0]
+    reason = prefix + one_line(Exception(cause), 300).rstrip(".")
+    return ExportError(f"{_place_of(chain, model)} could not be {step}: {reason}", way_out=way_out)
+
+
+def _place_of(chain: list[BaseException], model: object) -> str:
+    """Return the innermost of the user's modules and lines that the tracebacks pass through."""
     paths = {id(m): path for path, m in model.named_modules()} if isinstance(model, torch.nn.Module) else {}
     module = model if isinstance(model, str) else type(model).__name__
     line = ""
-    chain = list(_chain(error))
-    for frame, number in (entry for link in chain for entry in traceback.walk_tb(link.__traceback__)):
+    frames = itertools.chain.from_iterable(traceback.walk_tb(link.__traceback__) for link in chain)
+    for frame, number in frames:
         owner = frame.f_locals.get("self")
-        node = _fx_node(frame)
         if id(owner) in paths:
             module = module_label(paths[id(owner)], type(owner).__name__)
         if not is_library_file(frame.f_code.co_filename):
             line = f"{frame.f_code.co_filename}:{number}"
-        elif node is not None:
-            for path, kind in list(node.meta.get("nn_module_stack", {}).values())[-1:]:
+        elif (node := _fx_node(frame)) is not None:
+            if stack := node.meta.get("nn_module_stack"):
+                path, kind = list(stack.values())[-1]
                 module = module_label(without_root(path), str(kind).rpartition(".")[2])
             line = _users_line(node.meta["stack_trace"]) or line
-    if isinstance(last := chain[-1], ExportError):
-        kind = ""
-        cause = last.problem
-        way_out = last.way_out or way_out
-    else:
-        kind = f"{type(last).__name__}: "
-        cause = str(last).strip().split("\n\n")[0]
-    reason = f"{kind}{one_line(Exception(cause), 300).rstrip('.')}"
-    return ExportError(
-        f"{module}{f' at {line}' if line else ''} could not be {step}: {reason}", way_out=way_out
-    )
+    return f"{module} at {line}" if line else module
 
 
 def origin_of(node: ir.Node) -> str:
-    """The module and the line that a translated node came from."""
+    """Describe the module and the source line that a translated node came from."""
     path, class_name = (scope_of(node) or [("", "the model")])[-1]
     line = _users_line(node.metadata_props.get(STACK_TRACE, ""))
     return module_label(path, class_name.rpartition(".")[2]) + (f" at {line}" if line else "")
 
 
 def _users_line(stack_trace: str) -> str | None:
+    """Return the innermost `file:line` of a node's stack trace that is the model's own code."""
     frames = reversed(STACK_FRAME.findall(stack_trace))
     return next((f"{file}:{number}" for file, number in frames if not is_library_file(file)), None)
 
 
-def _chain(error: BaseException | None) -> Iterator[BaseException]:
+def is_caused_by(error: BaseException, kind: type[BaseException]) -> bool:
+    return any(isinstance(cause, kind) for cause in _causes(error))
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
     while error is not None:
         yield error
         error = error.__cause__
 
 
 def _fx_node(frame: FrameType) -> torch.fx.Node | None:
-    """After capture the user's frames are gone, but the node being worked on remembers them."""
+    """Return the FX node that a frame works on. After capture only it remembers the user's lines."""
     nodes = (frame.f_locals.get(name) for name in ("node", "n"))
     return next((n for n in nodes if isinstance(n, torch.fx.Node) and n.meta.get("stack_trace")), None)

@@ -1,4 +1,4 @@
-"""What `export` returns."""
+"""`ONNXProgram`, the result of `onnxpass.export`."""
 
 import contextlib
 import io
@@ -46,7 +46,7 @@ class ONNXProgram(torch.onnx.ONNXProgram):  # type: ignore[misc]
 
     @property
     def exported_program(self) -> Any:
-        """Repeated blocks are spelled out only now, since that takes time for each layer."""
+        """The decomposed ExportedProgram. Copied blocks are expanded on first use, since that is slow."""
         return self._program and unroll_program(self._program)
 
     @exported_program.setter
@@ -55,7 +55,7 @@ class ONNXProgram(torch.onnx.ONNXProgram):  # type: ignore[misc]
 
     @property
     def model_proto(self) -> onnx.ModelProto:
-        """With every weight in it: a proto cannot say in which folder a checkpoint's files are."""
+        """The model as a proto with every weight in it, since a proto cannot point at a checkpoint."""
         in_files = {
             v: t for v in self.model.graph.initializers.values() if isinstance(t := v.const_value, FileTensor)
         }
@@ -74,6 +74,7 @@ class ONNXProgram(torch.onnx.ONNXProgram):  # type: ignore[misc]
         return results
 
     def call_reference(self, *args: Any, **kwargs: Any) -> Sequence[torch.Tensor]:
+        """Run the model in ONNX's reference evaluator, on arguments like the module's."""
         results: Sequence[torch.Tensor] = super().call_reference(*self._flatten(args, kwargs))
         return results
 
@@ -109,6 +110,7 @@ class ONNXProgram(torch.onnx.ONNXProgram):  # type: ignore[misc]
                     destination.write(Path(folder, "model.onnx").read_bytes())
 
     def _flatten(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[torch.Tensor]:
+        """Turn arguments like the module's into the model's inputs, in order."""
         values = {
             leaf.path: leaf.value for leaf in trees.leaves(name_arguments(self._signature, args, kwargs)[0])
         }
@@ -124,6 +126,7 @@ class ONNXProgram(torch.onnx.ONNXProgram):  # type: ignore[misc]
 
 
 def check_destination(destination: object, external_data: bool | None) -> None:
+    """Raise `InputError` unless a model can be saved to this path or file object."""
     if isinstance(destination, str | os.PathLike):
         output_file(destination)
     elif not hasattr(destination, "write") or isinstance(destination, io.TextIOBase):
@@ -134,6 +137,7 @@ def check_destination(destination: object, external_data: bool | None) -> None:
 
 @contextlib.contextmanager
 def _weights(graph: ir.Graph, *, included: bool, as_inputs: bool) -> Iterator[None]:
+    """Inside the block, list the initializers as inputs too, or instead if they are not `included`."""
     inputs = list(graph.inputs)
     weights = list(graph.initializers.values())
     if included and not as_inputs:

@@ -1,4 +1,8 @@
-"""Every use of PyTorch's private API, so that a new release should break only this file."""
+"""Every use of PyTorch's private API, so that a new release should break only this file.
+
+pyproject.toml admits no release newer than the tested ones. If one is installed anyway, it gets neither the
+shortcuts that lean on torch's internals nor the workarounds for older releases.
+"""
 
 import contextlib
 import copy
@@ -34,8 +38,7 @@ from torch.onnx._internal.exporter import (
 from torch.onnx._internal.fx.passes import type_promotion
 
 DEFAULT_OPSET: int = torch.onnx._constants.ONNX_DEFAULT_OPSET
-# On another release, what only saves time is left out.
-IS_KNOWN = str(torch.__version__).split(".")[:2] in (["2", "13"], ["2", "14"])
+_OLDEST_TESTED, _NEWEST_TESTED = (2, 13), (2, 14)
 
 _WARNINGS_ABOUT_TORCH_ITSELF = (
     r".*isinstance\(treespec, LeafSpec\)",
@@ -45,7 +48,7 @@ _WARNINGS_ABOUT_TORCH_ITSELF = (
 _SYMBOLIC_FILES = {module.__file__ for module in (torch, recording, sym_node, symbolic_shapes)}
 
 _COMPARISONS = {f"__{name.lower()}__": getattr(sympy, name) for name in ("Eq", "Ne", "Lt", "Le", "Gt", "Ge")}
-# For each shape environment, what `branches` gives.
+# The tests of sizes that `_noting_branches` saw, by shape environment.
 _branches: "weakref.WeakKeyDictionary[Any, dict[tuple[Any, str, int], None]]" = weakref.WeakKeyDictionary()
 
 # Held while anything global is patched, by us or by torch, so that exports in two threads take turns.
@@ -59,17 +62,31 @@ without_modes: Any = torch._C.DisableTorchFunction
 no_torch_function: Any = torch._C._disabled_torch_function_impl
 
 
+def _release() -> tuple[int, ...]:
+    return tuple(map(int, str(torch.__version__).split(".")[:2]))
+
+
+def is_tested_release() -> bool:
+    """Whether the shortcuts that only save time, such as copying blocks, are known to work on this torch."""
+    return _OLDEST_TESTED <= _release() <= _NEWEST_TESTED
+
+
+def _is_old_release() -> bool:
+    """Whether this torch may have the faults of 2.9 that need a workaround."""
+    return _release() < _OLDEST_TESTED
+
+
 def torch_dtype(dtype: ir.DataType) -> torch.dtype:
     return next(theirs for theirs, ours in _core._TORCH_DTYPE_TO_ONNX.items() if ours == dtype)
 
 
 def without_memory(kind: Any, shape: Sequence[int], dtype: torch.dtype) -> Any:
-    """An instance of a Tensor subclass whose `__torch_dispatch__` does all the work."""
+    """Create an instance of a Tensor subclass that has no storage, and only a `__torch_dispatch__`."""
     return torch.Tensor._make_wrapper_subclass(kind, shape, dtype=dtype, device="cpu")
 
 
 def capture(module: torch.nn.Module, args: tuple[Any, ...], shapes: Any, *, strict: bool) -> Any:
-    """`torch.export.export`, with the settings and patches of torch's own ONNX exporter."""
+    """Run `torch.export.export`, with the settings and patches of torch's own ONNX exporter."""
     strategies = _capture_strategies
     strategy = strategies.TorchExportStrictStrategy if strict else strategies.TorchExportNonStrictStrategy
     masks_as_given = mock.patch.object(
@@ -81,25 +98,32 @@ def capture(module: torch.nn.Module, args: tuple[Any, ...], shapes: Any, *, stri
 
 
 def user_inputs(program: Any) -> list[Any]:
-    """The fake tensor, symbolic size or constant for each leaf of the program's arguments."""
+    """Return the fake tensor, symbolic size or constant for each leaf of the program's arguments."""
     return [node.meta.get("val") for node in user_input_nodes(program)]
 
 
 def user_input_nodes(program: Any) -> list[torch.fx.Node]:
+    """Return the placeholders that are the user's inputs, and not weights or constants."""
     pairs = zip(program.graph_signature.input_specs, program.graph.find_nodes(op="placeholder"), strict=True)
     return [node for spec, node in pairs if spec.kind.name == "USER_INPUT"]
 
 
 def standard_translations(opset: int) -> dict[Any, Callable[..., Any]]:
-    """onnxscript's and torch's translation of each op, for real tensors."""
+    """Return onnxscript's or torch's translation of each op, for tensors that are not complex."""
     options = (option for options in _standard_registry(opset).functions.values() for option in options[::-1])
     return {option.fx_target: option.onnx_function for option in options if not option.is_complex}
+
+
+@functools.cache
+def standard_translation(op: Any) -> Callable[..., Any]:
+    """Return the standard translation of one op, in the opset that onnxscript's library is written for."""
+    return standard_translations(_constants.TORCHLIB_OPSET)[op]
 
 
 def registry_for(
     opset: int, keeps: Callable[[Any], bool], translations: Mapping[Any, Callable[..., Any]]
 ) -> Any:
-    """The standard translations of the ops that `keeps` accepts, with the given ones in front."""
+    """Build a registry of the given translations, and of the standard ones whose op `keeps` accepts."""
     registry = copy.copy(_standard_registry(opset))
     registry.functions = {
         name: list(options)
@@ -126,7 +150,7 @@ def pytorch_decompositions() -> Mapping[Any, Callable[..., Any]]:
 
 
 def decompose(program: Any, table: Mapping[Any, Callable[..., Any]]) -> Any:
-    """The program decomposed by `table`, with explicit type promotion and without assertions."""
+    """Return the program decomposed by `table`, with explicit type promotion and without assertions."""
     # Otherwise an LSTM is unrolled to find its shapes, which fixes its length. torch 2.9 has no other way.
     loops = getattr(_capture_strategies, "_patch_dynamic_shape_rnn_decompositions", contextlib.nullcontext)
     # torch 2.9 cannot trace the checks of the inputs that it would put into the module.
@@ -135,7 +159,7 @@ def decompose(program: Any, table: Mapping[Any, Callable[..., Any]]) -> Any:
         _exporting(),
         torch.fx.experimental._config.patch(backed_size_oblivious=True),
         loops(program.range_constraints),
-        contextlib.nullcontext() if IS_KNOWN else unchecked,
+        unchecked if _is_old_release() else contextlib.nullcontext(),
     ):
         program = program.run_decompositions(dict(table))
         for module in program.graph_module.modules():
@@ -145,7 +169,11 @@ def decompose(program: Any, table: Mapping[Any, Callable[..., Any]]) -> Any:
 
 
 def _promote_types(module: torch.fx.GraphModule) -> None:
-    """torch runs every node once more, for fake results that they hold already. That also adds guards."""
+    """Insert the casts that PyTorch's type promotion implies.
+
+    torch would run every node again for a fake result that it already holds, which is slow and adds guards.
+    So only the nodes that have a promotion rule are run.
+    """
     promotion = type_promotion.InsertTypePromotion(module)
     promoter = promotion.interpreter
     run_node = promoter.run_node
@@ -156,11 +184,12 @@ def _promote_types(module: torch.fx.GraphModule) -> None:
             return node.meta["val"]
         return run_node(node)
 
-    promoter.run_node = run_if_promoted if IS_KNOWN else run_node
+    promoter.run_node = run_if_promoted if is_tested_release() else run_node
     promotion.run()
 
 
 def translate(program: Any, registry: Any) -> ir.Model:
+    """Translate a decomposed program to ONNX with the registry's translations."""
     with _exporting():
         model: ir.Model = _core._exported_program_to_onnx_program(program, registry=registry).model
     for weight in model.graph.initializers.values():
@@ -171,43 +200,37 @@ def translate(program: Any, registry: Any) -> ir.Model:
 
 
 def count_outputs(function: Any) -> None:
-    """torch takes an onnxscript function without a return annotation to have no outputs, and drops them."""
-    names = (function.function_ir.domain, function.name)
+    """Tell torch how many outputs an onnxscript function has. It finds none without a return annotation."""
+    names = function.opset.domain, function.name
     version = function.opset.version
     if hasattr(_schemas, "op_signature_from_function"):
         signature = _schemas.op_signature_from_function(function, *names, since_version=version)
     else:
         signature = _schemas.OpSignature.from_function(function, *names, opset_version=version)
-    signature.outputs = [None] * len(function.function_ir.outputs)
+    signature.outputs = [None] * len(function.to_function_proto().output)
     function._pt_onnx_signature = signature
 
 
 def emit(node: ir.Node) -> Sequence[ir.Value]:
-    """From a translation: add a node to the graph being built."""
+    """Add a node to the graph that a translation is building, and return its outputs."""
     _core.current_tracer.nodes.append(node)
     return node.outputs
 
 
 def overload_of(op: Any) -> Any:
-    """The OpOverload of a `torch.library.custom_op`, of a packet, or of an overload."""
+    """Return the OpOverload of a `torch.library.custom_op`, of a packet, or of an overload."""
     op = getattr(op, "_opoverload", op)
     return op.default if isinstance(op, torch._ops.OpOverloadPacket) else op
 
 
 def schema_of(op: Any) -> Any:
+    """Return an OpOverload's schema, or None for any other callable."""
     return op._schema if isinstance(op, torch._ops.OpOverload) else None
 
 
 def edited_arguments(op: Any) -> list[str]:
+    """Return the names of the arguments that the op writes to."""
     return [a.name for a in op._schema.arguments if a.alias_info and a.alias_info.is_write]
-
-
-def is_composite(op: Any) -> bool:
-    return bool(op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd))
-
-
-def is_higher_order(op: Any) -> bool:
-    return isinstance(op, torch._ops.HigherOrderOperator)
 
 
 def has_fake_kernel(op: Any) -> bool:
@@ -217,7 +240,7 @@ def has_fake_kernel(op: Any) -> bool:
 
 
 def expression(size: Any) -> Any:
-    """A symbolic size as a sympy expression."""
+    """Return a symbolic size as a sympy expression."""
     return size.node.expr
 
 
@@ -232,34 +255,33 @@ def size_with(size: Any, example_size: Callable[[int, int], int]) -> Any:
 
 
 def _hints(environment: Any) -> Any:
-    """The example's size for each symbol. torch 2.9 has them under another name."""
+    """Return the example's size for each symbol. torch 2.9 has them under another name."""
     is_renamed = hasattr(environment, "backed_var_to_val")
     return environment.backed_var_to_val if is_renamed else environment.var_to_val
 
 
 def fresh_size() -> Any:
-    """During capture: a size that depends on data."""
+    """Create a symbolic size that depends on data. Only valid during capture."""
     size = torch._guards.detect_fake_mode().shape_env.create_unbacked_symint()
     symbolic_shapes._constrain_range_for_size(size)
     return size
 
 
 def bounds(size: Any) -> tuple[int, int | None]:
-    """The lower and upper bound of a symbolic size."""
+    """Return the lower and the upper bound of a symbolic size. None means unbounded."""
     known = size.node.shape_env.bound_sympy(size.node.expr)
     return int(max(known.lower, 0)), int(known.upper) if known.upper.is_Integer else None
 
 
 def assumptions(size: Any) -> list[tuple[Any, str, int]]:
-    """Capture's guards, ranges and runtime asserts, as sympy conditions with their file and line."""
+    """Return capture's guards, ranges and runtime asserts, as sympy conditions with their file and line.
+
+    `size` is any symbolic size of that capture.
+    """
     environment = size.node.shape_env
     found = [(guard.expr, guard.sloc.framework_loc) for guard in environment.guards]
-    for symbol, known in environment.var_to_range.items():
-        places = environment.var_to_range_sloc.get(symbol)
-        if places is not None and symbol in _hints(environment):
-            found += [(symbol >= known.lower, places.lower.framework_loc)] if known.lower.is_Integer else []
-            found += [(symbol <= known.upper, places.upper.framework_loc)] if known.upper.is_Integer else []
-    for check in (check for checks in environment.deferred_runtime_asserts.values() for check in checks):
+    found += _range_conditions(environment)
+    for check in itertools.chain.from_iterable(environment.deferred_runtime_asserts.values()):
         callers = (
             frame for frame in reversed(check.stack.summary()) if frame.filename not in _SYMBOLIC_FILES
         )
@@ -269,13 +291,25 @@ def assumptions(size: Any) -> list[tuple[Any, str, int]]:
     ]
 
 
+def _range_conditions(environment: Any) -> Iterator[tuple[Any, Any]]:
+    """Yield each finite bound of an input's size as a condition, with the frame that set it."""
+    for symbol, known in environment.var_to_range.items():
+        places = environment.var_to_range_sloc.get(symbol)
+        if places is None or symbol not in _hints(environment):
+            continue
+        if known.lower.is_Integer:
+            yield symbol >= known.lower, places.lower.framework_loc
+        if known.upper.is_Integer:
+            yield symbol <= known.upper, places.upper.framework_loc
+
+
 def own_expression(size: Any) -> Any:
-    """A symbolic size as it was made, before capture found it to equal another."""
+    """Return a symbolic size's original expression, from before capture found it to equal another."""
     return size.node._expr
 
 
 def branches(size: Any) -> list[tuple[Any, str, int]]:
-    """Each test of sizes that Python made, as the condition that held, with its file and line.
+    """Return each test of sizes that Python made, as the condition that held, with its file and line.
 
     Unlike the guards, these include tests that a declared range settled, and those that tied two sizes.
     Strict capture runs no Python, so for it these are the guards.
@@ -287,7 +321,7 @@ def branches(size: Any) -> list[tuple[Any, str, int]]:
 
 
 def _line_of(place: Any) -> tuple[str, int]:
-    """Where a guard was made. Of a line that dynamo traced, torch keeps only text."""
+    """Return the file and line of a guard. Of a line that dynamo traced, torch keeps only text."""
     if found := re.search(r"# ([^#]+):(\d+) in \S+$", place.maybe_user_loc or ""):
         return found[1], int(found[2])
     return getattr(place.framework_loc, "filename", ""), getattr(place.framework_loc, "lineno", 0)
@@ -295,14 +329,16 @@ def _line_of(place: Any) -> tuple[str, int]:
 
 @contextlib.contextmanager
 def _noting_branches() -> Iterator[None]:
+    """Inside the block, record in `_branches` each test of a symbolic size that Python evaluates."""
     decide = torch.SymBool.__bool__
 
     def note(environment: Any, condition: Any, outcome: bool) -> None:
         frame = sys._getframe(2)
         while frame.f_back is not None and frame.f_code.co_filename in _SYMBOLIC_FILES:
             frame = frame.f_back
-        held = condition if outcome else condition.negated if condition.is_Relational else ~condition
-        _branches.setdefault(environment, {})[held, frame.f_code.co_filename, frame.f_lineno] = None
+        if not outcome:
+            condition = condition.negated if condition.is_Relational else ~condition
+        _branches.setdefault(environment, {})[condition, frame.f_code.co_filename, frame.f_lineno] = None
 
     def deciding(test: Any) -> bool:
         condition = test.node.expr
@@ -312,7 +348,7 @@ def _noting_branches() -> Iterator[None]:
         return outcome
 
     def comparing(compare: Any, relation: Any) -> Any:
-        """sympy takes each size to be positive, so it settles a test for emptiness at once."""
+        """Wrap a comparison to record tests against 0 and 1, which sympy settles as sizes are positive."""
 
         def method(size: Any, other: Any) -> Any:
             result = compare(size, other)
@@ -333,7 +369,7 @@ def _noting_branches() -> Iterator[None]:
 
 @contextlib.contextmanager
 def untraced() -> Iterator[None]:
-    """During capture: compute on fake tensors without recording nodes or assumptions."""
+    """During capture, compute on fake tensors without recording nodes or assumptions."""
     environment = torch._guards.detect_fake_mode().shape_env
     with (
         proxy_tensor.disable_proxy_modes_tracing(),
@@ -344,6 +380,7 @@ def untraced() -> Iterator[None]:
 
 
 def edit_count(tensor: torch.Tensor) -> int:
+    """Return how often the tensor has been edited in place."""
     return 0 if tensor.is_inference() else int(tensor._version)
 
 
@@ -353,30 +390,34 @@ def is_capturing() -> bool:
 
 
 class Tracer:
-    """During capture: the tracer's graph and module stack, and its map from tensors to nodes."""
+    """The tracer of the running capture: its graph, its module stack, and its map from tensors to nodes."""
 
     def __init__(self) -> None:
         self._tracer = proxy_tensor.get_proxy_mode().tracer
         self.graph: torch.fx.Graph = self._tracer.graph
 
     def modules(self) -> Any:
-        """The path and class of each module that is being called, by a key."""
+        """Return the stack of the modules being called: a dict whose values are a path and a class."""
         return self._tracer.module_stack
 
     def module(self) -> tuple[str, type]:
+        """Return the path and the class of the innermost module being called."""
         return next(reversed(self._tracer.module_stack.values()))  # type: ignore[no-any-return]
 
     def source_lines(self) -> str | None:
-        """Of the latest node."""
+        """Return the stack trace of the latest node."""
         return next(iter(reversed(self.graph.nodes))).meta.get("stack_trace")  # type: ignore[no-any-return]
 
     def bind(self, stand_in: torch.Tensor, traced: torch.Tensor) -> None:
-        """From now on, an op on `stand_in` is traced as an op on `traced`."""
+        """Trace every later op on `stand_in` as an op on `traced`."""
         if (slot := proxy_tensor.get_proxy_slot(traced, self._tracer, None)) is not None:
             proxy_tensor.set_proxy_slot(stand_in, self._tracer, slot)
 
     def call(self, op: Any, args: tuple[Any, ...], results: Mapping[Any, torch.Tensor]) -> None:
-        """Add an op without running it. `results` has each of its stand-ins, with a traced tensor like it."""
+        """Add a node for an op without running it.
+
+        `results` maps each stand-in to a traced tensor like it.
+        """
         tracer = self._tracer
 
         def node_of(x: Any) -> Any:
@@ -391,7 +432,7 @@ class Tracer:
 
     @contextlib.contextmanager
     def placed(self, modules: Any, source_lines: str | None) -> Iterator[None]:
-        """The nodes that the block makes come from these modules and lines."""
+        """Attribute the nodes made inside the block to these modules and source lines."""
         last = next(iter(reversed(self.graph.nodes)))
         stack = self._tracer.module_stack
         self._tracer.module_stack = modules
@@ -404,7 +445,7 @@ class Tracer:
 
 
 def is_plain_fake(tensor: torch.Tensor) -> bool:
-    """Whether it is a dense fake tensor with no size that depends on data."""
+    """Whether the tensor is a dense fake tensor with no size that depends on data."""
     if type(tensor) is not fake_tensor.FakeTensor:
         return False
     with without_modes():
@@ -412,19 +453,19 @@ def is_plain_fake(tensor: torch.Tensor) -> bool:
 
 
 def fake_like(tensor: Any) -> torch.Tensor:
-    """Another object for a fake tensor. Unlike `detach`, it costs no symbolic arithmetic."""
+    """Return a new fake tensor with the same metadata. Unlike `detach`, it costs no symbolic arithmetic."""
     with without_modes(), fake_tensor.in_kernel_invocation_manager(tensor.fake_mode):
         return fake_tensor.FakeTensor(tensor.fake_mode, tensor, tensor.fake_device, requires_grad=False)
 
 
 def memory_of(tensor: torch.Tensor) -> int:
-    """Equal for tensors that are views of each other."""
+    """Return an id of the tensor's storage, which its views share."""
     with without_modes():
         return int(tensor.untyped_storage()._cdata)
 
 
 def has_offset(tensor: torch.Tensor) -> bool:
-    """Whether it may start later than its memory does."""
+    """Whether the tensor may start later than its storage does."""
     with without_modes():
         return not symbolic_shapes.statically_known_true(tensor.storage_offset() == 0)
 
@@ -437,12 +478,12 @@ def changes_layout(method: str) -> bool:
 
 
 def weight_stores(module: torch.nn.Module) -> list[dict[str, Any]]:
-    """The dicts in which capture swaps the module's own weights for fake ones."""
+    """Return the dicts of a module's own parameters and buffers, in which capture puts fake ones."""
     return [module._parameters, module._buffers]
 
 
 def script_constant(value: Any) -> Any:
-    """The Python value of a TorchScript constant, and a list's items as TorchScript values."""
+    """Return the Python value of a TorchScript constant, or a list's items as TorchScript values."""
     helper = torch.onnx.symbolic_helper
     if helper._is_none(value):
         return None
@@ -458,13 +499,13 @@ def script_constant(value: Any) -> Any:
 def _exporting() -> Iterator[None]:
     """Set `torch.onnx.is_in_onnx_export`, and keep the stacks that say where each assumption was made."""
     # With symbolic sizes, filling the cache of fake results costs more than its few hits save.
-    speedups = {"fake_tensor_cache_enabled": False} if IS_KNOWN else {}
+    speedups = {"fake_tensor_cache_enabled": False} if is_tested_release() else {}
     with (
         patching,
         torch._dynamo.config.patch(speedups),
         mock.patch.object(_flags, "_is_onnx_exporting", True),
         mock.patch.object(symbolic_shapes.ShapeEnv, "cleanup", lambda _: None),
-        contextlib.nullcontext() if IS_KNOWN else _with_corrected_lstm(),
+        _with_corrected_lstm() if _is_old_release() else contextlib.nullcontext(),
         warnings.catch_warnings(),
     ):
         for text in _WARNINGS_ABOUT_TORCH_ITSELF:
@@ -473,7 +514,7 @@ def _exporting() -> Iterator[None]:
 
 
 def _with_corrected_lstm() -> Any:
-    """In torch 2.9, the decomposition of an LSTM gives the states of a batch one axis too many."""
+    """Return a patch for torch 2.9, whose decomposition of an LSTM gives the states an axis too many."""
     decompositions = torch._decomp.decompositions
     layer = decompositions.one_layer_lstm
 
@@ -486,7 +527,7 @@ def _with_corrected_lstm() -> Any:
 
 @contextlib.contextmanager
 def without_fast_attention() -> Iterator[None]:
-    """The fused path of nn.TransformerEncoder has no translation, and it zeroes the padded positions."""
+    """Turn off nn.TransformerEncoder's fused path, which has no translation and zeroes the padding."""
     with patching:
         before = torch.backends.mha.get_fastpath_enabled()
         torch.backends.mha.set_fastpath_enabled(False)
@@ -497,7 +538,7 @@ def without_fast_attention() -> Iterator[None]:
 
 
 def _is_declared_causal(mask: Any, is_causal: bool | None = None, size: Any = None) -> bool:
-    """nn.Transformer would read its mask's values to guess `is_causal`, which is only a hint for speed."""
+    """Replace nn.Transformer's guess of `is_causal`, a mere speed hint that reads the mask's values."""
     return is_causal is True
 
 
@@ -509,7 +550,7 @@ def _standard_registry(opset: int) -> Any:
 
 @contextlib.contextmanager
 def _quiet_registration() -> Iterator[None]:
-    """It warns of each skipped torchvision op, each op registered again, and each missing annotation."""
+    """Silence torch's logs of skipped torchvision ops, ops registered again and missing annotations."""
     with (
         mock.patch.object(logging.getLogger(_registration.__name__), "disabled", True),
         mock.patch.object(logging.getLogger(_schemas.__name__), "disabled", True),

@@ -11,3 +11,8 @@ def pytest_collectstart():
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+def pytest_itemcollected(item):
+    """A failure of block copying only slows an export down, so nothing else would notice it."""
+    item.add_marker(pytest.mark.filterwarnings("error::onnxpass.exporter.capture.strategies.CopyingFailed"))

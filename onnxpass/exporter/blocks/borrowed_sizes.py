@@ -1,9 +1,9 @@
 """Sparing torch the symbolic sizes of tensors that only repeated blocks see.
 
 A cache has two inputs and two outputs for each layer, and torch takes longer over their sizes than over
-anything else in a repeated block. So an input that has the type and the axes of an earlier one, its twin, is
-captured as a static tensor, while the model sees the earlier one's sizes. Its node gets those before an op
-needs them. Likewise a result of `repeat` has no size until then, since its copy brings one.
+anything else in a repeated block. So an input with the dtype and the axes of an earlier one is captured as a
+static tensor, and the model sees the sizes of that earlier input, its lender. Its node gets those sizes
+before an op needs them. Likewise a result of `repeat` has no size until then, since its copy brings one.
 """
 
 import collections
@@ -18,12 +18,13 @@ from onnxpass.exporter.blocks import repeat_ops
 from onnxpass.exporter.inputs.example import ExampleInput
 
 Lenders = Mapping[int, int]
-"""For the place of an input, the place of the first that is like it."""
+"""For the index of each input that borrows its sizes, the index of its lender."""
 
 _SMALLEST_GROUP = 4
 
 
 def find_lenders(inputs: Sequence[ExampleInput]) -> Lenders:
+    """Group the inputs by dtype, shape and axes. The first of each large group lends to the others."""
     groups = collections.defaultdict(list)
     for place, leaf in enumerate(inputs):
         if leaf.is_tensor and leaf.axes:
@@ -34,7 +35,7 @@ def find_lenders(inputs: Sequence[ExampleInput]) -> Lenders:
 
 
 def with_sizes(values: Sequence[Any], lenders: Lenders) -> list[Any]:
-    """During capture: the inputs, with a stand-in of the right sizes for each twin."""
+    """During capture, return the inputs with a stand-in that has its lender's sizes for each borrower."""
     values = list(values)
     for place, first in lenders.items():
         traced = values[place]
@@ -44,6 +45,7 @@ def with_sizes(values: Sequence[Any], lenders: Lenders) -> list[Any]:
 
 
 def give_sizes(program: Any, lenders: Lenders, *, to_all: bool) -> None:
+    """Give the borrowers' nodes their lenders' sizes: all, or only those that a traced op reads."""
     nodes = torch_private.user_input_nodes(program)
     for place, first in lenders.items():
         if to_all or not _is_only_passed_on(nodes[place]):
@@ -51,7 +53,7 @@ def give_sizes(program: Any, lenders: Lenders, *, to_all: bool) -> None:
 
 
 def drop_unread_sizes(program: Any) -> None:
-    """Before decomposing. A result that is `like` None is an empty tensor."""
+    """Drop the shapes of the `repeat` results that no traced op reads, which speeds up decomposing."""
     for node in program.graph.find_nodes(op="call_function", target=repeat_ops.repeat):
         inputs, like, key = node.args
         read = {i.args[1] for i in node.users if i.target is operator.getitem and not _is_only_passed_on(i)}
@@ -59,5 +61,6 @@ def drop_unread_sizes(program: Any) -> None:
 
 
 def _is_only_passed_on(node: torch.fx.Node) -> bool:
+    """Whether the node feeds only `repeat` ops or, unless it is an input, the graph's output."""
     is_result = node.op != "placeholder"
     return all(user.target is repeat_ops.repeat or (is_result and user.op == "output") for user in node.users)

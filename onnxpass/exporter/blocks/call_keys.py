@@ -1,4 +1,4 @@
-"""What is recorded of a torch call, such that two calls with equal records compute the same."""
+"""Keys for torch calls, such that two calls with equal keys compute the same."""
 
 import enum
 from collections.abc import Callable, Hashable
@@ -19,7 +19,10 @@ _EXACT = (int, str, enum.Enum, torch.dtype, torch.device, torch.layout, torch.me
 
 
 class ByIdentity:
-    """Equal only for one and the same tensor. It holds the tensor, since an id alone could be used again."""
+    """A key that equals only that of the very same tensor.
+
+    It holds the tensor, since an id could be reused.
+    """
 
     def __init__(self, tensor: torch.Tensor) -> None:
         self._tensor = tensor
@@ -40,7 +43,10 @@ def is_query(func: Any, args: Any) -> bool:
 
 
 def key_of(value: Any, identify: Callable[[torch.Tensor], Hashable]) -> Any:
-    """A value of any other type, such as a generator or an array, equals nothing."""
+    """Return a comparable key for a call's arguments, with `identify` giving each tensor's.
+
+    A value of an unknown type, such as a generator or an array, equals nothing.
+    """
     if isinstance(value, torch.Tensor):
         return "tensor", identify(value)
     if isinstance(value, list | tuple):
@@ -59,7 +65,7 @@ def key_of(value: Any, identify: Callable[[torch.Tensor], Hashable]) -> Any:
 
 
 def layout_of(tensor: torch.Tensor) -> Hashable:
-    """All that an op can know about a fake tensor."""
+    """Return all that an op can know of a fake tensor: its dtype, device, sizes, strides and offset."""
     with torch_private.without_modes():
         sizes = (*tensor.shape, *tensor.stride(), tensor.storage_offset())
         return (
@@ -70,13 +76,13 @@ def layout_of(tensor: torch.Tensor) -> Hashable:
 
 
 def state_of_torch() -> Hashable:
-    """The modes that change what a call does."""
+    """Return torch's global modes that change what a call does."""
     casts = [torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) for kind in ("cpu", "cuda")]
     return torch.is_grad_enabled(), torch_private.is_capturing(), torch.get_default_dtype(), *casts
 
 
 def mapped(value: Any, function: Callable[[Any], Any], kind: type = torch.Tensor) -> Any:
-    """Arguments or a result, with the function applied to each leaf of this kind."""
+    """Apply the function to each leaf of type `kind` in nested arguments or results."""
     if isinstance(value, kind):
         return function(value)
     if isinstance(value, list | tuple) and not isinstance(value, torch.Size):

@@ -12,7 +12,7 @@ from onnxpass.exporter.blocks.reuse import BlockCall, BlockKind
 
 
 def likely_blocks(model: torch.nn.Module) -> list[torch.nn.Module]:
-    """Where to look: the outermost modules with submodules whose class and weights' shapes occur twice."""
+    """Return the outermost modules with submodules whose class and weights' shapes occur more than once."""
     containers = (torch.nn.ModuleList, torch.nn.ModuleDict)
     modules = [
         m for m in model.modules() if any(True for _ in m.children()) and not isinstance(m, containers)
@@ -34,7 +34,7 @@ def likely_blocks(model: torch.nn.Module) -> list[torch.nn.Module]:
 
 @contextlib.contextmanager
 def reusing(blocks: Sequence[torch.nn.Module]) -> Iterator[None]:
-    """Around capture. Each attempt has a graph, and so kinds, of its own."""
+    """Hook the blocks so that a capture inside copies those that repeat. Each capture has its own kinds."""
     kinds: dict[Any, list[BlockKind]] = collections.defaultdict(list)
     calls: list[BlockCall | None] = []
 

@@ -1,7 +1,7 @@
-"""The two ops that stand for reuse in a captured program, until `unrolling.py` takes them out.
+"""The two ops that stand for copied blocks in a captured program, until `unrolling.py` takes them out.
 
-edge([], key=0, inputs=-1);  y = relu(x @ w0);  edge([x, w0, y], key=0, inputs=2)
-z = repeat([y, w1], like=[y], key=0)
+edge([], key=0, inputs=-1); y = relu(x @ w0); edge([x, w0, y], key=0, inputs=2) z = repeat([y, w1], like=[y],
+key=0)
 """
 
 from collections.abc import Sequence
@@ -10,6 +10,7 @@ from typing import Any
 import onnx_ir as ir
 import torch
 
+from onnxpass.errors import ExportError
 from onnxpass.exporter import torch_private
 from onnxpass.exporter.functions.markers import DOMAIN
 
@@ -30,6 +31,10 @@ torch.library.register_fake(
 )
 edge = torch.fx.node.has_side_effect(torch.ops.onnxpass.edge.default)
 repeat = torch.ops.onnxpass.repeat.default
+
+
+class CannotCopy(ExportError):
+    """A block does something that a copy would not reproduce, so every block has to be traced."""
 
 
 def _translate_edge(tensors: Sequence[ir.Value], key: int, inputs: int) -> ir.Value:

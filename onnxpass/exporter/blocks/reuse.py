@@ -22,7 +22,6 @@ from typing import Any, NamedTuple
 
 import torch
 
-from onnxpass.errors import ExportError
 from onnxpass.exporter import torch_private
 from onnxpass.exporter.blocks import repeat_ops
 from onnxpass.exporter.blocks.call_keys import ByIdentity, is_query, key_of, layout_of, mapped, state_of_torch
@@ -33,13 +32,16 @@ logger = logging.getLogger(__name__)
 
 
 class _Slot(NamedTuple):
-    """A tensor, by the order in which the block met it."""
+    """The number of a tensor, in the order in which the block met it."""
 
     number: int
 
 
 class _TorchCall(NamedTuple):
-    """One recorded call. `result` has slots for tensors, and `likes` a model for each slot that is new."""
+    """One recorded torch call.
+
+    `result` has slots for tensors, and `likes` a fake tensor for each new slot.
+    """
 
     key: Hashable
     result: Any
@@ -49,7 +51,7 @@ class _TorchCall(NamedTuple):
 
 @dataclasses.dataclass
 class BlockKind:
-    """`outputs` has the traced tensor of each slot that outlives the call."""
+    """A traced block that later calls may repeat. `outputs` has the tensor of each slot that outlives it."""
 
     number: int
     steps: list[_TorchCall]
@@ -58,7 +60,10 @@ class BlockKind:
 
 
 class BlockCall(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
-    """One call of a block. Its code only ever holds stand-ins, so those left at the end are its outputs."""
+    """Watches the torch calls of one call of a block, and puts off tracing them while they match a kind.
+
+    The block's code only ever holds stand-ins, so those still alive at the end are its outputs.
+    """
 
     def __init__(self, tracer: torch_private.Tracer, kinds: list[BlockKind], arguments: Any) -> None:
         super().__init__()
@@ -68,13 +73,13 @@ class BlockCall(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         self._path = tracer.module()[0] + "."
         self._depth = len(tracer.modules())
         self._slots: dict[int, tuple[weakref.ref[torch.Tensor], int]] = {}
-        self._tensors: list[torch.Tensor] = []  # By slot: the traced tensor, or the model of a stand-in.
+        self._tensors: list[torch.Tensor] = []  # By slot: the traced tensor, or a fake one like it.
         self._stand_ins: dict[int, weakref.ref[torch.Tensor]] = {}
         self._edits: dict[int, int] = {}  # For each input's slot, how often it had been edited.
         self._steps: list[_TorchCall] = []
         self._put_off: list[tuple[Callable[..., Any], Any, Any]] | None = []
         self._obstacle = ""  # Why the block cannot be repeated.
-        # Unread arguments too: a function's sizes are read from them.
+        # Arguments count even if no call reads them, since a function may take its sizes from them.
         given = [leaf.value for leaf in trees.tensors(arguments) if not leaf.is_state]
         self._steps.append(_TorchCall(key_of(given, self._identify), None, {}, None))
         self._equals = [kind for kind in kinds if kind.steps[0].key == self._steps[0].key]
@@ -100,17 +105,16 @@ class BlockCall(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         return self._hand_out(self._record(key, func, func(*args, **kwargs)))
 
     def finish(self) -> None:
+        """End the call: emit a `repeat` if it matched a kind, and otherwise trace it and record it as a new
+        kind.
+        """
         alive = {slot: tensor for slot, ref in self._stand_ins.items() if (tensor := ref()) is not None}
         inputs = [self._tensors[slot] for slot in self._edits]
         if self._put_off is not None:
-            for kind in self._equals:
-                is_whole = len(kind.steps) == len(self._steps) and kind.outputs.keys() == alive.keys()
-                if is_whole and kind.layouts == list(map(layout_of, kind.outputs.values())):
-                    results = {alive[slot]: like for slot, like in kind.outputs.items()}
-                    self._tracer.call(
-                        repeat_ops.repeat, (inputs, list(results.values()), kind.number), results
-                    )
-                    return
+            if (kind := self._matching_kind(alive)) is not None:
+                results = {alive[slot]: like for slot, like in kind.outputs.items()}
+                self._tracer.call(repeat_ops.repeat, (inputs, list(results.values()), kind.number), results)
+                return
             self._catch_up()
         outputs = {slot: self._tensors[slot] for slot in alive}
         for slot, tensor in outputs.items():
@@ -125,8 +129,16 @@ class BlockCall(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
                 BlockKind(self._number, self._steps, outputs, [*map(layout_of, outputs.values())])
             )
 
+    def _matching_kind(self, alive: Mapping[int, torch.Tensor]) -> BlockKind | None:
+        """Return a kind that ends here too, with the same outputs, whose layouts have not changed since."""
+        for kind in self._equals:
+            is_whole = len(kind.steps) == len(self._steps) and kind.outputs.keys() == alive.keys()
+            if is_whole and kind.layouts == list(map(layout_of, kind.outputs.values())):
+                return kind
+        return None
+
     def _side_effect(self, inputs: list[torch.Tensor], outputs: list[torch.Tensor]) -> str:
-        """A `repeat` has no effect but its results, and each of those has memory of its own."""
+        """Return why a `repeat` cannot stand for the block, or "". It edits nothing, and returns no views."""
         if not outputs:
             return "returns nothing of its own"
         edits = list(map(torch_private.edit_count, inputs))
@@ -143,7 +155,9 @@ class BlockCall(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         """Trace the calls that were put off."""
         assert self._put_off is not None
         if self._put_off and state_of_torch() != self._state:
-            raise ExportError("a block differs from an earlier one where it changes the mode of torch")
+            raise repeat_ops.CannotCopy(
+                "a block differs from an earlier one where it changes the mode of torch"
+            )
         self._number = len(self._tracer.graph.nodes)
         repeat_ops.edge([], self._number, repeat_ops.OPENS)
         for (func, arguments, modules), step in zip(self._put_off, self._steps[1:], strict=True):
@@ -161,6 +175,7 @@ class BlockCall(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         self._put_off = None
 
     def _record(self, key: Hashable, func: Any, result: Any) -> _TorchCall:
+        """Describe a call that was just traced, and note if it keeps the block from being repeated."""
         name = getattr(func, "__name__", "")
         known = {id(tensor): slot for slot, tensor in enumerate(self._tensors)}
         likes = {}
@@ -178,12 +193,15 @@ class BlockCall(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         parts = result if isinstance(result, list | tuple) else [result]
         is_tensors = all(isinstance(part, torch.Tensor | None) for part in parts) and result is not None
         if name.endswith("_") and torch_private.changes_layout(name):
-            raise ExportError(f"a block calls {name}, which a stand-in would not follow")
+            raise repeat_ops.CannotCopy(f"a block calls {name}, which a stand-in would not follow")
         if not is_tensors and name != "__setitem__":
             self._obstacle = f"calls {name}, whose result is no tensor"
         return _TorchCall(key, mapped(result, slot_of), likes, self._tracer.source_lines())
 
     def _hand_out(self, step: _TorchCall) -> Any:
+        """Append the call to the record, and return its result with a stand-in for each of the block's
+        tensors.
+        """
         self._steps.append(step)
         if self._put_off is not None:
             self._tensors += step.likes.values()
@@ -192,7 +210,8 @@ class BlockCall(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
             number = slot.number
             if number not in step.likes and number not in self._stand_ins:
                 return self._tensors[number]
-            if (held := self._stand_ins[number]() if number in self._stand_ins else None) is None:
+            held = self._stand_ins[number]() if number in self._stand_ins else None
+            if held is None:
                 held = torch_private.fake_like(self._tensors[number])
                 self._stand_ins[number] = weakref.ref(held)
                 self._slots[id(held)] = self._stand_ins[number], number
@@ -203,11 +222,15 @@ class BlockCall(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         return mapped(step.result, stand_in, _Slot)
 
     def _number_of(self, tensor: torch.Tensor) -> int | None:
+        """Return the tensor's slot, or None if the block has not met it."""
         reference, number = self._slots.get(id(tensor), (None, None))
         return number if reference is not None and reference() is tensor else None
 
     def _identify(self, tensor: torch.Tensor) -> Hashable:
-        """Its slot. One from outside gets a new slot, and is known by its layout, or else by itself."""
+        """Return a tensor's key: its slot.
+
+        One from outside gets a new slot, and is keyed by layout or identity.
+        """
         if (number := self._number_of(tensor)) is not None:
             return _Slot(number)
         self._slots[id(tensor)] = weakref.ref(tensor), len(self._tensors)
@@ -221,4 +244,5 @@ class BlockCall(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         return _Slot(self._slots[id(tensor)][1])
 
     def _tensor_for(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Return the tensor that a stand-in stands for."""
         return tensor if (number := self._number_of(tensor)) is None else self._tensors[number]

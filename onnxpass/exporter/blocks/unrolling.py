@@ -9,7 +9,6 @@ from typing import Any
 import onnx_ir as ir
 import torch
 
-from onnxpass.errors import ExportError
 from onnxpass.exporter.blocks import repeat_ops
 from onnxpass.exporter.functions.markers import DOMAIN
 from onnxpass.graph.copying import Copier
@@ -19,11 +18,12 @@ from onnxpass.graph.walking import operands
 
 # In the model's `meta`: how many calls of blocks were copied, and not traced.
 COPIED = "onnxpass.copied_blocks"
-# The metadata that lists a node's modules, with what parts its entries, and what a path there follows.
+# The metadata keys that list a node's modules: each one's separator, and the text before a path in it.
 _LISTS = {PATHS: (", ", "'"), CLASSES: (", ", None), "namespace": ("/", "/")}
 
 
 def unroll(model: ir.Model) -> None:
+    """Replace each `RepeatBlock` node by a copy of its kind's nodes, and remove the edges."""
     graph = model.graph
     nodes = list(model.graph)
     values = Names.of_values(model)
@@ -49,6 +49,8 @@ def unroll(model: ir.Model) -> None:
 
 
 class _BlockCopier(Copier):
+    """Copies a traced block's nodes for one repeated call, moving their scopes to that call's module."""
+
     def __init__(self, closing: ir.Node, call: ir.Node, values: Names, nodes: Names) -> None:
         super().__init__()
         self._closing = closing
@@ -62,13 +64,11 @@ class _BlockCopier(Copier):
         }
 
     def replace(self, body: Sequence[ir.Node]) -> None:
+        """Insert a copy of `body` before the call, and send the call's consumers to the copy's results."""
         call = self._call
         count = self._closing.attributes["inputs"].as_int()
         assert call.graph is not None
-        given: dict[Any, ir.Value | None] = {}
-        for old, new in zip(self._closing.inputs[:count], call.inputs, strict=True):
-            if given.setdefault(old, new) is not new:
-                raise ExportError(f"{self._old} has one value where {self._new} has two")
+        given = self._arguments(count)
         self.copies.update(given)
         copies = []
         for node in (node for node in body if not any(value in given for value in node.outputs)):
@@ -80,6 +80,14 @@ class _BlockCopier(Copier):
         for old, result in zip(self._closing.inputs[count:], call.outputs, strict=True):
             assert old is not None
             result.replace_all_uses_with(self.copies.get(old) or old, replace_graph_outputs=True)
+
+    def _arguments(self, count: int) -> dict[Any, ir.Value | None]:
+        """Map each of the traced block's `count` inputs to the call's input in its place."""
+        given: dict[Any, ir.Value | None] = {}
+        for old, new in zip(self._closing.inputs[:count], self._call.inputs, strict=True):
+            if given.setdefault(old, new) is not new:
+                raise repeat_ops.CannotCopy(f"{self._old} has one value where {self._new} has two")
+        return given
 
     def name_for(self, value: ir.Value) -> str:
         return self._values.fresh(value.name or "")
@@ -100,29 +108,36 @@ class _BlockCopier(Copier):
 
 
 def unroll_program(program: Any) -> Any:
-    """The same for a decomposed program, in place, so that it can run. Copies keep the first one's scopes."""
-    graph = program.graph
+    """Expand the repeats of a decomposed program in place, so that it can run. Scopes are not moved."""
     nodes = list(program.graph.nodes)
     starts, kinds = {}, {}
     for place, node in enumerate(nodes):
-        if node.target is repeat_ops.edge and node.args[2] == repeat_ops.OPENS:
-            starts[node.args[1]] = place + 1
-        elif node.target is repeat_ops.edge:
-            kinds[node.args[1]] = nodes[starts[node.args[1]] : place], node
+        if node.target is repeat_ops.edge:
+            _, key, inputs = node.args
+            if inputs == repeat_ops.OPENS:
+                starts[key] = place + 1
+            else:
+                kinds[key] = nodes[starts[key] : place], node
         elif node.target is repeat_ops.repeat:
-            body, closing = kinds[node.args[2]]
-            tensors, _, count = closing.args
-            copies = dict(zip(tensors[:count], node.args[0], strict=True))
-            with graph.inserting_before(node):
-                for inner in (inner for inner in body if inner not in copies):
-                    copies[inner] = graph.node_copy(inner, lambda operand: copies.get(operand, operand))  # noqa: B023
-            for item in list(node.users):  # It stays, since the program's signature may hold its name.
-                result = tensors[count + item.args[1]]
-                item.target = torch.ops.aten.alias.default
-                item.args = (copies.get(result, result),)
-                item.meta["val"] = result.meta["val"]
-    for node in (node for node in nodes if node.target in (repeat_ops.edge, repeat_ops.repeat)):
-        graph.erase_node(node)
+            _copy_fx_block(node, *kinds[node.args[2]])
+    for node in nodes:
+        if node.target in (repeat_ops.edge, repeat_ops.repeat):
+            program.graph.erase_node(node)
     if starts:
         program.graph_module.recompile()
     return program
+
+
+def _copy_fx_block(call: torch.fx.Node, body: Sequence[torch.fx.Node], closing: torch.fx.Node) -> None:
+    """Insert a copy of `body` before a `repeat`, and make each of its results an alias of the copy's."""
+    tensors, _, count = closing.args
+    copies = dict(zip(tensors[:count], call.args[0], strict=True))
+    with call.graph.inserting_before(call):
+        for node in body:
+            if node not in copies:
+                copies[node] = call.graph.node_copy(node, lambda operand: copies.get(operand, operand))
+    for item in list(call.users):  # It stays, since the program's signature may hold its name.
+        result = tensors[count + item.args[1]]
+        item.target = torch.ops.aten.alias.default
+        item.args = (copies.get(result, result),)
+        item.meta["val"] = result.meta["val"]

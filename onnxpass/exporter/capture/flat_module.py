@@ -22,7 +22,7 @@ _READ_DATA, _WRITE_DATA = torch.Tensor.data.__get__, torch.Tensor.data.__set__
 
 
 class FlatModule(torch.nn.Module):  # type: ignore[misc]
-    """Rebuilds the arguments from the given leaves, and tells capture which sizes are equal."""
+    """Calls the model with arguments rebuilt from flat inputs, and tells capture which sizes are equal."""
 
     def __init__(
         self,
@@ -69,29 +69,28 @@ class _CaptureWorkarounds(torch.overrides.TorchFunctionMode):  # type: ignore[mi
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func == _WRITE_DATA:  # Capture would not see it, and go on with the old values.
             raise ExportError("an assignment to `.data` cannot be traced, but one to a new variable can")
-        if (
-            func is torch.nn.functional.gaussian_nll_loss
-        ):  # It reads the variances, only to reject negative ones.
+        if func is torch.nn.functional.gaussian_nll_loss:
+            # It reads the variances, only to reject negative ones.
             with mock.patch.object(torch, "any", lambda _: False):
                 return func(*args, **kwargs)
         return args[0].detach() if func == _READ_DATA else func(*args, **(kwargs or {}))
 
 
 def flat_inputs(inputs: Sequence[ExampleInput], values: Mapping[trees.Path, Any]) -> tuple[Any, ...]:
-    """What `FlatModule` takes: the example's leaves, with these values in place of some."""
+    """Return the arguments of a `FlatModule`: the example's leaves, with these values in place of some."""
     return tuple(
         leaf.value if leaf.is_dynamic_int else as_tensor(values.get(leaf.path, leaf.value)) for leaf in inputs
     )
 
 
 def flat_outputs(result: Any) -> tuple[Any, ...]:
-    """The tensors and numbers of a result. None is left out, as both of torch's exporters do."""
+    """Return the tensors and numbers of a result. None is left out, as both of torch's exporters do."""
     values = [leaf.value for leaf in trees.leaves(result)]
     return tuple([as_tensor(v) for v in values if isinstance(v, torch.Tensor) or trees.is_scalar(v)])
 
 
 def as_tensor(value: Any) -> torch.Tensor:
-    """A number as the TorchScript exporter typed it."""
+    """Turn a Python number into a tensor of the dtype that the TorchScript exporter gives it."""
     if isinstance(value, torch.Tensor):
         return value
     if isinstance(value, bool | torch.SymBool):
@@ -102,4 +101,5 @@ def as_tensor(value: Any) -> torch.Tensor:
 
 
 def without_root(path: str) -> str:
+    """Turn a module's path in the wrapper into its path in the user's model."""
     return path.removeprefix(ROOT).removeprefix(".")

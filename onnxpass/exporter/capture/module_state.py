@@ -20,32 +20,51 @@ _NOT_THE_USERS = {*sys.stdlib_module_names, "torch"}
 
 @contextlib.contextmanager
 def preserved(model: Any, *, training: bool | None, runs: bool = False) -> Iterator[None]:
-    """Set the mode (None keeps it). Afterwards, put back every member, hook and tensor of every module.
+    """Restore every member, hook and tensor of the model's modules after the block.
 
-    Capture swaps the weights for fake ones, so they are copied only if the module `runs` on real tensors.
+    Args:
+        training: The mode to set inside the block. None keeps it.
+        runs: Whether the block runs the model on real tensors. Only then must the weights be copied, since
+            capture swaps them for fake ones.
     """
     modules = list(model.modules()) if isinstance(model, torch.nn.Module) else []
     switches = training is not None and any(module.training != training for module in modules)
     # A `train` of the user's own may edit weights, as LoRA layers do when they merge theirs.
-    exposed = runs or (switches and any(type(m).train is not torch.nn.Module.train for m in modules))
-    weights = {id(w): w for m in modules for w in (*m.parameters(recurse=False), *m.buffers(recurse=False))}
+    edits_weights = runs or (switches and any(type(m).train is not torch.nn.Module.train for m in modules))
     containers = _containers(modules)
+    with _restored(containers), _on_copies(_tensors_in(modules, containers, with_weights=edits_weights)):
+        if switches:
+            model.train(training)
+        yield
+
+
+@contextlib.contextmanager
+def _restored(containers: list[Any]) -> Iterator[None]:
+    """Put each container's items back after the block."""
     contents = [(container, container.copy()) for container in containers if not isinstance(container, tuple)]
-    members = (item for container in containers for item in _items(container))
-    loose = {id(item): item for item in members if isinstance(item, torch.Tensor) and id(item) not in weights}
     try:
-        with _on_copies((loose | weights if exposed else loose).values()):
-            if switches:
-                model.train(training)
-            yield
+        yield
     finally:
         for container, content in contents:
             container.clear()
-            container.update(content) if isinstance(container, dict | set) else container.extend(content)
+            if isinstance(container, dict | set):
+                container.update(content)
+            else:
+                container.extend(content)
+
+
+def _tensors_in(
+    modules: list[torch.nn.Module], containers: list[Any], *, with_weights: bool
+) -> Iterable[torch.Tensor]:
+    """Return each tensor of the containers once. Parameters and buffers count only `with_weights`."""
+    weights = {id(w): w for m in modules for w in (*m.parameters(recurse=False), *m.buffers(recurse=False))}
+    members = (item for container in containers for item in _items(container))
+    loose = {id(item): item for item in members if isinstance(item, torch.Tensor) and id(item) not in weights}
+    return (loose | weights if with_weights else loose).values()
 
 
 def detach_weights(program: Any) -> None:
-    """Inside `preserved`: let a captured program keep the values that the weights have now."""
+    """Let a captured program keep the weights' present values, which `preserved` would undo."""
     detached: dict[int, torch.Tensor] = {}
     for store in program.state_dict, program.constants:
         for name, tensor in store.items():
@@ -58,7 +77,7 @@ def detach_weights(program: Any) -> None:
 
 @contextlib.contextmanager
 def _on_copies(tensors: Iterable[torch.Tensor]) -> Iterator[None]:
-    """Each tensor keeps its identity, and so its ties, but edits go to a copy of its data."""
+    """Inside the block, send edits of the tensors to copies of their data. Tied tensors stay tied."""
     originals = [(tensor, tensor.data) for tensor in tensors if _is_plain(tensor)]
     try:
         for tensor, data in originals:
@@ -75,7 +94,7 @@ def _is_plain(tensor: object) -> bool:
 
 
 def _containers(modules: list[torch.nn.Module]) -> list[Any]:
-    """The dicts, lists and sets that hold the modules' state, with the `__dict__` of each user's object."""
+    """Return the dicts, lists and sets that hold the modules' state, with each user object's `__dict__`."""
     found = dict[int, Any]()
     level = [vars(module) for module in modules]
     for _ in range(_DEPTH):
@@ -86,6 +105,7 @@ def _containers(modules: list[torch.nn.Module]) -> list[Any]:
 
 
 def _container_of(value: Any) -> Any:
+    """Return the value if it is a container, or its `__dict__` if it is an object of the user's."""
     if type(value) in _CONTAINERS:
         return value
     is_users = str(type(value).__module__).partition(".")[0] not in _NOT_THE_USERS

@@ -35,6 +35,8 @@ _SPECIAL_TRIALS = 3
 
 
 class NarrowedAxis(ExportWarning):
+    """A warning that the model does not take every size of an axis that was asked to be dynamic."""
+
     def __init__(self, axis: str, reason: str) -> None:
         super().__init__(axis, reason)
         self.axis = axis
@@ -45,7 +47,7 @@ class NarrowedAxis(ExportWarning):
 
 
 def size_conditions(request: Request, captured: Captured, decomposed: Any) -> list[Any]:
-    """What must hold of the axes for the program to be right. Warns of each axis that is narrowed."""
+    """Return what must hold of the axes for the program to be right, and warn of each narrowed axis."""
     search = _ConditionFilter(request, captured, decomposed)
     for name, size in captured.fixed.items():
         cause = f"{captured.static[name]} it, which " if name in captured.static else ""
@@ -61,7 +63,7 @@ def size_conditions(request: Request, captured: Captured, decomposed: Any) -> li
 
 
 class _ConditionFilter:
-    """Sorts capture's assumptions. Most come from PyTorch's choice of kernels, and limit nothing."""
+    """Picks the assumptions of a capture that limit the model. Most only come from a choice of kernel."""
 
     def __init__(self, request: Request, captured: Captured, decomposed: Any) -> None:
         self._resizer = Resizer(request.example)
@@ -81,7 +83,10 @@ class _ConditionFilter:
             warn(NarrowedAxis(name, reason))
 
     def add_squeeze(self, size: Any, names: Sequence[str]) -> None:
-        """PyTorch removes an axis of size 1, and a graph's ranks are fixed."""
+        """Require a squeezed size not to be 1.
+
+        PyTorch would remove that axis, and a graph's ranks are fixed.
+        """
         if not names or not size.free_symbols <= self._named.keys():
             return
         for name in names:
@@ -89,7 +94,7 @@ class _ConditionFilter:
         self._keep(sympy.Ne(size.xreplace(self._named), 1))
 
     def add(self, condition: Any, place: str, *, is_branch: bool = False) -> None:
-        """`place` is the line of the model's own code that made the assumption, if it did."""
+        """Keep an assumption if it limits the model. `place` is the model's own line that made it, if any."""
         if not condition.free_symbols <= self._named.keys():
             return
         condition = _not_strict(condition.xreplace(self._named))
@@ -101,18 +106,23 @@ class _ConditionFilter:
         for name in self._axes_in(condition):
             sizes = _excluded_sizes(condition, name, self._sizes, self._resizer, is_in_range=not is_branch)
             doubtful = (size for size in sizes if size < 2 or not is_shortcut)
-            bad = next((size for size in doubtful if self._matters(condition, name, size, bool(place))), None)
-            is_needed |= bad is not None
-            if bad is not None and _is_in_range(self._resizer.axes[name], bad):
-                assumed = f"{condition} ({place})" if place else condition
-                self.warn(name, f"the model was captured assuming {assumed}, which is false at size {bad}")
+            is_needed |= self._narrows(condition, name, doubtful, place)
         if is_needed:
             self._keep(condition)
 
-    def _is_harmless_shortcut(self, condition: Any) -> bool:
-        """Whether the other side is for special sizes, at which the captured side gives the same results.
+    def _narrows(self, condition: Any, name: str, sizes: Iterator[int], place: str) -> bool:
+        """Whether the program is wrong at one of these sizes. Warns if that size is in the axis's range."""
+        bad = next((size for size in sizes if self._matters(condition, name, size, bool(place))), None)
+        if bad is not None and _is_in_range(self._resizer.axes[name], bad):
+            assumed = f"{condition} ({place})" if place else condition
+            self.warn(name, f"the model was captured assuming {assumed}, which is false at size {bad}")
+        return bad is not None
 
-        So it is when a table of positions is resized unless it fits already.
+    def _is_harmless_shortcut(self, condition: Any) -> bool:
+        """Whether the branch not taken is for special sizes, at which the captured one gives the same
+        results.
+
+        An example is a table of positions that is resized unless it fits already.
         """
         if getattr(condition, "rel_op", "") != "!=":
             return False
@@ -122,6 +132,7 @@ class _ConditionFilter:
         return bool(trials) and all(self._agrees(*changes.items()) for changes in trials)
 
     def _matters(self, condition: Any, name: str, size: int, from_model: bool) -> bool:
+        """Whether the condition's failure at this size of the axis makes the program wrong."""
         # Models and kernels branch on 0 and 1 all the time, mostly to take a shortcut.
         if size == 0:
             return from_model and self._agrees((name, 0)) is False
@@ -130,7 +141,7 @@ class _ConditionFilter:
         return from_model or _is_size_limit(condition)
 
     def _keep(self, condition: Any) -> None:
-        """A size of 0 or 1 at which the program gives PyTorch's results is let through."""
+        """Add a condition, relaxed to admit the sizes 0 and 1 where the program gives PyTorch's results."""
         harmless = [
             sympy.Eq(_symbol(name), size)
             for name in self._axes_in(condition)
@@ -149,7 +160,7 @@ def _symbol(name: str) -> Any:
 
 
 def _not_strict(condition: Any) -> Any:
-    """`n <= 4` for `n < 5`, so that a guard and the range that follows from it are one condition."""
+    """Rewrite `n < 5` as `n <= 4`, so that a guard and the range that follows from it are one condition."""
     if getattr(condition, "rel_op", "") not in ("<", ">") or not all(
         side.is_integer for side in condition.args
     ):
@@ -159,7 +170,7 @@ def _not_strict(condition: Any) -> Any:
 
 
 def _holds_from_two(condition: Any) -> bool:
-    """Whether it is sure to hold if no size is 0 or 1."""
+    """Whether the condition is sure to hold if no size is 0 or 1."""
     larger = {symbol: sympy.Dummy(integer=True, nonnegative=True) + 2 for symbol in condition.free_symbols}
     return condition.xreplace(larger) is sympy.true
 
@@ -174,17 +185,19 @@ def _agrees_at(
     with warnings.catch_warnings(action="ignore"), torch.no_grad():
         try:
             expected = run_eagerly(request.model, request.example, values, request.training)
-        except Exception:
+        except Exception:  # The module may reject these sizes in any way.
             return None
+        program = unroll_program(decomposed)
+        inputs = flat_inputs(captured.inputs, copies)
         try:
-            results = _run(unroll_program(decomposed), flat_inputs(captured.inputs, copies))
-            return compare(expected, [as_array(tensor) for tensor in results]).close
-        except Exception:
+            results = [as_array(tensor) for tensor in _run(program, inputs)]
+        except Exception:  # So may torch's kernels and the program's own assertions.
             return False
+        return compare(expected, results).close
 
 
 def _run(program: Any, inputs: Sequence[Any]) -> list[Any]:
-    """The user's outputs of a decomposed program, without its checks of the inputs' sizes."""
+    """Run a decomposed program without its checks of the inputs' sizes, and return the user's outputs."""
     signature = program.graph_signature
     weights = program.state_dict | program.constants
     given = iter(inputs)
@@ -194,27 +207,35 @@ def _run(program: Any, inputs: Sequence[Any]) -> list[Any]:
 
 
 def _is_size_limit(condition: Any) -> bool:
-    """PyTorch's own kernels also compare sizes with each other to pick a layout, which limits nothing."""
+    """Whether the condition bounds one axis.
+
+    Kernels also compare sizes to pick a layout, which limits nothing.
+    """
     return len(condition.free_symbols) == 1 and getattr(condition, "rel_op", "!=") != "!="
 
 
 def _excluded_sizes(
     condition: Any, name: str, example: Sizes, resizer: Resizer, *, is_in_range: bool
 ) -> Iterator[int]:
-    """Of a few likely sizes, those at which the condition fails. Size 0 comes last."""
+    """Yield those of a few likely sizes of the axis at which the condition fails. Size 0 comes last."""
     axis = resizer.axes[name]
-    near = [abs(int(atom)) for atom in condition.atoms() if atom.is_Number and atom.is_finite]
-    near += example.values()
-    likely = {1, 2, 2 * max(near), *(size + step * axis.step for size in near for step in (-1, 0, 1))}
-    for size in [*sorted(size for size in likely if size > 0), 0]:
+    for size in _likely_sizes(condition, axis, example):
         if (_is_in_range(axis, size) or not is_in_range) and (size - example[name]) % axis.step == 0:
             sizes = example | {name: size}
             if _fails(condition, resizer.changed(sizes) if len(condition.free_symbols) > 1 else sizes):
                 yield size
 
 
+def _likely_sizes(condition: Any, axis: DynamicAxis, example: Sizes) -> list[int]:
+    """Return small sizes, and those around the example's sizes and the condition's numbers."""
+    near = [abs(int(atom)) for atom in condition.atoms() if atom.is_Number and atom.is_finite]
+    near += example.values()
+    likely = {1, 2, 2 * max(near), *(size + step * axis.step for size in near for step in (-1, 0, 1))}
+    return [*sorted(size for size in likely if size > 0), 0]
+
+
 def _first_failures(inequality: Any, axes: Sequence[str], example: Sizes) -> list[Sizes]:
-    """A few sizes from 2 that, given to all these axes, make the two sides equal."""
+    """Return a few sizes from 2 on that, given to all these axes, make the inequality's sides equal."""
 
     def difference(size: int) -> Any:
         sizes = example | dict.fromkeys(axes, size)
@@ -225,9 +246,8 @@ def _first_failures(inequality: Any, axes: Sequence[str], example: Sizes) -> lis
     # Most such sizes only grow or only shrink with the axes. A remainder comes round soon.
     with contextlib.suppress(ZeroDivisionError, TypeError, AssertionError):
         start = difference(2)
-        crossing += sizes[bisect.bisect_left(sizes, True, key=lambda n: bool(difference(n) * start <= 0)) :][
-            :1
-        ]
+        place = bisect.bisect_left(sizes, True, key=lambda n: bool(difference(n) * start <= 0))
+        crossing += sizes[place : place + 1]
     tries = (dict.fromkeys(axes, size) for size in (*sizes[:_LARGEST_PERIOD], *crossing))
     return list(itertools.islice((c for c in tries if _fails(inequality, example | c)), _SPECIAL_TRIALS))
 
@@ -237,6 +257,7 @@ def _is_in_range(axis: DynamicAxis, size: int) -> bool:
 
 
 def _fails(condition: Any, sizes: Sizes) -> bool:
-    with contextlib.suppress(ZeroDivisionError, TypeError, AssertionError):  # sympy's, on no value.
+    """Whether the condition is false at these sizes."""
+    with contextlib.suppress(ZeroDivisionError, TypeError, AssertionError):  # sympy's, where it has no value.
         return not condition.subs({_symbol(name): size for name, size in sizes.items()})
     return False

@@ -31,12 +31,17 @@ Expansion = Callable[[ScriptGraph, Sequence[ir.Value], int], Sequence[ir.Value]]
 
 
 class Placeholders:
+    """The placeholder ops of one capture, and how to expand each into ONNX nodes."""
+
     def __init__(self) -> None:
         self._expansions: list[Expansion] = []
 
     @contextlib.contextmanager
     def for_symbolic_functions(self) -> Iterator[None]:
-        """Patches `forward`, since users often bind `apply` to a name of their own when they import."""
+        """Inside the block, capture each autograd Function that has a `symbolic` method as a placeholder.
+
+        This patches `forward`, since users often bind `apply` to a name of their own when they import.
+        """
         classes = [kind for kind in _subclasses(torch.autograd.Function) if _has_users_symbolic(kind)]
         originals = [(kind, vars(kind).get("forward"), kind.forward) for kind in classes]
         try:
@@ -45,10 +50,13 @@ class Placeholders:
             yield
         finally:
             for kind, own, _ in originals:
-                delattr(kind, "forward") if own is None else setattr(kind, "forward", own)
+                if own is None:
+                    del kind.forward
+                else:
+                    kind.forward = own
 
     def make_opaque(self, module: torch.nn.Module) -> None:
-        """Inside `preserved`: replace the module's `forward`."""
+        """Replace the module's `forward` by one that captures as a placeholder. `preserved` undoes it."""
         original = module.forward
         arguments = Arguments(module)
         stores = [
@@ -56,7 +64,7 @@ class Placeholders:
         ]
 
         def on_real_weights(*args: Any, **kwargs: Any) -> Any:
-            """The result, and the arguments that were mutated, by index."""
+            """Run the original `forward`. Return its result, and the arguments that it edited, by index."""
             fakes = [(store, dict(store)) for store, _ in stores]
             try:
                 for store, real in stores:
@@ -85,6 +93,8 @@ class Placeholders:
         module.forward = forward
 
     def expand(self, model: ir.Model) -> None:
+        """Replace each placeholder of the translated model by its nodes."""
+
         def build(builder: ScriptGraph, node: ir.Node) -> Sequence[ir.Value] | None:
             if (node.domain, node.op_type) != (DOMAIN, _PLACEHOLDER):
                 return None
@@ -97,6 +107,7 @@ class Placeholders:
                 replace_nodes(graph, lambda: ScriptGraph(model, model.opset_imports[""], names), build)
 
     def _symbolic_forward(self, kind: Any, forward: Callable[..., Any]) -> Callable[..., Any]:
+        """Wrap an autograd Function's `forward` so that capture records a placeholder for it."""
         skipped = 1 if kind.setup_context is torch.autograd.Function.setup_context else 0  # The context.
 
         @functools.wraps(forward)
@@ -141,6 +152,7 @@ class Placeholders:
         return with_placeholder
 
     def _placeholder(self, inputs: Sequence[torch.Tensor], like: Any, expansion: Expansion) -> Any:
+        """Add a placeholder to the captured graph, and return its results, shaped and nested `like` these."""
         results = trees.tensors(like)
         self._expansions.append(expansion)
         outputs = torch.onnx.ops.symbolic_multi_out(
@@ -159,13 +171,16 @@ def _opaque_node(builder: ScriptGraph, inputs: Sequence[ir.Value], count: int) -
 
 
 def _run_untraced(run: Callable[..., Any], args: Sequence[Any]) -> tuple[Any, dict[trees.Path, torch.Tensor]]:
-    """The fake result or None, and the arguments that were mutated and returned, by path in the result."""
+    """Run on fake copies. Return the result, or None on failure, and the arguments edited and returned.
+
+    Those are keyed by their paths in the result.
+    """
     leaves = trees.tensors(args)
     try:
         with torch_private.untraced():
             copies = {leaf.path: leaf.value.clone() for leaf in leaves}
             like = run(*trees.rebuild(args, copies))
-    except Exception:
+    except Exception:  # The user's code may need real tensors, and fail on fake ones in any way.
         return None, {}
     return like, {
         result.path: leaf.value
@@ -180,6 +195,7 @@ def _on(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
 
 
 def _symbols(tree: Any) -> set[Any]:
+    """Return the sympy symbols in the sizes of a tree's tensors and numbers."""
     sizes = [size for leaf in trees.leaves(tree) for size in getattr(leaf.value, "shape", [leaf.value])]
     return {
         s

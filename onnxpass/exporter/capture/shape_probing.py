@@ -25,7 +25,7 @@ _SIZES: tuple[Callable[[int, int], int], ...] = (
 
 
 def probe(name: str, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """During capture: what `function` would return, with fake tensors of the right shapes."""
+    """Return what `function` would return during capture, with fake tensors of the right shapes."""
     leaves = trees.leaves((args, kwargs))
     sizes = [size for leaf in leaves for size in _sizes_of(leaf.value) if isinstance(size, torch.SymInt)]
     runs: list[list[int]] = []
@@ -44,12 +44,16 @@ def probe(name: str, function: Callable[..., Any], args: Sequence[Any], kwargs: 
                     f"its results ({one_line(error)})"
                 ) from None
         runs.append([torch_private.size_with(size, rule) for size in sizes])
+    return _fitted(results, sizes, runs)
 
+
+def _fitted(results: list[Any], sizes: Sequence[Any], runs: list[list[int]]) -> Any:
+    """Return a result of fake tensors whose shapes fit all the real ones. `runs` has `sizes` in each run."""
+    is_certain = len(runs) > 1 or not sizes
     fakes = {}
     for column in zip(*map(trees.tensors, results), strict=True):
         shapes = [leaf.value.shape for leaf in column]
         first = column[0].value
-        is_certain = len(runs) > 1 or not sizes
         shape = [_fit_size(seen, sizes, runs, is_certain) for seen in zip(*shapes, strict=True)]
         fakes[column[0].path] = torch.empty(shape, dtype=first.dtype, device=first.device)
     return trees.rebuild(results[0], fakes)
@@ -60,6 +64,7 @@ def _sizes_of(value: Any) -> Sequence[Any]:
 
 
 def _factory(value: Any, rule: Callable[[int, int], int]) -> Callable[[], Any]:
+    """Return a function that makes a real value like this fake one, at the sizes that `rule` gives."""
     if not isinstance(value, torch.Tensor):
         known = torch_private.size_with(value, rule)
         return lambda: known
@@ -77,6 +82,7 @@ def _run(function: Callable[..., Any], arguments: Any, factories: dict[trees.Pat
 
 
 def _fit_size(seen: Sequence[int], sizes: Sequence[Any], runs: list[list[int]], is_certain: bool) -> Any:
+    """Return a constant or a formula in `sizes` that gives the size `seen` in each run, or a new symbol."""
     if is_certain and len(set(seen)) == 1:
         return seen[0]
     for rule in _candidate_formulas(len(sizes), seen[0], runs[0]) if is_certain else ():
@@ -88,7 +94,7 @@ def _fit_size(seen: Sequence[int], sizes: Sequence[Any], runs: list[list[int]], 
 def _candidate_formulas(
     count: int, size: int, example: list[int]
 ) -> Iterator[Callable[[Sequence[Any]], Any]]:
-    """Ways to compute a size from the arguments' sizes, the simplest first."""
+    """Yield ways to compute a size from the arguments' sizes, the simplest first."""
     for a in range(count):
         yield lambda s, a=a: s[a]  # type: ignore[misc]
     for a in (a for a in range(count) if example[a] and size):

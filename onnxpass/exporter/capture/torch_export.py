@@ -34,13 +34,19 @@ _SQUEEZES = [
 
 @dataclasses.dataclass
 class Captured:
-    """A program, the leaves that are its inputs, and the sizes at which it was traced."""
+    """A captured program, with what is known of its inputs' sizes.
+
+    Attributes:
+        inputs: The example's leaves that are its inputs.
+        sizes: The size of each axis during capture.
+        static: The axes that had to be captured as static, each with "squeezes" or "broadcasts".
+    """
 
     program: Any
     strategy: str
     inputs: Sequence[ExampleInput]
     sizes: Sizes
-    static: Mapping[str, str] = dataclasses.field(default_factory=dict)  # As `_must_be_static` gives them.
+    static: Mapping[str, str] = dataclasses.field(default_factory=dict)
     lenders: Lenders = dataclasses.field(default_factory=dict)
 
     @functools.cached_property
@@ -55,13 +61,13 @@ class Captured:
 
     @functools.cached_property
     def names(self) -> dict[Any, str]:
-        """For each symbol of those conditions, the name of its axis or of its dynamic int."""
+        """The name of the axis or dynamic int that each symbol of the conditions stands for."""
         own = ((torch_private.own_expression(size), name) for name, size in reversed(self._sizes))
         return {symbol: name for symbol, name in own if symbol.is_Symbol}
 
     @functools.cached_property
     def fixed(self) -> dict[str, int]:
-        """The axes that the model allows only one size for."""
+        """The axes for which the model allows only one size, with that size."""
         equal = {
             c.lhs: c.rhs
             for c, _, _ in self.assumptions
@@ -76,14 +82,17 @@ class Captured:
 
     @functools.cached_property
     def symbols(self) -> dict[str, Any]:
-        """The sympy symbol of each other axis, unless it is computed from others. Tied axes share one."""
+        """The sympy symbol of each axis that is neither fixed nor computed from others.
+
+        Tied axes share one.
+        """
         sizes = {
             name: torch_private.expression(s) for name, s in self._traced.items() if name not in self.fixed
         }
         return {name: size for name, size in sizes.items() if size.is_Symbol}
 
     def squeezed_axes(self) -> Iterator[tuple[Any, list[str]]]:
-        """Each dynamic size that the model squeezes, with the axes that it follows."""
+        """Yield each dynamic size that the model squeezes, with the axes that it depends on."""
         for node in self.program.graph.nodes:
             if node.target in _SQUEEZES and (tensor := node.args[0].meta["val"]).ndim:
                 for axis in node.args[1] if isinstance(node.args[1], list | tuple) else [node.args[1]]:
@@ -98,6 +107,7 @@ class Captured:
 
     @functools.cached_property
     def _values(self) -> list[tuple[ExampleInput, Any]]:
+        """Each input's leaf, with its fake tensor or symbolic int."""
         values = torch_private.user_inputs(self.program)
         kept = (value for value in values if isinstance(value, torch.Tensor | torch.SymInt))
         return list(zip(self.inputs, kept, strict=True))
@@ -111,13 +121,14 @@ class Captured:
 
     @functools.cached_property
     def _traced(self) -> dict[str, Any]:
-        pairs = self._values[::-1]  # The first of twins has the sizes.
+        """The size that capture gave each dynamic axis, by name."""
+        pairs = self._values[::-1]  # The first input with an axis wins, since later ones may only borrow it.
         sizes = {axis.name: value.shape[index] for leaf, value in pairs for index, axis in leaf.axes.items()}
         return {axis.name: sizes[axis.name] for leaf in self.inputs for axis in leaf.axes.values()}
 
 
 def capture(model: torch.nn.Module, example: Example, *, is_reusing: bool = False) -> Captured:
-    """Try each way in turn. If all fail, raise the error of non-strict capture on the example as given."""
+    """Capture the module in the first way that works. If none does, raise the last non-strict error."""
     resizer = Resizer(example)
     errors = []
     for strict in (False,) if is_reusing else (False, True):
@@ -125,30 +136,40 @@ def capture(model: torch.nn.Module, example: Example, *, is_reusing: bool = Fals
             lenders = find_lenders(inputs) if is_reusing else {}
             attempt = functools.partial(_capture, model, example, inputs, resizer, lenders, strict)
             try:
-                captured = _capture_at_best_size(attempt, resizer)
-                while more := _must_be_static(captured, resizer.sizes):
-                    static = {**captured.static, **more}
-                    captured = attempt(resizer.sizes, static)
-            except Exception as error:
+                captured = _with_static_axes(_capture_at_best_size(attempt, resizer), attempt, resizer.sizes)
+            except Exception as error:  # Capture runs the model's code, which may fail in any way.
                 logger.info("%s capture failed: %s", _name(strict), one_line(error))
-                errors += [] if strict else [error]
+                if not strict:
+                    errors.append(error)
                 continue
-            for leaf in example.inputs:
-                if leaf not in captured.inputs and (leaf.is_named_scalar or leaf.is_dynamic_int):
-                    warn(
-                        f"{leaf.name!r} is not an input: the model needs its Python value, "
-                        f"so it is fixed at {leaf.value!r}"
-                    )
+            _warn_of_fixed_scalars(example, captured)
             return captured
     raise errors[-1]
 
 
+def _with_static_axes(captured: Captured, attempt: Callable[..., Captured], sizes: Sizes) -> Captured:
+    """Capture again until every axis whose size 1 the example relies on is static."""
+    while more := _must_be_static(captured, sizes):
+        captured = attempt(sizes, {**captured.static, **more})
+    return captured
+
+
+def _warn_of_fixed_scalars(example: Example, captured: Captured) -> None:
+    for leaf in example.inputs:
+        if leaf not in captured.inputs and (leaf.is_named_scalar or leaf.is_dynamic_int):
+            warn(
+                f"{leaf.name!r} is not an input: the model needs its Python value, "
+                f"so it is fixed at {leaf.value!r}"
+            )
+
+
 def model_inputs(example: Example) -> list[ExampleInput]:
+    """Return the leaves that should become inputs: tensors, dynamic ints and named scalars."""
     return [leaf for leaf in example.inputs if leaf.is_tensor or leaf.is_dynamic_int or leaf.is_named_scalar]
 
 
 def _choices_of_inputs(example: Example) -> Iterator[list[ExampleInput]]:
-    """A named scalar becomes a tensor, as it did under TorchScript, unless the model cannot take that."""
+    """Yield the inputs to try: with named scalars as tensors, as under TorchScript, and then without them."""
     inputs = model_inputs(example)
     yield inputs
     if any(leaf.is_named_scalar for leaf in inputs):
@@ -156,7 +177,7 @@ def _choices_of_inputs(example: Example) -> Iterator[list[ExampleInput]]:
 
 
 def _must_be_static(captured: Captured, sizes: Sizes) -> dict[str, str]:
-    """The axes whose size 1 the example relies on, with what the model does to them.
+    """Return the axes whose size 1 the example relies on, with what the model does to them.
 
     Capture takes a dynamic axis to be larger. It would keep a squeezed one, and tie a broadcast one.
     """
@@ -169,6 +190,7 @@ def _must_be_static(captured: Captured, sizes: Sizes) -> dict[str, str]:
 
 
 def _capture_at_best_size(attempt: Callable[..., Captured], resizer: Resizer) -> Captured:
+    """Capture at the first grown sizes that the model takes and does not fix, or else at the example's."""
     *grown, given = [sizes for sizes in resizer.for_capture() if sizes != resizer.sizes] + [resizer.sizes]
     for sizes in grown:
         try:
@@ -191,6 +213,7 @@ def _capture(
     sizes: Sizes,
     static: Mapping[str, str],
 ) -> Captured:
+    """Make one attempt, at these sizes and with the `static` axes left static."""
     logger.info("capturing, %s", _name(strict))
     values = flat_inputs(inputs, resizer.values(sizes))
     shapes = []

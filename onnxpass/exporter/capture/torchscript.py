@@ -35,7 +35,7 @@ _FIRST_OPSET = 9
 
 
 class _WithMarks(FlatModule):
-    """Returns the marks and the reads' flags too, since the exporter drops whatever no output needs."""
+    """Also returns the markers and the reads' flags, since TorchScript drops whatever no output needs."""
 
     marks: list[torch.Tensor]
     reads: list[PythonRead]
@@ -49,6 +49,7 @@ class _WithMarks(FlatModule):
 
 
 def trace(request: Request, recorded: Mapping[str, torch.nn.Module]) -> TracedModel:
+    """Export with TorchScript. `recorded` has the modules whose calls get markers."""
     example = request.example
     inputs = model_inputs(request.example)
     values = _tensors(inputs, Resizer(example).values({}))
@@ -87,12 +88,7 @@ def trace(request: Request, recorded: Mapping[str, torch.nn.Module]) -> TracedMo
         places = [read.place for read in flat.reads]
         model = ir.external_data.load_to_model(ir.load(Path(folder, "model.onnx")))
 
-    to_onnx.drop_mark_outputs(model)
-    to_onnx.adopt_functions(model, {})
-    user_names.drop_root(model)
-    marked = [(i, v) for i, v in enumerate(model.graph.outputs) if markers.DOMAIN in (v.name or "")]
-    rename_values(model.graph, {value: f"output_{index}" for index, value in marked})
-    _write_scopes(model, request.model)
+    _remove_wrapper(model, request.model)
     kept = {value.name for value in model.graph.inputs}
     traced = TracedModel(
         model, [leaf for name, leaf in zip(names, inputs, strict=True) if name in kept], "torchscript"
@@ -100,6 +96,16 @@ def trace(request: Request, recorded: Mapping[str, torch.nn.Module]) -> TracedMo
     if places:
         _check_reads(traced, request, flat, places)
     return traced
+
+
+def _remove_wrapper(model: ir.Model, root: Any) -> None:
+    """Take out what `_WithMarks` left in the outputs, names and scopes, and adopt the user's functions."""
+    to_onnx.drop_mark_outputs(model)
+    to_onnx.adopt_functions(model, {})
+    user_names.drop_root(model)
+    marked = [(i, v) for i, v in enumerate(model.graph.outputs) if markers.DOMAIN in (v.name or "")]
+    rename_values(model.graph, {value: f"output_{index}" for index, value in marked})
+    _write_scopes(model, root)
 
 
 def _tensors(inputs: Sequence[ExampleInput], values: Mapping[trees.Path, Any]) -> tuple[torch.Tensor, ...]:
@@ -126,6 +132,7 @@ def _check_reads(traced: TracedModel, request: Request, flat: _WithMarks, places
 
 
 def _is_inside(value: ir.Value, paths: Sequence[str]) -> bool:
+    """Whether the value is produced inside one of these modules."""
     node = value.producer()
     return node is not None and any(frame.path in paths for frame in scope_of(node))
 
@@ -133,7 +140,10 @@ def _is_inside(value: ir.Value, paths: Sequence[str]) -> bool:
 def _shortcuts(
     traced: TracedModel, request: Request, flat: _WithMarks, count: int
 ) -> Iterator[tuple[tuple[ir.Value, int], Sequence[Any]]]:
-    """Each axis at whose size 1 the trace still gives PyTorch's results, with the `count` flags there."""
+    """Yield each input axis at whose size 1 the trace still gives PyTorch's results, with the flags there.
+
+    The model's code then only took a shortcut for that size. The flags are the last `count` outputs.
+    """
     resizer, inputs = Resizer(request.example), model_inputs(request.example)
     axes = {
         axis.name: (value, index)
@@ -157,6 +167,7 @@ def _shortcuts(
 
 @contextlib.contextmanager
 def _registered(symbolics: Mapping[str, Callable[..., Any]]) -> Iterator[None]:
+    """Register the symbolic functions with torch.onnx inside the block."""
     for name, symbolic in symbolics.items():
         torch.onnx.register_custom_op_symbolic(name, symbolic, _FIRST_OPSET)
     try:
@@ -167,13 +178,14 @@ def _registered(symbolics: Mapping[str, Callable[..., Any]]) -> Iterator[None]:
 
 
 def _mark(g: Any, tensors: Any, path: Any, labels: Any, closes: Any) -> Any:
+    """Build a marker's node. This is the symbolic function of `onnxpass::mark`."""
     tensors, path, labels, closes = map(torch_private.script_constant, (tensors, path, labels, closes))
     node = g.op(f"{markers.DOMAIN}::{markers.MARK}", *tensors, path_s=path, labels_s=labels, closes_i=closes)
     return node.setType(torch.TensorType.create_from_tensor(torch.empty(0)))
 
 
 def _write_scopes(model: ir.Model, root: Any) -> None:
-    """This exporter records paths in node names and no classes. Record both as the other one does."""
+    """Record each node's module paths and classes as the dynamo exporter does, from its TorchScript name."""
     modules = dict(root.named_modules()) if isinstance(root, torch.nn.Module) else {}
     classes = {path: f"{type(m).__module__}.{type(m).__qualname__}" for path, m in modules.items()}
     for node in all_nodes(model):

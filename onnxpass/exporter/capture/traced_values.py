@@ -7,7 +7,7 @@ tensor that Python reads is therefore compared, in the graph, with the value tha
 import functools
 import traceback
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -22,8 +22,15 @@ from onnxpass.graph.builder import Builder
 from onnxpass.graph.constants import constant_value
 from onnxpass.pipeline.runner import Pipeline
 
-_READING_METHODS = ("__index__", "__float__", "__array__", "item", "tolist", "numpy")
-# A runtime rounds otherwise than PyTorch does, also on the example.
+# The methods that give Python a tensor's contents, each with the tensor that holds what Python learns.
+_READS: dict[str, Callable[..., Any]] = {
+    **dict.fromkeys(("__index__", "__float__", "__array__", "item", "tolist", "numpy"), lambda x, *_: x),
+    **dict.fromkeys(("__bool__", "is_nonzero"), lambda x: x.bool()),
+    "__int__": lambda x: x.long(),
+    "__len__": lambda x: x.shape[0],
+    "equal": lambda x, y: (x == y).all() if x.shape == y.shape else x.new_zeros(()),
+}
+# A runtime rounds differently from PyTorch, also on the example.
 _FLOAT_TOLERANCE = 1e-3
 
 
@@ -50,26 +57,20 @@ class PythonReads(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
 
 
 def _tensors_read(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Iterator[Any]:
-    """The traced tensors on which the Python result of this call depends."""
-    if name in ("__bool__", "is_nonzero"):
-        yield args[0].bool()
-    elif name == "__int__":
-        yield args[0].long()
-    elif name in _READING_METHODS:
-        yield args[0]
-    elif name == "__len__":
-        yield args[0].shape[0]
-    elif name == "equal":
-        yield (args[0] == args[1]).all() if args[0].shape == args[1].shape else args[0].new_zeros(())
+    """Yield the traced tensors on which the Python result of this torch call depends."""
+    if name in _READS:
+        yield _READS[name](*args[:2])
     elif name == "split":  # The number of pieces.
         given = dict(zip(("tensor", "split_size", "dim"), args, strict=False)) | kwargs
-        if isinstance(size := given.get("split_size"), int) and size:
+        size = given.get("split_size")
+        if isinstance(size, int) and size:
             yield (args[0].shape[given.get("dim", 0)] + size - 1) // size
     elif name in ("tensor", "as_tensor") and args and isinstance(args[0], list | tuple):
         yield from (item for item in args[0] if isinstance(item, torch.Tensor))
 
 
 def _differs(tensor: Any) -> Any:
+    """Return a traced flag that is true if the tensor has other values than it has now."""
     value = tensor.detach().float() if tensor.is_floating_point() else tensor.long()
     seen = torch.tensor(value.tolist(), dtype=value.dtype)
     changes = value != seen
@@ -79,12 +80,13 @@ def _differs(tensor: Any) -> Any:
 
 
 def _place() -> str:
+    """Return the `file:line` of the model's code that is running."""
     frames = ((frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(None))
     return next((f"{Path(file).name}:{line}" for file, line in frames if not is_library_file(file)), "")
 
 
 class ReadCheck(NamedTuple):
-    """A `PythonRead` in the graph. It does not count where one of the `harmless` inputs' axes has size 1."""
+    """A `PythonRead` in the graph. It does not count where one of the `harmless` input axes has size 1."""
 
     differs: ir.Value
     place: str
@@ -92,7 +94,10 @@ class ReadCheck(NamedTuple):
 
 
 def may_fail(model: ir.Model, flags: Sequence[ir.Value]) -> list[bool]:
-    """For each of these outputs, whether it depends on the inputs. Most are about static sizes."""
+    """Return, for each of these outputs, whether it depends on the inputs.
+
+    Most test static sizes, and do not.
+    """
     copy = model.clone()
     outputs = {value.name: value for value in copy.graph.outputs}
     copy.graph.outputs.clear()
@@ -102,6 +107,8 @@ def may_fail(model: ir.Model, flags: Sequence[ir.Value]) -> list[bool]:
 
 
 def add_checks(model: ir.Model, checks: Sequence[ReadCheck]) -> None:
+    """Make the model fail at run time if any of the checks' flags is true."""
+
     def violation(build: Builder, check: ReadCheck) -> ir.Value:
         flag = check.differs
         for value, axis in check.harmless:

@@ -6,6 +6,7 @@ The markers give the order of the inputs and outputs, unused arguments included.
 """
 
 import dataclasses
+import itertools
 import re
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -43,16 +44,18 @@ class MarkedCall:
             yield from call.nodes()
 
     def height(self) -> int:
+        """Return the number of levels of calls in this one, itself included."""
         return 1 + max((call.height() for call in self.inner), default=0)
 
 
 def recorded_at(mark: ir.Node | None, *kinds: str) -> list[markers.Recorded]:
+    """Return the tensors of these kinds that a marker recorded."""
     recorded = markers.recorded_tensors(mark.attributes["labels"].as_string(), mark.inputs) if mark else []
     return [item for item in recorded if item.kind in kinds]
 
 
 def recorded_calls(graph: ir.Graph) -> list[MarkedCall]:
-    """The calls in the graph and its subgraphs, in the order in which they return."""
+    """Return the calls in the graph and its subgraphs, in the order in which they return."""
     calls: list[MarkedCall] = []
     stack: list[MarkedCall] = []
     for node in graph:
@@ -79,13 +82,15 @@ def recorded_calls(graph: ir.Graph) -> list[MarkedCall]:
 
 
 def form_functions(model: ir.Model, selected: Mapping[str, SelectedModule]) -> set[str]:
-    """Replace each recorded call, remove the marks, and return the paths of the modules that got one."""
-    calls = [call for call in recorded_calls(model.graph) if call.path in selected]
+    """Outline each recorded call, remove the markers, and return the paths of the modules that got a
+    function.
+    """
     levels: dict[int, list[_PendingCall]] = {}
-    for call in calls:
-        if _has_real_nodes(call, selected[call.path]):
+    for call in recorded_calls(model.graph):
+        if call.path in selected and _has_real_nodes(call, selected[call.path]):
             levels.setdefault(call.height(), []).append(_PendingCall(call, selected[call.path]))
-    holders = {pending.holder for level in levels.values() for pending in level}
+    calls = list(itertools.chain.from_iterable(levels.values()))
+    holders = {pending.holder for pending in calls}
     markers.remove_marks(
         [node for node in nested_nodes(model.graph) if markers.is_mark(node) and node not in holders]
     )
@@ -93,15 +98,21 @@ def form_functions(model: ir.Model, selected: Mapping[str, SelectedModule]) -> s
 
     outliner = Outliner(model, separator=".")
     for _, level in sorted(levels.items()):
-        places = {node: place for graph in nested_graphs(model.graph) for place, node in enumerate(graph)}
-        regions = [pending.region(places) for pending in level]
-        markers.remove_marks([pending.holder for pending in level])
-        with proved(model):
-            made = outliner.outline(regions)
-        for pending, region in zip(level, regions, strict=True):
-            pending.call.own_nodes += [made[region]] if region in made else []
+        _outline(model, outliner, level)
     remove_dead([model.graph], Purity(model), list(model.graph.initializers.values()))
-    return {pending.call.path for level in levels.values() for pending in level}
+    return {pending.call.path for pending in calls}
+
+
+def _outline(model: ir.Model, outliner: Outliner, calls: Sequence["_PendingCall"]) -> None:
+    """Outline calls of one height. Each one's new node then counts among the nodes of its caller."""
+    places = {node: place for graph in nested_graphs(model.graph) for place, node in enumerate(graph)}
+    regions = [pending.region(places) for pending in calls]
+    markers.remove_marks([pending.holder for pending in calls])
+    with proved(model):
+        made = outliner.outline(regions)
+    for pending, region in zip(calls, regions, strict=True):
+        if region in made:
+            pending.call.own_nodes.append(made[region])
 
 
 class _PendingCall:
@@ -134,7 +145,10 @@ class _PendingCall:
 
 
 def _signature(call: MarkedCall) -> tuple[dict[str, ir.Value], list[ir.Value]]:
-    """Of a cache, only the tensors that the call reads or makes count, so that all layers are alike."""
+    """Return a call's arguments by name, and its results, which include the arguments that it edited.
+
+    Of a cache, only the tensors that the call reads or produces count, so that all layers are alike.
+    """
     nodes = set(call.nodes())
     read = {value for node in nodes for value in operands(node)}
     passed = recorded_at(call.opening, ARGUMENT, STATE)
@@ -153,13 +167,18 @@ def _signature(call: MarkedCall) -> tuple[dict[str, ir.Value], list[ir.Value]]:
 
 
 def _has_real_nodes(call: MarkedCall, selected: SelectedModule) -> bool:
-    """An Identity alone, as from Dropout in eval, counts only in a user's class that was selected by name."""
+    """Whether the call computes enough to become a function.
+
+    An Identity alone, as from Dropout in eval mode, counts only in a plugin or a user's class selected by
+    name.
+    """
     is_placeholder = selected.is_plugin or (selected.is_named and not selected.domain.startswith("torch."))
     idle = ("Constant",) if is_placeholder else ("Constant", "Identity")
     return any(node.domain != "" or node.op_type not in idle for node in call.nodes())
 
 
 def _scope(call: MarkedCall, selected: SelectedModule) -> Scope:
+    """Return the call's scope, which ends in the selected module."""
     scope = scope_of(call.opening)
     if scope and scope[-1].path == call.path:
         return scope

@@ -20,13 +20,14 @@ _COMMUTATIVE = (operator.add, operator.mul, torch.sym_max, torch.sym_min)
 
 
 class _LocalSize(NamedTuple):
-    """`formula` is a canonical form of the computation, equal for every call of one module."""
+    """A size in the graph. `formula` is a canonical form of its computation, equal for a module's calls."""
 
     formula: str
     operand: Any
 
 
 def localize_sizes(module: torch.fx.GraphModule) -> None:
+    """Make each marked call compute the sizes that it uses from its own arguments."""
     for inner in module.modules():
         if any(node.target is mark for node in inner.graph.nodes):
             _localize(inner.graph)
@@ -38,16 +39,7 @@ def _localize(graph: torch.fx.Graph) -> None:
     scope = _CallSizes(None, None, [node for node in nodes if node.op == "placeholder"])
     for node in nodes:
         if node.target is mark:
-            tensors, _, labels, closes = node.args
-            recorded = recorded_tensors(labels, tensors)
-            if not closes:
-                # Another layer's cache has the right size too, but would become an input.
-                usable = [s.value for s in recorded if s.kind == ARGUMENT]
-                usable += [s.value for s in recorded if s.kind == STATE and s.value in state_read[node]]
-                scope = _CallSizes(scope, node, usable)
-            elif scope.parent is not None:
-                scope = scope.parent
-                scope.offer(s.value for s in recorded if s.kind == RESULT)
+            scope = _scope_after(node, scope, state_read)
         elif _is_size(node) and not _is_arithmetic(node):
             scope.own.add(node)
         if node.op == "call_function" and not _is_size(node):
@@ -55,8 +47,23 @@ def _localize(graph: torch.fx.Graph) -> None:
                 node.replace_input_with(size, scope.size(size, node).operand)
 
 
+def _scope_after(marker: Node, scope: "_CallSizes", state_read: dict[Node, set[Node]]) -> "_CallSizes":
+    """Enter the call that the marker opens, or leave the one that it closes."""
+    tensors, _, labels, closes = marker.args
+    recorded = recorded_tensors(labels, tensors)
+    if not closes:
+        # Another layer's cache has the right size too, but would become an input.
+        usable = [s.value for s in recorded if s.kind == ARGUMENT]
+        usable += [s.value for s in recorded if s.kind == STATE and s.value in state_read[marker]]
+        return _CallSizes(scope, marker, usable)
+    if scope.parent is None:
+        return scope
+    scope.parent.offer(s.value for s in recorded if s.kind == RESULT)
+    return scope.parent
+
+
 class _CallSizes:
-    """One call, or the whole graph, and the sizes that it can read or has computed."""
+    """The sizes that one call, or the whole graph, can read from its tensors or has computed."""
 
     def __init__(self, parent: "_CallSizes | None", start: Node | None, tensors: Iterable[Node]) -> None:
         self.parent = parent
@@ -67,13 +74,14 @@ class _CallSizes:
         self.offer(tensors)
 
     def offer(self, tensors: Iterable[Node]) -> None:
+        """Let later sizes be read from these tensors' axes."""
         for tensor in tensors:
             for axis, size in enumerate(getattr(tensor.meta.get("val"), "shape", ())):
                 if isinstance(size, torch.SymInt) and not torch_private.expression(size).is_number:
                     self._axes.setdefault(torch_private.expression(size), (tensor, axis))
 
     def size(self, size: Node, consumer: Node) -> _LocalSize:
-        """A node before `consumer` that equals `size`, computed from the innermost scope that can."""
+        """Return a node before `consumer` that equals `size`, computed in the innermost call that can."""
         key = (
             torch_private.expression(size.meta["val"]) if isinstance(size.meta["val"], torch.SymInt) else size
         )
@@ -92,6 +100,7 @@ class _CallSizes:
         return self._computed[key]
 
     def _read(self, key: Any, consumer: Node) -> _LocalSize:
+        """Return a size that is a constant or an axis of an offered tensor."""
         if key.is_number:
             return _LocalSize(str(key), int(key))
         if key not in self._computed:
@@ -103,6 +112,7 @@ class _CallSizes:
         return self._computed[key]
 
     def _copy(self, size: Node, consumer: Node) -> _LocalSize:
+        """Repeat a step of arithmetic on sizes, with local operands in a canonical order."""
         parts = {operand: self.size(operand, consumer) for operand in size.all_input_nodes}
         args = list(size.args)
         if size.target in _COMMUTATIVE:
@@ -112,7 +122,7 @@ class _CallSizes:
         return _LocalSize(formula, _insert(size.target, operands, size.meta["val"], consumer))
 
     def _solve_from_axis(self, symbol: Any, value: Any, consumer: Node) -> _LocalSize | None:
-        """From an axis of size `factor * symbol + rest`, where the call knows the factor and the rest."""
+        """Compute a symbol from an axis of size `factor * symbol + rest`, if the call knows the others."""
         for total in self._axes if symbol.is_Symbol else ():
             factor = total.coeff(symbol)
             rest = total - factor * symbol
@@ -131,7 +141,7 @@ class _CallSizes:
 
 
 def _state_read_by_calls(nodes: list[Node]) -> dict[Node, set[Node]]:
-    """For each opening marker, the tensors whose data the call reads."""
+    """Map each opening marker to the tensors whose data its call reads."""
     reads: dict[Node, set[Node]] = {}
     stack: list[set[Node]] = [set()]
     for node in nodes:
@@ -150,11 +160,13 @@ def _is_size(node: Node) -> bool:
 
 
 def _is_arithmetic(node: Node) -> bool:
+    """Whether the node computes from sizes alone."""
     operands = node.all_input_nodes
     return node.op == "call_function" and bool(operands) and not node.kwargs and all(map(_is_size, operands))
 
 
 def _insert(target: Callable[..., Any], args: tuple[Any, ...], value: Any, consumer: Node) -> Node:
+    """Insert a call before `consumer`, in its module, with `value` as its fake result."""
     with consumer.graph.inserting_before(consumer):
         node = consumer.graph.call_function(target, args)
     node.meta.update(

@@ -30,12 +30,18 @@ mark = torch.fx.node.has_side_effect(torch.ops.onnxpass.mark.default)
 
 
 class Recorded(NamedTuple):
+    """A tensor that a marker holds.
+
+    `kind` is one of the four roles, and `name` its path among the arguments.
+    """
+
     kind: str
     name: str
     value: Any
 
 
 def recorded_tensors(labels: str, values: Sequence[Any]) -> list[Recorded]:
+    """Pair a marker's tensors with its labels, which have one line for each: a role's letter, then a name."""
     return [Recorded(label[0], label[1:], v) for label, v in zip(labels.split("\n"), values, strict=False)]
 
 
@@ -61,7 +67,10 @@ def remove_marks(marks: Sequence[ir.Node]) -> None:
 def record_calls(
     modules: Mapping[str, torch.nn.Module], plugins: Sequence[str] = (), sink: list[Any] | None = None
 ) -> None:
-    """Inside `preserved`: hook the modules. `sink` collects the marks, for a tracer that would drop them."""
+    """Hook the modules so that each call is captured between two markers. `preserved` removes the hooks.
+
+    `sink` collects the markers' results, for a tracer that would drop them.
+    """
     for path, module in modules.items():
         hooks = _Hooks(path, module, path in plugins, sink)
         # Inside the user's own hooks, so that these see what `forward` sees.
@@ -84,6 +93,7 @@ class Arguments:
         self._rest = next((p.name for p in parameters if p.kind is p.VAR_POSITIONAL), "args")
 
     def tensors(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[trees.Leaf]:
+        """Return the call's tensors, in the order of `forward`'s parameters."""
         named = dict(zip(self._positional, args, strict=False))
         named[self._rest + "*"] = tuple(args[len(self._positional) :])
         for name in [*self._keywords, *sorted(kwargs)]:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import enum
+import functools
 import inspect
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping
@@ -22,7 +23,12 @@ from onnxpass.tensors.tiles import SMALL_ELEMENTS
 
 @dataclasses.dataclass(frozen=True)
 class SelectedModule:
-    """A module whose calls become calls of a function. `is_named` is false where `True` selected it."""
+    """A module whose calls become calls of a function.
+
+    Attributes:
+        is_named: False if `export_modules_as_functions=True` selected it, along with every other.
+        is_bodiless: Whether it is a plugin whose body may be left out if it cannot be captured.
+    """
 
     module: torch.nn.Module
     name: str
@@ -41,30 +47,21 @@ def select(
     plugins: Iterable[tuple[str, bool]] = (),
     repeated: Callable[[], Collection[str]] = tuple,
 ) -> dict[str, SelectedModule]:
-    """Read `export_modules_as_functions`, and add what the as-plugin passes select. The keys are paths.
+    """Return the modules that become functions, by path.
 
-    `repeated` gives the paths that `auto` means.
+    Args:
+        wanted: The value of `export_modules_as_functions`.
+        plugins: The selector of each as-plugin pass, and whether that keeps the body.
+        repeated: Gives the paths that `auto` selects.
     """
     named = model.named_modules() if isinstance(model, torch.nn.Module) else ()
     modules = {path: module for path, module in named if _can_be_hooked(module)}
-    root = _tree(model, modules)
-    selected = {}
-    if wanted is True:
-        selected = {
-            path: SelectedModule(module, type(module).__name__, False) for path, module in modules.items()
-        }
-    for pattern, name in _patterns(wanted) if wanted and wanted is not True else ():
-        paths = _paths(pattern, root, modules, repeated)
-        if not paths:
-            label = getattr(pattern, "__name__", pattern)
-            warn(f"export_modules_as_functions: {label!r} finds no module in the model")
-        for path in paths:
-            if name or path not in selected:
-                selected[path] = SelectedModule(modules[path], name or type(modules[path]).__name__)
+    find_paths = functools.partial(_paths, root=_tree(model, modules), modules=modules, repeated=repeated)
+    selected = _wanted_modules(wanted, modules, find_paths)
     for selector, keeps_body in plugins:
         for pattern, _ in _patterns(selector):
             renamed = [path for path, choice in selected.items() if choice.name == pattern]
-            for path in renamed or _paths(pattern, root, modules, repeated):
+            for path in renamed or find_paths(pattern):
                 name = selected[path].name if path in selected else type(modules[path]).__name__
                 selected[path] = SelectedModule(
                     modules[path], name, is_plugin=True, is_bodiless=not keeps_body
@@ -72,8 +69,25 @@ def select(
     return selected
 
 
+def _wanted_modules(
+    wanted: Any, modules: Mapping[str, torch.nn.Module], find_paths: Callable[[type | str], list[str]]
+) -> dict[str, SelectedModule]:
+    if wanted is True:
+        return {path: SelectedModule(m, type(m).__name__, is_named=False) for path, m in modules.items()}
+    selected = {}
+    for pattern, name in _patterns(wanted or ()):
+        paths = find_paths(pattern)
+        if not paths:
+            label = getattr(pattern, "__name__", pattern)
+            warn(f"export_modules_as_functions: {label!r} finds no module in the model")
+        for path in paths:
+            if name or path not in selected:
+                selected[path] = SelectedModule(modules[path], name or type(modules[path]).__name__)
+    return selected
+
+
 def annotated_members(module: torch.nn.Module) -> dict[str, ir.Attr]:
-    """The members that the class annotates and the instance sets, where an attribute can hold them."""
+    """Return a module's function attributes: the annotated members that an attribute can hold."""
     attributes = {}
     for base in reversed(type(module).__mro__):
         annotations = {} if base in torch.nn.Module.__mro__ else inspect.get_annotations(base)
@@ -85,7 +99,7 @@ def annotated_members(module: torch.nn.Module) -> dict[str, ir.Attr]:
 
 
 def _as_annotated(attribute: ir.Attr, annotation: object) -> ir.Attr:
-    """`scale: float = 1` and an empty `list[str]` get the type that other instances give that attribute."""
+    """Give an attribute its annotated type, so that `scale: float = 1` is a float as in other instances."""
     words = set(re.findall(r"\w+", str(annotation)))  # It may be text already, and nested in any way.
     if "float" in words and attribute.type == ir.AttributeType.INT:
         return ir.AttrFloat32(attribute.name, float(attribute.as_int()))
@@ -97,19 +111,28 @@ def _as_annotated(attribute: ir.Attr, annotation: object) -> ir.Attr:
 
 
 def as_attribute(name: str, value: Any) -> ir.Attr | None:
+    """Convert a Python value to an ONNX attribute. None if no attribute can hold it."""
     value = _plain(value)
+    if isinstance(value, list | tuple):
+        return _as_list_attribute(name, list(map(_plain, value)))
     if isinstance(value, torch.Tensor):
         return ir.AttrTensor(name, torch_private.onnx_tensor(value.detach()))
     if isinstance(value, torch.dtype):
         return ir.AttrInt64(name, int(torch_private.onnx_dtype(value)))
-    is_list = isinstance(value, list | tuple)
-    items = list(map(_plain, value)) if is_list else [value]
+    if isinstance(value, int):
+        return ir.AttrInt64(name, int(value))
+    if isinstance(value, float):
+        return ir.AttrFloat32(name, value)
+    return ir.AttrString(name, value) if isinstance(value, str) else None
+
+
+def _as_list_attribute(name: str, items: list[Any]) -> ir.Attr | None:
     if all(isinstance(item, int) for item in items):
-        return ir.AttrInt64s(name, list(map(int, items))) if is_list else ir.AttrInt64(name, int(value))
+        return ir.AttrInt64s(name, list(map(int, items)))
     if all(isinstance(item, int | float) for item in items):
-        return ir.AttrFloat32s(name, list(map(float, items))) if is_list else ir.AttrFloat32(name, value)
+        return ir.AttrFloat32s(name, list(map(float, items)))
     if all(isinstance(item, str) for item in items):
-        return ir.AttrStrings(name, items) if is_list else ir.AttrString(name, value)
+        return ir.AttrStrings(name, items)
     if all(isinstance(item, torch.Tensor) for item in items):
         return ir.AttrTensors(name, [torch_private.onnx_tensor(item.detach()) for item in items])
     return None
@@ -122,7 +145,10 @@ def _plain(value: Any) -> Any:
 
 
 def _is_weight(module: torch.nn.Module, name: str, annotator: type) -> bool:
-    """Parameters are annotated for type checkers, and so are most buffers. They are inputs of the call."""
+    """Whether an annotated member is a weight, which is an input of the call and not an attribute.
+
+    Parameters and most buffers are annotated only for type checkers. A user's small buffer is an attribute.
+    """
     if name in dict(module.named_parameters(recurse=False, remove_duplicate=False)):
         return True
     buffer = dict(module.named_buffers(recurse=False, remove_duplicate=False)).get(name)
@@ -133,7 +159,7 @@ def _is_weight(module: torch.nn.Module, name: str, annotator: type) -> bool:
 
 
 def _patterns(wanted: Any) -> list[tuple[type | str, str | None]]:
-    """Each class or pattern, with its new name if it has one, in an order that no hash decides."""
+    """Return each class or pattern with its new name, if any, sorted so that a set's order is fixed."""
     items = [wanted] if isinstance(wanted, str | type) else wanted
     if not isinstance(items, Iterable) or not all(isinstance(item, str | type) for item in items):
         raise InputError(
@@ -159,6 +185,7 @@ def _paths(
     modules: Mapping[str, torch.nn.Module],
     repeated: Callable[[], Collection[str]],
 ) -> list[str]:
+    """Return the paths of the modules that a class or a selector's pattern matches."""
     if isinstance(pattern, type):
         return [path for path, module in modules.items() if type(module) is pattern]
     if means_auto(pattern, root):
@@ -173,12 +200,13 @@ def _can_be_hooked(module: torch.nn.Module) -> bool:
 
 
 def _tree(model: torch.nn.Module, modules: Mapping[str, torch.nn.Module]) -> Module:
-    """The tree that selectors match, as an export would record it: without containers."""
+    """Build the module tree that selectors match, as an export would record it: without containers."""
     nodes = {}
     for path, module in {"": model, **modules}.items():
         nodes[path] = Module(path, f"{type(module).__module__}.{type(module).__qualname__}")
         parent = path.rpartition(".")[0]
         while parent not in nodes:
             parent = parent.rpartition(".")[0]
-        nodes[parent].children += [nodes[path]] if path else []
+        if path:
+            nodes[parent].children.append(nodes[path])
     return nodes[""]

@@ -18,7 +18,7 @@ _Hint = type(Dim.AUTO)
 
 
 class SpecReader:
-    """`argument` is the name that errors give: "dynamic_axes" or "dynamic_shapes"."""
+    """Marks the example's inputs with the axes of a spec. `argument` is the spec's name in errors."""
 
     def __init__(self, example: Example, argument: str) -> None:
         self._example = example
@@ -33,7 +33,7 @@ class SpecReader:
             self._meanings.setdefault(trees.path_name(leaf.path), {leaf.path: None})
 
     def find(self, key: str, *, may_be_absent: bool = False) -> trees.Path:
-        """The argument or leaf that a key means, by its name in `forward` or its new name."""
+        """Return the path of the argument or leaf with this name, in `forward` or in `input_names`."""
         if key not in self._meanings:
             if may_be_absent and key in self._example.signature.parameters:
                 return ()
@@ -52,9 +52,12 @@ class SpecReader:
         return meanings[0]
 
     def by_path(self, specs: Sequence[Any]) -> list[tuple[trees.Path, Any]]:
-        """Match a tuple with the arguments, with `*args` and `**kwargs` spread or as one item each."""
+        """Pair a tuple of specs with the arguments' paths.
+
+        `*args` and `**kwargs` are spread, or one item each.
+        """
         example = self._example
-        grouped = list(by_parameter(example, example.arguments))
+        grouped = list(by_parameter(example, example.arguments))  # The names of `forward`'s parameters.
         if example.groups and len(specs) == len(grouped):
             by_name = dict(zip(grouped, specs, strict=True))
             if all(self._is_group(name, by_name[name]) for name in example.groups):
@@ -69,6 +72,9 @@ class SpecReader:
         )
 
     def ungrouped(self, specs: Mapping[str, Any]) -> list[tuple[str, Any]]:
+        """Return the pairs of name and spec, with a spec for all of `*args` or `**kwargs` split into its
+        items.
+        """
         pairs: list[tuple[str, Any]] = []
         for key, spec in specs.items():
             if key in self._meanings or not self._is_group(key, spec):
@@ -80,22 +86,26 @@ class SpecReader:
         return pairs
 
     def read(self, path: trees.Path, spec: Any) -> None:
+        """Mark the leaves under `path`. The spec is nested like the argument there."""
         if spec is None:
             return
         if path in self._leaves:
-            leaf = self._leaves[path]
-            if leaf.is_tensor:
-                self.read_tensor(leaf, spec)
-            elif type(leaf.value) is int and isinstance(spec, _Hint | Dim | str):
-                leaf.is_dynamic_int = spec != Dim.STATIC
-            elif spec and not isinstance(spec, int):
-                self.tensors_under(path)
-            return
-        tree = self._at(path)
-        if trees.is_object(tree):
+            self._read_leaf(self._leaves[path], spec)
+        elif trees.is_object(self._at(path)):
             self._read_object(path, spec)
-            return
-        keys = [key for key, _ in trees.children(tree) or ()]
+        else:
+            self._read_container(path, spec)
+
+    def _read_leaf(self, leaf: ExampleInput, spec: Any) -> None:
+        if leaf.is_tensor:
+            self.read_tensor(leaf, spec)
+        elif type(leaf.value) is int and isinstance(spec, _Hint | Dim | str):
+            leaf.is_dynamic_int = spec != Dim.STATIC
+        elif spec and not isinstance(spec, int):
+            self.tensors_under(leaf.path)  # Raises unless it is a scalar.
+
+    def _read_container(self, path: trees.Path, spec: Any) -> None:
+        keys = [key for key, _ in trees.children(self._at(path)) or ()]
         if isinstance(spec, list | tuple) and len(spec) == len(keys):
             spec = dict(zip(keys, spec, strict=True))
         if not isinstance(spec, Mapping) or not set(spec) <= set(keys):
@@ -104,6 +114,7 @@ class SpecReader:
             self.read((*path, key), inner)
 
     def read_tensor(self, leaf: ExampleInput, spec: Any) -> None:
+        """Mark one tensor's axes, from `{axis: name}` or from a list of sizes."""
         rank = leaf.value.ndim
         if not _is_axes(spec) or (not isinstance(spec, Mapping) and len(spec) > rank):
             raise self._error(leaf.path, f"takes {{axis: name}} or a list of {rank} sizes, not {spec!r}")
@@ -113,20 +124,23 @@ class SpecReader:
             if isinstance(size, int) and size != leaf.value.shape[index]:
                 raise self._error(leaf.path, f"fixes axis {index} at {size}, which is not the example's size")
             axis = _axis_of(size, default_axis_name(leaf, index % rank))
-            if axis and leaf.axes.setdefault(index % rank, axis) != axis:
+            if axis is None:
+                continue
+            if leaf.axes.setdefault(index % rank, axis) != axis:
                 raise self._error(leaf.path, f"gives axis {index} two meanings; keep one")
-            if axis and not axis.least <= leaf.value.shape[index] <= (axis.most or sys.maxsize):
+            if not axis.least <= leaf.value.shape[index] <= (axis.most or sys.maxsize):
                 raise self._error(leaf.path, f"gives {axis.name!r} a range that the example lies outside")
 
     def tensors_under(self, path: trees.Path) -> list[ExampleInput]:
+        """Return the tensors under `path`. Raises if there is neither one nor a scalar."""
         found = self._tensors(path)
-        # A scalar has no axes, but calls that named scalars listed them with the rest.
+        # A scalar has no axes, but calls written for TorchScript list named scalars with the tensors.
         if not found and not trees.is_scalar(self._at(path)):
             raise self._error(path, f"has axes, but the example passes no tensor there: {self._at(path)!r}")
         return found
 
     def _read_object(self, path: trees.Path, spec: Any) -> None:
-        """A cache takes one set of axes for all its tensors, or one for each in order, nested in any way."""
+        """Mark a cache's tensors, from one set of axes for all, or one for each, nested in any way."""
         specs = _flat_axes(spec)
         inputs = self._tensors(path)
         if len(specs) not in (1, len(inputs)):
@@ -135,6 +149,7 @@ class SpecReader:
             self.read(leaf.path, axes)
 
     def _is_group(self, name: str, spec: Any) -> bool:
+        """Whether the spec is for all of the `*args` or `**kwargs` called `name`, and not for one item."""
         items = self._example.groups.get(name)
         if items is None or not isinstance(spec, Mapping | list | tuple):
             return False
@@ -165,6 +180,7 @@ def default_axis_name(leaf: ExampleInput, index: int) -> str:
 
 
 def _axis_of(size: Any, default_name: str) -> DynamicAxis | None:
+    """Return the axis that one entry of a spec declares, or None if it is static."""
     if size is None or isinstance(size, int) or size == Dim.STATIC:
         return None
     if isinstance(size, str):
@@ -181,6 +197,7 @@ def is_axis_name(size: Any) -> bool:
 
 
 def _is_axes(spec: Any) -> bool:
+    """Whether the spec describes the axes of one tensor, as opposed to a container."""
     if not isinstance(spec, Mapping | list | tuple):
         return False
     pairs = spec.items() if isinstance(spec, Mapping) else enumerate(spec)
@@ -188,6 +205,7 @@ def _is_axes(spec: Any) -> bool:
 
 
 def _flat_axes(spec: Any) -> list[Any]:
+    """Flatten a nested spec to a list with the axes of one tensor in each item."""
     if _is_axes(spec) or not isinstance(spec, Mapping | list | tuple):
         return [spec]
     return [axes for _, inner in trees.children(spec) or () for axes in _flat_axes(inner)]
@@ -200,7 +218,7 @@ def _depth(tree: Any) -> int:
 
 
 def by_parameter(example: Example, by_argument: Mapping[str, Any]) -> dict[str, Any]:
-    """Keyed as `torch.export` wants: one item for all of `*args`, and one for all of `**kwargs`."""
+    """Regroup values as `torch.export` wants: one item for all of `*args`, and one for all of `**kwargs`."""
     grouped = {}
     for name, parameter in example.signature.parameters.items():
         if name in example.groups:

@@ -1,4 +1,4 @@
-"""`dynamic_axes` and `dynamic_shapes`: reading either onto the example's inputs, and writing either back."""
+"""Reading `dynamic_axes` and `dynamic_shapes` onto the example's inputs, and converting one to the other."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
@@ -23,7 +23,17 @@ def axes_to_shapes(
     input_names: Sequence[str] | None = None,
     output_names: Sequence[str] | None = None,
 ) -> dict[str, Any] | None:
-    """The `dynamic_shapes` that say the same of the inputs: keyed and nested like `forward`'s arguments."""
+    """Convert `dynamic_axes` to the `dynamic_shapes` that say the same of the inputs.
+
+    The result is keyed and nested like `forward`'s arguments. The arguments are those of `export`.
+
+    Raises:
+        InputError: A name or an axis does not fit the example.
+
+    Example:
+        axes_to_shapes(torch.nn.ReLU(), (torch.ones(2, 3),), {"x": {0: "batch"}}, input_names=["x"])
+        # {"input": {0: "batch"}}
+    """
     if dynamic_axes is None:
         return None
     example = Example(model, args, kwargs, input_names, output_names)
@@ -39,9 +49,9 @@ def axes_to_shapes(
         if trees.is_object(tree):
             return [axes[leaf.path] for leaf in trees.leaves(tree, path)]
         nested = [nest(child, (*path, key)) for key, child in items]
-        return (
-            tree._make(nested) if hasattr(tree, "_make") else tuple(nested) if type(tree) is tuple else nested
-        )
+        if hasattr(tree, "_make"):
+            return tree._make(nested)
+        return tuple(nested) if type(tree) is tuple else nested
 
     return by_parameter(example, nest(example.arguments, ()))
 
@@ -54,7 +64,17 @@ def shapes_to_axes(
     kwargs: Mapping[str, Any] | None = None,
     input_names: Sequence[str] | None = None,
 ) -> dict[str, dict[int, str]] | None:
-    """The `dynamic_axes` that say the same: keyed by the names of the model's inputs."""
+    """Convert `dynamic_shapes` to the `dynamic_axes` that say the same.
+
+    The result is keyed by the names of the model's inputs. The arguments are those of `export`.
+
+    Raises:
+        InputError: `dynamic_shapes` does not fit the example.
+
+    Example:
+        shapes_to_axes(torch.nn.ReLU(), (torch.ones(2, 3),), ({0: "batch"},), input_names=["x"])
+        # {"x": {0: "batch"}}
+    """
     if dynamic_shapes is None:
         return None
     example = Example(model, args, kwargs, input_names)
@@ -63,7 +83,7 @@ def shapes_to_axes(
 
 
 def read_axes(example: Example, dynamic_axes: DynamicAxes) -> dict[str, dict[int, str]]:
-    """Mark the inputs' axes, and return the names given to the outputs' axes."""
+    """Mark the inputs' axes that `dynamic_axes` names, and return its names for the outputs' axes."""
     reader = SpecReader(example, "dynamic_axes")
     outputs = {}
     for key, axes in named_axes(dynamic_axes).items():
@@ -94,7 +114,7 @@ def named_axes(dynamic_axes: DynamicAxes) -> dict[str, dict[int, Any]]:
 
 
 def read_shapes(example: Example, dynamic_shapes: Any, model: Any) -> None:
-    """Mark the inputs' axes."""
+    """Mark the inputs' axes that `dynamic_shapes` makes dynamic."""
     reader = SpecReader(example, "dynamic_shapes")
     if hasattr(dynamic_shapes, "dynamic_shapes"):  # A ShapesCollection or AdditionalInputs.
         args, kwargs = example.call({})
@@ -114,7 +134,10 @@ def read_shapes(example: Example, dynamic_shapes: Any, model: Any) -> None:
 def read_both(
     example: Example, dynamic_axes: DynamicAxes | None, dynamic_shapes: Any, model: Any
 ) -> dict[str, dict[int, str]]:
-    """Mark the inputs' axes from both, and return the outputs'. `dynamic_shapes` wins a conflict."""
+    """Mark the inputs' axes from both arguments, and return the names of the outputs' axes.
+
+    `dynamic_shapes` wins a conflict.
+    """
     outputs = {} if dynamic_axes is None else read_axes(example, dynamic_axes)
     if dynamic_shapes is None:
         return outputs

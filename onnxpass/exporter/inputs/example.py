@@ -48,7 +48,7 @@ class ExampleInput:
 
 
 class Example:
-    """The arguments in `forward`'s order, whatever the order of the caller's keywords.
+    """The example's arguments, bound to `forward` and in its order, whatever the order of the keywords.
 
     Attributes:
         arguments: By name. The items of `*args` are `args_0`, `args_1`; those of `**kwargs` have their keys.
@@ -73,11 +73,12 @@ class Example:
         self._name_inputs(read_names("input_names", input_names))
 
     def call(self, values: Mapping[trees.Path, Any]) -> tuple[list[Any], dict[str, Any]]:
-        """Fresh `args` and `kwargs`, with new values at some leaves."""
+        """Return fresh `args` and `kwargs`, with new values at some leaves."""
         items = list(trees.rebuild(self.arguments, values).items())
         return [value for _, value in items[: self._positional]], dict(items[self._positional :])
 
     def _name_inputs(self, names: list[str]) -> None:
+        """Give the leaves the user's names in order, and default names to the rest."""
         if shared := sorted({*names} & {*self.output_names}):
             raise InputError(f"{shared[0]!r} is in both input_names and output_names; rename one")
         # The dynamo exporter counts only tensors; the TorchScript one counted Python scalars too.
@@ -98,6 +99,7 @@ class Example:
 
 
 def read_names(argument: str, names: Sequence[str] | None) -> list[str]:
+    """Check `input_names` or `output_names`, and return them as a list."""
     is_list = isinstance(names, Iterable | None) and not isinstance(names, str | set | frozenset)
     listed = list(names or ()) if is_list else []
     if not is_list or not all(isinstance(name, str) and name for name in listed):
@@ -110,6 +112,7 @@ def read_names(argument: str, names: Sequence[str] | None) -> list[str]:
 def name_arguments(
     signature: inspect.Signature, args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> tuple[dict[str, Any], dict[str, list[str]]]:
+    """Bind a call to `forward`. Return what `Example` calls `arguments` and `groups`."""
     try:
         bound = signature.bind(*args, **kwargs)
     except TypeError as error:
@@ -139,7 +142,9 @@ def _signature_of(model: Any) -> inspect.Signature:
 def _split(
     signature: inspect.Signature, args: Any, kwargs: Mapping[str, Any] | None
 ) -> tuple[Sequence[Any], Mapping[str, Any]]:
-    """Read `args` as torch does: a last dict holds keywords, unless `forward` cannot take them."""
+    """Split the example into args and kwargs as torch does: a last dict holds keywords if `forward` takes
+    them.
+    """
     given = tuple(args) if type(args) in (tuple, list) else (args,)
     readings: list[tuple[Sequence[Any], Mapping[str, Any]]] = [(given, kwargs or {})]
     if not kwargs and given and isinstance(given[-1], dict):

@@ -20,7 +20,7 @@ _MAX_SEARCHED_AXES = 8
 
 
 class Sum(NamedTuple):
-    """A size that follows from others: a constant, plus a multiple of each."""
+    """A size that follows from other axes: a constant, plus a multiple of each."""
 
     constant: int
     factors: dict[str, int]
@@ -43,16 +43,19 @@ class Resizer:
         self.sizes: Sizes = {}
         inner = set()
         for leaf in example.inputs:
-            for index, axis in ((i, axis) for i, axis in leaf.axes.items() if axis.name not in fixed):
+            for index, axis in leaf.axes.items():
+                if axis.name in fixed:
+                    continue
                 self.axes.setdefault(axis.name, axis)
                 self.sizes[axis.name] = leaf.value.shape[index]
-                inner |= {axis.name} if index else set()
+                if index:  # A first axis is a batch, which is no part of a sum.
+                    inner.add(axis.name)
         self.declared = {name: total for name in self.sizes if (total := _declared_sum(name, self.sizes))}
         free = [name for name in self.sizes if name in inner and name not in self.declared]
         self._guessed = _guessed_sums(free, self.sizes) if len(free) <= _MAX_SEARCHED_AXES else {}
 
     def for_capture(self) -> list[Sizes]:
-        """Candidate sizes, best first. torch specializes on 0 and 1, so those grow to 2 if they can."""
+        """Return the sizes to capture at, best first. torch specializes on 0 and 1, so those grow to 2."""
         small = [name for name, size in self.sizes.items() if size < 2 and name not in self.declared]
         groups = [small]
         if 1 < len(small) <= _MAX_SEARCHED_AXES:
@@ -63,7 +66,10 @@ class Resizer:
         return _distinct([*grown, self.sizes])
 
     def larger(self) -> list[Sizes]:
-        """Candidate sizes, best first. Doubling keeps sums and multiples, so most models accept it."""
+        """Return larger sizes to verify at, best first.
+
+        Doubling keeps sums and multiples, so most models take it.
+        """
         sizes = self.sizes.items()
         tries = [
             self.changed({name: 2 * size + 1 + rank for rank, (name, size) in enumerate(sizes)}),
@@ -74,12 +80,12 @@ class Resizer:
         return [sizes for sizes in _distinct(tries) if sizes != self.sizes]
 
     def ones(self) -> list[Sizes]:
-        """All axes at size 1, then each alone."""
+        """Return the sizes with all axes at 1, and then those with each axis alone at 1."""
         alone = [self.changed({name: 1}) for name, _ in self._searched()]
         return [s for s in _distinct([self.changed(dict.fromkeys(self.sizes, 1)), *alone]) if s != self.sizes]
 
     def values(self, sizes: Sizes) -> dict[trees.Path, Any]:
-        """Copies of the example's tensors, cut or repeated to size, so that ids and masks stay valid."""
+        """Return copies of the example's tensors, cut or repeated to size so that ids stay valid."""
         values = {}
         for leaf in self._example.inputs:
             if leaf.is_tensor:
@@ -93,7 +99,10 @@ class Resizer:
         return itertools.islice(self.sizes.items(), _MAX_SEARCHED_AXES)
 
     def changed(self, changes: Sizes, *, guess: bool = True) -> Sizes:
-        """The example's sizes with these changes, as near as the axes' ranges allow."""
+        """Return the example's sizes with these changes, as near as the axes' ranges allow.
+
+        Axes that are declared as sums follow. With `guess`, so do those that look like sums in the example.
+        """
         sizes = dict(self.sizes)
         for name, size in changes.items():
             axis = self.axes[name]
@@ -125,7 +134,7 @@ def _declared_sum(name: str, sizes: Sizes) -> Sum | None:
 
 
 def _guessed_sums(names: list[str], sizes: Sizes) -> dict[str, Sum]:
-    """Axes that look like the sum of two others, as an attention mask's is of the past and the new tokens."""
+    """Find the axes that look like the sum of two others, as a mask's is of the past and the new tokens."""
     sums = {}
     ascending = sorted(names, key=sizes.__getitem__)
     for rank, name in enumerate(ascending):

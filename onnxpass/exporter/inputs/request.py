@@ -13,21 +13,29 @@ from onnxpass.pipeline.runner import Pipeline
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Request:
-    """`training` is the mode to export in, or None for the module's own."""
+    """The checked arguments of `export`.
+
+    Attributes:
+        selected: The modules that become functions, by path.
+        names_opset: Whether the user chose the opset. Then no pass may exceed it.
+        training: The mode to export in, or None for the module's own.
+        script_options: The arguments that only the TorchScript exporter takes.
+        from_metadata: The pass that forms the functions of an ExportedProgram, which has no markers.
+    """
 
     model: Any
     example: Example
     output_axes: Mapping[str, Mapping[int, str]]
     selected: Mapping[str, SelectedModule]
     opset: int
-    names_opset: bool = dataclasses.field(default=False, kw_only=True)  # Then no pass may exceed it.
+    names_opset: bool = False
     custom_opsets: Mapping[str, int]
     translations: Mapping[Any, Callable[..., Any]]
     training: bool | None
     dynamo: bool
     fallback: bool
     script_options: Mapping[str, Any]
-    from_metadata: ir.passes.PassBase | None  # Forms the functions of a program that has no markers.
+    from_metadata: ir.passes.PassBase | None
     weights_are_inputs: bool
     optimizer: Pipeline | None
     pipeline: Pipeline
@@ -38,6 +46,7 @@ class Request:
 
     @property
     def plugins(self) -> list[str]:
+        """The paths of the modules that become plugins."""
         return [path for path, selected in self.selected.items() if selected.is_plugin]
 
 

@@ -24,7 +24,7 @@ _SETTINGS = ("_sliding_window_tensor",)
 
 
 class Leaf(NamedTuple):
-    """`is_state` is true inside an object, such as a cache, as opposed to a container."""
+    """A value and its path in a tree. `is_state` is true inside an object, such as a cache."""
 
     path: Path
     value: Any
@@ -43,7 +43,7 @@ def is_object(value: object) -> bool:
 
 
 def children(tree: Any) -> list[tuple[Any, Any]] | None:
-    """The keys and values one level down, or None for a leaf."""
+    """Return the keys and values one level down, or None for a leaf."""
     if isinstance(tree, Mapping):
         return list(tree.items())
     if isinstance(tree, list | tuple):
@@ -56,7 +56,7 @@ def children(tree: Any) -> list[tuple[Any, Any]] | None:
 
 
 def leaves(tree: Any, path: Path = (), objects: tuple[object, ...] = ()) -> list[Leaf]:
-    """Every leaf in order, but of an object only the tensors."""
+    """Return every leaf in order. Inside an object, only tensors count."""
     items = None if _stops_at(tree, objects) else children(tree)
     if items is None:
         return [Leaf(path, tree, bool(objects))] if not objects or isinstance(tree, torch.Tensor) else []
@@ -69,7 +69,7 @@ def tensors(tree: Any) -> list[Leaf]:
 
 
 def rebuild(tree: Any, values: Mapping[Path, Any], path: Path = (), objects: tuple[object, ...] = ()) -> Any:
-    """A copy of the tree with new values at some paths. A model may edit the copy as it likes."""
+    """Return a copy of the tree with new values at some paths. A model may edit the copy as it likes."""
     items = None if _stops_at(tree, objects) else children(tree)
     if items is None:
         return values.get(path, tree)
@@ -93,16 +93,17 @@ def rebuild(tree: Any, values: Mapping[Path, Any], path: Path = (), objects: tup
 
 
 def path_name(path: Path) -> str:
-    """A leaf's default name, as torch spells it."""
+    """Return a leaf's default name, as torch spells it."""
     return "_".join([str(key) for key in path])
 
 
 def _stops_at(tree: object, objects: tuple[object, ...]) -> bool:
+    """Whether the walk treats this object as a leaf, since it lies too deep or inside itself."""
     return is_object(tree) and (len(objects) >= _MAX_OBJECT_DEPTH or any(tree is seen for seen in objects))
 
 
 def _follow_length(old: Any, new: Any) -> None:
-    """Some cache layers count their tokens in an int, which would fix the past length at the example's."""
+    """Make a cache layer's count of tokens follow its new keys. As an int it would fix the past length."""
     length, keys = getattr(old, "cumulative_length", None), getattr(old, "keys", None)
     if isinstance(length, int) and isinstance(keys, torch.Tensor) and keys.shape[-2:-1] == (length,):
         new.cumulative_length = new.keys.shape[-2]

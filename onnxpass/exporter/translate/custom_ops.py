@@ -30,6 +30,13 @@ def custom_op(op: Any, target: NodeOrFunction, *, version: int = 1) -> None:
         target: "domain::OpType", or an onnxscript function. The op's tensors become the inputs in order, and
             its other arguments become attributes under their own names.
         version: The opset version of the node's domain.
+
+    Raises:
+        InputError: There is no such op, it edits an argument, it returns something other than tensors, or
+            `target` is neither form.
+
+    Example:
+        onnxpass.custom_op("mylib::rms_norm", "com.example::RMSNorm", version=2)
     """
     overload = _find(op)
     schema = torch_private.schema_of(overload)
@@ -50,6 +57,7 @@ def custom_op(op: Any, target: NodeOrFunction, *, version: int = 1) -> None:
 
 
 def declared_translations() -> dict[Any, Callable[..., Any]]:
+    """Return a translation for each op that `custom_op` has declared."""
     return {
         op: _as_node(torch_private.schema_of(op), target, version)
         if isinstance(target, str)
@@ -59,7 +67,7 @@ def declared_translations() -> dict[Any, Callable[..., Any]]:
 
 
 def declared_symbolics() -> dict[str, Callable[..., Any]]:
-    """The same declarations, for the TorchScript exporter."""
+    """Return a TorchScript symbolic function for each op that `custom_op` has declared."""
     schemas = {torch_private.schema_of(op): target for op, (target, _) in _declared.items()}
     return {schema.name: _as_symbolic(schema, target) for schema, target in schemas.items()}
 
@@ -69,11 +77,13 @@ def declared_functions() -> list[Function]:
 
 
 def _is_op_name(target: object) -> bool:
+    """Whether the target is "domain::OpType", or the name of a standard ONNX op."""
     domain, _, op_type = target.rpartition("::") if isinstance(target, str) else ("", "", "")
     return bool(op_type) and bool(domain or onnx.defs.has(op_type))
 
 
 def _find(op: Any) -> Any:
+    """Return the overload that the `op` argument of `custom_op` names."""
     found = op
     if isinstance(op, str):
         namespace, _, name = op.partition("::")
@@ -90,6 +100,7 @@ def _find(op: Any) -> Any:
 
 
 def _as_node(schema: Any, target: str, version: int) -> Callable[..., Any]:
+    """Return a translation that emits one node."""
     domain, _, op_type = target.rpartition("::")
 
     def translation(*args: Any, **kwargs: Any) -> Any:
@@ -108,6 +119,7 @@ def _as_node(schema: Any, target: str, version: int) -> Callable[..., Any]:
 
 
 def _as_call(schema: Any, function: Function) -> Callable[..., Any]:
+    """Return a translation that calls an onnxscript function."""
     torch_private.count_outputs(function)
 
     def translation(*args: Any, **kwargs: Any) -> Any:
@@ -135,7 +147,7 @@ def _as_symbolic(schema: Any, target: NodeOrFunction) -> Callable[..., Any]:
 
 
 def _split(schema: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
-    """The op's inputs, and its other arguments by name. A size that is dynamic is an input too."""
+    """Split a call's arguments into inputs and attributes. A size that is dynamic is an input too."""
     inputs = []
     settings = {}
     for index, argument in enumerate(schema.arguments):

@@ -21,6 +21,7 @@ _DROPOUTS = (
 
 
 def decompose(program: Any, operators: Operators) -> Any:
+    """Return the program with every call rewritten as `operators` says."""
     _alias_idle_dropouts(program.graph_module)
     program = torch_private.decompose(program, operators.decompositions)
     for module in program.graph_module.modules():
@@ -30,7 +31,10 @@ def decompose(program: Any, operators: Operators) -> Any:
 
 
 def _alias_idle_dropouts(module: torch.fx.GraphModule) -> None:
-    """An idle dropout returns its input itself. torch exports a copy, which loses later in-place edits."""
+    """Turn each dropout that drops nothing into an alias, if the program edits any tensor in place.
+
+    Such a dropout returns its input itself. torch would export a copy, which loses the later edits.
+    """
     schemas = (torch_private.schema_of(node.target) for node in module.graph.nodes)
     if not any(schema is not None and schema.is_mutable for schema in schemas):
         return
@@ -42,7 +46,7 @@ def _alias_idle_dropouts(module: torch.fx.GraphModule) -> None:
 
 
 def _follow_the_outputs(program: Any) -> None:
-    """Type promotion casts a float16 result back from float32, but leaves the signature as it was."""
+    """Point the signature at the graph's present outputs, since type promotion may have cast them."""
     results = program.graph.output_node().args[0]
     for spec, result in zip(program.graph_signature.output_specs, results, strict=True):
         if isinstance(result, torch.fx.Node):
@@ -50,7 +54,10 @@ def _follow_the_outputs(program: Any) -> None:
 
 
 def _round_sizes_down(graph: torch.fx.Graph) -> None:
-    """ONNX's Div rounds toward zero, which breaks `-(-n // 4)`. So `a // b` becomes `(a - a % b) // b`."""
+    """Rewrite `a // b` on sizes as `(a - a % b) // b`.
+
+    ONNX's Div rounds toward zero, which breaks `-(-n // 4)`.
+    """
     for node in graph.find_nodes(op="call_function", target=operator.floordiv):
         dividend, divisor = node.args
         a, b = torch.fx.map_arg(node.args, lambda operand: operand.meta["val"])

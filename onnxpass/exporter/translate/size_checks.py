@@ -28,6 +28,7 @@ _ROUNDINGS = {
 
 
 def add_size_checks(traced: TracedModel) -> None:
+    """Make the model fail at run time where one of the capture's conditions on sizes is false."""
     if not traced.conditions:
         return
     places: dict[str, tuple[ir.Value, int | None]] = {}
@@ -62,7 +63,7 @@ def _feeds_every_output(value: ir.Value) -> bool:
 
 
 class _ExpressionBuilder:
-    """Makes the nodes of an expression. Integers are int64, and other numbers double, as in Python."""
+    """Builds the nodes of a sympy expression. Integers are int64, and other numbers double, as in Python."""
 
     def __init__(self, build: Builder, places: Mapping[str, tuple[ir.Value, int | None]]) -> None:
         self._build = build
@@ -87,6 +88,7 @@ class _ExpressionBuilder:
         return self._function(kind, expression)
 
     def _function(self, kind: str, expression: Any) -> ir.Value:
+        """Build a negation, an integer division or a function of reals. Raises for any other kind."""
         op: Callable[..., ir.Value] = self._build.op
         if kind == "Not":
             return op("Not", self.of(expression.args[0]))
@@ -117,6 +119,7 @@ class _ExpressionBuilder:
         return self._build.op("Where", self._build.op(_EXTREMES[kind], first, second), first, second)
 
     def _as(self, dtype: ir.DataType, expression: Any) -> ir.Value:
+        """Build the expression, cast to the dtype."""
         value = self.of(expression)
         return value if _dtype_of(expression) == dtype else self._build.op("Cast", value, to=dtype)
 

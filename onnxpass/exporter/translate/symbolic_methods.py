@@ -36,7 +36,7 @@ _SCALAR_TYPES = {
 
 @dataclasses.dataclass(frozen=True)
 class ScriptType:
-    """What symbolic methods ask of TorchScript's TensorType."""
+    """A stand-in for TorchScript's TensorType, with the methods that symbolic functions call."""
 
     element: torch.dtype | None
     axes: Sequence[int | None] | None
@@ -70,7 +70,7 @@ class ScriptType:
 
 
 class ScriptValue:
-    """What symbolic methods ask of TorchScript's Value. The results' types come from `forward`."""
+    """A stand-in for TorchScript's Value. The results' real types come from `forward`."""
 
     def __init__(self, value: ir.Value) -> None:
         self.value = value
@@ -106,6 +106,7 @@ class ScriptGraph:
         self._build = Builder(names).into(self.nodes.append)
 
     def run(self, symbolic: Callable[..., Any], args: Sequence[Any], count: int) -> list[ir.Value]:
+        """Call a symbolic method, and return its `count` results."""
         result = symbolic(self, *args)
         results = [item.value for item in (result if isinstance(result, list | tuple) else [result]) if item]
         if len(results) != count:
@@ -113,6 +114,7 @@ class ScriptGraph:
         return results
 
     def op(self, opname: str, *args: Any, outputs: int = 1, **attributes: Any) -> Any:
+        """Add a node, as TorchScript's `g.op` does."""
         domain, _, op_type = opname.rpartition("::")
         typed = [_attribute(key, value) for key, value in attributes.items() if value is not None]
         inputs = [self.input(item) for arg in args for item in _spread(arg)]
@@ -137,6 +139,7 @@ class ScriptGraph:
         return node.outputs
 
     def input(self, arg: Any) -> ir.Value | None:
+        """Return the value for an argument of `op`. A number or a tensor becomes a Constant."""
         if arg is None or isinstance(arg, ScriptValue):
             return None if arg is None else arg.value
         return self.node("", "Constant", [], [_attribute("value_t", arg)], 1)[0]
@@ -171,12 +174,13 @@ def replace_nodes(
 
 
 def _spread(arg: Any) -> Sequence[Any]:
+    """Return the inputs that one argument of `op` stands for. A list of numbers is one constant."""
     is_values = isinstance(arg, list | tuple) and not all(map(trees.is_scalar, arg))
     return arg if is_values else [arg]
 
 
 def _attribute(key: str, value: Any) -> ir.Attr:
-    """`eps_f=1` is the float attribute `eps`."""
+    """Convert a keyword of `op`, whose suffix gives its type: `eps_f=1` is the float attribute `eps`."""
     match = _TYPED_ATTRIBUTE.fullmatch(key)
     name, kind = match.groups() if match else (key, "")
     if kind == "t":

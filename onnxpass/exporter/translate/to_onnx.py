@@ -34,7 +34,7 @@ Translations = Mapping[Any, Callable[..., Any]]
 
 
 def convert(program: Any, request: Request, lenders: Lenders) -> tuple[ir.Model, Any]:
-    """The model, in torch's own opset, and the decomposed program that it was translated from."""
+    """Return the ONNX model, in torch's own opset, and the decomposed program that it was translated from."""
     translations = {markers.mark: markers.translate_mark, **repeat_ops.TRANSLATIONS, **request.translations}
     operators = Operators(request.opset, translations, in_training=request.in_training)
     logger.info("decomposing")
@@ -57,7 +57,7 @@ def convert(program: Any, request: Request, lenders: Lenders) -> tuple[ir.Model,
 
 
 def set_opset(model: ir.Model, opset: int) -> None:
-    """Convert the model, or leave it in torch's own opset with a warning."""
+    """Convert the model to the opset, or leave it in a later one with a warning."""
     model.opset_imports.setdefault("", opset)
     for node in all_nodes(model):
         node.version = None
@@ -98,6 +98,7 @@ def _pin_functions(model: ir.Model) -> None:
 
 
 def drop_mark_outputs(model: ir.Model) -> None:
+    """Remove the markers' results from the outputs, where they kept TorchScript from dropping them."""
     for graph in nested_graphs(model.graph):
         marks = {node.outputs[0] for node in graph if markers.is_mark(node)}
         kept = [value for value in graph.outputs if value not in marks]
@@ -106,6 +107,7 @@ def drop_mark_outputs(model: ir.Model) -> None:
 
 
 def _drop_root_from_scopes(module: torch.fx.GraphModule) -> None:
+    """Take the wrapper out of each FX node's module stack."""
     for node in (node for inner in module.modules() for node in inner.graph.nodes):
         stack = node.meta.get("nn_module_stack", {})
         inside = {

@@ -18,7 +18,7 @@ _ORIGINAL_NAME = "pkg.torch.onnx.original_node_name"
 
 
 def drop_root(model: ir.Model) -> None:
-    """Name the weights by their paths in the user's module."""
+    """Remove the wrapper's name from the weights' names and from the metadata."""
     for key, text in model.graph.metadata_props.items():
         model.graph.metadata_props[key] = text.replace(ROOT + "_", "").replace(ROOT + ".", "")
     weights = [
@@ -54,12 +54,25 @@ def name_interface(model: ir.Model, input_names: Sequence[str], output_names: Se
 
 
 def name_input_axes(model: ir.Model, axes: Sequence[Mapping[int, str | int]]) -> None:
-    """Put the user's names in place of torch's symbols, also inside expressions such as `s0 + s1`."""
+    """Put the user's names in place of torch's symbols. `axes` has the names, or fixed sizes, by input."""
+    inputs = list(zip(model.graph.inputs, axes, strict=False))
     names: dict[str, str | int] = {}
-    for value, named in zip(model.graph.inputs, axes, strict=False):
+    for value, named in inputs:
         for index, name in named.items():
             if value.shape is not None and isinstance(size := value.shape[index], ir.SymbolicDim):
                 names.setdefault(str(size.value), name)
+    if names:
+        _rename_symbols(model, names)
+    # Two names that the model made equal both stay on their inputs.
+    for value, named in inputs:
+        if value.shape is not None:
+            value.shape = ir.Shape(
+                [d if isinstance(d, int) else named.get(i, d) for i, d in enumerate(value.shape)]
+            )
+
+
+def _rename_symbols(model: ir.Model, names: Mapping[str, str | int]) -> None:
+    """Rename symbols in every shape of the model, also inside expressions such as `s0 + s1`."""
 
     def operand(symbol: re.Match[str]) -> str:
         name = str(names.get(symbol[0], symbol[0]))
@@ -69,20 +82,16 @@ def name_input_axes(model: ir.Model, axes: Sequence[Mapping[int, str | int]]) ->
     def renamed(size: str) -> str | int:
         return names[size] if size in names else _SYMBOL.sub(operand, size)
 
-    for value in (value for graph in all_graphs(model) for value in values_of(graph)) if names else ():
-        if value.shape is not None and not value.shape.is_static():
-            value.shape = ir.Shape(
-                [d if isinstance(d, int) or not d.value else renamed(d.value) for d in value.shape]
-            )
-    # Two names that the model made equal both stay on their inputs.
-    for value, named in zip(model.graph.inputs, axes, strict=False):
-        if value.shape is not None:
-            value.shape = ir.Shape(
-                [d if isinstance(d, int) else named.get(i, d) for i, d in enumerate(value.shape)]
-            )
+    for graph in all_graphs(model):
+        for value in values_of(graph):
+            if value.shape is not None and not value.shape.is_static():
+                value.shape = ir.Shape(
+                    [d if isinstance(d, int) or not d.value else renamed(d.value) for d in value.shape]
+                )
 
 
 def name_output_axes(model: ir.Model, axes: Mapping[str, Mapping[int, str]]) -> None:
+    """Give the outputs' axes the names from `dynamic_axes`."""
     for value in model.graph.outputs:
         if value.shape is None or value.name not in axes:
             continue

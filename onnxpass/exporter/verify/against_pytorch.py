@@ -44,15 +44,15 @@ logger = logging.getLogger(__name__)
 
 @dataclasses.dataclass(frozen=True)
 class _EagerRun:
-    """One set of inputs, and what PyTorch makes of it."""
+    """One set of inputs, and PyTorch's outputs for it."""
 
     label: str
     values: dict[trees.Path, Any]
     expected: list[Array]
 
 
-class Trials:
-    """Verifies an export: PyTorch judges its last exact form, and that form judges what passes make of it.
+class PyTorchComparison:
+    """Verifies an export in two steps: its last exact form against PyTorch, and the result against that form.
 
     Attributes:
         verifier: The hook that has to see the user's passes.
@@ -111,6 +111,8 @@ class Trials:
 
 
 def _trials(module: Any, request: Request, resizer: Resizer, training: bool | None) -> list[_EagerRun]:
+    """Run the module on the example, at a larger size and at size 1. Warns of sizes that it rejects."""
+
     def run(sizes: Sizes) -> _EagerRun:
         values = resizer.values(sizes)
         where = ", ".join(f"{name}={size}" for name, size in sizes.items())
@@ -121,7 +123,7 @@ def _trials(module: Any, request: Request, resizer: Resizer, training: bool | No
         for sizes in tries:
             try:
                 yield run(sizes)
-            except Exception as error:
+            except Exception as error:  # The module may reject a size in any way.
                 logger.info("the module rejects %s: %s", sizes, one_line(error))
 
     try:
@@ -145,6 +147,7 @@ def _feeds(model: ir.Model, traced: TracedModel, values: Mapping[trees.Path, Any
 
 
 def _difference(names: Sequence[str], expected: Sequence[Array], actual: Sequence[Array]) -> str | None:
+    """Describe the first output that differs, or return None if all agree."""
     if len(expected) != len(actual):
         return f"the number of outputs: {len(actual)} for {len(expected)}"
     for name, old, new in zip(names, expected, actual, strict=True):
@@ -160,7 +163,7 @@ def _describe(comparison: Comparison) -> str:
 
 
 def _first_module_that_differs(request: Request, trial: _EagerRun) -> str | None:
-    """Export again with every module's results as outputs, and compare them in the order of their return."""
+    """Name the first module whose output differs, by exporting again with all modules' results."""
     modules = {path: selected.module for path, selected in selection.select(request.model, True).items()}
     eager: list[tuple[str, list[Array]]] = []
 
@@ -176,7 +179,7 @@ def _first_module_that_differs(request: Request, trial: _EagerRun) -> str | None
     try:
         with warnings.catch_warnings(action="ignore"):
             traced = trace(request, modules)
-            finishing.name(traced, request)
+            finishing.apply_names(traced, request)
             watched = _watch(traced.model)
             folded = finishing.finish(traced, request)
             exact = itertools.takewhile(lambda step: declared_goal(step).is_exact, request.pipeline.passes)

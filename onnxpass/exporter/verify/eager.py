@@ -1,4 +1,4 @@
-"""Running the user's module on real tensors, as the judge of what was exported."""
+"""Running the user's module on real tensors, for the results that an export is compared with."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -16,7 +16,7 @@ from onnxpass.measure.compare import Array
 def run_eagerly(
     module: Any, example: Example, values: Mapping[trees.Path, Any], training: bool | None
 ) -> list[Array]:
-    """The module's outputs for the example with these leaves. The module is left as it was."""
+    """Return the module's outputs for the example with these leaves. The module is left as it was."""
     args, kwargs = example.call(values)
     with (
         torch.no_grad(),
@@ -27,6 +27,6 @@ def run_eagerly(
 
 
 def as_array(tensor: torch.Tensor) -> Array:
-    """A copy, in the form that the model has: a complex number is a pair of reals."""
+    """Copy a tensor to an array in the ONNX model's form, where a complex number is a pair of reals."""
     real = torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
     return torch_private.onnx_tensor(real.detach().cpu().clone()).numpy()

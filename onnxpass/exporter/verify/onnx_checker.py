@@ -1,4 +1,4 @@
-"""Holding an export to the full ONNX checker.
+"""Running the full ONNX checker on an export.
 
 torch records the type and shape that PyTorch gives each result, and the checker infers those that ONNX gives.
 So the check also finds a translation that computes something of another shape or type.
@@ -26,7 +26,7 @@ _is_checked_later = contextvars.ContextVar("is_checked_later", default=False)
 
 
 def require_valid_translation(model: ir.Model, users_ops: Iterable[Any]) -> None:
-    """Refuse a node that the checker rejects, unless a runtime may well take it.
+    """Raise `ExportError` for a node that the checker rejects, unless a runtime may well take it.
 
     That is so for a node that the user wrote, and for bfloat16, which many ops admit only from opset 22.
     """
@@ -48,7 +48,7 @@ def require_valid_translation(model: ir.Model, users_ops: Iterable[Any]) -> None
 
 @contextlib.contextmanager
 def checked_later() -> Iterator[None]:
-    """For an export that is only a first step, and whose end result the caller checks."""
+    """Skip `warn_if_invalid` inside the block, for a caller that rewrites the export and checks it then."""
     token = _is_checked_later.set(True)
     try:
         yield

@@ -22,24 +22,8 @@ Checkpoint = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
 @contextlib.contextmanager
 def with_weights(model: torch.nn.Module, checkpoint: Checkpoint, ignored: Ignored) -> Iterator[None]:
-    """In the block, the module has the checkpoint's values, in its own types, and none of them in memory."""
-    found = {name: Stored(tensor) for name, tensor in read_safetensors(_files(checkpoint)).items()}
-    own = dict(model.named_parameters(remove_duplicate=False))
-    own |= dict(model.named_buffers(remove_duplicate=False))
-    names: dict[int, list[str]] = {}  # A tied weight has several, and may be saved under any.
-    for name, weight in own.items():
-        names.setdefault(id(weight), []).append(name)
-    stored = {key: _stored_for(own[tied[0]], tied, found) for key, tied in names.items()}
-    saved = model.state_dict().keys()
-    kept = [tied[0] for key, tied in names.items() if stored[key] is None and tied[0] in saved]
-    ignored.refuse_others(
-        kept, "the checkpoint lacks weights, which keep the module's values", "save them too"
-    )
-    ignored.refuse_others(
-        found.keys() - own.keys(),
-        "the checkpoint has tensors that the module lacks",
-        "build it as it was saved",
-    )
+    """Inside the block, give the module the checkpoint's values, in its own dtypes, without reading them."""
+    stored = _replacements(model, checkpoint, ignored)
     stores = [(s, dict(s)) for module in model.modules() for s in torch_private.weight_stores(module)]
     try:
         for store, before in stores:
@@ -58,7 +42,30 @@ def with_weights(model: torch.nn.Module, checkpoint: Checkpoint, ignored: Ignore
             store.update(before)
 
 
+def _replacements(model: torch.nn.Module, checkpoint: Checkpoint, ignored: Ignored) -> dict[int, Any]:
+    """Map the id of each of the module's weights to its stored tensor, or None. Refuses a mismatch."""
+    found = {name: Stored(tensor) for name, tensor in read_safetensors(_files(checkpoint)).items()}
+    own = dict(model.named_parameters(remove_duplicate=False))
+    own |= dict(model.named_buffers(remove_duplicate=False))
+    names: dict[int, list[str]] = {}  # A tied weight has several, and may be saved under any.
+    for name, weight in own.items():
+        names.setdefault(id(weight), []).append(name)
+    stored = {key: _stored_for(own[tied[0]], tied, found) for key, tied in names.items()}
+    saved = model.state_dict().keys()
+    kept = [tied[0] for key, tied in names.items() if stored[key] is None and tied[0] in saved]
+    ignored.refuse_others(
+        kept, "the checkpoint lacks weights, which keep the module's values", "save them too"
+    )
+    ignored.refuse_others(
+        found.keys() - own.keys(),
+        "the checkpoint has tensors that the module lacks",
+        "build it as it was saved",
+    )
+    return stored
+
+
 def _left_on_meta(model: torch.nn.Module) -> str:
+    """Name a tensor of the module that is on the meta device and is no parameter or buffer."""
     for path, module in model.named_modules():
         for name, value in vars(module).items():
             if isinstance(value, torch.Tensor) and value.is_meta:
@@ -67,6 +74,7 @@ def _left_on_meta(model: torch.nn.Module) -> str:
 
 
 def _files(checkpoint: Checkpoint) -> list[Path]:
+    """Return the safetensors files that a file, a folder, an index or a list of these names."""
     if isinstance(checkpoint, list | tuple):
         return [file for part in checkpoint for file in _files(part)]
     if not isinstance(checkpoint, str | os.PathLike):
@@ -82,6 +90,7 @@ def _files(checkpoint: Checkpoint) -> list[Path]:
 
 
 def _stored_for(weight: torch.Tensor, names: list[str], found: Mapping[str, Stored]) -> Any:
+    """Return the stored tensor for a weight with these tied names, or None if the checkpoint lacks it."""
     present = [name for name in names if name in found]
     if not present:
         if weight.is_meta:
@@ -96,17 +105,18 @@ def _stored_for(weight: torch.Tensor, names: list[str], found: Mapping[str, Stor
             f"{first} has the shape {list(found[first].shape)} in the checkpoint and {list(weight.shape)} in "
             "the module; build the module as it was saved"
         )
-    for other in (other for other in others if not torch.equal(found[first], found[other])):
-        raise InputError(
-            f"{first} and {other} are one tensor in the module and differ in the checkpoint; untie them"
-        )
+    for other in others:
+        if not torch.equal(found[first], found[other]):
+            raise InputError(
+                f"{first} and {other} are one tensor in the module and differ in the checkpoint; untie them"
+            )
     values = found[first].to(weight.dtype)
     is_parameter = isinstance(weight, torch.nn.Parameter)
     return torch.nn.Parameter(values, requires_grad=False) if is_parameter else values
 
 
 def example_on_cpu(arguments: Any, *, needs_values: bool) -> Any:
-    """The arguments with tensors of zeros, which are valid indices, for those on the meta device."""
+    """Replace the example's tensors on the meta device by zeros, which are valid indices."""
     on_meta = {leaf.path: leaf.value for leaf in trees.tensors(arguments) if leaf.value.is_meta}
     if on_meta and needs_values:
         raise InputError("verify needs an example with values; make it on the CPU, and not the meta device")
@@ -115,7 +125,7 @@ def example_on_cpu(arguments: Any, *, needs_values: bool) -> Any:
 
 
 def require_values(model: ir.Model) -> None:
-    """A tensor that is neither a parameter nor a buffer is in no checkpoint."""
+    """Refuse a model that uses a tensor on the meta device, which no checkpoint could fill."""
     for name, value in model.graph.initializers.items():
         if value.uses() and getattr(getattr(value.const_value, "raw", None), "is_meta", False):
             raise InputError(f"{name} is on the meta device and has no values; give the module it on the CPU")

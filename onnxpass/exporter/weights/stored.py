@@ -33,7 +33,7 @@ _is_dry = contextvars.ContextVar("is_dry", default=False)
 
 
 class Stored(torch.Tensor):  # type: ignore[misc]
-    """`tensor` is what the ONNX model holds in its place."""
+    """A weight that stays on disk. `tensor` is the range or the recipe that the ONNX model holds for it."""
 
     __torch_function__ = torch_private.no_torch_function
 
@@ -54,6 +54,7 @@ class Stored(torch.Tensor):  # type: ignore[misc]
         return recipes.cast(self._tensor, torch_private.onnx_dtype(self.dtype))
 
     def read(self) -> torch.Tensor:
+        """Read the values into an ordinary tensor."""
         tensor, axes = layouts.untransposed(self.tensor)
         result = torch.empty(tensor.shape.numpy(), dtype=self.dtype)
         array = torch_private.onnx_tensor(result).numpy()
@@ -70,22 +71,27 @@ class Stored(torch.Tensor):  # type: ignore[misc]
             return _viewed(op, args[0], args[1:], kwargs)
         if op is aten.equal.default and all(isinstance(operand, cls) for operand in args):
             return _are_equal(*(operand.tensor for operand in args))
-        names = (argument.name for argument in torch_private.schema_of(op).arguments)
-        named = dict(zip(names, args, strict=False)) | kwargs
-        if any(_stored_in(named.get(name)) for name in torch_private.edited_arguments(op)):
-            raise ExportError(
-                f"the model edits a weight in place, with {op}, and that weight is on disk",
-                way_out="load the model in Python, and export the object",
-            )
-        if _is_dry.get() and any(t.ndim > 1 and t.is_floating_point() for t in _stored_in((args, kwargs))):
-            return _made_up(op, args, kwargs)
-        args, kwargs = map_aggregate((args, kwargs), lambda x: x.read() if isinstance(x, cls) else x)
-        return op(*args, **kwargs)
+        return _computed(op, args, kwargs)
+
+
+def _computed(op: Any, args: Any, kwargs: Any) -> Any:
+    """Run an op on the values of its stored operands, which it must not edit."""
+    names = (argument.name for argument in torch_private.schema_of(op).arguments)
+    named = dict(zip(names, args, strict=False)) | kwargs
+    if any(_stored_in(named.get(name)) for name in torch_private.edited_arguments(op)):
+        raise ExportError(
+            f"the model edits a weight in place, with {op}, and that weight is on disk",
+            way_out="load the model in Python, and export the object",
+        )
+    if _is_dry.get() and any(t.ndim > 1 and t.is_floating_point() for t in _stored_in((args, kwargs))):
+        return _made_up(op, args, kwargs)
+    args, kwargs = map_aggregate((args, kwargs), lambda x: x.read() if isinstance(x, Stored) else x)
+    return op(*args, **kwargs)
 
 
 @contextlib.contextmanager
 def dry_run() -> Iterator[None]:
-    """For runs that only tell shapes: an op on a stored matrix reads nothing, and gives random numbers."""
+    """Inside the block, an op on a stored matrix reads nothing and gives random numbers of its shape."""
     token = _is_dry.set(True)
     try:
         with torch.random.fork_rng([]):
@@ -96,7 +102,7 @@ def dry_run() -> Iterator[None]:
 
 
 def point_at_stored(model: ir.Model) -> None:
-    """After translation: let each initializer that is a stored tensor hold its range or recipe."""
+    """Replace each stored tensor among a translated model's initializers by its range or recipe."""
     for value in model.graph.initializers.values():
         if isinstance(weight := getattr(value.const_value, "raw", None), Stored):
             value.const_value = weight.tensor
@@ -110,7 +116,10 @@ def _stored_in(tree: Any) -> list[Stored]:
 
 
 def _viewed(op: Any, x: Stored, args: Any, kwargs: Any) -> Any:
-    """Any other view, such as every second row. Its recipe needs all of `x` at once."""
+    """Return a stored tensor for a view that `_MOVES` lacks, such as every second row.
+
+    It reads all of `x`.
+    """
 
     def views(of: torch.Tensor) -> Sequence[torch.Tensor]:
         return result if isinstance(result := op(of, *args, **kwargs), list | tuple) else [result]
@@ -125,6 +134,8 @@ def _viewed(op: Any, x: Stored, args: Any, kwargs: Any) -> Any:
 
 
 def _made_up(op: Any, args: Any, kwargs: Any) -> Any:
+    """Return random results with the shapes and dtypes that the op would give."""
+
     def on_meta(x: Any) -> Any:
         return torch.empty(x.shape, dtype=x.dtype, device="meta") if isinstance(x, torch.Tensor) else x
 

@@ -8,7 +8,9 @@ from torch import nn, randn
 import onnxpass
 from benchmarks.architectures import build
 from onnxpass.exporter import torch_private
+from onnxpass.exporter.blocks import reuse, unrolling
 from onnxpass.exporter.blocks.unrolling import COPIED
+from onnxpass.exporter.capture.strategies import CopyingFailed
 from onnxpass.graph.scopes import scope_of
 from tests.exporter.support import Net, assert_agrees, assert_gives, calls, export, function_names
 from tests.support import needs
@@ -96,8 +98,22 @@ def test_each_node_has_the_scope_that_tracing_every_block_gives(name, monkeypatc
         return [(n.op_type, scope_of(n)) for n in graph if n.op_type in ("Gemm", "Tanh", "Add")]
 
     copied = scopes()
-    monkeypatch.setattr(torch_private, "IS_KNOWN", False)
+    monkeypatch.setattr(torch_private, "is_tested_release", lambda: False)
     assert copied == scopes()
+
+
+def test_a_bug_in_copying_during_capture_is_shown_and_the_model_is_right(monkeypatch):
+    monkeypatch.setattr(reuse, "layout_of", lambda tensor: tensor.no_such_member)
+    module = STACKS["equal"][0]
+    with pytest.warns(CopyingFailed, match="AttributeError.*no_such_member"):
+        program = exported(module)
+    assert_agrees(program.model_proto, module, randn(5, 4))
+
+
+def test_a_bug_in_copying_the_nodes_is_raised(monkeypatch):
+    monkeypatch.setattr(unrolling, "operands", lambda node: node.no_such_member)
+    with pytest.raises(AttributeError, match="no_such_member"):
+        exported(STACKS["equal"][0])
 
 
 def test_the_exported_program_runs_and_functions_keep_their_signature():

@@ -60,5 +60,5 @@ ALLOWED = frozenset((_ELEMENTWISE + _SHAPES_AND_INDEXING + _REDUCTIONS + _LAYERS
 
 
 def is_allowed(op: Any) -> bool:
-    """Primitives, arithmetic on sizes, control flow and other libraries' ops have no other way into ONNX."""
+    """Whether to use the op's standard translation. Ops outside ATen always do, as they have no other way."""
     return getattr(op, "namespace", None) != "aten" or op.__name__.removesuffix(".default") in ALLOWED

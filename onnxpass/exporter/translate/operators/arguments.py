@@ -19,13 +19,14 @@ _RANKS = {
 
 
 def _spread(op: Any, options: dict[str, Any]) -> dict[str, Any]:
+    """Return the options that give one number for all spatial axes, with it repeated for each."""
     rank = _RANKS.get(op) or options["weight"].ndim - 2
     return {name: [*options[name]] * rank for name in _PER_AXIS if len(options.get(name, ())) == 1 < rank}
 
 
 @corrects_each(*_RANKS, aten.convolution.default, when=lambda call: _spread(call.op, dict(vars(call))))
 def _with_one_number_for_each_axis(op: Any, x: Tensor, **options: Any) -> Any:
-    """PyTorch takes `[2]` for `[2, 2]`."""
+    """Spell out options such as `stride=[2]`, which PyTorch takes for `[2, 2]`."""
     return op(x, **options | _spread(op, options))
 
 
@@ -39,7 +40,7 @@ def _is_scalar(call: Any) -> bool:
     when=_is_scalar,
 )
 def _along_the_axis_of_a_scalar(op: Any, x: Tensor, **options: Any) -> Any:
-    """PyTorch lets a scalar have the axes 0 and -1, and ONNX does not."""
+    """Reduce a scalar as a vector of one. PyTorch lets it have the axes 0 and -1, and ONNX does not."""
     result = op(x.reshape(1), **options)
     return result.reshape(()) if isinstance(result, Tensor) else tuple(y.reshape(()) for y in result)
 
@@ -64,7 +65,7 @@ def _computes_in_bool(call: Any) -> bool:
     when=_computes_in_bool,
 )
 def _in_integers(op: Any, x: Tensor, **options: Any) -> Any:
-    """ONNX neither adds nor orders booleans."""
+    """Compute in int32, since ONNX neither adds nor orders booleans."""
 
     def widened(value: Any) -> Any:
         is_flags = isinstance(value, Tensor) and value.dtype is torch.bool
@@ -76,7 +77,7 @@ def _in_integers(op: Any, x: Tensor, **options: Any) -> Any:
 
 @corrects_each(aten.tril.default, aten.triu.default, when=lambda call: call.x.dtype in _SHORT_INTEGERS)
 def _triangle_in_int64(op: Any, x: Tensor, **options: Any) -> Any:
-    """onnxruntime's Trilu takes none of these, and older code builds its masks in uint8."""
+    """Compute in int64. onnxruntime's Trilu takes no short integers, and older masks are uint8."""
     return op(x.long(), **options).to(x.dtype)
 
 
@@ -85,12 +86,12 @@ def _triangle_in_int64(op: Any, x: Tensor, **options: Any) -> Any:
     when=lambda call: isinstance(call.other, torch.SymInt | torch.SymFloat),
 )
 def _with_a_dynamic_number(op: Any, x: Tensor, other: Any, **options: Any) -> Any:
-    """These translations make a constant of the number."""
+    """Use the Tensor overload, since the Scalar one's translation makes a constant of the number."""
     return op.overloadpacket.Tensor(x, other, **options)
 
 
 def _number_is_beyond_float16(call: Any) -> bool:
-    """A tiny number matters only as a factor or a divisor."""
+    """Whether a float16 tensor meets a number too large for it, or a factor or divisor too small."""
     operands = (call.x, call.other)
     sizes = [abs(x) for x in operands if isinstance(x, int | float) and x and math.isfinite(x)]
     if not sizes or not any(isinstance(x, Tensor) and x.dtype is torch.float16 for x in operands):
@@ -105,7 +106,7 @@ def _number_is_beyond_float16(call: Any) -> bool:
     when=_number_is_beyond_float16,
 )
 def _with_the_number_in_float32(op: Any, x: Any, other: Any, **options: Any) -> Any:
-    """PyTorch does not round a Python number to float16 first, where it would be infinite or 0."""
+    """Compute in float32, as PyTorch does. In float16 the number would be infinite or 0."""
     x, other = (side.float() if isinstance(side, Tensor) else side for side in (x, other))
     return op(x, other, **options).half()
 
@@ -115,6 +116,6 @@ def _with_the_number_in_float32(op: Any, x: Any, other: Any, **options: Any) -> 
     when=lambda call: call.x.dtype in (torch.float16, torch.bfloat16) and getattr(call, "accumulate", True),
 )
 def _accumulating_in_float32(op: Any, x: Tensor, **options: Any) -> Any:
-    """onnxruntime's scatters cannot combine half-precision numbers."""
+    """Scatter in float32, since onnxruntime cannot combine half-precision numbers there."""
     sources = {name: options[name].float() for name in ("src", "values") if name in options}
     return op(x.float(), **options | sources).to(x.dtype)

@@ -1,4 +1,4 @@
-"""`scaled_dot_product_attention`."""
+"""Corrections for `scaled_dot_product_attention`."""
 
 import math
 from typing import Any
@@ -9,7 +9,9 @@ from onnxpass.exporter.translate.operators.registry import aten, decomposes, is_
 
 
 def _is_unusual(call: Any) -> bool:
-    """The translation takes four axes that do not broadcast, a positive scale, and no dropout."""
+    """Whether the call is beyond the translation, which needs four unbroadcast axes, a scale > 0 and no
+    dropout.
+    """
     query, key, value = call.query, call.key, call.value
     if not query.ndim == key.ndim == value.ndim == 4 or call.dropout_p:
         return True
@@ -32,7 +34,7 @@ decomposes(aten.scaled_dot_product_attention.default, when=_is_unusual)
 def _attention(
     standard: Any, query: Any, key: Any, value: Any, mask: Any = None, *args: Any, **options: Any
 ) -> Any:
-    """A row that the mask hides wholly gives zeros, where the translation gives the values' mean, or NaN."""
+    """Translate attention so that a fully masked row gives zeros, and not the values' mean or NaN."""
     options["enable_gqa"] = query.shape[1] != key.shape[1]
     if mask is None:
         return standard(query, key, value, None, *args, **options)

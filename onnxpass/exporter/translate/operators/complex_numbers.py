@@ -1,4 +1,4 @@
-"""Complex tensors, which onnxscript can multiply but not index, as rotary embeddings need."""
+"""Corrections for indexing complex tensors, which rotary embeddings need and onnxscript lacks."""
 
 from typing import Any
 

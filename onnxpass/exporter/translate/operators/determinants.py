@@ -11,6 +11,7 @@ from onnxpass.exporter.translate.operators.registry import aten, op, translates
 
 @translates(aten.logdet.default)
 def _logdet(standard: Any, x: ir.Value) -> Any:
+    """Inline the nodes of `_eliminated`."""
     body = ir.serde.deserialize_function(_eliminated.to_function_proto())
     body.inputs[0].replace_all_uses_with(x)
     (result,) = body.outputs
@@ -26,7 +27,10 @@ def _logdet(standard: Any, x: ir.Value) -> Any:
 
 @onnxscript.script(default_opset=op)
 def _eliminated(x):  # type: ignore[no-untyped-def]  # onnxscript would read an annotation as an ONNX type.
-    """Gaussian elimination with partial pivoting. A pivot's row stays in its place, and becomes zeros."""
+    """Compute `logdet` by Gaussian elimination with partial pivoting.
+
+    A pivot's row stays, and becomes zeros.
+    """
     size = op.Squeeze(op.Shape(x, start=-1))
     rows = op.Unsqueeze(op.Range(0, size, 1), [-1])
     zero, one = op.CastLike(0.0, x), op.CastLike(1.0, x)

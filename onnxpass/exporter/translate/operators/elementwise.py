@@ -1,4 +1,4 @@
-"""Elementwise operators: signed zeros, tails, exact division, and the types that ONNX's ops do not take."""
+"""Corrections for elementwise ops: signed zeros, tails, exact division, and dtypes that ONNX's ops lack."""
 
 import math
 from typing import Any
@@ -16,7 +16,7 @@ _ERFCX_FIT = (
 
 
 def _promoted(*operands: Any, to_float: bool = False) -> list[Tensor]:
-    """One or two operands, as tensors of the type that PyTorch computes in."""
+    """Return one or two operands as tensors of the dtype that PyTorch computes in."""
     dtype = torch.result_type(operands[0], operands[-1])
     if to_float and not (dtype.is_floating_point or dtype.is_complex):
         dtype = torch.get_default_dtype()
@@ -43,19 +43,19 @@ def _classify_integer(op: Any, x: Tensor) -> Tensor:
 
 @corrects(aten.isinf.default, when=lambda call: call.x.dtype == torch.float64)
 def _isinf(x: Tensor) -> Tensor:
-    """The translation casts to float32 first, where a large double is infinite."""
+    """Compare with infinity. The translation casts to float32 first, where a large double is infinite."""
     return x.abs() == math.inf
 
 
 @corrects(aten.relu.default, when=_is_integral)
 def _relu_of_integers(x: Tensor) -> Tensor:
-    """onnxruntime has no Relu for int64."""
+    """Clamp instead, since onnxruntime has no Relu for int64."""
     return x.clamp(min=0)
 
 
 @corrects(aten.sign.default, when=lambda call: call.x.is_floating_point())
 def _sign(x: Tensor) -> Tensor:
-    """PyTorch's sign of NaN is 0."""
+    """Compute the sign by comparisons, so that NaN gives 0 as in PyTorch."""
     return (x > 0).to(x.dtype) - (x < 0).to(x.dtype)
 
 
@@ -66,7 +66,7 @@ def _angle_of_reals(x: Tensor) -> Tensor:
 
 @corrects(aten.signbit.default)
 def _signbit(x: Tensor) -> Tensor:
-    """Only its reciprocal tells -0 from 0."""
+    """Test the reciprocal too, since only that tells -0 from 0."""
     return (x < 0) | (x.reciprocal() < 0) if x.is_floating_point() else x.long() < 0
 
 
@@ -100,7 +100,7 @@ def _extreme_ignoring_nan(op: Any, x: Tensor, other: Tensor) -> Tensor:
 
 @corrects(aten.log1p.default)
 def _log1p(x: Tensor) -> Tensor:
-    """`1 + x` drops the digits of a small x. The second factor puts back what it dropped."""
+    """Compute `log(1 + x)`, with a factor that puts back the digits of a small x that the sum drops."""
     (x,) = _promoted(x, to_float=True)
     total = 1 + x
     kept = total - 1
@@ -127,19 +127,19 @@ def _erfcx(x: Tensor) -> Tensor:
 
 @corrects(aten.erfc.default)
 def _erfc(x: Tensor) -> Tensor:
-    """`1 - erf(x)` is 0 from 4 on, where the logarithm of the true value is only -18."""
+    """Compute the tail from `erfcx`. `1 - erf(x)` is 0 from 4 on, where the true value is still e**-18."""
     (x,) = _promoted(x, to_float=True)
     return torch.where(x < 1, 1 - x.erf(), (-x.square()).exp() * _erfcx(x))
 
 
 def _wraps(rest: Tensor, divisor: Tensor) -> Tensor:
-    """Where Python's remainder is `fmod`'s plus the divisor."""
+    """Return where Python's remainder is `fmod`'s plus the divisor."""
     return (rest != 0) & ((rest < 0) ^ (divisor < 0))
 
 
 @corrects(aten.floor_divide.default, when=_has_float)
 def _floor_divide(x: Any, y: Any) -> Tensor:
-    """1.0 // 0.1 is 9, and floor(1.0 / 0.1) is 10."""
+    """Divide as Python does: 1.0 // 0.1 is 9, while floor(1.0 / 0.1) is 10."""
     x, y = _promoted(x, y)
     rest = torch.fmod(x, y)
     return torch.where(y == 0, x / y, ((x - rest) / y).round() - _wraps(rest, y).to(x.dtype))
@@ -147,7 +147,7 @@ def _floor_divide(x: Any, y: Any) -> Tensor:
 
 @corrects(aten.div.Tensor_mode, aten.div.Scalar_mode)
 def _divide(x: Any, y: Any, rounding_mode: str | None) -> Any:
-    """The translation divides integers in float32, which holds 24 bits."""
+    """Divide with rounding in the operands' dtype. The translation uses float32, which holds 24 bits."""
     if rounding_mode is None:
         return x / y
     x, y = _promoted(x, y)
@@ -158,13 +158,14 @@ def _divide(x: Any, y: Any, rounding_mode: str | None) -> Any:
 
 @corrects(aten.remainder.Tensor, aten.remainder.Scalar, aten.remainder.Scalar_Tensor, when=_has_float)
 def _remainder(x: Any, y: Any) -> Tensor:
-    """`x - floor(x / y) * y` can land outside [0, y)."""
+    """Compute the remainder from `fmod`, since `x - floor(x / y) * y` can land outside [0, y)."""
     x, y = _promoted(x, y)
     rest = torch.fmod(x, y)
     return torch.where(_wraps(rest, y), rest + y, rest)
 
 
 def _number_widens_integers(call: Any) -> bool:
+    """Whether a Python number gives the result another dtype than the integer tensor has."""
     tensors = [x for x in (call.x, call.other) if isinstance(x, Tensor)]
     if len(tensors) != 1 or tensors[0].is_floating_point() or tensors[0].is_complex():
         return False
@@ -172,7 +173,7 @@ def _number_widens_integers(call: Any) -> bool:
 
 
 def _is_awkward_integer(call: Any) -> bool:
-    """A number that comes first, or is a dynamic size."""
+    """Whether integer arithmetic has a number that comes first, is a dynamic size or widens the dtype."""
     is_awkward = not isinstance(call.x, Tensor) or isinstance(call.other, torch.SymInt)
     return not _has_float(call) and (is_awkward or _number_widens_integers(call))
 
@@ -191,13 +192,13 @@ def _is_awkward_integer(call: Any) -> bool:
     when=_is_awkward_integer,
 )
 def _between_tensors(op: Any, x: Any, other: Any, **options: Any) -> Any:
-    """torch's type promotion fails on `1.0 - mask`, and the translations on `index % x.shape[0]`."""
+    """Make both operands tensors. Type promotion fails on `1.0 - mask`, and translation on `i % len(x)`."""
     return op.overloadpacket(*_promoted(x, other), **options)
 
 
 @corrects(aten.where.self, when=lambda call: call.self.dtype == call.other.dtype == torch.bool)
 def _choose_flags(condition: Tensor, x: Tensor, other: Tensor) -> Tensor:
-    """onnxruntime has no Where for booleans."""
+    """Choose between booleans by logic, since onnxruntime has no Where for them."""
     return (condition & x) | (~condition & other)
 
 
@@ -218,7 +219,7 @@ corrects(aten.__rshift__.Tensor)(torch.bitwise_right_shift)
     when=lambda call: call.x.dtype == torch.result_type(call.x, call.other) == torch.uint8,
 )
 def _shift_bytes(shift: Any, x: Tensor, other: Any) -> Any:
-    """The translations give a signed result."""
+    """Shift uint8 in int32, since the translations give a signed result."""
     return shift(x.int(), other).to(torch.uint8)
 
 
@@ -232,7 +233,7 @@ def _has_mixed_types(call: Any) -> bool:
 @corrects(aten.pow.Scalar, when=lambda call: isinstance(call.x, torch.SymInt | torch.SymFloat))
 @corrects(aten.pow.Scalar, when=lambda call: call.exponent.dtype == torch.float64)
 def _pow(base: Any, exponent: Any) -> Tensor:
-    """ONNX's result has the type of the base."""
+    """Promote both operands first, since ONNX's result has the dtype of the base."""
     return torch.pow(*_promoted(base, exponent))
 
 

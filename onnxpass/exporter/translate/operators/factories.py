@@ -12,7 +12,7 @@ from onnxpass.exporter.translate.operators.registry import aten, corrects, corre
 
 @translates(aten.scalar_tensor.default)
 def _scalar(standard: Any, number: Any, dtype: int = -1, **options: Any) -> Any:
-    """The translation passes every Python float through float32."""
+    """Build a float64 scalar exactly. The standard translation passes every Python float through float32."""
     if isinstance(number, float) and dtype == ir.DataType.DOUBLE:
         return op.Constant(value=ir.tensor(number, dtype=ir.DataType.DOUBLE))
     return standard(number, dtype, **options)
@@ -45,7 +45,10 @@ def _has_fractions(call: Any) -> bool:
 
 @corrects(aten.arange.start_step, when=_has_fractions)
 def _arange(start: float, end: float, step: float, dtype: Any, layout: Any, device: Any, _: Any) -> Tensor:
-    """In float32 the count can be off by one, and onnxruntime's sum of steps drifts."""
+    """Compute a fractional range from integer steps, in double.
+
+    In float32 the count can be off by one, and onnxruntime's sum of steps drifts.
+    """
     steps = torch.arange(math.ceil((end - start) / step), device=device).double()
     return (start + steps * step).to(dtype or torch.get_default_dtype())
 
@@ -63,7 +66,7 @@ _WINDOWS = {
 def _cosine_window(
     window: Any, length: Any, dtype: Any, device: Any, periodic: bool = True, **options: Any
 ) -> Any:
-    """ONNX's Hamming window has other coefficients than PyTorch's."""
+    """Compute a window from its cosines. ONNX's Hamming window has other coefficients than PyTorch's."""
     alpha, beta, *gamma = _WINDOWS[window.overloadpacket]
     dtype = dtype or torch.get_default_dtype()
     steps = torch.arange(length, device=device).to(torch.promote_types(dtype, torch.float32))
@@ -75,7 +78,7 @@ def _cosine_window(
 
 @corrects(aten.normal.Tensor_Tensor, aten.normal.Tensor_float, aten.normal.float_Tensor)
 def _normal(mean: Any, deviation: Any, generator: Any) -> Any:
-    """The translations draw one number for each mean, however many deviations there are."""
+    """Draw a number for each element of the broadcast shape. The translations draw one for each mean."""
     return mean + deviation * torch.randn_like(mean + deviation)
 
 
@@ -86,5 +89,5 @@ def _sample_one_row(weights: Tensor, count: int, replacement: bool, generator: A
 
 @corrects(aten.multinomial.default, when=lambda call: call.num_samples > 1 and not call.replacement)
 def _sample_without_replacement(weights: Tensor, count: int, replacement: bool, generator: Any) -> Any:
-    """ONNX's Multinomial always replaces. The first arrivals of exponential clocks do not."""
+    """Sample the first arrivals of exponential clocks, since ONNX's Multinomial always replaces."""
     return (weights / -(1 - torch.rand_like(weights)).log()).topk(count).indices

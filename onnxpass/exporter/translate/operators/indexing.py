@@ -1,4 +1,4 @@
-"""Views, indexing and scattering."""
+"""Corrections for views, indexing and scattering."""
 
 import functools
 from collections.abc import Sequence
@@ -6,11 +6,11 @@ from typing import Any
 
 import onnx_ir as ir
 import torch
-from onnxscript.function_libs.torch_lib.ops import core
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statically_known_true
 
 from onnxpass.errors import ExportError
+from onnxpass.exporter import torch_private
 from onnxpass.exporter.translate.operators import registry
 from onnxpass.exporter.translate.operators.registry import aten, corrects, corrects_each, is_same, op
 
@@ -24,7 +24,7 @@ def _copy(x: Tensor, source: Tensor, non_blocking: bool) -> Any:
 
 
 def _is_legacy_empty(x: Tensor) -> bool:
-    """`cat` skips a tensor of shape (0,), whatever the rank of the others."""
+    """Whether the tensor has the shape (0,), which `cat` skips whatever the rank of the others."""
     return registry.is_same_shape(x.shape, [0])
 
 
@@ -45,7 +45,7 @@ registry.refuses(
 
 @corrects(aten.squeeze.dim, when=lambda call: not (call.x.ndim and is_same(call.x.shape[call.dim], 1)))
 def _squeeze_nothing(x: Tensor, dim: int) -> Any:
-    """PyTorch leaves an axis of another size than 1, and ONNX fails on it."""
+    """Leave an axis whose size is not 1, as PyTorch does. ONNX fails on it."""
     return aten.alias(x)
 
 
@@ -63,7 +63,7 @@ registry.decomposes(
 
 @corrects(aten.diagonal.default)
 def _diagonal(x: Tensor, offset: int, dim1: int, dim2: int) -> Tensor:
-    """The translation multiplies by a mask, so one infinity anywhere gives NaN."""
+    """Gather the diagonal. The translation multiplies by a mask, so one infinity anywhere gives NaN."""
     x = x.movedim((dim1, dim2), (-2, -1))[..., max(-offset, 0) :, max(offset, 0) :]
     steps = torch.arange(torch.sym_min(*x.shape[-2:]), device=x.device)
     return x.flatten(-2).index_select(-1, steps * (x.shape[-1] + 1))
@@ -74,6 +74,7 @@ def _starts_its_storage(x: Tensor) -> bool:
 
 
 def _leaves_its_input(call: Any) -> bool:
+    """Whether a strided view surely reads past the last element of its input."""
     last = (call.storage_offset or 0) + sum(
         (n - 1) * step for n, step in zip(call.size, call.stride, strict=True)
     )
@@ -84,7 +85,7 @@ def _leaves_its_input(call: Any) -> bool:
     aten.as_strided.default, when=lambda call: not _starts_its_storage(call.x) or _leaves_its_input(call)
 )
 def _as_strided(x: Tensor, size: Any, stride: Any, offset: Any) -> Any:
-    """Strides count places in the storage, and the translation takes them to count x's elements in order."""
+    """Take the view of a flat copy in storage order, since the translation counts x's elements in order."""
     stored = x.permute(x.dim_order())
     offset = 0 if offset is None else offset - x.storage_offset()
     last = offset + sum((n - 1) * step for n, step in zip(size, stride, strict=True))
@@ -98,7 +99,7 @@ def _as_strided(x: Tensor, size: Any, stride: Any, offset: Any) -> Any:
 @corrects_each(aten.diagonal_scatter.default)
 @corrects_each(aten.as_strided_scatter.default, when=lambda call: _starts_its_storage(call.x))
 def _scatter_into_view(scatter: Any, x: Tensor, src: Tensor, **options: Any) -> Tensor:
-    """The same view of a tensor of places says where each element goes."""
+    """Scatter to the places that the same view picks from a tensor of indices."""
     view = aten.diagonal if scatter is aten.diagonal_scatter.default else aten.as_strided
     places = view(torch.arange(x.numel(), device=x.device).reshape(x.shape), **options)
     return x.flatten().index_put([places], src.to(x.dtype)).reshape(x.shape)
@@ -112,8 +113,8 @@ def _masked_select(standard: None, x: ir.Value, mask: ir.Value) -> Any:
 
 @registry.translates(aten.reshape.default)
 def _reshape(standard: Any, x: ir.Value, shape: Any) -> Any:
-    """The translation takes a size of 0 to mean "as before"."""
-    return core.aten_view(x, shape)
+    """Translate `reshape` like `view`, since its own translation takes a size of 0 to mean "as before"."""
+    return torch_private.standard_translation(aten.view.default)(x, shape)
 
 
 @registry.translates(aten.sym_numel.default)
@@ -135,11 +136,15 @@ def _needs_int64(indices: Indices) -> bool:
 
 
 def _as_int64(indices: Indices) -> list[Tensor | None]:
-    """A mask becomes the coordinates of its true elements."""
+    """Convert the indices to int64. A mask becomes the coordinates of its true elements."""
     converted: list[Tensor | None] = []
     for index in indices:
-        is_mask = index is not None and index.dtype in _MASKS
-        converted += [None] if index is None else index.nonzero().unbind(1) if is_mask else [index.long()]
+        if index is None:
+            converted.append(None)
+        elif index.dtype in _MASKS:
+            converted += index.nonzero().unbind(1)
+        else:
+            converted.append(index.long())
     return converted
 
 
@@ -171,7 +176,7 @@ def _index_put(x: Tensor, indices: Indices, values: Tensor, accumulate: bool) ->
     when=lambda call: not (call.x.ndim and call.index.ndim),
 )
 def _scatter_scalars(scatter: Any, x: Tensor, **options: Any) -> Any:
-    """ONNX scatters only along an axis."""
+    """Give scalars an axis, since ONNX scatters only along one."""
     options = {name: torch.atleast_1d(v) if isinstance(v, Tensor) else v for name, v in options.items()}
     return scatter(torch.atleast_1d(x), **options).reshape(x.shape)
 
@@ -181,7 +186,7 @@ def _scatter_scalars(scatter: Any, x: Tensor, **options: Any) -> Any:
     when=lambda call: not registry.is_same_shape(call.src.shape, call.index.shape),
 )
 def _scatter_a_corner(scatter: Any, x: Tensor, src: Tensor, index: Tensor, **options: Any) -> Any:
-    """PyTorch reads only as much of the source as the index covers, and ONNX wants equal shapes."""
+    """Cut the source to the index's shape. PyTorch reads only that much, and ONNX wants equal shapes."""
     for axis, size in enumerate(index.shape):
         src = src.index_select(axis, torch.arange(size, device=x.device))
     return scatter(x, index=index, src=src, **options)
@@ -206,7 +211,7 @@ def _scatter_mean(x: Tensor, dim: int, index: Tensor, source: Tensor, _: str, in
     aten.scatter_reduce.two, when=lambda call: call.reduce in ("amax", "amin") and not call.include_self
 )
 def _scatter_extreme(x: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, _: bool) -> Tensor:
-    """Any element of a group is a right start, also where all of them are infinite."""
+    """Start each group from one of its own elements, which is right also if all are infinite."""
     return x.scatter(dim, index, source).scatter_reduce(dim, index, source, reduce)
 
 
@@ -225,13 +230,16 @@ def _put(x: Tensor, index: Tensor, source: Tensor, accumulate: bool) -> Tensor:
 
 @registry.translates(aten.repeat_interleave.Tensor)
 def _repeat_interleave(standard: Any, repeats: ir.Value, output_size: Any = None) -> Any:
-    """The translation does not take the hint of the result's size."""
+    """Drop the hint of the result's size, which the translation does not take."""
     return standard(repeats)
 
 
 @corrects(aten._embedding_bag.default, aten._embedding_bag_forward_only.default)
 def _embedding_bag(weight: Tensor, indices: Tensor, offsets: Tensor, *options: Any) -> Any:
-    """One scatter into the bags, and a spare one for the padding. The other results serve only gradients."""
+    """Scatter the rows into their bags, with a spare bag for padding.
+
+    The other results serve only gradients.
+    """
     _, mode, _, factors, include_last_offset, padding_index = options
     count = offsets.shape[0] - int(include_last_offset)
     offsets = offsets.long()

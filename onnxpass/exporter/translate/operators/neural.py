@@ -1,4 +1,4 @@
-"""Matrix products, convolutions, padding, normalization, recurrent layers and losses."""
+"""Corrections for matrix products, convolutions, padding, normalization, recurrent layers and losses."""
 
 import collections
 from typing import Any
@@ -22,14 +22,17 @@ from onnxpass.exporter.translate.operators.registry import (
     aten.addmm.default, aten.baddbmm.default, aten.addbmm.default, when=lambda call: call.beta == 0
 )
 def _product_alone(add: Any, ignored: Tensor, beta: Any, alpha: Any, **factors: Tensor) -> Tensor:
-    """With `beta=0` PyTorch does not read the addend, which may hold NaN."""
+    """Compute only the product. With `beta=0` PyTorch does not read the addend, which may hold NaN."""
     product = torch.matmul(*factors.values())
     product = product.sum(0, dtype=product.dtype) if add is aten.addbmm.default else product
     return product if alpha == 1 else product * alpha
 
 
 def _einsum_broadcasts(call: Any) -> bool:
-    """ONNX's Einsum takes lower-case labels, each of one size, and ellipses of one rank."""
+    """Whether Einsum cannot take the call.
+
+    It needs lower-case labels of one size, and ellipses of one rank.
+    """
     equation = call.equation.replace(" ", "")
     sizes = collections.defaultdict(list)
     ranks = set()
@@ -37,7 +40,8 @@ def _einsum_broadcasts(call: Any) -> bool:
     for term, x in zip(terms.split(","), call.tensors, strict=True):
         head, ellipsis, tail = term.partition("...")
         rank = x.ndim - len(head + tail)
-        ranks |= {rank} if ellipsis else set()
+        if ellipsis:
+            ranks.add(rank)
         for label, size in zip([*head, *range(rank), *tail], x.shape, strict=True):
             sizes[label].append(size)
     has_stretched_axis = any(len({is_same(size, 1) for size in same}) > 1 for same in sizes.values())
@@ -54,7 +58,7 @@ def _pads_past_its_stride(call: Any) -> bool:
 
 @corrects(aten.convolution.default, when=_pads_past_its_stride)
 def _transposed_convolution(x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -> Tensor:
-    """onnxruntime rejects such an output padding, which a dilation allows. So crop the full result."""
+    """Crop the unpadded result. onnxruntime rejects an output padding as large as the stride."""
     stride, padding, dilation, _, extra, groups = options
     full = aten.convolution(
         x, weight, None, stride, [0] * len(stride), dilation, True, [0] * len(stride), groups
@@ -65,6 +69,7 @@ def _transposed_convolution(x: Tensor, weight: Tensor, bias: Tensor | None, *opt
 
 
 def _pad_by_index(x: Tensor, pads: Any, mode: str) -> Tensor:
+    """Pad by gathering, in "replicate" mode or else in "reflect" mode."""
     for axis, before, after in zip(range(-1, -x.ndim, -1), pads[::2], pads[1::2], strict=False):
         last = x.shape[axis] - 1
         places = torch.arange(-before, x.shape[axis] + after, device=x.device)
@@ -98,7 +103,10 @@ def _without_a_batch(function: Any, x: Tensor, **options: Any) -> Any:
 def _batch_norm(
     standard: Any, x: Any, weight: Any, bias: Any, mean: Any, variance: Any, *options: Any
 ) -> Any:
-    """The translation uses the running statistics even in training mode. Given none, it takes the batch's."""
+    """Translate a batch norm that updates its statistics.
+
+    The standard translation uses the running ones even in training mode. Given none, it takes the batch's.
+    """
     training, momentum, eps = options
     if not training:
         return standard(x, weight, bias, mean, variance, False, momentum, eps)
@@ -115,15 +123,14 @@ def _batch_norm(
 
 @corrects(aten._fft_c2r.default, when=lambda call: not isinstance(call.last_dim_size, int))
 def _inverse_real_fft(x: Tensor, dims: list[int], normalization: int, length: Any) -> Tensor:
-    """ONNX infers a wrong shape for a one-sided inverse of dynamic length. So mirror the spectrum."""
+    """Invert a mirrored spectrum, since ONNX infers a wrong shape for a one-sided one of dynamic length."""
     x = aten._fft_c2c(x, dims[:-1], normalization, False) if dims[:-1] else x
     bins = torch.arange(length, device=x.device)
     real, imaginary = torch.view_as_real(x).index_select(dims[-1], bins.minimum(length - bins)).unbind(-1)
     is_mirrored = (2 * bins > length).reshape(-1, *[1] * (x.ndim - 1 - dims[-1]))
     whole = torch.stack([real, torch.where(is_mirrored, -imaginary, imaginary)], -1)
-    return torch.view_as_real(aten._fft_c2c(torch.view_as_complex(whole), dims[-1:], normalization, False))[
-        ..., 0
-    ]
+    signal = aten._fft_c2c(torch.view_as_complex(whole), dims[-1:], normalization, False)
+    return torch.view_as_real(signal)[..., 0]
 
 
 # ONNX's LSTM has no projection.

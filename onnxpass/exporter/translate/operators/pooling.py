@@ -1,4 +1,4 @@
-"""Pooling: divisors, windows that overhang the input, and adaptive sizes."""
+"""Corrections for pooling: divisors, windows that overhang the input, and adaptive sizes."""
 
 import math
 from collections.abc import Sequence
@@ -17,18 +17,22 @@ _MAX_POOLS = [
 
 
 def _spans(kernel: Sequence[int], dilation: Sequence[int] | None) -> list[int]:
+    """Return how many elements a dilated kernel covers along each axis."""
     return [(size - 1) * step + 1 for size, step in zip(kernel, dilation or [1] * len(kernel), strict=True)]
 
 
 def _may_drop_a_window(call: Any) -> bool:
-    """With `ceil_mode`, PyTorch drops a last window that starts in the padding. ONNX does from opset 22."""
+    """Whether `ceil_mode` may start a last window in the padding.
+
+    PyTorch drops it, and ONNX from opset 22.
+    """
     spans = _spans(call.kernel_size, getattr(call, "dilation", None))
     axes = zip(call.padding, call.stride or call.kernel_size, spans, strict=True)
     return bool(call.ceil_mode) and any(pad + stride > span for pad, stride, span in axes)
 
 
 def _pads(x: Tensor, spans: Any, strides: Any, padding: Any, ceil_mode: bool) -> list[Any]:
-    """The argument of `pad` after which a pool without padding has exactly PyTorch's windows."""
+    """Return the argument of `pad` after which a pool without padding has exactly PyTorch's windows."""
     pads: list[Any] = []
     for size, span, stride, pad in zip(x.shape[-len(spans) :], spans, strides, padding, strict=True):
         steps = (size + 2 * pad - span + (stride - 1 if ceil_mode else 0)) // stride
@@ -50,18 +54,19 @@ def _max_pool(
 
 
 def _places(x: Tensor, rank: int) -> Tensor:
-    """The index that a pool gives for each element of a channel."""
+    """Return the index that a pool gives for each element of a channel."""
     return torch.arange(math.prod(x.shape[-rank:]), device=x.device).reshape(x.shape[-rank:])
 
 
 def _has_own_divisor(call: Any) -> bool:
+    """Whether AveragePool would divide some window by another count than PyTorch does."""
     counts_some_padding = call.ceil_mode and call.count_include_pad and any(call.padding)
     return bool(getattr(call, "divisor_override", None) or counts_some_padding or _may_drop_a_window(call))
 
 
 @corrects_each(*_AVERAGE_POOLS, when=_has_own_divisor)
 def _average_pool(pool: Any, x: Tensor, kernel_size: Any, stride: Any, padding: Any, **options: Any) -> Any:
-    """The mean over whole windows of zero padding, divided by the share of each that PyTorch counts."""
+    """Average whole windows of zero padding, and divide by the share of each that PyTorch counts."""
     pads = _pads(x, kernel_size, stride or kernel_size, padding, options["ceil_mode"])
     means = pool(functional.pad(x, pads), kernel_size, stride)
     if divisor := options.get("divisor_override"):
@@ -74,12 +79,12 @@ def _average_pool(pool: Any, x: Tensor, kernel_size: Any, stride: Any, padding: 
 
 @corrects_each(*_AVERAGE_POOLS, when=lambda call: call.ceil_mode and call.count_include_pad)
 def _average_without_overhang(pool: Any, x: Tensor, **options: Any) -> Any:
-    """There is no padding to count here, and some runtimes would count what overhangs the input."""
+    """Turn off counting the padding, of which there is none. Some runtimes would count the overhang."""
     return pool(x, **options | {"count_include_pad": False})
 
 
 def _windows(x: Tensor, axis: int, count: Any) -> tuple[Tensor, Tensor]:
-    """The indices in each adaptive window, of which a short one repeats its last, and where it does not."""
+    """Return the indices in each adaptive window, and which are real. A short window repeats its last."""
     size = x.shape[axis]
     steps = torch.arange(count, device=x.device)[:, None]
     first = steps * size // count
@@ -90,12 +95,12 @@ def _windows(x: Tensor, axis: int, count: Any) -> tuple[Tensor, Tensor]:
 
 
 def _unfolded(x: Tensor, axis: int, indices: Tensor) -> Tensor:
-    """The axis, which counts from the end, becomes two: the window, and the place in it."""
+    """Split an axis, counted from the end, in two: the window, and the place in it."""
     return x.index_select(axis, indices.flatten()).unflatten(axis, indices.shape)
 
 
 def _is_dynamic(call: Any) -> bool:
-    """PyTorch's decomposition holds only for the example's remainder of input size by output size."""
+    """Whether a size is dynamic. PyTorch's decomposition then holds only for the example's remainder."""
     return not all(isinstance(size, int) for size in (*call.x.shape[-2:], *call.output_size))
 
 
@@ -111,7 +116,7 @@ def _adaptive_average_pool(x: Tensor, output_size: Sequence[Any]) -> Tensor:
 
 @corrects(aten.adaptive_max_pool2d.default, aten.adaptive_max_pool3d.default)
 def _adaptive_max_pool(x: Tensor, output_size: Sequence[Any]) -> tuple[Tensor, Tensor]:
-    """One axis at a time from the last, so that a tie goes to the first element as in PyTorch."""
+    """Pool one axis at a time from the last, so that a tie goes to the first element as in PyTorch."""
     places = _places(x, len(output_size)).expand(x.shape)
     for axis in range(-1, -len(output_size) - 1, -1):
         indices, _ = _windows(x, axis, output_size[axis])

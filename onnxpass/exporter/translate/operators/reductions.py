@@ -1,4 +1,4 @@
-"""Reductions, scans, sorting and searching."""
+"""Corrections for reductions, scans, sorting and searching."""
 
 import math
 from collections.abc import Callable
@@ -28,7 +28,10 @@ _SCAN_STEPS = 31
     when=lambda call: call.dtype not in (None, call.x.dtype),
 )
 def _cast_first(reduce: Any, x: Tensor, dtype: torch.dtype, **options: Any) -> Any:
-    """The translations cast the result, so they take the mean of integers in integers."""
+    """Cast before reducing.
+
+    The translations cast the result, so they take the mean of integers in integers.
+    """
     return reduce(x.to(dtype), **options)
 
 
@@ -47,7 +50,7 @@ def _flat_index_keeping_axes(find: Any, x: Tensor, **_: Any) -> Any:
 
 @translates(aten.amax.default, aten.amin.default)
 def _extreme(standard: Any, x: ir.Value, dim: Any = (), keepdim: bool = False) -> Any:
-    """The translation lacks the default for `dim`."""
+    """Translate `amax` or `amin`, with NaN and with the default for `dim` that the translation lacks."""
     axes = list(dim or range(len(x.shape or ())))
     return _with_nan(standard(x, axes, keepdim), x, axes, keepdim)
 
@@ -73,13 +76,17 @@ def _may_hold_nan(x: ir.Value) -> bool:
 
 
 def _with_nan(extreme: Any, x: ir.Value, axes: list[int] | None, keepdim: bool) -> Any:
-    """In PyTorch a NaN wins. ONNX leaves that open, and onnxruntime skips most."""
+    """Make an extreme NaN where `x` has one, as in PyTorch.
+
+    ONNX leaves that open, and onnxruntime skips most.
+    """
     if not _may_hold_nan(x):
         return extreme
     return op.Add(extreme, op.ReduceSum(op.Where(op.IsNaN(x), x, 0.0), axes, keepdims=keepdim))
 
 
 def _or_first_nan(index: Any, x: Any, axis: int | None, keepdim: bool) -> Any:
+    """Replace the index of an extreme by that of the first NaN, where there is one."""
     if not _may_hold_nan(x):
         return index
     if axis is None:
@@ -101,7 +108,7 @@ def _topk(standard: Any, x: ir.Value, k: Any, dim: int = -1, *args: Any, **optio
 
 
 def _ranked_with_nan(rank: Callable[[Any], Any], x: ir.Value, axis: int) -> Any:
-    """PyTorch ranks NaN above infinity. In onnxruntime one NaN disorders the numbers too."""
+    """Sort with NaN above infinity, as PyTorch does. In onnxruntime one NaN disorders the numbers too."""
     if not _may_hold_nan(x):
         return rank(x)
     infinity, largest = (ir.tensor(number, x.dtype) for number in (math.inf, known(x.dtype).max))
@@ -119,7 +126,10 @@ def _aminmax(x: Tensor, dim: int | None, keepdim: bool) -> tuple[Tensor, Tensor]
 
 @translates(aten.any.default, aten.any.dim)
 def _any(standard: Any, x: ir.Value, dim: int | None = None, keepdim: bool = False) -> Any:
-    """The maximum of no elements is the lowest integer, which a cast would call true."""
+    """Translate `any` as a maximum above 0.
+
+    That of no elements is the lowest integer, which casts to true.
+    """
     flags = op.Cast(op.Cast(x, to=ir.DataType.BOOL), to=ir.DataType.INT64)
     axes = None if dim is None or not x.shape else [dim]
     return op.Greater(op.ReduceMax(flags, axes, keepdims=keepdim), 0)
@@ -137,7 +147,7 @@ def _logical_over_axes(reduce: Any, x: Tensor, dim: list[int] | None, keepdim: b
 
 
 def _scan(combine: Callable[..., Any], dim: int, *state: Tensor) -> Any:
-    """Hillis and Steele's inclusive scan: step k combines each element with the one 2**k before it."""
+    """Run Hillis and Steele's inclusive scan: step k combines each element with the one 2**k before it."""
     if not state[0].ndim:
         return tuple(x.clone() for x in state)
     length = state[0].shape[dim]
@@ -154,7 +164,7 @@ def _scan(combine: Callable[..., Any], dim: int, *state: Tensor) -> Any:
 
 
 def _places(x: Tensor, dim: int) -> Tensor:
-    """The index along the axis, in a shape that broadcasts to x's."""
+    """Return the index along the axis, in a shape that broadcasts to x's."""
     shape = [size if axis == dim % x.ndim else 1 for axis, size in enumerate(x.shape)]
     return torch.arange(x.shape[dim] if x.ndim else 1, device=x.device).reshape(shape)
 
@@ -167,7 +177,7 @@ def _cumprod(x: Tensor, dim: int, dtype: torch.dtype | None) -> Any:
 
 @corrects(aten.logcumsumexp.default)
 def _logcumsumexp(x: Tensor, dim: int) -> Any:
-    """The translation subtracts the maximum of the whole axis, so early elements underflow."""
+    """Scan with `logaddexp`. The translation subtracts the whole axis's maximum, so early sums underflow."""
     return _scan(lambda a, b: [torch.logaddexp(a, b)], dim, x)[0]
 
 
@@ -182,7 +192,7 @@ def _running_extreme(scan: Any, x: Tensor, dim: int) -> Any:
 
 @corrects(aten.sort.stable)
 def _stable_sort(x: Tensor, stable: bool, dim: int, descending: bool) -> Any:
-    """ONNX's TopK is stable."""
+    """Use the plain sort, since ONNX's TopK is stable."""
     return aten.sort.default(x, dim, descending)
 
 
@@ -212,7 +222,7 @@ def _isin(x: Tensor, candidates: Tensor, assume_unique: bool, invert: bool) -> T
 
 @corrects(aten.searchsorted.Tensor)
 def _searchsorted(edges: Tensor, x: Tensor, out_int32: bool, right: bool, side: Any, sorter: Any) -> Tensor:
-    """A value's place is the number of edges before it, in whatever order they are."""
+    """Count the edges before each value, which needs no `sorter`."""
     edges = edges.unsqueeze(-2) if edges.ndim > 1 else edges
     x = x.unsqueeze(-1)
     after = edges > x if right or side == "right" else edges >= x

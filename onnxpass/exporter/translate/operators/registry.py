@@ -23,6 +23,8 @@ _F = TypeVar("_F", bound=Function)
 
 
 class _Correction(NamedTuple):
+    """A rewrite, and the condition on a call under which it applies."""
+
     when: Condition
     rewrite: Function | None  # None stands for PyTorch's decomposition.
 
@@ -32,7 +34,7 @@ _translations: dict[Any, Function] = {}
 
 
 def corrects(*ops: Any, when: Condition = lambda call: True) -> Callable[[_F], _F]:
-    """Register a function that computes the ops from others, without editing a tensor.
+    """Register a function that computes the ops from other PyTorch ops, without editing a tensor.
 
     The function gets all of the schema's arguments by position. `when` gets them as attributes, and also the
     first as `x`, the `op`, `opset` and `in_training`. A function may call its own op, if that fails `when`.
@@ -47,7 +49,7 @@ def corrects(*ops: Any, when: Condition = lambda call: True) -> Callable[[_F], _
 
 
 def corrects_each(*ops: Any, when: Condition = lambda call: True) -> Callable[[_F], _F]:
-    """As `corrects`, for a function that takes the op, its first argument, and the others by name."""
+    """Register like `corrects` a function that takes the op, its first argument, and the rest by name."""
 
     def register(rewrite: _F) -> _F:
         for target in ops:
@@ -64,6 +66,8 @@ def decomposes(*ops: Any, when: Condition) -> None:
 
 
 def refuses(*ops: Any, when: Condition, because: str, way_out: str) -> None:
+    """Make the export fail for these calls, with this reason and advice."""
+
     @corrects(*ops, when=when)
     def refuse(*_: Any) -> None:
         raise ExportError(because, way_out=way_out)
@@ -89,7 +93,7 @@ def is_same_shape(shape: Sequence[Any], other: Sequence[Any]) -> bool:
 
 
 class Operators:
-    """The tables for one export.
+    """The translations and decompositions of one export.
 
     Attributes:
         registry: torch's registry of translations.
@@ -110,26 +114,32 @@ class Operators:
         self.decompositions |= {t: functools.partial(self._decompose, t) for t in self._corrections}
 
     def correction(self, target: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Function | None:
-        """What rewrites this call, given the same arguments, if one of the op's corrections applies."""
+        """Return the rewrite of the first correction that applies to this call, or None.
+
+        It takes the same arguments.
+        """
         if target not in self._corrections:
             return None
         named = _bind(target, args, kwargs)
         call = types.SimpleNamespace(op=target, opset=self._opset, in_training=self._in_training)
         vars(call).update(named, x=next(iter(named.values())))
         found = next((c for c in self._corrections[target] if c.when(call)), None)
-        if found is None or (rewrite := found.rewrite) is None:
-            return found and self._pytorch[target]
+        if found is None:
+            return None
+        rewrite = found.rewrite
+        if rewrite is None:
+            return self._pytorch[target]
         return lambda *args, **kwargs: rewrite(*_bind(target, args, kwargs).values())
 
     def _decompose(self, target: Any, /, *args: Any, **kwargs: Any) -> Any:
-        """NotImplemented tells torch to keep the call."""
+        """Rewrite one call, or return NotImplemented, which tells torch to keep it."""
         otherwise = None if target in self.translated else self._pytorch.get(target)
         rewrite = self.correction(target, args, kwargs) or otherwise
         return NotImplemented if rewrite is None else rewrite(*args, **kwargs)
 
 
 def _bind(target: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
-    """Every argument of the schema by name, with the defaults."""
+    """Return every argument of the op's schema by name, with the defaults."""
     return {
         argument.name: args[index] if index < len(args) else kwargs.get(argument.name, argument.default_value)
         for index, argument in enumerate(torch_private.schema_of(target).arguments)

@@ -1,4 +1,4 @@
-"""`interpolate`. ONNX's Resize is kept wherever it samples at PyTorch's coordinates."""
+"""Corrections for `interpolate`. ONNX's Resize is kept wherever it samples at PyTorch's coordinates."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -13,6 +13,7 @@ Scales = Sequence[float | None]
 
 
 def _sizes(x: Tensor, size: Sequence[Any] | None, scales: Any) -> Sequence[Any]:
+    """Return the output's spatial sizes, from `size` or else from the scales."""
     return size or [torch.sym_int(old * scale) for old, scale in zip(x.shape[2:], scales, strict=True)]
 
 
@@ -22,12 +23,16 @@ def _is_ratio(old: Any, new: Any, scale: float | None) -> bool:
 
 
 def _uses_its_scales(call: Any) -> bool:
+    """Whether the call samples by scales that differ from the ratio of its sizes."""
     scales = [scale for name, scale in vars(call).items() if name.startswith("scales")]
     return not call.align_corners and not all(map(_is_ratio, call.x.shape[2:], call.output_size, scales))
 
 
 def _resize_rounds_otherwise(call: Any) -> bool:
-    """Resize multiplies size and scale in float32, and PyTorch copies an axis whose size does not change."""
+    """Whether Resize would give another size, or resample an axis that PyTorch copies.
+
+    Resize multiplies size and scale in float32, and PyTorch copies an axis whose size does not change.
+    """
     return any(
         isinstance(old, int)
         and (int(old * scale) != int(np.float32(old) * np.float32(scale)) or old < old * scale < old + 1)
@@ -45,36 +50,38 @@ decomposes(*(op.default for op in (aten.upsample_linear1d, *_SMOOTH)), when=_use
     when=lambda call: call.align_corners and any(scale % 1 for scale in call.scale_factors or ()),
 )
 def _with_aligned_corners(resize: Any, x: Tensor, scale_factors: Scales, **_: Any) -> Any:
-    """ONNX puts the last corner at the unrounded size."""
+    """Resize to explicit sizes. Given scales, ONNX puts the last corner at the unrounded size."""
     return resize(x, _sizes(x, None, scale_factors), True, None)
 
 
 def _step(x: Tensor, old: Any, new: Any, scale: float | None) -> Tensor:
-    """The distance between samples, rounded as in PyTorch's kernels."""
+    """Return the distance between samples, rounded as in PyTorch's kernels."""
     number = x.new_full((), 1 / scale if scale else old, dtype=torch.float32)
     return number if scale else number / x.new_full((), new, dtype=torch.float32)
 
 
 def _picks_other_pixels(call: Any) -> bool:
-    """PyTorch multiplies by the step and Resize divides by the scale, which can round to either side."""
+    """Whether a nearest-neighbour Resize may pick other pixels than PyTorch does."""
     scales = call.scale_factors or [None] * (call.x.ndim - 2)
     for axis, (old, scale) in enumerate(zip(call.x.shape[2:], scales, strict=True)):
-        if scale is not None and (float(scale).is_integer() or np.log2(scale).is_integer()):
-            continue
-        new = _sizes(call.x, call.output_size, scales)[axis]
-        if not isinstance(old, int) or not isinstance(new, int):
-            if scale or not any(is_same(new, old * factor) for factor in (1, 2, 4, 8)):
-                return True
-            continue
-        places = np.arange(new, dtype=np.float32)
-        ratio = np.float32(scale or new / old)
-        theirs = np.floor(places * np.float32(1 / scale if scale else old / new))
-        if (theirs != np.floor(places / ratio)).any() or (scale and int(np.float32(old) * ratio) != new):
+        is_exact = scale is not None and (float(scale).is_integer() or np.log2(scale).is_integer())
+        if not is_exact and _may_round_apart(old, _sizes(call.x, call.output_size, scales)[axis], scale):
             return True
     return False
 
 
+def _may_round_apart(old: Any, new: Any, scale: float | None) -> bool:
+    """Whether multiplying by the step, as PyTorch does, may round otherwise than dividing by the scale."""
+    if not isinstance(old, int) or not isinstance(new, int):
+        return bool(scale) or not any(is_same(new, old * factor) for factor in (1, 2, 4, 8))
+    places = np.arange(new, dtype=np.float32)
+    ratio = np.float32(scale or new / old)
+    theirs = np.floor(places * np.float32(1 / scale if scale else old / new))
+    return bool((theirs != np.floor(places / ratio)).any() or (scale and int(np.float32(old) * ratio) != new))
+
+
 def _nearest(x: Tensor, sizes: Sequence[Any], scales: Scales, offset: float) -> Tensor:
+    """Gather the nearest pixels along each axis. `offset` is 0.5 to sample at the pixels' centres."""
     for axis, (new, scale) in enumerate(zip(sizes, scales, strict=True), 2):
         old = x.shape[axis]
         places = torch.arange(new, device=x.device).float() + offset
@@ -102,7 +109,7 @@ def _nearest_to_centres(x: Tensor, size: Any, scales: Any) -> Tensor:
     when=lambda call: call.align_corners or _uses_its_scales(call),
 )
 def _antialiased(resize: Any, x: Tensor, output_size: Any, align_corners: bool, **scales: Any) -> Tensor:
-    """For each axis, a product with the matrix of the filter's weights."""
+    """Resize each axis by a product with the matrix of the filter's weights."""
     for axis, new, scale in zip((2, 3), output_size, scales.values(), strict=True):
         old = x.shape[axis]
         step = (
@@ -121,6 +128,6 @@ def _antialiased(resize: Any, x: Tensor, output_size: Any, align_corners: bool, 
 
 
 def _cubic(d: Tensor) -> Tensor:
-    """Keys' kernel with a = -0.5."""
+    """Evaluate Keys' cubic kernel with a = -0.5."""
     outer = torch.where(d < 2, ((2.5 - 0.5 * d) * d - 4) * d + 2, 0.0)
     return torch.where(d < 1, (1.5 * d - 2.5) * d * d + 1, outer)

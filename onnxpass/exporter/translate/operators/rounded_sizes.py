@@ -36,7 +36,10 @@ _STEPS = {
 
 @contextlib.contextmanager
 def sizes_in_double(module: torch.fx.GraphModule) -> Iterator[None]:
-    """Around the translation. Arithmetic that is exact in float32, such as halving, stays as it is."""
+    """Inside the block, have the translation round inexact sizes in double.
+
+    Exact ones, as in halving, stay.
+    """
     nodes = (node for inner in module.modules() for node in inner.graph.nodes if node.target in _ROUNDINGS)
     inexact = {node: node.args for node in nodes if _is_inexact(_formula(node.args[0]), is_last=True)}
     try:
@@ -49,12 +52,13 @@ def sizes_in_double(module: torch.fx.GraphModule) -> Iterator[None]:
 
 
 def _formula(term: Any) -> Any:
+    """Return the float arithmetic that produces a term, as nested lists of an op and its operands."""
     is_float = isinstance(term, torch.fx.Node) and isinstance(term.meta.get("val"), torch.SymFloat)
     return [_STEPS[term.target], *map(_formula, term.args)] if is_float and term.target in _STEPS else term
 
 
 def _is_inexact(term: Any, *, is_last: bool = False) -> bool:
-    """A last division of exact numbers cannot round across an integer."""
+    """Whether float32 may round the formula. A last division of exact numbers cannot cross an integer."""
     if not isinstance(term, list):
         return isinstance(term, float) and float(np.float32(term)) != term
     rounds = term[0] == "Pow" or (term[0] == "Div" and not is_last and not _is_power_of_two(term[2]))
