@@ -7,8 +7,9 @@ before an op needs them. Likewise a result of `repeat` has no size until then, s
 """
 
 import collections
+import contextlib
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -42,6 +43,15 @@ def with_sizes(values: Sequence[Any], lenders: Lenders) -> list[Any]:
         values[place] = torch_private.fake_like(values[first])
         torch_private.Tracer().bind(values[place], traced)
     return values
+
+
+@contextlib.contextmanager
+def unedited(values: Sequence[Any], lenders: Lenders) -> Iterator[None]:
+    """Raise `CannotCopy` if the block edits a borrower in place, which torch cannot decompose."""
+    before = [torch_private.edit_count(values[place]) for place in lenders]
+    yield
+    if before != [torch_private.edit_count(values[place]) for place in lenders]:
+        raise repeat_ops.CannotCopy("the model edits an input whose sizes are borrowed")
 
 
 def give_sizes(program: Any, lenders: Lenders, *, to_all: bool) -> None:

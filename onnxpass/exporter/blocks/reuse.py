@@ -88,6 +88,8 @@ class BlockCall(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         arguments = args, kwargs or {}
         if is_query(func, args):
             return func(*mapped(args, self._tensor_for), **arguments[1])
+        if func is torch.ops.aten.lift_fresh_copy.default:  # The tracer's own call, as for `from_numpy`.
+            raise repeat_ops.CannotCopy("a block makes a tensor without a torch call that could be compared")
         path, kind = self._tracer.module()
         place = path.removeprefix(self._path) if path != self._path[:-1] else "", kind
         state = state_of_torch()

@@ -11,7 +11,7 @@ import torch
 
 from onnxpass.errors import ExportError
 from onnxpass.exporter import torch_private
-from onnxpass.exporter.blocks.borrowed_sizes import Lenders, with_sizes
+from onnxpass.exporter.blocks.borrowed_sizes import Lenders, unedited, with_sizes
 from onnxpass.exporter.inputs import trees
 from onnxpass.exporter.inputs.example import Example, ExampleInput
 from onnxpass.exporter.inputs.example_sizes import Resizer
@@ -43,7 +43,6 @@ class FlatModule(torch.nn.Module):  # type: ignore[misc]
 
         # A closure, since torch.export would take the example's tensors for constants of this module.
         def arguments(values: Sequence[Any]) -> tuple[list[Any], dict[str, Any]]:
-            values = with_sizes(values, lenders) if lenders else values
             if ties_axes:
                 sizes: dict[str, Any] = {}
                 for value, named in zip(values, axes, strict=True):
@@ -54,12 +53,14 @@ class FlatModule(torch.nn.Module):  # type: ignore[misc]
             return example.call(dict(zip(paths, values, strict=True)))
 
         self.arguments = arguments
+        self.lenders = lenders or {}
 
     def forward(self, *inputs: Any) -> tuple[Any, ...]:
-        args, kwargs = self.arguments(inputs)
+        values = with_sizes(inputs, self.lenders)
+        args, kwargs = self.arguments(values)
         if torch.compiler.is_dynamo_compiling() or not torch_private.is_capturing():
             return flat_outputs(getattr(self, ROOT)(*args, **kwargs))
-        with _CaptureWorkarounds():
+        with unedited(values, self.lenders), _CaptureWorkarounds():
             return flat_outputs(getattr(self, ROOT)(*args, **kwargs))
 
 
