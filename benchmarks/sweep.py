@@ -9,6 +9,7 @@ python -m benchmarks.sweep --tensorrt      the same for the column of TensorRT's
 python -m benchmarks.sweep --openvino      the same for the column of OpenVINO
 
 With `--keep DIR` the exports stay in DIR/MODEL_TYPE, and the last three take those that they find there.
+The exit status is 1 if a case fails that sweep.json had as passing.
 """
 
 import argparse
@@ -346,16 +347,22 @@ def main() -> None:
     }
     work = functools.partial(cases[tool], keep=args.keep) if tool in cases else export_plainly
     _warm_up()
+    regressed = []
     for name in args.model_types or CASES:
         if args.model_types or args.again or tool not in _read(_RESULTS).get(name, {}):
             start = time.perf_counter()
             result = in_own_process(work, name, args.seconds)
             print(f"{name} ({time.perf_counter() - start:.0f} s): {result}", flush=True)
             results = _read(_RESULTS)
-            results.setdefault(name, {})[tool] = result
+            earlier = results.setdefault(name, {}).get(tool, {})
+            if earlier.get("passed") and not result.get("passed"):
+                regressed.append(name)
+            results[name][tool] = result
             _RESULTS.write_text(json.dumps(results, indent=1, sort_keys=True) + "\n")
     introduction = _PAGE.read_text().partition(_HEADING)[0]
     _PAGE.write_text(f"{introduction}{_HEADING}\n{table(_read(_RESULTS))}\n")
+    if regressed:
+        raise SystemExit(f"these cases passed before, and fail now: {', '.join(regressed)}")
 
 
 if __name__ == "__main__":

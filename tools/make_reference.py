@@ -19,7 +19,7 @@ from onnxpass.pipeline.summaries import PassSummary, describe_pass
 from onnxpass.views.run import RunSummary
 
 PAGE = Path(__file__).parents[1] / "docs" / "reference" / "api.md"
-INTRO = """# Reference
+INTRO = """# Commands and API
 
 Everything here is public, and keeps working in later releases. `tools/make_reference.py` writes this page.
 
@@ -49,15 +49,17 @@ def code(*words):
     return ", ".join(f"`{word}`" for word in words)
 
 
+def placeholder(action):
+    return "{" + ",".join(action.choices) + "}" if action.choices else action.dest
+
+
 def commands():
     yield "## Commands\n"
     for name, parser in build_parser()[1].items():
         rows = []
         for action in parser._actions:
             if not isinstance(action, argparse._HelpAction):
-                value = (
-                    "" if action.nargs == 0 else action.metavar or "|".join(action.choices or [action.dest])
-                )
+                value = "" if action.nargs == 0 else action.metavar or placeholder(action)
                 rows.append([code(f"{', '.join(action.option_strings)} {value}".strip()), action.help or ""])
         yield f"### onnxpass {name}\n\n{parser.description}\n\n{table(['Argument', 'Meaning'], rows)}"
 

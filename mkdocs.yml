@@ -1,0 +1,42 @@
+site_name: onnxpass
+site_dir: build/site
+theme: readthedocs
+strict: true
+validation:
+  omitted_files: warn
+  absolute_links: warn
+  unrecognized_links: warn
+  anchors: warn
+
+nav:
+  - index.md
+  - Start:
+      - start/installing.md
+      - start/tutorial.md
+      - start/glossary.md
+      - start/comparison.md
+  - Guides:
+      - guides/functions.md
+      - guides/discovery.md
+      - guides/optimize.md
+      - guides/fusion.md
+      - guides/precision.md
+      - guides/targets.md
+      - guides/plugins.md
+      - guides/editing.md
+      - guides/storage.md
+      - guides/verify.md
+      - guides/pipelines.md
+      - guides/writing-passes.md
+      - guides/export.md
+      - guides/migration.md
+      - guides/huggingface.md
+      - guides/folders.md
+      - guides/large-models.md
+  - Reference:
+      - reference/api.md
+      - reference/versions.md
+      - reference/benchmarks.md
+      - reference/sweep.md
+  - Internals:
+      - internals/architecture.md
