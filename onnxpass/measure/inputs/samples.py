@@ -217,19 +217,17 @@ class Sampler:
     def _own_cache(self, session: Session, plan: Plan, style: Style) -> dict[str, Any]:
         """What the model itself gives for earlier tokens. A cache of noise shows ten times the real error."""
         shapes = self._planner.shapes(plan)
-        caches = [u.port for u in self._usages if u.kind is Kind.CACHE and u.grows is not None]
+        pieces = [(u.port, u.state) for u in self._usages if u.state and u.state.first != "computed"]
+        caches = [(port, piece.output) for port, piece in pieces if piece.output]
         earlier = plan.changed({Role.PAST: 0, Role.LENGTH: plan.sizes[Role.PAST]})
         if not caches or self._planner.shapes(earlier) == shapes:
             return {}
         try:
-            outputs = session.run(self._feeds(earlier, style, round_=2)).values()
+            outputs = session.run(self._feeds(earlier, style, round_=2))
         except RuntimeFailure:
             return {}
-        wanted = [shapes[port.name] for port in caches]
-        found = [array for array in outputs if getattr(array, "shape", None) in wanted]
-        if [array.shape for array in found] != wanted:
-            return {}
-        return {port.name: port.converted(array) for port, array in zip(caches, found, strict=True)}
+        found = {port.name: port.converted(outputs[output]) for port, output in caches}
+        return found if all(array.shape == shapes[name] for name, array in found.items()) else {}
 
     def _feeds(self, plan: Plan, style: Style, round_: int) -> dict[str, Any]:
         shapes, rng = self._planner.shapes(plan), np.random.default_rng([self._seed, round_])

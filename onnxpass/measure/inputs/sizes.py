@@ -205,9 +205,10 @@ def _roles(usages: Sequence[Usage]) -> dict[Axis, Role]:
     roles = {}
     for usage in usages:
         name = usage.port.name.lower()
-        is_source = bool(re.search("encoder|cross", name)) or (
-            has_decoder and "decoder" not in name and usage.kind is not Kind.CACHE
-        )
+        if usage.state:
+            is_source = usage.state.first == "computed"
+        else:
+            is_source = bool(re.search("encoder|cross", name)) or (has_decoder and "decoder" not in name)
         for position, role in enumerate(
             _roles_of(usage, Role.SOURCE if is_source else Role.LENGTH, has_past)
         ):
@@ -221,12 +222,11 @@ def _roles_of(usage: Usage, length: Role, has_past: bool) -> list[Role]:
     roles = [length] * len(shape)
     if len(shape) > 1 or usage.kind in (Kind.LENGTHS, Kind.LAST_POSITION):
         roles[:1] = [Role.BATCH][: len(shape)]
-    if usage.kind is Kind.CACHE:
+    if usage.state:
         if len(dynamic) > 1:
             roles[dynamic[0]] = Role.BATCH
-        if length is Role.LENGTH:
-            named = (position for position in dynamic if re.search("past|seq", str(shape[position])))
-            roles[usage.grows or next(named, max(dynamic, default=0) or -2)] = Role.PAST
+        if usage.state.axis is not None and shape:
+            roles[usage.state.axis] = Role.PAST
     elif usage.kind is Kind.MASK and has_past and length is Role.LENGTH:
         roles[-1] = Role.TOTAL
     elif usage.stride and len(shape) > 1:

@@ -9,6 +9,8 @@ from collections.abc import Container, Iterator
 import onnx_ir as ir
 
 from onnxpass.graph.constants import constant_value
+from onnxpass.graph.state import StatePiece
+from onnxpass.graph.state_guessing import state_of
 from onnxpass.graph.walking import nested_nodes
 from onnxpass.measure.inputs.interface import Port
 from onnxpass.ops.traits import MOVES
@@ -26,14 +28,12 @@ _SCALES = _MOVES_OR_PADS | {
     "Sub",
 }
 _CONVOLUTIONS = frozenset({"Conv", "ConvInteger", "QLinearConv"})
-# These ops append to a cache of the shape [batch, heads, past, size].
-_PAST_OPERANDS = {"GroupQueryAttention": (3, 4), "MultiHeadAttention": (6, 7)}
 # An input is followed through this many values. What tells its meaning comes early.
 _MOST_VALUES = 256
 
 
 class Kind(enum.Enum):
-    """Each kind but the first has the pattern of the names that exporters and model hubs give it."""
+    """What an input means. A text is the pattern of the names that exporters and model hubs give it."""
 
     DATA = ""
     MASK = r"mask"
@@ -42,7 +42,7 @@ class Kind(enum.Enum):
     TOTAL_LENGTH = r"^total_seq"
     PAST_LENGTH = r"^past_seq\w*len"
     LENGTHS = r"(^|_)len(gth)?s?$"
-    CACHE = r"past|cache"
+    CACHE = None  # `state_of` tells these.
     FACTOR = r"(^|_)(scales?|speed|temperature|sigma)$"
 
 
@@ -52,7 +52,7 @@ class Usage:
 
     Attributes:
         rows: The size of the smallest table that it indexes.
-        grows: The axis along which the model appends to it.
+        state: The piece of the model's state that it takes, if any.
         required: The sizes that weights demand of its axes.
         stride: That of the convolution that reads it.
     """
@@ -61,7 +61,7 @@ class Usage:
     dtype: ir.DataType
     kind: Kind
     rows: int | None
-    grows: int | None
+    state: StatePiece | None
     required: dict[int, int]
     stride: int | None
 
@@ -69,7 +69,8 @@ class Usage:
 def usages(model: ir.Model) -> list[Usage]:
     """For each input of a model without functions that a caller must give."""
     values = [value for value in model.graph.inputs if not value.is_initializer()]
-    found = [_usage(value) for value in values]
+    state = {piece.input: piece for piece in state_of(model)}
+    found = [_usage(value, state.get(value.name)) for value in values]
     if any(usage.rows or usage.kind is Kind.CACHE for usage in found):  # Beside tokens, expect a mask.
         for index, (value, usage) in enumerate(zip(values, found, strict=True)):
             if usage.kind is Kind.DATA and not usage.rows and _acts_as_mask(value):
@@ -84,29 +85,23 @@ def position_counts(model: ir.Model) -> list[int]:
     return list(dict.fromkeys(shape[-2] for shape in shapes if len(shape) > 1 and shape[-2] > 1))
 
 
-def _usage(value: ir.Value) -> Usage:
+def _usage(value: ir.Value, state: StatePiece | None) -> Usage:
     port, dtype = Port.of(value), value.dtype or ir.DataType.FLOAT
     is_float, rank = dtype.is_floating_point(), len(port.shape or ())
     direct = list(_readers(value, _SAME_SHAPE))
-    appended = (
-        node.attributes.get_int("axis", 0) if node.op_type == "Concat" else 2
-        for node, index in direct
-        if node.op_type == "Concat" or index in _PAST_OPERANDS.get(node.op_type, ())
-    )
-    grows = next((axis % rank for axis in appended), None) if is_float and rank > 2 else None
     tables = (_table_rows(node, index) for node, index in _readers(value, _MOVES_OR_PADS | {"Add"}))
     convolutions = (node for node, _ in _readers(value, _SCALES) if node.op_type in _CONVOLUTIONS)
     strides = (max(node.attributes.get_ints("strides", ()), default=1) for node in convolutions)
     kind = next(
         (k for k in Kind if k.value and _suits(k, dtype, rank) and re.search(k.value, port.name.lower())),
-        None,
+        Kind.DATA,
     )
     return Usage(
         port,
         dtype,
-        kind or (Kind.CACHE if grows and rank > 3 else Kind.DATA),
+        Kind.CACHE if state else kind,
         rows=None if is_float else min(filter(None, tables), default=None),
-        grows=grows,
+        state=state,
         required=dict(pair for node, index in direct if index == 0 for pair in _required_sizes(node, rank)),
         stride=next(strides, None) if is_float or dtype == ir.DataType.UINT8 else None,
     )
@@ -115,8 +110,8 @@ def _usage(value: ir.Value) -> Usage:
 def _suits(kind: Kind, dtype: ir.DataType, rank: int) -> bool:
     if kind is Kind.MASK:
         return rank > 1
-    if kind in (Kind.CACHE, Kind.FACTOR):
-        return dtype.is_floating_point() and (rank > 2) == (kind is Kind.CACHE)
+    if kind is Kind.FACTOR:
+        return dtype.is_floating_point() and rank <= 2
     return dtype.is_integer()
 
 

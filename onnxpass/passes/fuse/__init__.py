@@ -13,7 +13,7 @@ from typing import Annotated, Literal, NamedTuple, get_args
 
 import onnx_ir as ir
 
-from onnxpass.errors import InputError, PassError
+from onnxpass.errors import InputError
 from onnxpass.framework.base import Pass, Report, Result
 from onnxpass.framework.consumer import Consumer, OpForm
 from onnxpass.framework.rollback import restored_on_error
@@ -22,7 +22,7 @@ from onnxpass.graph.inference import opset_of
 from onnxpass.graph.scopes import module_of, without_indices
 from onnxpass.graph.walking import all_graphs, all_nodes, sorted_nodes
 from onnxpass.ops.shapes.facts import UnknownError, known
-from onnxpass.opsets.conversion import kernels_at_risk, raise_to_fit
+from onnxpass.opsets.conversion import OpsetError, kernels_at_risk, raise_to_fit
 from onnxpass.passes.fuse import gelu, norms, rotary
 from onnxpass.passes.fuse.attention import emit_attention, find_operands
 from onnxpass.passes.fuse.grouped_query import GroupedQueries
@@ -101,7 +101,7 @@ class Fuse(Pass, built_in=True):
         try:
             with restored_on_error(model):
                 sweep = self._fuse(model, limit)
-        except PassError as error:
+        except OpsetError as error:
             sweep = self._fuse(model, _Limit(opset_of(model.graph)))
             sweep.warnings.append(f"the opset cannot be raised: {error}")
         if sweep.is_changed:

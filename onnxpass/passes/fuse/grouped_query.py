@@ -10,7 +10,7 @@ import onnx_ir as ir
 from onnxpass.ops.shapes.dims import Dim, as_ints
 from onnxpass.ops.shapes.facts import known
 from onnxpass.passes.fuse.attention import Operands, feeds_back, replace_attention, settings_of
-from onnxpass.passes.fuse.causality import MASK, find_window
+from onnxpass.passes.fuse.causality import MASK, NOT_CAUSAL, MaskTrials
 from onnxpass.passes.fuse.grouped_query_checks import input_named, tokens_of
 from onnxpass.passes.fuse.heads import SWAP, View, merged, split
 from onnxpass.passes.fuse.invariants import Invariants, Literal, Size, Term, apply, sizes
@@ -30,6 +30,7 @@ class GroupedQueries:
         self._trust_fill = trust_fill
         self._mask = input_named(rewriter.model, MASK)
         self._tokens = tokens_of(rewriter.model)
+        self._trials = MaskTrials(rewriter)
         self._windows: dict[Term, int] = {}
         self._buffers: set[Term] = set()
 
@@ -46,9 +47,9 @@ class GroupedQueries:
         insist(size % _HEAD_SIZE_STEP == 0, f"the size of its heads is no multiple of {_HEAD_SIZE_STEP}")
         insist(len({view.shape(rewriter)[2] for view in views}) == 1, "its keys are not those of its queries")
         masks = invariants.in_each_call(attention.bias, shared=False) if attention.bias else None
-        insist(masks, "its mask is not plainly causal")
+        insist(masks, NOT_CAUSAL)
         for mask in set(known(masks)) - self._windows.keys():
-            self._windows[mask] = find_window(rewriter, mask, trust_fill=self._trust_fill)
+            self._windows[mask] = self._trials.find_window(mask, trust_fill=self._trust_fill)
         windows = [self._windows[mask] for mask in known(masks)]
         node = rewriter.node(
             OP,

@@ -9,6 +9,7 @@ import onnx_ir as ir
 
 from onnxpass.graph.assertions import assert_before, size_of
 from onnxpass.graph.builder import Builder
+from onnxpass.graph.state_guessing import state_of
 from onnxpass.ops.shapes.facts import known
 from onnxpass.passes.fuse.causality import MASK, POSITIONS
 
@@ -21,7 +22,10 @@ def input_named(model: ir.Model, name: str) -> ir.Value | None:
 
 def tokens_of(model: ir.Model) -> ir.Value | None:
     """The input whose first two axes are the batch and the new tokens."""
-    inputs = (value for value in model.graph.inputs if value.name != MASK and not value.is_initializer())
+    others = {MASK, *(piece.input for piece in state_of(model))}
+    inputs = (
+        value for value in model.graph.inputs if value.name not in others and not value.is_initializer()
+    )
     return next((value for value in inputs if len(value.shape or ()) in (2, 3)), None)
 
 

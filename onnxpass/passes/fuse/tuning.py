@@ -14,7 +14,7 @@ from onnxpass.graph.values import has_one_consumer
 from onnxpass.graph.walking import all_nodes
 from onnxpass.ops.shapes.dims import as_ints
 from onnxpass.ops.shapes.facts import UnknownError, known, require
-from onnxpass.passes.fuse.causality import MASK, POSITIONS, depends_on_positions_alone
+from onnxpass.passes.fuse.causality import MASK, POSITIONS, MaskTrials
 from onnxpass.passes.fuse.grouped_query import OP
 from onnxpass.passes.fuse.invariants import Invariants, Literal, Size, apply, sizes
 from onnxpass.passes.fuse.matching import either_way, operands_of, readers, shape_of
@@ -47,7 +47,9 @@ def keep_skip_apart(rewriter: FullRewriter, addition: ir.Node, skips: Container[
     return rewriter.change(addition, "Sum", addition.inputs)
 
 
-def take_in_rotary(rewriter: FullRewriter, attention: ir.Node, invariants: Invariants) -> bool:
+def take_in_rotary(
+    rewriter: FullRewriter, attention: ir.Node, invariants: Invariants, trials: MaskTrials
+) -> bool:
     """GroupQueryAttention looks its cosines up by position, so the new rows go into an empty table."""
     q, k = (known(rewriter.made_by(value, "RotaryEmbedding")) for value in attention.inputs[:2])
     first, second = (rewriter.operation(node) for node in (q, k))
@@ -65,7 +67,7 @@ def take_in_rotary(rewriter: FullRewriter, attention: ir.Node, invariants: Invar
     rows = apply("Unsqueeze", known(inputs.get(POSITIONS)), sizes(2))
     rows = apply("Cast", rows, to=ir.DataType.INT64)
     columns = [known(invariants.in_each_call(value, shared=False)) for value in operands_of(q)[1:]]
-    require(all(depends_on_positions_alone(rewriter, term) for term in {*columns[0], *columns[1]}))
+    require(all(map(trials.depends_on_positions_alone, {*columns[0], *columns[1]})))
     tables = [
         invariants.hand_in([apply("ScatterND", empty, rows, term) for term in terms], name)
         for terms, name in zip(columns, ("cos_cache", "sin_cache"), strict=True)
@@ -179,7 +181,11 @@ def tune(model: ir.Model, wanted: Collection[str]) -> dict[str, int]:
             _op(node) == OP or (_op(node) == "Attention" and node.inputs[4:]) for node in all_nodes(model)
         ):
             changes += [
-                ("rotary-in-attention", OP, functools.partial(take_in_rotary, invariants=invariants)),
+                (
+                    "rotary-in-attention",
+                    OP,
+                    functools.partial(take_in_rotary, invariants=invariants, trials=MaskTrials(rewriter)),
+                ),
                 ("packed-projections", OP, pack_for_attention),
                 ("packed-projections", "MatMul", pack_siblings),
                 ("skip-norm", "RMSNormalization", join_skip),

@@ -20,6 +20,7 @@ from onnxpass.exporter.hf.loading.sentence_modules import (
 from onnxpass.exporter.hf.loading.source import load
 from onnxpass.exporter.hf.verification import Checker
 from onnxpass.exporter.messages import ExportWarning
+from onnxpass.graph.state import StatePiece, recorded_state
 from onnxpass.measure.report import Verification
 from onnxpass.measure.run import pieces
 from onnxpass.measure.settings import Settings
@@ -234,3 +235,18 @@ def test_a_merged_decoder_from_a_checkpoint_is_one_file_and_runs_whole(tmp_path,
     exported = onnxpass.export_pretrained(tmp_path, tmp_path / "out", merge_decoders=True, verify=True)
     assert [len(part.files) for part in exported.parts] == [1, 1]
     assert exported.verification.notes == ("encoder_model.onnx ran a block at a time",)
+
+
+def test_a_merged_decoder_records_its_state_under_the_names_that_it_has(tmp_path):
+    passes = "rename{past_key_values.0.decoder.key=k,present.0.encoder.value=v}"
+    onnxpass.export_pretrained(build("t5"), tmp_path, merge_decoders=True, passes=passes)
+    state = recorded_state(onnxpass.load(tmp_path / "decoder_model_merged.onnx"))
+    assert [piece for piece in state if piece.layer == 0] == [
+        StatePiece("key", 0, "k", "present.0.decoder.key", 2, "empty"),
+        StatePiece("value", 0, "past_key_values.0.decoder.value", "present.0.decoder.value", 2, "empty"),
+        StatePiece(
+            "cross_key", 0, "past_key_values.0.encoder.key", "present.0.encoder.key", None, "computed"
+        ),
+        StatePiece("cross_value", 0, "past_key_values.0.encoder.value", "v", None, "computed"),
+    ]
+    assert recorded_state(onnxpass.load(tmp_path / "encoder_model.onnx")) is None

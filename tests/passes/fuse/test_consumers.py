@@ -3,6 +3,7 @@
 import collections
 import itertools
 import sys
+from unittest.mock import Mock
 
 import numpy as np
 import onnxruntime
@@ -147,6 +148,23 @@ def test_genai_reads_lengths_only_from_the_mask_of_the_cache(hides_padding, leng
     assert sum("local_window_size" in node.attributes for node in model.graph) == hides_padding
     assert hides_padding or "does not come from attention_mask" in report.notes[0]
     assert_same(results(model, feeds), expected, 1e-5)
+
+
+@needs("onnxruntime", "1.28")
+def test_a_mask_at_the_end_of_a_long_chain_is_not_followed():
+    chain = " ".join(f"m{n + 1} = Or(m{n}, seen)" for n in range(600))
+    model = causal(True, f"m0 = And(seen, earlier) {chain} s = Where(m600, s0, lowest)")
+    report = onnxpass.Pipeline("fuse,target{genai}")(model).report.steps[0].report
+    assert (ops(model)["Attention"], "not plainly causal" in report.notes[0]) == (1, True)
+
+
+@pytest.mark.parametrize("error", [RecursionError, KeyError])
+@pytest.mark.parametrize("place", ["passes.fuse.causality.evaluate", "opsets.conversion.drop_unread_outputs"])
+def test_a_bug_is_not_taken_for_a_reason_to_fuse_less(monkeypatch, place, error):
+    model = onnxpass.load(LLAMA) if "opsets" in place else causal(True)
+    monkeypatch.setattr(f"onnxpass.{place}", Mock(side_effect=error("our bug")))
+    with pytest.raises(onnxpass.PassError, match="our bug"):
+        onnxpass.Pipeline("fuse,target{genai}")(model)
 
 
 @pytest.mark.parametrize(
