@@ -57,7 +57,9 @@ def imported_by_call(call, path):
 
 
 def is_optional_import(call):
-    return ast.unparse(call.func) == "require" and any(word.arg == "extra" for word in call.keywords)
+    """Whether it calls `require` or `is_older` of lazy.py. The rules' `require` takes no `extra`."""
+    function = ast.unparse(call.func)
+    return function == "is_older" or (function == "require" and any(k.arg == "extra" for k in call.keywords))
 
 
 def lazy_imports(package):

@@ -23,12 +23,12 @@ class Report:
     warnings: tuple[str, ...] = ()
 
     def summary(self) -> dict[str, object]:
-        """The fields that are printed, apart from the notes and the warnings."""
+        """Return the fields that are printed, apart from the notes and the warnings."""
         names = (field.name for field in dataclasses.fields(self))
         return {name: getattr(self, name) for name in names if name not in _SHOWN_APART}
 
     def printed_notes(self) -> list[str]:
-        """The notes, after any fields that read better as sentences than in the summary."""
+        """Return the notes, after any fields that read better as sentences than in the summary."""
         return list(self.notes)
 
 
@@ -51,8 +51,16 @@ class Result(ir.passes.PassResult, Generic[R]):
 class Pass(ir.passes.InPlacePass):
     """A pass that changes the model in place.
 
-    Each subclass is a frozen dataclass whose fields are its options, and implements `call(model)`.
-    If that raises, the model is put back as it was.
+    Each subclass is a frozen dataclass whose fields are its options, and implements `call(model)`. If that
+    raises, the model is put back as it was.
+
+    Example:
+        class Sign(Pass):
+            author: str = "me"
+
+            def call(self, model):
+                model.metadata_props["author"] = self.author
+                return ir.passes.PassResult(model, True)
     """
 
     __traits__: ClassVar[Traits]
@@ -70,29 +78,25 @@ class Pass(ir.passes.InPlacePass):
         model = model_or_result if isinstance(model_or_result, ir.Model) else model_or_result.model
         with collection_paused(), restored_on_error(model), following_state(model):
             result = super().__call__(model)
-        selectors = (
-            getattr(self, name)
-            for name, option in options_of(type(self)).items()
-            if option.reader.names_parts
-        )
-        if isinstance(result, Result) and (
-            more := [line for texts in selectors for line in glob_warnings(texts)]
-        ):
-            result.report = dataclasses.replace(result.report, warnings=(*result.report.warnings, *more))
+        if isinstance(result, Result):
+            options = options_of(type(self)).values()
+            selectors = (getattr(self, option.name) for option in options if option.reader.names_parts)
+            if more := [line for texts in selectors for line in glob_warnings(texts)]:
+                result.report = dataclasses.replace(result.report, warnings=(*result.report.warnings, *more))
         return result
 
     def declared_goal(self) -> Goal:
-        """The target, opset, precision and error that the pass brings about with these options."""
+        """Return what the pass does with these options. A lossy pass overrides this."""
         return Goal()
 
 
 def traits_of(step: object) -> Traits:
-    """The traits of a pass or of its class. Another library's pass gets the defaults."""
-    return getattr(step, "__traits__", None) or Traits(
-        canonical(getattr(step, "__name__", type(step).__name__))
-    )
+    """Return the traits of a pass or of its class. Another library's pass gets the defaults."""
+    name = getattr(step, "__name__", type(step).__name__)
+    return getattr(step, "__traits__", None) or Traits(canonical(name))
 
 
 def declared_goal(step: object) -> Goal:
+    """Return the goal of any pass. Another library's pass counts as exact."""
     goal: Goal = getattr(step, "declared_goal", Goal)()
     return goal

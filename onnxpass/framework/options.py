@@ -52,7 +52,7 @@ def read_list(value: str | Iterable[Any]) -> list[Any]:
 
 
 def spelled_out(word: str) -> str:
-    """The full name of a type, from the short one that other tools take."""
+    """Return the full name of a dtype, from a short one such as `fp16`."""
     return _SHORT_NAMES.get(word.lower(), word.lower())
 
 

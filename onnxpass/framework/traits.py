@@ -14,7 +14,7 @@ _GOAL = "onnxpass.goal"
 
 
 def canonical(name: str) -> str:
-    """`FoldConstants`, `fold_constants` and `fold-constants` are one name."""
+    """Return a pass's name as pipeline text spells it: `fold-constants` for `FoldConstants`."""
     words = re.sub(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", "-", name)
     return re.sub(r"[\W_]+", "-", words).strip("-").lower()
 
@@ -24,7 +24,7 @@ class Traits:
     """What holds of a pass whatever its options. Keywords of its class set them: `runs_last=True`.
 
     Attributes:
-        built_in: Tests hold it to leaving a valid model, so the runner need not check that.
+        built_in: Its tests show that it leaves a valid model, so the runner need not check that.
         runs_last: As a flag, it runs after the others wherever it stands.
         before_optimizer: An export runs it before the optimizer, which then works on one body.
         is_optimizer: An export need not add the optimizer before it.
@@ -38,7 +38,12 @@ class Traits:
 
 
 class Loss(NamedTuple):
-    """The relative error, and the KL divergence of logits, that verification allows. Zero if exact."""
+    """How much a lossy pass may change the results. The losses of a pipeline's passes add up.
+
+    Attributes:
+        error: The relative error of each output, as for `--max-error`. Zero means that the pass is exact.
+        kl: The KL divergence of logits, as for `--max-kl`.
+    """
 
     error: float = 0.0
     kl: float = 0.0
@@ -46,15 +51,23 @@ class Loss(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Goal:
-    """What a pass or a pipeline brings about. While it runs, each pass can read the pipeline's by `goal_of`.
+    """What a pass does to a model, as its `declared_goal` tells the pipeline before anything runs.
+
+    A user's pass sets only `loss` and `changes_interface`. The other fields serve the built-in passes.
 
     Attributes:
+        loss: How much the results may change, which verification then allows.
+        changes_interface: The pass renames, adds or drops inputs or outputs.
         target: The consumer that the user has named.
-        opset: One that the user has named, and that no pass may exceed.
-        precision: The type of the arithmetic.
+        opset: The opset that the user has named, which no pass may exceed.
+        precision: The dtype of the arithmetic.
         plugins: The selectors of the modules that become plugins, each with whether it keeps its body.
         runs_users_code: The runner checks the result, although the pass is built in.
         sizes: The dynamic axes that get a fixed size.
+
+    Example:
+        def declared_goal(self):
+            return Goal(loss=Loss(error=0.02, kl=0.005))
     """
 
     target: Consumer | None = None
@@ -73,7 +86,7 @@ class Goal:
 
     @classmethod
     def of_all(cls, goals: Iterable["Goal"]) -> "Goal":
-        """The joint goal of passes that run in this order: the last choice wins, and errors add up."""
+        """Join the goals of passes that run in this order: the last choice wins, and losses add up."""
         total = cls()
         for goal in goals:
             total = cls(
@@ -90,7 +103,7 @@ class Goal:
 
 
 def goal_of(model: ir.Model) -> Goal:
-    """The goal of the pipeline that is running on the model, or an empty one."""
+    """Return the goal of the pipeline that is running on the model, or an empty one."""
     goal: Goal = model.meta.get(_GOAL) or Goal()
     return goal
 
