@@ -10,7 +10,7 @@ from onnxpass import passes
 from onnxpass.passes.catalog import CATALOG
 from tests.support import LLAMA
 
-LATER = ("as-plugin", "fuse", "target", "quantize")
+LATER = ("as-plugin", "fuse", "target")
 
 
 @pytest.mark.parametrize("name", [name for name in CATALOG if name not in LATER])

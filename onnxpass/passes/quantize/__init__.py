@@ -1,11 +1,15 @@
-"""Weight-only quantization. `sites.py` finds the weights, and `forms.py` rewrites their readers.
+"""The `quantize` pass: weight-only quantization.
 
-The pass reads no weight, except samples of tables. The codes are computed when they are saved.
+1. `sites.py` finds the operands that are weights, and `embeddings.py` rules out other tables.
+2. `storing_once.py` makes the sites of one weight agree, and drops those that would save nothing.
+3. `forms.py` rewrites them.
+
+The pass reads no weight, except samples of tables. The integers are computed when the model is saved.
 """
 
 import dataclasses
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Annotated, Literal
 
 import onnx_ir as ir
@@ -36,6 +40,7 @@ from onnxpass.tensors.tiles import SMALL_ELEMENTS
 from onnxpass.units import format_size
 
 _LOSSES = {8: Loss(error=0.15, kl=0.05), 4: Loss(error=0.8, kl=1.5)}
+_BITS = {"int8": 8, "int4": 4}
 _FIRST_OPSET_WITH_AXIS = 13
 _FIRST_IR_WITH_INT4 = 10
 _USUAL_BLOCK = 32
@@ -45,6 +50,8 @@ _LARGE_SHARE = 0.001
 
 @dataclasses.dataclass(frozen=True)
 class LeftWeight:
+    """A large weight that stays in floats, and why."""
+
     name: str
     bytes: int
     reason: str
@@ -71,7 +78,17 @@ class QuantizeReport(Report):
 
 
 class Quantize(Pass, built_in=True):
-    """Store the weights of MatMul, Gemm and embedding tables as integers, in symmetric blocks."""
+    """Store the weights of MatMul, Gemm and embedding tables as integers, in symmetric blocks.
+
+    The form follows the pipeline's target: DequantizeLinear by default, or onnxruntime's own ops. The report
+    lists the large weights that stay in floats, and why.
+
+    Raises:
+        InputError: A selector matches no module.
+
+    Example:
+        passes.Quantize("int4", int8="lm_head", skip="layers.0")(model)
+    """
 
     type: Annotated[Literal["int8", "int4"], "of the weights"]
     block: Annotated[
@@ -87,58 +104,66 @@ class Quantize(Pass, built_in=True):
         return Goal(loss=_LOSSES[4 if self.type == "int4" or self.int4 else 8])
 
     def call(self, model: ir.Model) -> Result[QuantizeReport]:
-        goal, bytes_before = goal_of(model), stored_bytes(model)
-        consumer, opset = consumer_of(model), goal.opset or FIRST_OPSET_WITH_BLOCKS
-        widths, warnings = self._widths(model), dict[str, None]()
-        with analyzed(model) as rewriter:
-            sites = find_sites(activations := Activations(rewriter))
-            is_half = ir.DataType.FLOAT16 in (goal.precision, *(site.dtype for site in sites))
-            by_rows = unfusable(model, sites, in_float16=is_half and consumer.fuses_float16_wrongly)
-            forms, tables = (
-                SiteRewriter(rewriter, goal.precision, opset, by_rows),
-                EmbeddingCheck(activations),
-            )
-            for site in sites:
-                site.bits = widths.get(site.node, int(self.type[3:]))
-                site.block = self._block(site, consumer)
-                site.has_own_op = consumer.takes(_own_op(site)) and forms.can_use_own_op(site)
-                if reason := _objection(site, consumer, opset) or tables.objection(site):
-                    site.leave(reason)
-                elif opset < FIRST_OPSET_WITH_BLOCKS and not site.has_own_op:
-                    site.bits = 8
-                    warnings[
-                        f"opset {opset} has no blocks and no int4, so each row got int8 with one scale"
-                    ] = None
-            settle(sites, activations)
-            if any(site.bits and site.has_own_op for site in sites):
-                _declare_results_of_calls(rewriter)
-            for site in (site for site in sites if site.bits):
-                try:
-                    forms.use_own_op(site) if site.has_own_op else forms.use_standard_op(site)
-                except UnknownError:
-                    site.leave("a pinned function holds or computes it")
+        bytes_before = stored_bytes(model)
+        sites, warnings = self._rewrite(model)
         done = [site for site in sites if site.bits]
-        if any(not site.has_own_op for site in done):
-            warnings |= dict.fromkeys(raise_to_fit(model, goal.opset, consumer))
-        if any(site.bits == 4 and not site.has_own_op for site in done):
-            model.ir_version = max(model.ir_version, _FIRST_IR_WITH_INT4)
+        warnings += _raise_versions(model, [site for site in done if not site.has_own_op])
         counts = Counter({matrix: f"int{site.bits}" for site in done for matrix in site.matrices}.values())
-        table_note = consumer.table_note if any(site.is_lookup for site in done) else None
+        table_note = consumer_of(model).table_note if any(site.is_lookup for site in done) else None
         report = QuantizeReport(
             bytes_before=bytes_before,
             bytes_after=stored_bytes(model),
             quantized=dict(counts),
             left=tuple(sorted(_left(model, sites, bytes_before), key=lambda weight: -weight.bytes)),
             notes=(table_note,) if table_note else (),
-            warnings=tuple(warnings) if done else ("no weight was quantized",),
+            warnings=tuple(dict.fromkeys(warnings)) if done else ("no weight was quantized",),
         )
         return Result(model, bool(done), report)
 
+    def _rewrite(self, model: ir.Model) -> tuple[list[WeightSite], list[str]]:
+        """Quantize what can be. Return all sites, each with its bits or its reason, and the warnings."""
+        goal = goal_of(model)
+        widths = self._widths(model)
+        with analyzed(model) as rewriter:
+            activations = Activations(rewriter)
+            sites = find_sites(activations)
+            is_half = ir.DataType.FLOAT16 in (goal.precision, *(site.dtype for site in sites))
+            by_rows = unfusable(model, sites, in_float16=is_half and consumer_of(model).fuses_float16_wrongly)
+            forms = SiteRewriter(rewriter, goal.precision, goal.opset or FIRST_OPSET_WITH_BLOCKS, by_rows)
+            warnings = self._choose_forms(sites, widths, forms, EmbeddingCheck(activations))
+            settle(sites, activations)
+            _apply(forms, [site for site in sites if site.bits])
+        return sites, warnings
+
+    def _choose_forms(
+        self,
+        sites: Sequence[WeightSite],
+        widths: Mapping[ir.Node, int],
+        forms: SiteRewriter,
+        embeddings: EmbeddingCheck,
+    ) -> list[str]:
+        """Set each site's bits, block size and op, or its reason to stay. Return the warnings."""
+        consumer = consumer_of(forms.rewriter.model)
+        warnings = []
+        for site in sites:
+            site.bits = widths.get(site.node, _BITS[self.type])
+            site.block = self._block(site, consumer)
+            site.has_own_op = consumer.takes(_own_op(site)) and forms.can_use_own_op(site)
+            if reason := _objection(site, consumer, forms.opset) or embeddings.objection(site):
+                site.leave(reason)
+            elif forms.opset < FIRST_OPSET_WITH_BLOCKS and not site.has_own_op:
+                site.bits = 8
+                warnings = [
+                    f"opset {forms.opset} has no blocks and no int4, so each row got int8 with one scale"
+                ]
+        return warnings
+
     def _widths(self, model: ir.Model) -> dict[ir.Node, int]:
-        """The bits, or 0, for the ops that options name. The innermost module has the last word."""
+        """Return the bits of each op, or 0 to skip it, if options name modules. The innermost one decides."""
         if not (self.select or self.skip or self.int8 or self.int4):
             return {}
-        root, default = module_tree(model), int(self.type[3:])
+        root = module_tree(model)
+        default = _BITS[self.type]
         rules = ((self.select, default), (self.int4, 4), (self.int8, 8), (self.skip, 0))
         by_path = {path: bits for texts, bits in rules for path in matching_paths(root, texts)}  # type: ignore[arg-type]
 
@@ -172,8 +197,28 @@ def _objection(site: WeightSite, consumer: Consumer, opset: int) -> str | None:
     return None
 
 
+def _apply(forms: SiteRewriter, sites: Sequence[WeightSite]) -> None:
+    """Rewrite the sites, except those whose weight a pinned function keeps to itself."""
+    if any(site.has_own_op for site in sites):
+        _declare_results_of_calls(forms.rewriter)
+    for site in sites:
+        rewrite = forms.use_own_op if site.has_own_op else forms.use_standard_op
+        try:
+            rewrite(site)
+        except UnknownError:
+            site.leave("a pinned function holds or computes it")
+
+
+def _raise_versions(model: ir.Model, standard: Sequence[WeightSite]) -> list[str]:
+    """Raise the opset and the IR version to what these sites' DequantizeLinears need. Return the warnings."""
+    warnings = list(raise_to_fit(model, goal_of(model).opset, consumer_of(model))) if standard else []
+    if any(site.bits == 4 for site in standard):
+        model.ir_version = max(model.ir_version, _FIRST_IR_WITH_INT4)
+    return warnings
+
+
 def _declare_results_of_calls(rewriter: FullRewriter) -> None:
-    """ONNX's checker cannot infer them through onnxruntime's ops, and would reject what reads them."""
+    """Declare the dtypes of calls' results, which ONNX's checker cannot infer through onnxruntime's ops."""
     model = rewriter.model
     calls = (node for node in all_nodes(model) if node.op_identifier() in model.functions)
     for value in (value for call in calls for value in call.outputs if value.name and value.type is None):
@@ -186,25 +231,30 @@ def _own_op(site: WeightSite) -> str:
 
 
 def _left(model: ir.Model, sites: Sequence[WeightSite], total: int) -> Iterator[LeftWeight]:
-    large = [
-        (value, tensor)
-        for value, tensor in stored_tensors(model)
-        if tensor.dtype.is_floating_point() and not isinstance(tensor, Scales)
-        if tensor.size >= SMALL_ELEMENTS and tensor.nbytes >= _LARGE_SHARE * total
-    ]
-    flow, reasons = Dataflow(model), dict[ir.Value, str]()
-    for reason in dict.fromkeys(site.reason for site in sites if not site.bits):
-        operands = (site.node.inputs[site.index] for site in sites if site.reason == reason and not site.bits)
+    """Yield the large weights that are still stored as floats, other than scales."""
+    flow = Dataflow(model)
+    reasons = _reasons_by_value(flow, [site for site in sites if not site.bits])
+    for value, tensor in stored_tensors(model):
+        is_large = tensor.size >= SMALL_ELEMENTS and tensor.nbytes >= _LARGE_SHARE * total
+        if not is_large or not tensor.dtype.is_floating_point() or isinstance(tensor, Scales):
+            continue
+        op_types = {op.op_type.rpartition(".")[2] for op, _ in flow.computing_uses([value])} - {OUTSIDE}
+        if op_types.isdisjoint(("DequantizeLinear", "MatMulNBits", "GatherBlockQuantized")):
+            reason = reasons.get(value) or _why_no_site(value, tensor, sorted(op_types))
+            yield LeftWeight(value.name or "", tensor.nbytes, reason)
+
+
+def _reasons_by_value(flow: Dataflow, left: Sequence[WeightSite]) -> dict[ir.Value, str]:
+    """Map each value that a site's operand is computed from to the reason why that site was left."""
+    reasons: dict[ir.Value, str] = {}
+    for reason in dict.fromkeys(site.reason for site in left):
+        operands = (site.node.inputs[site.index] for site in left if site.reason == reason)
         reasons |= dict.fromkeys(flow.upstream(filter(None, operands), lambda op, at: True), reason)
-    for value, tensor in large:
-        readers = sorted(
-            {op.op_type.rpartition(".")[2] for op, _ in flow.computing_uses([value])} - {OUTSIDE}
-        )
-        if {"DequantizeLinear", "MatMulNBits", "GatherBlockQuantized"}.isdisjoint(readers):
-            if value.is_graph_input():
-                reason = "it is also an input, which a caller may override"
-            elif len(tensor.shape) != 2:
-                reason = f"it is no matrix, and feeds {', '.join(readers[:3]) or 'an output'}"
-            else:
-                reason = f"it feeds {', '.join(readers[:3]) or 'an output'}"
-            yield LeftWeight(value.name or "", tensor.nbytes, reasons.get(value, reason))
+    return reasons
+
+
+def _why_no_site(value: ir.Value, tensor: ir.TensorProtocol, op_types: Sequence[str]) -> str:
+    if value.is_graph_input():
+        return "it is also an input, which a caller may override"
+    consumers = ", ".join(op_types[:3]) or "an output"
+    return f"it feeds {consumers}" if len(tensor.shape) == 2 else f"it is no matrix, and feeds {consumers}"
