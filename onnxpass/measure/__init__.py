@@ -1,4 +1,13 @@
-"""All that runs a model: verifying, explaining and calibrating. The only importer of onnxruntime."""
+"""All that runs a model. It is the only package that imports onnxruntime.
+
+Imports point only up this list, and from all of it to the files beside this one:
+
+    run/         loading a model in onnxruntime, whole or in pieces
+    inputs/      reading and generating inputs
+    explain/     finding where two models differ
+    verify/      deciding whether they agree
+    calibrate/   showing activations to a pass
+"""
 
 from typing import TYPE_CHECKING
 

@@ -1,8 +1,8 @@
-"""Comparing a result with its reference, with tolerances by type."""
+"""Comparing a result with its reference element by element, with tolerances by dtype."""
 
 import dataclasses
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -21,14 +21,17 @@ _RTOL = {
     "bfloat16": 5e-2,
 }
 _NARROW_FLOAT_RTOL = 0.25
-_LEAST_SPREAD, _LEAST_FACTOR = 1e-2, 0.1
+# If a batch's rows differ by less than this share, the tolerance shrinks, down to this factor.
+_LEAST_SPREAD = 1e-2
+_LEAST_FACTOR = 0.1
 # Masks are filled with numbers from here up, which say nothing about the size of the others.
 FILL_MAGNITUDE = 9e3
-STRETCH = 1 << 18
+# Large arrays are compared this many elements at a time.
+CHUNK = 1 << 18
 
 
 def default_rtol(dtype: np.dtype[Any]) -> float:
-    """Well above what reordering a model's arithmetic does at this precision. Zero for integers."""
+    """Return a tolerance well above what reordering a model's arithmetic causes. It is 0 for integers."""
     return _RTOL.get(dtype.name, _NARROW_FLOAT_RTOL if dtype.name.startswith("float") else 0.0)
 
 
@@ -41,43 +44,53 @@ def is_text(array: Array) -> bool:
 
 
 def widened(array: Array) -> Array:
-    """The numbers in a row of float64."""
+    """Return the elements as a flat float64 array. A complex number becomes two."""
     flat = array.reshape(-1)
     return flat.astype(np.complex128).view(np.float64) if array.dtype.kind == "c" else flat.astype(np.float64)
 
 
-def stretches(array: Array) -> Iterator[Array]:
-    """Yield the numbers in rows of float64, each short enough that its temporaries cost no memory."""
+def chunks(array: Array) -> Iterator[Array]:
+    """Yield the elements as flat float64 arrays, each so short that its temporaries cost little memory."""
     flat = array.reshape(-1)
-    return (widened(flat[start : start + STRETCH]) for start in range(0, flat.size, STRETCH))
+    return (widened(flat[start : start + CHUNK]) for start in range(0, flat.size, CHUNK))
 
 
 def typical_magnitude(array: Array) -> float:
-    """Return the mean size of the elements, less zeros, NaN and the fill of masks."""
-    total, count, least = 0.0, 0, math.inf
-    for sizes in map(np.abs, stretches(array)):
+    """Return the mean magnitude of the elements, leaving out zeros, NaN and the fill of masks.
+
+    If that leaves none, it is the least magnitude above zero, or else 0.
+    """
+    total = 0.0
+    count = 0
+    least = math.inf
+    for sizes in map(np.abs, chunks(array)):
         moderate = sizes[(sizes > 0) & (sizes < FILL_MAGNITUDE)]
-        total, count = total + float(moderate.sum()), count + moderate.size
-        least = least if count else min(least, float(sizes[sizes > 0].min(initial=math.inf)))
-    return total / count if count else least if math.isfinite(least) else 0.0
+        total += float(moderate.sum())
+        count += moderate.size
+        if not count:
+            least = min(least, float(sizes[sizes > 0].min(initial=math.inf)))
+    if count:
+        return total / count
+    return least if math.isfinite(least) else 0.0
 
 
 @np.errstate(all="ignore")
 def responsiveness(result: object) -> float:
-    """A factor for the tolerance: below 1 if the rows of a batch, which have other inputs, barely differ.
+    """Return a factor for the tolerance, which is below 1 if the rows of a batch barely differ.
 
-    A model that damps its inputs damps an early layer's fault as much, and also that layer's rounding.
+    The rows had different inputs. A model that damps its inputs damps an early layer's fault as much, and
+    also that layer's rounding.
     """
     if not isinstance(result, np.ndarray) or result.ndim == 0 or result.size == 0:
         return 1.0
     columns = result.reshape(len(result), -1)
-    rows = widened(columns[:, :: -(-result.size // STRETCH)]).reshape(len(result), -1)
+    rows = widened(columns[:, :: math.ceil(result.size / CHUNK)]).reshape(len(result), -1)
     spread = np.abs(rows - rows[0]).mean() / np.abs(rows).mean()
     return float(np.clip(spread / _LEAST_SPREAD, _LEAST_FACTOR, 1)) if spread > 0 else 1.0
 
 
 def arrays_in(result: object) -> list[Array]:
-    """The tensors of a result, which may also be a sequence, a map or an empty optional."""
+    """Return the tensors of a result, which may also be a sequence, a map or an empty optional."""
     if result is None:
         return []
     if isinstance(result, list):
@@ -90,7 +103,7 @@ def arrays_in(result: object) -> list[Array]:
 def compare(
     expected: object, actual: object, *, atol: float | None = None, rtol: float | None = None
 ) -> Comparison:
-    """Compare two results. `rtol` defaults by type, and `atol` to `rtol` times a typical expected element.
+    """Compare two results. `rtol` defaults by dtype, and `atol` to `rtol` times a typical expected element.
 
     So the default means the same for outputs near 1e-6 as for outputs near 1e6.
     """
@@ -98,16 +111,40 @@ def compare(
     if len(old) != len(new):
         return Comparison(close=False, mismatch=f"{len(old)} tensors became {len(new)}")
     parts = [_compare_arrays(a, b, atol, rtol) for a, b in zip(old, new, strict=True)]
-    return worst(parts) if parts else Comparison(close=True, identical=True)
+    return max(parts, key=severity, default=Comparison(close=True, identical=True))
 
 
 def severity(comparison: Comparison) -> tuple[bool, bool, float, bool]:
+    """Return a sort key that puts the worst comparison last."""
     is_broken = bool(comparison.mismatch or comparison.nan_mismatches)
     return not comparison.close, is_broken, comparison.max_abs_error or 0.0, not comparison.identical
 
 
-def worst(comparisons: Iterable[Comparison]) -> Comparison:
-    return max(comparisons, key=severity)
+def rounding_distance(result: Array, working_rtol: float = 0.0) -> float:
+    """Return the `distance` up to which two values are the same but for rounding. It is 0 for integers.
+
+    `working_rtol` is the tolerance of the narrowest dtype in which the model computes.
+    """
+    rtol = default_rtol(result.dtype)
+    return max(rtol, working_rtol) if rtol else 0.0
+
+
+@np.errstate(all="ignore")
+def distance(a: Array, b: Array) -> float:
+    """Return the largest relative difference between two elements. Only the sizes must match, not shapes."""
+    if a.size != b.size:
+        return math.inf
+    if is_text(a) or is_text(b):
+        return 0.0 if np.array_equal(a.reshape(-1), b.reshape(-1)) else math.inf
+    if (a.dtype.kind == "c") != (b.dtype.kind == "c"):
+        return math.inf
+    typical = typical_magnitude(a)
+    largest = 0.0
+    for old, new in zip(chunks(a), chunks(b), strict=True):
+        differs = (old != new) & ~(np.isnan(old) & np.isnan(new))
+        errors = np.abs(old - new)[differs] / (np.abs(old[differs]) + typical)
+        largest = max(largest, float(np.nan_to_num(errors, nan=math.inf, posinf=math.inf).max(initial=0)))
+    return largest
 
 
 def _compare_arrays(expected: Array, actual: Array, atol: float | None, rtol: float | None) -> Comparison:
@@ -132,8 +169,10 @@ def _compare_numbers(expected: Array, actual: Array, atol: float | None, rtol: f
     is_exact = not is_float(expected) and not is_float(actual)
     differs = bool(is_exact and np.any(expected != actual))  # float64 cannot tell large integers apart.
     close = not differs or atol >= 1 or rtol > 0
-    nan_mismatches, most, most_relative, cosine = 0, 0.0, 0.0, _Cosine()
-    for old, new in zip(stretches(expected), stretches(actual), strict=True):
+    nan_mismatches = 0
+    most = most_relative = 0.0
+    cosine = _Cosine()
+    for old, new in zip(chunks(expected), chunks(actual), strict=True):
         finite = np.isfinite(old) & np.isfinite(new)
         nan_mismatches += int(np.count_nonzero(~finite & (old != new) & ~(np.isnan(old) & np.isnan(new))))
         old, new = old[finite], new[finite]
@@ -155,7 +194,7 @@ def _compare_numbers(expected: Array, actual: Array, atol: float | None, rtol: f
 
 
 class _Cosine:
-    """The cosine of two vectors that come in stretches. Each is scaled, so that no square overflows."""
+    """The cosine of two vectors that come in chunks. Each is scaled, so that no square overflows."""
 
     def __init__(self) -> None:
         self._peaks: list[tuple[float, float]] = []
@@ -169,7 +208,9 @@ class _Cosine:
 
     def result(self) -> float:
         peaks = np.reshape(self._peaks, (-1, 2))
-        if not (highest := peaks.max(0, initial=0)).all():
+        highest = peaks.max(0, initial=0)
+        if not highest.all():  # A vector of zeros is similar only to another.
             return float(not highest.any())
-        (old, new), (olds, news, products) = (peaks / highest).T, np.transpose(self._sums)
+        old, new = (peaks / highest).T
+        olds, news, products = np.transpose(self._sums)
         return float(np.clip((old * new) @ products / np.sqrt((old**2 @ olds) * (new**2 @ news)), -1, 1))

@@ -8,15 +8,15 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from onnxpass.measure.compare import (
+    CHUNK,
     FILL_MAGNITUDE,
-    STRETCH,
     Array,
     arrays_in,
+    chunks,
     compare,
     is_float,
     is_text,
     severity,
-    stretches,
 )
 from onnxpass.measure.report import OutputComparison
 from onnxpass.measure.settings import Settings
@@ -34,24 +34,27 @@ def judge(
     rtol: float | None = None,
     is_logits: bool = False,
 ) -> OutputComparison:
-    """The output's worst comparison. `rtol` stands in where the settings have none."""
+    """Compare an output's results on all samples, and return the worst. The settings' `rtol` wins."""
     rtol = rtol if settings.rtol is None else settings.rtol
-    comparisons = [
-        compare(a, b, atol=settings.atol, rtol=rtol) for a, b in zip(expected, actual, strict=True)
-    ]
+    results = list(zip(expected, actual, strict=True))
+    comparisons = [compare(a, b, atol=settings.atol, rtol=rtol) for a, b in results]
     worst = max(comparisons, key=severity)
     output = OutputComparison(name=name, sample=comparisons.index(worst), **dataclasses.asdict(worst))
-    pairs = [
-        pair
-        for a, b in zip(expected, actual, strict=True)
-        for pair in zip(arrays_in(a), arrays_in(b), strict=False)
-    ]
+    pairs = [pair for a, b in results for pair in zip(arrays_in(a), arrays_in(b), strict=False)]
     if not settings.is_lossy or output.mismatch or any(is_text(old) for old, _ in pairs):
         return output
+    return _judge_whole(output, pairs, settings, is_logits=is_logits)
+
+
+def _judge_whole(
+    output: OutputComparison, pairs: Sequence[tuple[Array, Array]], settings: Settings, *, is_logits: bool
+) -> OutputComparison:
+    """Add the measures of a lossy model to the comparison, and decide `close` by them."""
     top1 = kl = None
     if is_logits and pairs and all(is_float(old) and old.ndim and old.size for old, _ in pairs):
         errors, agreements, divergences = zip(*itertools.starmap(_compare_logits, pairs), strict=True)
-        top1, kl = (float(np.concatenate(rows).mean()) for rows in (agreements, divergences))
+        top1 = float(np.concatenate(agreements).mean())
+        kl = float(np.concatenate(divergences).mean())
     else:
         errors = tuple(itertools.starmap(relative_error, pairs))
     error = max(errors, default=0.0)
@@ -64,47 +67,47 @@ def judge(
 
 @np.errstate(all="ignore")
 def relative_error(expected: Array, actual: Array) -> float:
-    """The length of the difference over that of `expected`. Of integers, the share that differ."""
+    """Return the norm of the difference over that of `expected`. For integers, the share that differ."""
     if not is_float(expected):
         return float(np.mean(expected != actual)) if expected.size else 0.0
-    return _error_of_lengths(map(_lengths, stretches(expected), stretches(actual)))
+    return _error_of_norms(map(_norms, chunks(expected), chunks(actual)))
 
 
 def _compare_logits(expected: Array, actual: Array) -> tuple[float, Array, Array]:
     """Return the relative error, and for each row whether the best tokens agree and the KL divergence."""
     width = expected.shape[-1]
-    olds, news, step = expected.reshape(-1, width), actual.reshape(-1, width), max(1, STRETCH // width)
-    lengths, agreements, divergences = [], [], []
+    olds, news = expected.reshape(-1, width), actual.reshape(-1, width)
+    step = max(1, CHUNK // width)
+    norms, agreements, divergences = [], [], []
     for start in range(0, len(olds), step):
         old, new = _centred(olds[start : start + step]), _centred(news[start : start + step])
-        lengths.append(_lengths(old, new))
+        norms.append(_norms(old, new))
         agreements.append(old.argmax(-1) == new.argmax(-1))
         divergences.append(_kl_divergence(old, new))
-    return _error_of_lengths(lengths), np.concatenate(agreements), np.concatenate(divergences)
+    return _error_of_norms(norms), np.concatenate(agreements), np.concatenate(divergences)
 
 
 @np.errstate(all="ignore")
-def _lengths(old: Array, new: Array) -> tuple[float, float]:
-    """Return the length of the difference and that of the reference, without the fills of masks."""
+def _norms(old: Array, new: Array) -> tuple[float, float]:
+    """Return the norm of the difference and that of the reference, without the fills of masks."""
     is_fill = (old < _SURELY_FILL) & (new < -FILL_MAGNITUDE)
     counts = np.isfinite(old) & ~is_fill
     return float(np.linalg.norm((new - old)[counts])), float(np.linalg.norm(old[counts]))
 
 
-def _error_of_lengths(lengths: Iterable[tuple[float, float]]) -> float:
-    error, size = (math.hypot(*column) for column in zip((0.0, 0.0), *lengths, strict=True))
-    return error and (error / max(size, 1e-30) if math.isfinite(error) else math.inf)
+def _error_of_norms(norms: Iterable[tuple[float, float]]) -> float:
+    """Combine the `_norms` of all chunks into one relative error."""
+    error, size = (math.hypot(*column) for column in zip((0.0, 0.0), *norms, strict=True))
+    return error / max(size, 1e-30) if math.isfinite(error) else math.inf
 
 
 @np.errstate(all="ignore")
 def _centred(logits: Array) -> Array:
-    """An offset that a row shares changes no probability, and would make any error look small."""
+    """Subtract each row's mean. An offset changes no probability, and would make any error look small."""
     wide = logits.astype(np.float64)
     is_score = wide > -FILL_MAGNITUDE
-    return np.asarray(
-        wide
-        - np.sum(wide, -1, where=is_score, keepdims=True) / np.maximum(is_score.sum(-1, keepdims=True), 1)
-    )
+    means = np.sum(wide, -1, where=is_score, keepdims=True) / np.maximum(is_score.sum(-1, keepdims=True), 1)
+    return np.asarray(wide - means)
 
 
 @np.errstate(all="ignore")

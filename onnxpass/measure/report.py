@@ -41,7 +41,7 @@ class OutputComparison(Comparison):
     The last three fields are set if a lossy model was judged, and `close` then follows from them.
 
     Attributes:
-        relative_error: The length of the difference over the reference's, on the worst sample.
+        relative_error: The norm of the difference over the reference's, on the worst sample.
         top1_agreement: For logits, the share of rows whose largest element is the same.
         kl_divergence: For logits, the mean over all rows, in nats.
     """
@@ -72,7 +72,7 @@ class ModuleError:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Difference:
-    """The node at which two models part.
+    """The first node at which two models differ.
 
     Attributes:
         model: Which model holds the node. It is the first only if the second lacks that step.

@@ -31,7 +31,8 @@ class Settings:
 
     def __post_init__(self) -> None:
         for name in ("atol", "rtol", "seed", "max_error", "max_kl"):
-            if (number := getattr(self, name)) is not None and not 0 <= number < math.inf:
+            number = getattr(self, name)
+            if number is not None and not 0 <= number < math.inf:
                 raise InputError(
                     f"--{name.replace('_', '-')} must be a finite number, zero or more, not {number}"
                 )
@@ -42,14 +43,16 @@ class Settings:
 
     @property
     def is_lossy(self) -> bool:
+        """Whether outputs are judged as a whole, by `max_error` or `max_kl`."""
         return self.max_error is not None or self.max_kl is not None
 
     @property
     def is_elementwise(self) -> bool:
+        """Whether the user gave a tolerance for single elements."""
         return self.atol is not None or self.rtol is not None
 
     def allowing(self, max_error: float, max_kl: float) -> "Settings":
-        """With these limits for a lossy model, where the user has set none."""
+        """Return the settings with these limits for a lossy model, where the user has set none."""
         if self.is_elementwise or not max_error:
             return self
         return dataclasses.replace(

@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from onnxpass.framework.base import declared_goal
 from onnxpass.framework.traits import Goal, goal_of
-from onnxpass.measure.inputs.interface import Interface
+from onnxpass.measure.interface import Interface
 from onnxpass.measure.settings import Settings
 from onnxpass.pipeline.hooks import InterfaceTracker
 from onnxpass.pipeline.runner import Hook, PassRun

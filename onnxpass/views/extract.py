@@ -3,7 +3,7 @@
 import onnx_ir as ir
 from rich.console import Console
 
-from onnxpass.measure.inputs.interface import Port
+from onnxpass.measure.interface import Port
 from onnxpass.passes.extract import Extract
 from onnxpass.storage import Saved
 from onnxpass.units import format_size

@@ -5,9 +5,9 @@ import pytest
 
 import onnxpass
 from onnxpass.graph.axes import RANGE_CONSTRAINTS
-from onnxpass.measure.inputs.arrays import read_dims
-from onnxpass.measure.inputs.interface import Interface
+from onnxpass.measure.inputs.given import read_dims
 from onnxpass.measure.inputs.samples import Sampler
+from onnxpass.measure.interface import Interface
 from onnxpass.measure.run.runtime import Runtime
 from tests.measure.building import model, unary
 from tests.support import needs

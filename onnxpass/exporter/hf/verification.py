@@ -15,7 +15,7 @@ from onnxpass.exporter.hf.capture.inputs import Maker, Tensors
 from onnxpass.exporter.hf.capture.parts import FIRST_LOGITS, LATER_LOGITS, Plan, Run
 from onnxpass.exporter.verify.eager import as_array
 from onnxpass.measure.compare import Array
-from onnxpass.measure.inputs.arrays import read_npz
+from onnxpass.measure.inputs.given import read_npz
 from onnxpass.measure.judging import judge
 from onnxpass.measure.report import OutputComparison, Verdict, Verification
 from onnxpass.measure.run.pieces import PiecewiseRuntime, runs_in_pieces

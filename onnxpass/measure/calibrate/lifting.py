@@ -1,4 +1,4 @@
-"""Making the magnitudes of values inside If, Loop and Scan visible in the main graph."""
+"""Passing the peaks (largest magnitudes) of values inside If, Loop and Scan out to the main graph."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -32,25 +32,31 @@ def lift_peaks(model: ir.Model, values: Iterable[ir.Value]) -> dict[ir.Value, ir
 def _lift_out_of(
     node: ir.Node, inside: dict[ir.Graph | None, list[ir.Value]], build: Builder
 ) -> list[tuple[ir.Value, ir.Value]]:
-    """Give the node a further output for each value in its subgraphs, and return the scalar peaks."""
-    graphs = () if node.domain or node.op_type not in ("If", "Loop", "Scan") else subgraphs(node)
+    """Give the node an output for each wanted value in its subgraphs. Return each scalar peak and value."""
+    if node.domain or node.op_type not in ("If", "Loop", "Scan"):
+        return []
     if "scan_output_axes" in node.attributes or "scan_output_directions" in node.attributes:
         return []
     lifted = []
-    for graph in graphs:
+    for graph in subgraphs(node):
         peaks = [pair for inner in list(graph) for pair in _lift_out_of(inner, inside, build)]
         build.into(graph.append)
         peaks += [
             (build.op("ReduceMax", build.op("Abs", value), keepdims=0), value) for value in inside[graph]
         ]
-        for peak, value in peaks:
-            for branch in graphs:
-                result = peak if branch is graph else build.into(branch.append).constant(_NOT_RUN)
-                result.type, result.shape = ir.TensorType(ir.DataType.FLOAT), ir.Shape([])
-                branch.outputs.append(result)
-            node.resize_outputs(len(graph.outputs) - (node.op_type == "Loop"))
-            node.outputs[-1].name = build.fresh_name("peaks")
-            row = build.after(node).op("Reshape", node.outputs[-1], build.constant([-1]))
-            padded = build.op("Concat", row, build.constant([_NOT_RUN]), axis=0)
-            lifted.append((build.op("ReduceMax", padded, keepdims=0), value))
+        lifted += [(_pass_out(peak, graph, node, build), value) for peak, value in peaks]
     return lifted
+
+
+def _pass_out(peak: ir.Value, graph: ir.Graph, node: ir.Node, build: Builder) -> ir.Value:
+    """Make a subgraph's peak an output of its node, and return the maximum over all iterations."""
+    for branch in subgraphs(node):
+        result = peak if branch is graph else build.into(branch.append).constant(_NOT_RUN)
+        result.type = ir.TensorType(ir.DataType.FLOAT)
+        result.shape = ir.Shape([])
+        branch.outputs.append(result)
+    node.resize_outputs(len(graph.outputs) - (node.op_type == "Loop"))
+    node.outputs[-1].name = build.fresh_name("peaks")
+    row = build.after(node).op("Reshape", node.outputs[-1], build.constant([-1]))
+    padded = build.op("Concat", row, build.constant([_NOT_RUN]), axis=0)
+    return build.op("ReduceMax", padded, keepdims=0)

@@ -13,9 +13,9 @@ from onnxpass.graph.builder import Builder
 from onnxpass.graph.constants import constant_value
 from onnxpass.graph.names import Names
 from onnxpass.graph.walking import all_nodes
-from onnxpass.measure.inputs.arrays import read_dims, read_inputs, read_npz
-from onnxpass.measure.inputs.interface import Interface
+from onnxpass.measure.inputs.given import read_dims, read_inputs, read_npz
 from onnxpass.measure.inputs.samples import Sampler
+from onnxpass.measure.interface import Interface
 from onnxpass.measure.run.pieces import Arrays, observe, split_large_products
 from onnxpass.measure.run.runtime import Runtime, RuntimeFailure
 from onnxpass.measure.settings import Feeds, Settings
@@ -23,7 +23,8 @@ from onnxpass.measure.settings import Feeds, Settings
 _CALIBRATION = "onnxpass.calibration"
 _MOST_UNSATISFYING_RUNS = 2
 # Exporters write a while loop with no count, or with the largest integer.
-_ENDLESS, _STEPS_OF_ENDLESS_LOOP = 1 << 20, 128
+_ENDLESS = 1 << 20
+_STEPS_OF_ENDLESS_LOOP = 128
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,7 +34,7 @@ class Calibration:
     Attributes:
         settings: The inputs, sizes, seed and libraries of ops.
         wanted: True if it is an error that the model cannot run, and False if it must not run.
-        of_parts: The settings are those of a whole of several models. A part uses what fits it.
+        of_parts: The settings are for an export of several files, each of which uses what fits it.
     """
 
     settings: Settings = dataclasses.field(default_factory=Settings)
@@ -41,6 +42,7 @@ class Calibration:
     of_parts: bool = False
 
     def attach(self, model: ir.Model) -> None:
+        """Store this on the model, where a pass finds it with `Calibration.of`."""
         model.meta[_CALIBRATION] = self
 
     @classmethod
@@ -52,8 +54,10 @@ class Calibration:
 
 
 class Observer(Protocol):
+    """What a pass gives to `measure`, to be shown the activations."""
+
     def see(self, nodes: list[ir.Node], arrays: Arrays) -> None:
-        """Take note of what these nodes read and made on one sample."""
+        """Take note of these nodes' operands and results on one sample."""
 
     def is_satisfied(self) -> bool:
         """Whether the samples were good enough. If not, tamer ones are tried."""
@@ -67,7 +71,7 @@ O = TypeVar("O", bound=Observer)  # noqa: E741
 
 
 def measure(model: ir.Model, calibration: Calibration, new_observer: Callable[[], O]) -> O:
-    """Run a model without functions, which it takes over, and return an observer that has seen it run.
+    """Run a model without functions, and return an observer that has seen it run. It changes the model.
 
     Raises:
         CannotMeasure: The model does not run, or is not to be run.
@@ -80,7 +84,9 @@ def measure(model: ir.Model, calibration: Calibration, new_observer: Callable[[]
     try:
         runtime = Runtime(custom_ops=settings.custom_ops)
     except InputError as error:
-        raise (error if is_wanted or settings.custom_ops else CannotMeasure(str(error))) from None
+        if is_wanted or settings.custom_ops:
+            raise
+        raise CannotMeasure(str(error)) from None
     attempts = _attempts(model, settings)
     split_large_products(model)
     if settings.inputs is None:
@@ -109,7 +115,7 @@ def _limit_loops(model: ir.Model) -> None:
 def _attempts(model: ir.Model, settings: Settings) -> Iterator[list[Feeds]]:
     """Return lists of samples, the likeliest to run first."""
     interface = Interface.of(model)
-    given = [{}] if settings.inputs is None else read_inputs(settings.inputs, interface)
+    given = read_inputs(settings.inputs, interface)
     pins = read_dims(settings.dims or {}, interface)
     candidates = [Sampler(model, feeds, pins, settings.seed, for_lossy=True).candidates() for feeds in given]
     return ([feeds for group in groups for feeds in group] for groups in zip(*candidates, strict=False))
@@ -118,7 +124,9 @@ def _attempts(model: ir.Model, settings: Settings) -> Iterator[list[Feeds]]:
 def _first_that_runs(
     runtime: Runtime, model: ir.Model, attempts: Iterator[list[Feeds]], new_observer: Callable[[], O]
 ) -> O:
-    failures, observers = [], list[O]()
+    """Return the first observer that its samples satisfy or, after a few tries, the first that saw a run."""
+    failures = []
+    observers: list[O] = []
     for samples in attempts:
         observer = new_observer()
         try:
@@ -140,9 +148,9 @@ def _first_that_runs(
 
 
 def _for_part(settings: Settings, model: ir.Model) -> Settings:
-    """Keep the arrays that the model takes, if they are all there, and the sizes of its own axes."""
-    interface, inputs = Interface.of(model), settings.inputs
-    arrays = read_npz(inputs) if isinstance(inputs, str | os.PathLike) else {}
+    """Return the settings for one file of an export: its axes' sizes, and its inputs if all are given."""
+    interface = Interface.of(model)
+    arrays = read_npz(settings.inputs) if isinstance(settings.inputs, str | os.PathLike) else {}
     own = {port.name: arrays[port.name] for port in interface.inputs if port.name in arrays}
     dims = interface.own_sizes(settings.dims or {})
     return dataclasses.replace(settings, inputs=own if len(own) == len(interface.inputs) else None, dims=dims)

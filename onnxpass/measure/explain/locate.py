@@ -1,13 +1,13 @@
-"""Finding the node at which two models part.
+"""Finding the first node at which two models differ.
 
 Both are run with every value exposed. Passes rename, fuse and drop values, so values are paired by their
-numbers first: a value has a *twin* if the other model computes the same numbers anywhere, up to rounding.
+numbers first: a value has a *match* if the other model computes the same numbers anywhere, up to rounding.
 
-1. Walk back from the outputs through the values without a twin. These are the *suspects*. A harmless rewrite
-   is not among them, since the values after it have twins again.
-2. Take the first suspect that depends on the inputs' data and has a counterpart: a value of the other model
+1. Walk back from the outputs through the values without a match. These are the *suspects*. A harmless rewrite
+   is not among them, since the values after it have matches again.
+2. Take the first suspect that depends on the inputs' data and has a *counterpart*: a value of the other model
    with the same origin. That is where the fault first shows.
-3. While the two nodes are of one kind and a pair of their operands differs enough to explain their
+3. While the two nodes have the same op and a pair of their operands differs enough to explain their
    difference, step back to that pair. This reaches a fault in a mask or a table that many layers share.
 """
 
@@ -21,8 +21,8 @@ import onnx_ir as ir
 from onnxpass.graph.fingerprints import node_key
 from onnxpass.graph.scopes import Scope, scope_of, source_line
 from onnxpass.graph.walking import all_nodes, operands, subgraphs
-from onnxpass.measure.compare import compare
-from onnxpass.measure.explain.traces import Trace, distance, rounding
+from onnxpass.measure.compare import compare, distance, rounding_distance
+from onnxpass.measure.explain.traces import Trace
 from onnxpass.measure.report import Difference
 from onnxpass.measure.run.runtime import Runtime, RuntimeFailure
 from onnxpass.measure.run.subject import FUNCTION, NAME_IN_FUNCTION, Subject
@@ -38,6 +38,8 @@ _NODE_IN_MESSAGE = re.compile(r"Name:'([^']+)'|[Nn]ode \(([^)]+)\)|node with nam
 
 
 class _Pair(NamedTuple):
+    """A value of the first model, and one of the second."""
+
     old: ir.Value
     new: ir.Value
 
@@ -45,16 +47,19 @@ class _Pair(NamedTuple):
 def first_difference(
     runtime: Runtime, models: Sequence[ir.Model], feeds: Sequence[Feeds], working_rtol: float
 ) -> Difference | None:
-    """Where the second model leaves the first on these inputs, or None if that cannot be found."""
+    """Return where the second model departs from the first on these inputs, if that can be found."""
     try:
         old, new = (Trace(runtime, model, given) for model, given in zip(models, feeds, strict=True))
     except RuntimeFailure:
         return None
-    return _Search(old, new, working_rtol).run()
+    return _DifferenceSearch(old, new, working_rtol).run()
 
 
 def failing_node(runtime: Runtime, subject: Subject, feeds: Sequence[Feeds]) -> Difference | None:
-    """The node at which the second model fails. It runs again, as the runtime renames what it inlines."""
+    """Return the node at which the second model fails.
+
+    A flattened copy runs again for this, since onnxruntime renames the nodes that it inlines itself.
+    """
     model = subject.runnable(runtime)
     try:
         runtime.run(model, feeds)
@@ -66,9 +71,12 @@ def failing_node(runtime: Runtime, subject: Subject, feeds: Sequence[Feeds]) -> 
     return None
 
 
-class _Search:
+class _DifferenceSearch:
+    """The search that this module's docstring describes, over the traces of two models."""
+
     def __init__(self, old: Trace, new: Trace, working_rtol: float) -> None:
-        self._old, self._new, self._working_rtol = old, new, working_rtol
+        self._old, self._new = old, new
+        self._working_rtol = working_rtol
         outputs = [_Pair(*pair) for pair in zip(old.outputs, new.outputs, strict=True)]
         # With tolerances below rounding, rounding is the difference that the user asks about.
         self._ceiling = max(map(self._distance, outputs), default=0.0) / _GAIN
@@ -89,69 +97,71 @@ class _Search:
         return distance(self._old.result(pair.old), self._new.result(pair.new))
 
     def _noise(self, value: ir.Value, trace: Trace) -> float:
-        return min(rounding(trace.result(value), self._working_rtol), self._ceiling)
+        """Return the distance from this value that still counts as rounding."""
+        return min(rounding_distance(trace.result(value), self._working_rtol), self._ceiling)
 
-    def _has_twin(self, value: ir.Value, trace: Trace, other: Trace) -> bool:
+    def _has_match(self, value: ir.Value, trace: Trace, other: Trace) -> bool:
         return other.find(trace.result(value), self._noise(value, trace)) is not None
 
     def _suspects(self, trace: Trace, other: Trace, outputs: list[ir.Value]) -> Suspects:
-        pending, seen = list(outputs), set(outputs)
+        """Return the outputs and the unmatched values that lead to them, in the order in which they run."""
+        pending = list(outputs)
+        seen = set(outputs)
         for value in pending:
             for operand in trace.computed_operands(value):
                 if operand not in seen:
                     seen.add(operand)
-                    if not self._has_twin(operand, trace, other):
+                    if not self._has_match(operand, trace, other):
                         pending.append(operand)
         return dict.fromkeys(sorted(pending, key=trace.position))
 
     def _counterparts(self, old: Suspects, new: Suspects) -> Iterator[_Pair]:
-        """Pairs of values of one origin that differ, and of which at least one is a suspect."""
-        old_keys, new_keys = self._keys(self._old), self._keys(self._new)
-        for key, value in old_keys.items():
+        """Yield the pairs of values of one origin that differ, and of which at least one is a suspect."""
+        new_keys = self._keys(self._new)
+        for key, value in self._keys(self._old).items():
             if key in new_keys and (value in old or new_keys[key] in new):
                 pair = _Pair(value, new_keys[key])
-                if self._distance(pair) > self._noise(value, self._old) and self._is_plausible(
-                    pair, old, new
-                ):
+                differs = self._distance(pair) > self._noise(value, self._old)
+                if differs and self._is_plausible(pair, old, new):
                     yield pair
-        # Without names or scopes: suspects that one kind of op computes from the same numbers.
+        # Without names or scopes: suspects that the same op computes from the same numbers.
         frontier = {self._sources(value, self._old): value for value in reversed(old)}
         for value in new:
-            if (sources := self._sources(value, self._new)) and sources in frontier:
+            sources = self._sources(value, self._new)
+            if sources and sources in frontier:
                 yield _Pair(frontier[sources], value)
 
     def _is_plausible(self, pair: _Pair, old: Suspects, new: Suspects) -> bool:
-        """A value with a twin elsewhere has another counterpart, unless its node now does nothing."""
+        """Whether each value is a suspect or a no-op's result. Any other has its counterpart elsewhere."""
         sides = ((pair.old, self._old, old), (pair.new, self._new, new))
         return all(value in suspects or trace.repeats_operand(value) for value, trace, suspects in sides)
 
     def _keys(self, trace: Trace) -> dict[Hashable, ir.Value]:
-        """What says where a value came from: its name, or its place among the like nodes of its module."""
+        """Index the values by origin: by name, and by their place among the same ops of their module."""
         keys: dict[Hashable, ir.Value] = {}
         alike: dict[Hashable, list[ir.Value]] = collections.defaultdict(list)
         for value in trace.computed:
             node = trace.node(value)
             scope = scope_of(node)
-            path, size = scope[-1].path if scope else None, trace.size(value)
-            keys["name", value.name, path, size if path is None else None] = value
-            if path is not None:
-                alike[path, node.op_type, value.index()].append(value)
+            if scope:
+                keys["name", value.name, scope[-1].path] = value
+                alike[scope[-1].path, node.op_type, value.index()].append(value)
+            else:
+                keys["name", value.name, trace.size(value)] = value
         for key, values in alike.items():
             keys |= {("place", key, len(values), place): value for place, value in enumerate(values)}
         return keys
 
     def _sources(self, value: ir.Value, trace: Trace) -> Hashable:
-        """The first model's values that the node reads, or None if one of its operands has no twin there."""
-        reads = [operand for operand in trace.operands(value) if trace.carries_data(operand)]
-        twins = [self._old.find(trace.result(operand), self._noise(operand, trace)) for operand in reads]
-        return (
-            (frozenset(twins), trace.origin(value), trace.size(value))
-            if twins and None not in twins
-            else None
-        )
+        """Return a key of the value's op and its operands' matches in the first model, if all have one."""
+        data = [operand for operand in trace.operands(value) if trace.carries_data(operand)]
+        matches = [self._old.find(trace.result(operand), self._noise(operand, trace)) for operand in data]
+        if not matches or None in matches:
+            return None
+        return frozenset(matches), trace.origin(value), trace.size(value)
 
     def _operand_pairs(self, pair: _Pair) -> list[_Pair] | None:
-        """The operands side by side, or None unless the two nodes are of one kind."""
+        """Return the producers' operands in pairs, or None unless the producers have the same op."""
         old, new = pair.old.producer(), pair.new.producer()
         if (
             old is None
@@ -165,20 +175,21 @@ class _Search:
         return max(pairings, key=lambda pairs: sum(map(self._agreement, pairs)))
 
     def _agreement(self, pair: _Pair) -> int:
+        """Rate a pairing of operands: 2 for equal numbers, 1 if both or neither were traced, else 0."""
         if self._old.knows(pair.old) and self._new.knows(pair.new):
             return 1 + (self._distance(pair) <= self._noise(pair.old, self._old))
         return self._old.knows(pair.old) == self._new.knows(pair.new)
 
     def _explanation(self, pair: _Pair) -> _Pair | None:
-        """The operands of two like nodes whose difference accounts for that of their results."""
+        """Return the pair of operands whose difference accounts for that of the results, if there is one."""
         pairs = self._operand_pairs(pair) or []
         pairs = [p for p in pairs if self._old.knows(p.old) and self._new.knows(p.new)]
         least = self._distance(pair) / _GAIN
         for earlier in sorted(pairs, key=lambda p: not self._old.carries_data(p.old)):
             if self._distance(earlier) <= min(least, self._noise(earlier.old, self._old)):
                 continue
-            is_lost = not self._has_twin(earlier.old, self._old, self._new)
-            is_new = not self._has_twin(earlier.new, self._new, self._old)
+            is_lost = not self._has_match(earlier.old, self._old, self._new)
+            is_new = not self._has_match(earlier.new, self._new, self._old)
             same_node = self._old.origin(earlier.old) == self._new.origin(earlier.new)
             # Otherwise both values are right, and this node reads the wrong one.
             if is_lost or is_new or same_node:
@@ -186,6 +197,7 @@ class _Search:
         return None
 
     def _blame(self, pair: _Pair, old: Suspects, new: Suspects) -> Difference | None:
+        """Describe the node that is at fault for the difference between the pair's values."""
         before, after = pair.old.producer(), pair.new.producer()
         error = compare(self._old.result(pair.old), self._new.result(pair.new))
         start = pair
@@ -193,7 +205,8 @@ class _Search:
             # In a rewritten stretch nothing pairs up, so the fault is somewhere from its first step on.
             start = _Pair(_first_step(pair.old, self._old, old), _first_step(pair.new, self._new, new))
             if after is None or self._is_dropped(start):
-                if (lost := start.old.producer()) is None:
+                lost = start.old.producer()
+                if lost is None:
                     return None
                 cause = "the second model lacks this step"
                 return difference_at("first", lost, self._old.scope(lost), cause, error.max_abs_error)
@@ -203,24 +216,23 @@ class _Search:
         return difference_at("second", node, scope, error.mismatch or cause, error.max_abs_error)
 
     def _is_dropped(self, start: _Pair) -> bool:
-        """Whether the second model's node is no stand-in for the first's: it is right, or elsewhere."""
-        if self._has_twin(start.old, self._old, self._new):
+        """Whether the second model lacks the first one's step: its own node is right, or lies elsewhere."""
+        if self._has_match(start.old, self._old, self._new):
             return False
-        if self._has_twin(start.new, self._new, self._old):
+        if self._has_match(start.new, self._new, self._old):
             return not self._new.repeats_operand(start.new)
-        (old_module, old_op), (new_module, new_op) = self._old.origin(start.old), self._new.origin(start.new)
+        old_module, old_op = self._old.origin(start.old)
+        new_module, new_op = self._new.origin(start.new)
         return old_op != new_op and new_module is not None and old_module not in (None, new_module)
 
     def _cause(self, before: ir.Node | None, after: ir.Node) -> str:
+        """Say in words how the second model's node differs from the first one's."""
         if before is None or before.op_type != after.op_type:
             return f"the first model has {before.op_type if before else 'no node'} here"
         if subgraphs(after):
             return "its subgraph gives another result"
-        for a, b in zip(before.inputs, after.inputs, strict=False):
-            if a is not None and b is not None and not self._old.same_operand(a, self._new, b):
-                return f"it reads other numbers from {b.name!r}" + (
-                    f" than from {a.name!r}" if a.name != b.name else ""
-                )
+        if changed := self._changed_operand(before, after):
+            return changed
         if node_key(before) != node_key(after):
             return "its attributes differ"
         weights = [repr(v.name) for v in after.inputs if v is not None and not self._new.knows(v)]
@@ -228,9 +240,16 @@ class _Search:
             f"its other inputs agree, so suspect {' and '.join(weights)}" if weights else "its inputs differ"
         )
 
+    def _changed_operand(self, before: ir.Node, after: ir.Node) -> str | None:
+        for old, new in zip(before.inputs, after.inputs, strict=False):
+            if old is not None and new is not None and not self._old.same_operand(old, self._new, new):
+                renamed = f" than from {old.name!r}" if old.name != new.name else ""
+                return f"it reads other numbers from {new.name!r}{renamed}"
+        return None
+
 
 def _first_step(value: ir.Value, trace: Trace, suspects: Suspects) -> ir.Value:
-    """The earliest suspect on the way to `value` that does more than move elements about."""
+    """Return the earliest suspect on the way to `value` that does more than permute elements."""
     first = value
     while earlier := [v for v in trace.computed_operands(value) if v in suspects and trace.carries_data(v)]:
         value = earlier[0]
@@ -241,6 +260,7 @@ def _first_step(value: ir.Value, trace: Trace, suspects: Suspects) -> ir.Value:
 def difference_at(
     side: Side, node: ir.Node, scope: Scope, cause: str, error: float | None = None
 ) -> Difference:
+    """Return the report of a difference at a node of a flattened model."""
     name = node.metadata_props.get(NAME_IN_FUNCTION, node.name)
     return Difference(
         model=side,

@@ -1,11 +1,10 @@
-"""Finding the values that are too large for float16, by watching every cast to it.
+"""Finding where a half-precision model first overflows, or first gives NaN.
 
-`rounding.py` has given each float16 op a cast of its result, so these casts are the only places where a
-finite number can become infinite.
+`round_each_op` has given each float16 op a cast of its result, so the casts to float16 are the only places
+where a finite number can become infinite.
 """
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 import onnx_ir as ir
@@ -13,82 +12,80 @@ import onnx_ir as ir
 from onnxpass.graph.builder import Builder
 from onnxpass.graph.names import Names
 from onnxpass.graph.scopes import scope_of
-from onnxpass.measure.compare import is_float, widened
+from onnxpass.measure.compare import Array, is_float, widened
 from onnxpass.measure.explain.locate import difference_at
-from onnxpass.measure.explain.traces import Trace, take_branches
+from onnxpass.measure.explain.taken_branches import take_branches
+from onnxpass.measure.explain.traces import Trace
 from onnxpass.measure.report import Difference
 from onnxpass.measure.run.rounding import is_rounded
 from onnxpass.measure.run.runtime import Runtime
 from onnxpass.measure.run.subject import Subject
 from onnxpass.measure.settings import Feeds
 
-FLOAT16_MAX = float(np.finfo(np.float16).max)
-
-
-class Peak(NamedTuple):
-    """The largest finite magnitude that a node's result, or a cast's operand, has reached."""
-
-    node: ir.Node
-    magnitude: float
-
-
-def peaks(runtime: Runtime, subject: Subject, samples: Sequence[Feeds], *, rounds: bool = True) -> list[Peak]:
-    """In running order, outside the bodies of loops.
-
-    Without `rounds`, nothing is narrowed on the way, so that one overflow does not hide the next.
-    """
-    found = []
-    for group in [[sample] for sample in samples] if subject.has_branches else [samples]:
-        take_branches(runtime, model := subject.runnable(runtime), group[0])
-        found += _peaks(runtime, model, group, rounds=rounds)
-    return found
-
-
-def _peaks(runtime: Runtime, model: ir.Model, samples: Sequence[Feeds], *, rounds: bool) -> list[Peak]:
-    graph = model.graph
-    build = Builder(Names.of_values(model), Names(node.name for node in graph))
-    watched: list[tuple[ir.Node, ir.Value]] = []
-    for cast in [node for node in graph if node.op_type == "Cast" and not node.domain]:
-        source = cast.inputs[0]
-        if source is None or cast.attributes.get_int("to") != ir.DataType.FLOAT16:
-            continue
-        size = build.before(cast).op("Abs", wide := build.op("Cast", source, to=ir.DataType.FLOAT))
-        finite = build.op("Where", build.op("Less", size, build.constant(np.inf)), size, build.constant(0.0))
-        row = build.op(
-            "Concat", build.op("Reshape", finite, build.constant([-1])), build.constant([0.0]), axis=0
-        )
-        maker = source.producer()
-        watched.append(
-            (maker if maker and is_rounded(maker) else cast, build.op("ReduceMax", row, keepdims=0))
-        )
-        for reader in () if rounds else cast.outputs[0].consumers():
-            if reader.op_type == "Cast" and reader.attributes.get_int("to") == ir.DataType.FLOAT:
-                reader.replace_input_with(0, wide)
-    if not watched:
-        return []
-    graph.outputs.extend(value for _, value in watched)
-    results = runtime.run(model, samples)
-    return [Peak(node, max(float(result[value.name or ""]) for result in results)) for node, value in watched]
+_FLOAT16_MAX = float(np.finfo(np.float16).max)
 
 
 def first_overflow(runtime: Runtime, subject: Subject, samples: Sequence[Feeds]) -> Difference | None:
-    """The first node whose result is too large, also if what follows makes it finite again."""
-    found = peaks(runtime, subject, samples) if subject.has_halves else []
-    if (peak := next((peak for peak in found if peak.magnitude > FLOAT16_MAX), None)) is None:
+    """Return the first node outside loops that overflows float16, even if later ops make it finite again."""
+    if not subject.has_halves:
         return None
-    cause = f"it reaches {peak.magnitude:.3g}, and float16 ends at {FLOAT16_MAX:,.0f}"
-    return difference_at("second", peak.node, scope_of(peak.node), cause)
+    # Each sample may take other branches, and so needs a model of its own.
+    groups = [[sample] for sample in samples] if subject.has_branches else [samples]
+    for group in groups:
+        model = subject.runnable(runtime)
+        take_branches(runtime, model, group[0])
+        for node, peak in _peaks(runtime, model, group):
+            if peak > _FLOAT16_MAX:
+                cause = f"it reaches {peak:.3g}, and float16 ends at {_FLOAT16_MAX:,.0f}"
+                return difference_at("second", node, scope_of(node), cause)
+    return None
+
+
+def _peaks(runtime: Runtime, model: ir.Model, samples: Sequence[Feeds]) -> Iterator[tuple[ir.Node, float]]:
+    """Yield, in order, each node whose result is cast to float16, with its largest finite magnitude."""
+    graph = model.graph
+    build = Builder(Names.of_values(model), Names(node.name for node in graph))
+    watched: dict[ir.Value, ir.Node] = {}
+    for cast in list(filter(_casts_to_float16, graph)):
+        if (source := cast.inputs[0]) is not None:
+            producer = source.producer()
+            watched[_add_peak(source, build.before(cast))] = (
+                producer if producer and is_rounded(producer) else cast
+            )
+    if watched:
+        graph.outputs.extend(watched)
+        results = runtime.run(model, samples)
+        for peak, node in watched.items():
+            yield node, max(float(result[peak.name or ""]) for result in results)
+
+
+def _casts_to_float16(node: ir.Node) -> bool:
+    return node.op_type == "Cast" and not node.domain and node.attributes.get_int("to") == ir.DataType.FLOAT16
+
+
+def _add_peak(value: ir.Value, build: Builder) -> ir.Value:
+    """Add the nodes that compute the value's largest finite magnitude, which is 0 if it is empty."""
+    size = build.op("Abs", build.op("Cast", value, to=ir.DataType.FLOAT))
+    finite = build.op("Where", build.op("Less", size, build.constant(np.inf)), size, build.constant(0.0))
+    row = build.op("Reshape", finite, build.constant([-1]))
+    return build.op("ReduceMax", build.op("Concat", row, build.constant([0.0]), axis=0), keepdims=0)
 
 
 def first_nan(runtime: Runtime, models: Sequence[ir.Model], feeds: Sequence[Feeds]) -> Difference | None:
-    """The second model's first node that gives NaN, or else infinity, where the first model does not."""
+    """Return the second model's first node that gives NaN, or else infinity, where the first does not."""
     old, new = (Trace(runtime, model, given) for model, given in zip(models, feeds, strict=True))
     for test, word in ((np.isnan, "NaN"), (np.isinf, "infinity")):
-        excused, found = (
-            [v for v in trace.computed if is_float(trace.result(v)) and test(widened(trace.result(v))).any()]
-            for trace in (old, new)
-        )
-        modules = {old.origin(value)[0] for value in excused}
-        for node in (new.node(value) for value in found if new.origin(value)[0] not in modules):
-            return difference_at("second", node, new.scope(node), f"it gives {word}")
+        excused = {old.origin(value)[0] for value in _holding(old, test)}
+        for value in _holding(new, test):
+            if new.origin(value)[0] not in excused:
+                node = new.node(value)
+                return difference_at("second", node, new.scope(node), f"it gives {word}")
     return None
+
+
+def _holding(trace: Trace, test: Callable[[Array], Array]) -> Iterator[ir.Value]:
+    """Yield the computed floats that have an element which passes the test."""
+    for value in trace.computed:
+        result = trace.result(value)
+        if is_float(result) and test(widened(result)).any():
+            yield value

@@ -1,4 +1,4 @@
-"""Finding inputs on which the first model runs, by trying them."""
+"""Finding inputs on which a model runs, by trying them."""
 
 import dataclasses
 import functools
@@ -13,9 +13,10 @@ import onnx_ir as ir
 from onnxpass.graph.walking import all_nodes
 from onnxpass.measure.compare import arrays_in, is_float
 from onnxpass.measure.inputs.arrays import Style, is_flag, make_array, padded, with_special_tokens
-from onnxpass.measure.inputs.interface import Axis
-from onnxpass.measure.inputs.sizes import Plan, Planner, Role
-from onnxpass.measure.inputs.usage import Kind, Usage, usages
+from onnxpass.measure.inputs.axis_roles import AxisRole
+from onnxpass.measure.inputs.sizes import SizePlan, SizePlanner
+from onnxpass.measure.inputs.usage import InputKind, Usage, usages
+from onnxpass.measure.interface import Axis
 from onnxpass.measure.judging import relative_error
 from onnxpass.measure.run.runtime import RuntimeFailure, Session
 from onnxpass.measure.run.spilling import Spill
@@ -26,10 +27,13 @@ _MOST_ELEMENTS = 2**30
 # Conditions tend to test a sign or a magnitude.
 _BRANCH_FACTORS = (-1, 0.01)
 # A model is stable if rounding its inputs to float16 gives a relative error under this.
-_STABLE, _SCALES = 2e-3, (1.0, 0.25, 0.0625)
+_STABLE = 2e-3
+_SCALES = (1.0, 0.25, 0.0625)
 
 
 class Sample(NamedTuple):
+    """One set of inputs, and the model's outputs for it."""
+
     feeds: dict[str, Any]
     outputs: Mapping[str, Any]
 
@@ -43,27 +47,31 @@ class Sample(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class _Trial:
-    plan: Plan
+    """A sample that ran, and how its inputs were generated."""
+
+    plan: SizePlan
     style: Style
     sample: Sample
 
 
 def _is_scalable(usage: Usage) -> bool:
-    is_noise = usage.kind in (Kind.DATA, Kind.CACHE) and not usage.port.is_sequence
+    """Whether the input is filled with float noise, which may as well be smaller."""
+    is_noise = usage.kind in (InputKind.DATA, InputKind.CACHE) and not usage.port.is_sequence
     return is_noise and usage.dtype in (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.DOUBLE)
 
 
 class Sampler:
-    """Makes the inputs that `given` leaves out. It keeps nothing of the model but facts about its inputs.
+    """Generates the inputs that `given` leaves out. It keeps only facts about the model, not the model.
 
     Args:
+        pins: The axes whose size is prescribed.
         for_lossy: Stay near real use: with special tokens, the model's own cache, and floats no larger than
             it is stable on.
         for_lengths: Keep to what GroupQueryAttention takes after a past: no padding, and either one row or
             one new token.
 
     Attributes:
-        scale: The size of the made floats.
+        scale: The factor by which the generated floats were shrunk.
     """
 
     def __init__(
@@ -76,22 +84,25 @@ class Sampler:
         for_lossy: bool = False,
         for_lengths: bool = False,
     ) -> None:
-        self._given, self._seed, self._for_lossy, self.scale = given, seed, for_lossy, 1.0
+        self.scale = 1.0
+        self._given = given
+        self._seed = seed
+        self._for_lossy = for_lossy
         every = usages(model)
         self._usages = [usage for usage in every if usage.port.name not in given]
-        self._has_past = any(usage.kind is Kind.CACHE for usage in every)
+        self._has_past = any(usage.kind is InputKind.CACHE for usage in every)
         self._has_branches = any(node.op_type == "If" for node in all_nodes(model))
         sizes = {
             Axis(name, i): size for name, a in given.items() for i, size in enumerate(getattr(a, "shape", ()))
         }
-        self._planner = Planner(model, every, {**pins, **sizes})
+        self._planner = SizePlanner(model, every, {**pins, **sizes})
         self._may_pad = not (for_lengths and self._has_past)
         if not self._may_pad:
             self._planner.restrict_batches()
         self._failure: RuntimeFailure | None = None
 
     def samples(self, session: Session) -> list[Sample]:
-        """Inputs at two sizes, then some that reach other parts of the model, and the outputs of each.
+        """Run the model on inputs of two sizes, then on some that reach other parts of it.
 
         Raises:
             RuntimeFailure: The model runs on none. It is the failure of the likeliest inputs.
@@ -112,17 +123,17 @@ class Sampler:
         if not self._usages:
             yield [self._given]
             return
-        plans = list(itertools.islice(self._distinct(self._planner.plans()), _MOST_PLANS))
-        for plan, style in itertools.product(plans, self._styles()):
-            if sum(map(math.prod, self._planner.shapes(plan).values())) <= _MOST_ELEMENTS:
+        for plan, style in itertools.product(self._plans(), self._styles()):
+            if not self._is_too_large(plan):
                 # The first token of a text often has the largest activations.
-                starts = self._distinct(iter((plan, plan.changed({Role.PAST: 0}))))
+                starts = self._distinct(iter((plan, plan.changed({AxisRole.PAST: 0}))))
                 usual = [self._feeds(start, style, round_) for round_, start in enumerate(starts)]
                 edges = (cases[0] for feeds in usual for cases in self._edge_cases(plan, style, feeds))
                 yield [*usual, *edges]
 
     def _first(self, session: Session) -> _Trial:
-        plans = list(itertools.islice(self._distinct(self._planner.plans()), _MOST_PLANS))
+        """Return the first plan and style on which the model runs."""
+        plans = self._plans()
         styles = self._styles()
         for index, style in enumerate(styles):
             for plan in plans:
@@ -131,34 +142,42 @@ class Sampler:
         raise self._failure or RuntimeFailure(f"its inputs would have more than {_MOST_ELEMENTS:,} elements")
 
     def _most_finite(self, session: Session, best: _Trial, tamer_styles: Sequence[Style]) -> _Trial:
+        """Return the trial or, if it gave NaN or infinity, one of a tamer style that gives less."""
         for style in tamer_styles:
             if best.sample.finite_share < 1 and (other := self._try(session, best.plan, style)):
                 best = max(best, other, key=lambda trial: trial.sample.finite_share)
         return best
 
     def _stable(self, session: Session, first: _Trial) -> _Trial:
-        """Noise can saturate attention, and a model then amplifies any rounding as it never does in use."""
+        """Shrink the floats until rounding them barely moves the outputs, and set `scale`.
+
+        Noise can saturate attention, and a model then amplifies any rounding as it never does in use.
+        """
         names = [usage.port.name for usage in self._usages if _is_scalable(usage)]
-        for self.scale in _SCALES if names else ():
-            trial = first if self.scale == 1 else self._try(session, first.plan, first.style)
+        if not names:
+            return first
+        for scale in _SCALES:
+            self.scale = scale
+            trial = first if scale == 1 else self._try(session, first.plan, first.style)
             if trial is None:
                 break
-            feeds, outputs = trial.sample
-            rounded = {name: feeds[name].astype(np.float16).astype(feeds[name].dtype) for name in names}
-            moved = self._run(session, feeds | rounded)
-            pairs = zip(
-                *(arrays_in([*found.values()]) for found in (outputs, (moved or trial.sample).outputs)),
-                strict=False,
-            )
-            if all(a.shape != b.shape or not is_float(a) or relative_error(a, b) < _STABLE for a, b in pairs):
+            if self._bears_rounding(session, trial.sample, names):
                 return trial
         self.scale = 1.0
         return first
 
-    def _second(self, session: Session, first: _Trial) -> Sample | None:
-        """Other values, with another size for as many axes as the model allows."""
+    def _bears_rounding(self, session: Session, sample: Sample, names: Sequence[str]) -> bool:
+        """Whether rounding these inputs to float16 leaves the outputs nearly as they are."""
+        feeds = sample.feeds
+        rounded = {name: feeds[name].astype(np.float16).astype(feeds[name].dtype) for name in names}
+        moved = self._run(session, feeds | rounded) or sample
+        pairs = zip(arrays_in([*sample.outputs.values()]), arrays_in([*moved.outputs.values()]), strict=False)
+        return all(a.shape != b.shape or not is_float(a) or relative_error(a, b) < _STABLE for a, b in pairs)
 
-        def attempt(plan: Plan) -> _Trial | None:
+    def _second(self, session: Session, first: _Trial) -> Sample | None:
+        """Return a sample with other values, and another size for as many axes as the model allows."""
+
+        def attempt(plan: SizePlan) -> _Trial | None:
             trial = self._try(session, self._planner.within_ranges(plan), first.style, round_=1)
             return trial if trial and (trial.sample.finite_share or not first.sample.finite_share) else None
 
@@ -175,22 +194,36 @@ class Sampler:
         best = best or attempt(first.plan)
         return best.sample if best else None
 
-    def _edge_cases(self, plan: Plan, style: Style, feeds: dict[str, Any]) -> Iterator[list[Feeds]]:
-        """Masks of ones, set flags and branches leave parts of a model unused. Each case has fallbacks."""
-        if self._may_pad and (masks := [u.port.name for u in self._usages if u.kind is Kind.MASK]):
-            yield [feeds | {name: padded(feeds[name]) for name in masks}]
-        if flags := {usage.port.name: ~feeds[usage.port.name] for usage in self._usages if is_flag(usage)}:
-            cleared = {name: np.asarray(flag) for name, flag in flags.items()}
-            yield [self._feeds(plan.changed({Role.PAST: 0}), style, 0) | cleared, feeds | cleared]
-        tokens = {u.port.name: u.rows for u in self._usages if u.kind is Kind.DATA and u.dtype.is_integer()}
-        if self._for_lossy and any(tokens.values()):
-            yield [feeds | {name: with_special_tokens(feeds[name], n) for name, n in tokens.items() if n}]
-        data = [u.port.name for u in self._usages if u.kind is Kind.DATA and u.dtype.is_floating_point()]
-        if self._has_branches and (data := [name for name in data if isinstance(feeds[name], np.ndarray)]):
-            for factor in _BRANCH_FACTORS:
-                yield [feeds | {n: np.asarray(feeds[n] * factor).astype(feeds[n].dtype) for n in data}]
+    def _edge_cases(self, plan: SizePlan, style: Style, feeds: dict[str, Any]) -> Iterator[list[Feeds]]:
+        """Yield variants of the feeds that reach other parts of the model, each followed by its fallbacks."""
+        if self._may_pad and (masks := self._of_kind(InputKind.MASK)):
+            yield [feeds | {mask.port.name: padded(feeds[mask.port.name]) for mask in masks}]
+        if cleared := {u.port.name: np.asarray(~feeds[u.port.name]) for u in self._usages if is_flag(u)}:
+            yield [self._feeds(plan.changed({AxisRole.PAST: 0}), style, 0) | cleared, feeds | cleared]
+        if self._for_lossy and (special := self._special_tokens(feeds)):
+            yield [feeds | special]
+        if self._has_branches:
+            for scaled in self._scaled_data(feeds):
+                yield [feeds | scaled]
+
+    def _of_kind(self, kind: InputKind) -> list[Usage]:
+        return [usage for usage in self._usages if usage.kind is kind]
+
+    def _special_tokens(self, feeds: Feeds) -> dict[str, Any]:
+        rows = {u.port.name: u.rows for u in self._of_kind(InputKind.DATA) if u.dtype.is_integer() and u.rows}
+        return {name: with_special_tokens(feeds[name], count) for name, count in rows.items()}
+
+    def _scaled_data(self, feeds: Feeds) -> Iterator[dict[str, Any]]:
+        """Yield the float tensors times each factor that may make an If take its other branch."""
+        names = (
+            usage.port.name for usage in self._of_kind(InputKind.DATA) if usage.dtype.is_floating_point()
+        )
+        arrays = {name: feeds[name] for name in names if isinstance(feeds[name], np.ndarray)}
+        for factor in _BRANCH_FACTORS if arrays else ():
+            yield {name: np.asarray(array * factor).astype(array.dtype) for name, array in arrays.items()}
 
     def _extra(self, session: Session, first: _Trial, candidates: Sequence[Feeds]) -> Sample | None:
+        """Return the first candidate that runs and is no less finite than the first sample."""
         samples = (self._run(session, feeds) for feeds in candidates)
         return next((s for s in samples if s and s.finite_share >= first.sample.finite_share), None)
 
@@ -198,28 +231,36 @@ class Sampler:
         has_integers = any(not usage.dtype.is_floating_point() for usage in self._usages)
         return [style for style in Style if has_integers or style is not Style.ZERO_INTEGERS]
 
-    def _distinct(self, plans: Iterator[Plan]) -> Iterator[Plan]:
+    def _plans(self) -> list[SizePlan]:
+        return list(itertools.islice(self._distinct(self._planner.plans()), _MOST_PLANS))
+
+    def _distinct(self, plans: Iterator[SizePlan]) -> Iterator[SizePlan]:
+        """Yield the plans that give other shapes than all before them."""
         seen = set()
         for plan in plans:
-            if (shapes := tuple(self._planner.shapes(plan).values())) not in seen:
+            shapes = tuple(self._planner.shapes(plan).values())
+            if shapes not in seen:
                 seen.add(shapes)
                 yield plan
 
-    def _try(self, session: Session, plan: Plan, style: Style, round_: int = 0) -> _Trial | None:
-        if sum(map(math.prod, self._planner.shapes(plan).values())) > _MOST_ELEMENTS:
+    def _is_too_large(self, plan: SizePlan) -> bool:
+        return sum(map(math.prod, self._planner.shapes(plan).values())) > _MOST_ELEMENTS
+
+    def _try(self, session: Session, plan: SizePlan, style: Style, round_: int = 0) -> _Trial | None:
+        if self._is_too_large(plan):
             return None
         feeds = self._feeds(plan, style, round_)
-        sample = self._run(
-            session, feeds | self._own_cache(session, plan, style) if self._for_lossy else feeds
-        )
+        if self._for_lossy:
+            feeds |= self._own_cache(session, plan, style)
+        sample = self._run(session, feeds)
         return _Trial(plan, style, sample) if sample else None
 
-    def _own_cache(self, session: Session, plan: Plan, style: Style) -> dict[str, Any]:
-        """What the model itself gives for earlier tokens. A cache of noise shows ten times the real error."""
+    def _own_cache(self, session: Session, plan: SizePlan, style: Style) -> dict[str, Any]:
+        """Return the cache that the model gives for earlier tokens. Noise shows ten times the real error."""
         shapes = self._planner.shapes(plan)
         pieces = [(u.port, u.state) for u in self._usages if u.state and u.state.first != "computed"]
         caches = [(port, piece.output) for port, piece in pieces if piece.output]
-        earlier = plan.changed({Role.PAST: 0, Role.LENGTH: plan.sizes[Role.PAST]})
+        earlier = plan.changed({AxisRole.PAST: 0, AxisRole.LENGTH: plan.sizes[AxisRole.PAST]})
         if not caches or self._planner.shapes(earlier) == shapes:
             return {}
         try:
@@ -229,9 +270,11 @@ class Sampler:
         found = {port.name: port.converted(outputs[output]) for port, output in caches}
         return found if all(array.shape == shapes[name] for name, array in found.items()) else {}
 
-    def _feeds(self, plan: Plan, style: Style, round_: int) -> dict[str, Any]:
-        shapes, rng = self._planner.shapes(plan), np.random.default_rng([self._seed, round_])
-        plan = plan if self._has_past else plan.changed({Role.PAST: 0})
+    def _feeds(self, plan: SizePlan, style: Style, round_: int) -> dict[str, Any]:
+        """Generate all inputs. Each `round_` draws other numbers."""
+        shapes = self._planner.shapes(plan)
+        rng = np.random.default_rng([self._seed, round_])
+        plan = plan if self._has_past else plan.changed({AxisRole.PAST: 0})
         feeds: dict[str, Any] = dict(self._given)
         for usage in self._usages:
             make = functools.partial(make_array, usage, shapes[usage.port.name], plan, style, rng)

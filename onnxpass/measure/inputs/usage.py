@@ -12,13 +12,13 @@ from onnxpass.graph.constants import constant_value
 from onnxpass.graph.state import StatePiece
 from onnxpass.graph.state_guessing import state_of
 from onnxpass.graph.walking import nested_nodes
-from onnxpass.measure.inputs.interface import Port
+from onnxpass.measure.interface import Port
 from onnxpass.ops.traits import MOVES
 
 _SAME_SHAPE = frozenset({"Cast", "Identity"})
 # CastLike is left out, since it takes only the dtype of its second operand.
 _MOVES_OR_PADS = MOVES - {"CastLike"} | {"Pad"}
-_SCALES = _MOVES_OR_PADS | {
+_PREPROCESSING = _MOVES_OR_PADS | {
     "Add",
     "Div",
     "DynamicQuantizeLinear",
@@ -32,7 +32,7 @@ _CONVOLUTIONS = frozenset({"Conv", "ConvInteger", "QLinearConv"})
 _MOST_VALUES = 256
 
 
-class Kind(enum.Enum):
+class InputKind(enum.Enum):
     """What an input means. A text is the pattern of the names that exporters and model hubs give it."""
 
     DATA = ""
@@ -48,18 +48,18 @@ class Kind(enum.Enum):
 
 @dataclasses.dataclass(frozen=True)
 class Usage:
-    """One input.
+    """What the model does with one input.
 
     Attributes:
         rows: The size of the smallest table that it indexes.
         state: The piece of the model's state that it takes, if any.
-        required: The sizes that weights demand of its axes.
-        stride: That of the convolution that reads it.
+        required: The sizes that weights demand of its axes, by position.
+        stride: The stride of the convolution that consumes it.
     """
 
     port: Port
     dtype: ir.DataType
-    kind: Kind
+    kind: InputKind
     rows: int | None
     state: StatePiece | None
     required: dict[int, int]
@@ -67,57 +67,77 @@ class Usage:
 
 
 def usages(model: ir.Model) -> list[Usage]:
-    """For each input of a model without functions that a caller must give."""
+    """Return the usage of each input that a caller must give. The model has no functions."""
     values = [value for value in model.graph.inputs if not value.is_initializer()]
     state = {piece.input: piece for piece in state_of(model)}
     found = [_usage(value, state.get(value.name)) for value in values]
-    if any(usage.rows or usage.kind is Kind.CACHE for usage in found):  # Beside tokens, expect a mask.
+    if any(usage.rows or usage.kind is InputKind.CACHE for usage in found):  # Beside tokens, expect a mask.
         for index, (value, usage) in enumerate(zip(values, found, strict=True)):
-            if usage.kind is Kind.DATA and not usage.rows and _acts_as_mask(value):
-                found[index] = dataclasses.replace(usage, kind=Kind.MASK)
+            if usage.kind is InputKind.DATA and not usage.rows and _acts_as_mask(value):
+                found[index] = dataclasses.replace(usage, kind=InputKind.MASK)
     return found
 
 
 def position_counts(model: ir.Model) -> list[int]:
-    """How many rows the tables have that are added to activations, as learned positions are."""
+    """Return the row counts of the tables that are added to activations, as learned positions are."""
     nodes = (node for node in nested_nodes(model.graph) if node.op_type == "Add")
     shapes = (_weight_shape(value) for node in nodes for value in node.inputs)
     return list(dict.fromkeys(shape[-2] for shape in shapes if len(shape) > 1 and shape[-2] > 1))
 
 
 def _usage(value: ir.Value, state: StatePiece | None) -> Usage:
-    port, dtype = Port.of(value), value.dtype or ir.DataType.FLOAT
-    is_float, rank = dtype.is_floating_point(), len(port.shape or ())
-    direct = list(_readers(value, _SAME_SHAPE))
-    tables = (_table_rows(node, index) for node, index in _readers(value, _MOVES_OR_PADS | {"Add"}))
-    convolutions = (node for node, _ in _readers(value, _SCALES) if node.op_type in _CONVOLUTIONS)
-    strides = (max(node.attributes.get_ints("strides", ()), default=1) for node in convolutions)
-    kind = next(
-        (k for k in Kind if k.value and _suits(k, dtype, rank) and re.search(k.value, port.name.lower())),
-        Kind.DATA,
-    )
+    port = Port.of(value)
+    dtype = value.dtype or ir.DataType.FLOAT
+    rank = len(port.shape or ())
+    is_float = dtype.is_floating_point()
     return Usage(
         port,
         dtype,
-        Kind.CACHE if state else kind,
-        rows=None if is_float else min(filter(None, tables), default=None),
+        InputKind.CACHE if state else _kind_by_name(port.name, dtype, rank),
+        rows=None if is_float else _least_rows(value),
         state=state,
-        required=dict(pair for node, index in direct if index == 0 for pair in _required_sizes(node, rank)),
-        stride=next(strides, None) if is_float or dtype == ir.DataType.UINT8 else None,
+        required=_all_required_sizes(value, rank),
+        stride=_stride(value) if is_float or dtype == ir.DataType.UINT8 else None,
     )
 
 
-def _suits(kind: Kind, dtype: ir.DataType, rank: int) -> bool:
-    if kind is Kind.MASK:
+def _kind_by_name(name: str, dtype: ir.DataType, rank: int) -> InputKind:
+    for kind in InputKind:
+        if kind.value and _suits(kind, dtype, rank) and re.search(kind.value, name.lower()):
+            return kind
+    return InputKind.DATA
+
+
+def _least_rows(value: ir.Value) -> int | None:
+    tables = (_table_rows(node, index) for node, index in _consumers(value, _MOVES_OR_PADS | {"Add"}))
+    return min(filter(None, tables), default=None)
+
+
+def _all_required_sizes(value: ir.Value, rank: int) -> dict[int, int]:
+    nodes = (node for node, index in _consumers(value, _SAME_SHAPE) if index == 0)
+    return dict(pair for node in nodes for pair in _required_sizes(node, rank))
+
+
+def _stride(value: ir.Value) -> int | None:
+    for node, _ in _consumers(value, _PREPROCESSING):
+        if node.op_type in _CONVOLUTIONS:
+            return max(node.attributes.get_ints("strides", ()), default=1)
+    return None
+
+
+def _suits(kind: InputKind, dtype: ir.DataType, rank: int) -> bool:
+    """Whether an input of this dtype and rank can be of the kind."""
+    if kind is InputKind.MASK:
         return rank > 1
-    if kind is Kind.FACTOR:
+    if kind is InputKind.FACTOR:
         return dtype.is_floating_point() and rank <= 2
     return dtype.is_integer()
 
 
-def _readers(value: ir.Value, through: Container[str]) -> Iterator[tuple[ir.Node, int]]:
-    """The nodes that read the value, directly or through these ops, and as which operand."""
-    pending, seen = [value], {value}
+def _consumers(value: ir.Value, through: Container[str]) -> Iterator[tuple[ir.Node, int]]:
+    """Yield the nodes that consume the value, directly or through these ops, and as which operand."""
+    pending = [value]
+    seen = {value}
     for current in pending:
         for node, index in current.uses():
             yield node, index
@@ -128,29 +148,30 @@ def _readers(value: ir.Value, through: Container[str]) -> Iterator[tuple[ir.Node
 
 
 def _acts_as_mask(value: ir.Value) -> bool:
+    """Whether an input of several axes is boolean, or is an integer that gets cast to float or boolean."""
     if len(value.shape or ()) < 2 or value.dtype is None or value.dtype.is_floating_point():
         return False
     casts = (
-        node.attributes.get_int("to") for node, _ in _readers(value, _MOVES_OR_PADS) if node.op_type == "Cast"
+        node.attributes.get_int("to")
+        for node, _ in _consumers(value, _MOVES_OR_PADS)
+        if node.op_type == "Cast"
     )
     return value.dtype == ir.DataType.BOOL or any(to and not ir.DataType(to).is_integer() for to in casts)
 
 
 def _weight_shape(value: ir.Value | None) -> tuple[int, ...]:
-    """The shape of a weight, also behind its dequantization; () for anything else."""
-    while (
-        value is not None
-        and (node := value.producer())
-        and node.op_type in (*_SAME_SHAPE, "DequantizeLinear")
-    ):
+    """Return the shape of a weight, also behind its dequantization, and () for anything else."""
+    while value is not None:
+        node = value.producer()
+        if node is None or node.op_type not in (*_SAME_SHAPE, "DequantizeLinear"):
+            tensor = value.const_value if value.is_initializer() else constant_value(value)
+            return () if tensor is None else tuple(tensor.shape.numpy())
         value = node.inputs[0]
-    if value is None:
-        return ()
-    tensor = value.const_value if value.is_initializer() else constant_value(value)
-    return () if tensor is None else tuple(tensor.shape.numpy())
+    return ()
 
 
 def _table_rows(node: ir.Node, index: int) -> int | None:
+    """Return the size of the table that this operand indexes, if it is an index."""
     if node.op_type == "EmbedLayerNormalization" and index in (0, 1):
         table, axis = node.inputs[(2, 4)[index]], 0
     elif node.op_type in ("Gather", "GatherND", "GatherBlockQuantized") and index == 1:
@@ -163,6 +184,7 @@ def _table_rows(node: ir.Node, index: int) -> int | None:
 
 
 def _required_sizes(node: ir.Node, rank: int) -> Iterator[tuple[int, int]]:
+    """Yield the axes of the node's first operand whose size its weight dictates, with that size."""
     weight = _weight_shape(node.inputs[1]) if len(node.inputs) > 1 and rank else ()
     if node.op_type == "Conv" and len(weight) > 2:
         yield 1, weight[1] * node.attributes.get_int("group", 1)

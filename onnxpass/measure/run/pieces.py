@@ -29,7 +29,8 @@ from onnxpass.measure.settings import Feeds
 from onnxpass.tensors.layouts import sliced
 
 # A model with more bytes of weights runs in pieces. One node, such as a call, may overfill a piece.
-WHOLE_BYTES, PIECE_BYTES = 1 << 30, 1 << 27
+WHOLE_BYTES = 1 << 30
+PIECE_BYTES = 1 << 27
 # When every value is observed, this bounds the activations that are in memory at once.
 _OBSERVED_NODES = 96
 _FIRST_OPSET_WITH_NEGATIVE_AXES = 11
@@ -43,11 +44,11 @@ def weight_bytes(model: ir.Model) -> int:
 
 def runs_in_pieces(model: ir.Model) -> bool:
     """Whether the model is large, and can be cut. A graph of one node, such as a merged decoder, cannot."""
-    return weight_bytes(model) > WHOLE_BYTES and len(_Cut(model).pieces) > 1
+    return weight_bytes(model) > WHOLE_BYTES and len(_Partition(model).pieces) > 1
 
 
 class PiecewiseRuntime(Runtime):
-    """A runtime that cuts a large model in memory into pieces. A file's weights onnxruntime maps itself."""
+    """A runtime that runs a large in-memory model in pieces. A file needs none: its weights are mapped."""
 
     @contextlib.contextmanager
     def open(self, model: ModelOrPath) -> Iterator[Session]:
@@ -66,7 +67,7 @@ def observe(
     *,
     ends_piece: Callable[[ir.Node], bool] = lambda node: False,
 ) -> Iterator[tuple[list[ir.Node], Arrays]]:
-    """Run a model without functions on all samples, and yield what each piece reads and makes for each.
+    """Run a model without functions on all samples, and yield each piece's nodes and arrays for each.
 
     Each weight is read once, however many samples there are. A sample on which a piece fails is dropped. If
     the caller replaces a result, later pieces read the replacement.
@@ -74,15 +75,18 @@ def observe(
     Raises:
         RuntimeFailure: The model does not load, or fails on every sample.
     """
-    cut = _Cut(model, lambda piece: len(piece.nodes) >= _OBSERVED_NODES or ends_piece(piece.nodes[-1]))
+    partition = _Partition(
+        model, lambda piece: len(piece.nodes) >= _OBSERVED_NODES or ends_piece(piece.nodes[-1])
+    )
     # An input is fetched when a piece needs it, since the feeds may be on disk.
     states = [(feeds, Arrays()) for feeds in samples]
-    for index, piece in enumerate(cut.pieces):
+    for index, piece in enumerate(partition.pieces):
         wanted = [v for node in piece.nodes for v in node.outputs if v.uses() or v.is_graph_output()]
         if not wanted:
             continue
-        survivors, failures = [], []
-        with runtime.load(cut.model_of(piece, _operands(piece, *states[0]), wanted)) as session:
+        survivors = []
+        failures = []
+        with runtime.load(partition.model_of(piece, _operands(piece, *states[0]), wanted)) as session:
             for feeds, known in states:
                 try:
                     arrays = _run(session, _operands(piece, feeds, known), wanted)
@@ -90,83 +94,108 @@ def observe(
                     failures.append(failure)
                     continue
                 yield piece.nodes, arrays
-                survivors.append((feeds, cut.still_needed(known | arrays, index)))
-        if not (states := survivors):
+                survivors.append((feeds, partition.still_needed(known | arrays, index)))
+        if not survivors:
             raise failures[0]
+        states = survivors
 
 
 def split_large_products(model: ir.Model) -> None:
-    """Split each MatMul by a weight that overfills a piece, such as a language model's head, by columns.
-
-    The node becomes the Concat of the parts.
-    """
+    """Split each MatMul whose weight overfills a piece, such as a language model's head, by columns."""
     graph = model.graph
     build = Builder(Names.of_values(model), Names(node.name for node in graph))
     for node in [node for node in graph if node.op_type == "MatMul" and not node.domain]:
-        x, value = node.inputs
+        _, value = node.inputs
         weight = None if value is None else constant_value(value)
         if weight is None or len(weight.shape) != 2 or opset_of(graph) < _FIRST_OPSET_WITH_NEGATIVE_AXES:
             continue
-        rows, columns = weight.shape.numpy()
+        columns = weight.shape.numpy()[1]
         width = math.ceil(columns / max(1, math.ceil(weight.nbytes / PIECE_BYTES)))
-        products = []
-        for start in range(0, columns, width) if width < columns else ():
-            part = sliced(weight, (slice(0, rows), slice(start, min(start + width, columns))))
-            graph.register_initializer(stored := ir.Value(name=build.fresh_name("columns"), const_value=part))
-            products.append(build.into(node.prepend).op("MatMul", x, stored))
-        if products:
-            node.op_type = "Concat"
-            node.resize_inputs(len(products))
-            for index, product in enumerate(products):
-                node.replace_input_with(index, product)
-            node.attributes["axis"] = ir.AttrInt64("axis", -1)
+        if width < columns:
+            _split_product(graph, node, weight, width, build)
+
+
+def _split_product(
+    graph: ir.Graph, node: ir.Node, weight: ir.TensorProtocol, width: int, build: Builder
+) -> None:
+    """Turn a MatMul into the Concat of products with `width` columns of the weight each."""
+    rows, columns = weight.shape.numpy()
+    products = []
+    for start in range(0, columns, width):
+        part = sliced(weight, (slice(0, rows), slice(start, min(start + width, columns))))
+        stored = ir.Value(name=build.fresh_name("columns"), const_value=part)
+        graph.register_initializer(stored)
+        products.append(build.into(node.prepend).op("MatMul", node.inputs[0], stored))
+    node.op_type = "Concat"
+    node.resize_inputs(len(products))
+    for index, product in enumerate(products):
+        node.replace_input_with(index, product)
+    node.attributes["axis"] = ir.AttrInt64("axis", -1)
 
 
 @dataclasses.dataclass
 class _Piece:
-    """`reads` are the values from outside, weights among them."""
+    """Consecutive nodes of the main graph.
+
+    Attributes:
+        consumed: The values that they take from outside, weights among them.
+        size: The bytes of those weights.
+    """
 
     nodes: list[ir.Node] = dataclasses.field(default_factory=list)
-    reads: dict[ir.Value, None] = dataclasses.field(default_factory=dict)
-    made: set[ir.Value] = dataclasses.field(default_factory=set)
+    consumed: dict[ir.Value, None] = dataclasses.field(default_factory=dict)
+    produced: set[ir.Value] = dataclasses.field(default_factory=set)
     size: int = 0
 
+    def growth(self, values: Sequence[ir.Value]) -> int:
+        """Return the bytes of the weights among these values that the piece does not have yet."""
+        new = (value for value in dict.fromkeys(values) if value not in self.consumed)
+        return sum(v.const_value.nbytes for v in new if v.is_initializer() and v.const_value is not None)
 
-class _Cut:
-    """A model's main graph as pieces that end when their weights fill them, or `is_full` says so."""
+    def add(self, node: ir.Node, values: Sequence[ir.Value]) -> None:
+        self.size += self.growth(values)
+        self.nodes.append(node)
+        self.consumed.update(dict.fromkeys(value for value in values if value not in self.produced))
+        self.produced.update(node.outputs)
+
+
+class _Partition:
+    """A model's main graph as pieces, each of which ends when its weights fill it or `is_full` says so.
+
+    Attributes:
+        last_use: For each value that crosses pieces, the index of the last one that consumes it.
+    """
 
     def __init__(self, model: ir.Model, is_full: Callable[[_Piece], bool] = lambda piece: False) -> None:
-        self.model, self.pieces = model, [_Piece()]
+        self.model = model
+        self.pieces = [_Piece()]
         for node in model.graph:
             self._add(node, is_full)
-        self.last_read = {value: index for index, piece in enumerate(self.pieces) for value in piece.reads}
+        self.last_use = {value: index for index, piece in enumerate(self.pieces) for value in piece.consumed}
 
     def _add(self, node: ir.Node, is_full: Callable[[_Piece], bool]) -> None:
-        values, piece = [value for value in operands(node) if value is not None], self.pieces[-1]
-        weights = {
-            v: v.const_value.nbytes for v in values if v.is_initializer() and v.const_value is not None
-        }
-        added = sum(size for value, size in weights.items() if value not in piece.reads)
-        if (piece.nodes and is_full(piece)) or (added and piece.size and piece.size + added > PIECE_BYTES):
-            self.pieces.append(piece := _Piece())
-            added = sum(weights.values())
-        piece.nodes.append(node)
-        piece.reads.update(dict.fromkeys(value for value in values if value not in piece.made))
-        piece.made.update(node.outputs)
-        piece.size += added
+        values = [value for value in operands(node) if value is not None]
+        piece = self.pieces[-1]
+        added = piece.growth(values)
+        would_overfill = added and piece.size and piece.size + added > PIECE_BYTES
+        if (piece.nodes and is_full(piece)) or would_overfill:
+            self.pieces.append(_Piece())
+        self.pieces[-1].add(node, values)
 
     def still_needed(self, known: Arrays, index: int) -> Arrays:
-        return {value: array for value, array in known.items() if self.last_read.get(value, 0) > index}
+        """Return the arrays that a piece after this one consumes."""
+        return {value: array for value, array in known.items() if self.last_use.get(value, 0) > index}
 
     def model_of(self, piece: _Piece, known: Arrays, wanted: Sequence[ir.Value]) -> ir.Model:
         """Return the piece as a model, whose inputs have the types of the known arrays."""
         builder = SubmodelBuilder(self.model, keeps_metadata=False)
-        for value in piece.reads:
+        for value in piece.consumed:
             is_input = value in known
             is_weight = not is_input and value.is_initializer()
             copy = builder.add_outer_value(value, is_input=is_input, is_weight=is_weight)
             if is_input:
-                copy.type, copy.shape = value.type or _type_of(known[value]), None
+                copy.type = value.type or _type_of(known[value])
+                copy.shape = None
         for node in piece.nodes:
             builder.add_node(node)
         builder.graph.outputs.extend(filter(None, (builder.copies[value] for value in wanted)))
@@ -176,36 +205,44 @@ class _Cut:
 
 
 class _PiecewiseSession(Session):
-    """Each piece is written to the folder when it first runs, and stays if the disk has room for all."""
+    """Runs a model in pieces. Each is saved when it first runs, and stays if the disk has room for all."""
 
     def __init__(self, model: ir.Model, runtime: Runtime, folder: Path) -> None:
-        self._cut, self._runtime, self._folder = _Cut(model), runtime, folder
-        self._cut.last_read |= dict.fromkeys(model.graph.outputs, len(self._cut.pieces))
+        self._runtime = runtime
+        self._folder = folder
+        self._partition = _Partition(model)
+        self._partition.last_use |= dict.fromkeys(model.graph.outputs, len(self._partition.pieces))
         self._keeps_files = shutil.disk_usage(folder).free > 3 * weight_bytes(model)
 
     def run(self, feeds: Feeds) -> dict[str, Any]:
-        cut, outputs = self._cut, self._cut.model.graph.outputs
+        outputs = self._partition.model.graph.outputs
         known = {value: feeds[value.name or ""] for value in outputs if value.name in feeds}
-        for index, piece in enumerate(cut.pieces):
-            given = _operands(piece, feeds, known)
-            wanted = [v for node in piece.nodes for v in node.outputs if cut.last_read.get(v, index) > index]
-            path = self._folder / str(index) / "piece.onnx"
-            if wanted:
-                if not path.exists():
-                    storage.save(cut.model_of(piece, given, wanted), path, external_data=True)
-                with self._runtime.load(path) as session:
-                    known |= _run(session, given, wanted)
-                if not self._keeps_files:
-                    shutil.rmtree(path.parent)
-            known = cut.still_needed(known, index)
-        constants = {v: v.const_value.numpy() for v in outputs if v not in known and v.const_value}
-        return {value.name or "": (known | constants)[value] for value in outputs}
+        for index in range(len(self._partition.pieces)):
+            known = self._partition.still_needed(known | self._run_piece(index, feeds, known), index)
+        known |= {v: v.const_value.numpy() for v in outputs if v not in known and v.const_value}
+        return {value.name or "": known[value] for value in outputs}
+
+    def _run_piece(self, index: int, feeds: Feeds, known: Arrays) -> Arrays:
+        piece = self._partition.pieces[index]
+        results = (value for node in piece.nodes for value in node.outputs)
+        wanted = [value for value in results if self._partition.last_use.get(value, index) > index]
+        if not wanted:
+            return {}
+        given = _operands(piece, feeds, known)
+        path = self._folder / str(index) / "piece.onnx"
+        if not path.exists():
+            storage.save(self._partition.model_of(piece, given, wanted), path, external_data=True)
+        with self._runtime.load(path) as session:
+            arrays = _run(session, given, wanted)
+        if not self._keeps_files:
+            shutil.rmtree(path.parent)
+        return arrays
 
 
 def _operands(piece: _Piece, feeds: Feeds, known: Arrays) -> Arrays:
-    """Return what the piece reads, apart from weights."""
-    fed = (v for v in piece.reads if v not in known and v.is_graph_input() and v.name in feeds)
-    return {v: feeds[v.name or ""] for v in fed} | {v: known[v] for v in piece.reads if v in known}
+    """Return the arrays that the piece consumes, apart from weights."""
+    fed = (v for v in piece.consumed if v not in known and v.is_graph_input() and v.name in feeds)
+    return {v: feeds[v.name or ""] for v in fed} | {v: known[v] for v in piece.consumed if v in known}
 
 
 def _run(session: Session, given: Arrays, wanted: Sequence[ir.Value]) -> Arrays:

@@ -24,7 +24,7 @@ ModelOrPath = ir.Model | FilePath
 _CPU = "CPUExecutionProvider"
 _FATAL_ONLY = 4
 # The types that onnxruntime does not convert to and from numpy.
-_FOREIGN_TYPE = re.compile(r"tensor\((bfloat16|float[48]\w+|u?int[24])\)", re.IGNORECASE)
+_NON_NUMPY_DTYPE = re.compile(r"tensor\((bfloat16|float[48]\w+|u?int[24])\)", re.IGNORECASE)
 # Error codes and places in onnxruntime's own source.
 _NOISE = re.compile(
     r"\[ONNXRuntimeError\] : \d+ : \w+ : |Load model from .*? failed:|/\S+\.(?:cc|h):\d+ .*?\)(?: const)? "
@@ -32,7 +32,7 @@ _NOISE = re.compile(
 
 
 class RuntimeFailure(InputError):
-    """onnxruntime could not load a model, or not run it on these inputs."""
+    """onnxruntime could not load a model (`is_at_load`), or not run it on these inputs."""
 
     lacks_kernel = False
     is_at_load = False
@@ -45,12 +45,12 @@ class Session:
         self._session = session
         self._outputs = [output.name for output in session.get_outputs()]
         declared = (*session.get_inputs(), *session.get_outputs())
-        self._has_foreign_types = any(_FOREIGN_TYPE.search(value.type) for value in declared)
+        self._has_non_numpy_dtypes = any(_NON_NUMPY_DTYPE.search(value.type) for value in declared)
 
     def run(self, feeds: Feeds) -> dict[str, Any]:
-        """The outputs by name: arrays, or lists and dicts for ONNX's sequences and maps."""
+        """Return the outputs by name: arrays, or lists and dicts for ONNX's sequences and maps."""
         with _as_runtime_failure():
-            if self._has_foreign_types:
+            if self._has_non_numpy_dtypes:
                 values = {name: _to_ort(array) for name, array in feeds.items()}
                 results = map(_from_ort, self._session.run_with_ort_values(self._outputs, values))
             else:
@@ -70,10 +70,10 @@ class Runtime:
         libraries = [custom_ops] if isinstance(custom_ops, str | os.PathLike) else custom_ops
         self._libraries = [Path(library).absolute() for library in libraries]
         self.is_cpu = self._provider == _CPU
-        self._options()
+        self._options()  # It refuses a bad library.
 
     def open(self, model: ModelOrPath) -> contextlib.AbstractContextManager[Session]:
-        """Make the model ready to run, until the end of the block."""
+        """Make the model ready to run until the end of the block. A subclass may load it in pieces."""
         return self.load(model)
 
     @contextlib.contextmanager
@@ -89,15 +89,15 @@ class Runtime:
                         raise
                     model = storage.load(model)
             if isinstance(model, ir.Model):
-                staged = Path(
-                    stack.enter_context(tempfile.TemporaryDirectory(prefix="onnxpass-")), "model.onnx"
-                )
+                folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="onnxpass-"))
+                staged = Path(folder, "model.onnx")
                 storage.save(model, staged, external_data=True)
                 session = self._load(staged)
             del model
             yield stack.enter_context(contextlib.closing(session))
 
     def run(self, model: ModelOrPath, feeds_list: Iterable[Feeds]) -> list[dict[str, Any]]:
+        """Return the model's outputs for each set of inputs."""
         with self.open(model) as session:
             return [session.run(feeds) for feeds in feeds_list]
 
@@ -129,7 +129,7 @@ class Runtime:
         for library in self._libraries:
             try:
                 options.register_custom_ops_library(str(library))
-            except Exception as error:
+            except Exception as error:  # Only onnxruntime's code runs here.
                 why = _message(error) if library.is_file() else "there is no such file"
                 raise InputError(
                     f"--custom-ops takes a library of onnxruntime ops, not {library}: {why}"
@@ -138,7 +138,7 @@ class Runtime:
 
 
 def known_ops() -> set[tuple[str, str]]:
-    """The domain and type of each op that onnxruntime defines."""
+    """Return the domain and op type of each op that ONNX or onnxruntime defines."""
     from onnxruntime.capi import onnxruntime_pybind11_state as bindings
 
     schemas = (*onnx.defs.get_all_schemas(), *getattr(bindings, "get_all_operator_schema", list)())
@@ -185,7 +185,7 @@ def _to_ort(array: Array) -> Any:
 def _from_ort(value: Any) -> Array:
     if not value.is_tensor():
         raise TypeError("onnxruntime cannot return a sequence beside bfloat16 or narrower tensors")
-    if not _FOREIGN_TYPE.search(value.data_type()):
+    if not _NON_NUMPY_DTYPE.search(value.data_type()):
         return np.asarray(value.numpy())
     raw = ctypes.string_at(value.data_ptr(), value.tensor_size_in_bytes())
     proto = onnx.TensorProto(data_type=value.element_type(), dims=value.shape(), raw_data=raw)

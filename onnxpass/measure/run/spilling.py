@@ -14,14 +14,14 @@ K = TypeVar("K", bound=Hashable)
 _LARGEST_IN_MEMORY = 1 << 16
 
 
-class _Place(NamedTuple):
+class _StoredArray(NamedTuple):
     offset: int
     dtype: np.dtype[Any]
     shape: tuple[int, ...]
 
 
 class Spill(Mapping[K, Any]):
-    """A mapping to arrays. Each read of a large one gives a new copy."""
+    """A mapping to arrays that keeps the large ones on disk. Each read of one gives a new copy."""
 
     def __init__(self, entries: Mapping[K, Any] | None = None) -> None:
         self._entries: dict[K, Any] = {}
@@ -45,15 +45,16 @@ class Spill(Mapping[K, Any]):
 
     def __setitem__(self, key: K, array: Any) -> None:
         if isinstance(array, np.ndarray) and array.nbytes > _LARGEST_IN_MEMORY and not array.dtype.hasobject:
-            self._entries[key] = _Place(self._file.seek(0, 2), array.dtype, array.shape)
+            self._entries[key] = _StoredArray(self._file.seek(0, 2), array.dtype, array.shape)
             self._file.write(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
         else:
             self._entries[key] = array
 
     def __getitem__(self, key: K) -> Any:
-        if not isinstance(place := self._entries[key], _Place):
-            return place
-        array = np.empty(place.shape, place.dtype)
-        self._file.seek(place.offset)
+        entry = self._entries[key]
+        if not isinstance(entry, _StoredArray):
+            return entry
+        array = np.empty(entry.shape, entry.dtype)
+        self._file.seek(entry.offset)
         self._file.readinto(array.reshape(-1).view(np.uint8).data)
         return array

@@ -23,11 +23,11 @@ from onnxpass.graph.validity import objection_to
 from onnxpass.graph.walking import all_nodes, nested_nodes, subgraphs
 from onnxpass.lazy import is_older
 from onnxpass.measure.compare import default_rtol
-from onnxpass.measure.inputs.interface import Interface
+from onnxpass.measure.interface import Interface
+from onnxpass.measure.run.amplifiers import is_amplifier
 from onnxpass.measure.run.rounding import has_halves, round_each_op
 from onnxpass.measure.run.runtime import ModelOrPath, Runtime, Session
 from onnxpass.measure.settings import FilePath
-from onnxpass.measure.verify.snapping import is_amplifier
 from onnxpass.ops.faulty_kernels import faulty_kernel
 from onnxpass.ops.traits import PRODUCTS
 from onnxpass.opsets.conversion import align
@@ -46,23 +46,25 @@ _QUANTIZED = ("DequantizeLinear", "DynamicQuantizeLinear", "GatherBlockQuantized
 
 
 class Subject:
-    """One of the two models.
+    """A model to be run, with the facts about it that verifying needs.
 
     Attributes:
         objection: Why the ONNX checker rejects it, or None.
-        random_ops: The kinds of random op in it.
+        random_ops: The op types of its random ops.
         has_branches: Whether it has an If.
-        has_amplifiers: Whether it has an op that can make much of a last bit.
+        has_amplifiers: Whether it has an op that can make much of a last bit; see `amplifiers.py`.
+        has_halves: Whether it uses float16 or bfloat16.
         faulty_kernels: Its ops that the installed onnxruntime is known to compute wrongly.
-        takes_lengths: Whether an attention with a cache reads lengths in place of a mask.
+        takes_lengths: Whether an attention with a cache takes lengths in place of a mask.
         is_narrow: Whether it is quantized or in half precision, in any part.
-        rtol: The tolerance of the narrowest type in which it multiplies matrices.
+        rtol: The tolerance of the narrowest dtype in which it multiplies matrices.
     """
 
     def __init__(self, source: ModelOrPath, seed: int) -> None:
         if not isinstance(source, ir.Model | str | os.PathLike):
             raise InputError(f"verify takes a path or an onnx_ir.Model, not a {type(source).__name__}")
-        self._source, self._seed = source, seed
+        self._source = source
+        self._seed = seed
         model = source if isinstance(source, ir.Model) else self._load(source)
         self.interface = Interface.of(model)
         self.random_ops = {node.op_type for node in all_nodes(model) if is_random(node)}
@@ -97,7 +99,7 @@ class Subject:
         return runtime.open(self._source)
 
     def runnable(self, runtime: Runtime) -> ir.Model:
-        """A flattened copy that this runtime computes as the model says."""
+        """Return a flattened copy, in which half-precision ops round as written also on this runtime."""
         model = self.flattened()
         for node in all_nodes(model):
             try:
@@ -109,7 +111,7 @@ class Subject:
         return model
 
     def flattened(self) -> ir.Model:
-        """A copy with its functions inlined and its random ops seeded."""
+        """Return a copy with its functions inlined and its random ops seeded."""
         return flattened(self._source, self._seed)
 
 
@@ -141,7 +143,7 @@ def _copy(model: ir.Model) -> ir.Model:
 
 
 def _live_random_nodes(graph: ir.Graph) -> Iterator[ir.Node]:
-    """In order, so that two models number theirs alike even if one has lost its dead nodes."""
+    """Yield the random nodes that an output needs, so that dead ones do not shift the others' seeds."""
     for node in live_nodes(graph):
         if is_random(node):
             yield node
@@ -150,6 +152,7 @@ def _live_random_nodes(graph: ir.Graph) -> Iterator[ir.Node]:
 
 
 def _working_rtol(node: ir.Node) -> float:
+    """Return the tolerance of the narrowest dtype that a product takes, or 0 for another node."""
     if node.op_type not in PRODUCTS:
         return 0.0
     types = (value.dtype for value in node.inputs if value is not None and value.dtype)
@@ -157,7 +160,10 @@ def _working_rtol(node: ir.Node) -> float:
 
 
 def _objection(source: ModelOrPath, model: ir.Model) -> str | None:
-    """A file is checked as it is, since loading mends some faults, such as the order of nodes."""
+    """Return why the ONNX checker rejects the model, or None.
+
+    A file is checked as it is, since loading mends some faults, such as the order of nodes.
+    """
     if not isinstance(source, ir.Model):
         try:
             onnx.checker.check_model(os.fspath(source))

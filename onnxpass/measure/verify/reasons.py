@@ -1,4 +1,4 @@
-"""Why a verdict is not "equal", in one line that says what to do about it."""
+"""The wording of verdicts and notes. Each is one line that says what to do about it."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -7,8 +7,8 @@ import numpy as np
 
 from onnxpass.graph.walking import all_nodes
 from onnxpass.measure.compare import arrays_in, is_float, severity, widened
-from onnxpass.measure.inputs.interface import Interface, Port
 from onnxpass.measure.inputs.samples import Sample
+from onnxpass.measure.interface import Interface, Port
 from onnxpass.measure.report import OutputComparison, Verification
 from onnxpass.measure.run.runtime import RuntimeFailure, known_ops
 from onnxpass.measure.run.subject import Subject
@@ -33,13 +33,14 @@ def unverified(reason: str) -> Verification:
 
 
 def runtime_gap(subject: Subject, which: str, failure: RuntimeFailure) -> Verification | None:
-    """The verdict if the failure is the runtime's, which lacks an op or a version, and not the model's."""
+    """Return the verdict if onnxruntime failed because it lacks an op or a version, else None."""
     if _LACKS_VERSION.search(str(failure)):
         return unverified(f"this onnxruntime is too old for the {which} model; upgrade it ({failure})")
     if not (match := _LACKS_OP.search(str(failure))):
         return None
     # The runtime stops at the first op that it lacks, so look for the others that it has never heard of.
-    first, known = next(filter(None, match.groups())), known_ops()
+    first = next(filter(None, match.groups()))
+    known = known_ops()
     used = {(node.domain, node.op_type) for node in all_nodes(subject.flattened())}
     ops = sorted(".".join(filter(None, op)) for op in used if op[1] == first or op not in known) or [first]
     reason = (
@@ -57,15 +58,18 @@ def runtime_too_old(kernel: FaultyKernel) -> str:
     )
 
 
-def input_advice(interface: Interface) -> str:
+def bad_inputs(interface: Interface, what_happens: str, *, were_given: bool) -> Verification:
+    """Return the verdict on inputs for which the first model fails or gives nothing to compare."""
+    inputs = "the inputs given" if were_given else "made inputs"
     arrays = [f"{port.name} {port.type_text}{port.shape_text}" for port in interface.inputs]
     advice = f"pass real inputs with --inputs FILE.npz ({_some(arrays, 4)})"
-    labels = interface.axis_labels()
-    return advice + (f", or sizes with --dim NAME=N for {_some(labels, 8)}" if labels else "")
+    if labels := interface.axis_labels():
+        advice += f", or sizes with --dim NAME=N for {_some(labels, 8)}"
+    return unverified(f"on {inputs} the first model {what_happens}; {advice}")
 
 
 def blank_results(samples: Sequence[Sample]) -> str | None:
-    """What makes these results no evidence: an output that is never finite, or only empty outputs."""
+    """Return what makes these results no evidence, if an output is never finite or all are empty."""
     is_filled = False
     for name in samples[0].outputs:
         arrays = [array for sample in samples for array in arrays_in(sample.outputs[name]) if array.size]
@@ -76,7 +80,7 @@ def blank_results(samples: Sequence[Sample]) -> str | None:
 
 
 def false_shape(old: Port, new: Port, results: Sequence[object]) -> str | None:
-    """How the second model alone declares an output's shape wrongly. Compilers rely on that shape."""
+    """Return the reason if only the second model declares a wrong output shape, which compilers rely on."""
     for result in results:
         if isinstance(result, np.ndarray) and old.accepts(result.shape) and not new.accepts(result.shape):
             actual = list(result.shape)
@@ -85,7 +89,9 @@ def false_shape(old: Port, new: Port, results: Sequence[object]) -> str | None:
 
 
 def difference(outputs: Sequence[OutputComparison], settings: Settings) -> str:
-    worst, wrong = max(outputs, key=severity), sum(not output.close for output in outputs)
+    """Return the reason for outputs that differ, which describes the worst."""
+    worst = max(outputs, key=severity)
+    wrong = sum(not output.close for output in outputs)
     if worst.mismatch:
         how = f"differs: {worst.mismatch}"
     elif worst.nan_mismatches:
@@ -96,13 +102,12 @@ def difference(outputs: Sequence[OutputComparison], settings: Settings) -> str:
         how = f"has a KL divergence of {worst.kl_divergence:.3g}, over --max-kl {settings.max_kl:g}"
     else:
         how = f"differs by up to {worst.max_abs_error:.3g}"
-    return f"output {worst.name!r} {how}" + (
-        f"; {wrong} of {len(outputs)} outputs differ" if wrong > 1 else ""
-    )
+    others = f"; {wrong} of {len(outputs)} outputs differ" if wrong > 1 else ""
+    return f"output {worst.name!r} {how}{others}"
 
 
-def without_a_limit(outputs: Sequence[OutputComparison], settings: Settings) -> Verification:
-    """The verdict on outputs that broke no limit. `max_kl` alone sets none for those that hold no logits."""
+def within_limits(outputs: Sequence[OutputComparison], settings: Settings) -> Verification:
+    """Return the verdict on outputs that broke no limit. `max_kl` alone sets a limit only for logits."""
     free = [repr(o.name) for o in outputs if not o.identical and o.kl_divergence is None]
     if not free or settings.max_kl is None or settings.max_error is not None:
         return Verification(verdict="equal")
@@ -113,7 +118,7 @@ def without_a_limit(outputs: Sequence[OutputComparison], settings: Settings) -> 
 
 
 def untried_sizes(interface: Interface, shapes: Sequence[Mapping[str, tuple[int, ...]]]) -> tuple[str, ...]:
-    """A note on the dynamic axes that had one size in all the samples."""
+    """Return a note on the dynamic axes that had one size in all samples, if there are any."""
     stuck = {
         f"{name or axis} ({shapes[0][axis.input][axis.position]})": None
         for axis, name in interface.dynamic_axes().items()
@@ -123,7 +128,7 @@ def untried_sizes(interface: Interface, shapes: Sequence[Mapping[str, tuple[int,
 
 
 def idle_outputs(samples: Sequence[Sample]) -> tuple[str, ...]:
-    """A note on the outputs that were empty or all zeros in all the samples, as a detector's are on noise."""
+    """Return a note on the outputs that were always empty or zero, as a detector's are on noise."""
     idle = [
         repr(name)
         for name in samples[0].outputs
@@ -134,9 +139,10 @@ def idle_outputs(samples: Sequence[Sample]) -> tuple[str, ...]:
 
 
 def scaled_inputs(scale: float) -> tuple[str, ...]:
+    """Return a note if the generated floats were shrunk."""
     note = f"made floats were scaled by {scale:g}, since on larger ones the first model amplifies rounding"
     return (note,) if scale != 1 else ()
 
 
 def _some(words: Sequence[str], most: int) -> str:
-    return ", ".join([*words[:most], *["..."] * (len(words) > most)])
+    return ", ".join(words[:most]) + (", ..." if len(words) > most else "")

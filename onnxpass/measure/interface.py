@@ -1,7 +1,7 @@
-"""What a model takes and gives, and whether another can stand in for it."""
+"""A model's inputs and outputs, and whether another model's match them."""
 
 import dataclasses
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import onnx_ir as ir
@@ -10,6 +10,8 @@ from onnxpass.graph.axes import read_position
 
 
 class Axis(NamedTuple):
+    """One axis of one input."""
+
     input: str
     position: int
 
@@ -30,6 +32,7 @@ class Port(NamedTuple):
         return cls(value.name or "", value.type, shape)
 
     def accepts(self, shape: tuple[int, ...]) -> bool:
+        """Whether an array of this shape fits the declared one."""
         if self.shape is None:
             return True
         pairs = zip(self.shape, shape, strict=False)
@@ -45,7 +48,7 @@ class Port(NamedTuple):
         return isinstance(self.type, ir.TensorType) and self.type.dtype.is_floating_point()
 
     def converted(self, array: Any) -> Any:
-        """An array of floats in this port's type. Anything else is left as it is."""
+        """Return an array of floats in this port's dtype. For a port of another type, return it as it is."""
         dtype = self.type.dtype if self.type and self.is_float else None
         return array if dtype is None else array.astype(dtype.numpy(), copy=False)
 
@@ -60,7 +63,7 @@ class Port(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Interface:
-    """`inputs` are those that a caller must give, and `defaulted` those that have an initializer."""
+    """A model's ports. A caller must give `inputs`, and may give `defaulted`, which have an initializer."""
 
     inputs: tuple[Port, ...]
     defaulted: tuple[Port, ...]
@@ -76,40 +79,40 @@ class Interface:
         )
 
     def dynamic_axes(self) -> dict[Axis, str]:
-        """Each dynamic axis of the inputs, with its name."""
+        """Return each dynamic axis of the inputs, with its name."""
         sizes = {Axis(port.name, i): size for port in self.inputs for i, size in enumerate(port.shape or ())}
         return {axis: size for axis, size in sizes.items() if isinstance(size, str)}
 
     def axis_labels(self) -> list[str]:
-        """What `--dim` calls the dynamic axes."""
+        """Return the names by which `--dim` knows the dynamic axes."""
         return list(dict.fromkeys(name or str(axis) for axis, name in self.dynamic_axes().items()))
 
-    def own_sizes(self, sizes: Mapping[str, int]) -> dict[str, int]:
-        """Return those of the sizes, by name or as `input[axis]`, that are for dynamic axes of this model."""
+    def axes_called(self, label: str) -> list[Axis]:
+        """Return the dynamic axes of this name or, if there are none, the one at `input:position`."""
         axes = self.dynamic_axes()
         ranks = {port.name: len(port.shape or ()) for port in self.inputs}
-        places = {*axes, *((axis.input, axis.position - ranks[axis.input]) for axis in axes)}
-        return {
-            key: size for key, size in sizes.items() if key in axes.values() or read_position(key) in places
-        }
+        place = read_position(label)
+        named = [axis for axis, name in axes.items() if name == label]
+        return named or [a for a in axes if place in (a, (a.input, a.position - ranks[a.input]))]
+
+    def own_sizes(self, sizes: Mapping[str, int]) -> dict[str, int]:
+        """Return those of the sizes that are for dynamic axes of this model."""
+        return {label: size for label, size in sizes.items() if self.axes_called(label)}
 
     def narrowed(self, inputs: Iterable[str], outputs: Iterable[str]) -> "Interface":
-        """Only the ports of these names that it has, in this order."""
-        ins, outs = ({port.name: port for port in ports} for ports in (self.inputs, self.outputs))
-        kept = (
-            tuple(ports[n] for n in names if n in ports) for ports, names in ((ins, inputs), (outs, outputs))
-        )
-        return Interface(next(kept), self.defaulted, next(kept))
+        """Return the interface with only the inputs and outputs of these names, in this order."""
+        return Interface(_picked(self.inputs, inputs), self.defaulted, _picked(self.outputs, outputs))
 
     def mismatch(self, other: "Interface", *, same_names: bool) -> str | None:
-        """Why the two cannot be run side by side, with inputs and outputs paired by position.
+        """Return why the two cannot be run side by side, with inputs and outputs paired by position.
 
-        Without `same_names`, one type of float may also stand for another.
+        Without `same_names`, one float dtype may also stand for another.
         """
-        return next(self._mismatches(other, same_names), None)
+        of_inputs = _mismatch("input", self.inputs, other.inputs, same_names=same_names)
+        return of_inputs or _mismatch("output", self.outputs, other.outputs, same_names=same_names)
 
     def fixed_by(self, other: "Interface") -> dict[Axis, int]:
-        """The dynamic axes whose size is fixed in a matching interface."""
+        """Return the dynamic axes whose size is fixed in a matching interface, with that size."""
         return {
             Axis(port.name, position): size
             for port, partner in zip(self.inputs, other.inputs, strict=True)
@@ -117,18 +120,28 @@ class Interface:
             if isinstance(own, str) and isinstance(size, int)
         }
 
-    def _mismatches(self, other: "Interface", same_names: bool) -> Iterator[str]:
-        for kind, old, new in (("input", self.inputs, other.inputs), ("output", self.outputs, other.outputs)):
-            old_names, new_names = ([port.name for port in ports] for ports in (old, new))
-            if len(old) != len(new) or (same_names and old_names != new_names):
-                yield _name_change(kind, old_names, new_names)
-            for a, b in zip(old, new, strict=False):
-                change = f"{kind} {a.name!r} is"
-                is_excused = not same_names and a.is_float and b.is_float
-                if a.type is not None and b.type is not None and a.type != b.type and not is_excused:
-                    yield f"{change} {a.type_text} in the first model and {b.type_text} in the second"
-                if kind == "input" and _shapes_conflict(a, b):
-                    yield f"{change} {a.shape_text} in the first model and {b.shape_text} in the second"
+
+def _picked(ports: Sequence[Port], names: Iterable[str]) -> tuple[Port, ...]:
+    by_name = {port.name: port for port in ports}
+    return tuple(by_name[name] for name in names if name in by_name)
+
+
+def _mismatch(kind: str, old: Sequence[Port], new: Sequence[Port], *, same_names: bool) -> str | None:
+    old_names, new_names = ([port.name for port in ports] for ports in (old, new))
+    if len(old) != len(new) or (same_names and old_names != new_names):
+        return _name_change(kind, old_names, new_names)
+    for a, b in zip(old, new, strict=True):
+        if _types_conflict(a, b, same_floats=same_names):
+            return f"{kind} {a.name!r} is {a.type_text} in the first model and {b.type_text} in the second"
+        if kind == "input" and _shapes_conflict(a, b):
+            return f"{kind} {a.name!r} is {a.shape_text} in the first model and {b.shape_text} in the second"
+    return None
+
+
+def _types_conflict(a: Port, b: Port, *, same_floats: bool) -> bool:
+    if a.type is None or b.type is None or a.type == b.type:
+        return False
+    return same_floats or not (a.is_float and b.is_float)
 
 
 def _size_or_name(dim: int | ir.SymbolicDim) -> int | str:
