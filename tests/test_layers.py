@@ -93,6 +93,24 @@ def test_imports_point_down():
     assert not [(path, layer) for path, layer in ours if rank(layer) < rank(layer_of(path))]
 
 
+def test_the_rooms_of_measure_import_one_way():
+    order = ["run", "inputs", "explain", "verify", "calibrate"]
+    root = PACKAGE / "measure"
+    assert {path.parent.name for path in root.glob("*/__init__.py")} == set(order)
+
+    def height(room):
+        return order.index(room) if room in order else -1
+
+    upward = [
+        (path, words[2])
+        for path in root.rglob("*.py")
+        if path != root / "__init__.py"
+        for words in imports(path)
+        if words[:2] == ["onnxpass", "measure"] and height(words[2]) > height(path.relative_to(root).parts[0])
+    ]
+    assert not upward
+
+
 @pytest.mark.parametrize("library", ONLY_IN)
 def test_a_library_stays_in_its_layer(library):
     assert {

@@ -24,8 +24,9 @@ from onnxpass.graph.walking import all_nodes, operands, subgraphs
 from onnxpass.measure.compare import compare, distance, rounding_distance
 from onnxpass.measure.explain.traces import Trace
 from onnxpass.measure.report import Difference
+from onnxpass.measure.run.flattening import FUNCTION, NAME_IN_FUNCTION
 from onnxpass.measure.run.runtime import Runtime, RuntimeFailure
-from onnxpass.measure.run.subject import FUNCTION, NAME_IN_FUNCTION, Subject
+from onnxpass.measure.run.subject import Subject
 from onnxpass.measure.settings import Feeds
 from onnxpass.ops.traits import PERMUTES
 

@@ -7,38 +7,28 @@ import re
 import shutil
 import tempfile
 import weakref
-from collections.abc import Iterator
 from pathlib import Path
 
 import onnx
 import onnx_ir as ir
 
 from onnxpass import storage
-from onnxpass.errors import InputError, OnnxPassError, one_line
-from onnxpass.framework.rollback import restored_on_error
-from onnxpass.graph.dead_code import live_nodes
+from onnxpass.errors import InputError, one_line
 from onnxpass.graph.purity import is_random
 from onnxpass.graph.scopes import PATHS, scope_of
 from onnxpass.graph.validity import objection_to
-from onnxpass.graph.walking import all_nodes, nested_nodes, subgraphs
+from onnxpass.graph.walking import all_nodes
 from onnxpass.lazy import is_older
 from onnxpass.measure.compare import default_rtol
 from onnxpass.measure.interface import Interface
 from onnxpass.measure.run.amplifiers import is_amplifier
+from onnxpass.measure.run.flattening import flattened
 from onnxpass.measure.run.rounding import has_halves, round_each_op
 from onnxpass.measure.run.runtime import ModelOrPath, Runtime, Session
 from onnxpass.measure.settings import FilePath
 from onnxpass.ops.faulty_kernels import faulty_kernel
 from onnxpass.ops.traits import PRODUCTS
-from onnxpass.opsets.conversion import align
-from onnxpass.rewrite.functions.inlining import inline
 
-# On a node of a flattened model: the function that held it, and its name there.
-FUNCTION = "onnxpass.measure.function"
-NAME_IN_FUNCTION = "onnxpass.measure.node"
-
-# Seeds count from 1, since onnxruntime draws the same numbers for 0, up to what a float32 holds exactly.
-_SEEDS = 2**24
 _LARGEST_FILE_READ_AGAIN = 1 << 26
 # The checker refuses the links of a model cache. Loading has already checked the data files.
 _ABOUT_DATA_FILES = re.compile(r"Data of TensorProto|[Ee]xternal|link")
@@ -113,42 +103,6 @@ class Subject:
     def flattened(self) -> ir.Model:
         """Return a copy with its functions inlined and its random ops seeded."""
         return flattened(self._source, self._seed)
-
-
-def flattened(source: ModelOrPath, seed: int = 0) -> ir.Model:
-    """Return a copy of the model with its functions inlined and its random ops seeded."""
-    model = _copy(source) if isinstance(source, ir.Model) else storage.load(source)
-    for function in model.functions.values():
-        for node in nested_nodes(function.graph):
-            node.metadata_props[FUNCTION] = function.name
-            node.metadata_props[NAME_IN_FUNCTION] = node.name or ""
-    if model.functions:
-        # If that fails, a call counts as one node.
-        with contextlib.suppress(OnnxPassError), restored_on_error(model):
-            align(model)
-            inline(model, list(model.functions.values()))
-    if any(map(is_random, all_nodes(model))):
-        for number, node in enumerate(_live_random_nodes(model.graph)):
-            own = 1 + (seed + number) % _SEEDS
-            given = ir.AttrInt64("seed", own) if node.op_type == "Dropout" else ir.AttrFloat32("seed", own)
-            node.attributes.setdefault("seed", given)
-    return model
-
-
-def _copy(model: ir.Model) -> ir.Model:
-    try:
-        return model.clone()
-    except RuntimeError:
-        raise InputError("a node of the model reads a value before it is computed; sort the graph") from None
-
-
-def _live_random_nodes(graph: ir.Graph) -> Iterator[ir.Node]:
-    """Yield the random nodes that an output needs, so that dead ones do not shift the others' seeds."""
-    for node in live_nodes(graph):
-        if is_random(node):
-            yield node
-        for inner in subgraphs(node):
-            yield from _live_random_nodes(inner)
 
 
 def _working_rtol(node: ir.Node) -> float:

@@ -53,7 +53,7 @@ class ModelComparison:
         result = self._overflow(feeds) if self.settings.is_lossy else None
         if result is None:
             result = self._verdict_on_outputs(outputs, results, worst)
-        if self.settings.by_module or (self.settings.is_lossy and not result and not result.first_difference):
+        if self._wants_module_errors(result):
             result = self._with_module_errors(result, worst)
         if snapped:
             return dataclasses.replace(result, outputs=outputs, notes=(*result.notes, reasons.SNAPPED))
@@ -150,6 +150,11 @@ class ModelComparison:
         looks_lossy = second.is_narrow and not (first.is_narrow or self.settings.is_lossy)
         notes = (reasons.LOOKS_LOSSY,) if looks_lossy else ()
         return Verification(verdict="different", reason=reason, first_difference=where, notes=notes)
+
+    def _wants_module_errors(self, result: Verification) -> bool:
+        """Whether the user asked for them, or a lossy model failed and no node is to blame."""
+        is_unexplained = self.settings.is_lossy and not result and not result.first_difference
+        return self.settings.by_module or is_unexplained
 
     def _with_module_errors(self, result: Verification, feeds: Feeds) -> Verification:
         try:

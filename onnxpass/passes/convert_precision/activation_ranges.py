@@ -16,7 +16,7 @@ from onnxpass.graph.values import is_needed
 from onnxpass.graph.walking import all_nodes, callees_first, nested_nodes, operands, subgraphs
 from onnxpass.measure.calibrate.lifting import lift_peaks
 from onnxpass.measure.calibrate.observing import Calibration, CannotMeasure, measure
-from onnxpass.measure.run.subject import flattened
+from onnxpass.measure.run.flattening import flattened
 from onnxpass.ops.shapes.facts import known
 from onnxpass.passes.convert_precision.bounds import bounds
 from onnxpass.passes.convert_precision.floats import FLOAT

@@ -9,7 +9,7 @@ import onnx_ir as ir
 from onnxpass.errors import InputError, did_you_mean
 from onnxpass.graph.scopes import Scope, absolute_scope, scope_of, without_indices
 from onnxpass.graph.walking import all_nodes
-from onnxpass.measure.run.subject import NAME_IN_FUNCTION
+from onnxpass.measure.run.flattening import NAME_IN_FUNCTION
 from onnxpass.modules.selectors import matching_paths
 from onnxpass.modules.tree import module_tree
 from onnxpass.ops.traits import MOVES, PRODUCTS, is_standard_op

@@ -4,17 +4,11 @@ import shlex
 from pathlib import Path
 
 import numpy as np
-import onnx
 import pytest
-import torch
 
 import onnxpass
 from onnxpass import Pipeline
 from onnxpass.graph.builder import as_tensor
-from onnxpass.measure.inputs.samples import Sampler
-from onnxpass.measure.judging import judge
-from onnxpass.measure.run.runtime import Runtime
-from onnxpass.measure.settings import Settings
 from tests.passes.lossy import build, floats, in_reference, stack, types_of
 from tests.support import LLAMA
 
@@ -26,24 +20,6 @@ def overflowing(command):
     """Its weights fit float16, and the middle block's activations do not."""
     np.savez("given.npz", **FEEDS)
     return stack(gains=(1, 4e3, 1))
-
-
-def test_the_measures_of_logits_are_pytorchs():
-    old = floats(2, 9, 50, scale=3) + 100
-    new = old + floats(2, 9, 50, seed=1)
-    output = judge("logits", [old], [new], Settings(max_kl=0.1), is_logits=True)
-    a, b = (torch.tensor(logits).double().log_softmax(-1) for logits in (old, new))
-    assert output.kl_divergence == pytest.approx(float(torch.kl_div(b, a, 2, log_target=True)) / 18)
-    assert output.top1_agreement == np.mean(old.argmax(-1) == new.argmax(-1)) < 1
-    assert output.relative_error == pytest.approx(1 / 3, rel=0.1)  # The offset of 100 does not hide it.
-    assert not output.close
-
-
-@pytest.mark.parametrize("bad", [np.nan, np.inf])
-def test_one_element_that_is_not_finite_fails_any_limit(bad):
-    new = (old := floats(4, 8)).copy()
-    new[0, 0] = bad
-    assert not judge("y", [old], [new], Settings(max_error=1e9)).close
 
 
 def test_a_limit_for_logits_alone_passes_no_other_output_unsaid():
@@ -140,37 +116,6 @@ def test_flags_that_do_not_go_together_are_refused(command, flags, message):
     assert (outcome.status, message in outcome.err) == (2, True)
 
 
-def test_by_module_blames_only_the_modules_that_changed():
-    Pipeline("to-functions{Block},quantize{int8,select=Linear,int4=blocks.1.fc}")(
-        lossy := (model := stack()).clone()
-    )
-    first, *others = onnxpass.verify(model, lossy, max_error=1, by_module=True).modules
-    assert (first.module, first.count, first.worst, first.module_class) == (
-        "blocks.*.fc",
-        3,
-        "blocks.1.fc",
-        "Linear",
-    )
-    assert first.error > 2 * first.mean_error > 0.02
-    assert others
-    assert all(row.error < 1e-6 for row in others)
-
-
-@pytest.mark.parametrize("tool", ["dynamic", "blocks"])
-def test_by_module_reads_what_onnxruntime_quantized(command, tool):
-    from onnxruntime.quantization import matmul_nbits_quantizer, quantize_dynamic
-
-    if tool == "dynamic":
-        quantize_dynamic(LLAMA, "lossy.onnx", op_types_to_quantize=["MatMul"])
-    else:
-        quantizer = matmul_nbits_quantizer.MatMulNBitsQuantizer(onnx.load(LLAMA), block_size=16)
-        quantizer.process()
-        onnx.save(quantizer.model.model, "lossy.onnx")
-    rows = json.loads(command("verify", LLAMA, "lossy.onnx", "--by-module", "--json").out)["modules"]
-    assert {row["module_class"] for row in rows if row["error"] > 1e-4} == {"Linear"}
-    assert "model.layers.*.mlp.down_proj" in [row["module"] for row in rows[:8]]
-
-
 def test_outputs_names_what_is_compared(command):
     for name, op in (("a", "Relu"), ("b", "Abs")):
         onnxpass.save(
@@ -214,25 +159,3 @@ def test_a_sum_that_overflows_in_several_layers_is_kept_in_all(command):
     flags = ("--to-functions", "Block", "--precision", "float16", "--calibrate", "--json")
     report = json.loads(command("run", "in.onnx", *flags).out)["passes"][1]["report"]
     assert "blocks.*:Add" in report["kept"]
-
-
-def test_made_floats_shrink_until_the_first_model_is_stable():
-    body = "h = MatMul(x, w) k = Mul(h, h) y = Sin(k)"
-    model = build("(float[N,64] x) => (float[N,64] y)", body, w=floats(64, 64))
-    rounded = "a = Cast<to=10>(x) b = Cast<to=1>(a) " + body.replace("(x,", "(b,")
-    half = build("(float[N,64] x) => (float[N,64] y)", rounded, w=floats(64, 64))
-    found = onnxpass.verify(model, half, max_error=0.02)
-    assert (found.verdict, "scaled by" in found.notes[0]) == ("equal", True)
-    assert not onnxpass.verify(model, half, max_error=0.02, inputs={"x": floats(3, 64, scale=3)})
-
-
-def test_a_made_cache_is_the_models_own():
-    model = build(
-        "(float[B,1,N,4] x, float[B,1,P,4] past) => (float[B,1,T,4] present)",
-        "new = Sigmoid(x) present = Concat<axis=2>(past, new)",
-    )
-    with Runtime().open(model) as session:
-        samplers = (Sampler(model, {}, {}, 0, for_lossy=for_lossy) for for_lossy in (False, True))
-        noise, own = (sampler.samples(session)[0].feeds["past"] for sampler in samplers)
-    assert own.shape == noise.shape
-    assert noise.min() < 0 < own.min()

@@ -10,6 +10,7 @@ from onnxpass.measure.inputs.samples import Sampler
 from onnxpass.measure.interface import Interface
 from onnxpass.measure.run.runtime import Runtime
 from tests.measure.building import model, unary
+from tests.passes.lossy import build, floats
 from tests.support import needs
 
 
@@ -140,3 +141,25 @@ def test_a_flag_is_tried_both_ways():
         return model("(float[n, 4] x, bool[1] flag) => (float[n, 4] y)", f"y = If<{branches}>(flag)")
 
     assert onnxpass.verify(make("Sin"), make("Cos")).first_difference.op_type == "Cos"
+
+
+def test_made_floats_shrink_until_the_first_model_is_stable():
+    body = "h = MatMul(x, w) k = Mul(h, h) y = Sin(k)"
+    model = build("(float[N,64] x) => (float[N,64] y)", body, w=floats(64, 64))
+    rounded = "a = Cast<to=10>(x) b = Cast<to=1>(a) " + body.replace("(x,", "(b,")
+    half = build("(float[N,64] x) => (float[N,64] y)", rounded, w=floats(64, 64))
+    found = onnxpass.verify(model, half, max_error=0.02)
+    assert (found.verdict, "scaled by" in found.notes[0]) == ("equal", True)
+    assert not onnxpass.verify(model, half, max_error=0.02, inputs={"x": floats(3, 64, scale=3)})
+
+
+def test_a_made_cache_is_the_models_own():
+    model = build(
+        "(float[B,1,N,4] x, float[B,1,P,4] past) => (float[B,1,T,4] present)",
+        "new = Sigmoid(x) present = Concat<axis=2>(past, new)",
+    )
+    with Runtime().open(model) as session:
+        samplers = (Sampler(model, {}, {}, 0, for_lossy=for_lossy) for for_lossy in (False, True))
+        noise, own = (sampler.samples(session)[0].feeds["past"] for sampler in samplers)
+    assert own.shape == noise.shape
+    assert noise.min() < 0 < own.min()
