@@ -53,12 +53,13 @@ class Consumer:
     Attributes:
         name: What `--target` calls it. By default the class's name in lower case.
         default_version: The version to write for if the user gives none. None if no fact depends on one.
+        oldest_version: The oldest that the facts cover. An older one is refused.
         version: That of this instance, as (major, minor).
         rejected_ops: The ops that it lacks: "Erf", "com.microsoft.MoE".
         domains: The custom domains whose ops it runs.
         opset_gaps: For ops that it runs only in older opsets, the first opset in which it does not.
         folder: Lays out and completes the folder that `export` writes.
-        extra_fusions: What `fuse` does beyond the standard ops. `onnxruntime.py` lists the choices.
+        extra_fusions: What `fuse` does beyond the standard ops. `OnnxRuntime` lists the choices.
         shares_cache: It keeps past and present keys and values in one buffer.
         merges_heads: Its Attention and RotaryEmbedding take `[batch, positions, heads * size]` too.
         zeroes_hidden_rows: Its Attention gives zeros for a row that the mask hides wholly.
@@ -78,6 +79,7 @@ class Consumer:
 
     name: ClassVar[str] = "standard ONNX"
     default_version: ClassVar[tuple[int, int] | None] = None
+    oldest_version: ClassVar[tuple[int, int]] = (0, 0)
     version: tuple[int, int] = (0, 0)
 
     rejected_ops: ClassVar[Collection[str]] = ()

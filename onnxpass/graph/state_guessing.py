@@ -34,6 +34,7 @@ def state_of(model: ir.Model) -> list[StatePiece]:
 
 
 def _guess(model: ir.Model, value: ir.Value, outputs: Container[str | None]) -> StatePiece | None:
+    """Return the piece that this input takes, if it is named like a cache or extended like one."""
     name = (value.name or "").lower()
     rank = len(value.shape or ())
     if rank < 3 or "mask" in name or not (value.dtype or ir.DataType.FLOAT).is_floating_point():
@@ -42,14 +43,24 @@ def _guess(model: ir.Model, value: ir.Value, outputs: Container[str | None]) -> 
     axis %= rank
     if not (re.search("past|cache", name) or (axis and rank > 3)):
         return None
-    output: str | None = re.sub("past_key_values|past", "present", value.name or "", count=1)
-    if output == value.name or output not in outputs:
-        output = _output_after(extended, outputs)
-    layer = int(number[0]) if (number := re.search(r"\d{1,6}", name)) else 0
-    kind = word[0] if (word := re.search("(key|value)$", name)) else UNKNOWN_KIND
+    return _described(value, axis, _output_by_name(value, outputs) or _output_after(extended, outputs))
+
+
+def _described(value: ir.Value, axis: int, output: str | None) -> StatePiece:
+    """Return the piece with the kind and layer that its name suggests. An `axis` of 0 is unknown."""
+    name = (value.name or "").lower()
+    number = re.search(r"\d{1,6}", name)
+    word = re.search("(key|value)$", name)
+    layer = int(number[0]) if number else 0
+    kind = word[0] if word else UNKNOWN_KIND
     if re.search("encoder|cross", name):
         return StatePiece(f"cross_{kind}", layer, value.name, output, None, "computed")
     return StatePiece(kind, layer, value.name, output, axis or _axis_by_name(value), "empty")
+
+
+def _output_by_name(value: ir.Value, outputs: Container[str | None]) -> str | None:
+    present = re.sub("past_key_values|past", "present", value.name or "", count=1)
+    return present if present != value.name and present in outputs else None
 
 
 def _extensions(model: ir.Model, value: ir.Value) -> Iterator[tuple[int, ir.Value | None]]:

@@ -1,8 +1,8 @@
-"""The one account of what changes between opsets, and the steps up and down.
+"""Converting a model between opsets, up or down.
 
-schemas.py      what the schemas show: versions, new attributes and operands, types
-steps/          the versions at which an op's form or meaning changed
-expansions.py   ops spelled out for the opsets before they existed
-ir_version.py   the oldest version of the file format that holds a model
-conversion.py   taking each node of a model through those, one version at a time
+conversion.py   takes each node through the versions of its op, one at a time
+schemas.py      checks a node against an opset's schema
+steps/          the edits for the versions at which an op's form or meaning changed
+expansions.py   decomposes an op for the opsets before it existed
+ir_version.py   finds the oldest version of the file format that holds a model
 """

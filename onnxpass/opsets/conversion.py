@@ -1,7 +1,7 @@
-"""Taking a model to another opset, each node one version of its op at a time.
+"""Converting a model to another opset, each node one version of its op at a time.
 
-The nodes are visited in running order, with shapes known. A node carries the opset that it is written for
-until it has arrived, so a step can add nodes in the form that is easiest, and these then travel too.
+The nodes are visited in running order, with shapes known. Each node has its own opset until it has arrived,
+so a step can add nodes in the form that is easiest, and these are then converted too.
 """
 
 from collections import Counter
@@ -31,7 +31,7 @@ _OPSET_OF_STEPS = 13
 
 
 class OpsetError(PassError):
-    """An op has no path to the opset. `problem` says which and why, for a caller with another way out."""
+    """An op cannot be converted. `problem` says which and why, for a caller with another way out."""
 
     def __init__(self, problem: str, *, way_out: str = "") -> None:
         super().__init__(f"{problem}; {way_out}" if way_out else problem)
@@ -44,7 +44,7 @@ def newest_opset() -> int:
 
 def convert(
     model: ir.Model,
-    target: int,
+    wanted: int,
     written_for: Mapping[ir.Node, int] | None = None,
     consumer: Consumer | None = None,
 ) -> list[str]:
@@ -57,23 +57,25 @@ def convert(
     Raises:
         OpsetError: An op has no path. The model is then half converted, so run this inside a pass.
     """
-    if not written_for and all(opset_of(root) in (0, target) for root in root_graphs(model)):
+    if not written_for and all(opset_of(root) in (0, wanted) for root in root_graphs(model)):
         return []
-    conversion = _Conversion(target, written_for or {})
+    conversion = _Conversion(wanted, written_for or {})
     at_risk = kernels_at_risk(model, consumer) if consumer else {}
     run_steps(model, [conversion], rounds=1)
     for root in root_graphs(model):
         if opset_of(root) or root is model.graph:
-            root.opset_imports[""] = target
+            root.opset_imports[""] = wanted
     model.ir_version = max(model.ir_version, version_for_opsets(model))
-    return [
-        f"at opset {target}, {count:,} {op_type} {cost}; the first is {_place(conversion.first[op_type])}"
+    slower = [
+        f"at opset {wanted}, {count:,} {op_type} {cost}; the first is {_place(conversion.first[op_type])}"
         for (op_type, cost), count in conversion.costs.items()
-    ] + [
+    ]
+    lost = [
         f"the runtime has no kernel for {op_type} from opset {first} on; choose --opset {first - 1}"
         for op_type, first in at_risk.items()
-        if first <= target
+        if first <= wanted
     ]
+    return slower + lost
 
 
 def align(model: ir.Model) -> list[str]:
@@ -106,7 +108,7 @@ def kernels_at_risk(model: ir.Model, consumer: Consumer) -> dict[str, int]:
 
 
 def newer_nodes(model: ir.Model) -> dict[ir.Node, int]:
-    """The nodes that their graph's opset has no place for, each with the first opset that has."""
+    """Return the nodes that are invalid in their graph's opset, each with the first newer one that fits."""
     written_for = {}
     for root in root_graphs(model):
         opset = opset_of(root) or opset_of(model.graph)
@@ -124,13 +126,21 @@ def _place(node: ir.Node) -> str:
 
 
 class _Conversion(RewriteStep):
+    """Converts each node that the driver offers.
+
+    Attributes:
+        costs: How many nodes of each op got slower, by op and by what they now do.
+        first: The first such node of each op.
+    """
+
     name = "convert-opset"
 
-    def __init__(self, target: int, written_for: Mapping[ir.Node, int]) -> None:
-        self._target, self._written_for = target, written_for
+    def __init__(self, wanted: int, written_for: Mapping[ir.Node, int]) -> None:
+        self._wanted = wanted
+        self._written_for = written_for
         self.costs: Counter[tuple[str, str]] = Counter()
         self.first: dict[str, ir.Node] = {}
-        # What steps have made, and the target's schemas have yet to accept.
+        # What steps have made, and the wanted opset's schemas have yet to accept.
         self._unchecked: set[ir.Node] = set()
 
     def start_round(self, rewriter: FullRewriter) -> int:
@@ -139,8 +149,9 @@ class _Conversion(RewriteStep):
 
     def rewrite(self, rewriter: FullRewriter, node: ir.Node) -> bool:
         opsets = rewriter.inference.written_for
-        opset, op_type = opsets.get(node, rewriter.opset), node.op_type
-        is_done = opset == self._target and node not in self._unchecked
+        opset = opsets.get(node, rewriter.opset)
+        op_type = node.op_type
+        is_done = opset == self._wanted and node not in self._unchecked
         if is_done or node.domain or node.op_identifier() in rewriter.model.functions:
             return False
         drop_unread_outputs(node)
@@ -151,7 +162,7 @@ class _Conversion(RewriteStep):
             function = rewriter.function
             where = _place(node) + (f" of function {function.name!r}" if function else "")
             raise OpsetError(
-                f"{op_type} has no path from opset {opset} to {self._target}: {why} ({where})",
+                f"{op_type} has no path from opset {opset} to {self._wanted}: {why} ({where})",
                 way_out="choose another opset, or export the model for that one",
             ) from None
         for added in rewriter.added:
@@ -160,44 +171,67 @@ class _Conversion(RewriteStep):
         return True
 
     def _step(self, rewriter: FullRewriter, node: ir.Node, opset: int) -> int:
-        """Take the node to its next change of form, or to the target. Return the opset that it is in then."""
-        op_type, target = node.op_type, self._target
-        if max(opset, target) > newest_opset() or version_at(op_type, opset) is None:
-            raise NoPathError(f"onnx {onnx.__version__} does not define it there")
-        low, high = sorted((opset, target))
-        crossed = [version for version in versions_of(op_type) if low < version <= high]
-        for version in crossed if opset < target else reversed(crossed):
+        """Convert the node until it becomes another op or arrives. Return the opset that it is in then."""
+        op_type, wanted = node.op_type, self._wanted
+        is_up = opset < wanted
+        crossed = _versions_between(op_type, opset, wanted)
+        for version in crossed:
             if not is_known(op_type, version) and (op_type, version) not in CHANGES:
                 raise NoPathError(f"its version {version} is newer than onnxpass knows")
-            if opset > target and version == EXPANSIONS.get(op_type, (0,))[0]:
-                _require_place(node, version)  # The expansion knows nothing of what came later.
-                rewriter.inference.written_for[node] = version
-                rewriter.replace(node, EXPANSIONS[op_type][1](rewriter, node))
-                return target
-            change = CHANGES.get((op_type, version), Change())
-            if cost := (change.up if opset < target else change.down)(rewriter, node):
-                self.costs[op_type, cost] += 1
-                self.first.setdefault(op_type, node)
-            if node.op_type != op_type:  # What it became is a plain op, or keeps its place in history.
+            if not is_up and _expand_at(rewriter, node, version):
+                return wanted
+            self._cross(rewriter, node, version, is_up=is_up)
+            if node.op_type != op_type:
+                # Up to opset 11 an op is renamed to its successor. Later steps make plain ops of opset 13.
                 return version if version <= OLDEST_TARGET else _opset_with_place_for(node)
-            _drop_defaults(
-                rewriter, node, *((version - 1, version) if opset < target else (version, version - 1))
-            )
-        types = [
-            None if value is None else rewriter.fact(value).dtype for value in (*node.inputs, *node.outputs)
-        ]
         if crossed or node in self._unchecked:
-            _require_place(node, target, types)
+            values = (*node.inputs, *node.outputs)
+            _require_place(node, wanted, [None if v is None else rewriter.fact(v).dtype for v in values])
         self._unchecked.discard(node)
-        return target
+        return wanted
+
+    def _cross(self, rewriter: FullRewriter, node: ir.Node, version: int, *, is_up: bool) -> None:
+        """Convert the node from just below this version of its op to it, or back."""
+        op_type = node.op_type
+        change = CHANGES.get((op_type, version), Change())
+        step = change.up if is_up else change.down
+        if cost := step(rewriter, node):
+            self.costs[op_type, cost] += 1
+            self.first.setdefault(op_type, node)
+        if node.op_type == op_type:
+            old, new = (version - 1, version) if is_up else (version, version - 1)
+            _drop_defaults(rewriter, node, old, new)
+
+
+def _versions_between(op_type: str, opset: int, wanted: int) -> list[int]:
+    """Return the versions of the op that a conversion crosses, in the order in which it does."""
+    low, high = sorted((opset, wanted))
+    if high > newest_opset() or version_at(op_type, opset) is None:
+        raise NoPathError(f"onnx {onnx.__version__} does not define it there")
+    return sorted(
+        (version for version in versions_of(op_type) if low < version <= high), reverse=opset > wanted
+    )
+
+
+def _expand_at(rewriter: FullRewriter, node: ir.Node, version: int) -> bool:
+    """Decompose the node if its op is not kept below this version. Return whether it was."""
+    first_version, expansion = EXPANSIONS.get(node.op_type, (None, None))
+    if expansion is None or version != first_version:
+        return False
+    _require_place(node, version)  # The expansion knows nothing of what came later.
+    rewriter.inference.written_for[node] = version
+    rewriter.replace(node, expansion(rewriter, node))
+    return True
 
 
 def _opset_with_place_for(node: ir.Node) -> int:
+    """Return the first opset from 13 on in which the node is valid."""
     newer = (version for version in versions_of(node.op_type) if version > _OPSET_OF_STEPS)
     return next((opset for opset in (_OPSET_OF_STEPS, *newer) if not misfit(node, opset)), _OPSET_OF_STEPS)
 
 
 def _require_place(node: ir.Node, opset: int, types: Sequence[ir.DataType | None] = ()) -> None:
+    """Raise `NoPathError` unless the node is valid in this opset."""
     if what := misfit(node, opset, types):
         raise NoPathError(f"opset {opset} has no place for {what}")
 

@@ -1,7 +1,8 @@
-"""Ops spelled out for the opsets before they existed. The new nodes are written for opset 13."""
+"""Decomposing an op into older ones, for the opsets before it existed. The new nodes are of opset 13."""
 
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 import onnx
@@ -17,32 +18,37 @@ from onnxpass.rewrite.full_rewriter import FullRewriter
 Expansion = Callable[[FullRewriter, ir.Node], Sequence[ir.Value]]
 
 
-def _type_of(rewriter: FullRewriter, value: ir.Value | None) -> ir.DataType:
+def _dtype_of(rewriter: FullRewriter, value: ir.Value | None) -> ir.DataType:
     return known(rewriter.fact(known(value)).dtype)
 
 
 def _number(rewriter: FullRewriter, node: ir.Node, name: str, default: float, dtype: ir.DataType) -> ir.Value:
+    """Return an attribute as a constant, which may differ between calls."""
     numbers = rewriter.settings(node, name, default)
     return rewriter.constant_per_call([ir.Tensor(np.array(n, dtype.numpy())) for n in numbers], name)
 
 
-def _cast(rewriter: FullRewriter, value: ir.Value, source: ir.DataType, target: ir.DataType) -> ir.Value:
-    return value if source == target else rewriter.op("Cast", value, to=target)
+def _cast(rewriter: FullRewriter, value: ir.Value, source: ir.DataType, to: ir.DataType) -> ir.Value:
+    return value if source == to else rewriter.op("Cast", value, to=to)
 
 
 def _norm(rewriter: FullRewriter, node: ir.Node) -> list[ir.Value]:
-    x, op, dtype = known(node.inputs[0]), rewriter.op, _type_of(rewriter, node.inputs[0])
+    """Decompose LayerNormalization or RMSNormalization."""
+    op = rewriter.op
+    x = known(node.inputs[0])
+    dtype = _dtype_of(rewriter, x)
     stashed = ir.DataType(setting(rewriter, node, "stash_type", 1))
     wide = dtype if dtype == ir.DataType.DOUBLE else stashed
     axis = setting(rewriter, node, "axis", -1)
     axes = list(range(axis, 0) if axis < 0 else range(axis, len(known(rewriter.fact(x).shape))))
-    x, statistics = _cast(rewriter, x, dtype, wide), []
+    x = _cast(rewriter, x, dtype, wide)
+    statistics = []
     if node.op_type == "LayerNormalization":
         statistics.append(op("ReduceMean", x, axes=axes))
         x = op("Sub", x, statistics[0])
     variance = op("ReduceMean", op("Mul", x, x), axes=axes)
     deviation = op("Sqrt", op("Add", variance, _number(rewriter, node, "epsilon", 1e-5, wide)))
-    normal = _cast(rewriter, op("Div", x, deviation), wide, _type_of(rewriter, node.outputs[0]))
+    normal = _cast(rewriter, op("Div", x, deviation), wide, _dtype_of(rewriter, node.outputs[0]))
     y = op("Mul", normal, node.inputs[1])
     y = y if operand(rewriter, node, 2) is None else op("Add", y, node.inputs[2])
     statistics += [op("Reciprocal", deviation) for _ in node.outputs[2:]]
@@ -50,8 +56,11 @@ def _norm(rewriter: FullRewriter, node: ir.Node) -> list[ir.Value]:
 
 
 def _group_norm(rewriter: FullRewriter, node: ir.Node) -> list[ir.Value]:
-    (x, scale, bias), op, constant = node.inputs, rewriter.op, rewriter.constant
-    groups, dtype = setting(rewriter, node, "num_groups"), _type_of(rewriter, x)
+    """Decompose GroupNormalization into an InstanceNormalization of the groups."""
+    op, constant = rewriter.op, rewriter.constant
+    x, scale, bias = node.inputs
+    groups = setting(rewriter, node, "num_groups")
+    dtype = _dtype_of(rewriter, x)
     ones, zeros = constant([1] * groups, dtype), constant([0] * groups, dtype)
     grouped = op("Reshape", x, constant([0, groups, -1]))
     normal = op("InstanceNormalization", grouped, ones, zeros, epsilon=node.attributes.get("epsilon"))
@@ -61,10 +70,11 @@ def _group_norm(rewriter: FullRewriter, node: ir.Node) -> list[ir.Value]:
 
 
 def _gelu(rewriter: FullRewriter, node: ir.Node) -> list[ir.Value]:
-    (x,), op = node.inputs, rewriter.op
+    op = rewriter.op
+    (x,) = node.inputs
 
     def number(value: float) -> ir.Value:
-        return rewriter.constant(value, _type_of(rewriter, x))
+        return rewriter.constant(value, _dtype_of(rewriter, x))
 
     if setting(rewriter, node, "approximate", "none") == "tanh":
         cubic = op("Add", x, op("Mul", op("Mul", op("Mul", x, x), x), number(0.044715)))
@@ -75,13 +85,15 @@ def _gelu(rewriter: FullRewriter, node: ir.Node) -> list[ir.Value]:
 
 
 def _gated(rewriter: FullRewriter, node: ir.Node) -> list[ir.Value]:
-    (x,), op = node.inputs, rewriter.op
+    """Decompose HardSwish, Mish or Swish: `x` times a gate that is computed from it."""
+    op = rewriter.op
+    (x,) = node.inputs
     if node.op_type == "HardSwish":
         gate = op("HardSigmoid", x, alpha=1 / 6, beta=0.5)
     elif node.op_type == "Mish":
         gate = op("Tanh", op("Softplus", x))
     else:
-        gate = op("Sigmoid", op("Mul", x, _number(rewriter, node, "alpha", 1, _type_of(rewriter, x))))
+        gate = op("Sigmoid", op("Mul", x, _number(rewriter, node, "alpha", 1, _dtype_of(rewriter, x))))
     return [op("Mul", x, gate)]
 
 
@@ -91,12 +103,15 @@ def _or_equal(rewriter: FullRewriter, node: ir.Node) -> list[ir.Value]:
 
 
 def _cast_like(rewriter: FullRewriter, node: ir.Node) -> list[ir.Value]:
-    return [rewriter.op("Cast", node.inputs[0], to=_type_of(rewriter, node.inputs[1]))]
+    return [rewriter.op("Cast", node.inputs[0], to=_dtype_of(rewriter, node.inputs[1]))]
 
 
 def _trilu(rewriter: FullRewriter, node: ir.Node) -> list[ir.Value]:
-    x, op, constant = node.inputs[0], rewriter.op, rewriter.constant
-    shape, dtype = op("Shape", x), _type_of(rewriter, x)
+    """Decompose Trilu into a mask that compares the numbers of rows and columns."""
+    op, constant = rewriter.op, rewriter.constant
+    x = node.inputs[0]
+    shape = op("Shape", x)
+    dtype = _dtype_of(rewriter, x)
     rows, columns = (
         op("Range", constant(0), op("Gather", shape, constant(at)), constant(1)) for at in (-2, -1)
     )
@@ -112,13 +127,16 @@ def _trilu(rewriter: FullRewriter, node: ir.Node) -> list[ir.Value]:
 
 
 def _rotary(rewriter: FullRewriter, node: ir.Node) -> list[ir.Value]:
-    """ONNX's own definition fails on an empty batch whose heads are merged."""
-    (x, *tables), op, constant = node.inputs[:3], rewriter.op, rewriter.constant
+    """Decompose RotaryEmbedding. ONNX's own definition fails on an empty batch whose heads are merged."""
+    op, constant = rewriter.op, rewriter.constant
+    x, *tables = node.inputs[:3]
     shape = known(rewriter.fact(known(x)).shape)
-    (width,), is_merged = known(as_ints(shape[-1:])), len(shape) == 3
+    (width,) = known(as_ints(shape[-1:]))
+    is_merged = len(shape) == 3
     size = width // known(setting(rewriter, node, "num_heads")) if is_merged else width
     rotated = setting(rewriter, node, "rotary_embedding_dim", 0) or size
-    half, is_interleaved = rotated // 2, setting(rewriter, node, "interleaved", 0)
+    half = rotated // 2
+    is_interleaved = setting(rewriter, node, "interleaved", 0)
     heads = op("Reshape", x, constant([0, 0, width // size, size])) if is_merged else x
     if (positions := operand(rewriter, node, 3)) is not None:
         tables = [op("Gather", table, positions) for table in tables]
@@ -127,8 +145,10 @@ def _rotary(rewriter: FullRewriter, node: ir.Node) -> list[ir.Value]:
     def lanes(start: int, end: int, step: int = 1) -> ir.Value:
         return op("Slice", heads, *(constant([number]) for number in (start, end, 3, step)))
 
-    a = lanes(0, rotated, 2) if is_interleaved else lanes(0, half)
-    b = lanes(1, rotated, 2) if is_interleaved else lanes(half, rotated)
+    if is_interleaved:
+        a, b = lanes(0, rotated, 2), lanes(1, rotated, 2)
+    else:
+        a, b = lanes(0, half), lanes(half, rotated)
     real = op("Sub", op("Mul", a, cos), op("Mul", b, sin))
     imaginary = op("Add", op("Mul", a, sin), op("Mul", b, cos))
     y = op("Concat", real, imaginary, *([lanes(rotated, size)] if rotated < size else []), axis=3)
@@ -139,27 +159,9 @@ def _rotary(rewriter: FullRewriter, node: ir.Node) -> list[ir.Value]:
 
 
 def _by_definition(rewriter: FullRewriter, node: ir.Node) -> list[ir.Value]:
-    """The function body with which ONNX defines the op."""
-    opset = rewriter.inference.opset_of(node, rewriter.opset)
-    operands = [operand(rewriter, node, index) for index in range(len(node.inputs))]
-    schema, names = known(schema_of(node.op_type, opset)), [value and value.name for value in operands]
+    """Decompose the op by inlining the function body with which ONNX defines it."""
     settings = {name: setting(rewriter, node, name) for name in node.attributes}
-    proto = onnx.helper.make_node(
-        node.op_type, [n or "" for n in names], [v.name or "" for v in node.outputs], **settings
-    )
-    types = (
-        onnx.helper.make_tensor_type_proto(_type_of(rewriter, v), None) if v else onnx.TypeProto()
-        for v in node.inputs
-    )
-    text = schema.get_context_dependent_function_with_opset_version(  # type: ignore[attr-defined]
-        schema.since_version, proto.SerializeToString(), [t.SerializeToString() for t in types]
-    )
-    if not text:
-        raise NoPathError("ONNX defines no expansion for this form")
-    definition = onnx.FunctionProto.FromString(text)
-    results = list(definition.output)
-    del definition.output[:]  # It lists the optional ones too, which its nodes then do not make.
-    body = ir.serde.deserialize_function(definition)
+    body, results = _definition(rewriter, node, settings)
     values: dict[ir.Value | None, ir.Value | None] = dict(zip(body.inputs, node.inputs, strict=False))
     for step in body:
         attributes = {
@@ -177,7 +179,30 @@ def _by_definition(rewriter: FullRewriter, node: ir.Node) -> list[ir.Value]:
     ]
 
 
-# For each op, the first version that it is kept at, and how it is spelled out before that.
+def _definition(
+    rewriter: FullRewriter, node: ir.Node, settings: dict[str, Any]
+) -> tuple[ir.Function, list[str]]:
+    """Return ONNX's function body for the node's form and types, and the names of its results."""
+    schema = known(schema_of(node.op_type, rewriter.inference.opset_of(node, rewriter.opset)))
+    operands = (operand(rewriter, node, index) for index in range(len(node.inputs)))
+    inputs = [(value and value.name) or "" for value in operands]
+    proto = onnx.helper.make_node(node.op_type, inputs, [v.name or "" for v in node.outputs], **settings)
+    types = (
+        onnx.helper.make_tensor_type_proto(_dtype_of(rewriter, v), None) if v else onnx.TypeProto()
+        for v in node.inputs
+    )
+    text = schema.get_context_dependent_function_with_opset_version(  # type: ignore[attr-defined]
+        schema.since_version, proto.SerializeToString(), [t.SerializeToString() for t in types]
+    )
+    if not text:
+        raise NoPathError("ONNX defines no expansion for this form")
+    definition = onnx.FunctionProto.FromString(text)
+    results = list(definition.output)
+    del definition.output[:]  # It lists the optional ones too, which its nodes then do not make.
+    return ir.serde.deserialize_function(definition), results
+
+
+# For each op, the first version that it is kept at, and how it is decomposed before that.
 EXPANSIONS: dict[str, tuple[int, Expansion]] = {
     "Attention": (23, _by_definition),
     "CastLike": (15, _cast_like),

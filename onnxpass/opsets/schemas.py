@@ -1,4 +1,4 @@
-"""What an op's schemas show of its changes: its versions, and what each one accepts."""
+"""Checking a node against its op's schema in some opset."""
 
 from collections.abc import Sequence
 
@@ -9,11 +9,14 @@ from onnxpass.ops.versions import schema_of
 
 
 class NoPathError(Exception):
-    """A node cannot take a step. The message says what of it stands in the way."""
+    """A node cannot be converted. The message says what of it stands in the way."""
 
 
 def misfit(node: ir.Node, opset: int, types: Sequence[ir.DataType | None] = ()) -> str | None:
-    """What of the node this opset has no place for. `types` are those of its inputs, then of its outputs."""
+    """Return what of the node is invalid in this opset, or None if it is valid.
+
+    `types` are the dtypes of its inputs and then of its outputs, as far as they are known.
+    """
     schema = schema_of(node.op_type, opset)
     if schema is None or schema.deprecated:
         return "the op"
@@ -24,6 +27,12 @@ def misfit(node: ir.Node, opset: int, types: Sequence[ir.DataType | None] = ()) 
         return f"{inputs} inputs"
     if outputs > schema.max_output:
         return f"{outputs} outputs"
+    return _dtype_misfit(schema, node, types)
+
+
+def _dtype_misfit(
+    schema: onnx.defs.OpSchema, node: ir.Node, types: Sequence[ir.DataType | None]
+) -> str | None:
     allowed = {each.type_param_str: each.allowed_type_strs for each in schema.type_constraints}
     bound: dict[str, ir.DataType] = {}
     declared = (*formals(schema.inputs, len(node.inputs)), *formals(schema.outputs, len(node.outputs)))
@@ -38,6 +47,7 @@ def misfit(node: ir.Node, opset: int, types: Sequence[ir.DataType | None] = ()) 
 
 
 def _count_given(values: Sequence[ir.Value | None]) -> int:
+    """Return the number of inputs or outputs, without the omitted ones at the end."""
     return max(
         (index + 1 for index, value in enumerate(values) if value is not None and value.name), default=0
     )
@@ -46,5 +56,6 @@ def _count_given(values: Sequence[ir.Value | None]) -> int:
 def formals(
     declared: Sequence[onnx.defs.OpSchema.FormalParameter], count: int
 ) -> list[onnx.defs.OpSchema.FormalParameter | None]:
+    """Return the schema's parameter for each of `count` inputs or outputs, or None for one too many."""
     is_variadic = declared and declared[-1].option == onnx.defs.OpSchema.FormalParameterOption.Variadic
     return [*declared, *[declared[-1] if is_variadic else None] * count][:count]

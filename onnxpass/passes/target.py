@@ -16,9 +16,14 @@ from onnxpass.opsets.conversion import align
 from onnxpass.rewrite.driver import run_steps
 from onnxpass.rewrite.rules import UserRule
 from onnxpass.targets.catalog import TARGETS
+from onnxpass.targets.default import NO_TARGET
 from onnxpass.targets.registry import find_consumer, is_built_in, is_consumer_class
 
 _VERSION = re.compile(r"v?(\d{1,4})\.(\d{1,4})(\.\w+)*", re.ASCII | re.IGNORECASE)
+
+
+def _dotted(version: tuple[int, int]) -> str:
+    return ".".join(map(str, version))
 
 
 def _read_consumer(value: str | type[Consumer]) -> str | type[Consumer]:
@@ -45,12 +50,23 @@ class TargetReport(ProvedReport):
 
 
 class Target(Pass, built_in=True, runs_last=True):
-    """Adapt the model to a consumer. Refuse what it would misread, and warn of what it would reject."""
+    """Adapt the model to a consumer. Refuse what it would misread, and warn of what it would reject.
+
+    In a pipeline, the earlier passes also choose their ops by this consumer.
+
+    Raises:
+        InputError: There is no such consumer, or it takes no such version.
+        PassError: It would misread the model.
+
+    Example:
+        Pipeline(passes.Fuse(), passes.Target("onnxruntime", version="1.27"))(model)
+    """
 
     consumer: Annotated[str | type[Consumer], _CONSUMER, "who will load the model"]
     allow_misreading: Annotated[bool, "only warn of what the tested version of it would misread"] = False
     version: Annotated[
-        str | None, "the version of onnxruntime that will serve the model; by default 1.32"
+        str | None,
+        f"the version of onnxruntime that will serve the model; by default {_dotted(NO_TARGET.version)}",
     ] = None
 
     def __post_init__(self) -> None:
@@ -89,10 +105,12 @@ class Target(Pass, built_in=True, runs_last=True):
         if cls.default_version is None:
             raise InputError(f"nothing that is known of {cls.name} depends on its version; leave that out")
         match = _VERSION.fullmatch(self.version.strip())
-        if match is None:
-            example = ".".join(map(str, cls.default_version))
-            raise InputError(f"option version takes a release such as {example}, not {self.version!r}")
-        return cls((int(match[1]), int(match[2])))
+        if match is None or (version := (int(match[1]), int(match[2]))) < cls.oldest_version:
+            raise InputError(
+                f"option version takes a release from {_dotted(cls.oldest_version)} on, "
+                f"such as {_dotted(cls.default_version)}, not {self.version!r}"
+            )
+        return cls(version)
 
 
 def _apply_rules(consumer: Consumer, model: ir.Model) -> int:

@@ -1,6 +1,6 @@
 """Changes to functions that several consumers need. Each yields a line for what it changed."""
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator, Mapping
 
 import onnx_ir as ir
 
@@ -12,28 +12,44 @@ from onnxpass.ops.traits import is_standard_op
 
 
 def give_unique_names(model: ir.Model, *, avoid_standard_ops: bool) -> Iterator[str]:
-    """Both runtimes confuse functions that differ only in overload; TensorRT also ignores the domain."""
+    """Give each function that is not pinned a name that no other has, and no overload.
+
+    onnxruntime and TensorRT confuse functions that differ only in overload. TensorRT also ignores the domain.
+    """
     functions = list(model.functions.values())
-    fixed = {op for _, op in bodiless_ops(model)} | {f.name for f in functions if is_pinned(f)}
-    names, used, renamed = Names((*fixed, *(f.name for f in functions))), set(fixed), {}
+    taken = {op for _, op in bodiless_ops(model)} | {f.name for f in functions if is_pinned(f)}
+    names = Names((*taken, *(function.name for function in functions)))
+    renamed = {}
     for function in functions:
-        shadowed = avoid_standard_ops and is_standard_op("", function.name)
-        if not is_pinned(function) and (shadowed or function.overload or function.name in used):
-            old, alone = function.identifier(), not shadowed and function.name not in used
-            wanted = f"{function.name}Function" if shadowed else function.name
-            function.name, function.overload = wanted if alone else names.fresh(wanted), ""
-            renamed[old] = function
-            yield f"renamed {':'.join(filter(None, old[1:]))} to {function.name}"
-        used.add(function.name)
+        name = _unique_name(function, taken, names, avoid_standard_ops)
+        if name != function.name or (function.overload and not is_pinned(function)):
+            renamed[function.identifier()] = function
+            yield f"renamed {':'.join(filter(None, (function.name, function.overload)))} to {name}"
+            function.name, function.overload = name, ""
+        taken.add(function.name)
+    _redirect_calls(model, renamed)
+
+
+def _unique_name(function: ir.Function, taken: Container[str], names: Names, avoid_standard_ops: bool) -> str:
+    if is_pinned(function):
+        return function.name
+    if avoid_standard_ops and is_standard_op("", function.name):
+        return names.fresh(f"{function.name}Function")
+    return names.fresh(function.name) if function.name in taken else function.name
+
+
+def _redirect_calls(model: ir.Model, renamed: Mapping[ir.OperatorIdentifier, ir.Function]) -> None:
+    """Update the calls and the model's table for functions that were renamed, given by their old keys."""
     for node in all_nodes(model):
         if (callee := renamed.get(node.op_identifier())) is not None:
             node.domain, node.op_type, node.overload = callee.identifier()
+    functions = list(model.functions.values())
     model.functions.clear()
     model.functions.update({function.identifier(): function for function in functions})
 
 
 def separate_outputs(model: ir.Model) -> Iterator[str]:
-    """onnxruntime fails on a body that returns one of its inputs, or one value twice."""
+    """Add an Identity where a body returns an input, or one value twice. onnxruntime fails on those."""
     for function in model.functions.values():
         build = Builder(Names(_names_in(function.graph))).into(function.append)
         seen = set(function.inputs)
@@ -47,9 +63,9 @@ def separate_outputs(model: ir.Model) -> Iterator[str]:
 
 
 def separate_input_names(model: ir.Model) -> Iterator[str]:
-    """TensorRT can take a body's input for a value of the same name in a graph that calls it."""
-
-    fresh, main = Names.of_values(model), _names_in(model.graph)
+    """Rename the inputs of bodies that share a name with a caller's value, which TensorRT confuses."""
+    fresh = Names.of_values(model)
+    main = _names_in(model.graph)
     around: dict[ir.Function, set[str | None]] = {function: set() for function in model.functions.values()}
     for function in reversed(callees_first(model)):
         clashing = [

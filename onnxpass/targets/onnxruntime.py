@@ -21,6 +21,7 @@ class OnnxRuntime(Consumer):
     """The target `onnxruntime`. Subclass it for a program that is built on onnxruntime."""
 
     default_version = DEFAULT_VERSION
+    oldest_version = (1, 23)
     domains: ClassVar[Collection[str]] = ("", "com.microsoft")
     opset_gaps = dict.fromkeys(_WITHOUT_KERNEL_AT_22, 22)
     # "grouped-query-attention" is the only other choice, but it narrows the inputs that a model accepts.

@@ -16,6 +16,8 @@ _FIRST_OPSET_WITH_EXPAND = 8
 
 
 class OpenVINO(Consumer):
+    """The target `openvino`."""
+
     needs_whole_blocks = True
     flattens_references = True
 

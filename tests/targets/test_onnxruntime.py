@@ -62,8 +62,8 @@ def test_an_older_installed_version_does_not_judge_what_it_gets_wrong(command, p
 @pytest.mark.parametrize(
     ("text", "complaint"),
     [
-        ("onnxruntime,version=latest", "a release such as 1."),
-        ("onnxruntime,version=1", "a release such as 1."),
+        ("onnxruntime,version=latest", "a release from 1.23 on"),
+        ("onnxruntime,version=1.3", "a release from 1.23 on"),
         ("tensorrt,version=10.1", "depends on its version"),
         ("onxruntime", "did you mean 'onnxruntime'"),
     ],

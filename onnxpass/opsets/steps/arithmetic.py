@@ -1,7 +1,8 @@
-"""Steps of reductions, Softmax and other arithmetic."""
+"""Conversion steps for reductions, Softmax and other arithmetic."""
 
 import contextlib
 import functools
+from collections.abc import Sized
 
 import numpy as np
 import onnx_ir as ir
@@ -24,6 +25,7 @@ _REDUCTIONS = "L1 L2 LogSum LogSumExp Max Mean Min Prod SumSquare"
 
 
 def _reduction_down(rewriter: FullRewriter, node: ir.Node) -> None:
+    """Move the axes from an operand to an attribute."""
     axes = as_attribute(rewriter, operand(rewriter, node, 1), "axes")
     if axes is None and setting(rewriter, node, "noop_with_empty_axes"):
         if node.op_type.removeprefix("Reduce") not in ("Max", "Mean", "Min", "Prod", "Sum"):
@@ -33,20 +35,28 @@ def _reduction_down(rewriter: FullRewriter, node: ir.Node) -> None:
         edit(rewriter, node, node.inputs[0], axes=axes, noop_with_empty_axes=None)
 
 
-def _rank_unless_last(rewriter: FullRewriter, node: ir.Node, default: int) -> int | None:
-    """None if the op's axis is the last in every call, where Softmax means the same in all opsets."""
-    axes, x = rewriter.settings(node, "axis", default), known(node.inputs[0])
+def _use_last_axis(rewriter: FullRewriter, node: ir.Node, default: int) -> bool:
+    """Set `axis` to -1 if it is the last in every call, and return whether it is.
+
+    On that axis, Softmax means the same in all opsets.
+    """
+    shape = _operand_shape(rewriter, node)
+    last = (-1,) if shape is None else (-1, len(shape) - 1)
+    if not all(axis in last for axis in rewriter.settings(node, "axis", default)):
+        return False
+    edit(rewriter, node, *node.inputs, axis=-1)
+    return True
+
+
+def _operand_shape(rewriter: FullRewriter, node: ir.Node) -> Sized | None:
+    x = known(node.inputs[0])
     # What a body declares may be true of only one of its calls.
-    shape = rewriter.fact(x).shape or (None if rewriter.function else x.shape)
-    if all(axis == -1 or (shape is not None and axis == len(shape) - 1) for axis in axes):
-        edit(rewriter, node, *node.inputs, axis=-1)
-        return None
-    return len(shape or ())
+    return rewriter.fact(x).shape or (None if rewriter.function else x.shape)
 
 
 def _softmax_up(rewriter: FullRewriter, node: ir.Node) -> None:
-    """Before opset 13, Softmax worked on all the axes from `axis` on, flattened into one."""
-    if _rank_unless_last(rewriter, node, 1) is None:
+    """Flatten around the op, which before opset 13 worked on all the axes from `axis` on."""
+    if _use_last_axis(rewriter, node, 1):
         return
     (x,) = node.inputs
     rows = rewriter.op(node.op_type, rewriter.op("Flatten", x, axis=node.attributes.get("axis")), axis=-1)
@@ -54,14 +64,17 @@ def _softmax_up(rewriter: FullRewriter, node: ir.Node) -> None:
 
 
 def _softmax_down(rewriter: FullRewriter, node: ir.Node) -> None:
-    if (rank := _rank_unless_last(rewriter, node, -1)) is None:
+    """Transpose around the op, so that its axis is the last."""
+    if _use_last_axis(rewriter, node, -1):
         return
+    rank = len(_operand_shape(rewriter, node) or ())
     if not rank:
         raise NoPathError("the rank of its operand is unknown")
     swaps = []
     for axis in rewriter.settings(node, "axis", -1):
-        swaps.append(swap := list(range(rank)))
+        swap = list(range(rank))
         swap[axis], swap[-1] = swap[-1], swap[axis]
+        swaps.append(swap)
     perm = rewriter.attribute_per_call(swaps, "perm")
     inner = rewriter.op(node.op_type, rewriter.op("Transpose", node.inputs[0], perm=perm), axis=-1)
     rewriter.change(node, "Transpose", [inner], {"perm": perm})
@@ -80,6 +93,7 @@ def _top_k_up(rewriter: FullRewriter, node: ir.Node) -> None:
 
 
 def _hamming_up(rewriter: FullRewriter, node: ir.Node) -> None:
+    """Write out the old coefficients, which opset 29 made attributes with other defaults."""
     edit(rewriter, node, *node.inputs, alpha=25 / 46, beta=21 / 46)
 
 
@@ -94,7 +108,7 @@ def _dft_down(rewriter: FullRewriter, node: ir.Node) -> None:
 
 
 def _extreme_down(comparison: str, rewriter: FullRewriter, node: ir.Node) -> None:
-    """Before opset 12, Max and Min took only floats, so integers are compared and chosen by Where."""
+    """Replace Max or Min of integers by comparisons, since before opset 12 they took only floats."""
     if not known(rewriter.fact(node.outputs[0]).dtype).is_floating_point():
         best, *others = node.inputs
         for other in others:
@@ -103,15 +117,15 @@ def _extreme_down(comparison: str, rewriter: FullRewriter, node: ir.Node) -> Non
 
 
 def _mod_down(rewriter: FullRewriter, node: ir.Node) -> None:
-    if known(rewriter.fact(node.outputs[0]).dtype).is_floating_point() and not setting(
-        rewriter, node, "fmod"
-    ):
+    is_float = known(rewriter.fact(node.outputs[0]).dtype).is_floating_point()
+    if is_float and not setting(rewriter, node, "fmod"):
         raise NoPathError("it takes the sign of a float divisor")
 
 
 def _bit_shift_down(rewriter: FullRewriter, node: ir.Node) -> None:
-    """Before opset 28, a shift by the width of the type or more was undefined. Since then it gives 0."""
-    op, dtype = rewriter.op, known(rewriter.fact(node.outputs[0]).dtype)
+    """Zero the result of a shift by the dtype's width or more, which was undefined before opset 28."""
+    op = rewriter.op
+    dtype = known(rewriter.fact(node.outputs[0]).dtype)
     with contextlib.suppress(UnknownError):
         if all((each.numpy() < dtype.bitwidth).all() for each in rewriter.constants(known(node.inputs[1]))):
             return

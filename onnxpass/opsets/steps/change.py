@@ -1,4 +1,4 @@
-"""What a step is, and the edits that steps are made of."""
+"""The form of a conversion step, and the edits that steps are built from."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -20,16 +20,19 @@ def _nothing(rewriter: FullRewriter, node: ir.Node) -> None:
 
 
 def no_path(rewriter: FullRewriter, node: ir.Node) -> None:
+    """Refuse the conversion. This is the step for a change of meaning that cannot be undone."""
     raise NoPathError("its meaning changed")
 
 
 class Change(NamedTuple):
+    """The steps across one version of an op: `up` from the version before, and `down` back to it."""
+
     up: Edit = _nothing
     down: Edit = _nothing
 
 
 def operand(rewriter: FullRewriter, node: ir.Node, index: int) -> ir.Value | None:
-    """An optional operand. If the node has it, it must have it in all calls of its function."""
+    """Return an optional operand, or None. Refuse one that only some calls of the function give."""
     value = node.inputs[index] if index < len(node.inputs) else None
     if value is not None and rewriter.may_be_omitted(value):
         raise NoPathError(f"a call omits its operand {value.name!r}, so it must be inlined first")
@@ -37,7 +40,7 @@ def operand(rewriter: FullRewriter, node: ir.Node, index: int) -> ir.Value | Non
 
 
 def setting(rewriter: FullRewriter, node: ir.Node, name: str, default: Any = None) -> Any:
-    """An attribute's value, which must be the same in all calls of the node's function."""
+    """Return an attribute's value. Refuse one that differs between the calls of the node's function."""
     first, *others = rewriter.settings(node, name, default)
     if any(other != first for other in others):
         raise NoPathError(f"its {name} differs from call to call")
@@ -45,7 +48,7 @@ def setting(rewriter: FullRewriter, node: ir.Node, name: str, default: Any = Non
 
 
 def edit(rewriter: FullRewriter, node: ir.Node, *inputs: ir.Value | None, **attributes: object) -> None:
-    """Set all the operands, and some attributes. None omits either."""
+    """Replace all the node's operands, and set some attributes. None omits either."""
     given = list(inputs)
     while given and given[-1] is None:
         given.pop()
@@ -53,6 +56,7 @@ def edit(rewriter: FullRewriter, node: ir.Node, *inputs: ir.Value | None, **attr
 
 
 def as_operand(rewriter: FullRewriter, node: ir.Node, name: str, dtype: Any = np.int64) -> ir.Value | None:
+    """Return an attribute's value as a constant, or None if it is not set."""
     values = rewriter.settings(node, name)
     if all(value is None for value in values):
         return None
@@ -64,7 +68,7 @@ def as_operand(rewriter: FullRewriter, node: ir.Node, name: str, dtype: Any = np
 def as_attribute(
     rewriter: FullRewriter, value: ir.Value | None, name: str, *, is_list: bool = True
 ) -> object:
-    """A constant operand as an attribute's value: a list, or else one number. An empty list is none.
+    """Return a constant operand as an attribute's value: a list, or else one number. Empty is None.
 
     Runtimes take a scalar for a list of one and the reverse, so the operand's rank does not decide.
     """
@@ -82,18 +86,15 @@ def as_attribute(
 
 
 def moved(name: str) -> Change:
-    """A list of integers that was an attribute, and became the second operand."""
+    """Return the steps for a list of integers that was an attribute, and became the second operand."""
 
     def up(rewriter: FullRewriter, node: ir.Node) -> None:
         edit(rewriter, node, node.inputs[0], as_operand(rewriter, node, name), **{name: None})
 
     def down(rewriter: FullRewriter, node: ir.Node) -> None:
-        value = as_attribute(rewriter, operand(rewriter, node, 1), name)
-        if (
-            value is None
-            and operand(rewriter, node, 1) is not None
-            and node.op_type in ("Squeeze", "Unsqueeze")
-        ):
+        given = operand(rewriter, node, 1)
+        value = as_attribute(rewriter, given, name)
+        if given is not None and value is None and node.op_type in ("Squeeze", "Unsqueeze"):
             raise NoPathError("its list of axes is empty")
         edit(rewriter, node, node.inputs[0], **{name: value})
 
@@ -101,6 +102,7 @@ def moved(name: str) -> Change:
 
 
 def without_extra_outputs(rewriter: FullRewriter, node: ir.Node) -> None:
+    """Refuse a node with more than one output, since the others changed their meaning."""
     if any(value.name for value in node.outputs[1:]):
         raise NoPathError("it has an output that meant something else in the other opset")
 
@@ -110,7 +112,7 @@ def renamed(op_type: str, rewriter: FullRewriter, node: ir.Node) -> None:
 
 
 def never(name: str, *values: object) -> Edit:
-    """For values of an attribute that the other version does not have."""
+    """Return a step that refuses these values of an attribute, which the other version lacks."""
 
     def check(rewriter: FullRewriter, node: ir.Node) -> None:
         for value in rewriter.settings(node, name):
@@ -121,7 +123,7 @@ def never(name: str, *values: object) -> Edit:
 
 
 def only(name: str, value: object, default: object) -> Change:
-    """For an attribute that arrived with another default than what the op did before."""
+    """Return the steps for a new attribute whose `default` differs from the old behaviour, `value`."""
 
     def up(rewriter: FullRewriter, node: ir.Node) -> None:
         edit(rewriter, node, *node.inputs, **{name: value})

@@ -1,4 +1,4 @@
-"""Steps of the ops that move, cut, pad and cast elements."""
+"""Conversion steps for the ops that move, cut, pad and cast elements."""
 
 import functools
 
@@ -29,8 +29,10 @@ def _split_up(rewriter: FullRewriter, node: ir.Node) -> None:
 
 
 def _split_down(rewriter: FullRewriter, node: ir.Node) -> None:
-    """Before opset 18, parts without given sizes were equal, so an uneven Split gets its sizes."""
-    (x, *sizes), count, axis = node.inputs, len(node.outputs), setting(rewriter, node, "axis", 0)
+    """Give an uneven Split its sizes, since before opset 18 parts without sizes were equal."""
+    x, *sizes = node.inputs
+    count = len(node.outputs)
+    axis = setting(rewriter, node, "axis", 0)
     shape = rewriter.fact(known(x)).shape
     if operand(rewriter, node, 1) is None and (shape is None or exact_quotient(shape[axis], count) is None):
         if shape is not None and isinstance(total := shape[axis], int):
@@ -46,8 +48,9 @@ def _split_down(rewriter: FullRewriter, node: ir.Node) -> None:
 
 
 def _reshape_down(rewriter: FullRewriter, node: ir.Node) -> str | None:
-    """Before opset 14 there was no `allowzero`: a zero in the target copied the operand's size."""
-    (x, sizes), op = map(known, node.inputs), rewriter.op
+    """Remove `allowzero`. Before opset 14, a zero in the new shape always copied the operand's size."""
+    op = rewriter.op
+    x, sizes = map(known, node.inputs)
     target = rewriter.fact(sizes).items
     if not any(rewriter.settings(node, "allowzero")) or _copies_only_zeros(rewriter.fact(x).shape, target):
         edit(rewriter, node, x, sizes, allowzero=None)
@@ -78,13 +81,14 @@ def _copies_only_zeros(source: Dims | None, target: Dims | None) -> bool:
 
 
 def _one_scale_down(rewriter: FullRewriter, node: ir.Node) -> None:
-    """Before opset 13, one scale served the whole tensor."""
+    """Refuse scales per channel, since before opset 13 one scale served the whole tensor."""
     if rewriter.fact(known(node.inputs[1])).shape not in ((), (1,)):
         raise NoPathError("it may have a scale for each channel")
     edit(rewriter, node, *node.inputs, axis=None)
 
 
 def _shape_down(rewriter: FullRewriter, node: ir.Node) -> None:
+    """Replace `start` and `end` by a Slice."""
     if node.attributes:
         bounds = (
             rewriter.constant_per_call([ir.tensor([n]) for n in rewriter.settings(node, name, default)], name)
@@ -105,6 +109,7 @@ def _pad_up(rewriter: FullRewriter, node: ir.Node) -> None:
 
 
 def _pad_down(rewriter: FullRewriter, node: ir.Node) -> None:
+    """Replace the operand `axes` by pads for every axis."""
     if operand(rewriter, node, 3) is not None:
         op = rewriter.operation(node)
         pads = np.zeros((2, len(op.shape())), np.int64)
@@ -123,7 +128,7 @@ def _scatter_nd_down(rewriter: FullRewriter, node: ir.Node) -> None:
 
 
 def _for_narrow_floats(name: str, *types: str) -> Edit:
-    """For an attribute that only matters to types which the older version does not have."""
+    """Return a step that drops an attribute which matters only to dtypes of these prefixes."""
 
     def down(rewriter: FullRewriter, node: ir.Node) -> None:
         if not known(rewriter.fact(node.outputs[0]).dtype).name.startswith(types):

@@ -1,4 +1,4 @@
-"""Steps of resizing, pooling, normalization, dropout and attention."""
+"""Conversion steps for resizing, pooling, normalization, dropout and attention."""
 
 import functools
 
@@ -42,6 +42,7 @@ def _upsample_up(rewriter: FullRewriter, node: ir.Node) -> None:
 
 
 def _resize_11_up(rewriter: FullRewriter, node: ir.Node) -> None:
+    """Add an empty `roi`, and write out the modes that opset 10 implied."""
     x, scales = node.inputs
     is_nearest = setting(rewriter, node, "mode", "nearest") == "nearest"
     if is_nearest and any((tensor.numpy() < 1).any() for tensor in rewriter.constants(known(scales))):
@@ -57,6 +58,7 @@ def _resize_13_up(rewriter: FullRewriter, node: ir.Node) -> None:
 
 
 def _resize_13_down(rewriter: FullRewriter, node: ir.Node) -> None:
+    """Give empty tensors for `roi` and `scales`, which were required before opset 13."""
     roi, scales = (
         operand(rewriter, node, index) or rewriter.constant(np.zeros(0, np.float32)) for index in (1, 2)
     )
@@ -64,6 +66,7 @@ def _resize_13_down(rewriter: FullRewriter, node: ir.Node) -> None:
 
 
 def _grid_sample(names: dict[str, str], rewriter: FullRewriter, node: ir.Node) -> None:
+    """Rename the mode by this table. Volumes came only with opset 20."""
     if len(rewriter.fact(known(node.inputs[0])).shape or range(4)) != 4:
         raise NoPathError("it samples a volume")
     if "mode" in node.attributes:
@@ -72,7 +75,7 @@ def _grid_sample(names: dict[str, str], rewriter: FullRewriter, node: ir.Node) -
 
 
 def _group_norm_up(rewriter: FullRewriter, node: ir.Node) -> None:
-    """The scale and the bias were one for each group, and are now one for each channel."""
+    """Repeat the scale and the bias, which were one for each group, for each channel."""
     x, *statistics = node.inputs
     channels = rewriter.op("Gather", rewriter.op("Shape", x), rewriter.constant([1]))
     size = rewriter.op("Div", channels, rewriter.constant([setting(rewriter, node, "num_groups")]))
@@ -83,11 +86,12 @@ def _group_norm_up(rewriter: FullRewriter, node: ir.Node) -> None:
 
 
 def _pool(rewriter: FullRewriter, node: ir.Node) -> None:
-    """Since opset 22, `ceil_mode` drops a last window that starts in the padding. Refuse if one could."""
+    """Refuse a `ceil_mode` whose last window may start in the padding. Only opset 22 on drops that."""
     if not any(rewriter.settings(node, "ceil_mode")):
         return
     kernel = setting(rewriter, node, "kernel_shape")
-    count, sizes = len(kernel), (rewriter.fact(known(node.inputs[0])).shape or [None] * len(kernel))
+    count = len(kernel)
+    sizes = rewriter.fact(known(node.inputs[0])).shape or [None] * count
     strides, dilations = (setting(rewriter, node, name, [1] * count) for name in ("strides", "dilations"))
     pads = setting(rewriter, node, "pads", [0] * 2 * count)
     for axis, size in enumerate(sizes[-count:]):
@@ -105,7 +109,7 @@ def _with_axes(rewriter: FullRewriter, node: ir.Node) -> None:
 
 
 def _attention_down(rewriter: FullRewriter, node: ir.Node) -> None:
-    """Before opset 24, the mask had to be as long as the keys."""
+    """Refuse a mask that may be shorter than the keys, which came with opset 24."""
     if operand(rewriter, node, 3) is not None:
         op = rewriter.operation(node)
         if op.shape(3)[-1] != op.shape(1)[-2] + (op.shape(4)[-2] if op.has(4) else 0):

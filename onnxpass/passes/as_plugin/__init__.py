@@ -1,4 +1,4 @@
-"""Marking calls as TensorRT plugins.
+"""The `as-plugin` pass, which marks calls as TensorRT plugins.
 
 TensorRT looks a plugin up by the node's op type and its `plugin_namespace` and `plugin_version` attributes,
 and hands it the other attributes as fields. One plugin serves every call, so all must have one signature.
@@ -30,7 +30,7 @@ from onnxpass.passes.as_plugin.finding import calls_for
 
 @dataclasses.dataclass(frozen=True)
 class Plugin:
-    """What the plugin's author has to implement."""
+    """The signature of one plugin, which its author has to implement."""
 
     name: str
     calls: int
@@ -50,7 +50,15 @@ class AsPluginReport(Report):
 
 
 class AsPlugin(Pass, built_in=True, before_optimizer=True):
-    """Mark the calls of modules or functions as TensorRT plugins."""
+    """Mark the calls of modules or functions as TensorRT plugins.
+
+    Raises:
+        InputError: A selector matches nothing.
+        PassError: The calls disagree in their signatures, or TensorRT would misread them.
+
+    Example:
+        passes.AsPlugin("RMSNorm=MyNorm", namespace="demo")(model)
+    """
 
     select: Annotated[Selectors, "functions, classes, paths or globs, each with an optional =PluginName"]
     _: dataclasses.KW_ONLY
@@ -73,7 +81,7 @@ class AsPlugin(Pass, built_in=True, before_optimizer=True):
     def call(self, model: ir.Model) -> Result[AsPluginReport]:
         warnings: list[str] = []
         faults: list[str] = []
-        before = _state(model)
+        before = _marks(model)
         plugins: dict[str, dict[ir.Node, None]] = {}
         for selector in self._selectors():
             for call, name in calls_for(model, selector, warnings, faults):
@@ -84,7 +92,7 @@ class AsPlugin(Pass, built_in=True, before_optimizer=True):
         if faults and not self.allow_misreading:
             raise PassError(f"{faults[0]}, or set allow_misreading=true")
         report = AsPluginReport(plugins=made, warnings=tuple(dict.fromkeys((*faults, *warnings))))
-        return Result(model, _state(model) != before, report)
+        return Result(model, _marks(model) != before, report)
 
     def _selectors(self) -> list[Selector]:
         return [Selector.parse(text) for text in read_selectors(self.select)]
@@ -92,45 +100,65 @@ class AsPlugin(Pass, built_in=True, before_optimizer=True):
     def _mark(
         self, model: ir.Model, name: str, calls: list[ir.Node], warnings: list[str], faults: list[str]
     ) -> Plugin:
-        bodies = list(
-            dict.fromkeys(f for call in calls if (f := model.functions.get(call.op_identifier())) is not None)
-        )
+        """Turn these calls into calls of one plugin, and return its signature."""
+        identifiers = dict.fromkeys(call.op_identifier() for call in calls)
+        bodies = [model.functions[key] for key in identifiers if key in model.functions]
+        self._settle_fields(name, calls, bodies)
+        if len(bodies) > 1:
+            self._check_bodies(name, calls, bodies, warnings, faults)
+        faults += misreadings(model, name, calls)
+
+        domain = self.domain or calls[0].domain
+        inputs = tuple(value.name or "" for value in bodies[0].inputs) if bodies else ()
+        self._redirect(model, calls, bodies, (domain, name, ""))
+        _import_domain(model, domain)
+        fields = tuple(key for key in calls[0].attributes if key not in (NAMESPACE, VERSION))
+        return Plugin(name, len(calls), inputs, len(calls[0].outputs), fields)
+
+    def _settle_fields(self, name: str, calls: Sequence[ir.Node], bodies: Sequence[ir.Function]) -> None:
+        """Require one signature, and drop the attributes that only a dropped body would need."""
         # These stand for a body's constants. It never reads the attributes that the module declared.
         derived = {key for body in bodies for key in referenced_names(body)}
         require_one_signature(name, calls, derived)
         if not self.keep_body and follow_from_the_rest(calls, derived):
             for call, key in itertools.product(calls, derived):
                 call.attributes.pop(key, None)
-        if len(bodies) > 1:
-            differ = f"the calls of {name} have {len(bodies)} bodies ({', '.join(f.name for f in bodies)})"
-            if self.keep_body:
-                raise PassError(
-                    f"{differ}, and a name can have only one; select fewer, or set keep_body=false"
-                )
-            if can_tell_apart(calls):
-                warnings.append(f"{differ}; the plugin must tell them apart by their attributes and shapes")
-            else:
-                faults.append(
-                    f"{differ}, and equal attributes and shapes; give each its own name (PATH=NewName)"
-                )
-        faults += misreadings(model, name, calls)
 
-        domain = self.domain or calls[0].domain
-        inputs = [value.name or "" for value in bodies[0].inputs] if bodies else []
+    def _check_bodies(
+        self,
+        name: str,
+        calls: Sequence[ir.Node],
+        bodies: Sequence[ir.Function],
+        warnings: list[str],
+        faults: list[str],
+    ) -> None:
+        """Refuse, or warn of, one plugin that would stand for several bodies."""
+        differ = f"the calls of {name} have {len(bodies)} bodies ({', '.join(f.name for f in bodies)})"
+        if self.keep_body:
+            raise PassError(f"{differ}, and a name can have only one; select fewer, or set keep_body=false")
+        if can_tell_apart(calls):
+            warnings.append(f"{differ}; the plugin must tell them apart by their attributes and shapes")
+        else:
+            faults.append(f"{differ}, and equal attributes and shapes; give each its own name (PATH=NewName)")
+
+    def _redirect(
+        self,
+        model: ir.Model,
+        calls: Sequence[ir.Node],
+        bodies: Sequence[ir.Function],
+        plugin: ir.OperatorIdentifier,
+    ) -> None:
+        """Point the calls at the plugin, and keep or drop their bodies."""
+        domain, name, _ = plugin
         if self.keep_body and bodies:
             _add_body(model, bodies[0], domain, name)
-        elif (domain, name, "") in model.functions and not set(calls) >= _calls_of(model, (domain, name, "")):
+        elif plugin in model.functions and not set(calls) >= _calls_of(model, plugin):
             raise PassError(f"other calls of {name} keep its body; select them too, or use SELECTOR=NewName")
         for call in calls:
-            call.domain, call.op_type, call.overload = domain, name, ""
+            call.domain, call.op_type, call.overload = plugin
             call.attributes[NAMESPACE] = ir.AttrString(NAMESPACE, self.namespace)
             call.attributes[VERSION] = ir.AttrString(VERSION, self.version)
-        _drop_bodies(
-            model, [body for body in bodies if not self.keep_body or body.identifier() != (domain, name, "")]
-        )
-        _import_domain(model, domain)
-        fields = tuple(key for key in calls[0].attributes if key not in (NAMESPACE, VERSION))
-        return Plugin(name, len(calls), tuple(inputs), len(calls[0].outputs), fields)
+        _drop_bodies(model, [body for body in bodies if not self.keep_body or body.identifier() != plugin])
 
 
 def _add_body(model: ir.Model, body: ir.Function, domain: str, name: str) -> None:
@@ -177,8 +205,8 @@ def _import_domain(model: ir.Model, domain: str) -> None:
             del imports[unused]
 
 
-def _state(model: ir.Model) -> object:
-    """What this pass can change, to tell whether it did."""
+def _marks(model: ir.Model) -> object:
+    """Return all that this pass can change, so that it can tell whether it did."""
     marked = (node for node in all_nodes(model) if NAMESPACE in node.attributes)
     marks = [
         (n.op_identifier(), n.attributes[NAMESPACE].value, n.attributes.get_string(VERSION)) for n in marked

@@ -1,4 +1,4 @@
-"""What TensorRT asks of the calls of one plugin."""
+"""Checking that the calls of one plugin agree with each other, and that TensorRT reads them as meant."""
 
 from collections.abc import Collection, Hashable, Iterator, Sequence
 
@@ -38,6 +38,7 @@ def can_tell_apart(calls: Sequence[ir.Node]) -> bool:
 
 
 def require_one_signature(name: str, calls: Sequence[ir.Node], derived: Collection[str]) -> None:
+    """Raise PassError unless the calls agree in their inputs, outputs and declared attributes."""
     first = calls[0]
     for call in calls[1:]:
         for what, theirs, ours in (
@@ -47,15 +48,16 @@ def require_one_signature(name: str, calls: Sequence[ir.Node], derived: Collecti
             if len(theirs) != len(ours):
                 raise _disagreement(name, first, f"{len(theirs)} {what}s", call, len(ours))
             for index, (a, b) in enumerate(zip(theirs, ours, strict=True)):
-                for kinds in zip(_kind_of(a), _kind_of(b), strict=True):
+                for kinds in zip(_dtype_and_rank(a), _dtype_and_rank(b), strict=True):
                     if all(kinds) and kinds[0] != kinds[1]:
                         raise _disagreement(name, first, f"{what} {index} of {kinds[0]}", call, kinds[1])
-        if (theirs_text := _fields(first, derived)) != (ours_text := _fields(call, derived)):
+        theirs_text, ours_text = _fields(first, derived), _fields(call, derived)
+        if theirs_text != ours_text:
             raise _disagreement(name, first, f"the attributes ({theirs_text})", call, f"({ours_text})")
 
 
-def _kind_of(value: ir.Value | None) -> tuple[str, str]:
-    """The type and the rank, each empty if it is not known."""
+def _dtype_and_rank(value: ir.Value | None) -> tuple[str, str]:
+    """Return the value's dtype and rank in words, each empty if it is not known."""
     if value is None:
         return "nothing", "nothing"
     return (
@@ -65,6 +67,7 @@ def _kind_of(value: ir.Value | None) -> tuple[str, str]:
 
 
 def _fields(call: ir.Node, derived: Collection[str]) -> str:
+    """Return the names and types of the call's declared attributes, as text."""
     fields = (a for key, a in sorted(call.attributes.items()) if key not in (NAMESPACE, VERSION, *derived))
     return ", ".join(f"{attribute.name}: {attribute.type.name.lower()}" for attribute in fields)
 
@@ -77,22 +80,31 @@ def _disagreement(name: str, first: ir.Node, has: str, other: ir.Node, other_has
 
 
 def misreadings(model: ir.Model, name: str, calls: Sequence[ir.Node]) -> Iterator[str]:
-    """What TensorRT would not hand to the plugin as the file has it, each with the way out."""
+    """Yield what TensorRT would not hand to the plugin as the file has it, each with the way out."""
     if is_built_in(name):
         yield f"TensorRT would run its own {name} and not the plugin; rename it: select={name}=My{name}"
-    owners = {graph: f for f in model.functions.values() for graph in nested_graphs(f.graph)}
+    for attribute, outer in _with_outer_values(model, calls):
+        if any(each.is_ref() for each in outer) and not consumer_of(model).flattens_references:
+            yield (
+                f"an attribute of {name} passes through two enclosing functions, and TensorRT "
+                "resolves only one; add --target tensorrt"
+            )
+        for problem in filter(None, map(field_problem, (attribute, *outer))):
+            field = f"the field {attribute.name} of {name}"
+            yield f"in TensorRT {field} {problem}; pass it as text or as an input"
+
+
+def _with_outer_values(model: ir.Model, calls: Sequence[ir.Node]) -> Iterator[tuple[ir.Attr, list[ir.Attr]]]:
+    """Yield each attribute of the calls. A reference comes with what the enclosing function's calls set."""
+    owners: dict[ir.Graph | None, ir.Function] = {
+        graph: function for function in model.functions.values() for graph in nested_graphs(function.graph)
+    }
     outer_calls = calls_by_function(model)
     for call in calls:
-        for key, attribute in call.attributes.items():
-            given = [attribute]
-            if attribute.ref_attr_name and (owner := owners.get(call.graph)) is not None:  # type: ignore[arg-type]
-                given += filter(
-                    None, (setting(c, owner, attribute.ref_attr_name) for c in outer_calls[owner])
-                )
-                if any(each.is_ref() for each in given[1:]) and not consumer_of(model).flattens_references:
-                    yield (
-                        f"an attribute of {name} passes through two enclosing functions, and TensorRT "
-                        "resolves only one; add --target tensorrt"
-                    )
-            for problem in filter(None, map(field_problem, given)):
-                yield f"in TensorRT the field {key} of {name} {problem}; pass it as text or as an input"
+        owner = owners.get(call.graph)
+        for attribute in call.attributes.values():
+            if attribute.ref_attr_name and owner is not None:
+                given = (setting(outer, owner, attribute.ref_attr_name) for outer in outer_calls[owner])
+                yield attribute, list(filter(None, given))
+            else:
+                yield attribute, []

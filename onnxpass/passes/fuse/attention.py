@@ -1,10 +1,11 @@
-"""The standard Attention, from what `reading.py` has found.
+"""Building the standard Attention op from what `attention_matching.py` has found.
 
 It takes in what led up to the products too: scales on queries and keys, the repeating of grouped heads, and
 the Concat that extends a cache. Where the kernel does not broadcast as MatMul and Add did, an Expand does.
 """
 
 import dataclasses
+from collections.abc import Sequence
 
 import numpy as np
 import onnx_ir as ir
@@ -15,25 +16,28 @@ from onnxpass.ops.shapes.dims import Dim, as_ints
 from onnxpass.ops.shapes.facts import known
 from onnxpass.ops.traits import VIEWS
 from onnxpass.passes.fuse.heads import SWAP, View, before_repeating, merged, rejoin, split
-from onnxpass.passes.fuse.invariants import Invariants, Literal, Term, apply, leaves, sizes
+from onnxpass.passes.fuse.invariants import ConstantTerm, Invariants, Term, apply, leaves, sizes
 from onnxpass.passes.fuse.matching import (
-    float_type,
+    float_dtype,
     insist,
     insist_on_kernel,
     operands_of,
     scaling,
     shape_of,
 )
-from onnxpass.passes.fuse.scores import Attention
+from onnxpass.passes.fuse.scores import MatchedAttention
 from onnxpass.rewrite.full_rewriter import FullRewriter
 
-_MOST_READERS_OF_A_CACHE = 64
+_MOST_VALUES_AFTER_A_CACHE = 64
 _FIRST_OPSET_WITH_SHORT_MASKS = 24
 
 
 @dataclasses.dataclass
 class Operands:
-    """Each as `[batch, heads, positions, size]`. `extensions` put `k` and `v` behind the past."""
+    """Queries, keys and values, each as `[batch, heads, positions, size]`.
+
+    With a cache, `k` and `v` are only the new positions, and `extensions` the Concats that append them.
+    """
 
     q: View
     k: View
@@ -45,12 +49,13 @@ class Operands:
         return [operands_of(node)[0] for node in self.extensions]
 
     def without_cache(self, rewriter: FullRewriter) -> "Operands":
+        """Return the operands with the past and the new positions joined."""
         k, v = [View.of(rewriter, node.outputs[0]) for node in self.extensions] or (self.k, self.v)
         return Operands(self.q, k, v)
 
 
-def find_operands(rewriter: FullRewriter, attention: Attention, invariants: Invariants) -> Operands:
-    """This also moves the scales on queries and keys into `attention`."""
+def find_operands(rewriter: FullRewriter, attention: MatchedAttention, invariants: Invariants) -> Operands:
+    """Return the inputs of the fused op. Scales on the queries and keys move into `attention.scale`."""
     q = attention.q
     for node, scores in attention.query_factors:
         operands = (q.built(rewriter) if value is scores else value for value in node.inputs)
@@ -58,30 +63,52 @@ def find_operands(rewriter: FullRewriter, attention: Attention, invariants: Inva
     q, k = (_unscaled(rewriter, view, attention) for view in (q, attention.k))
     q, k, v = (_with_four_axes(rewriter, view, attention.heads, invariants) for view in (q, k, attention.v))
     q, k = (_unscaled(rewriter, view, attention) for view in (q, k))
-    if q.shape(rewriter)[1] == k.shape(rewriter)[1] == v.shape(rewriter)[1]:
+    q, k, v = _with_grouped_heads(rewriter, q, k, v, invariants)
+    if cached := _with_cache(rewriter, q, k, v):
+        return cached
+    q, k, v = _broadcast(rewriter, [q, k, v], 0, invariants)
+    return Operands(q, k, v)
+
+
+def _with_grouped_heads(
+    rewriter: FullRewriter, q: View, k: View, v: View, invariants: Invariants
+) -> list[View]:
+    """Undo the repeating of grouped heads, or broadcast numbers of heads that the op would not take."""
+    q_heads, k_heads, v_heads = (view.shape(rewriter)[1] for view in (q, k, v))
+    if q_heads == k_heads == v_heads:
         keys, values = before_repeating(rewriter, k), before_repeating(rewriter, v)
         if keys and values and keys.shape(rewriter)[1] == values.shape(rewriter)[1]:
-            k, v = keys, values
-    elif not k.shape(rewriter)[1] == v.shape(rewriter)[1] == 1:
-        q, k, v = _broadcast(rewriter, [q, k, v], 1, invariants)
-    extensions = [_extension(rewriter, view) for view in (k, v)]
-    if None not in extensions and k.value is not v.value:
-        new = [View.of(rewriter, operands_of(known(node))[1]).peeled(rewriter) for node in extensions]
-        is_one_length = new[0].shape(rewriter)[2] == new[1].shape(rewriter)[2]
-        if is_one_length and all(view.shape(rewriter)[0] == q.shape(rewriter)[0] for view in new):
-            return Operands(q, new[0], new[1], tuple(map(known, extensions)))
-    return Operands(*_broadcast(rewriter, [q, k, v], 0, invariants))  # type: ignore[arg-type]
+            return [q, keys, values]
+    elif not k_heads == v_heads == 1:
+        return _broadcast(rewriter, [q, k, v], 1, invariants)
+    return [q, k, v]
 
 
-def _unscaled(rewriter: FullRewriter, view: View, attention: Attention) -> View:
-    while (found := scaling(rewriter, (view := view.peeled(rewriter)).value.producer())) and (
-        found[1] > 0
-    ).all():
-        view, attention.scale = View(found[0], view.perm), attention.scale * found[1]
-    return view
+def _with_cache(rewriter: FullRewriter, q: View, k: View, v: View) -> Operands | None:
+    """Split the keys and values into a past and new positions, if each extends a cache of its own."""
+    extensions = tuple(filter(None, (_extension(rewriter, view) for view in (k, v))))
+    if len(extensions) < 2 or k.value is v.value:
+        return None
+    new_k, new_v = (View.of(rewriter, operands_of(node)[1]).peeled(rewriter) for node in extensions)
+    k_shape, v_shape = new_k.shape(rewriter), new_v.shape(rewriter)
+    fits = k_shape[2] == v_shape[2] and k_shape[0] == v_shape[0] == q.shape(rewriter)[0]
+    return Operands(q, new_k, new_v, extensions) if fits else None
+
+
+def _unscaled(rewriter: FullRewriter, view: View, attention: MatchedAttention) -> View:
+    """Return the view before its positive constant factors, which are multiplied into `attention.scale`."""
+    while True:
+        view = view.peeled(rewriter)
+        found = scaling(rewriter, view.value.producer())
+        if found is None or not (found[1] > 0).all():
+            return view
+        source, factor = found
+        view = View(source, view.perm)
+        attention.scale = attention.scale * factor
 
 
 def _with_four_axes(rewriter: FullRewriter, view: View, heads: int, invariants: Invariants) -> View:
+    """Return the view with a batch and a head axis, which a product of lower rank lacks or merges."""
     view = view.peeled(rewriter)
     shape = view.shape(rewriter)
     if len(shape) == 4:
@@ -118,56 +145,49 @@ def _broadcast(rewriter: FullRewriter, views: list[View], axis: int, invariants:
 
 
 def _extension(rewriter: FullRewriter, view: View) -> ir.Node | None:
-    """The Concat that puts new positions behind those of an input."""
+    """Return the Concat that produces these keys or values by appending to a graph's input, if any."""
     node = rewriter.made_by(view.value, "Concat") if view.is_plain else None
     if node is None or len(node.inputs) != 2 or rewriter.settings(node, "axis")[0] not in (2, -2):
         return None
     is_fixed = not node.attributes["axis"].is_ref()
-    return (
-        node
-        if is_fixed and operands_of(node)[0].is_graph_input() and node.graph is known(rewriter.origin).graph
-        else None
-    )
+    is_local = node.graph is known(rewriter.origin).graph
+    return node if is_fixed and is_local and operands_of(node)[0].is_graph_input() else None
 
 
-def feeds_back(operands: Operands, attention: Attention, terms: "list[Term]") -> bool:
-    """Whether the fused op would read what is computed from its own extended cache, or might."""
-    reached = {node.outputs[0]: None for node in operands.extensions}
-    pending = list(reached)
+def feeds_back(operands: Operands, attention: MatchedAttention, terms: "list[Term]") -> bool:
+    """Whether an input of the fused op may be computed from its extended cache, which would be a cycle."""
+    pending = [node.outputs[0] for node in operands.extensions]
+    reached = set(pending)
     for value in pending:
-        later = (out for node in value.consumers() for out in node.outputs if out is not attention.result)
-        pending += (new := [out for out in later if out not in reached])
-        reached.update(dict.fromkeys(new))
-        if len(pending) > _MOST_READERS_OF_A_CACHE or value.graph is not attention.result.graph:
+        later = (output for node in value.consumers() for output in node.outputs)
+        new = [output for output in later if output is not attention.result and output not in reached]
+        pending += new
+        reached.update(new)
+        if len(pending) > _MOST_VALUES_AFTER_A_CACHE or value.graph is not attention.result.graph:
             return True
-    read = (
-        leaf
-        for term in (*terms, operands.q.value, operands.k.value, operands.v.value)
-        for leaf in leaves(term)
-    )
-    return any(leaf in reached for leaf in read)
+    inputs = (*terms, operands.q.value, operands.k.value, operands.v.value)
+    return any(not reached.isdisjoint(leaves(term)) for term in inputs)
 
 
 def emit_attention(
     rewriter: FullRewriter,
-    attention: Attention,
+    attention: MatchedAttention,
     operands: Operands,
     invariants: Invariants,
     consumer: Consumer,
 ) -> bool:
-    dtype = float_type(rewriter, operands.q.value)
+    """Replace the matched ops by one Attention, in a form that the consumer takes."""
+    dtype = float_dtype(rewriter, operands.q.value)
     insist_on_kernel(consumer, _form(rewriter, attention, operands, dtype))
     mask = _mask(rewriter, attention, operands, invariants, dtype)
     if not consumer.attention_takes_cache or feeds_back(operands, attention, [mask] if mask else []):
         operands = operands.without_cache(rewriter)
     views = (operands.q, operands.k, operands.v)
-    layouts = [as_ints(view.shape(rewriter)[1::2]) for view in views]
-    is_flat = consumer.merges_heads and None not in layouts and all(view.perm == SWAP for view in views)
-    counts = {"q_num_heads": known(layouts[0])[0], "kv_num_heads": known(layouts[1])[0]} if is_flat else {}
+    counts = _head_counts(rewriter, views) if consumer.merges_heads else {}
     optional = [mask and invariants.build(mask, "mask"), *operands.past]
     node = rewriter.node(
         "Attention",
-        *(merged(rewriter, view) if is_flat else view.built(rewriter) for view in views),
+        *(merged(rewriter, view) if counts else view.built(rewriter) for view in views),
         *(optional if any(optional) else ()),
         outputs=1 + len(operands.extensions),
         **settings_of(rewriter, attention),
@@ -176,15 +196,23 @@ def emit_attention(
     y = node.outputs[0]
     if attention.is_guarded and not consumer.zeroes_hidden_rows:
         y = rewriter.op("Where", rewriter.op("IsNaN", y), rewriter.constant(0, dtype), y)
-    result = (
-        View(split(rewriter, y, counts["q_num_heads"], known(layouts[2])[1]), SWAP)
-        if is_flat
-        else View(y, (0, 1, 2, 3))
-    )
+    if counts:
+        result = View(split(rewriter, y, counts["q_num_heads"], operands.v.shape(rewriter)[3]), SWAP)
+    else:
+        result = View(y, (0, 1, 2, 3))
     return replace_attention(rewriter, attention, operands, result, node, invariants)
 
 
-def settings_of(rewriter: FullRewriter, attention: Attention) -> dict[str, ir.Attr]:
+def _head_counts(rewriter: FullRewriter, views: Sequence[View]) -> dict[str, int]:
+    """Return the attributes for operands with merged heads, or none if they are not stored that way."""
+    layouts = [as_ints(view.shape(rewriter)[1::2]) for view in views]
+    if None in layouts or any(view.perm != SWAP for view in views):
+        return {}
+    return {"q_num_heads": known(layouts[0])[0], "kv_num_heads": known(layouts[1])[0]}
+
+
+def settings_of(rewriter: FullRewriter, attention: MatchedAttention) -> dict[str, ir.Attr]:
+    """Return the attributes `scale` and `softcap`, which may differ between calls."""
     insist((np.float32(attention.scale) > 0).all(), "its scale is too small for float32")
     numbers = {"scale": attention.scale, "softcap": attention.softcap}
     return {
@@ -196,13 +224,15 @@ def settings_of(rewriter: FullRewriter, attention: Attention) -> dict[str, ir.At
 
 def replace_attention(
     rewriter: FullRewriter,
-    attention: Attention,
+    attention: MatchedAttention,
     operands: Operands,
     result: View,
     fused: ir.Node,
     invariants: Invariants,
 ) -> bool:
-    y, rank = result.built(rewriter), len(attention.result_perm)
+    """Replace the matched ops by `result`, and the extended cache by the other outputs of `fused`."""
+    y = result.built(rewriter)
+    rank = len(attention.result_perm)
     if rank < 4 and attention.heads == 1:
         y = rewriter.op("Squeeze", y, rewriter.constant([1] if rank == 3 else [0, 1]))
     elif rank < 4:
@@ -226,7 +256,9 @@ def replace_attention(
     return True
 
 
-def _form(rewriter: FullRewriter, attention: Attention, operands: Operands, dtype: ir.DataType) -> OpForm:
+def _form(
+    rewriter: FullRewriter, attention: MatchedAttention, operands: Operands, dtype: ir.DataType
+) -> OpForm:
     """Describe the Attention as the consumer will get it, after a later change of precision."""
     head_sizes = (view.shape(rewriter)[3] for view in (operands.q, operands.v))
     return OpForm(
@@ -239,17 +271,20 @@ def _form(rewriter: FullRewriter, attention: Attention, operands: Operands, dtyp
 
 def _mask(
     rewriter: FullRewriter,
-    attention: Attention,
+    attention: MatchedAttention,
     operands: Operands,
     invariants: Invariants,
     dtype: ir.DataType,
 ) -> "Term | None":
-    """onnxruntime broadcasts a mask over the batch and the heads only."""
+    """Return the additive mask for the fused op, or None.
+
+    It is expanded over queries and keys, since onnxruntime broadcasts a mask only over the batch and heads.
+    """
     if (mask := attention.bias) is None:
         return None
     # The kernel gives zeros for a row that is all of the lowest number, where Softmax gives equal weights.
     step = 1 - float(dtype.eps) / 2
-    mask = apply("Mul", mask, Literal(step, dtype))
+    mask = apply("Mul", mask, ConstantTerm(step, dtype))
     q = operands.q
     queries = 1 if attention.bias_shape[2] == q.shape(rewriter)[2] else invariants.size(q.value, q.perm[2])
     keys = _keys_to_span(rewriter, attention.bias_shape[3], operands, invariants)
@@ -259,7 +294,7 @@ def _mask(
 def _keys_to_span(
     rewriter: FullRewriter, length: Dim, operands: Operands, invariants: Invariants
 ) -> "int | Term":
-    """The number of keys, if the mask's key axis of this length may be 1 instead; or else 1."""
+    """Return the size to expand the mask's key axis to, which is 1 if `length` surely fits already."""
     k = operands.without_cache(rewriter).k
     if length == k.shape(rewriter)[2] or (isinstance(length, int) and length != 1):
         return 1

@@ -19,7 +19,7 @@ from onnxpass.ops.evaluation.kernels.kernel import SkippedError
 from onnxpass.ops.evaluation.limits import check_operation
 from onnxpass.ops.shapes.dims import Dim, Symbol, symbols_in
 from onnxpass.ops.shapes.facts import Fact, Operation, UnknownError, known, require
-from onnxpass.passes.fuse.invariants import Literal, Size, Term
+from onnxpass.passes.fuse.invariants import AxisSize, ConstantTerm, Term
 from onnxpass.passes.fuse.matching import NearMissError, insist, shape_of
 from onnxpass.passes.fuse.scores import ABSORBING, HIDING
 from onnxpass.rewrite.full_rewriter import FullRewriter
@@ -176,9 +176,9 @@ class _Evaluator:
 
     def _compute(self, term: Term) -> np.ndarray:
         rewriter = self._rewriter
-        if isinstance(term, Literal):
+        if isinstance(term, ConstantTerm):
             return np.array(term.numbers, term.dtype.numpy())
-        if isinstance(term, Size):
+        if isinstance(term, AxisSize):
             return np.array([known(self._number(shape_of(rewriter, term.value)[term.axis]))])
         if not isinstance(term, ir.Value):
             attributes = {attribute.name: attribute for attribute in term.attributes}

@@ -1,4 +1,4 @@
-"""Gelu, from an Erf or a Tanh.
+"""Fusing Gelu, starting from its Erf or Tanh, which is called the curve here.
 
 The arithmetic around the curve is multiplied out as a polynomial in `x` and the curve's result `t`, so the
 order of the factors does not matter. The curve's operand must be `x / √2`, or `√(2/π) (x + 0.044715 x³)`,
@@ -17,8 +17,8 @@ from onnxpass.ops.shapes.facts import UnknownError, known, require
 from onnxpass.passes.fuse.matching import (
     NearMissError,
     Numbers,
-    float_type,
-    only_reader,
+    float_dtype,
+    only_consumer,
     operands_of,
     scalar,
     shape_of,
@@ -46,8 +46,10 @@ def is_gate(rewriter: FullRewriter, curve: ir.Node) -> bool:
 
 
 def fuse_gelu(rewriter: FullRewriter, curve: ir.Node) -> bool:
-    (operand,), (t,) = operands_of(curve), curve.outputs
-    tolerance = max(1e-5, 2 * float(float_type(rewriter, t).eps))  # The constants are rounded.
+    """Replace the ops around the curve by Gelu, or raise `NearMissError`."""
+    (operand,) = operands_of(curve)
+    (t,) = curve.outputs
+    tolerance = max(1e-5, 2 * float(float_dtype(rewriter, t).eps))  # The constants are rounded.
 
     def equals(value: ir.Value, x: ir.Value, expected: Polynomial) -> bool:
         try:
@@ -59,7 +61,9 @@ def fuse_gelu(rewriter: FullRewriter, curve: ir.Node) -> bool:
         )
 
     for x in _sources(rewriter, operand):
-        for last in _following(rewriter, curve) if equals(operand, x, _OPERANDS[curve.op_type]) else ():
+        if not equals(operand, x, _OPERANDS[curve.op_type]):
+            continue
+        for last in _following(rewriter, curve):
             if equals(last.outputs[0], x, _RESULT):
                 require(len(shape_of(rewriter, last.outputs[0])) == len(shape_of(rewriter, x)))
                 approximate = "tanh" if curve.op_type == "Tanh" else None
@@ -68,21 +72,26 @@ def fuse_gelu(rewriter: FullRewriter, curve: ir.Node) -> bool:
 
 
 def _sources(rewriter: FullRewriter, value: ir.Value) -> Iterator[ir.Value]:
-    """What the value is computed from by arithmetic, nearest first."""
+    """Yield what the value is computed from by arithmetic, nearest first."""
     level = {value: None}
     for _ in range(_MOST_STEPS):
         nodes = filter(None, (rewriter.made_by(each, *_ARITHMETIC) for each in level))
-        yield from (level := dict.fromkeys(each for node in nodes for each in operands_of(node)))
+        level = dict.fromkeys(each for node in nodes for each in operands_of(node))
+        yield from level
 
 
 def _following(rewriter: FullRewriter, node: ir.Node) -> Iterator[ir.Node]:
+    """Yield the chain of arithmetic after the node, as long as each result has one consumer."""
     for _ in range(_MOST_STEPS):
-        if (reader := only_reader(rewriter, node.outputs[0], *_ARITHMETIC)) is None:
+        consumer = only_consumer(rewriter, node.outputs[0], *_ARITHMETIC)
+        if consumer is None:
             return
-        yield (node := reader)
+        yield consumer
+        node = consumer
 
 
 def _polynomial(rewriter: FullRewriter, value: ir.Value, x: ir.Value, t: ir.Value, steps: int) -> Polynomial:
+    """Return the value as a polynomial in `x` and `t`, or raise `UnknownError`."""
     if value is x or value is t:
         return {(int(value is x), int(value is t)): 1.0}
     if (number := scalar(rewriter, value)) is not None:

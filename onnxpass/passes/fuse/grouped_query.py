@@ -1,4 +1,4 @@
-"""onnxruntime's GroupQueryAttention, which writes new keys and values into the buffer of the past ones.
+"""Building onnxruntime's GroupQueryAttention, which writes new keys and values into the past's buffer.
 
 It takes the length of each row in place of a mask. That is the same attention only as onnxruntime-genai feeds
 it: padded on the right, and with several new tokens after a past only in a batch of one.
@@ -13,20 +13,21 @@ from onnxpass.passes.fuse.attention import Operands, feeds_back, replace_attenti
 from onnxpass.passes.fuse.causality import MASK, NOT_CAUSAL, MaskTrials
 from onnxpass.passes.fuse.grouped_query_checks import input_named, tokens_of
 from onnxpass.passes.fuse.heads import SWAP, View, merged, split
-from onnxpass.passes.fuse.invariants import Invariants, Literal, Size, Term, apply, sizes
-from onnxpass.passes.fuse.matching import float_type, insist, operands_of
-from onnxpass.passes.fuse.scores import Attention
+from onnxpass.passes.fuse.invariants import AxisSize, ConstantTerm, Invariants, Term, apply, sizes
+from onnxpass.passes.fuse.matching import NearMissError, float_dtype, insist, operands_of
+from onnxpass.passes.fuse.scores import MatchedAttention
 from onnxpass.rewrite.full_rewriter import FullRewriter
 
-OP = "com.microsoft.GroupQueryAttention"
+GROUPED_QUERY = "com.microsoft.GroupQueryAttention"
 _HEAD_SIZE_STEP = 8
 
 
 class GroupedQueries:
-    """Makes the op for one model."""
+    """Builds the GroupQueryAttention nodes of one model."""
 
     def __init__(self, rewriter: FullRewriter, invariants: Invariants, *, trust_fill: bool) -> None:
-        self._rewriter, self._invariants = rewriter, invariants
+        self._rewriter = rewriter
+        self._invariants = invariants
         self._trust_fill = trust_fill
         self._mask = input_named(rewriter.model, MASK)
         self._tokens = tokens_of(rewriter.model)
@@ -34,25 +35,23 @@ class GroupedQueries:
         self._windows: dict[Term, int] = {}
         self._buffers: set[Term] = set()
 
-    def emit(self, attention: Attention, operands: Operands) -> bool:
-        rewriter, invariants, views = self._rewriter, self._invariants, (operands.q, operands.k, operands.v)
+    def emit(self, attention: MatchedAttention, operands: Operands) -> bool:
+        """Replace the matched ops by the op, or raise `NearMissError` with the reason why it would differ."""
+        rewriter, invariants = self._rewriter, self._invariants
+        views = (operands.q, operands.k, operands.v)
         insist(operands.extensions and not feeds_back(operands, attention, []), "it has no cache of its own")
         insist(self._mask is not None and rewriter.can_pass_in(), f"it cannot read an input named {MASK}")
         insist(self._tokens is not None, "no input tells the number of new tokens")
-        insist(float_type(rewriter, operands.q.value) != ir.DataType.BFLOAT16, "it computes in bfloat16")
+        insist(float_dtype(rewriter, operands.q.value) != ir.DataType.BFLOAT16, "it computes in bfloat16")
         (heads, size), (kv_heads, _), (_, value_size) = (
             known(as_ints(v.shape(rewriter)[1::2])) for v in views
         )
         insist(size == value_size, "its keys and values differ in size")
         insist(size % _HEAD_SIZE_STEP == 0, f"the size of its heads is no multiple of {_HEAD_SIZE_STEP}")
         insist(len({view.shape(rewriter)[2] for view in views}) == 1, "its keys are not those of its queries")
-        masks = invariants.in_each_call(attention.bias, shared=False) if attention.bias else None
-        insist(masks, NOT_CAUSAL)
-        for mask in set(known(masks)) - self._windows.keys():
-            self._windows[mask] = self._trials.find_window(mask, trust_fill=self._trust_fill)
-        windows = [self._windows[mask] for mask in known(masks)]
+        windows = self._windows_of(attention)
         node = rewriter.node(
-            OP,
+            GROUPED_QUERY,
             *(merged(rewriter, view) for view in views),
             *operands.past,
             *(
@@ -70,28 +69,44 @@ class GroupedQueries:
         result = View(split(rewriter, node.outputs[0], heads, size), SWAP)
         return replace_attention(rewriter, attention, operands, result, node, invariants)
 
+    def _windows_of(self, attention: MatchedAttention) -> list[int]:
+        """Return the window of the attention's causal mask, for each call of its function."""
+        masks = self._invariants.in_each_call(attention.bias, shared=False) if attention.bias else None
+        if not masks:
+            raise NearMissError(NOT_CAUSAL)
+        for mask in masks:
+            if mask not in self._windows:
+                self._windows[mask] = self._trials.find_window(mask, trust_fill=self._trust_fill)
+        return [self._windows[mask] for mask in masks]
+
     def _lengths(self) -> dict[str, Term]:
-        """The last position of each row, and the length of the longest."""
+        """Return the op's inputs for the last position of each row and the length of the longest."""
         mask = known(self._mask)
-        last = apply("Sub", apply("ReduceSum", mask, sizes(1), keepdims=0), Literal(1, known(mask.dtype)))
-        total = apply("Squeeze", Size(mask, 1))
+        last = apply(
+            "Sub", apply("ReduceSum", mask, sizes(1), keepdims=0), ConstantTerm(1, known(mask.dtype))
+        )
+        total = apply("Squeeze", AxisSize(mask, 1))
         return {
             name: apply("Cast", term, to=ir.DataType.INT32)
             for name, term in {"seqlens_k": last, "total_length": total}.items()
         }
 
     def read_past_length_from_mask(self) -> None:
-        """A shared buffer is longer than the past that it holds, so its shape no longer tells the length."""
-        rewriter, graph = self._rewriter, self._rewriter.model.graph
+        """Replace each Shape of a cache by sizes from the mask and the tokens.
+
+        A shared buffer is longer than the past that it holds, so its shape no longer tells the length.
+        """
+        rewriter = self._rewriter
         tokens = known(self._tokens)
-        length = apply("Sub", Size(known(self._mask), 1), Size(tokens, 1))
-        for node in [
-            node for node in graph if node.op_type == "Shape" and node not in rewriter.pruner.removed
-        ]:
-            (past,), items = operands_of(node), rewriter.fact(node.outputs[0]).items
+        length = apply("Sub", AxisSize(known(self._mask), 1), AxisSize(tokens, 1))
+        for node in list(rewriter.model.graph):
+            if node.op_type != "Shape" or node in rewriter.pruner.removed:
+                continue
+            (past,) = operands_of(node)
+            items = rewriter.fact(node.outputs[0]).items
             shape = rewriter.fact(past).shape or ()
             if items and past in self._buffers and as_ints(shape[1::2]):
-                parts: dict[Dim, Term] = {shape[0]: Size(tokens, 0), shape[2]: length}
+                parts: dict[Dim, Term] = {shape[0]: AxisSize(tokens, 0), shape[2]: length}
+                term = sizes(*[item if isinstance(item, int) else parts[item] for item in items])
                 with rewriter.at(node):
-                    term = sizes(*[item if isinstance(item, int) else parts[item] for item in items])
                     rewriter.replace(node, self._invariants.build(term))

@@ -1,4 +1,4 @@
-"""Checks in the graph for the inputs on which GroupQueryAttention differs from plain attention.
+"""Making a graph fail on the inputs for which GroupQueryAttention differs from plain attention.
 
 The op knows only each row's length. It takes the real tokens to come first, and counts positions itself.
 """
@@ -21,7 +21,7 @@ def input_named(model: ir.Model, name: str) -> ir.Value | None:
 
 
 def tokens_of(model: ir.Model) -> ir.Value | None:
-    """The input whose first two axes are the batch and the new tokens."""
+    """Return the input whose first two axes are the batch and the new tokens."""
     others = {MASK, *(piece.input for piece in state_of(model))}
     inputs = (
         value for value in model.graph.inputs if value.name not in others and not value.is_initializer()
@@ -30,19 +30,23 @@ def tokens_of(model: ir.Model) -> ir.Value | None:
 
 
 def reject_other_padding(model: ir.Model) -> None:
-    """Only a prompt may have padding, and only at its end. In the past, that padding is then a gap."""
+    """Make the model fail on any padding but that at the end of a prompt.
+
+    In later steps, that padding is a gap in the past.
+    """
     mask, tokens = known(input_named(model, MASK)), known(tokens_of(model))
 
     def violations(build: Builder) -> ir.Value:
-        real, one = build.op("Cast", mask, to=ir.DataType.INT64), build.constant(1)
+        real = build.op("Cast", mask, to=ir.DataType.INT64)
+        one = build.constant(1)
         past = build.op("Sub", size_of(build, mask, 1), size_of(build, tokens, 1))
         new = _columns(build, real, past, build.constant([_END]))
         earlier = _columns(build, new, build.constant([0]), build.constant([-1]))
         later = _columns(build, new, build.constant([1]), build.constant([_END]))
         first = _columns(build, real, build.constant([0]), build.constant([1]))
         kinds = [
-            build.op("Less", first, one),
-            build.op("Less", earlier, later),
+            build.op("Less", first, one),  # Padding on the left.
+            build.op("Less", earlier, later),  # A new token after padding.
             build.op("And", build.op("Less", new, one), build.op("Greater", past, build.constant(0))),
             build.op("Less", real, build.op("Mul", real, real)),  # Neither 0 nor 1.
         ]
@@ -52,7 +56,10 @@ def reject_other_padding(model: ir.Model) -> None:
 
 
 def reject_other_positions(model: ir.Model) -> None:
-    """With the rotary embedding inside the op, each real token's position must be its count in the row."""
+    """Make the model fail unless each real token's position is its count in the row.
+
+    With the rotary embedding inside the op, that is the position which it uses.
+    """
     mask, positions = known(input_named(model, MASK)), known(input_named(model, POSITIONS))
 
     def violations(build: Builder) -> ir.Value:

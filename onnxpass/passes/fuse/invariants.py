@@ -1,4 +1,4 @@
-"""Masks and tables that a fused op needs in another form, computed once for all layers.
+"""Building the masks and tables that fused ops need, once for all layers.
 
 A fusion describes such a value as a `Term`. What of it reads only values that several calls share is built
 before the calls, and handed in:
@@ -9,6 +9,7 @@ In a flat graph equal terms are built once, and belong to the module of their op
 """
 
 import dataclasses
+import itertools
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -16,41 +17,34 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxpass.graph.builder import as_attributes
+from onnxpass.graph.calls import references_of
 from onnxpass.graph.constants import constant_value
 from onnxpass.graph.fingerprints import attribute_key
 from onnxpass.graph.scopes import Scope, scope_of, set_scope
 from onnxpass.graph.values import is_scalar_or_sizes
+from onnxpass.ops.shapes.dims import Dim
 from onnxpass.ops.shapes.facts import UnknownError, known, require
 from onnxpass.passes.fuse.matching import operands_of, shape_of
 from onnxpass.rewrite.full_rewriter import FullRewriter
 from onnxpass.rewrite.peers import peer_key
 
-Term: TypeAlias = "ir.Value | Literal | Size | Apply"
+# An expression over values of the graph, which is not yet built. Equal terms hash alike.
+Term: TypeAlias = "ir.Value | ConstantTerm | AxisSize | Apply"
 
-# What a layer does to a mask or a table before it uses it.
-_PREPARING = (
-    "Add",
-    "Cast",
-    "Expand",
-    "Mul",
-    "Not",
-    "Reshape",
-    "Slice",
-    "Squeeze",
-    "Sub",
-    "Unsqueeze",
-    "Where",
-)
+# The ops with which a layer prepares a mask or a table for its own use.
+_PREPARING = "Add Cast Expand Mul Not Reshape Slice Squeeze Sub Unsqueeze Where".split()
 _MOST_LIFTED = 4
 
 
-class Literal(NamedTuple):
+class ConstantTerm(NamedTuple):
+    """A term for a constant scalar or vector."""
+
     numbers: float | tuple[float, ...]
     dtype: ir.DataType = ir.DataType.INT64
 
 
-class Size(NamedTuple):
-    """One axis of a value, as a vector of one element."""
+class AxisSize(NamedTuple):
+    """A term for the size of one axis of a value, as a vector of one element."""
 
     value: ir.Value
     axis: int
@@ -58,6 +52,8 @@ class Size(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Apply:
+    """A term for an op on other terms. `key` stands for its attributes in comparisons."""
+
     op_type: str
     operands: tuple[Term, ...]
     attributes: tuple[ir.Attr, ...] = dataclasses.field(compare=False)
@@ -70,28 +66,38 @@ def apply(op_type: str, *operands: Term, **attributes: Any) -> Apply:
 
 
 def sizes(*items: "int | Term") -> Term:
+    """Return a term for the vector of these sizes."""
     if all(isinstance(item, int) for item in items):
-        return Literal(items)  # type: ignore[arg-type]
-    return apply("Concat", *(Literal((item,)) if isinstance(item, int) else item for item in items), axis=0)
+        return ConstantTerm(items)  # type: ignore[arg-type]
+    return apply(
+        "Concat", *(ConstantTerm((item,)) if isinstance(item, int) else item for item in items), axis=0
+    )
 
 
 def leaves(term: Term) -> list[ir.Value]:
+    """Return the values of the graph that the term reads."""
     if isinstance(term, Apply):
         return [leaf for operand in term.operands for leaf in leaves(operand)]
-    return [] if isinstance(term, Literal) else [term.value if isinstance(term, Size) else term]
+    if isinstance(term, ConstantTerm):
+        return []
+    return [term.value if isinstance(term, AxisSize) else term]
 
 
 class Invariants:
-    """Builds terms. A node may land before a later layer than the first that reads it, so sort afterwards."""
+    """Builds each term once, outside the layers where it can.
+
+    A node may land after a layer that reads it, so sort the graph afterwards.
+    """
 
     def __init__(self, rewriter: FullRewriter) -> None:
         self._rewriter = rewriter
         self._built: dict[tuple[ir.Graph | None, Term], ir.Value] = {}
-        self._lineage: dict[Size, Size] = {}
+        self._lineage: dict[AxisSize, AxisSize] = {}
 
-    def size(self, value: ir.Value, axis: int) -> "int | Size":
+    def size(self, value: ir.Value, axis: int) -> "int | AxisSize":
+        """Return the size of an axis: its number if that is fixed, and else a term."""
         dim = shape_of(self._rewriter, value)[axis]
-        return dim if isinstance(dim, int) else Size(value, axis % len(shape_of(self._rewriter, value)))
+        return dim if isinstance(dim, int) else AxisSize(value, axis % len(shape_of(self._rewriter, value)))
 
     def is_ever_one(self, value: ir.Value, axis: int) -> bool:
         """Whether the axis is known to be 1, if only in some of the function's calls."""
@@ -99,47 +105,48 @@ class Invariants:
         if isinstance(size, int):
             return size == 1
         given = self.in_each_call(size, shared=False) or ()
-        return any(isinstance(each, Size) and self.size(*each) == 1 for each in given)
+        return any(isinstance(each, AxisSize) and self.size(*each) == 1 for each in given)
 
     def lift(self, value: ir.Value, steps: int = _MOST_LIFTED) -> Term:
-        """The value as a term over what its layer is given, so that its own preparing moves out too."""
-        tensor, node = constant_value(value), self._rewriter.made_by(value, *_PREPARING)
+        """Return the value as a term over what its layer is given, so that its preparation is shared too."""
+        tensor = constant_value(value)
         if tensor is not None and is_scalar_or_sizes(tensor) and tensor.shape.rank() < 2:
             numbers = tensor.numpy().tolist()
-            return Literal(tuple(numbers) if tensor.shape.rank() else numbers, tensor.dtype)
-        if (
-            node is None
-            or not steps
-            or None in node.inputs
-            or any(a.is_ref() for a in node.attributes.values())
-        ):
+            return ConstantTerm(tuple(numbers) if tensor.shape.rank() else numbers, tensor.dtype)
+        node = self._rewriter.made_by(value, *_PREPARING) if steps else None
+        if node is None or not self._can_lift(node):
             return value
         operands = [self.lift(operand, steps - 1) for operand in operands_of(node)]
-        is_unary = sum(not isinstance(operand, Literal) for operand in operands) == 1
-        is_local = self._rewriter.function is not None or peer_key(node) is not None
-        return apply(node.op_type, *operands, **node.attributes) if is_unary and is_local else value
+        is_unary = sum(not isinstance(operand, ConstantTerm) for operand in operands) == 1
+        return apply(node.op_type, *operands, **node.attributes) if is_unary else value
+
+    def _can_lift(self, node: ir.Node) -> bool:
+        is_in_layer = self._rewriter.function is not None or peer_key(node) is not None
+        return is_in_layer and None not in node.inputs and not references_of(node)
 
     def build(self, term: Term, name: str = "shared") -> ir.Value:
-        """`name` is that of the function's new input, if it needs one."""
+        """Return the term as a value. `name` is for the function's new input, if it needs one."""
         rewriter = self._rewriter
         if isinstance(term, ir.Value):
             return term
-        if isinstance(term, Literal):
+        if isinstance(term, ConstantTerm):
             return rewriter.constant(np.array(term.numbers, term.dtype.numpy()))
-        key = (known(rewriter.origin).graph, term := self._earliest(term) if isinstance(term, Size) else term)
+        if isinstance(term, AxisSize):
+            term = self._earliest(term)
+        key = (known(rewriter.origin).graph, term)
         if key not in self._built or not rewriter.pruner.is_alive(self._built[key]):
             outside = self.in_each_call(term) if rewriter.function and rewriter.can_pass_in() else None
             self._built[key] = self._make(term) if outside is None else self.hand_in(outside, name)
         return self._built[key]
 
     def hand_in(self, terms: Sequence[Term], name: str) -> ir.Value:
-        """A value that holds, in each call, one of these terms over the main graph's values."""
+        """Return a value that holds, in each call, one of these terms over the main graph's values."""
         if self._rewriter.function is None:
             return self.build(terms[0])
         return self._rewriter.passed_in(terms, name, lambda share: self.hand_in(share, name))
 
-    def _make(self, term: Size | Apply) -> ir.Value:
-        if isinstance(term, Size):
+    def _make(self, term: AxisSize | Apply) -> ir.Value:
+        if isinstance(term, AxisSize):
             operands = [term.value]
             node = self._rewriter.node("Shape", term.value, start=term.axis, end=term.axis + 1)
         else:
@@ -151,15 +158,19 @@ class Invariants:
         return node.outputs[0]
 
     def _scope(self, value: ir.Value, own: Scope) -> Scope:
+        """Return the module that an operand belongs to. `own` is that of the op that needs it."""
         if (tensor := constant_value(value)) is not None:
             return own[:1] if is_scalar_or_sizes(tensor) else own
-        maker = value.producer()
-        return own[:1] if maker is None else scope_of(maker) or own
+        producer = value.producer()
+        return own[:1] if producer is None else scope_of(producer) or own
 
     def in_each_call(self, term: Term, *, shared: bool = True) -> list[Term] | None:
-        """The term over the main graph's values, for each call. With `shared`, only if calls share them."""
+        """Return the term over the main graph's values, for each call of the current function.
+
+        The result is None if the term reads what the body computes or, with `shared`, if no two calls agree.
+        """
         rewriter = self._rewriter
-        if isinstance(term, Literal):
+        if isinstance(term, ConstantTerm):
             return [term] * rewriter.count_calls()
         if isinstance(term, Apply):
             columns = [self.in_each_call(operand, shared=shared) for operand in term.operands]
@@ -172,36 +183,46 @@ class Invariants:
             return None
         return found if not shared or len(set(found)) < len(found) else None
 
-    def _arguments(self, leaf: ir.Value | Size) -> list[Term]:
-        leaf = self._earliest(leaf) if isinstance(leaf, Size) else leaf
+    def _arguments(self, leaf: ir.Value | AxisSize) -> list[Term]:
+        """Return what each call passes for this input of the function, through all enclosing calls."""
+        leaf = self._earliest(leaf) if isinstance(leaf, AxisSize) else leaf
         if self._rewriter.function is None:
             return [leaf]
-        require(
-            known(self._rewriter.origin).graph is self._rewriter.root
-        )  # Outside its branch it might fail.
-        value = leaf.value if isinstance(leaf, Size) else leaf
+        # What a branch computes might fail outside it.
+        require(known(self._rewriter.origin).graph is self._rewriter.root)
+        value = leaf.value if isinstance(leaf, AxisSize) else leaf
         lists = self._rewriter.at_each_argument(
-            value, lambda given: self._arguments(Size(given, leaf.axis) if isinstance(leaf, Size) else given)
+            value,
+            lambda given: self._arguments(
+                AxisSize(given, leaf.axis) if isinstance(leaf, AxisSize) else given
+            ),
         )
         return [term for terms in lists for term in terms]
 
-    def _earliest(self, size: Size) -> Size:
-        """The same size, read from the value that it descends from, if that is outside the layers."""
-        dim, at, visited = shape_of(self._rewriter, size.value)[size.axis], size, []
-        while at not in self._lineage:
-            visited.append(at)
-            maker = at.value.producer()
-            shapes = ((v, self._rewriter.fact(v).shape or ()) for v in (operands_of(maker) if maker else ()))
-            earlier = next((Size(v, shape.index(dim)) for v, shape in shapes if dim in shape), None)
-            if earlier is None and maker is not None:
-                given = ((v, self._rewriter.fact(v).shape or ()) for v in self._rewriter.root.inputs)
-                earlier = next((Size(v, shape.index(dim)) for v, shape in given if dim in shape), None)
+    def _earliest(self, size: AxisSize) -> AxisSize:
+        """Return the same size read from the earliest value that has it, if that is outside the layers."""
+        dim = shape_of(self._rewriter, size.value)[size.axis]
+        visited = []
+        current = size
+        while current not in self._lineage:
+            visited.append(current)
+            earlier = self._earlier(current.value, dim)
             if earlier is None:
-                self._lineage[at] = at
-            at = earlier or at
-        self._lineage.update(dict.fromkeys(visited, first := self._lineage[at]))
-        maker = first.value.producer()
-        is_outside = maker is None or (
-            peer_key(maker) is None and self._rewriter.pruner.is_alive(first.value)
-        )
-        return first if is_outside else size
+                self._lineage[current] = current
+            current = earlier or current
+        first = self._lineage[current]
+        self._lineage.update(dict.fromkeys(visited, first))
+        producer = first.value.producer()
+        if producer is None or (peer_key(producer) is None and self._rewriter.pruner.is_alive(first.value)):
+            return first
+        return size
+
+    def _earlier(self, value: ir.Value, dim: Dim) -> AxisSize | None:
+        """Return an axis of this size among the operands of the value's producer, or the graph's inputs."""
+        if (producer := value.producer()) is None:
+            return None
+        for source in itertools.chain(operands_of(producer), self._rewriter.root.inputs):
+            shape = self._rewriter.fact(source).shape or ()
+            if dim in shape:
+                return AxisSize(source, shape.index(dim))
+        return None

@@ -15,7 +15,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxpass.ops.shapes.dims import as_ints
-from onnxpass.ops.shapes.facts import UnknownError, known, normal_axes, require
+from onnxpass.ops.shapes.facts import Operation, UnknownError, known, normal_axes, require
 from onnxpass.ops.traits import REPEATS, SELECTS, VIEWS
 from onnxpass.passes.fuse.matching import is_number, operands_of, shape_of
 from onnxpass.rewrite.full_rewriter import FullRewriter
@@ -32,54 +32,66 @@ _MOST_STEPS = 12
 
 
 def tail_of(rewriter: FullRewriter, value: ir.Value, rank: int) -> tuple[int, ...]:
+    """Return the fixed sizes of the value's last `rank` axes, or raise `UnknownError`."""
     tail = known(as_ints(((1,) * rank + shape_of(rewriter, value))[-rank:] if rank else ()))
     require(0 < math.prod(tail) <= _MOST_LANES)
     return tail
 
 
 def _filled(items: Sequence[object], shape: Sequence[int]) -> Lanes:
+    """Return an object array of these items, which numpy would otherwise unpack if they are tuples."""
     return np.fromiter(items, object, len(items)).reshape(shape)
 
 
 def moved(
     rewriter: FullRewriter, value: ir.Value, rank: int, lanes_of: Callable[[ir.Value, int], Lanes]
 ) -> Lanes:
-    """The lanes of a value that an op has moved within the tail. Raises `UnknownError` for any other."""
+    """Return the lanes of a value whose producer only moves elements within the tail.
+
+    `lanes_of` gives those of an operand. Any other producer raises `UnknownError`.
+    """
     node = known(rewriter.made_by(value, *_MOVES_KEEPING_AXIS_ORDER))
-    op, source, tail = rewriter.operation(node), operands_of(node)[0], tail_of(rewriter, value, rank)
+    op = rewriter.operation(node)
+    tail = tail_of(rewriter, value, rank)
     shape = shape_of(rewriter, value)
     lead = len(shape) - rank
     require(lead >= 0 and op.shape()[:lead] == shape[:lead])
     if node.op_type == "Concat":
         require(op.axis() >= lead)
         return np.concatenate([lanes_of(part, rank) for part in operands_of(node)], op.axis() - lead)
-    if node.op_type in ("Expand", "Tile"):
-        require(len(op.shape()) == len(shape))
-    lanes = lanes_of(source, len(op.shape()) - lead)
+    require(node.op_type not in ("Expand", "Tile") or len(op.shape()) == len(shape))
+    lanes = lanes_of(operands_of(node)[0], len(op.shape()) - lead)
     if node.op_type in VIEWS:
         require(lanes.size == math.prod(tail))
         return lanes.reshape(tail)
     if node.op_type in ("Expand", "Tile"):
         return np.tile(lanes, [new // old for new, old in zip(tail, lanes.shape, strict=True)])
     if node.op_type == "Slice":
-        starts, ends = known(op.ints(1, "starts")), known(op.ints(2, "ends"))
-        axes = normal_axes(op.ints(3, "axes") or range(len(starts)), len(shape))
-        for axis, *bounds in zip(axes, starts, ends, op.ints(4, "steps") or [1] * len(axes), strict=True):
-            require(axis >= lead and (bounds[2] > 0 or lanes.shape[axis - lead] + bounds[0] >= 0))
-            lanes = lanes[(slice(None),) * (axis - lead) + (slice(*bounds),)]
-        require(lanes.shape == tail)
-        return lanes
-    require((axis := op.axis(0) - lead) >= 0)
+        return _sliced(op, lanes, lead, tail)
+    axis = op.axis(0) - lead
+    require(axis >= 0)
     if node.op_type == "Gather":
         indices = np.reshape(known(op.ints(1, "indices")), known(as_ints(op.shape(1))))
-        require((abs(indices + 0.5) < lanes.shape[axis]).all())
+        require(((-lanes.shape[axis] <= indices) & (indices < lanes.shape[axis])).all())
         return _filled(list(lanes.take(indices.ravel(), axis).flat), tail)
-    start = sum(tail_of(rewriter, part, rank)[axis] for part in node.outputs[: value.index()])
+    start = sum(tail_of(rewriter, part, rank)[axis] for part in node.outputs[: value.index()])  # A Split.
     return lanes.take(range(start, start + tail[axis]), axis)
 
 
+def _sliced(op: Operation, lanes: Lanes, lead: int, tail: tuple[int, ...]) -> Lanes:
+    starts, ends = known(op.ints(1, "starts")), known(op.ints(2, "ends"))
+    axes = normal_axes(op.ints(3, "axes") or range(len(starts)), lead + len(tail))
+    steps = op.ints(4, "steps") or [1] * len(axes)
+    for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
+        # Going backwards, ONNX clamps a start before the first element, and Python does not.
+        require(axis >= lead and (step > 0 or lanes.shape[axis - lead] + start >= 0))
+        lanes = lanes[(slice(None),) * (axis - lead) + (slice(start, end, step),)]
+    require(lanes.shape == tail)
+    return lanes
+
+
 class Formulas:
-    """The lanes of a value as sums of products of at most two atoms."""
+    """Works out the lanes of values, as sums of products of at most two atoms."""
 
     def __init__(self, rewriter: FullRewriter) -> None:
         self._rewriter = rewriter
@@ -89,7 +101,7 @@ class Formulas:
     def of(
         self, value: ir.Value, rank: int, sums: int = 1, products: int = 1, steps: int = _MOST_STEPS
     ) -> Lanes:
-        """On each path it looks into this many sums, and below those, this many products."""
+        """Return the lanes of the last `rank` axes, looking into this many sums, and below them products."""
         require(value not in self.lanes or self.lanes[value].ndim == rank)  # Its atoms count within one tail.
         try:
             require(steps)
@@ -119,6 +131,7 @@ class Formulas:
 
 
 def _lanewise(function: Callable[..., object], *operands: Lanes) -> Lanes:
+    """Apply the function to each lane of the broadcast operands."""
     arrays = np.broadcast_arrays(*operands)
     return _filled(list(map(function, *(array.flat for array in arrays))), arrays[0].shape)
 
@@ -132,13 +145,14 @@ def _multiplied(first: Sequence[Product], second: Sequence[Product]) -> tuple[Pr
 
 
 class Labels:
-    """A label for each lane. Lanes with equal labels hold equal numbers, on every run and in every call."""
+    """Labels the lanes of values. Lanes with equal labels hold equal numbers, in every run and call."""
 
     def __init__(self, rewriter: FullRewriter) -> None:
         self._rewriter = rewriter
         self._found: dict[tuple[ir.Value, int], Lanes] = {}
 
     def of(self, value: ir.Value, rank: int, steps: int = _MOST_STEPS * 2) -> Lanes:
+        """Return the labels of the value's last `rank` axes."""
         if (value, rank) not in self._found:
             tail = tail_of(self._rewriter, value, rank)
             try:
@@ -160,7 +174,8 @@ class Labels:
         def together(parts: Sequence[Lanes]) -> Lanes:
             return _lanewise(lambda *labels: labels, *parts)
 
-        tail, node = tail_of(rewriter, value, rank), value.producer()
+        tail = tail_of(rewriter, value, rank)
+        node = value.producer()
         if math.prod(tail) == 1:
             return _filled([0], tail)
         if node is None and rewriter.function is not None:

@@ -1,4 +1,4 @@
-"""What the matchers share: declining with a reason, and reading operands, readers and scalars."""
+"""Helpers that all fusions share: declining with a reason, and finding operands, consumers and scalars."""
 
 from collections.abc import Iterator
 
@@ -18,10 +18,11 @@ FLOATS = (ir.DataType.FLOAT, *HALVES)
 
 
 class NearMissError(UnknownError):
-    """The nodes look like what a fusion seeks, and are not. The message is the reason in the report."""
+    """Declines a candidate that only resembles the pattern. The message is the reason in the report."""
 
 
 def insist(condition: object, reason: str) -> None:
+    """Decline the fusion with this reason unless the condition holds."""
     if not condition:
         raise NearMissError(reason)
 
@@ -30,7 +31,8 @@ def shape_of(rewriter: FullRewriter, value: ir.Value) -> Dims:
     return known(rewriter.fact(value).shape)
 
 
-def float_type(rewriter: FullRewriter, value: ir.Value) -> ir.DataType:
+def float_dtype(rewriter: FullRewriter, value: ir.Value) -> ir.DataType:
+    """Return the value's dtype. Decline the fusion if the fused ops do not take it."""
     dtype = known(rewriter.fact(value).dtype)
     insist(dtype in FLOATS, f"it computes in {dtype.name.lower()}")
     return dtype
@@ -41,7 +43,7 @@ def operands_of(node: ir.Node) -> list[ir.Value]:
 
 
 def either_way(node: ir.Node) -> Iterator[tuple[ir.Value, ir.Value]]:
-    """The two operands, and then, if the op commutes, swapped."""
+    """Yield the two operands in order and then, if the op commutes, swapped."""
     first, second = operands_of(node)
     yield first, second
     if node.op_type in ("Add", "Mul", "Max"):
@@ -49,6 +51,7 @@ def either_way(node: ir.Node) -> Iterator[tuple[ir.Value, ir.Value]]:
 
 
 def scalar(rewriter: FullRewriter, value: ir.Value) -> Numbers | None:
+    """Return a constant scalar's number in each call, or None if the value is no such constant."""
     try:
         return rewriter.numbers(value)
     except UnknownError:
@@ -56,12 +59,13 @@ def scalar(rewriter: FullRewriter, value: ir.Value) -> Numbers | None:
 
 
 def is_number(rewriter: FullRewriter, value: ir.Value, number: float) -> bool:
+    """Whether the value is this constant in every call."""
     found = scalar(rewriter, value)
     return found is not None and bool((found == number).all())
 
 
 def scaling(rewriter: FullRewriter, node: ir.Node | None) -> tuple[ir.Value, Numbers] | None:
-    """The operand and the factor, if the node multiplies or divides by a number and keeps the rank."""
+    """Return the operand and the factor if the node multiplies or divides by a number and keeps the rank."""
     if node is None or node.op_type not in ("Mul", "Div") or not rewriter.understands(node):
         return None
     for value, other in either_way(node):
@@ -72,17 +76,17 @@ def scaling(rewriter: FullRewriter, node: ir.Node | None) -> tuple[ir.Value, Num
     return None
 
 
-def readers(rewriter: FullRewriter, value: ir.Value, *op_types: str) -> list[ir.Node]:
-    """Those that are one of these ops, in the value's own graph."""
+def consumers_of(rewriter: FullRewriter, value: ir.Value, *op_types: str) -> list[ir.Node]:
+    """Return the value's consumers that are one of these ops and lie in its own graph."""
     found = dict.fromkeys(node for node, _ in uses_of(value) if node.op_type in op_types)
     return [node for node in found if node.graph is value.graph and rewriter.understands(node)]
 
 
-def only_reader(rewriter: FullRewriter, value: ir.Value, *op_types: str) -> ir.Node | None:
-    """The node that alone reads the value, if it is one of these ops."""
+def only_consumer(rewriter: FullRewriter, value: ir.Value, *op_types: str) -> ir.Node | None:
+    """Return the value's consumer if it has just one, and that is one of these ops."""
     if value.is_graph_output() or len(uses_of(value)) > 2 or len({node for node, _ in uses_of(value)}) != 1:
         return None
-    return next(iter(readers(rewriter, value, *op_types)), None)
+    return next(iter(consumers_of(rewriter, value, *op_types)), None)
 
 
 def other_operand(node: ir.Node, value: ir.Value) -> ir.Value:

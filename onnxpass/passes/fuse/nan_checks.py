@@ -1,4 +1,4 @@
-"""Which values a model later searches for NaN.
+"""Finding the values that a model later tests for NaN.
 
 Softmax gives NaN for a row that is all minus infinity, and the fused Attention gives zeros. A model that
 finds those NaNs and puts something else in their place would get other numbers.
@@ -14,7 +14,6 @@ from onnxpass.graph.walking import all_nodes, subgraphs
 from onnxpass.passes.fuse.matching import is_number
 from onnxpass.rewrite.full_rewriter import FullRewriter
 
-# Their result for a NaN is an ordinary boolean or number, on which the model can act.
 _TESTS = frozenset(
     "Equal Greater GreaterOrEqual IsNaN Less LessOrEqual NonZero Shrink ThresholdedRelu".split()
 )
@@ -45,6 +44,7 @@ def _may_be_float(rewriter: FullRewriter, value: ir.Value) -> bool:
 
 
 def _is_test(rewriter: FullRewriter, node: ir.Node) -> bool:
+    """Whether the node turns a NaN into an ordinary result, on which the model can act."""
     if node.op_type in ("Cast", "CastLike"):
         return rewriter.fact(node.outputs[0]).dtype == ir.DataType.BOOL
     return node.op_type in _TESTS and not (node.op_type == "IsNaN" and _zeroes_weights(rewriter, node))
@@ -53,7 +53,8 @@ def _is_test(rewriter: FullRewriter, node: ir.Node) -> bool:
 def _zeroes_weights(rewriter: FullRewriter, test: ir.Node) -> bool:
     """Whether it is part of `Where(IsNaN(weights), 0, weights)`, which the exporter puts after a Softmax."""
     with rewriter.at(test):
-        weights, (is_nan,) = test.inputs[0], test.outputs
+        weights = test.inputs[0]
+        (is_nan,) = test.outputs
         cast = rewriter.made_by(weights, "Cast")
         if is_nan.is_graph_output() or not rewriter.made_by(cast.inputs[0] if cast else weights, "Softmax"):
             return False

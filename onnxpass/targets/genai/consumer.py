@@ -68,7 +68,7 @@ class GenaiFolder(ExportFolder):
 
 
 class Genai(OnnxRuntime):
-    """Its version is that of the onnxruntime under it."""
+    """The target `genai`. Its version is that of the onnxruntime under it."""
 
     folder = GenaiFolder
     extra_fusions = ("grouped-query-attention", *OnnxRuntime.extra_fusions)

@@ -17,6 +17,7 @@ from onnxpass.targets.tensorrt.specializing import specialize
 
 
 def adapt(model: ir.Model) -> Iterator[str]:
+    """Inline, rename and split functions until the parser reads them rightly. Yield each change."""
     yield from dequantize_before_calls(model)
     while unreadable := _to_inline(model):
         inline(model, unreadable)
@@ -29,7 +30,7 @@ def adapt(model: ir.Model) -> Iterator[str]:
 
 
 def _to_inline(model: ir.Model) -> list[ir.Function]:
-    """Those that are nested too deep, quantize activations, or get a reference handed down."""
+    """Return the functions that are nested too deep, quantize, or get a reference from their caller."""
     calls = (call for function in model.functions.values() for call in calls_in(function, model))
     handed_down = {model.functions[call.op_identifier()] for call in calls if references_of(call)}
     depths = call_depths(model)
@@ -38,24 +39,26 @@ def _to_inline(model: ir.Model) -> list[ir.Function]:
 
 
 def computed_operands(node: ir.Node) -> list[ir.Node]:
-    """The nodes that compute an operand which TensorRT wants stored."""
+    """Return the producers of those operands of the node that TensorRT needs as constants."""
     operands = (v for at, v in enumerate(node.inputs) if v and at in CONSTANT_OPERANDS.get(node.op_type, ()))
-    return [maker for value in operands if (maker := value.producer()) and not is_constant_node(maker)]
+    return [
+        producer for value in operands if (producer := value.producer()) and not is_constant_node(producer)
+    ]
 
 
 def _steering_attributes(function: ir.Function) -> set[str]:
-    """The attributes from which such an operand is computed. Once they are bound, it can be folded."""
-    pending = [maker for node in nested_nodes(function.graph) for maker in computed_operands(node)]
+    """Return the attributes that such operands are computed from. Binding them allows folding."""
+    pending = [producer for node in nested_nodes(function.graph) for producer in computed_operands(node)]
     seen = set(pending)
     for node in pending:
-        makers = set(() if node.op_type in ("Shape", "Size") else node.predecessors()) - seen
-        pending += makers
-        seen |= makers
+        producers = set(() if node.op_type in ("Shape", "Size") else node.predecessors()) - seen
+        pending += producers
+        seen |= producers
     return {str(reference.ref_attr_name) for node in seen for reference in references_of(node)}
 
 
 def _name_all_outputs(model: ir.Model) -> Iterator[str]:
-    """TensorRT rejects a call that leaves out an output of its function."""
+    """Name the unused outputs of each call, since TensorRT rejects a call that leaves one out."""
     names = Names.of_values(model)
     for function, calls in calls_by_function(model).items():
         count = len(function.outputs)

@@ -15,7 +15,7 @@ _HEAD_SIZES = range(16, 257, 8)
 
 
 class TensorRT(Consumer):
-    """The facts are those of TensorRT-RTX 1.7."""
+    """The target `tensorrt`. The facts are those of TensorRT-RTX 1.7."""
 
     merges_heads = False
     zeroes_hidden_rows = False

@@ -1,4 +1,4 @@
-"""What is left wrong with a model for TensorRT: what it would misread in silence, and what it rejects."""
+"""Finding what TensorRT would still misread in silence, and what it would reject."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -30,11 +30,13 @@ def find_faults(model: ir.Model) -> Faults:
 
 
 def _misread_functions(model: ir.Model) -> Iterator[str]:
-    """Only pinned functions and plugins are left, since the others have been renamed, split or inlined."""
+    """Yield the faults of pinned functions and plugins. `adapt` has mended the others."""
     names = Counter(function.name for function in model.functions.values())
     for function, calls in calls_by_function(model).items():
-        yield from hazards(function, model) if calls else ()
-        if calls and names[function.name] > 1:
+        if not calls:
+            continue
+        yield from hazards(function, model)
+        if names[function.name] > 1:
             yield f"pinned function {function.name!r} shares its name, and TensorRT ignores the domain"
         for name in sorted(referenced_names(function)):
             if any(name not in call.attributes for call in calls):
@@ -59,6 +61,7 @@ def _rejected_functions(model: ir.Model) -> Iterator[str]:
 
 
 def _of_nodes(rewriter: FullRewriter) -> Faults:
+    """Return one line for each kind of faulty node, with its first instance."""
     misread: dict[str, list[ir.Node]] = {}
     rejected: dict[str, list[ir.Node]] = {}
     for node in all_nodes(rewriter.model):
@@ -72,12 +75,12 @@ def _of_nodes(rewriter: FullRewriter) -> Faults:
 
 def _lines(verb: str, nodes_by_problem: dict[str, list[ir.Node]]) -> Iterator[str]:
     for problem, (first, *others) in nodes_by_problem.items():
-        yield f"TensorRT {verb} {problem}: {describe(first)}" + (
-            f" and {len(others):,} more" if others else ""
-        )
+        more = f" and {len(others):,} more" if others else ""
+        yield f"TensorRT {verb} {problem}: {describe(first)}{more}"
 
 
 def _of_node(rewriter: FullRewriter, node: ir.Node) -> Faults:
+    """Return the node's faults, in words that follow its op's name."""
     is_call = node.op_identifier() in rewriter.model.functions
     if NAMESPACE in node.attributes or not (is_call or is_standard_op(node.domain, node.op_type)):
         fields = (field for op in _in_each_call(rewriter, node) for field in op.attributes.values())
@@ -86,7 +89,8 @@ def _of_node(rewriter: FullRewriter, node: ir.Node) -> Faults:
         )
     if is_call:
         return Faults()
-    dtype, ops = rewriter.fact(node.outputs[0]).dtype, _in_each_call(rewriter, node)
+    dtype = rewriter.fact(node.outputs[0]).dtype
+    ops = _in_each_call(rewriter, node)
     computed = ["with an operand that is computed at run time"] if computed_operands(node) else []
     return Faults(
         tuple(filter(None, (misreading(op, dtype) for op in ops))),
@@ -95,8 +99,9 @@ def _of_node(rewriter: FullRewriter, node: ir.Node) -> Faults:
 
 
 def _in_each_call(rewriter: FullRewriter, node: ir.Node) -> list[Operation]:
-    """The node with the attribute values of each call of its function."""
-    op, references = rewriter.operation(node), references_of(node)
+    """Return the node once for each call of its function, with that call's attribute values."""
+    op = rewriter.operation(node)
+    references = references_of(node)
     if not references:
         return [op]
     try:

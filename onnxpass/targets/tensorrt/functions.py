@@ -62,7 +62,7 @@ def is_built_in(name: str) -> bool:
 
 
 def misread_references(function: ir.Function, model: ir.Model) -> dict[str, str]:
-    """For each attribute of the function that the parser would misread, a use of it: `Conv's strides`."""
+    """Map each attribute of the function that the parser misreads to a use of it: `Conv's strides`."""
     uses: dict[str, str] = {}
     for node in nested_nodes(function.graph):
         for attribute in references_of(node):
@@ -72,6 +72,7 @@ def misread_references(function: ir.Function, model: ir.Model) -> dict[str, str]
 
 
 def _resolves(node: ir.Node, attribute: ir.Attr, model: ir.Model) -> bool:
+    """Whether the parser finds the value of this reference attribute."""
     if (callee := model.functions.get(node.op_identifier())) is not None and not is_plugin(callee):
         return False
     if is_standard_op("", node.op_type):
@@ -80,7 +81,7 @@ def _resolves(node: ir.Node, attribute: ir.Attr, model: ir.Model) -> bool:
 
 
 def hazards(function: ir.Function, model: ir.Model) -> Iterator[str]:
-    """What TensorRT would silently get wrong about a function, each with the way out."""
+    """Yield what TensorRT would silently get wrong about a function, each with the way out."""
     if is_built_in(function.name):
         yield (
             f"function {function.name!r} has the name of a standard op, which TensorRT runs in its place; "
@@ -97,8 +98,9 @@ def hazards(function: ir.Function, model: ir.Model) -> Iterator[str]:
 
 
 def field_problem(attribute: ir.Attr) -> str | None:
-    """How a plugin's field would differ from the attribute, or None if it arrives whole."""
-    kind, value = attribute.type.name, attribute.value
+    """Return how a plugin's field would differ from the attribute, or None if it arrives whole."""
+    kind = attribute.type.name
+    value = attribute.value
     if attribute.is_ref():
         return "is a list of strings set by a function, and arrives empty" if kind == "STRINGS" else None
     if kind in ("INT", "INTS"):

@@ -1,4 +1,4 @@
-"""Exact rewrites of what exports hold and TensorRT rejects: computed axes, sequences, unread outputs."""
+"""Exact rewrites of nodes that TensorRT rejects: computed axes, sequences and unused outputs."""
 
 from collections.abc import Mapping
 
@@ -20,6 +20,7 @@ def _drop_outputs(rewriter: FullRewriter, node: ir.Node) -> bool:
 
 
 def _store_operands(rewriter: FullRewriter, node: ir.Node) -> bool:
+    """Fold the operands that TensorRT needs as constants, such as a reduction's axes."""
     inputs = list(node.inputs)
     for index in CONSTANT_OPERANDS[node.op_type]:
         value = inputs[index] if index < len(inputs) else None
@@ -30,9 +31,10 @@ def _store_operands(rewriter: FullRewriter, node: ir.Node) -> bool:
 
 
 def _part_as_slice(rewriter: FullRewriter, node: ir.Node) -> bool:
-    """Part `i` of a split into pieces of one size is a Slice, also where the number of parts is unknown."""
+    """Replace part `i` of a split into equal pieces by a Slice, even if their number is unknown."""
     split = known(rewriter.made_by(node.inputs[0], "SplitToSequence"))
-    op, (position,) = rewriter.operation(split), known(rewriter.operation(node).ints(1, "position"))
+    op = rewriter.operation(split)
+    (position,) = known(rewriter.operation(node).ints(1, "position"))
     is_by_size = op.has(1) and not op.shape(1) and op.dtype(1) == ir.DataType.INT64
     if not is_by_size or position < 0 or not op.attribute("keepdims", 1):
         return False
@@ -44,7 +46,9 @@ def _part_as_slice(rewriter: FullRewriter, node: ir.Node) -> bool:
 
 
 def _stack(rewriter: FullRewriter, node: ir.Node) -> bool:
-    parts, op = known(rewriter.made_by(node.inputs[0], "SequenceConstruct")).inputs, rewriter.operation(node)
+    """Replace ConcatFromSequence along a new axis by Unsqueeze and Concat."""
+    parts = known(rewriter.made_by(node.inputs[0], "SequenceConstruct")).inputs
+    op = rewriter.operation(node)
     if not op.attribute("new_axis") or rewriter.opset < _FIRST_OPSET_WITH_AXES_OPERAND:
         return False
     rows = [rewriter.op("Unsqueeze", part, rewriter.constant([op.attribute("axis")])) for part in parts]
@@ -52,6 +56,8 @@ def _stack(rewriter: FullRewriter, node: ir.Node) -> bool:
 
 
 class Lowering(RuleStep):
+    """Applies all the rewrites of single nodes that TensorRT needs."""
+
     name = "lower-for-tensorrt"
 
     def __init__(self) -> None:

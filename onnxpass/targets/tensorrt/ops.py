@@ -55,7 +55,7 @@ _SETTINGS: dict[str, dict[str, tuple[object, ...]]] = {
 
 
 def objection(op: Operation, result_type: ir.DataType | None) -> str | None:
-    """Why TensorRT rejects this node, in words that follow the op's name; None if nothing is known."""
+    """Return why TensorRT rejects the node, in words that follow the op's name, or None."""
     if op.op_type not in SUPPORTED:
         return "without NVIDIA's plugin for it" if op.op_type in BY_PLUGIN else "in any form"
     types = {result_type, *(fact.dtype for fact in op.operands if fact is not None)}

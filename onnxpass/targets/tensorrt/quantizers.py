@@ -21,7 +21,7 @@ _QUANTIZERS = ("DequantizeLinear", "QuantizeLinear")
 
 
 def with_repeated_quantizers(model: ir.Model) -> list[ir.Function]:
-    """The functions that have such a node and run more than once, callees first."""
+    """Return the functions that have either op and run more than once, callees first."""
     functions = callees_first(model)
     runs = Counter(node.op_identifier() for node in nested_nodes(model.graph))
     for function in reversed(functions):
@@ -36,6 +36,7 @@ def with_repeated_quantizers(model: ir.Model) -> list[ir.Function]:
 
 
 def dequantize_before_calls(model: ir.Model) -> Iterator[str]:
+    """Move each DequantizeLinear of a body's inputs to the callers, and yield a line for each body."""
     if not with_repeated_quantizers(model):
         return
     moved: Counter[str] = Counter()

@@ -24,6 +24,7 @@ _RECURRENT = "#B #initial_h #sequence_lens activation_alpha activation_beta acti
 
 
 def _pairs(table: Mapping[str, str]) -> frozenset[tuple[str, str]]:
+    """Expand a table whose keys and values are lists of words into pairs of an op and a name."""
     return frozenset(
         (op, name) for ops, names in table.items() for op in ops.split() for name in names.split()
     )
@@ -142,7 +143,7 @@ _GEMM_OF_ANY_RANK = 29
 
 
 def misreading(op: Operation, result_type: ir.DataType | None) -> str | None:
-    """What of the node TensorRT would get wrong without an error, in words that follow the op's name."""
+    """Return what of the node TensorRT would silently get wrong, in words that follow the op's name."""
     if op.op_type not in SUPPORTED:
         return None
     if op.opset >= OLDEST_OPSET and not is_known(op.op_type, op.opset) and not _is_plain_gemm(op):
@@ -154,20 +155,16 @@ def misreading(op: Operation, result_type: ir.DataType | None) -> str | None:
 
 
 def _is_plain_gemm(op: Operation) -> bool:
-    """Version 29 only added other ranks, which the parser rejects."""
+    """Whether it is a Gemm of version 29, which only added ranks that the parser rejects."""
     return op.op_type == "Gemm" and version_at("Gemm", op.opset) == _GEMM_OF_ANY_RANK
 
 
 def _unread(op: Operation, result_type: ir.DataType | None) -> Iterator[str]:
-    may_be_float8 = result_type is None or result_type.name.startswith("FLOAT8")
+    """Yield the attributes and inputs that matter in this node, and that the parser does not read."""
     for name, attribute in op.attributes.items():
-        is_its_own = name.startswith("TRT_")
-        if is_its_own or (op.op_type, name) in _ALLOWED or (name in _FOR_FLOAT8 and not may_be_float8):
-            continue
-        if not _is_default(op, attribute):
-            yield f"with {name}" + (
-                f"={attribute.value}" if isinstance(attribute.value, int | float | str) else ""
-            )
+        if not (_may_be_set(op.op_type, name, result_type) or _is_default(op, attribute)):
+            is_short = isinstance(attribute.value, int | float | str)
+            yield f"with {name}={attribute.value}" if is_short else f"with {name}"
     schema = schema_of(op.op_type, op.opset)
     for index, formal in enumerate(schema.inputs if schema else ()):
         if formal.option == _OPTIONAL and op.has(index) and (op.op_type, f"#{formal.name}") not in _ALLOWED:
@@ -175,6 +172,14 @@ def _unread(op: Operation, result_type: ir.DataType | None) -> Iterator[str]:
     for name in OTHER_DEFAULTS.get(op.op_type, ()):
         if name not in op.attributes:
             yield f"without {name}"
+
+
+def _may_be_set(op_type: str, name: str, result_type: ir.DataType | None) -> bool:
+    """Whether the parser reads or checks the attribute, or it has no effect on a result of this dtype."""
+    may_be_float8 = result_type is None or result_type.name.startswith("FLOAT8")
+    if name in _FOR_FLOAT8 and not may_be_float8:
+        return True
+    return name.startswith("TRT_") or (op_type, name) in _ALLOWED
 
 
 def _is_default(op: Operation, attribute: ir.Attr) -> bool:
@@ -185,7 +190,7 @@ def _is_default(op: Operation, attribute: ir.Attr) -> bool:
 
 
 def _special_misreading(op: Operation, result_type: ir.DataType | None) -> str | None:
-    """The forms in which the parser reads all that is set, and still computes something else."""
+    """Return the form, if any, in which the parser reads all and still computes something else."""
     if op.op_type == "QuantizeLinear" and result_type == _T.UINT8 and not has_zero_point(op):
         return "to uint8, for which it takes int8"
     return next((why for ops, is_wrong, why in _SPECIAL if op.op_type in ops and is_wrong(op)), None)
@@ -199,7 +204,7 @@ def _has_last_window_in_padding(op: Operation) -> bool:
 
 
 def _has_partial_block(op: Operation) -> bool:
-    """The parser divides the axis evenly among the scales."""
+    """Whether the last block of scales is short. The parser divides the axis evenly among them."""
     if not (size := op.attribute("block_size")):
         return False
     axis = op.axis(1)
@@ -227,13 +232,13 @@ def _crops_before_repeating(op: Operation) -> bool:
 
 
 def _has_short_mask(op: Operation) -> bool:
-    """Since opset 24 a mask hides the keys past its end. The parser broadcasts it, or fails."""
+    """Whether the mask may end before the keys, which hides the rest. The parser broadcasts it."""
     shape = op.operand(3).shape if op.opset >= _FIRST_OPSET_WITH_SHORT_MASKS and op.has(3) else None
     return bool(shape) and isinstance(length := known(shape)[-1], int) and length != op.shape(1)[-2]
 
 
 def _pads_its_rows(op: Operation) -> bool:
-    """The parser gives a Loop's scan outputs a row for each possible iteration, also if it stops early."""
+    """Whether a Loop with scan outputs may stop early. The parser gives each possible trip a row."""
     body = op.attribute("body")
     if not (op.has(0) and op.has(1)) or len(body.outputs) < len(body.inputs):
         return False

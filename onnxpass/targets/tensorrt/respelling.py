@@ -20,6 +20,7 @@ def _is_misread(rewriter: FullRewriter, node: ir.Node) -> bool:
 
 
 def _write_defaults(rewriter: FullRewriter, node: ir.Node) -> bool:
+    """Set the attributes for which the parser has other defaults than ONNX."""
     names = [name for name in OTHER_DEFAULTS[node.op_type] if name not in node.attributes]
     defaults = {name: default_of(node.op_type, rewriter.opset, name) for name in names}
     return bool(defaults) and rewriter.change(
@@ -28,17 +29,18 @@ def _write_defaults(rewriter: FullRewriter, node: ir.Node) -> bool:
 
 
 def _attention(rewriter: FullRewriter, node: ir.Node) -> bool:
-    """TensorRT takes the ops by which ONNX defines it, also where it rejects the op itself."""
+    """Decompose an Attention that TensorRT would reject or misread."""
     is_rejected = objection(rewriter.operation(node), rewriter.fact(node.outputs[0]).dtype)
     return bool(is_rejected or _is_misread(rewriter, node)) and decompose(rewriter, node)
 
 
 def _one_group(rewriter: FullRewriter, node: ir.Node) -> bool:
+    """Decompose a GroupNormalization with one group, which the parser applies to each channel."""
     return rewriter.operation(node).attribute("num_groups") == 1 and decompose(rewriter, node)
 
 
 def _time_first(rewriter: FullRewriter, node: ir.Node) -> bool:
-    """A recurrent op with `layout=1` has the batch first in its inputs, its states and its results."""
+    """Transpose around a recurrent op with `layout=1`, whose inputs and results have the batch first."""
     if not rewriter.operation(node).attribute("layout"):
         return False
     inputs = [
@@ -57,18 +59,19 @@ def _time_first(rewriter: FullRewriter, node: ir.Node) -> bool:
 
 
 def _depth_last(rewriter: FullRewriter, node: ir.Node) -> bool:
-    """The mode CRD gives the channels of DCR in another order."""
+    """Replace SpaceToDepth in the mode CRD by the mode DCR and a Gather that reorders the channels."""
     op = rewriter.operation(node)
     if op.attribute("mode") != "CRD":
         return False
-    (channels,), size = known(as_ints(op.shape()[1:2])), op.attribute("blocksize")
+    (channels,) = known(as_ints(op.shape()[1:2]))
+    size = op.attribute("blocksize")
     order = [place * channels + channel for channel in range(channels) for place in range(size * size)]
     blocks = rewriter.op("SpaceToDepth", node.inputs[0], blocksize=size)
     return rewriter.change(node, "Gather", [blocks, rewriter.constant(order)], {"axis": 1})
 
 
 def _rounded_down(rewriter: FullRewriter, node: ir.Node) -> bool:
-    """Where `ceil_mode` adds only windows that start in the padding, and so are dropped, it does nothing."""
+    """Drop a `ceil_mode` that adds only windows which start in the padding, and so do not count."""
     op = rewriter.operation(node)
     require(_is_misread(rewriter, node) and op.attribute("auto_pad", "NOTSET") == "NOTSET")
     for size, window in zip(known(as_ints(op.shape()[2:])), windows_of(op), strict=True):
@@ -79,7 +82,9 @@ def _rounded_down(rewriter: FullRewriter, node: ir.Node) -> bool:
 
 
 def _elementwise(rewriter: FullRewriter, node: ir.Node) -> bool:
-    op, op_type = rewriter.operation(node), WITHOUT_AXES[node.op_type]
+    """Replace a reduction over no axis by what it does to each element."""
+    op = rewriter.operation(node)
+    op_type = WITHOUT_AXES[node.op_type]
     require(op.attribute("noop_with_empty_axes") and not op.ints(1, "axes"))
     return rewriter.change(node, op_type, [node.inputs[0]] * (2 if op_type == "Mul" else 1), {})
 

@@ -1,4 +1,7 @@
-"""What measures faster in onnxruntime's CPU provider than the standard ops. See `docs/guides/fusion.md`."""
+"""The fusions beyond the standard ops, which a target asks for by name in its `extra_fusions`.
+
+Each measures faster in onnxruntime's CPU provider. See `docs/guides/fusion.md`.
+"""
 
 import collections
 import functools
@@ -15,9 +18,9 @@ from onnxpass.graph.walking import all_nodes
 from onnxpass.ops.shapes.dims import as_ints
 from onnxpass.ops.shapes.facts import UnknownError, known, require
 from onnxpass.passes.fuse.causality import MASK, POSITIONS, MaskTrials
-from onnxpass.passes.fuse.grouped_query import OP
-from onnxpass.passes.fuse.invariants import Invariants, Literal, Size, apply, sizes
-from onnxpass.passes.fuse.matching import either_way, operands_of, readers, shape_of
+from onnxpass.passes.fuse.grouped_query import GROUPED_QUERY
+from onnxpass.passes.fuse.invariants import AxisSize, ConstantTerm, Invariants, apply, sizes
+from onnxpass.passes.fuse.matching import consumers_of, either_way, operands_of, shape_of
 from onnxpass.rewrite.driver import Rule, analyzed, attempt
 from onnxpass.rewrite.full_rewriter import FullRewriter
 from onnxpass.rewrite.peers import fusable_producer, peer_key
@@ -29,19 +32,25 @@ _SKIP_NORM = "com.microsoft.SkipSimplifiedLayerNormalization"
 
 
 def skips_before_layer_norms(model: ir.Model) -> set[ir.Node]:
-    """Also through calls, which onnxruntime inlines, and with their peers, so that layers stay alike."""
+    """Return the Adds that feed a LayerNormalization, and their counterparts in other layers.
+
+    It looks through calls, which onnxruntime inlines. The counterparts keep the layers alike.
+    """
     nodes = list(all_nodes(model))
     normalized = [v for node in nodes if _op(node) == "LayerNormalization" for v in node.inputs[:1] if v]
     if not normalized:
         return set()
     producers = (origin.producer() for origin in Dataflow(model).origins(normalized))
     skips = {node for node in producers if node is not None and _op(node) == "Add"}
-    roles = set(map(peer_key, skips)) - {None}
-    return skips | {node for node in nodes if _op(node) == "Add" and peer_key(node) in roles}
+    keys = set(map(peer_key, skips)) - {None}
+    return skips | {node for node in nodes if _op(node) == "Add" and peer_key(node) in keys}
 
 
 def keep_skip_apart(rewriter: FullRewriter, addition: ir.Node, skips: Container[ir.Node]) -> bool:
-    """onnxruntime joins an Add and the norm after it into an op that is slower than both. It leaves a Sum."""
+    """Turn one of these Adds into a Sum.
+
+    onnxruntime would join the Add and the norm after it into an op that is slower than both.
+    """
     require(addition in skips and rewriter.fact(addition.outputs[0]).dtype == ir.DataType.FLOAT)
     require(all(len(shape_of(rewriter, value)) == 3 for value in operands_of(addition)))
     return rewriter.change(addition, "Sum", addition.inputs)
@@ -50,7 +59,10 @@ def keep_skip_apart(rewriter: FullRewriter, addition: ir.Node, skips: Container[
 def take_in_rotary(
     rewriter: FullRewriter, attention: ir.Node, invariants: Invariants, trials: MaskTrials
 ) -> bool:
-    """GroupQueryAttention looks its cosines up by position, so the new rows go into an empty table."""
+    """Move the RotaryEmbeddings of queries and keys into their GroupQueryAttention.
+
+    That op looks its cosines up by position, so the new rows are scattered into an empty table.
+    """
     q, k = (known(rewriter.made_by(value, "RotaryEmbedding")) for value in attention.inputs[:2])
     first, second = (rewriter.operation(node) for node in (q, k))
     require(len(q.inputs) == 3 and q.inputs[1:] == k.inputs[1:] and len(attention.inputs) == 7)
@@ -63,7 +75,9 @@ def take_in_rotary(
     head_size, half = known(as_ints([shape_of(rewriter, known(attention.inputs[3]))[3], first.shape(1)[-1]]))
     require(head_size % _ROTATED_SIZE_STEP == 0 and 2 * half % _ROTATED_SIZE_STEP == 0)
     inputs = {value.name: value for value in rewriter.model.graph.inputs}
-    empty = apply("Expand", Literal(0, known(first.dtype())), sizes(Size(known(inputs.get(MASK)), 1), half))
+    empty = apply(
+        "Expand", ConstantTerm(0, known(first.dtype())), sizes(AxisSize(known(inputs.get(MASK)), 1), half)
+    )
     rows = apply("Unsqueeze", known(inputs.get(POSITIONS)), sizes(2))
     rows = apply("Cast", rows, to=ir.DataType.INT64)
     columns = [known(invariants.in_each_call(value, shared=False)) for value in operands_of(q)[1:]]
@@ -78,8 +92,9 @@ def take_in_rotary(
 
 
 def join_skip(rewriter: FullRewriter, norm: ir.Node) -> bool:
-    """One op fewer for each token that is decoded."""
-    addition, op = fusable_producer(rewriter, norm, "Add"), rewriter.operation(norm)
+    """Join an RMSNormalization and the Add before it, which saves one kernel call for each token."""
+    addition = fusable_producer(rewriter, norm, "Add")
+    op = rewriter.operation(norm)
     require(all(shape_of(rewriter, value) == op.shape() for value in operands_of(addition)))
     require(len(op.shape()) == 3 and op.shape(1) == op.shape()[2:] and op.dtype(0) == op.dtype(1))
     require(op.axis(-1) == 2 and addition.graph is norm.graph and op.dtype() == ir.DataType.FLOAT)
@@ -93,7 +108,7 @@ def join_skip(rewriter: FullRewriter, norm: ir.Node) -> bool:
 
 
 def pack_for_attention(rewriter: FullRewriter, attention: ir.Node) -> bool:
-    """GroupQueryAttention takes queries, keys and values side by side."""
+    """Give GroupQueryAttention its queries, keys and values side by side, from one product."""
     parts = [known(value) for value in attention.inputs[:3]]
     if (packed := _whole_of(rewriter, parts)) is None:
         require(all(map(has_one_consumer, parts)))
@@ -102,11 +117,12 @@ def pack_for_attention(rewriter: FullRewriter, attention: ir.Node) -> bool:
 
 
 def _whole_of(rewriter: FullRewriter, parts: Sequence[ir.Value]) -> ir.Value | None:
-    """The value that these were cut from, if they are all of its last axis, in order."""
+    """Return the value that the parts were cut from, if they are all of its last axis, in order."""
     cuts = [rewriter.made_by(part, "Split", "Slice") for part in parts]
-    if None in cuts or len(wholes := {known(cut).inputs[0] for cut in cuts}) > 1:
+    if None in cuts or len({known(cut).inputs[0] for cut in cuts}) > 1:
         return None
-    whole, widths = known(wholes.pop()), known(as_ints(shape_of(rewriter, part)[-1] for part in parts))
+    whole = operands_of(known(cuts[0]))[0]
+    widths = known(as_ints(shape_of(rewriter, part)[-1] for part in parts))
     require(shape_of(rewriter, whole) == (*shape_of(rewriter, parts[0])[:2], sum(widths)))
     for index, (part, cut) in enumerate(zip(parts, map(known, cuts), strict=True)):
         op = rewriter.operation(cut)
@@ -118,10 +134,10 @@ def _whole_of(rewriter: FullRewriter, parts: Sequence[ir.Value]) -> ir.Value | N
 
 
 def pack_siblings(rewriter: FullRewriter, product: ir.Node) -> bool:
-    """One product and a Split for the few projections of one value, such as a gated MLP's two."""
+    """Replace the few projections of one value, such as a gated MLP's two, by a product and a Split."""
     x = known(product.inputs[0])
     require(len(uses_of(x)) <= 2 * _MOST_PACKED)
-    parts = [node.outputs[0] for node in readers(rewriter, x, "MatMul") if node.inputs[0] is x]
+    parts = [node.outputs[0] for node in consumers_of(rewriter, x, "MatMul") if node.inputs[0] is x]
     require(1 < len(parts) <= _MOST_PACKED and not any(part.is_graph_output() for part in parts))
     widths = rewriter.constant(known(as_ints(shape_of(rewriter, part)[-1] for part in parts)))
     packed = _packed(rewriter, parts)
@@ -134,12 +150,13 @@ def pack_siblings(rewriter: FullRewriter, product: ir.Node) -> bool:
 
 
 def _packed(rewriter: FullRewriter, parts: Sequence[ir.Value]) -> ir.Value:
-    """The projections side by side, in the module that holds them all."""
+    """Compute the projections side by side in one product, which belongs to the module that holds all."""
     products, biases = zip(*(_projection(rewriter, part) for part in parts), strict=True)
     require(len({product.inputs[0] for product in products}) == 1 and len({not bias for bias in biases}) == 1)
     weights = _joined(rewriter, [product.inputs[1] for product in products], axis=1)
     made = [rewriter.op("MatMul", products[0].inputs[0], weights)]
-    made += [rewriter.op("Add", made[0], _joined(rewriter, list(biases), axis=0))] if biases[0] else []
+    if biases[0]:
+        made.append(rewriter.op("Add", made[0], _joined(rewriter, list(biases), axis=0)))
     levels = zip(*map(scope_of, products), strict=False)
     shared = tuple(level[0] for level in itertools.takewhile(lambda level: len(set(level)) == 1, levels))
     for value in made:
@@ -148,6 +165,7 @@ def _packed(rewriter: FullRewriter, parts: Sequence[ir.Value]) -> ir.Value:
 
 
 def _projection(rewriter: FullRewriter, value: ir.Value) -> tuple[ir.Node, ir.Value | None]:
+    """Return the MatMul that computes the value, and the bias that is added to it, if any."""
     addition = rewriter.made_by(value, "Add")
     for result, bias in either_way(addition) if addition else [(value, None)]:
         product = rewriter.made_by(result, "MatMul")
@@ -158,6 +176,7 @@ def _projection(rewriter: FullRewriter, value: ir.Value) -> tuple[ir.Node, ir.Va
 
 
 def _joined(rewriter: FullRewriter, values: list[ir.Value], axis: int) -> ir.Value:
+    """Return a constant that holds these weights concatenated, for each call."""
     rows = list(zip(*map(rewriter.constants, values), strict=True))
     require(all(len(tensor.shape) == axis + 1 for row in rows for tensor in row))
     tensors = [
@@ -167,39 +186,49 @@ def _joined(rewriter: FullRewriter, values: list[ir.Value], axis: int) -> ir.Val
     return rewriter.constant_per_call(tensors, f"{rewriter.weight_name(values[0])}_packed")
 
 
-def tune(model: ir.Model, wanted: Collection[str]) -> dict[str, int]:
-    """How often each change was made."""
+def apply_extra_fusions(model: ir.Model, wanted: Collection[str]) -> dict[str, int]:
+    """Apply the fusions of these names, and return how often each was made."""
     counts = collections.Counter[str]()
     if not wanted:
         return counts
     with analyzed(model, as_intended=True) as rewriter:
-        invariants = Invariants(rewriter)
-        keep_apart = functools.partial(keep_skip_apart, skips=skips_before_layer_norms(model))
-        changes: list[tuple[str, str, Rule]] = [("skip-kept-apart", "Add", keep_apart)]
-        # These save calls of kernels, which counts only for one token at a time.
-        if any(
-            _op(node) == OP or (_op(node) == "Attention" and node.inputs[4:]) for node in all_nodes(model)
-        ):
-            changes += [
-                (
-                    "rotary-in-attention",
-                    OP,
-                    functools.partial(take_in_rotary, invariants=invariants, trials=MaskTrials(rewriter)),
-                ),
-                ("packed-projections", OP, pack_for_attention),
-                ("packed-projections", "MatMul", pack_siblings),
-                ("skip-norm", "RMSNormalization", join_skip),
-            ]
-        for name, op, change in (each for each in changes if each[0] in wanted):
-            for node in (
-                n for n in list(all_nodes(model)) if _op(n) == op and n not in rewriter.pruner.removed
-            ):
-                with rewriter.at(node):
-                    if (node.domain or rewriter.understands(node)) and attempt(
-                        rewriter, functools.partial(change, rewriter, node)
-                    ):
-                        counts[name] += rewriter.count_calls()
+        for name, op_type, rule in _rules_for(rewriter):
+            if name in wanted and (count := _apply_everywhere(rewriter, op_type, rule)):
+                counts[name] += count
     return counts
+
+
+def _rules_for(rewriter: FullRewriter) -> list[tuple[str, str, Rule]]:
+    """Return each fusion's name, the op that it starts at, and its rule, in the order to try them."""
+    model = rewriter.model
+    keep_apart = functools.partial(keep_skip_apart, skips=skips_before_layer_norms(model))
+    rules: list[tuple[str, str, Rule]] = [("skip-kept-apart", "Add", keep_apart)]
+    # The others save kernel calls, which counts only for a decoder that gets one token at a time.
+    if any(
+        _op(node) == GROUPED_QUERY or (_op(node) == "Attention" and node.inputs[4:])
+        for node in all_nodes(model)
+    ):
+        rotary = functools.partial(
+            take_in_rotary, invariants=Invariants(rewriter), trials=MaskTrials(rewriter)
+        )
+        rules += [
+            ("rotary-in-attention", GROUPED_QUERY, rotary),
+            ("packed-projections", GROUPED_QUERY, pack_for_attention),
+            ("packed-projections", "MatMul", pack_siblings),
+            ("skip-norm", "RMSNormalization", join_skip),
+        ]
+    return rules
+
+
+def _apply_everywhere(rewriter: FullRewriter, op_type: str, rule: Rule) -> int:
+    count = 0
+    for node in list(all_nodes(rewriter.model)):
+        if _op(node) != op_type or node in rewriter.pruner.removed:
+            continue
+        with rewriter.at(node):
+            if (node.domain or rewriter.understands(node)) and attempt(rewriter, rule, rewriter, node):
+                count += rewriter.count_calls()
+    return count
 
 
 def _op(node: ir.Node) -> str:
