@@ -196,7 +196,7 @@ def test_the_check_outlasts_other_passes_and_holds_in_openvino():
 
 
 def test_tensorrt_parses_the_check():
-    from tests.targets.tensorrt import Network
+    from tests.targets.tensorrt.network import Network
 
     program = onnxpass.export(
         branching(lambda n: n > 4),

@@ -40,7 +40,7 @@ def exported(request, tmp_path_factory):
 
 
 def require_an_engine(path):
-    from tests.targets.tensorrt import Network
+    from tests.targets.tensorrt.network import Network
 
     model = onnxpass.load(path)
     assert model.functions and not ops(model).keys() & {"BatchNormalization", "Softmax"}

@@ -194,7 +194,7 @@ def test_genai_drops_an_added_mask_only_if_it_hides_every_score(fill, options, c
     ],
 )
 def test_tensorrt_gets_only_the_attention_that_it_builds(size, precision, reason):
-    from tests.targets.tensorrt import Network
+    from tests.targets.tensorrt.network import Network
 
     model = decoder(size)
     feeds = feeds_for(session(as_bytes(model)), SIZES)
@@ -207,7 +207,7 @@ def test_tensorrt_gets_only_the_attention_that_it_builds(size, precision, reason
 
 
 def test_attention_that_stays_in_float32_is_spelled_out_again_for_tensorrt():
-    from tests.targets.tensorrt import Network
+    from tests.targets.tensorrt.network import Network
 
     model = decoder()
     feeds = feeds_for(session(as_bytes(model)), SIZES)

@@ -24,8 +24,8 @@ from tests.support import (
     serialized,
     with_functions,
 )
-from tests.targets.interpreter import interpret
-from tests.targets.tensorrt import Network, assert_read_as_inlined, trt
+from tests.targets.tensorrt.interpreter import interpret
+from tests.targets.tensorrt.network import Network, assert_read_as_inlined, trt
 
 LEAK = "Leak <s> (a) => (b) { b = LeakyRelu<alpha: float = @s>(a) }"
 IMAGES = {"inputs": "float[1,1,8,8] x", "outputs": "float[A,B,C,D] y"}

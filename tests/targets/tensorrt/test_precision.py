@@ -3,7 +3,7 @@ import pytest
 
 from onnxpass import Pipeline
 from tests.passes.lossy import apply_within, build, floats, ops_of, stack, types_of
-from tests.targets.tensorrt import Network
+from tests.targets.tensorrt.network import Network
 
 FEEDS = {"h0": floats(2, 64)}
 

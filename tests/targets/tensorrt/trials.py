@@ -15,7 +15,7 @@ from onnxpass.ops.versions import default_of, schema_of
 from onnxpass.opsets.schemas import formals
 from onnxpass.targets.tensorrt.ops import SUPPORTED
 from tests.support import operator_cases
-from tests.targets.tensorrt import Network
+from tests.targets.tensorrt.network import Network
 
 READ, IGNORED, REJECTED = "read", "ignored", "rejected"
 _REDUCTIONS = "L1 L2 LogSum LogSumExp Max Mean Min Prod Sum SumSquare".split()

@@ -10,7 +10,7 @@ import math
 
 import numpy as np
 
-from tests.targets.tensorrt import trt
+from tests.targets.tensorrt.network import trt
 
 _ERF = np.vectorize(math.erf, otypes=[float])
 _IN_NUMPY = """exp log sqrt abs sin cos tan sinh cosh ceil floor asin acos atan asinh acosh atanh sign isinf

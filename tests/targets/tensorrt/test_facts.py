@@ -19,9 +19,9 @@ from tests.ops.samples import SAMPLES
 from tests.opsets import sweep
 from tests.passes.optimizing import floats, session
 from tests.support import needs
-from tests.targets.interpreter import interpret
-from tests.targets.tensorrt import Network
-from tests.targets.trials import (
+from tests.targets.tensorrt.interpreter import interpret
+from tests.targets.tensorrt.network import Network
+from tests.targets.tensorrt.trials import (
     MORE_CASES,
     READ,
     REJECTED,
