@@ -8,7 +8,7 @@ from pathlib import Path
 from benchmarks.common import table
 
 FIXTURE = Path(__file__).parent.parent / "fixtures" / "llama.raw.onnx"
-ON_LLAMAS = ("functions", "discovery", "optimize", "command", "fusion")
+ON_LLAMAS = ("functions", "discovery", "optimize", "command", "fusion", "rolling")
 GROUPS = (*ON_LLAMAS, "storage", "precision", "lossy_models", "serving", "export", "large_export", "stress")
 
 

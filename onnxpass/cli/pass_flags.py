@@ -67,8 +67,15 @@ def load_files(args: argparse.Namespace) -> None:
         load_passes(path)
 
 
-def build_pipeline(args: argparse.Namespace) -> "Pipeline":
+def _lateness(name: str) -> tuple[bool, bool]:
     from onnxpass.framework.base import traits_of
+    from onnxpass.pipeline import registry
+
+    traits = None if name == _TEXT else traits_of(registry.find(name))
+    return (traits.runs_last, traits.runs_late) if traits else (False, False)
+
+
+def build_pipeline(args: argparse.Namespace) -> "Pipeline":
     from onnxpass.pipeline import registry
     from onnxpass.pipeline.runner import Pipeline
     from onnxpass.pipeline.text import PipelineText
@@ -77,9 +84,7 @@ def build_pipeline(args: argparse.Namespace) -> "Pipeline":
     load_files(args)
     steps: list[object] = []
     # What a consumer needs must hold of the final model, wherever its flag stands.
-    flags = sorted(
-        args.passes, key=lambda flag: flag[0] != _TEXT and traits_of(registry.find(flag[0])).runs_last
-    )
+    flags = sorted(args.passes, key=lambda flag: _lateness(flag[0]))
     for name, adjacent in itertools.groupby(flags, key=lambda flag: flag[0]):
         values = [value for _, value in adjacent]
         if name == _TEXT:

@@ -5,13 +5,16 @@ from typing import Any, ClassVar, Generic, TypeVar, dataclass_transform
 
 import onnx_ir as ir
 
-from onnxpass.framework.options import options_of, read_option
+from onnxpass.framework.options import options_of, read_option, read_selectors
 from onnxpass.framework.rollback import restored_on_error
 from onnxpass.framework.traits import Goal, Traits, canonical
 from onnxpass.gc_pause import collection_paused
+from onnxpass.graph.rolled import rolled_loops
 from onnxpass.graph.state import following_state
+from onnxpass.graph.unrolling import unroll
 from onnxpass.modules.selectors import glob_warnings
 
+_UNROLLED = "the loops were unrolled for this pass; add --roll to roll them again"
 _SHOWN_APART = ("notes", "warnings", "proof", "nodes_before", "nodes_after")
 
 
@@ -77,13 +80,26 @@ class Pass(ir.passes.InPlacePass):
     def __call__(self, model_or_result: ir.Model | ir.passes.PassResult, /) -> Any:
         model = model_or_result if isinstance(model_or_result, ir.Model) else model_or_result.model
         with collection_paused(), restored_on_error(model), following_state(model):
+            unrolled = unroll(model) if self._needs_layers() else 0
             result = super().__call__(model)
+        result.modified = result.modified or bool(unrolled)
         if isinstance(result, Result):
+            if unrolled and not rolled_loops(model):
+                result.report = dataclasses.replace(result.report, notes=(_UNROLLED, *result.report.notes))
             options = options_of(type(self)).values()
             selectors = (getattr(self, option.name) for option in options if option.reader.names_parts)
             if more := [line for texts in selectors for line in glob_warnings(texts)]:
                 result.report = dataclasses.replace(result.report, warnings=(*result.report.warnings, *more))
         return result
+
+    def _needs_layers(self) -> bool:
+        options = options_of(type(self)).items()
+        has_selectors = any(
+            option.reader.read is read_selectors and getattr(self, name) for name, option in options
+        )
+        goal = self.declared_goal()
+        is_users = not self.__traits__.built_in or (goal.runs_users_code and not self.__traits__.runs_last)
+        return has_selectors or is_users or self.__traits__.needs_layers
 
     def declared_goal(self) -> Goal:
         """Return what the pass does with these options. A lossy pass overrides this."""

@@ -68,6 +68,8 @@ class Consumer:
         needs_whole_blocks: A quantized axis must be a multiple of the block size.
         table_note: What to tell a user whose embedding table was quantized.
         fuses_float16_wrongly: It has onnxruntime's optimizer, which breaks some products in float16.
+        prefers_scan: `roll` may make a Scan, and not only a Loop.
+        needs_fixed_loops: The sizes inside a loop must not depend on the iteration.
         flattens_references: After `adapt`, no function hands an attribute on to another.
 
     Example:
@@ -97,6 +99,9 @@ class Consumer:
     needs_whole_blocks: ClassVar[bool] = False
     table_note: ClassVar[str | None] = None
     fuses_float16_wrongly: ClassVar[bool] = False
+
+    prefers_scan: ClassVar[bool] = True
+    needs_fixed_loops: ClassVar[bool] = False
 
     flattens_references: ClassVar[bool] = False
 

@@ -6,6 +6,8 @@ Constant with an equal initializer, a Cast that changes no number of a small con
 reference attribute with what it resolves to. Each random or unknown op gets a number of its own; two models
 agree if those can be paired one to one.
 
+A loop that `roll` made is numbered as its iterations, and row k of a stack as the k-th thing stacked.
+
 This file imports nothing else of onnxpass, so that a fault in what the passes use cannot hide itself here.
 It reads no large tensor: those are equal only if they are the same object.
 """
@@ -23,6 +25,7 @@ import onnx_ir as ir
 
 _ABSENT = -1
 _MOST_ELEMENTS_READ = 1024
+_ROLLED, _MOST_NODES_UNROLLED = "onnxpass.rolled.", 2_000_000
 _PLAIN = {1: "<f4", 6: "<i4", 7: "<i8", 10: "<f2", 11: "<f8"}  # By ONNX's numbers for the types.
 _GRAPH_TYPES = (ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS)
 _CONSTANT_TYPES = {
@@ -77,6 +80,13 @@ class Numbering:
         self._functions: Mapping[ir.OperatorIdentifier, ir.Function] = {}
         self._meaning = Meaning([])
         self._false = self._tensor(ir.Tensor(np.array(False)))
+        self._true = self._tensor(ir.Tensor(np.array(True)))
+        self._zero = self._number(("item", 0))
+        # The axes [0], as an input and as an attribute.
+        self._first_axis = (
+            [self._tensor(ir.Tensor(np.zeros(1, np.int64)))],
+            [self._number(("list", ir.AttributeType.INTS), (self._zero,))],
+        )
 
     def meaning(self, model: ir.Model) -> Meaning:
         """Number every value of a sorted model, and return what it computes."""
@@ -157,6 +167,9 @@ class Numbering:
 
     def _apply(self, node: ir.Node, operands: list[int], frame: _Frame, depth: int) -> Sequence[int]:
         """Return the numbers of the node's outputs."""
+        is_loop = node.op_type in ("Loop", "Scan") and not node.domain
+        if is_loop and (results := self._iterate(node, operands, frame, depth)):
+            return results
         attributes = self._attributes(node.attributes.data, frame, depth) if node.attributes.data else {}
         if (function := self._functions.get(node.op_identifier())) is not None:
             defaults = {name: a for name, a in function.attributes.items() if a.value is not None}
@@ -175,7 +188,11 @@ class Numbering:
             return operands[0]
         if op_type == "Constant":
             return self._constant(attributes)
-        return self._cast(operands, attributes) if op_type == "Cast" else None
+        return (
+            self._cast(operands, attributes)
+            if op_type == "Cast"
+            else self._stacking(op_type, operands, attributes)
+        )
 
     def _op(
         self, node: ir.Node, operands: list[int], attributes: Mapping[str, int], opset: int | None, depth: int
@@ -195,6 +212,76 @@ class Numbering:
             label = label, depth, opset if version is None else None
         first = self._number(label, (*operands, *(attributes[name] for name in names)), unique=impure)
         return first, *(self._number(("output", index), (first,)) for index in range(1, len(present)))
+
+    def _iterate(self, node: ir.Node, operands: list[int], frame: _Frame, depth: int) -> list[int] | None:
+        """Number a rolled loop by running its body. It is None unless the number of iterations is sure."""
+        body = node.attributes["body"].value if "body" in node.attributes else None
+        settings = node.attributes.keys() - {"body", "num_scan_inputs"}
+        if not isinstance(body, ir.Graph) or not (body.name or "").startswith(_ROLLED) or settings:
+            return None
+        is_loop, rows = node.op_type == "Loop", []
+        if is_loop:
+            count = self._integer(operands[0]) if operands[1:2] == [self._true] else None
+            state, stacks = operands[1:], []
+        else:
+            carried = len(operands) - node.attributes.get_int("num_scan_inputs", 0)
+            state, stacks = operands[:carried], operands[carried:]
+            count = next(filter(None, map(self._length, stacks)), None)
+        if not count or count * len(body) > _MOST_NODES_UNROLLED:
+            return None
+        for index in range(count):
+            counter = [self._tensor(ir.Tensor(np.array(index, np.int64)))] if is_loop else []
+            arguments = [*counter, *state, *(self._row(stack, index) for stack in stacks)]
+            frame.numbers.update(zip(body.inputs, arguments, strict=True))
+            outputs = self._run(body, frame, depth)
+            if is_loop and outputs[0] != self._true:
+                return None
+            state = outputs[: len(state)]
+            rows.append(outputs[len(state) :])
+        return [*state[is_loop:], *(self._number("stack", column) for column in zip(*rows, strict=True))]
+
+    def _stacking(self, op_type: str, operands: list[int], attributes: Mapping[str, int]) -> int | None:
+        """Number the ops that stack values along a new first axis, and that take a row out again."""
+        if op_type == "Unsqueeze" and (operands[1:] or list(attributes.values())) in self._first_axis:
+            return self._number("as a row", (operands[0],))
+        if op_type not in ("Concat", "Gather") or attributes.get("axis", self._zero) != self._zero:
+            return None
+        if op_type == "Gather":
+            index = self._integer(operands[1])
+            return None if index is None or index < 0 else self._row(operands[0], index)
+        terms = [self._terms[number] for number in operands]
+        is_stack = all(term.label == "as a row" for term in terms)
+        return self._number("stack", tuple(term.operands[0] for term in terms)) if is_stack else None
+
+    def _row(self, stack: int, index: int) -> int:
+        term, length = self._terms[stack], self._length(stack) or 0
+        match term.label:
+            case "stack" if index < length:
+                return term.operands[index]
+            case ("tensor", ir.DataType() as dtype, tuple(dims), bytes(content)) if (
+                index < length and dtype.bitwidth >= 8
+            ):
+                size = len(content) // length
+                return self._number(("tensor", dtype, dims[1:], content[index * size : (index + 1) * size]))
+            case ("large", int(key)) if index < length and hasattr(self._large[key], "parts"):
+                return self._tensor(self._large[key].parts[index])  # type: ignore[attr-defined]
+        return self._number(("row", index), (stack,))
+
+    def _length(self, stack: int) -> int | None:
+        match self._terms[stack].label:
+            case "stack":
+                return len(self._terms[stack].operands)
+            case ("tensor", _, (int(length), *_), _):
+                return length
+            case ("large", int(key)):
+                return self._large[key].shape.numpy()[0]
+        return None
+
+    def _integer(self, number: int) -> int | None:
+        match None if number == _ABSENT else self._terms[number].label:
+            case ("tensor", ir.DataType.INT64, (), bytes(content)):
+                return int.from_bytes(content, "little", signed=True)
+        return None
 
     def _attributes(self, given: Mapping[str, ir.Attr], frame: _Frame, depth: int) -> dict[str, int]:
         """Number the attributes, resolving references. One that the call does not set is left out."""
@@ -260,6 +347,8 @@ class Numbering:
         return None
 
     def _tensor(self, tensor: ir.TensorProtocol) -> int:
+        if hasattr(tensor, "row_of"):
+            return self._row(self._tensor(tensor.row_of[0]), tensor.row_of[1])
         if tensor.size > _MOST_ELEMENTS_READ:
             self._large[id(tensor)] = tensor
             return self._number(("large", id(tensor)))

@@ -26,6 +26,9 @@ class Traits:
     Attributes:
         built_in: Its tests show that it leaves a valid model, so the runner need not check that.
         runs_last: As a flag, it runs after the others wherever it stands.
+        runs_late: As a flag, it runs after all but those.
+        needs_layers: It treats layers one by one, so a rolled model is unrolled first. So it is for any pass
+            that is given a selector, or runs a user's code.
         before_optimizer: An export runs it before the optimizer, which then works on one body.
         is_optimizer: An export need not add the optimizer before it.
     """
@@ -33,6 +36,8 @@ class Traits:
     name: str
     built_in: bool = False
     runs_last: bool = False
+    runs_late: bool = False
+    needs_layers: bool = False
     before_optimizer: bool = False
     is_optimizer: bool = False
 

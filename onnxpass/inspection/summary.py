@@ -9,8 +9,18 @@ import onnx_ir as ir
 
 from onnxpass.graph.axes import dynamic_axes
 from onnxpass.graph.constants import constant_value, is_literal
+from onnxpass.graph.rolled import iteration_count, rolled_loops
 from onnxpass.graph.scopes import Frame, Scope
-from onnxpass.graph.walking import all_graphs, callees_first, count_nodes, is_pinned, nested_nodes, values_of
+from onnxpass.graph.unrolling import unrolled
+from onnxpass.graph.walking import (
+    all_graphs,
+    callees_first,
+    count_nodes,
+    is_pinned,
+    nested_nodes,
+    subgraphs,
+    values_of,
+)
 from onnxpass.inspection.costs import assumed_sizes, count_multiply_adds
 from onnxpass.modules.tree import Module, ModuleIndex, is_inferred
 
@@ -82,10 +92,11 @@ def summarize(model: ir.Model, missing_data: list[str], dims: Mapping[str, int])
     """Summarize a model. `dims` gives sizes to dynamic axes; the others count as 1."""
     stored = dict.fromkeys(value for graph in all_graphs(model) for value in values_of(graph))
     weights = [weight for value in stored if (weight := _weight(value))]
-    index = ModuleIndex(model, find_blocks=True)
-    sizes = assumed_sizes(model, dims)
+    layers = unrolled(model)
+    index = ModuleIndex(layers, find_blocks=True)
+    sizes = assumed_sizes(layers, dims)
     modules, _ = _summarize_module(
-        index.root, (), model, {}, count_multiply_adds(model, sizes, index.scope_of)
+        index.root, (), layers, {}, count_multiply_adds(layers, sizes, index.scope_of)
     )
     return ModelSummary(
         ir_version=model.ir_version,
@@ -97,7 +108,7 @@ def summarize(model: ir.Model, missing_data: list[str], dims: Mapping[str, int])
         weight_bytes=sum(weight.nbytes for weight in weights),
         parameters=sum(weight.parameters for weight in weights),
         multiply_adds=modules.multiply_adds,
-        dims={label: sizes[axis] for axis, label in dynamic_axes(model).items()},
+        dims={label: sizes[axis] for axis, label in dynamic_axes(layers).items()},
         functions=summarize_functions(model),
         modules=modules,
         inferred=any(map(is_inferred, index.root.walk())),
@@ -106,8 +117,11 @@ def summarize(model: ir.Model, missing_data: list[str], dims: Mapping[str, int])
 
 
 def summarize_functions(model: ir.Model) -> tuple[FunctionSummary, ...]:
-    """Summarize the model's functions. A call inside a body counts once for each call of that body."""
+    """Summarize the model's functions. A call counts once for each run of its body or rolled loop."""
     calls = collections.Counter(node.op_identifier() for node in nested_nodes(model.graph))
+    for loop in rolled_loops(model):
+        for node in nested_nodes(subgraphs(loop)[0]):
+            calls[node.op_identifier()] += (iteration_count(loop) or 1) - 1
     for function in reversed(callees_first(model)):
         for node in nested_nodes(function.graph):
             calls[node.op_identifier()] += calls[function.identifier()]

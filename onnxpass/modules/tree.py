@@ -8,7 +8,9 @@ from collections.abc import Iterator, Mapping
 
 import onnx_ir as ir
 
+from onnxpass.errors import InputError
 from onnxpass.graph.roles import Role, Roles
+from onnxpass.graph.rolled import rolled_loops
 from onnxpass.graph.scopes import (
     BLOCK,
     INFERRED,
@@ -19,6 +21,7 @@ from onnxpass.graph.scopes import (
     scope_of,
     without_indices,
 )
+from onnxpass.graph.unrolling import unrolled
 from onnxpass.graph.walking import all_nodes, check_limits, nested_graphs, subgraphs
 from onnxpass.modules.discovery import infer_scopes
 from onnxpass.modules.regions import Region, nodes_between
@@ -142,6 +145,8 @@ class ModuleIndex:
 
     def __init__(self, model: ir.Model, *, find_blocks: bool = False) -> None:
         check_limits(model)
+        if rolled_loops(model):
+            raise InputError("the model's layers are rolled into a loop; add --unroll before this pass")
         self.model = model
         self.root = Module("", "", _index=self)
         self.finds_blocks = find_blocks
@@ -248,10 +253,12 @@ class ModuleIndex:
 def module_tree(model: ir.Model) -> Module:
     """Return the root of a model's module tree. It has no children if the model records no scopes.
 
+    A rolled model has a module for each iteration, whose nodes are those of an unrolled copy.
+
     Raises:
         InputError: The model is past a limit on nodes or nesting.
 
     Example:
         layers = [m for m in module_tree(model).walk() if m.class_name == "LlamaDecoderLayer"]
     """
-    return ModuleIndex(model).root
+    return ModuleIndex(unrolled(model)).root

@@ -30,10 +30,12 @@ if TYPE_CHECKING:
     from onnxpass.passes.rename import Rename
     from onnxpass.passes.replace_function import ReplaceFunction
     from onnxpass.passes.restore_names import RestoreNames
+    from onnxpass.passes.roll import Roll
     from onnxpass.passes.set_dims import SetDims
     from onnxpass.passes.strip_metadata import StripMetadata
     from onnxpass.passes.target import Target
     from onnxpass.passes.to_functions import ToFunctions
+    from onnxpass.passes.unroll import Unroll
 
 __all__ = [
     "AddOutputs",
@@ -62,10 +64,12 @@ __all__ = [
     "Report",
     "RestoreNames",
     "Result",
+    "Roll",
     "SetDims",
     "StripMetadata",
     "Target",
     "ToFunctions",
+    "Unroll",
     "as_pass",
 ]
 

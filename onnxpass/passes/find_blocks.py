@@ -20,7 +20,7 @@ class FindBlocksReport(Report):
     nodes: int
 
 
-class FindBlocks(Pass, built_in=True, before_optimizer=True):
+class FindBlocks(Pass, built_in=True, needs_layers=True, before_optimizer=True):
     """Infer module scopes from repeated structure and from names, where a file records none.
 
     The scopes are written to the nodes' metadata, where selectors find them.

@@ -22,7 +22,7 @@ class KeepOutputsReport(Report):
     dropped_inputs: tuple[str, ...]
 
 
-class KeepOutputs(Pass, built_in=True):
+class KeepOutputs(Pass, built_in=True, needs_layers=True):
     """Keep these outputs, and drop the others with the nodes, weights and inputs that only they need.
 
     Raises:

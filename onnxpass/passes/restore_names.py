@@ -32,7 +32,7 @@ class RestoreNamesReport(Report):
     unnamed: int
 
 
-class RestoreNames(Pass, built_in=True):
+class RestoreNames(Pass, built_in=True, needs_layers=True):
     """Name weights such as `val_90` after their PyTorch parameters. A transposed weight stays transposed.
 
     The names come from the nodes' metadata, so run it before `strip-metadata`.

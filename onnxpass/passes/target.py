@@ -13,6 +13,7 @@ from onnxpass.framework.options import Reader
 from onnxpass.framework.proof import ProvedReport, proved
 from onnxpass.framework.traits import Goal
 from onnxpass.opsets.conversion import align
+from onnxpass.passes.roll.loops import scans_as_loops
 from onnxpass.rewrite.driver import run_steps
 from onnxpass.rewrite.rules import UserRule
 from onnxpass.targets.catalog import TARGETS
@@ -81,7 +82,10 @@ class Target(Pass, built_in=True, runs_last=True):
         consumer = self._consumer()
         warnings = align(model)
         with proved(model) as proof:
+            scans = 0 if consumer.prefers_scan else scans_as_loops(model)
             changes = tuple(consumer.adapt(model))
+        if scans:
+            changes += (f"made Loops of {scans:,} rolled Scans",)
         notes: tuple[str, ...] = ()
         if count := _apply_rules(consumer, model):
             changes += (f"rewrote {count:,} nodes that it would reject or misread",)

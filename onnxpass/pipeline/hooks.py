@@ -11,6 +11,7 @@ from onnxpass.framework.base import Pass, declared_goal, traits_of
 from onnxpass.framework.options import options_of, read_selectors
 from onnxpass.framework.traits import Goal
 from onnxpass.graph.constants import HELD_BECAUSE
+from onnxpass.graph.stacked_ports import StackedPorts
 from onnxpass.measure.settings import Settings
 from onnxpass.modules.selectors import names_a_module
 from onnxpass.modules.tree import module_tree
@@ -158,5 +159,12 @@ class InterfaceTracker:
 
 
 def _port_names(model: ir.Model) -> list[str]:
-    inputs = (value for value in model.graph.inputs if not value.is_initializer())
-    return [value.name or "" for value in (*inputs, *model.graph.outputs)]
+    """Return the names of the inputs and outputs. Stacked ones count as their rows, as in verifying."""
+    graph, record = model.graph, StackedPorts.of(model)
+    names = (
+        [*record.inputs, *record.outputs]
+        if record
+        else [v.name or "" for v in (*graph.inputs, *graph.outputs)]
+    )
+    count = len(record.inputs if record else graph.inputs)
+    return [name for at, name in enumerate(names) if at >= count or name not in graph.initializers]

@@ -6,6 +6,9 @@ from typing import Any
 import onnx_ir as ir
 
 from onnxpass.framework.consumer import Consumer
+from onnxpass.graph.constants import constant_value
+from onnxpass.graph.ir_private import set_inputs, set_outputs
+from onnxpass.graph.walking import captures, nested_nodes, subgraphs
 from onnxpass.ops.shapes.dims import as_ints
 from onnxpass.ops.shapes.facts import known, require
 from onnxpass.rewrite.driver import RuleStep
@@ -19,6 +22,8 @@ class OpenVINO(Consumer):
     """The target `openvino`."""
 
     needs_whole_blocks = True
+    prefers_scan = False  # It rejects one that reads outer values.
+    needs_fixed_loops = True
     flattens_references = True
 
     def adapt(self, model: ir.Model) -> Iterable[str]:
@@ -45,8 +50,40 @@ def _expand_rows(rewriter: FullRewriter, node: ir.Node) -> bool:
     return rewriter.change(node, "MatMul", [rows, node.inputs[1]])
 
 
+def _carry_outer_values(rewriter: FullRewriter, node: ir.Node) -> bool:
+    """Hand a Loop the outer values that it reads as state, which is copied in for each iteration.
+
+    The CPU plugin may compute in the memory of an outer value, so that the next iteration reads the result.
+    A Gather, by which a loop reads its stacks, never does.
+    """
+    (body,) = subgraphs(node)
+    inside = set(nested_nodes(body))
+    uses = {value: [use for use in value.uses() if use.node in inside] for value in captures(node)}
+    outer = [
+        value
+        for value, found in uses.items()
+        if constant_value(value) is None and rewriter.fact(value).dtype is not None
+        if any((use.node.op_type, use.idx) != ("Gather", 0) for use in found)
+    ]
+    end = len(body.inputs) - 2
+    for place, value in enumerate(outer, end):
+        dtype, shape = rewriter.fact(value)[:2]
+        sizes = None if shape is None else [size if isinstance(size, int) else None for size in shape]
+        state, again, final = (
+            ir.val(rewriter.fresh_name(f"{value.name}_state"), dtype, sizes) for _ in range(3)
+        )
+        for use in uses[value]:
+            use.node.replace_input_with(use.idx, state)
+        body.inputs.append(state)
+        body.append(ir.Node("", "Identity", [state], outputs=[again]))
+        body.outputs.insert(place + 1, again)
+        set_inputs(node, [*node.inputs, *[None] * (2 - len(node.inputs)), value])
+        set_outputs(node, [*node.outputs[:place], final, *node.outputs[place:]])
+    return bool(outer)
+
+
 class _Lowering(RuleStep):
     name = "lower-for-openvino"
 
     def __init__(self) -> None:
-        self.rules = {"MatMul": (_expand_rows,)}
+        self.rules = {"Loop": (_carry_outer_values,), "MatMul": (_expand_rows,)}

@@ -10,6 +10,7 @@ from onnxpass.errors import InputError, OnnxPassError
 from onnxpass.framework.rollback import restored_on_error
 from onnxpass.graph.dead_code import live_nodes
 from onnxpass.graph.purity import is_random
+from onnxpass.graph.unrolling import unroll
 from onnxpass.graph.walking import all_nodes, nested_nodes, subgraphs
 from onnxpass.measure.run.runtime import ModelOrPath
 from onnxpass.opsets.conversion import align
@@ -22,9 +23,11 @@ NAME_IN_FUNCTION = "onnxpass.measure.node"
 _SEEDS = 2**24
 
 
-def flattened(source: ModelOrPath, seed: int = 0) -> ir.Model:
-    """Return a copy of the model with its functions inlined and its random ops seeded."""
+def flattened(source: ModelOrPath, seed: int = 0, *, keeps_loops: bool = False) -> ir.Model:
+    """Return a copy of the model with its loops unrolled, its functions inlined and its random ops seeded."""
     model = _copy(source) if isinstance(source, ir.Model) else storage.load(source)
+    if not keeps_loops:
+        unroll(model)
     for function in model.functions.values():
         for node in nested_nodes(function.graph):
             node.metadata_props[FUNCTION] = function.name

@@ -16,6 +16,7 @@ from onnxpass import storage
 from onnxpass.errors import InputError, one_line
 from onnxpass.graph.purity import is_random
 from onnxpass.graph.scopes import PATHS, scope_of
+from onnxpass.graph.stacked_ports import StackedPorts, unstack_ports
 from onnxpass.graph.validity import objection_to
 from onnxpass.graph.walking import all_nodes
 from onnxpass.lazy import is_older
@@ -56,6 +57,10 @@ class Subject:
         self._source = source
         self._seed = seed
         model = source if isinstance(source, ir.Model) else self._load(source)
+        self.objection = _objection(source, model)
+        if StackedPorts.of(model) is not None:  # It is compared by its former inputs and outputs.
+            self._source = model = model.clone()
+            unstack_ports(model)
         self.interface = Interface.of(model)
         self.random_ops = {node.op_type for node in all_nodes(model) if is_random(node)}
         self.has_branches = any(node.op_type == "If" for node in all_nodes(model))
@@ -66,7 +71,6 @@ class Subject:
         self.faulty_kernels = [kernel for kernel in kernels if is_older("onnxruntime", kernel.release)]
         self.has_amplifiers = any(map(is_amplifier, all_nodes(model)))
         self.rtol = max(map(_working_rtol, all_nodes(model)), default=0.0)
-        self.objection = _objection(source, model)
         self.has_halves = has_halves(model)
         self.is_narrow = self.has_halves or any(node.op_type in _QUANTIZED for node in all_nodes(model))
 
@@ -85,12 +89,12 @@ class Subject:
     def open(self, runtime: Runtime) -> contextlib.AbstractContextManager[Session]:
         """Load the model as it is, unless its random ops need seeds or its ops need rounding."""
         if self.random_ops or (self.has_halves and runtime.is_cpu):
-            return runtime.open(self.runnable(runtime))
+            return runtime.open(self.runnable(runtime, keeps_loops=True))
         return runtime.open(self._source)
 
-    def runnable(self, runtime: Runtime) -> ir.Model:
+    def runnable(self, runtime: Runtime, *, keeps_loops: bool = False) -> ir.Model:
         """Return a flattened copy, in which half-precision ops round as written also on this runtime."""
-        model = self.flattened()
+        model = flattened(self._source, self._seed, keeps_loops=keeps_loops)
         for node in all_nodes(model):
             try:
                 scope_of(node)

@@ -162,6 +162,10 @@ class Symbols:
         self._clamps[result] = dim
         return result
 
+    def broadcast_from(self, dim: Dim) -> frozenset[Dim]:
+        """Return the sizes whose broadcasting gave this one. It is empty for any other size."""
+        return self._absorbs.get(dim, frozenset())
+
     def broadcast(self, a: Dim, b: Dim) -> Dim:
         """Return the size that broadcasting two axes of these sizes gives."""
         if a == b or b == 1:

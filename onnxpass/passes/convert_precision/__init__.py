@@ -68,7 +68,7 @@ class PrecisionReport(Report):
         }
 
 
-class ConvertPrecision(Pass, built_in=True):
+class ConvertPrecision(Pass, built_in=True, needs_layers=True):
     """Convert layers, their weights and the activations between them to half precision.
 
     Only ops that are known to be safe are converted, and the report counts the others by reason. By default

@@ -11,6 +11,7 @@ from onnxpass.errors import InputError, did_you_mean
 from onnxpass.framework.options import read_selectors
 from onnxpass.graph.purity import is_random
 from onnxpass.graph.roles import Role, Roles
+from onnxpass.graph.unrolling import unrolled
 from onnxpass.graph.walking import (
     callees_first,
     describe,
@@ -45,7 +46,7 @@ class Extract(NamedTuple):
 
 def extract(model: ir.Model, selectors: str | Sequence[str]) -> Extract:
     """Copy these modules, and what lies between them. Values keep their names, and `model` is not changed."""
-    model = model.clone()
+    model = unrolled(model).clone()
     texts = read_selectors(selectors)
     index, modules = _find_modules(model, texts)
     if any(owner is not model.graph for module in modules for owner, _ in index.sites[module]):
@@ -70,7 +71,7 @@ def extract_between(model: ir.Model, starts: Sequence[str], ends: Sequence[str])
 
     Without `ends`, the part ends at those of the model's outputs that depend on `starts`.
     """
-    model = model.clone()
+    model = unrolled(model).clone()
     bodies = {v.name: f.name for f in model.functions.values() for v in nested_values(f.graph)}
     if not {*starts, *ends} <= {value.name for value in values_of(model.graph)}:
         InlineFunctions()(model)

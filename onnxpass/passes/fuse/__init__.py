@@ -53,7 +53,7 @@ class FuseReport(Report):
         return {"fused": self.fused}  # The notes tell of the rest.
 
 
-class Fuse(Pass, built_in=True):
+class Fuse(Pass, built_in=True, needs_layers=True):
     """Make single ops of attention, norms, rotary embeddings and Gelu.
 
     Raises:

@@ -77,7 +77,7 @@ class QuantizeReport(Report):
         }
 
 
-class Quantize(Pass, built_in=True):
+class Quantize(Pass, built_in=True, needs_layers=True):
     """Store the weights of MatMul, Gemm and embedding tables as integers, in symmetric blocks.
 
     The form follows the pipeline's target: DequantizeLinear by default, or onnxruntime's own ops. The report

@@ -22,6 +22,8 @@ class TensorRT(Consumer):
     attention_takes_cache = False
     int4_blocks = (64, 32)
     needs_whole_blocks = True
+    prefers_scan = False
+    needs_fixed_loops = True
     flattens_references = True
 
     def objection(self, form: OpForm) -> str | None:

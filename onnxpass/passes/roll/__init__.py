@@ -1,0 +1,225 @@
+"""Rolling runs of calls into loops, so that a compiler sees each block once.
+
+1. `sizes.py` finds which shapes must be equal, and `runs.py` the stretches of calls that repeat.
+2. `attributes.py` makes inputs of the constants that differ, and `columns.py` sorts the operands.
+3. `objections.py` leaves the runs that a loop would get wrong or run too slowly.
+4. `weights.py` stacks the weights, and `loops.py` builds the loops. `stacked_state.py` can stack the caches too.
+"""
+
+import dataclasses
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from typing import Annotated
+
+import onnx_ir as ir
+
+from onnxpass.errors import InputError
+from onnxpass.framework.base import Pass, Result
+from onnxpass.framework.options import Selectors, read_selectors
+from onnxpass.framework.proof import ProvedReport, proved
+from onnxpass.framework.traits import Goal
+from onnxpass.graph.builder import Builder
+from onnxpass.graph.calls import setting
+from onnxpass.graph.dead_code import remove_dead
+from onnxpass.graph.editing import METADATA_IR_VERSION, detach, replace_values
+from onnxpass.graph.fingerprints import attribute_key
+from onnxpass.graph.names import Names
+from onnxpass.graph.purity import Purity
+from onnxpass.graph.rolled import rolled_loops
+from onnxpass.graph.scopes import module_of, scope_of, without_indices
+from onnxpass.graph.walking import all_nodes, sorted_nodes
+from onnxpass.modules.selectors import matching_paths, means_auto
+from onnxpass.modules.tree import module_tree
+from onnxpass.ops.shapes.facts import known
+from onnxpass.opsets.conversion import align
+from onnxpass.passes.roll.attributes import ConstantAttributes
+from onnxpass.passes.roll.columns import Columns, inputs_of
+from onnxpass.passes.roll.loops import LoopBuilder
+from onnxpass.passes.roll.objections import Objections, why_unlike
+from onnxpass.passes.roll.runs import Chain, Run
+from onnxpass.passes.roll.sizes import Sizes
+from onnxpass.passes.roll.stacked_state import stack_state
+from onnxpass.passes.roll.weights import WeightStacks
+from onnxpass.passes.to_functions import ToFunctions
+from onnxpass.rewrite.functions.inlining import find_functions
+from onnxpass.targets.registry import consumer_of
+
+_SLOWER = "a loop compiles faster than its layers, and runs somewhat slower; --unroll gives them back"
+
+
+@dataclasses.dataclass(frozen=True)
+class RolledLoop:
+    """A loop that stands for the modules from `first` to `last`. `functions` are the calls of its body."""
+
+    op: str
+    iterations: int
+    functions: tuple[str, ...]
+    first: str
+    last: str
+
+
+@dataclasses.dataclass(frozen=True)
+class LeftCalls:
+    """Calls of one function that stay as they are. `module` has a `*` for the numbers of several."""
+
+    module: str
+    calls: int
+    reason: str
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class RollReport(ProvedReport):
+    loops: tuple[RolledLoop, ...]
+    left: tuple[LeftCalls, ...]
+
+    def summary(self) -> dict[str, object]:
+        loops = (
+            f"{x.first} to {x.last} as a {x.op} of {x.iterations} x {' + '.join(x.functions)}"
+            for x in self.loops
+        )
+        return {"rolled": tuple(loops)}
+
+    def printed_notes(self) -> list[str]:
+        return [*(f"{each.module} stays as calls, since {each.reason}" for each in self.left), *self.notes]
+
+
+class Roll(Pass, built_in=True, runs_late=True):
+    """Turn each run of calls into one loop over stacked weights, which compiles faster.
+
+    A model without functions gets them first. The result is proved to compute the same.
+
+    Example:
+        Roll()(model)
+        Roll("model.layers.2..29", stack_state=True)(model)
+    """
+
+    select: Annotated[Selectors, "the functions or modules to roll; by default, all that repeat"] = ()
+    _: dataclasses.KW_ONLY
+    stack_state: Annotated[
+        bool, "give the model one input and one output for all layers' keys, and values"
+    ] = False
+
+    def declared_goal(self) -> Goal:
+        return Goal(changes_interface=self.stack_state)
+
+    def call(self, model: ir.Model) -> Result[RollReport]:
+        warnings, is_modified = align(model), False
+        if not model.functions and not rolled_loops(model):
+            outlined = ToFunctions(self.select or "auto")(model)
+            warnings += outlined.report.warnings
+            is_modified = outlined.modified
+        with proved(model) as proof:
+            roller = _Roller(model, self._wanted_calls(model))
+            loops = roller.roll()
+        if self.stack_state:
+            stack_state(model)
+        if not loops and not roller.left and not rolled_loops(model):
+            warnings.append("nothing was rolled, since no function is called twice in a row")
+        report = RollReport(
+            loops=loops,
+            left=roller.left,
+            proof=proof,
+            notes=(_SLOWER,) if loops else (),
+            warnings=tuple(warnings),
+        )
+        return Result(model, is_modified or bool(loops) or self.stack_state, report)
+
+    def _wanted_calls(self, model: ir.Model) -> Callable[[ir.Node], bool]:
+        root, paths, functions = module_tree(model), set[str](), set[ir.OperatorIdentifier]()
+        patterns = [pattern.partition("=")[0] for pattern in read_selectors(self.select)]
+        if not patterns or any(means_auto(pattern, root) for pattern in patterns):
+            return lambda call: True
+        for pattern in patterns:
+            try:
+                paths |= matching_paths(root, [pattern])
+            except InputError as error:
+                try:
+                    functions.update(function.identifier() for function in find_functions(model, [pattern]))
+                except InputError:
+                    raise error from None
+        return lambda call: (
+            call.op_identifier() in functions or any(frame.path in paths for frame in scope_of(call))
+        )
+
+
+class _Roller:
+    """Rolls the runs of one model. `left` then has the calls that repeat and stay."""
+
+    def __init__(self, model: ir.Model, is_wanted: Callable[[ir.Node], bool]) -> None:
+        self._model, self._is_wanted = model, is_wanted
+        self._consumer = consumer_of(model)
+        self.left: tuple[LeftCalls, ...] = ()
+
+    def roll(self) -> tuple[RolledLoop, ...]:
+        model, attributes, sizes = self._model, ConstantAttributes(self._model), Sizes(self._model)
+        varies_integers = not self._consumer.needs_fixed_loops
+        chain = Chain(model, sizes, attributes, self._is_wanted, varies_integers=varies_integers)
+        objections, purity = Objections(model, sizes, self._consumer), Purity(model)
+        runs, reasons = [], dict[ir.Node, str]()
+        for run in chain.runs():
+            if reason := objections.to(Columns(run, sizes, purity)):
+                reasons |= {node: reason for nodes in run.iterations for node in nodes}
+            else:
+                runs.append(run)
+        self.left = tuple(self._left_calls(chain, runs, reasons))
+        if not runs:
+            return ()
+        for run in runs:
+            self._promote_attributes(run, attributes)
+        return self._replace([Columns(run, sizes, purity) for run in runs], sizes, objections)
+
+    def _promote_attributes(self, run: Run, attributes: ConstantAttributes) -> None:
+        for calls in zip(*run.iterations, strict=True):
+            function = self._model.functions.get(calls[0].op_identifier())
+            for name in list(calls[0].attributes) if function else ():
+                if len({attribute_key(known(setting(call, known(function), name))) for call in calls}) > 1:
+                    attributes.promote(known(function), name)
+
+    def _replace(
+        self, runs: Sequence[Columns], sizes: Sizes, objections: Objections
+    ) -> tuple[RolledLoop, ...]:
+        model, graph = self._model, self._model.graph
+        names, node_names = Names.of_values(model), Names(node.name for node in all_nodes(model))
+        weights = WeightStacks(
+            graph, (column for run in runs for column in run.weights), Builder(names, node_names)
+        )
+        read = [value for run in runs for row in run.nodes for column in inputs_of(row) for value in column]
+        loops, replacements = [], dict[ir.Value, ir.Value]()
+        for run in runs:
+            as_scan = self._consumer.prefers_scan and objections.keeps_shapes(run)
+            loop = LoopBuilder(run, sizes, names, node_names).build(weights, replacements, as_scan=as_scan)
+            calls = [row for row in run.nodes if row[0].op_identifier() in model.functions]
+            functions = tuple(row[0].op_type for row in calls)
+            loops.append(
+                RolledLoop(loop.op_type, run.count, functions, _label(calls[0][0]), _label(calls[-1][-1]))
+            )
+        nodes = [node for run in runs for row in run.nodes for node in row]
+        detach(nodes)
+        replace_values(graph, replacements)
+        graph.remove(nodes)
+        weights.serve_other_readers()
+        graph.extend(sorted_nodes(graph))
+        remove_dead([graph], Purity(model), read)
+        model.ir_version = max(model.ir_version, METADATA_IR_VERSION)
+        return tuple(loops)
+
+    def _left_calls(
+        self, chain: Chain, runs: Sequence[Run], reasons: dict[ir.Node, str]
+    ) -> Iterator[LeftCalls]:
+        rolled = {node for run in runs for nodes in run.iterations for node in nodes}
+        by_function: dict[ir.OperatorIdentifier, list[ir.Node]] = defaultdict(list)
+        for call in chain.links:
+            if call.op_identifier() in self._model.functions and self._is_wanted(call):
+                by_function[call.op_identifier()].append(call)
+        groups: dict[tuple[str, str], list[str]] = defaultdict(list)
+        for calls in (calls for calls in by_function.values() if len(calls) > 1):
+            for index, call in enumerate(calls):
+                if call not in rolled:
+                    reason = reasons.get(call) or why_unlike(chain, call, calls[index - 1 if index else 1])
+                    groups[without_indices(_label(call)), reason].append(_label(call))
+        for (pattern, reason), labels in groups.items():
+            yield LeftCalls(pattern if len(labels) > 1 else labels[0], len(labels), reason)
+
+
+def _label(call: ir.Node) -> str:
+    return module_of(call) or call.name or call.op_type

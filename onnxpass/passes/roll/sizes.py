@@ -1,0 +1,111 @@
+"""Finding which sizes must be equal in every run that succeeds, so that their tensors can be stacked.
+
+Exporters give each layer's cache an axis of its own. But a product needs its operands' inner sizes to agree,
+and one mask has to fit the scores of every layer. Those equations tie the axes together.
+"""
+
+from collections import Counter
+from collections.abc import Iterator
+
+import onnx_ir as ir
+
+from onnxpass.graph.axes import names_tie_axes
+from onnxpass.graph.inference import Inference
+from onnxpass.graph.walking import root_graphs
+from onnxpass.ops.shapes.dims import Dim, Dims, Polynomial, Symbol, at_least, symbols_in
+from onnxpass.ops.shapes.facts import Fact
+
+
+class Sizes(Inference):
+    """The facts of a model's values, with the equations between sizes that its ops enforce."""
+
+    def __init__(self, model: ir.Model) -> None:
+        super().__init__(model, as_intended=True)
+        self._roots, self._conditional = set(root_graphs(model)), 0
+        self._solutions: dict[Symbol, Dim] = {}
+        if not names_tie_axes(model):
+            self._untie_caches(model)
+        self.walk(model.graph, model.opset_imports.get("", 0))
+
+    def shape(self, value: ir.Value) -> Dims | None:
+        """Return the value's shape, in a form that is equal for all shapes that must be."""
+        shape = self.fact(value).shape
+        return None if shape is None else tuple(map(self._solved, shape))
+
+    def surely_differ(self, a: Dim, b: Dim) -> bool:
+        """Whether one size exceeds the other, or is a multiple of it, as when a carried value grows."""
+        return a != b and (at_least(a - b, 0) or at_least(b - a, 0))
+
+    def walk(self, graph: ir.Graph, opset: int) -> None:
+        is_conditional = graph not in self._roots
+        self._conditional += is_conditional
+        super().walk(graph, opset)
+        self._conditional -= is_conditional
+
+    def visit(self, node: ir.Node, opset: int) -> None:
+        super().visit(node, opset)
+        if not self._conditional and self.understands(node, opset):
+            for left, right in self._equations(node):
+                self._solve(self._solved(left) - self._solved(right))
+
+    def _untie_caches(self, model: ir.Model) -> None:
+        """Give fresh sizes to the inputs that are declared alike. Many files give unrelated axes one name."""
+        declared = Counter(str(value.shape) for value in model.graph.inputs)
+        for value in model.graph.inputs:
+            dtype, shape = self.fact(value)[:2]
+            if shape and dtype is not None and dtype.is_floating_point() and declared[str(value.shape)] > 1:
+                fresh = (size if isinstance(size, int) else self.symbols.fresh() for size in shape)
+                self.assume(value, Fact(dtype, tuple(fresh)))
+
+    def _equations(self, node: ir.Node) -> Iterator[tuple[Dim, Dim]]:
+        shapes = [None if value is None else self.fact(value).shape for value in node.inputs]
+        first, second = [*shapes, None, None][:2]
+        if not first:
+            return
+        if node.op_type == "MatMul" and second:
+            yield first[-1], second[-2 if len(second) > 1 else 0]
+        elif node.op_type == "Concat" and (axis := node.attributes.get("axis")) and not axis.is_ref():
+            for other in filter(None, shapes[1:]):
+                pairs = enumerate(zip(first, other, strict=False))
+                yield from (pair for at, pair in pairs if at != axis.as_int() % len(first))
+        elif node.op_type == "Softmax":  # A mask of one key would hide all or nothing.
+            yield from ((first[-1], size) for size in self.symbols.broadcast_from(first[-1]))
+        elif node.op_type == "Attention":
+            yield from _attention_equations(shapes)
+
+    def _solve(self, zero: Dim) -> None:
+        """Express the newest symbol that stands alone in the equation by the others."""
+        if not isinstance(zero, Polynomial):
+            return
+        symbols = [symbol for monomial, _ in zero.terms for symbol in monomial]
+        alone = [(m[0], f) for m, f in zero.terms if len(m) == 1 and abs(f) == 1 and symbols.count(m[0]) == 1]
+        if alone:
+            symbol, factor = max(alone, key=lambda entry: entry[0].serial)
+            self._solutions[symbol] = Polynomial((((symbol,), 1),)) - zero * factor
+
+    def _solved(self, size: Dim) -> Dim:
+        if not isinstance(size, Polynomial) or self._solutions.keys().isdisjoint(symbols_in(size)):
+            return size
+        total: Dim = 0
+        for monomial, factor in size.terms:
+            total = total + self.symbols.product(map(self._solution, monomial)) * factor
+        return total
+
+    def _solution(self, symbol: Symbol) -> Dim:
+        if symbol not in self._solutions:
+            return Polynomial((((symbol,), 1),))
+        self._solutions[symbol] = self._solved(self._solutions[symbol])
+        return self._solutions[symbol]
+
+
+def _attention_equations(shapes: list[Dims | None]) -> Iterator[tuple[Dim, Dim]]:
+    queries, keys, values, mask, past_keys, past_values = [*shapes, None, None, None, None][:6]
+    for other in (keys, values, past_keys, past_values):
+        if queries and other:
+            yield queries[0], other[0]
+    if keys and values:
+        yield keys[-2], values[-2]
+    if past_keys and past_values:
+        yield past_keys[-2], past_values[-2]
+    if keys and mask and not isinstance(mask[-1], int):
+        yield mask[-1], keys[-2] + (past_keys[-2] if past_keys else 0)
