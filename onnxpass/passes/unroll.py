@@ -23,7 +23,7 @@ class Unroll(Pass, built_in=True):
     Stacked caches become an input and an output for each layer again. Other loops stay.
 
     Example:
-        Unroll()(model)
+        passes.Unroll()(model)
     """
 
     def call(self, model: ir.Model) -> Result[UnrollReport]:

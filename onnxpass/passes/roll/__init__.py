@@ -1,9 +1,9 @@
 """Rolling runs of calls into loops, so that a compiler sees each block once.
 
 1. `sizes.py` finds which shapes must be equal, and `runs.py` the stretches of calls that repeat.
-2. `attributes.py` makes inputs of the constants that differ, and `columns.py` sorts the operands.
+2. `equal_sizes.py` and `attributes.py` make the calls alike, and `columns.py` sorts their operands.
 3. `objections.py` leaves the runs that a loop would get wrong or run too slowly.
-4. `weights.py` stacks the weights, and `loops.py` builds the loops. `stacked_state.py` can stack the caches too.
+4. `weights.py` stacks the weights, `loops.py` builds the loops, and `stacked_state.py` stacks the caches.
 """
 
 import dataclasses
@@ -34,6 +34,7 @@ from onnxpass.ops.shapes.facts import known
 from onnxpass.opsets.conversion import align
 from onnxpass.passes.roll.attributes import ConstantAttributes
 from onnxpass.passes.roll.columns import Columns, inputs_of
+from onnxpass.passes.roll.equal_sizes import Change, equal_sizes
 from onnxpass.passes.roll.loops import LoopBuilder
 from onnxpass.passes.roll.objections import Objections, why_unlike
 from onnxpass.passes.roll.runs import Chain, Run
@@ -45,6 +46,7 @@ from onnxpass.rewrite.functions.inlining import find_functions
 from onnxpass.targets.registry import consumer_of
 
 _SLOWER = "a loop compiles faster than its layers, and runs somewhat slower; --unroll gives them back"
+_MERGED = "sizes that the model's ops force to be equal were made one before the proof"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -89,8 +91,7 @@ class Roll(Pass, built_in=True, runs_late=True):
     A model without functions gets them first. The result is proved to compute the same.
 
     Example:
-        Roll()(model)
-        Roll("model.layers.2..29", stack_state=True)(model)
+        passes.Roll("layers.1..3")(model)
     """
 
     select: Annotated[Selectors, "the functions or modules to roll; by default, all that repeat"] = ()
@@ -108,8 +109,9 @@ class Roll(Pass, built_in=True, runs_late=True):
             outlined = ToFunctions(self.select or "auto")(model)
             warnings += outlined.report.warnings
             is_modified = outlined.modified
+        model.graph.extend(sorted_nodes(model.graph))
+        roller = _Roller(model, self._wanted_calls(model))
         with proved(model) as proof:
-            roller = _Roller(model, self._wanted_calls(model))
             loops = roller.roll()
         if self.stack_state:
             stack_state(model)
@@ -119,7 +121,7 @@ class Roll(Pass, built_in=True, runs_late=True):
             loops=loops,
             left=roller.left,
             proof=proof,
-            notes=(_SLOWER,) if loops else (),
+            notes=(_SLOWER,) * bool(loops) + (_MERGED,) * bool(roller.merged_sizes),
             warnings=tuple(warnings),
         )
         return Result(model, is_modified or bool(loops) or self.stack_state, report)
@@ -143,41 +145,48 @@ class Roll(Pass, built_in=True, runs_late=True):
 
 
 class _Roller:
-    """Rolls the runs of one model. `left` then has the calls that repeat and stay."""
+    """Finds the runs of one model, and rolls them.
+
+    Attributes:
+        merged_sizes: The sizes that calls no longer read, since they equal the first call's.
+        left: The calls that repeat and stay.
+    """
 
     def __init__(self, model: ir.Model, is_wanted: Callable[[ir.Node], bool]) -> None:
-        self._model, self._is_wanted = model, is_wanted
-        self._consumer = consumer_of(model)
-        self.left: tuple[LeftCalls, ...] = ()
+        self._model, self._is_wanted, self._consumer = model, is_wanted, consumer_of(model)
+        self._attributes, self._sizes, self._purity = ConstantAttributes(model), Sizes(model), Purity(model)
+        self._objections = Objections(model, self._sizes, self._consumer)
+        varies_integers = not self._consumer.needs_fixed_loops
+        chain = Chain(model, self._sizes, self._attributes, is_wanted, varies_integers=varies_integers)
+        self._runs: list[Run] = []
+        self.merged_sizes: list[ir.Value] = []
+        reasons: dict[ir.Node, str] = {}
+        for run in chain.runs():
+            undoing = _apply(list(equal_sizes(run, self._sizes, model.functions)))
+            if reason := self._objections.to(self._columns(run)):
+                reasons |= {node: reason for nodes in run.iterations for node in nodes}
+                _apply(undoing)
+            else:
+                self._runs.append(run)
+                self.merged_sizes += [value for _, _, value in undoing if value is not None]
+        self.left = tuple(self._left_calls(chain, reasons))
 
     def roll(self) -> tuple[RolledLoop, ...]:
-        model, attributes, sizes = self._model, ConstantAttributes(self._model), Sizes(self._model)
-        varies_integers = not self._consumer.needs_fixed_loops
-        chain = Chain(model, sizes, attributes, self._is_wanted, varies_integers=varies_integers)
-        objections, purity = Objections(model, sizes, self._consumer), Purity(model)
-        runs, reasons = [], dict[ir.Node, str]()
-        for run in chain.runs():
-            if reason := objections.to(Columns(run, sizes, purity)):
-                reasons |= {node: reason for nodes in run.iterations for node in nodes}
-            else:
-                runs.append(run)
-        self.left = tuple(self._left_calls(chain, runs, reasons))
-        if not runs:
-            return ()
-        for run in runs:
-            self._promote_attributes(run, attributes)
-        return self._replace([Columns(run, sizes, purity) for run in runs], sizes, objections)
+        for run in self._runs:
+            self._promote_attributes(run)
+        return self._replace(list(map(self._columns, self._runs))) if self._runs else ()
 
-    def _promote_attributes(self, run: Run, attributes: ConstantAttributes) -> None:
+    def _columns(self, run: Run) -> Columns:
+        return Columns(run, self._sizes, self._purity)
+
+    def _promote_attributes(self, run: Run) -> None:
         for calls in zip(*run.iterations, strict=True):
             function = self._model.functions.get(calls[0].op_identifier())
             for name in list(calls[0].attributes) if function else ():
                 if len({attribute_key(known(setting(call, known(function), name))) for call in calls}) > 1:
-                    attributes.promote(known(function), name)
+                    self._attributes.promote(known(function), name)
 
-    def _replace(
-        self, runs: Sequence[Columns], sizes: Sizes, objections: Objections
-    ) -> tuple[RolledLoop, ...]:
+    def _replace(self, runs: Sequence[Columns]) -> tuple[RolledLoop, ...]:
         model, graph = self._model, self._model.graph
         names, node_names = Names.of_values(model), Names(node.name for node in all_nodes(model))
         weights = WeightStacks(
@@ -186,8 +195,10 @@ class _Roller:
         read = [value for run in runs for row in run.nodes for column in inputs_of(row) for value in column]
         loops, replacements = [], dict[ir.Value, ir.Value]()
         for run in runs:
-            as_scan = self._consumer.prefers_scan and objections.keeps_shapes(run)
-            loop = LoopBuilder(run, sizes, names, node_names).build(weights, replacements, as_scan=as_scan)
+            as_scan = self._consumer.prefers_scan and self._objections.keeps_shapes(run)
+            loop = LoopBuilder(run, self._sizes, names, node_names).build(
+                weights, replacements, as_scan=as_scan
+            )
             calls = [row for row in run.nodes if row[0].op_identifier() in model.functions]
             functions = tuple(row[0].op_type for row in calls)
             loops.append(
@@ -203,10 +214,8 @@ class _Roller:
         model.ir_version = max(model.ir_version, METADATA_IR_VERSION)
         return tuple(loops)
 
-    def _left_calls(
-        self, chain: Chain, runs: Sequence[Run], reasons: dict[ir.Node, str]
-    ) -> Iterator[LeftCalls]:
-        rolled = {node for run in runs for nodes in run.iterations for node in nodes}
+    def _left_calls(self, chain: Chain, reasons: dict[ir.Node, str]) -> Iterator[LeftCalls]:
+        rolled = {node for run in self._runs for nodes in run.iterations for node in nodes}
         by_function: dict[ir.OperatorIdentifier, list[ir.Node]] = defaultdict(list)
         for call in chain.links:
             if call.op_identifier() in self._model.functions and self._is_wanted(call):
@@ -219,6 +228,14 @@ class _Roller:
                     groups[without_indices(_label(call)), reason].append(_label(call))
         for (pattern, reason), labels in groups.items():
             yield LeftCalls(pattern if len(labels) > 1 else labels[0], len(labels), reason)
+
+
+def _apply(changes: Sequence[Change]) -> list[Change]:
+    """Change operands, and return the changes that undo it."""
+    undoing = [(node, index, node.inputs[index]) for node, index, _ in changes]
+    for node, index, value in changes:
+        node.replace_input_with(index, value)
+    return undoing
 
 
 def _label(call: ir.Node) -> str:

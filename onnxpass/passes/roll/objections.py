@@ -76,10 +76,14 @@ class Objections:
             if not self._has_one_shape(column):
                 name = next(value.name for value in column if run.is_read_outside(value))
                 return f"the rest of the model reads results such as {name!r}, whose shapes may differ"
-        for results in run.carried.values() if self._consumer.needs_fixed_loops else ():
-            if self._sizes.shape(results[0]) is None:
-                return f"the rank of {results[0].name!r} is unknown"
-        return None
+        if not self._consumer.needs_fixed_loops:
+            return None
+        varying = (*run.stacked, *run.carried)
+        sizes = (column[0] for column in varying if self._sizes.items(column[0]) is not None)
+        if size := next(sizes, None):
+            return f"{self._consumer.name} needs equal sizes in each iteration, and {size.name!r} may differ"
+        unranked = (results[0] for results in run.carried.values() if self._sizes.shape(results[0]) is None)
+        return next((f"the rank of {value.name!r} is unknown" for value in unranked), None)
 
     def _has_one_shape(self, values: tuple[ir.Value, ...]) -> bool:
         shapes = set(map(self._sizes.shape, values))

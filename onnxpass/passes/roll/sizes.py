@@ -32,6 +32,11 @@ class Sizes(Inference):
         shape = self.fact(value).shape
         return None if shape is None else tuple(map(self._solved, shape))
 
+    def items(self, value: ir.Value) -> Dims | None:
+        """Return the elements of a short vector of integers, in that same form."""
+        items = self.fact(value).items
+        return None if items is None else tuple(map(self._solved, items))
+
     def surely_differ(self, a: Dim, b: Dim) -> bool:
         """Whether one size exceeds the other, or is a multiple of it, as when a carried value grows."""
         return a != b and (at_least(a - b, 0) or at_least(b - a, 0))

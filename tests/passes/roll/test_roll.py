@@ -296,3 +296,19 @@ def test_random_stacks_roll_and_unroll_to_the_same_results(seed):
     model = layers(blocks, "", read)
     roll(model, text="to-functions{Block},roll" + rng.choice(["", ",target{tensorrt}", ",target{openvino}"]))
     roll(model, text="unroll")
+
+
+def test_each_layers_own_size_becomes_one_for_tensorrt():
+    from tests.targets.tensorrt import Network
+
+    body = """F (h, w, p, mask, z) => (o, q) { a = MatMul(h, w) c = Concat<axis=0>(p, a) q = Reshape(c, z)
+        t = Transpose(q) s = MatMul(a, t) m = Add(s, mask) e = Softmax(m) o = MatMul(e, q) }"""
+    call = """n{i} = Shape<end=1>(p{i}) t{i} = Add(n{i}, rows) z{i} = Concat<axis=0>(t{i}, width)
+        h{j}, q{i} = m.F(h{i}, w{i}, p{i}, mask, z{i})"""
+    steps = "rows = Shape<end=1>(h0) " + " ".join(call.format(i=i, j=i + 1) for i in range(4))
+    inputs = "".join(f", float[P{i},8] p{i}" for i in range(4))
+    signature = f"(float[N,8] h0{inputs}, float[N,T] mask) => (float[N,8] h4, int64[2] z1)"
+    model = build(signature, steps, body, width=np.int64([8]), **{f"w{i}": (8, 8) for i in range(4)})
+    report = roll(model, CACHES, "roll,target{tensorrt}")
+    assert report.loops[0].iterations == 4 and "made one" in report.notes[-1]
+    assert Network(model).builds(CACHES)
