@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from onnxpass.errors import one_line
-from onnxpass.exporter.hf.capture.parts import Plan
-from onnxpass.exporter.hf.verification import Checker
+from onnxpass.exporter.hf.capture.parts import ExportPlan
+from onnxpass.exporter.hf.verification import ExportVerifier
 from onnxpass.measure.settings import Settings
 
 # The passes that the README's flags stand for, after `to-functions`.
@@ -39,7 +39,7 @@ def import_openvino() -> Any:
 
 
 @torch.no_grad()
-def error_in_openvino(plan: Plan, paths: Mapping[str, Path]) -> float:
+def error_in_openvino(plan: ExportPlan, paths: Mapping[str, Path]) -> float:
     """The largest relative distance from PyTorch, with the parts run together in float32 at two sizes.
 
     Raises:
@@ -57,7 +57,7 @@ def error_in_openvino(plan: Plan, paths: Mapping[str, Path]) -> float:
         return {name: torch.from_numpy(array) for port, array in results.items() for name in port.names}
 
     errors = []
-    for sample in Checker(Settings()).samples(plan):
+    for sample in ExportVerifier(Settings()).samples(plan):
         actual = plan.actual(run, sample, expected := plan.expected(sample))
         for name, old in expected.items():
             is_finite = old.isfinite()

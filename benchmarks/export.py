@@ -20,7 +20,7 @@ import torch
 import onnxpass
 from benchmarks.architectures import build
 from benchmarks.common import Row, table
-from onnxpass.exporter.hf.capture.inputs import TOTAL
+from onnxpass.exporter.hf.capture.input_specs import TOTAL
 from onnxpass.exporter.hf.capture.plans import plan_for
 from onnxpass.exporter.hf.loading.source import load
 from onnxpass.graph.walking import count_nodes

@@ -36,12 +36,12 @@ import onnxpass
 from benchmarks import consumers
 from benchmarks.architectures import CASES, build
 from onnxpass.errors import one_line
-from onnxpass.exporter.hf.capture.inputs import HEIGHT, Maker
-from onnxpass.exporter.hf.capture.parts import Plan
+from onnxpass.exporter.hf.capture.input_specs import HEIGHT, InputFactory
+from onnxpass.exporter.hf.capture.parts import ExportPlan
 from onnxpass.exporter.hf.capture.plans import plan_for
+from onnxpass.exporter.hf.exported import Exported
 from onnxpass.exporter.hf.loading.source import load
-from onnxpass.exporter.hf.report import Exported
-from onnxpass.exporter.hf.verification import Checker
+from onnxpass.exporter.hf.verification import ExportVerifier
 from onnxpass.measure.compare import compare
 from onnxpass.measure.run.runtime import Runtime
 from onnxpass.measure.settings import Settings
@@ -82,7 +82,7 @@ def _misplaced_weight(checkpoint: Path) -> str:
 
 
 @contextlib.contextmanager
-def _exported(model_type: str, keep: Path | None) -> Iterator[tuple[Plan, dict[str, ir.Model], Path]]:
+def _exported(model_type: str, keep: Path | None) -> Iterator[tuple[ExportPlan, dict[str, ir.Model], Path]]:
     """How to drive the case, its parts with functions, and a folder for what is made of them."""
     model = build(model_type, attn_implementation="eager")
     with tempfile.TemporaryDirectory() as folder:
@@ -133,8 +133,8 @@ def fuse_case(model_type: str, keep: Path | None = None) -> Result:
     """Fuse the exported parts, and compare them with PyTorch again."""
     with _exported(model_type, keep) as (plan, parts, _):
         reports = [onnxpass.passes.Fuse()(part).report for part in parts.values()]
-        checker = Checker(Settings())
-        verification = checker.check(plan, checker.samples(plan), parts)
+        verifier = ExportVerifier(Settings())
+        verification = verifier.check(plan, verifier.samples(plan), parts)
     left = [entry for report in reports for entry in report.skipped if entry.kind == "attention"]
     fused = sum(report.fused.get("attention", 0) for report in reports)
     return {
@@ -180,7 +180,7 @@ def _repeated_blocks(model: Any) -> list[list[str]]:
     called, groups = set(), collections.defaultdict(list)
     plan = plan_for(load(model))
     with torch.nn.modules.module.register_module_forward_hook(lambda module, *_: called.add(module)):
-        plan.expected(plan.sample(Maker(model), plan.trials[0]))
+        plan.expected(plan.sample(InputFactory(model), plan.trials[0]))
     for path, owner in model.named_modules():
         for index, block in enumerate(owner if isinstance(owner, torch.nn.ModuleList) else ()):
             if block in called and any(block.children()) and type(block) is not torch.nn.Sequential:
@@ -193,7 +193,7 @@ def export_plainly(model_type: str) -> Result:
     """The easiest useful call: the whole model with no cache, dynamic wherever our two trials differ."""
     model = build(model_type)
     plan = plan_for(load(model))
-    small, large = (plan.sample(Maker(model), sizes) for sizes in plan.trials)
+    small, large = (plan.sample(InputFactory(model), sizes) for sizes in plan.trials)
     for module in model.modules():  # T5's decoder has a config of its own.
         if hasattr(module, "config"):
             module.config.use_cache = False

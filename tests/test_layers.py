@@ -23,6 +23,9 @@ ONLY_IN = {
     "rich": {"views"},
     "argparse": {"cli"},
 }
+HF_ROOMS = "transformers_private loading capture rewriting verification folder exported api".split()
+# Our own objects, Python's, and ATen, whose ops' names often start with an underscore.
+NOT_A_LIBRARYS_PRIVATE = ("self", "super()", "other", "sys", "aten")
 PACKAGE = ROOT / "onnxpass"
 SOURCES = sorted(
     path for path in PACKAGE.rglob("*.py") if path.parent != PACKAGE or not path.stem.startswith("__")
@@ -142,6 +145,51 @@ def test_only_one_file_leans_on_the_private_api_of_torch():
     private = re.compile(r"\btorch(\.\w+)*\._[A-Za-z]|\._schema\b")
     users = [path.name for path in SOURCES if private.search(path.read_text(encoding="utf-8"))]
     assert users == ["torch_private.py"]
+
+
+def private_names(path):
+    """The names with one leading underscore that a file reads of other objects, passes or imports."""
+    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+        if isinstance(node, ast.Attribute) and ast.unparse(node.value) not in NOT_A_LIBRARYS_PRIVATE:
+            yield node.attr
+        elif isinstance(node, ast.keyword):
+            yield node.arg or ""
+        elif isinstance(node, ast.Call) and ast.unparse(node.func) in ("getattr", "hasattr", "setattr"):
+            yield ast.unparse(node.args[1]).removeprefix("f").strip("'")
+    yield from (word for words in imports(path) for word in words)
+
+
+def test_the_exporter_keeps_each_librarys_private_names_in_one_file():
+    users = {
+        path.name
+        for path in SOURCES
+        if layer_of(path) == "exporter"
+        and any(re.match("_(?!_|make$|replace$)", name) for name in private_names(path))
+    }
+    assert users == {"torch_private.py", "transformers_private.py"}
+
+
+def test_only_one_file_leans_on_the_internals_of_onnxscript():
+    internal = re.compile(r"\.function_ir\b|onnxscript\.(_|function_libs)")
+    users = [path.name for path in SOURCES if internal.search(path.read_text(encoding="utf-8"))]
+    assert users == ["onnxscript_import.py"]
+
+
+@pytest.mark.parametrize("library", ["onnx-ir", "onnxscript", "torch", "transformers"])
+def test_a_library_whose_private_names_are_used_has_an_upper_bound(library):
+    assert re.search(rf'"{library}>=[\d.]+,<[\d.]+"', (ROOT / "pyproject.toml").read_text(encoding="utf-8"))
+
+
+def test_an_export_passes_through_hf_in_one_direction():
+    hf = PACKAGE / "exporter" / "hf"
+    files = [path for path in hf.rglob("*.py") if path != hf / "__init__.py"]
+    rooms = {path: HF_ROOMS.index(path.relative_to(hf).parts[0].removesuffix(".py")) for path in files}
+    assert not [
+        (path, words)
+        for path in files
+        for words in imports(path)
+        if words[:3] == ["onnxpass", "exporter", "hf"] and HF_ROOMS.index(words[3]) > rooms[path]
+    ]
 
 
 def test_every_package_has_its_place_in_the_order_and_in_the_docs():

@@ -11,7 +11,7 @@ from pathlib import Path
 import onnxpass
 from onnxpass import passes, rewrite, targets, testing
 from onnxpass.cli import build_parser
-from onnxpass.exporter.hf.report import Exported
+from onnxpass.exporter.hf.exported import Exported
 from onnxpass.inspection.summary import ModelSummary
 from onnxpass.measure import Verification
 from onnxpass.passes.catalog import CATALOG

@@ -59,18 +59,17 @@ def execute(args: argparse.Namespace) -> int:
         announce(f"loading {args.model}")
 
         with _slow_imports():
-            from onnxpass.exporter.hf.api import Job
+            from onnxpass.exporter.hf.api import ExportJob
             from onnxpass.exporter.hf.loading.source import load
-            from onnxpass.exporter.hf.verification import Checker
 
-        job = Job(
+        job = ExportJob(
             output=args.output,
             opset=args.opset,
             pipeline=pipeline,
             hooks=calibration_hooks(args, pipeline, of_parts=True),
             optimize=not args.no_optimize,
             merge_decoders=args.merge_decoders,
-            checker=Checker(verifying) if verifying else None,
+            verify=verifying,
             layout=layout,
             announce=announce,
         )

@@ -13,7 +13,7 @@ from onnxpass.views.steps import Spinner, show_steps
 from onnxpass.views.verification import show_verification
 
 if TYPE_CHECKING:
-    from onnxpass.exporter.hf.report import Exported
+    from onnxpass.exporter.hf.exported import Exported
 
 
 @contextlib.contextmanager

@@ -1,12 +1,12 @@
-"""Hugging Face models in, a folder of ONNX files out.
+"""Export Hugging Face models to a folder of ONNX files.
 
-load     the model, for its task                               loading.py, tasks.py
-match    refuse a checkpoint that does not fit it              matching.py, half_precision.py
-plan     its parts, their inputs and their dynamic axes        plans/, inputs.py, families.py
-export   each part with `onnxpass.export`                      parts.py, patches.py
-rewrite  form functions, optimize, run the user's passes       pipelines.py
-verify   drive the parts as a user would, against PyTorch      verification.py
-save     the parts, with the config and the tokenizer          side_files.py
+`api.py` takes an export through these rooms in order, and each imports only those before it:
+
+loading/          the model for its task, with its weights on disk and checked against its config
+capture/          a plan that cuts the model into parts, and an unoptimized graph of each
+rewriting/        the optimizer and the user's passes on each part, and the merging of decoders
+verification.py   the parts driven as a user would drive them, and compared with PyTorch
+folder/           the ONNX files, the config, the tokenizer, and whatever the target adds
 """
 
 from onnxpass.lazy import require

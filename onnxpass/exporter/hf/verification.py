@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import functools
 import os
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -11,8 +10,10 @@ import onnx_ir as ir
 import torch
 
 from onnxpass.errors import InputError, did_you_mean, one_line
-from onnxpass.exporter.hf.capture.inputs import Maker, Tensors
-from onnxpass.exporter.hf.capture.parts import FIRST_LOGITS, LATER_LOGITS, Plan, Run
+from onnxpass.exporter.hf.capture.input_specs import InputFactory, Tensors
+from onnxpass.exporter.hf.capture.parts import FIRST_LOGITS, LATER_LOGITS, ExportPlan, RunPart
+from onnxpass.exporter.hf.rewriting.merged_decoder import files_of
+from onnxpass.exporter.hf.rewriting.part_passes import RewrittenPart
 from onnxpass.exporter.verify.eager import as_array
 from onnxpass.measure.compare import Array
 from onnxpass.measure.inputs.given import read_npz
@@ -23,32 +24,70 @@ from onnxpass.measure.run.runtime import RuntimeFailure, Session
 from onnxpass.measure.run.subject import Subject
 from onnxpass.measure.settings import Settings
 from onnxpass.measure.verify.reasons import runtime_too_old
-from onnxpass.pipeline.verifying import Verifier
+from onnxpass.ops.shapes.facts import known
 
 # PyTorch and onnxruntime share no kernel, so they differ more than two graphs in one runtime do.
 _RTOL = {torch.float32: 3e-3, torch.float16: 5e-2, torch.bfloat16: 0.2}
 _AGAINST_FLOAT32 = "{}: compared with the same weights run in float32, since PyTorch rounds too"
 
 
-class Checker:
-    """The settings' `inputs` are arguments of the model's `forward`."""
+class _Stopped(Exception):
+    """The check ended before any numbers were compared."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, verdict: Verdict, reason: str) -> None:
+        self.verdict = verdict
+        self.reason = reason
+
+
+class ExportVerifier:
+    """Verifies an export. The settings' `inputs` are arguments of the model's `forward`.
+
+    `fixed_sizes` are the axes that the target allows only one size for.
+
+    Attributes:
+        part_settings: The settings with which each part is compared with its own last exact form.
+    """
+
+    def __init__(self, settings: Settings, fixed_sizes: Mapping[str, int] | None = None) -> None:
         if settings.outputs:
             raise InputError("an export is verified whole; leave out --outputs, or use `onnxpass verify`")
         self.settings = settings
-        self.fixed_sizes: Mapping[str, int] = {}
-        # Now, so that it refuses before the export.
+        self.part_settings = dataclasses.replace(settings, inputs=None, dims=fixed_sizes or None)
+        self._fixed_sizes = fixed_sizes or {}
+        self._samples: dict[ExportPlan, list[Tensors]] = {}
+        # Made now, so that an unusable provider is refused before the export.
         self._runtime = PiecewiseRuntime(settings.provider, settings.custom_ops)
 
-    def samples(self, plan: Plan) -> list[Tensors]:
-        dims, inputs = {**self.fixed_sizes, **(self.settings.dims or {})}, self.settings.inputs
+    def verify(
+        self, plan: ExportPlan, parts: Mapping[str, RewrittenPart], files: Mapping[str, ir.Model]
+    ) -> Verification:
+        """Compare the parts' last exact forms with PyTorch, and each finished part with its exact form."""
+        exact = {name: known(part.verifier).exact for name, part in parts.items()}
+        changed = {name for name, part in parts.items() if exact[name] is not part.model}
+        verification = self.check(plan, self.samples(plan), files_of(plan, exact) if changed else files)
+        if not verification:
+            return verification
+        verification = _joined(verification, _against_exact_forms(parts))
+        for name, merged in plan.merged.items():
+            if verification and changed.intersection(merged):  # Its final parts have only run apart.
+                verification = self.check_loads(name, files[name], verification)
+        return verification
+
+    def samples(self, plan: ExportPlan) -> list[Tensors]:
+        """Return the inputs to verify on: the user's, or made ones for each of the plan's trials."""
+        if plan not in self._samples:
+            self._samples[plan] = self._make_samples(plan)
+        return self._samples[plan]
+
+    def _make_samples(self, plan: ExportPlan) -> list[Tensors]:
+        dims = {**self._fixed_sizes, **(self.settings.dims or {})}
+        inputs = self.settings.inputs
         for name, size in dims.items():
             if name not in plan.trials[0] or size < 1:
                 hint = did_you_mean(name, plan.trials[0].keys() - {name})
                 raise InputError(f"--dim takes a size from 1 for one of {', '.join(plan.trials[0])}{hint}")
-        maker = Maker(plan.model, self.settings.seed)
-        made = [plan.sample(maker, {**sizes, **dims}) for sizes in plan.trials]
+        factory = InputFactory(plan.model, self.settings.seed)
+        made = [plan.sample(factory, {**sizes, **dims}) for sizes in plan.trials]
         if inputs is None:
             return made
         given = read_npz(inputs) if isinstance(inputs, str | os.PathLike) else dict(inputs)  # type: ignore[arg-type]
@@ -56,48 +95,20 @@ class Checker:
             raise InputError(f"--inputs needs exactly the arrays {', '.join(made[0])}")
         return [{name: torch.as_tensor(given[name]).to(like.dtype) for name, like in made[0].items()}]
 
-    def check(self, plan: Plan, samples: list[Tensors], models: Mapping[str, ir.Model]) -> Verification:
+    def check(self, plan: ExportPlan, samples: list[Tensors], models: Mapping[str, ir.Model]) -> Verification:
+        """Compare the files' models, run together as the plan says, with the whole model in PyTorch."""
         shapes = tuple({name: tuple(tensor.shape) for name, tensor in sample.items()} for sample in samples)
-        unsure = functools.partial(Verification, verdict="could not verify", samples=shapes)
-        different = functools.partial(Verification, verdict="different", samples=shapes)
         try:
-            expected = [plan.expected(sample) for sample in samples]
-        except (RuntimeError, ValueError, IndexError) as error:
-            return unsure(reason=f"PyTorch cannot run the model on these inputs: {one_line(error)}")
-        if not all(tensor.numel() for results in expected for tensor in results.values()):
-            return unsure(reason="the inputs are too short to give every result; use longer --inputs")
-        if not all(tensor.isfinite().any() for results in expected for tensor in results.values()):
-            return unsure(
-                reason="PyTorch's own results hold no finite number; try --inputs, or a wider --dtype"
-            )
-        subjects = {name: Subject(model, self.settings.seed) for name, model in models.items()}
-        for name, subject in subjects.items():
-            if subject.objection:
-                return different(reason=f"the ONNX checker rejects {name}.onnx: {subject.objection}")
-            if subject.faulty_kernels:
-                return unsure(reason=runtime_too_old(subject.faulty_kernels[0]))
-        try:
-            with self._opened(models, subjects) as run:
-                results = [plan.actual(run, *pair) for pair in zip(samples, expected, strict=True)]
-            actual = [{name: found[name] for name in expected[0]} for found in results]
-        except KeyError as error:
-            return different(reason=f"a pass has renamed or removed {error}; rename with --rename")
-        except RuntimeFailure as error:
-            return (unsure if error.lacks_kernel else different)(reason=f"onnxruntime failed: {error}")
-        except (RuntimeError, IndexError) as error:
-            return different(reason=f"the parts' results do not fit together: {one_line(error)}")
+            expected = _pytorch_results(plan, samples)
+            actual = self._onnx_results(plan, samples, expected, models)
+        except _Stopped as stop:
+            return Verification(verdict=stop.verdict, reason=stop.reason, samples=shapes)
 
         notes = [f"{name}.onnx ran a block at a time" for name in models if runs_in_pieces(models[name])]
         worst = self._compare(expected, actual, plan.model.dtype)
-        is_default = not (self.settings.is_elementwise or self.settings.is_lossy)
-        # Each side's rounding can be within the tolerance, and their sum beyond it. An overflow still counts.
-        doubtful = [name for name, output in worst.items() if not (output.close or output.nan_mismatches)]
-        if doubtful and is_default and plan.model.dtype in (torch.float16, torch.bfloat16):
-            with contextlib.suppress(RuntimeError):
-                again = self._compare(_in_float32(plan, samples, expected), actual, plan.model.dtype)
-                if passed := [name for name in doubtful if again[name].close]:
-                    worst |= {name: again[name] for name in passed}
-                    notes.append(_AGAINST_FLOAT32.format(", ".join(passed)))
+        if passed := self._close_in_float32(plan, samples, expected, actual, worst):
+            worst |= passed
+            notes.append(_AGAINST_FLOAT32.format(", ".join(passed)))
         wrong = [name for name, output in worst.items() if not output.close]
         return Verification(
             verdict="different" if wrong else "equal",
@@ -110,28 +121,75 @@ class Checker:
             samples=shapes,
         )
 
+    def _onnx_results(
+        self,
+        plan: ExportPlan,
+        samples: list[Tensors],
+        expected: list[Tensors],
+        models: Mapping[str, ir.Model],
+    ) -> list[Tensors]:
+        subjects = {name: self._runnable(name, model) for name, model in models.items()}
+        try:
+            with self._opened(models, subjects) as run:
+                results = [plan.actual(run, *pair) for pair in zip(samples, expected, strict=True)]
+            return [{name: found[name] for name in expected[0]} for found in results]
+        except KeyError as error:
+            reason = f"a pass has renamed or removed {error}; rename with --rename"
+            raise _Stopped("different", reason) from error
+        except RuntimeFailure as error:
+            raise _Stopped(_verdict_of(error), f"onnxruntime failed: {error}") from error
+        except (RuntimeError, IndexError) as error:
+            reason = f"the parts' results do not fit together: {one_line(error)}"
+            raise _Stopped("different", reason) from error
+
+    def _runnable(self, name: str, model: ir.Model) -> Subject:
+        subject = Subject(model, self.settings.seed)
+        if subject.objection:
+            raise _Stopped("different", f"the ONNX checker rejects {name}.onnx: {subject.objection}")
+        if subject.faulty_kernels:
+            raise _Stopped("could not verify", runtime_too_old(subject.faulty_kernels[0]))
+        return subject
+
+    def _close_in_float32(
+        self,
+        plan: ExportPlan,
+        samples: list[Tensors],
+        expected: list[Tensors],
+        actual: list[Tensors],
+        worst: Mapping[str, OutputComparison],
+    ) -> dict[str, OutputComparison]:
+        """Return the failed outputs of a half-precision model that agree with its weights run in float32.
+
+        Each side's rounding can be within the tolerance, and their sum beyond it. An overflow still counts.
+        """
+        is_default = not (self.settings.is_elementwise or self.settings.is_lossy)
+        doubtful = [name for name, output in worst.items() if not (output.close or output.nan_mismatches)]
+        if not doubtful or not is_default or plan.model.dtype not in (torch.float16, torch.bfloat16):
+            return {}
+        try:
+            again = self._compare(_in_float32(plan, samples, expected), actual, plan.model.dtype)
+        except RuntimeError:  # The model mixes in tensors that stay in half precision.
+            return {}
+        return {name: again[name] for name in doubtful if again[name].close}
+
     def _compare(
         self, expected: list[Tensors], actual: list[Tensors], dtype: torch.dtype
     ) -> dict[str, OutputComparison]:
-        """The worst comparison of each output."""
-        worst, is_elementwise = {}, self.settings.atol is None and not self.settings.is_lossy
+        """Return the worst comparison of each output over the samples."""
+        worst = {}
+        is_elementwise = self.settings.atol is None and not self.settings.is_lossy
         for name in expected[0]:
             old, new = ([results[name] for results in side] for side in (expected, actual))
             arrays = list(map(as_array, old)), list(map(as_array, new))
             found = judge(name, *arrays, self.settings, rtol=_RTOL.get(dtype), is_logits="logits" in name)
-            for pair in (
-                zip(old, new, strict=True) if is_elementwise and name in (FIRST_LOGITS, LATER_LOGITS) else ()
-            ):
-                found = _compare_to_spread(found, *pair) if found.close else found
+            if is_elementwise and name in (FIRST_LOGITS, LATER_LOGITS):
+                for pair in zip(old, new, strict=True):
+                    found = _compare_to_spread(found, *pair) if found.close else found
             worst[name] = found
         return worst
 
-    def verifier(self, model: ir.Model) -> Verifier:
-        """Return the hook for a part that may lose precision, its names or some of its sizes."""
-        return Verifier(model, dataclasses.replace(self.settings, inputs=None, dims=self.fixed_sizes or None))
-
     def check_loads(self, name: str, model: ir.Model, so_far: Verification) -> Verification:
-        """`so_far`, unless the checker or onnxruntime rejects the model."""
+        """Return `so_far`, or a failure if the ONNX checker or onnxruntime rejects the model."""
         subject = Subject(model, self.settings.seed)
         if subject.objection:
             reason = f"the ONNX checker rejects {name}.onnx: {subject.objection}"
@@ -140,13 +198,13 @@ class Checker:
             with subject.open(self._runtime):
                 return so_far
         except RuntimeFailure as error:
-            verdict: Verdict = "could not verify" if error.lacks_kernel else "different"
             return dataclasses.replace(
-                so_far, verdict=verdict, reason=f"onnxruntime cannot load {name}.onnx: {error}"
+                so_far, verdict=_verdict_of(error), reason=f"onnxruntime cannot load {name}.onnx: {error}"
             )
 
     @contextlib.contextmanager
-    def _opened(self, models: Mapping[str, ir.Model], subjects: Mapping[str, Subject]) -> Iterator[Run]:
+    def _opened(self, models: Mapping[str, ir.Model], subjects: Mapping[str, Subject]) -> Iterator[RunPart]:
+        """Open a session for each model, and yield a function that runs one by name."""
         sessions: dict[str, Session] = {}
 
         def run(part: str, tensors: Tensors) -> Tensors:
@@ -161,15 +219,46 @@ class Checker:
             yield run
 
 
-def of_part(name: str, verification: Verification) -> Verification:
-    """With the part's name on its outputs and its reason."""
+def _pytorch_results(plan: ExportPlan, samples: list[Tensors]) -> list[Tensors]:
+    try:
+        expected = [plan.expected(sample) for sample in samples]
+    except (RuntimeError, ValueError, IndexError) as error:
+        reason = f"PyTorch cannot run the model on these inputs: {one_line(error)}"
+        raise _Stopped("could not verify", reason) from error
+    tensors = [tensor for results in expected for tensor in results.values()]
+    if not all(tensor.numel() for tensor in tensors):
+        reason = "the inputs are too short to give every result; use longer --inputs"
+        raise _Stopped("could not verify", reason)
+    if not all(tensor.isfinite().any() for tensor in tensors):
+        reason = "PyTorch's own results hold no finite number; try --inputs, or a wider --dtype"
+        raise _Stopped("could not verify", reason)
+    return expected
+
+
+def _verdict_of(error: RuntimeFailure) -> Verdict:
+    return "could not verify" if error.lacks_kernel else "different"
+
+
+def _against_exact_forms(parts: Mapping[str, RewrittenPart]) -> list[Verification]:
+    """Compare each part with its last exact form. Return the results that are lossy or have failed."""
+    results = []
+    for name, part in parts.items():
+        verifier = known(part.verifier)
+        result = verifier.finish(part.model)
+        if result is not None and (verifier.goal.loss.error or not result):
+            results.append(result if len(parts) == 1 else _of_part(name, result))
+    return results
+
+
+def _of_part(name: str, verification: Verification) -> Verification:
+    """Put the part's name before the verification's outputs and its reason."""
     outputs = tuple(dataclasses.replace(o, name=f"{name}: {o.name}") for o in verification.outputs)
     reason = verification.reason and f"{name}.onnx: {verification.reason}"
     return dataclasses.replace(verification, outputs=outputs, reason=reason)
 
 
-def joined(whole: Verification, parts: Sequence[Verification]) -> Verification:
-    """The outputs of all the parts, with the worst verdict. Without parts, that of the whole."""
+def _joined(whole: Verification, parts: Sequence[Verification]) -> Verification:
+    """Join the parts' verifications under the worst verdict. Without any, return that of the whole."""
     if not parts:
         return whole
     outputs: list[OutputComparison] = []
@@ -186,9 +275,10 @@ def joined(whole: Verification, parts: Sequence[Verification]) -> Verification:
     )
 
 
-def _in_float32(plan: Plan, samples: list[Tensors], like: list[Tensors]) -> list[Tensors]:
-    """What the same weights give without rounding on the way, in the types of `like`."""
-    dtype, model = plan.model.dtype, plan.model
+def _in_float32(plan: ExportPlan, samples: list[Tensors], like: list[Tensors]) -> list[Tensors]:
+    """Compute PyTorch's results with the same weights in float32, and cast them to the dtypes of `like`."""
+    dtype = plan.model.dtype
+    model = plan.model
     originals = [(w, w.data) for w in (*model.parameters(), *model.buffers()) if w.dtype == dtype]
     try:
         for weight, data in originals:
@@ -202,7 +292,10 @@ def _in_float32(plan: Plan, samples: list[Tensors], like: list[Tensors]) -> list
 
 
 def _compare_to_spread(found: OutputComparison, old: torch.Tensor, new: torch.Tensor) -> OutputComparison:
-    """A token's logits can share an offset many times their spread, which widens a relative tolerance."""
+    """Fail a comparison of logits whose error is large beside their standard deviation.
+
+    A token's logits can share an offset many times their spread, which widens a relative tolerance.
+    """
     error, spread = (logits.std(-1) for logits in (new.double() - old.double(), old.double()))
     if not (is_off := error > found.rtol * spread).any():
         return found

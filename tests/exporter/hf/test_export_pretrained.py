@@ -11,7 +11,7 @@ from benchmarks.architectures import build
 from onnxpass.exporter.hf.capture.plans import plan_for
 from onnxpass.exporter.hf.capture.plans.encoder import _in_order_of
 from onnxpass.exporter.hf.loading.source import load
-from onnxpass.exporter.hf.verification import Checker
+from onnxpass.exporter.hf.verification import ExportVerifier
 from onnxpass.measure.run.runtime import Runtime
 from onnxpass.measure.settings import Settings
 
@@ -31,8 +31,8 @@ def exported(gpt2, tmp_path_factory):
 
 @torch.no_grad()
 def verdict(folder, model):
-    plan, checker = plan_for(load(folder)), Checker(Settings())
-    return checker.check(plan, checker.samples(plan), {"model": model})
+    plan, verifier = plan_for(load(folder)), ExportVerifier(Settings())
+    return verifier.check(plan, verifier.samples(plan), {"model": model})
 
 
 def test_the_command_writes_a_verified_model_and_its_companions(command, gpt2, tmp_path):
@@ -111,9 +111,9 @@ def test_pytorchs_own_rounding_does_not_fail_a_float16_export(tmp_path):
 
     def check(**options):
         """The detour loses bits in float16, as a deep model's large activations do."""
-        checker = Checker(Settings(**options))
+        verifier = ExportVerifier(Settings(**options))
         with module.bert.embeddings.register_forward_hook(lambda _, __, x: x + 2048 - 2048):
-            return checker.check(plan, checker.samples(plan), {"model": model})
+            return verifier.check(plan, verifier.samples(plan), {"model": model})
 
     verification = check()
     assert verification
@@ -191,8 +191,10 @@ def test_verification_names_an_output_that_a_pass_took_away(gpt2, exported):
 @torch.no_grad()
 def test_one_token_is_too_few_to_verify_a_cache(gpt2, exported):
     plan = plan_for(load(gpt2))
-    checker = Checker(Settings(inputs={"input_ids": [[5]], "attention_mask": [[1]], "position_ids": [[0]]}))
-    verification = checker.check(plan, checker.samples(plan), {"model": onnxpass.load(exported)})
+    verifier = ExportVerifier(
+        Settings(inputs={"input_ids": [[5]], "attention_mask": [[1]], "position_ids": [[0]]})
+    )
+    verification = verifier.check(plan, verifier.samples(plan), {"model": onnxpass.load(exported)})
     assert (verification.verdict, "too short" in verification.reason) == ("could not verify", True)
 
 

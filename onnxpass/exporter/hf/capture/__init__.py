@@ -1,1 +1,1 @@
-"""Planning a model's parts, and capturing each as a graph."""
+"""Planning a model's parts, and capturing each as a graph. `all_parts.py` is the way in."""

@@ -1,5 +1,6 @@
-"""Between transformers' cache objects and flat tensors under Optimum's names."""
+"""Converting between transformers' cache objects and flat tensors with Optimum's names."""
 
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -7,7 +8,7 @@ import torch
 from transformers import cache_utils
 
 from onnxpass.errors import ExportError
-from onnxpass.exporter.hf.capture.inputs import BATCH, Input, Tensors, parameters
+from onnxpass.exporter.hf.capture.input_specs import BATCH, InputSpec, Tensors, parameters
 from onnxpass.graph.state import StatePiece
 
 PAST_NAME, PRESENT_NAME = "past_key_values", "present"
@@ -15,7 +16,7 @@ _KEY_VALUE_LAYERS = (cache_utils.DynamicLayer, cache_utils.DynamicSlidingWindowL
 
 
 class _AnyStepCache(cache_utils.DynamicCache):  # type: ignore[misc]
-    """Keeps all tokens, also in sliding-window layers, whose masks then apply the window."""
+    """A cache that keeps all tokens, also in sliding-window layers, whose masks then apply the window."""
 
     @property
     def is_initialized(self) -> bool:
@@ -25,16 +26,17 @@ class _AnyStepCache(cache_utils.DynamicCache):  # type: ignore[misc]
 
 class _AnyStepLayer(cache_utils.DynamicLayer):  # type: ignore[misc]
     def get_seq_length(self) -> Any:
-        """With no branch for an empty cache, which the export would run the model to find harmless."""
+        """Return the length without testing for an empty cache, a branch that capture would have to check."""
         return self.keys.shape[-2] if self.is_initialized else 0
 
 
 def argument(model: Any) -> str:
-    """What `forward` and its result call the cache. Remote code still has the old name."""
+    """Return what `forward` and its result call the cache. Remote code still has the old name."""
     return PAST_NAME if PAST_NAME in parameters(model) else "cache"
 
 
 def require_keys_and_values(model: Any, cache: Any) -> None:
+    """Raise `ExportError` unless every layer of the cache holds only keys and values."""
     layers = getattr(cache, "layers", None) or [cache]
     if other := [layer for layer in layers if type(layer) not in _KEY_VALUE_LAYERS]:
         state = "returns no cache" if cache is None else f"keeps its state in a {type(other[0]).__name__}"
@@ -45,7 +47,10 @@ def require_keys_and_values(model: Any, cache: Any) -> None:
 
 
 def flatten(cache: Any, prefix: str, side: str = "") -> Tensors:
-    """`side` is ".decoder" or ".encoder" for the halves of an encoder-decoder's cache."""
+    """Return a cache's tensors by name.
+
+    `side` is ".decoder" or ".encoder" for an encoder-decoder's halves.
+    """
     return {
         f"{prefix}.{index}{side}.{name}": tensor
         for index, layer in enumerate(cache.layers)
@@ -55,23 +60,32 @@ def flatten(cache: Any, prefix: str, side: str = "") -> Tensors:
 
 
 def build(inputs: Mapping[str, Any], side: str = "") -> Any:
+    """Build a cache object from the `past_key_values` tensors among the inputs."""
     cache = _AnyStepCache()
-    while f"{(name := f'{PAST_NAME}.{len(cache.layers)}{side}')}.key" in inputs:
-        keys, values, layer = inputs[f"{name}.key"], inputs[f"{name}.value"], _AnyStepLayer()
-        layer.keys, layer.values, layer.device, layer.is_initialized = keys, values, keys.device, True
+    for index in itertools.count():
+        name = f"{PAST_NAME}.{index}{side}"
+        if f"{name}.key" not in inputs:
+            break
+        keys = inputs[f"{name}.key"]
+        values = inputs[f"{name}.value"]
+        layer = _AnyStepLayer()
+        layer.keys = keys
+        layer.values = values
+        layer.device = keys.device
+        layer.is_initialized = True
         cache.layers.append(layer)
     return cache
 
 
-def describe(cache: Any, length: str, side: str = "") -> list[Input]:
-    """The inputs for a cache like this one, which the model filled."""
+def describe(cache: Any, length: str, side: str = "") -> list[InputSpec]:
+    """Return the inputs for a cache like this filled one. `length` names their growing axis."""
     return [
-        Input(name, (BATCH, *tensor.shape[1:-2], length, tensor.shape[-1]), dtype=tensor.dtype)
+        InputSpec(name, (BATCH, *tensor.shape[1:-2], length, tensor.shape[-1]), dtype=tensor.dtype)
         for name, tensor in flatten(cache, PAST_NAME, side).items()
     ]
 
 
-def state_of(inputs: Sequence[Input], *, is_cross: bool = False) -> list[StatePiece]:
+def state_of(inputs: Sequence[InputSpec], *, is_cross: bool = False) -> list[StatePiece]:
     """Describe the state whose inputs `describe` gave. A cross-attention cache is computed once."""
     pieces = []
     for spec in inputs:
@@ -84,17 +98,19 @@ def state_of(inputs: Sequence[Input], *, is_cross: bool = False) -> list[StatePi
     return pieces
 
 
-def uniform(inputs: Sequence[Input]) -> list[Input]:
-    """The cache's inputs, each with the most heads and the largest size that any has."""
+def uniform(inputs: Sequence[InputSpec]) -> list[InputSpec]:
+    """Return the cache's inputs, each with the most heads and the largest head size that any has."""
     heads, size = (max((spec.shape[axis] for spec in inputs), default=0) for axis in (1, 3))
     return [spec._replace(shape=(BATCH, heads, spec.shape[2], size)) for spec in inputs]
 
 
-def resized(tensors: Tensors, inputs: Sequence[Input]) -> Tensors:
-    """The cache's tensors, cut or padded with zeros to the heads and sizes of these inputs."""
+def resized(tensors: Tensors, inputs: Sequence[InputSpec]) -> Tensors:
+    """Cut the cache's tensors, or pad them with zeros, to the heads and head sizes of these inputs."""
     results = {}
     for spec in inputs:
-        tensor, heads, size = tensors[spec.name], int(spec.shape[-3]), int(spec.shape[-1])
+        tensor = tensors[spec.name]
+        heads = int(spec.shape[-3])
+        size = int(spec.shape[-1])
         padding = (0, size - tensor.shape[-1], 0, 0, 0, heads - tensor.shape[-3])
         if min(padding) < 0:
             tensor = tensor[..., :heads, :, :size]
@@ -109,7 +125,7 @@ def as_present(cache: Tensors) -> Tensors:
 
 
 def as_past(outputs: Tensors) -> Tensors:
-    """One step's `present` outputs, as the next step's inputs."""
+    """Rename one step's `present` outputs to the next step's inputs."""
     return {
         PAST_NAME + name.removeprefix(PRESENT_NAME): tensor
         for name, tensor in outputs.items()

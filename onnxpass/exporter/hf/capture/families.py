@@ -4,7 +4,7 @@ from typing import Any, Literal, NamedTuple
 
 
 class Family(NamedTuple):
-    """The defaults suit nearly every model.
+    """What one family needs. The defaults suit nearly every model.
 
     Attributes:
         token_types: What a decoder's `token_type_ids` mark with 1: the image's tokens, or all that follows

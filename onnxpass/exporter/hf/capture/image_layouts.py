@@ -10,9 +10,18 @@ import torch
 import transformers
 
 from onnxpass.exporter.hf.capture.image_loop import loop_over_images
-from onnxpass.exporter.hf.capture.inputs import BATCH, HEIGHT, WIDTH, Input, Maker, Sizes, Tensors, parameters
+from onnxpass.exporter.hf.capture.input_specs import (
+    BATCH,
+    HEIGHT,
+    WIDTH,
+    InputFactory,
+    InputSpec,
+    Sizes,
+    Tensors,
+    parameters,
+)
 from onnxpass.exporter.hf.capture.modalities import image_shape
-from onnxpass.exporter.hf.capture.patches import implementation
+from onnxpass.exporter.hf.transformers_private import implementation
 
 IMAGES = "num_images"
 _PATCHES = "num_patches"
@@ -21,7 +30,7 @@ _SEGMENTED_ATTENTION = "onnxpass_flash_by_mask"
 
 
 class Stacked:
-    """Images of one size, along the first axis.
+    """Images of one size, along the first axis. The other layouts derive from this one.
 
     Attributes:
         inputs: The vision encoder's, as they are captured at `sizes`.
@@ -32,23 +41,25 @@ class Stacked:
         self.sizes: Sizes = {BATCH: 2, IMAGES: 3}
         self.inputs = self._describe()
 
-    def _describe(self, *count: str) -> list[Input]:
+    def _describe(self, *count: str) -> list[InputSpec]:
+        """Return the vision encoder's inputs. `count` has the axes that stand before the images' own."""
         channels, *size = image_shape(self._model.config)
-        inputs = [Input("pixel_values", (*count, IMAGES, channels, *size))]
+        inputs = [InputSpec("pixel_values", (*count, IMAGES, channels, *size))]
         if "pixel_attention_mask" in parameters(self._model.base_model.get_image_features):
-            inputs.append(Input("pixel_attention_mask", (*count, IMAGES, *size), "flags"))
+            inputs.append(InputSpec("pixel_attention_mask", (*count, IMAGES, *size), "flags"))
         return inputs
 
-    def make(self, maker: Maker, prompts: int, count: int) -> Tensors:
-        """What the processor gives for `count` images in each prompt. Every prompt's have the same sizes."""
-        return maker.make(self.inputs, {IMAGES: prompts * count})
+    def make(self, factory: InputFactory, prompts: int, count: int) -> Tensors:
+        """Make what the processor gives for `count` images in each prompt, with the same sizes in each."""
+        return factory.make(self.inputs, {IMAGES: prompts * count})
 
     def example(self) -> Tensors:
-        return Maker(self._model).make(self.inputs, self.sizes)
+        """Make the inputs to capture with."""
+        return InputFactory(self._model).make(self.inputs, self.sizes)
 
     @contextlib.contextmanager
     def capturable(self, inputs: Tensors) -> Iterator[dict[str, Any]]:
-        """The arguments with which `get_image_features` can be captured, inside the block."""
+        """Yield the arguments with which `get_image_features` can be captured inside the block."""
         yield inputs
 
     def finish(self, model: ir.Model) -> None:
@@ -58,29 +69,29 @@ class Stacked:
 class ByPrompt(Stacked):
     """Images of one size, with an axis for the prompts in front."""
 
-    def _describe(self, *count: str) -> list[Input]:
+    def _describe(self, *count: str) -> list[InputSpec]:
         return super()._describe(BATCH)
 
-    def make(self, maker: Maker, prompts: int, count: int) -> Tensors:
-        return maker.make(self.inputs, {BATCH: prompts, IMAGES: count})
+    def make(self, factory: InputFactory, prompts: int, count: int) -> Tensors:
+        return factory.make(self.inputs, {BATCH: prompts, IMAGES: count})
 
 
 class Padded(Stacked):
     """Images padded to one size, with `image_sizes`. One image is captured, and an ONNX Loop runs that."""
 
-    def _describe(self, *count: str) -> list[Input]:
+    def _describe(self, *count: str) -> list[InputSpec]:
         config = self._model.config
         self._cell = config.vision_config.patch_size * getattr(config, "spatial_merge_size", 1)
         self.sizes = {HEIGHT: 2 * self._cell, WIDTH: 3 * self._cell}
         limits = {name: torch.export.Dim(name, min=self._cell) for name in self.sizes}
-        return [Input("pixel_values", (1, image_shape(config)[0], HEIGHT, WIDTH), limits=limits)]
+        return [InputSpec("pixel_values", (1, image_shape(config)[0], HEIGHT, WIDTH), limits=limits)]
 
-    def make(self, maker: Maker, prompts: int, count: int) -> Tensors:
+    def make(self, factory: InputFactory, prompts: int, count: int) -> Tensors:
         sizes = self._cell * torch.tensor(
             [(1 + index % 2, 2 - index % 2) for index in range(count)] * prompts
         )
         shape = (len(sizes), self.inputs[0].shape[1], *sizes.amax(0).tolist())
-        return maker.make([Input("pixel_values", shape)], {}) | {"image_sizes": sizes}
+        return factory.make([InputSpec("pixel_values", shape)], {}) | {"image_sizes": sizes}
 
     @contextlib.contextmanager
     def capturable(self, inputs: Tensors) -> Iterator[dict[str, Any]]:
@@ -96,21 +107,24 @@ class Packed(Stacked):
     The model works out positions and windows in Python, unless it is given them. Here tensors do that.
     """
 
-    def _describe(self, *count: str) -> list[Input]:
+    def _describe(self, *count: str) -> list[InputSpec]:
         vision = self._vision = self._model.config.vision_config
         width = vision.in_channels * vision.temporal_patch_size * vision.patch_size**2
         limits = {_PATCHES: vision.spatial_merge_size**2 * torch.export.Dim("num_image_tokens", min=1)}
-        return [Input("pixel_values", (_PATCHES, width), limits=limits), Input("image_grid_thw", (IMAGES, 3))]
+        return [
+            InputSpec("pixel_values", (_PATCHES, width), limits=limits),
+            InputSpec("image_grid_thw", (IMAGES, 3)),
+        ]
 
-    def make(self, maker: Maker, prompts: int, count: int) -> Tensors:
+    def make(self, factory: InputFactory, prompts: int, count: int) -> Tensors:
         merge = self._vision.spatial_merge_size
         # Larger than a window and no multiple of it, so that some windows are cut.
         grids = [(1, merge * (5 - 2 * (index % 2)), merge * (3 + 3 * (index % 2))) for index in range(count)]
-        patches = maker.make(self.inputs[:1], {_PATCHES: prompts * sum(map(math.prod, grids))})
+        patches = factory.make(self.inputs[:1], {_PATCHES: prompts * sum(map(math.prod, grids))})
         return patches | {"image_grid_thw": torch.tensor(grids * prompts)}
 
     def example(self) -> Tensors:
-        return self.make(Maker(self._model), 1, 2)
+        return self.make(InputFactory(self._model), 1, 2)
 
     @contextlib.contextmanager
     def capturable(self, inputs: Tensors) -> Iterator[dict[str, Any]]:
@@ -119,13 +133,18 @@ class Packed(Stacked):
             yield inputs | self._places(inputs["pixel_values"].shape[0], inputs["image_grid_thw"])
 
     def _places(self, count: int, grids: torch.Tensor) -> dict[str, Any]:
-        """Each patch's position. In place of the segments' bounds, a number for its frame and its window."""
-        merge, sizes, index = self._vision.spatial_merge_size, grids.prod(1), torch.arange(count)
+        """Compute each patch's position, and numbers for its frame and window in place of their bounds."""
+        merge = self._vision.spatial_merge_size
+        sizes = grids.prod(1)
+        index = torch.arange(count)
         image = (index[:, None] >= sizes.cumsum(0)).sum(1)
         _, height, width = grids[image].unbind(1)
         in_frame = (index - (sizes.cumsum(0) - sizes)[image]) % (height * width)
-        frame, cell, in_cell = index - in_frame, in_frame // merge**2, in_frame % merge**2
-        row, column = cell // (width // merge), cell % (width // merge)
+        frame = index - in_frame
+        cell = in_frame // merge**2
+        in_cell = in_frame % merge**2
+        row = cell // (width // merge)
+        column = cell % (width // merge)
         positions = torch.stack([row * merge + in_cell // merge, column * merge + in_cell % merge], 1)
         places = {"position_ids": positions, "cu_seqlens": frame, "max_seqlen": 0}
         if window := getattr(self._vision, "window_size", 0) // merge // self._vision.patch_size:
@@ -138,6 +157,7 @@ class Packed(Stacked):
 def _attend_within_segments(
     module: Any, query: Any, key: Any, value: Any, *, scaling: float, cu_seq_lens_q: Any, **_: Any
 ) -> tuple[torch.Tensor, None]:
+    """Compute attention under a mask. `cu_seq_lens_q` holds each patch's segment, from `_places`."""
     scores = query @ key.transpose(2, 3) * scaling
     scores = scores.masked_fill(cu_seq_lens_q[:, None] != cu_seq_lens_q, torch.finfo(scores.dtype).min)
     return (scores.softmax(-1, torch.float32).to(value.dtype) @ value).transpose(1, 2), None

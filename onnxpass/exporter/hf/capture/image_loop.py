@@ -25,7 +25,8 @@ def loop_over_images(model: ir.Model, count_axis: str) -> None:
     assert isinstance(width, int)
     joined = ir.Value(name=features.name, type=features.type, shape=ir.Shape(["num_image_tokens", width]))
     features.name = "loop.features"
-    nodes, names = list(graph), Names.of_values(model)
+    nodes = list(graph)
+    names = Names.of_values(model)
     # Inside the loop, "height" and "width" would name other sizes than outside.
     for value in nested_values(graph):
         if value.shape is not None and not value.is_initializer():
@@ -46,7 +47,8 @@ def loop_over_images(model: ir.Model, count_axis: str) -> None:
     body.extend(nodes)
     results = op("Identity", going), op("Concat", earlier, features, axis=0)
     for result, like in zip(results, (going, earlier), strict=True):
-        result.type, result.shape = like.type, like.shape and like.shape.copy()
+        result.type = like.type
+        result.shape = like.shape and like.shape.copy()
     body.outputs.extend(results)
 
     graph.inputs.clear()

@@ -8,20 +8,20 @@ import torch
 
 from onnxpass.errors import ExportError
 from onnxpass.exporter.hf.capture.families import family_of
-from onnxpass.exporter.hf.capture.inputs import (
+from onnxpass.exporter.hf.capture.input_specs import (
     BATCH,
     HEIGHT,
     SEQUENCE,
     WIDTH,
-    Input,
-    Maker,
+    InputFactory,
+    InputSpec,
     Sizes,
     Tensors,
     parameters,
     setting,
 )
 from onnxpass.exporter.hf.loading.image_size import processor_image_size
-from onnxpass.exporter.hf.loading.source import Source
+from onnxpass.exporter.hf.loading.source import ModelSource
 
 _USUAL_IMAGE_SIZE = 224
 # That an image must be at least a patch large is no reason to fix its size.
@@ -32,12 +32,13 @@ _LARGEST_STRIDE = 32
 
 @dataclasses.dataclass(frozen=True)
 class Modalities:
-    """Inputs, with their sizes for the capture and for two trials."""
+    """A model's inputs, with three sets of sizes: for the capture, and for two trials."""
 
-    inputs: tuple[Input, ...] = ()
+    inputs: tuple[InputSpec, ...] = ()
     sizes: tuple[Sizes, ...] = ({BATCH: 2}, {BATCH: 1}, {BATCH: 3})
 
-    def adding(self, *inputs: Input, **sizes: tuple[int, ...]) -> "Modalities":
+    def adding(self, *inputs: InputSpec, **sizes: tuple[int, ...]) -> "Modalities":
+        """Return a copy with more inputs, and three sizes for each new axis."""
         merged = [
             {**old, **{name: new[i] for name, new in sizes.items()}} for i, old in enumerate(self.sizes)
         ]
@@ -45,10 +46,12 @@ class Modalities:
 
 
 def find_inputs(
-    source: Source, encoder: Any, call: Callable[[Tensors], object], *, fixed_image_size: bool
+    source: ModelSource, encoder: Any, call: Callable[[Tensors], object], *, fixed_image_size: bool
 ) -> Modalities:
-    """The inputs of `encoder`. `call` runs it, to find out which image sizes it takes."""
-    names, config, found = parameters(encoder), encoder.config, Modalities()
+    """Describe the inputs of `encoder`. `call` runs it, to find out which image sizes it takes."""
+    names = parameters(encoder)
+    config = encoder.config
+    found = Modalities()
     if "input_ids" in names:
         found = _text(found, config, names)
     if "input_values" in names:
@@ -67,7 +70,7 @@ def find_inputs(
 
 
 def image_shape(config: Any, preferred: tuple[int, int] | None = None) -> tuple[int, int, int]:
-    """Channels, height and width."""
+    """Return an image's channels, height and width, by the config unless a size is `preferred`."""
     vision = getattr(config, "vision_config", None) or config
     size = preferred or getattr(vision, "image_size", None) or _USUAL_IMAGE_SIZE
     height, width = (size, size) if isinstance(size, int) else size
@@ -77,45 +80,49 @@ def image_shape(config: Any, preferred: tuple[int, int] | None = None) -> tuple[
 def _text(found: Modalities, config: Any, names: Any) -> Modalities:
     longest = setting(config, "max_position_embeddings", 0)
     limits = {SEQUENCE: torch.export.Dim(SEQUENCE, max=longest)} if longest > 0 else None
-    inputs = [Input("input_ids", (BATCH, SEQUENCE), "tokens")]
+    inputs = [InputSpec("input_ids", (BATCH, SEQUENCE), "tokens")]
     if "attention_mask" in names:
-        inputs.append(Input("attention_mask", (BATCH, SEQUENCE), "mask"))
+        inputs.append(InputSpec("attention_mask", (BATCH, SEQUENCE), "mask"))
     if "token_type_ids" in names and setting(config, "type_vocab_size", 0) > 1:
-        inputs.append(Input("token_type_ids", (BATCH, SEQUENCE), "types"))
+        inputs.append(InputSpec("token_type_ids", (BATCH, SEQUENCE), "types"))
     inputs = [spec._replace(limits=limits) for spec in inputs]
     return found.adding(*inputs, **{SEQUENCE: (7, 4, longest - 2 if 9 < longest < 21 else 19)})
 
 
 def _waveform(found: Modalities, config: Any, names: Any) -> Modalities:
     if hasattr(config, "num_mel_bins"):  # Despite the name, a spectrogram.
-        return found.adding(Input("input_values", (BATCH, config.max_length, config.num_mel_bins)))
-    inputs = [Input("input_values", (BATCH, "num_samples"))]
+        return found.adding(InputSpec("input_values", (BATCH, config.max_length, config.num_mel_bins)))
+    inputs = [InputSpec("input_values", (BATCH, "num_samples"))]
     # Models that normalize over time were trained without a mask, and their processors make none.
     if "attention_mask" in names and getattr(config, "feat_extract_norm", None) == "layer":
-        inputs.append(Input("attention_mask", (BATCH, "num_samples"), "mask"))
+        inputs.append(InputSpec("attention_mask", (BATCH, "num_samples"), "mask"))
     return found.adding(*inputs, num_samples=(8000, 4321, 16000))
 
 
 def _spectrogram(found: Modalities, config: Any) -> Modalities:
     if hasattr(config, "num_mel_bins") and hasattr(config, "max_source_positions"):
         frames = 2 * config.max_source_positions  # The convolutions in front halve them.
-        return found.adding(Input("input_features", (BATCH, config.num_mel_bins, frames)))
+        return found.adding(InputSpec("input_features", (BATCH, config.num_mel_bins, frames)))
     names = ("feature_projection_input_dim", "input_feat_per_channel", "num_mel_bins")
     if (width := next((getattr(config, name) for name in names if hasattr(config, name)), None)) is None:
         return found
-    return found.adding(Input("input_features", (BATCH, "num_frames", width)), num_frames=(100, 57, 240))
+    return found.adding(InputSpec("input_features", (BATCH, "num_frames", width)), num_frames=(100, 57, 240))
 
 
-def _images(found: Modalities, source: Source, config: Any, names: Any, *, fixed: bool) -> list[Modalities]:
-    """From the most general: any size, multiples of a stride, the processor's size, the config's."""
+def _images(
+    found: Modalities, source: ModelSource, config: Any, names: Any, *, fixed: bool
+) -> list[Modalities]:
+    """Return the image inputs to try: any size, multiples of a stride, the processor's size, the config's."""
     count = "image_batch_size" if found.inputs else BATCH
     found = found.adding(**{count: (4, 1, 2)}) if found.inputs else found
     channels, height, width = image_shape(config, processor_image_size(source))
 
     def taking(*size: int | str, **sizes: tuple[int, ...]) -> Modalities:
-        mask = [Input("pixel_mask", (count, *size), "mask", optional=True)] if "pixel_mask" in names else []
+        mask = (
+            [InputSpec("pixel_mask", (count, *size), "mask", optional=True)] if "pixel_mask" in names else []
+        )
         limits = {axis: torch.export.Dim(axis, min=min(_SMALLEST_IMAGE, *sizes[axis])) for axis in sizes}
-        inputs = (Input("pixel_values", (count, channels, *size)), *mask)
+        inputs = (InputSpec("pixel_values", (count, channels, *size)), *mask)
         return found.adding(*(spec._replace(limits=limits) for spec in inputs), **sizes)
 
     choices = [taking(height, width), taking(*image_shape(config)[1:])]
@@ -128,9 +135,10 @@ def _images(found: Modalities, source: Source, config: Any, names: Any, *, fixed
 
 
 def _accepts(model: Any, call: Callable[[Tensors], object], choice: Modalities) -> bool:
+    """Whether the model runs on these inputs, at the size of the capture and of the larger trial."""
     try:
         for sizes in (choice.sizes[-1], choice.sizes[0]):
-            call(Maker(model).make(choice.inputs, {**sizes, BATCH: 1}))
+            call(InputFactory(model).make(choice.inputs, {**sizes, BATCH: 1}))
     except (ValueError, RuntimeError, AssertionError, IndexError):
         return False
     return True

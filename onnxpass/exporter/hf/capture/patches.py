@@ -7,26 +7,26 @@ from typing import Any
 from unittest import mock
 
 import torch
-import transformers
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
+
+from onnxpass.exporter import torch_private
+from onnxpass.exporter.capture.module_state import preserved
+from onnxpass.exporter.hf import transformers_private
 
 _DENSE_EXPERTS = "onnxpass_dense"
 
 
 @contextlib.contextmanager
-def implementation(model: Any, kind: str, name: str) -> Iterator[None]:
-    """For the length of the block, use this implementation of "attn" or "experts" in all of the model."""
-    field = f"_{kind}_implementation_internal"
-    configs = (getattr(module, "config", None) for module in model.modules())
-    before = [(c, getattr(c, field, None)) for c in configs if isinstance(c, transformers.PreTrainedConfig)]
-    try:
-        for config, _ in before:
-            setattr(config, field, name)
+def for_inference(model: Any) -> Iterator[None]:
+    """Inside the block, the model is in eval mode with eager attention. Afterwards it is as it was."""
+    with (
+        torch_private.patching,
+        torch.no_grad(),
+        preserved(model, training=False),
+        transformers_private.implementation(model, "attn", "eager"),
+    ):
         yield
-    finally:
-        for config, value in before:
-            setattr(config, field, value)
 
 
 @contextlib.contextmanager
@@ -42,7 +42,7 @@ def symbolic_builtins(model: Any) -> Iterator[None]:
 
 
 def _len(sized: Any) -> Any:
-    """Python's must return an int, which would fix a dynamic axis."""
+    """Return a tensor's length as a symbolic size. Python's `len` gives an int, which would fix the axis."""
     return sized.shape[0] if isinstance(sized, torch.Tensor) and sized.ndim else len(sized)
 
 
@@ -56,12 +56,13 @@ def _max(*items: Any, **options: Any) -> Any:
 
 
 def dense_experts(model: Any) -> contextlib.AbstractContextManager[None]:
+    """Return a context in which a mixture of experts runs `_run_all_experts`."""
     ALL_EXPERTS_FUNCTIONS.register(_DENSE_EXPERTS, _run_all_experts)
-    return implementation(model, "experts", _DENSE_EXPERTS)
+    return transformers_private.implementation(model, "experts", _DENSE_EXPERTS)
 
 
 def _run_all_experts(experts: Any, hidden_states: Any, top_k_index: Any, top_k_weights: Any) -> Any:
-    """Every expert on every token, keeping the chosen results.
+    """Run every expert on every token, and keep the results of the chosen ones.
 
     transformers' own ways loop over the experts that the data chose, or copy an expert's weights per token.
     """
@@ -74,7 +75,7 @@ def _run_all_experts(experts: Any, hidden_states: Any, top_k_index: Any, top_k_w
     if experts.has_post_expert_norm:
         raise NotImplementedError("experts with a norm of their own are not supported")
     if experts.has_gate:
-        inner = experts._apply_gate(project(hidden_states[None], "gate_up_proj"))
+        inner = transformers_private.apply_gate(experts, project(hidden_states[None], "gate_up_proj"))
     else:
         inner = experts.act_fn(project(hidden_states[None], "up_proj"))
     results = project(inner, "down_proj").transpose(0, 1)

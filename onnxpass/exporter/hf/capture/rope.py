@@ -13,19 +13,19 @@ FIRST_CONTEXT = "original_max_position_embeddings"
 
 
 def settings_of(config: Any, rope_type: str) -> list[Mapping[str, Any]]:
-    """Those of this type. A config has one set for the model, or one for each type of layer."""
+    """Return the config's rope settings of this type. It has one set, or one for each type of layer."""
     rope = getattr(config, "rope_parameters", None) or {}
     sets = [inner for inner in rope.values() if isinstance(inner, Mapping)] or [rope]
     return [settings for settings in sets if settings.get("rope_type") == rope_type]
 
 
 def switches_of(config: Any) -> set[int]:
-    """The lengths of text past which longrope turns every position by other angles."""
+    """Return the lengths of text past which longrope rotates every position by other angles."""
     return {rope[FIRST_CONTEXT] for rope in settings_of(config, "longrope") if rope.get(FIRST_CONTEXT)}
 
 
 def reject_stale_cache(model: ir.Model, config: Any) -> None:
-    """Make a decoder fail on a text past a switch whose cache was filled before it."""
+    """Make a decoder fail when a text passes one of longrope's switches with a cache from before it."""
     inputs = {value.name: value for value in model.graph.inputs}
     for switch in sorted(switches_of(config)):
         is_stale = functools.partial(_is_stale, inputs["attention_mask"], inputs["position_ids"], switch)
@@ -34,8 +34,9 @@ def reject_stale_cache(model: ir.Model, config: Any) -> None:
 
 
 def _is_stale(mask: ir.Value, positions: ir.Value, switch: int, build: Builder) -> ir.Value:
-    """As in transformers, the largest position of the batch decides."""
-    new, last = size_of(build, positions, -1), build.op("ReduceMax", positions, keepdims=0)
+    """Build the test for a stale cache. As in transformers, the batch's largest position decides."""
+    new = size_of(build, positions, -1)
+    last = build.op("ReduceMax", positions, keepdims=0)
     has_past = build.op("Greater", size_of(build, mask, 1), new)
     is_long = build.op("Greater", last, build.constant(switch - 1))
     was_short = build.op("Less", build.op("Sub", last, new), build.constant(switch))

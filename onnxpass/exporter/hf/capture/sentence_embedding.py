@@ -25,6 +25,7 @@ _OPSET = 20
 
 
 def embed(modules: Sequence[SentenceModule], states: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
+    """Compute the embeddings in PyTorch."""
     x = states.float()
     for _, kind, choices, weight, bias in modules:
         if kind == "Pooling":
@@ -43,6 +44,7 @@ def embed(modules: Sequence[SentenceModule], states: torch.Tensor, mask: torch.T
 
 
 def _pool(mode: str, states: torch.Tensor, places: torch.Tensor) -> torch.Tensor:
+    """Pool one row's states over its real tokens, which are at `places`."""
     tokens = states[places]
     pooled: torch.Tensor = {
         "cls": tokens[0],
@@ -57,9 +59,11 @@ def _pool(mode: str, states: torch.Tensor, places: torch.Tensor) -> torch.Tensor
 
 def add_embedding(modules: Sequence[SentenceModule], width: int, model: ir.Model) -> None:
     """Give the model one more output, of this width. Each module's nodes get its folder's name as a scope."""
-    graph, build = model.graph, Builder(Names.of_values(model))
+    graph = model.graph
+    build = Builder(Names.of_values(model))
     ports = {value.name: value for value in (*graph.inputs, *graph.outputs)}
-    states, made = ports[STATES], list[ir.Node]()
+    states = ports[STATES]
+    made = list[ir.Node]()
     root = scope_of(known(states.producer()))[:1] or (Frame("", ""),)
     x = states
     for module in modules:
@@ -71,7 +75,8 @@ def add_embedding(modules: Sequence[SentenceModule], width: int, model: ir.Model
             set_scope(node, (*root, Frame(module.path, f"sentence_transformers.{module.kind}")))
         made += nodes
     graph.extend(made)
-    x.type, x.shape = states.type, ir.Shape([known(states.shape)[0], width])
+    x.type = states.type
+    x.shape = ir.Shape([known(states.shape)[0], width])
     graph.outputs.append(x)
     convert(model, opset_of(graph), dict.fromkeys(made, _OPSET))
 
@@ -79,6 +84,8 @@ def add_embedding(modules: Sequence[SentenceModule], width: int, model: ir.Model
 def _nodes_of(
     module: SentenceModule, x: ir.Value, mask: ir.Value, build: Builder, graph: ir.Graph
 ) -> ir.Value:
+    """Build one module's nodes on `x`, and add its weights to the graph."""
+
     def stored(name: str, tensor: torch.Tensor | None) -> ir.Value | None:
         if tensor is None:
             return None
@@ -90,7 +97,8 @@ def _nodes_of(
 
     op = build.op
     if module.kind == "Pooling":
-        x, kept = op("Cast", x, to=_FLOAT), op("Unsqueeze", op("Cast", mask, to=_FLOAT), build.constant([2]))
+        x = op("Cast", x, to=_FLOAT)
+        kept = op("Unsqueeze", op("Cast", mask, to=_FLOAT), build.constant([2]))
         return op("Concat", *(_pooling_nodes(mode, x, kept, build) for mode in module.choices), axis=1)
     if module.kind == "Normalize":
         return op("Div", x, op("Max", op("ReduceL2", x, build.constant([1])), build.constant(1e-12)))
@@ -104,7 +112,7 @@ def _nodes_of(
 
 
 def _pooling_nodes(mode: str, x: ir.Value, kept: ir.Value, build: Builder) -> ir.Value:
-    """`kept` is the mask as floats, with the shape [batch, tokens, 1]."""
+    """Build one pooling mode. `kept` is the mask as floats, with the shape [batch, tokens, 1]."""
     op, constant = build.op, build.constant
     if mode == "max":
         masked = op("Where", op("Cast", kept, to=ir.DataType.BOOL), x, constant(np.finfo(np.float32).min))

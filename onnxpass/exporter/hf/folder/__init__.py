@@ -1,1 +1,1 @@
-"""The files that an export writes beside its ONNX models."""
+"""Writing the output folder: the ONNX files, the config and the tokenizer, and what the target adds."""

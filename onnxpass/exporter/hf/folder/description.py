@@ -12,8 +12,8 @@ from transformers.tokenization_utils_base import FULL_TOKENIZER_FILE, TOKENIZER_
 
 from onnxpass.errors import InputError, one_line
 from onnxpass.exporter.hf.capture import rope
-from onnxpass.exporter.hf.capture.inputs import Maker
-from onnxpass.exporter.hf.loading.source import Source
+from onnxpass.exporter.hf.capture.input_specs import InputFactory
+from onnxpass.exporter.hf.loading.source import ModelSource
 from onnxpass.exporter.hf.loading.tokenizer_files import read_settings, tokenizer_files
 from onnxpass.framework.export_folder import Pretrained, Tokenizer
 
@@ -29,7 +29,7 @@ _LENGTH_NAMES = (
 _ROUNDING = 1e-4
 
 
-def describe(source: Source, output: Path, side_files: Mapping[Path, bytes]) -> Pretrained:
+def describe(source: ModelSource, output: Path, side_files: Mapping[Path, bytes]) -> Pretrained:
     """Return what a target may know of the model. `side_files` are those that any export writes."""
     model = source.model
     text_config = model.config.get_text_config()
@@ -68,7 +68,7 @@ def context_length(config: Any) -> int | None:
     return length or None
 
 
-def _load_tokenizer(source: Source, output: Path, files: Mapping[str, bytes]) -> Tokenizer | None:
+def _load_tokenizer(source: ModelSource, output: Path, files: Mapping[str, bytes]) -> Tokenizer | None:
     """Load the tokenizer from the files that the folder will hold."""
     with tempfile.TemporaryDirectory() as staging:
         folder = Path(staging) if files else output
@@ -98,7 +98,7 @@ def _ignores_gap(model: Any, takes_positions: bool) -> bool:
     """Whether PyTorch gives a token the same logits after a gap of padding as it does without one."""
     mask = torch.tensor([[1, 1, 1, 0, 0, 0, 1], [1, 1, 1, 1, 0, 0, 0]])
     positions = mask.cumsum(1) - 1
-    inputs = {"input_ids": Maker(model).tokens(4)[positions], "attention_mask": mask}
+    inputs = {"input_ids": InputFactory(model).tokens(4)[positions], "attention_mask": mask}
     if takes_positions:
         inputs["position_ids"] = positions
     logits = model(**inputs, use_cache=False, return_dict=True).logits.float()

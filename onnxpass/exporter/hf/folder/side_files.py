@@ -8,9 +8,9 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from onnxpass.errors import InputError, one_line
-from onnxpass.exporter.hf.loading.checkpoints import WEIGHT_FILES
+from onnxpass.exporter.hf.loading.location import WEIGHT_FILES
 from onnxpass.exporter.hf.loading.sentence_modules import module_files
-from onnxpass.exporter.hf.loading.source import Source
+from onnxpass.exporter.hf.loading.source import ModelSource
 from onnxpass.exporter.hf.loading.tokenizer_files import read_settings, tokenizer_file_names, tokenizer_files
 from onnxpass.storage.options import output_file
 
@@ -18,23 +18,12 @@ _CONFIG, _GENERATION_CONFIG = "config.json", "generation_config.json"
 _ANY_VERSION = {"transformers_version": None}
 
 
-def gather(source: Source, output: Path) -> dict[Path, bytes]:
-    """The contents, by their place in `output`. The model's own folder has them already."""
+def gather(source: ModelSource, output: Path) -> dict[Path, bytes]:
+    """Return the side files' contents by their paths in `output`: none if that is the model's own folder."""
     if source.folder and output.exists() and output.samefile(source.folder):
         return {}
-    model, config = source.model, copy.deepcopy(source.model.config)
-    config.architectures = config.architectures or [type(model).__name__]
     with tempfile.TemporaryDirectory() as staging:
-        config.to_json_file(Path(staging, _CONFIG))
-        if model.can_generate() and getattr(model, "generation_config", None):
-            model.generation_config.to_json_file(Path(staging, _GENERATION_CONFIG))
-        if source.processor is not None:
-            source.processor.save_pretrained(staging)
-        staged = (file for file in Path(staging).rglob("*") if file.is_file())
-        files = {file.relative_to(staging).as_posix(): file for file in staged}
-        if source.processor is None and source.folder:
-            files |= tokenizer_files(source.folder, config)
-        files |= module_files(source.folder) if source.task.name == "feature-extraction" else {}
+        files = _collect(source, Path(staging))
         contents = {output_file(output / name): file.read_bytes() for name, file in files.items()}
     old = output / _CONFIG
     is_a_checkpoint = old.exists() and any(any(output.glob(pattern)) for pattern in WEIGHT_FILES)
@@ -43,7 +32,26 @@ def gather(source: Source, output: Path) -> dict[Path, bytes]:
     return dict(sorted(contents.items()))
 
 
+def _collect(source: ModelSource, staging: Path) -> dict[str, Path]:
+    """Return each side file by its relative path. Those that must be generated are written to `staging`."""
+    model = source.model
+    config = copy.deepcopy(model.config)
+    config.architectures = config.architectures or [type(model).__name__]
+    config.to_json_file(staging / _CONFIG)
+    if model.can_generate() and getattr(model, "generation_config", None):
+        model.generation_config.to_json_file(staging / _GENERATION_CONFIG)
+    if source.processor is not None:
+        source.processor.save_pretrained(str(staging))
+    files = {file.relative_to(staging).as_posix(): file for file in staging.rglob("*") if file.is_file()}
+    if source.processor is None and source.folder:
+        files |= tokenizer_files(source.folder, config)
+    if source.task.name == "feature-extraction":
+        files |= module_files(source.folder)
+    return files
+
+
 def write(contents: Mapping[Path, bytes]) -> tuple[Path, ...]:
+    """Write each file under a temporary name and then rename it. Return the paths."""
     for path, content in contents.items():
         fresh = path.with_name(f"{path.name}.new")
         try:
@@ -57,7 +65,7 @@ def write(contents: Mapping[Path, bytes]) -> tuple[Path, ...]:
 
 
 def leftovers(output: Path, config: Any, models: Collection[Path], companions: Collection[Path]) -> list[str]:
-    """A note on the files of an earlier export, which could be taken for this model's."""
+    """Return a note on any files of an earlier export, which could be taken for this model's."""
     has_config = output / _CONFIG in companions  # Otherwise this is the model's own folder.
     related = {_GENERATION_CONFIG, *tokenizer_file_names(output, config)} if has_config else set()
     patterns = {"*.onnx", *(PurePosixPath(name).with_suffix(".*").as_posix() for name in related)}

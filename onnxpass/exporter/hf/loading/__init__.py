@@ -1,1 +1,1 @@
-"""Loading a checkpoint, and checking that it matches its model."""
+"""Loading a model for its task, and checking that the checkpoint matches it. `source.py` is the way in."""

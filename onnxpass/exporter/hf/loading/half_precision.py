@@ -9,6 +9,7 @@ import onnx_ir as ir
 import torch
 
 from onnxpass.errors import InputError
+from onnxpass.exporter.hf import transformers_private
 from onnxpass.exporter.weights.stored import Stored
 from onnxpass.tensors import recipes
 from onnxpass.tensors.tiles import Array
@@ -19,9 +20,8 @@ _BFLOAT16_OVERFLOW, _BFLOAT16_SIZE = 0x4780, 0x7FFF
 
 
 def dtype_for(model: Any, weight_name: str, dtype: torch.dtype) -> torch.dtype:
-    """The type that transformers' loading gives a weight of floats when it is asked for `dtype`."""
-    patterns = [*(model._keep_in_fp32_modules or ())] if dtype == torch.float16 else []
-    patterns += model._keep_in_fp32_modules_strict or ()
+    """Return the dtype that transformers' loading gives a float weight when it is asked for `dtype`."""
+    patterns = transformers_private.float32_patterns(model, dtype)
     is_kept = any(re.search(pattern.replace("*", ".*"), weight_name) for pattern in patterns)
     return torch.float32 if is_kept else dtype
 
@@ -40,6 +40,7 @@ def check_no_overflow(model: Any, missing: Container[str] = ()) -> None:
 
 
 def _overflows(weight: torch.Tensor) -> bool:
+    """Whether converting this float16 weight made a finite number infinite."""
     if not isinstance(weight, Stored):
         # What it was before is unknown. A buffer may be a mask, which is meant to hold infinities.
         return isinstance(weight, torch.nn.Parameter) and bool(weight.isinf().any())

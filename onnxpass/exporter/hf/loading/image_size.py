@@ -7,14 +7,17 @@ import PIL.Image
 from transformers import utils
 from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
-from onnxpass.exporter.hf.loading.source import Source
+from onnxpass.exporter.hf.loading.source import ModelSource
 from onnxpass.exporter.hf.loading.tokenizer_files import read_settings
 
 _TRIAL_SIZES = ((96, 64), (80, 128))
 
 
-def processor_image_size(source: Source) -> tuple[int, int] | None:
-    """Height and width. The processor is run, since each class reads its settings in its own way."""
+def processor_image_size(source: ModelSource) -> tuple[int, int] | None:
+    """Return the height and width of the processor's images, or None if they vary.
+
+    The processor is run, since each class reads its settings in its own way.
+    """
     processor = getattr(source.processor, "image_processor", source.processor)
     # It may be missing, or need torchvision or code of its own. The errors share no base.
     with contextlib.suppress(Exception):
@@ -26,7 +29,8 @@ def processor_image_size(source: Source) -> tuple[int, int] | None:
     return _stated_size(_settings(source, processor))
 
 
-def _settings(source: Source, processor: Any) -> dict[str, Any]:
+def _settings(source: ModelSource, processor: Any) -> dict[str, Any]:
+    """Return the image processor's settings, from the object or else from the model's files."""
     if hasattr(processor, "to_dict"):
         return dict(processor.to_dict())
     if source.folder is None:

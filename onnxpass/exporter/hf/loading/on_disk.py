@@ -15,8 +15,9 @@ from transformers import utils
 
 from onnxpass.errors import InputError, one_line
 from onnxpass.exporter import torch_private
-from onnxpass.exporter.hf.loading.checkpoints import Location
+from onnxpass.exporter.hf import transformers_private
 from onnxpass.exporter.hf.loading.half_precision import dtype_for
+from onnxpass.exporter.hf.loading.location import Location
 from onnxpass.exporter.verify.eager import as_array
 from onnxpass.exporter.weights.stored import Stored
 from onnxpass.storage.read.safetensors import read_safetensors, shards_of
@@ -24,11 +25,11 @@ from onnxpass.tensors import recipes, tiles
 
 
 class NeedsLoading(Exception):
-    """Why the weights cannot stay on disk."""
+    """The weights cannot stay on disk. The message says why."""
 
 
 def build(loader: Any, config: Any, location: Location, **options: Any) -> tuple[Any, dict[str, Any]]:
-    """What `loader.from_pretrained` gives with these options: the model, and the report on its weights."""
+    """Return what `loader.from_pretrained` does, the model and its report, without reading the weights."""
     if getattr(config, "quantization_config", None):
         raise NeedsLoading("the checkpoint is quantized")
     if getattr(config, "transformers_weights", None) or getattr(config, "extra_files", None):
@@ -43,7 +44,8 @@ def build(loader: Any, config: Any, location: Location, **options: Any) -> tuple
         )
     except Exception as error:  # Loading runs the model's own code.
         raise NeedsLoading(f"its loading needs their values ({one_line(error, 200)})") from error
-    for name, found, needed in sorted(report["mismatched_keys"]):
+    if report["mismatched_keys"]:
+        name, found, needed = min(report["mismatched_keys"])
         raise InputError(
             f"{name} has the shape {list(found)} in the checkpoint, and its config gives {list(needed)}; "
             "use the config that the weights were saved with"
@@ -56,10 +58,14 @@ def build(loader: Any, config: Any, location: Location, **options: Any) -> tuple
 
 
 def _model_class(loader: Any, config: Any, location: Location, *, trusts: bool) -> tuple[Any, Any]:
-    """An auto class loads only by name. It may also choose the text part of the config."""
-    if not hasattr(loader, "_model_mapping"):
+    """Return the model class behind an Auto class, and the config for it, which may be the text part.
+
+    An Auto class loads only by name, so it cannot be handed the stored tensors.
+    """
+    classes = transformers_private.model_classes(loader)
+    if classes is None:
         return loader, config
-    kind = loader._model_mapping.get(type(config), None)
+    kind = classes.get(type(config), None)
     # A class that has been registered goes before the checkpoint's own code.
     is_registered = kind is not None and not getattr(kind, "__module__", "").startswith("transformers.")
     remote = trusts and not is_registered and getattr(config, "auto_map", {}).get(loader.__name__)
@@ -75,6 +81,7 @@ def _model_class(loader: Any, config: Any, location: Location, *, trusts: bool) 
 
 
 def _files(location: Location) -> list[Path]:
+    """Return the checkpoint's safetensors files, downloaded if need be."""
     if single := location.find(utils.SAFE_WEIGHTS_NAME):
         return [single]
     if index := location.find(utils.SAFE_WEIGHTS_INDEX_NAME):
@@ -83,16 +90,16 @@ def _files(location: Location) -> list[Path]:
 
 
 def _generation_config(location: Location) -> Any:
-    read = transformers.GenerationConfig.from_pretrained
     if location.find(utils.GENERATION_CONFIG_NAME):
-        return read(location.name, **location.options)
-    return read(location.name, utils.CONFIG_NAME, _from_model_config=True, **location.options)
+        return transformers.GenerationConfig.from_pretrained(location.name, **location.options)
+    return transformers_private.generation_config_of_model_config(location.name, **location.options)
 
 
 def copy_for_cpu(model: Any, dtype: Any) -> Any:
-    """A copy that reads the model's weights from their device when it needs them, as loading would type them.
+    """Return a copy of the model that reads each weight from its device when it needs it.
 
-    Computed buffers, such as frequencies, keep their types.
+    The weights get the dtypes that loading would give them. Computed buffers, such as frequencies, keep
+    theirs.
     """
     copies = {id(buffer): buffer.detach().cpu() for buffer in model.buffers()}
     for name, weight in model.state_dict(keep_vars=True).items():

@@ -46,7 +46,13 @@ class Unsupported(Exception):
 
 
 class SentenceModule(NamedTuple):
-    """`kind` is Pooling, Dense, LayerNorm or Normalize. `choices` are pooling modes, or an activation."""
+    """One module after the transformer.
+
+    Attributes:
+        path: Its folder.
+        kind: "Pooling", "Dense", "LayerNorm" or "Normalize".
+        choices: The pooling modes, or a Dense layer's activation.
+    """
 
     path: str
     kind: str
@@ -56,13 +62,14 @@ class SentenceModule(NamedTuple):
 
 
 def is_sentence_model(folder: Path | None) -> bool:
+    """Whether the folder lists a pooling module of sentence-transformers."""
     with contextlib.suppress(Unsupported):
         return any(_kind(entry) == "Pooling" for entry in _entries(folder))
     return False
 
 
 def config_changes(folder: Path | None) -> dict[str, Any]:
-    """What sentence-transformers changes in the model's config when it loads the transformer."""
+    """Return what sentence-transformers changes in the model's config when it loads the transformer."""
     with contextlib.suppress(Unsupported):
         if folder is not None and is_sentence_model(folder):
             return _arguments(_transformer_settings(folder), "config")
@@ -70,7 +77,7 @@ def config_changes(folder: Path | None) -> dict[str, Any]:
 
 
 def read_modules(folder: Path | None, config: Any = None) -> list[SentenceModule]:
-    """The pooling and what follows it. Empty if the model is none of sentence-transformers'.
+    """Return the pooling and the modules after it, or none if this is no sentence-transformers model.
 
     `config` is that of the transformer which is exported.
     """
@@ -85,7 +92,7 @@ def read_modules(folder: Path | None, config: Any = None) -> list[SentenceModule
 
 
 def module_files(folder: Path | None) -> dict[str, Path]:
-    """The files with which sentence-transformers loads an exported folder, by their relative paths."""
+    """Return the files with which sentence-transformers loads an exported folder, by relative path."""
     if folder is None or not is_sentence_model(folder):
         return {}
     names = [_LIST, *_GENERAL_SETTINGS]
@@ -107,7 +114,7 @@ def _transformer_settings(folder: Path) -> dict[str, Any]:
 
 
 def _arguments(settings: dict[str, Any], owner: str) -> dict[str, Any]:
-    """The keywords for loading the "config" or the "model", under their older name or their newer one."""
+    """Return the keywords for loading the "config" or the "model", under their older or newer name."""
     arguments = settings.get(f"{owner}_kwargs") or settings.get(f"{owner}_args") or {}
     if not isinstance(arguments, dict):
         raise Unsupported(f"{_TRANSFORMER_SETTINGS} holds no settings for the {owner}")
@@ -115,7 +122,7 @@ def _arguments(settings: dict[str, Any], owner: str) -> dict[str, Any]:
 
 
 def _check_transformer(settings: dict[str, Any], config: Any) -> None:
-    """The pooling must get the hidden states of the model that is exported."""
+    """Raise `Unsupported` unless the pooling gets the hidden states of the very model that is exported."""
     changes = _arguments(settings, "config")
     if unmet := [name for name, value in changes.items() if getattr(config, name, value) != value]:
         raise Unsupported(f"{_TRANSFORMER_SETTINGS} has config_args for another {unmet[0]} than the model's")
@@ -132,6 +139,7 @@ def _check_transformer(settings: dict[str, Any], config: Any) -> None:
 
 
 def _entries(folder: Path | None) -> list[dict[str, Any]]:
+    """Return the entries of `modules.json`, or none if there is no such file."""
     if folder is None or _file(folder, _LIST) is None:
         return []
     entries = _json(folder, _LIST)
@@ -141,13 +149,15 @@ def _entries(folder: Path | None) -> list[dict[str, Any]]:
 
 
 def _kind(entry: dict[str, Any]) -> str:
-    """A class from another package keeps its whole name, since it may do anything."""
+    """Return an entry's class name. One from another package keeps its whole name, as it may do anything."""
     name = str(entry.get("type"))
     return name.rpartition(".")[2] if name.startswith("sentence_transformers.") else name
 
 
 def _module(folder: Path, entry: dict[str, Any]) -> SentenceModule:
-    path, kind = str(entry.get("path")), _kind(entry)
+    """Read one entry's settings and weights."""
+    path = str(entry.get("path"))
+    kind = _kind(entry)
     if kind not in ("Pooling", "Dense", "LayerNorm", "Normalize"):
         raise Unsupported(f"its module {kind} is not supported")
     if not _FOLDER_NAME.fullmatch(path):
@@ -162,7 +172,13 @@ def _module(folder: Path, entry: dict[str, Any]) -> SentenceModule:
         return SentenceModule(path, kind)
     if kind == "Pooling":
         return SentenceModule(path, kind, _pooling_modes(settings))
-    weights, owner = _weights(folder, path), "linear" if kind == "Dense" else "norm"
+    return _layer(folder, path, kind, settings)
+
+
+def _layer(folder: Path, path: str, kind: str, settings: dict[str, Any]) -> SentenceModule:
+    """Read a Dense or a LayerNorm module."""
+    weights = _weights(folder, path)
+    owner = "linear" if kind == "Dense" else "norm"
     weight, bias = (weights.pop(f"{owner}.{name}", None) for name in ("weight", "bias"))
     if weight is None or weights or settings.get("use_residual"):
         raise Unsupported(f"{path} is not a plain {kind} layer")
@@ -178,8 +194,8 @@ def _pooling_modes(settings: dict[str, Any]) -> tuple[str, ...]:
         raise Unsupported("its pooling leaves out the prompt, whose length the graph is not given")
     modes = settings.get("pooling_mode") or [mode for mode, key in POOLING_MODES.items() if settings.get(key)]
     modes = tuple(map(str, modes)) if isinstance(modes, list) else (str(modes),)
-    for mode in (mode for mode in modes if mode not in POOLING_MODES):
-        raise Unsupported(f"its pooling mode {mode} is not supported")
+    if unknown := [mode for mode in modes if mode not in POOLING_MODES]:
+        raise Unsupported(f"its pooling mode {unknown[0]} is not supported")
     return modes or ("mean",)
 
 
@@ -210,7 +226,7 @@ def _json(folder: Path, name: str) -> Any:
 
 
 def _file(folder: Path, name: str) -> Path | None:
-    """A file of the model. If the folder is in a snapshot of a hub's cache, the file is downloaded."""
+    """Return a file of the model, or None. In a snapshot of the hub's cache, a missing one is downloaded."""
     file = folder / name
     snapshots = (p for p in file.parents if p.match("models--*/snapshots/*"))
     if not file.is_file() and (snapshot := next(snapshots, None)):

@@ -9,7 +9,13 @@ from onnxpass.errors import InputError, did_you_mean
 
 
 class Task(NamedTuple):
-    """`classes` pairs each Auto class with its table of model classes. No `outputs` means every tensor."""
+    """A task that models are exported for.
+
+    Attributes:
+        classes: For each Auto class's suffix, the middle of the name of its table of model classes.
+        outputs: The results to export. If there are none, every tensor is.
+        generates: Whether a model that can generate gets a cache.
+    """
 
     name: str
     classes: dict[str, str]
@@ -42,7 +48,10 @@ TASKS = (
 
 
 def find_task(name: str) -> Task:
-    """Optimum's `-with-past` names work too, since a decoder always gets its cache."""
+    """Return the task of this name.
+
+    Optimum's `-with-past` names work too, as a decoder always has its cache.
+    """
     tasks = {task.name: task for task in TASKS}
     if (task := tasks.get(name.removesuffix("-with-past"))) is None:
         hint = did_you_mean(name, tasks) or f"; choose from {', '.join(tasks)}"
@@ -51,7 +60,7 @@ def find_task(name: str) -> Task:
 
 
 def infer_task(class_names: Iterable[str], config: Any) -> Task | None:
-    """The task of the first class that has one."""
+    """Return the task of the first of these classes that has one."""
     for name in class_names:
         for task in TASKS:
             if any(name in _classes(config, *pair) for pair in task.classes.items()):
@@ -60,11 +69,12 @@ def infer_task(class_names: Iterable[str], config: Any) -> Task | None:
 
 
 def tasks_of(config: Any) -> list[Task]:
+    """Return the tasks for which transformers has a class of this kind of model."""
     return [task for task in TASKS if auto_class(task, config)]
 
 
 def auto_class(task: Task, config: Any) -> str | None:
-    """The name of the Auto class that loads this kind of model for the task."""
+    """Return the name of the Auto class that loads this kind of model for the task, or None."""
     return next((_auto(head) for head, table in task.classes.items() if _classes(config, head, table)), None)
 
 
@@ -73,7 +83,7 @@ def _auto(head: str) -> str:
 
 
 def _classes(config: Any, head: str, table: str) -> list[str]:
-    """The model classes behind an Auto class: transformers' own, and the one in the model's remote code."""
+    """Return the names of the model classes behind an Auto class: transformers' and the model's own."""
     known = getattr(modeling_auto, f"MODEL_FOR_{table}_MAPPING_NAMES" if table else "MODEL_MAPPING_NAMES")
     own = known.get(config.model_type, ())
     remote = (getattr(config, "auto_map", None) or {}).get(_auto(head))

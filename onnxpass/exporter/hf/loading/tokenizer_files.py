@@ -11,10 +11,11 @@ from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-import transformers
 from transformers import dynamic_module_utils, utils
 from transformers import tokenization_utils_base as base
 from transformers.models.auto import tokenization_auto
+
+from onnxpass.exporter.hf import transformers_private
 
 _SETTINGS = (
     base.TOKENIZER_CONFIG_FILE,
@@ -41,13 +42,13 @@ _OF_ANY_CLASS = {
 
 
 def tokenizer_files(folder: Path, config: Any) -> dict[str, Path]:
-    """Those that exist, by their paths in the folder."""
+    """Return the tokenizer's or processor's files that exist, by their relative paths."""
     files = (file for name in sorted(tokenizer_file_names(folder, config)) for file in folder.glob(name))
     return {file.relative_to(folder).as_posix(): file for file in files if file.is_file()}
 
 
 def tokenizer_file_names(folder: Path, config: Any) -> set[str]:
-    """What transformers would look for, given the settings that are in the folder so far."""
+    """Return the names and globs that transformers would look for, given the folder's settings so far."""
     settings = [read_settings(folder / name) for name in _SETTINGS]
     names = {*_OF_ANY_CLASS, *settings[0].get("fast_tokenizer_files", ())}
     classes = {settings[0].get("tokenizer_class"), getattr(config, "tokenizer_class", None)}
@@ -65,7 +66,7 @@ def tokenizer_file_names(folder: Path, config: Any) -> set[str]:
 
 
 def _is_plain_name(name: object) -> bool:
-    """A model's settings must not lead out of its folder, or be read as a pattern."""
+    """Whether a name from a model's settings stays in its folder, and cannot be read as a pattern."""
     return (
         isinstance(name, str)
         and PurePosixPath(name).name == name
@@ -75,13 +76,14 @@ def _is_plain_name(name: object) -> bool:
 
 
 def read_settings(file: Path) -> dict[str, Any]:
+    """Read a JSON object. A file that is missing or malformed counts as empty."""
     with contextlib.suppress(OSError, ValueError, TypeError):
         return dict(json.loads(file.read_bytes()))
     return {}
 
 
 def _own_modules(settings: list[dict[str, Any]]) -> Iterator[str]:
-    """The Python files that come with the model, for its config, itself, its tokenizer or its processor."""
+    """Yield the Python files that the settings name as the model's own code."""
     for mapping in (own.get("auto_map") or [] for own in settings):
         for entry in mapping.values() if isinstance(mapping, dict) else mapping:
             for reference in filter(None, entry if isinstance(entry, list) else [entry]):
@@ -89,16 +91,17 @@ def _own_modules(settings: list[dict[str, Any]]) -> Iterator[str]:
 
 
 def _vocabulary_of(class_name: str) -> list[str]:
+    """Return the names of the vocabulary files that a tokenizer class reads."""
     try:
         tokenizer = tokenization_auto.tokenizer_class_from_name(class_name)
         return list(getattr(tokenizer, "vocab_files_names", {}).values())
     except ImportError:  # It needs a package such as sentencepiece.
-        module = importlib.util.find_spec(f"transformers.{transformers._class_to_module[class_name]}")
+        module = importlib.util.find_spec(transformers_private.module_of_class(class_name))
         return _vocabulary_in_source(Path(module.origin)) if module and module.origin else []
 
 
 def _vocabulary_in_source(file: Path) -> list[str]:
-    """The values of `vocab_files_names`, for a class that cannot or must not be imported."""
+    """Parse `vocab_files_names` from a source file, for a class that cannot or must not be imported."""
     return [
         name.value
         for node in ast.walk(ast.parse(file.read_bytes()))

@@ -1,20 +1,21 @@
 """One plan for each kind of model."""
 
-from onnxpass.exporter.hf.capture.inputs import parameters
-from onnxpass.exporter.hf.capture.parts import Plan
-from onnxpass.exporter.hf.capture.plans.causal import Causal
-from onnxpass.exporter.hf.capture.plans.encoder import Encoder
-from onnxpass.exporter.hf.capture.plans.encoder_decoder import EncoderDecoder
-from onnxpass.exporter.hf.capture.plans.vision_language import VisionLanguage
-from onnxpass.exporter.hf.loading.source import Source
+from onnxpass.exporter.hf.capture.input_specs import parameters
+from onnxpass.exporter.hf.capture.parts import ExportPlan
+from onnxpass.exporter.hf.capture.plans.causal import CausalPlan
+from onnxpass.exporter.hf.capture.plans.encoder import EncoderPlan
+from onnxpass.exporter.hf.capture.plans.encoder_decoder import EncoderDecoderPlan
+from onnxpass.exporter.hf.capture.plans.vision_language import VisionLanguagePlan
+from onnxpass.exporter.hf.loading.source import ModelSource
 
 
-def plan_for(source: Source, *, uniform_cache: bool = False) -> Plan:
+def plan_for(source: ModelSource, *, uniform_cache: bool = False) -> ExportPlan:
+    """Return the plan for this kind of model. `uniform_cache` pads all layers' caches to one shape."""
     model = source.model
     if not (source.task.generates and model.can_generate()):
-        return Encoder(source)
+        return EncoderPlan(source)
     if model.config.is_encoder_decoder:
-        return EncoderDecoder(source)
+        return EncoderDecoderPlan(source)
     if source.task.name == "image-text-to-text" and "pixel_values" in parameters(model):
-        return VisionLanguage(source)
-    return Causal(source, uniform_cache=uniform_cache)
+        return VisionLanguagePlan(source)
+    return CausalPlan(source, uniform_cache=uniform_cache)

@@ -9,19 +9,19 @@ import torch
 from torch.fx.experimental.symbolic_shapes import constrain_range
 
 from onnxpass.exporter.hf.capture import caches, rope
-from onnxpass.exporter.hf.capture.inputs import (
+from onnxpass.exporter.hf.capture.input_specs import (
     BATCH,
     PAST,
     SEQUENCE,
     TOTAL,
-    Input,
-    Maker,
+    InputFactory,
+    InputSpec,
     Sizes,
     Tensors,
     parameters,
 )
-from onnxpass.exporter.hf.capture.parts import FIRST_LOGITS, LATER_LOGITS, Part, Plan, Run
-from onnxpass.exporter.hf.loading.source import Source
+from onnxpass.exporter.hf.capture.parts import FIRST_LOGITS, LATER_LOGITS, ExportPlan, Part, RunPart
+from onnxpass.exporter.hf.loading.source import ModelSource
 
 # After the prompt come one token, as in generation, and then several, as in a chat's next turn.
 LATER_STEPS = (1, 3)
@@ -31,7 +31,7 @@ _CUMULATIVE = ("attention_mask", "token_type_ids")
 
 
 def steps(length: int) -> Iterator[tuple[int, int]]:
-    """Where each step starts and ends in a sequence."""
+    """Yield where the prompt and each later step start and end, in a sequence of this length."""
     ends = (length - sum(LATER_STEPS[index:]) for index in range(len(LATER_STEPS) + 1))
     return itertools.pairwise([0, *(end for end in ends if end > 0)])
 
@@ -43,24 +43,25 @@ class Decoder:
     """
 
     def __init__(
-        self, name: str, model: Any, leading: Input, *others: Input, uniform_cache: bool = False
+        self, name: str, model: Any, leading: InputSpec, *others: InputSpec, uniform_cache: bool = False
     ) -> None:
         self._model = model
-        inputs = [leading, Input("attention_mask", (BATCH, TOTAL), "mask"), *others]
+        inputs = [leading, InputSpec("attention_mask", (BATCH, TOTAL), "mask"), *others]
         if "position_ids" in parameters(model) and not any(spec.name == "position_ids" for spec in others):
-            inputs.insert(2, Input("position_ids", (BATCH, SEQUENCE), "positions"))
+            inputs.insert(2, InputSpec("position_ids", (BATCH, SEQUENCE), "positions"))
         self.names = [spec.name for spec in inputs]
-        prompt = Maker(model).make(inputs, CAPTURE_SIZES | {PAST: 0})
+        prompt = InputFactory(model).make(inputs, CAPTURE_SIZES | {PAST: 0})
         cache = getattr(model(**prompt, use_cache=True, return_dict=True), caches.argument(model), None)
         caches.require_keys_and_values(model, cache)
         self._unpadded = caches.describe(cache, PAST)
         self._past = caches.uniform(self._unpadded) if uniform_cache else self._unpadded
         inputs += self._past
         finish = functools.partial(rope.reject_stale_cache, config=model.config.get_text_config())
-        example = Maker(model).make(inputs, CAPTURE_SIZES)
+        example = InputFactory(model).make(inputs, CAPTURE_SIZES)
         self.part = Part(name, inputs, example, self._call, finish, caches.state_of(self._past))
 
     def _call(self, inputs: Tensors) -> Tensors:
+        """Run one step, with the cache as flat inputs and outputs."""
         constrain_range(inputs[self.names[0]].shape[1], min=1)  # Capture needs it to settle some slices.
         is_padded = self._past != self._unpadded
         cache = caches.build(caches.resized(inputs, self._unpadded) if is_padded else inputs)
@@ -71,7 +72,7 @@ class Decoder:
         return {"logits": logits} | caches.as_present(present)
 
     def padded_on_the_left(self, tokens: torch.Tensor) -> Tensors:
-        """Row n starts with 2n tokens of padding, as far as its prompt has room."""
+        """Make inputs for these tokens in which row n starts with 2n of padding, as far as there is room."""
         rows, length = tokens.shape
         padding = (2 * torch.arange(rows)).clamp(max=max(length - sum(LATER_STEPS) - 1, 0))
         mask = (torch.arange(length) >= padding[:, None]).long()
@@ -81,13 +82,15 @@ class Decoder:
         )
 
     def whole(self, sample: Tensors) -> Tensors:
+        """Compute the logits of the whole sequence in PyTorch, without a cache."""
         logits = self._model(**sample, use_cache=False, return_dict=True).logits
         return _by_step(logits, sample["attention_mask"])
 
-    def stepwise(self, run: Run, sample: Tensors) -> Tensors:
-        """Start from an empty cache, and give each step the cache that the last one returned."""
+    def stepwise(self, run: RunPart, sample: Tensors) -> Tensors:
+        """Compute the logits step by step from an empty cache, giving each step the last one's cache."""
         rows, length = sample["attention_mask"].shape
-        past, logits = Maker(self._model).make(self._past, {BATCH: rows, PAST: 0}), []
+        past = InputFactory(self._model).make(self._past, {BATCH: rows, PAST: 0})
+        logits = []
         for start, end in steps(length):
             new = {name: _step_slice(name, sample[name], start, end) for name in self.names}
             results = run(self.part.name, new | past)
@@ -97,34 +100,37 @@ class Decoder:
 
 
 def _step_slice(name: str, tensor: torch.Tensor, start: int, end: int) -> torch.Tensor:
+    """Cut an input for the whole sequence to what one step takes."""
     if name == "position_ids":
         return tensor[..., start:end]
     return tensor[:, 0 if name in _CUMULATIVE else start : end]
 
 
 def _by_step(logits: torch.Tensor, mask: torch.Tensor) -> Tensors:
-    """A padding token sees nothing, so its logits mean nothing."""
+    """Split the logits into the prompt's and the later ones, without those of padding, which mean nothing."""
     _, prompt = next(steps(mask.shape[1]))
     first, later = (logits[:, part][mask[:, part].bool()] for part in (slice(prompt), slice(prompt, None)))
     return {FIRST_LOGITS: first, LATER_LOGITS: later}
 
 
-class Causal(Plan):
+class CausalPlan(ExportPlan):
+    """One part, which takes token ids and a cache."""
+
     trials = ({BATCH: 1, SEQUENCE: 1}, {BATCH: 3, SEQUENCE: 13})
 
-    def __init__(self, source: Source, *, uniform_cache: bool = False) -> None:
+    def __init__(self, source: ModelSource, *, uniform_cache: bool = False) -> None:
         super().__init__(source)
-        tokens = Input("input_ids", (BATCH, SEQUENCE), "tokens")
+        tokens = InputSpec("input_ids", (BATCH, SEQUENCE), "tokens")
         self._decoder = Decoder("model", self.model, tokens, uniform_cache=uniform_cache)
         self.parts = [self._decoder.part]
 
-    def sample(self, maker: Maker, sizes: Sizes) -> Tensors:
+    def sample(self, factory: InputFactory, sizes: Sizes) -> Tensors:
         return self._decoder.padded_on_the_left(
-            maker.tokens(sizes[BATCH], sizes[SEQUENCE] + sum(LATER_STEPS))
+            factory.tokens(sizes[BATCH], sizes[SEQUENCE] + sum(LATER_STEPS))
         )
 
     def expected(self, sample: Tensors) -> Tensors:
         return self._decoder.whole(sample)
 
-    def actual(self, run: Run, sample: Tensors, expected: Tensors) -> Tensors:
+    def actual(self, run: RunPart, sample: Tensors, expected: Tensors) -> Tensors:
         return self._decoder.stepwise(run, sample)

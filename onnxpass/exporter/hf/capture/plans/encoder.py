@@ -7,42 +7,56 @@ import onnx_ir as ir
 import torch
 
 from onnxpass.errors import ExportError, one_line
-from onnxpass.exporter.hf.capture.inputs import BATCH, Input, Maker, Sizes, Tensors, parameters, setting
+from onnxpass.exporter.hf.capture.input_specs import (
+    BATCH,
+    InputFactory,
+    InputSpec,
+    Sizes,
+    Tensors,
+    parameters,
+    setting,
+)
 from onnxpass.exporter.hf.capture.modalities import find_inputs
-from onnxpass.exporter.hf.capture.parts import Part, Plan, Run
+from onnxpass.exporter.hf.capture.parts import ExportPlan, Part, RunPart
 from onnxpass.exporter.hf.capture.sentence_embedding import MASK, STATES, add_embedding, embed
 from onnxpass.exporter.hf.loading.sentence_modules import OUTPUT, SentenceModule, Unsupported, read_modules
-from onnxpass.exporter.hf.loading.source import Source
+from onnxpass.exporter.hf.loading.source import ModelSource
 from onnxpass.exporter.messages import warn
 
 _BOXES = "pred_boxes"
 
 
-class Encoder(Plan):
-    def __init__(self, source: Source, *, fixed_image_size: bool = False) -> None:
+class EncoderPlan(ExportPlan):
+    """One part, which runs the model once."""
+
+    def __init__(self, source: ModelSource, *, fixed_image_size: bool = False) -> None:
         super().__init__(source)
         self._sentence_modules: Sequence[SentenceModule] = ()
         self._left_out: Collection[str] = ()
         found = find_inputs(source, self.model, self._forward, fixed_image_size=fixed_image_size)
         if "decoder_input_ids" in parameters(self.model) and not source.task.outputs:
-            tokens = Input("decoder_input_ids", (BATCH, "decoder_sequence_length"), "tokens")
+            tokens = InputSpec("decoder_input_ids", (BATCH, "decoder_sequence_length"), "tokens")
             found = found.adding(tokens, decoder_sequence_length=(5, 1, 9))
-        self._found, (sizes, *self.trials) = found, found.sizes
-        example = Maker(self.model).make(found.inputs, sizes)
+        self._found = found
+        (sizes, *self.trials) = found.sizes
+        example = InputFactory(self.model).make(found.inputs, sizes)
         self.parts = [Part("model", found.inputs, example, self._forward, self._embedding_nodes(example))]
 
-    def with_fixed_image_size(self) -> Plan:
-        return Encoder(self.source, fixed_image_size=True)
+    def with_fixed_image_size(self) -> ExportPlan:
+        return EncoderPlan(self.source, fixed_image_size=True)
 
     def leave_out(self, outputs: Collection[str]) -> bool:
-        """A bare model's other results, such as the pooler's, are extras beside its hidden states."""
+        """Drop a bare model's extra results, such as the pooler's.
+
+        Its hidden states and embedding must stay.
+        """
         if self.source.task.name != "feature-extraction" or {STATES, OUTPUT} & {*outputs}:
             return False
         self._left_out = outputs
         return True
 
-    def sample(self, maker: Maker, sizes: Sizes) -> Tensors:
-        sample = maker.make(self._found.inputs, sizes)
+    def sample(self, factory: InputFactory, sizes: Sizes) -> Tensors:
+        sample = factory.make(self._found.inputs, sizes)
         if "input_ids" in sample and "attention_mask" in sample:
             self._end_as_a_tokenizer_would(sample["input_ids"], sample["attention_mask"])
         return sample
@@ -54,11 +68,11 @@ class Encoder(Plan):
         return results
 
     def _embedding_nodes(self, example: Tensors) -> Callable[[ir.Model], None]:
-        """What adds the `sentence_embedding` output, if the model is one of sentence-transformers'."""
+        """Return a function that adds the `sentence_embedding` output, if the model has such modules."""
+        is_bare = self.source.task.name == "feature-extraction"
         try:
-            if self.source.task.name == "feature-extraction" and (
-                modules := read_modules(self.source.folder, self.model.config)
-            ):
+            modules = read_modules(self.source.folder, self.model.config) if is_bare else []
+            if modules:
                 width = self._embedding_width(modules, example)
                 self._sentence_modules = modules
                 return functools.partial(add_embedding, modules, width)
@@ -76,6 +90,7 @@ class Encoder(Plan):
             raise Unsupported(f"its modules' sizes do not fit together ({one_line(error, 200)})") from error
 
     def _forward(self, sample: Tensors) -> Tensors:
+        """Run the model, and return the task's outputs."""
         options = {"use_cache": False} if "use_cache" in parameters(self.model) else {}
         result = self.model.forward(**sample, **options, return_dict=True)
         tensors = {name: value for name, value in result.items() if isinstance(value, torch.Tensor)}
@@ -86,12 +101,12 @@ class Encoder(Plan):
             )
         return {name: tensors[name] for name in task.outputs or tensors if name not in self._left_out}
 
-    def actual(self, run: Run, sample: Tensors, expected: Tensors) -> Tensors:
+    def actual(self, run: RunPart, sample: Tensors, expected: Tensors) -> Tensors:
         results = run("model", sample)
         return _in_order_of(expected, results) if _BOXES in expected else results
 
     def _end_as_a_tokenizer_would(self, ids: torch.Tensor, mask: torch.Tensor) -> None:
-        """Some heads read the end token, and some models count positions from the padding."""
+        """End each row with the end token and then pad tokens, which some heads and positions rely on."""
         end, padding = (setting(self.model.config, f"{name}_token_id") for name in ("eos", "pad"))
         count = setting(self.model.config, "vocab_size")
         if isinstance(end, int) and 0 <= end < count:
@@ -101,7 +116,7 @@ class Encoder(Plan):
 
 
 def _in_order_of(expected: Tensors, actual: Tensors) -> Tensors:
-    """Detections are a set, and rounding can swap two that rank alike. Pair them, if one to one."""
+    """Reorder detections to match the expected ones, if they pair one to one. Rounding can swap two."""
     if any(actual[name].shape != tensor.shape for name, tensor in expected.items()):
         return actual
     old, new = (torch.cat([side[name] for name in expected], -1).double() for side in (expected, actual))

@@ -10,10 +10,18 @@ import torch
 from onnxpass.errors import ExportError
 from onnxpass.exporter.hf.capture.families import family_of
 from onnxpass.exporter.hf.capture.image_layouts import IMAGES, LAYOUTS
-from onnxpass.exporter.hf.capture.inputs import BATCH, SEQUENCE, TOTAL, Input, Maker, Sizes, Tensors
-from onnxpass.exporter.hf.capture.parts import Part, Plan, Run
+from onnxpass.exporter.hf.capture.input_specs import (
+    BATCH,
+    SEQUENCE,
+    TOTAL,
+    InputFactory,
+    InputSpec,
+    Sizes,
+    Tensors,
+)
+from onnxpass.exporter.hf.capture.parts import ExportPlan, Part, RunPart
 from onnxpass.exporter.hf.capture.plans.causal import CAPTURE_SIZES, LATER_STEPS, Decoder
-from onnxpass.exporter.hf.loading.source import Source
+from onnxpass.exporter.hf.loading.source import ModelSource
 
 _FEATURES = "image_features"
 _VISION, _EMBEDDING, _DECODER = "vision_encoder", "embed_tokens", "decoder_model_merged"
@@ -24,7 +32,10 @@ class _Projected(Exception):
 
 
 class _StopAfter:
-    """Stands in for the projector, and ends the call with its result. From a hook, that breaks capture."""
+    """Stands in for the projector, and ends the call with its result.
+
+    A hook that did so would break capture.
+    """
 
     def __init__(self, module: torch.nn.Module) -> None:
         self._module = module
@@ -36,40 +47,48 @@ class _StopAfter:
         raise _Projected(self._module(*args, **kwargs))
 
 
-class VisionLanguage(Plan):
+class VisionLanguagePlan(ExportPlan):
+    """Three parts: the vision encoder, the token embedding, and a decoder that takes embeddings."""
+
     trials = ({BATCH: 1, IMAGES: 1, SEQUENCE: 2}, {BATCH: 2, IMAGES: 2, SEQUENCE: 9})
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: ModelSource) -> None:
         super().__init__(source)
-        self._family, self._base = family_of(self.model.config), self.model.base_model
+        self._family = family_of(self.model.config)
+        self._base = self.model.base_model
         if not hasattr(self._base, "get_image_features"):
             raise ExportError(f"{type(self.model).__name__} has no get_image_features; use onnxpass.export")
         images = self._images = LAYOUTS[self._family.images](self.model)
         self._projector = self._find_projector()
 
         inputs = [
-            Input("inputs_embeds", (BATCH, SEQUENCE, self.model.get_input_embeddings().weight.shape[1]))
+            InputSpec("inputs_embeds", (BATCH, SEQUENCE, self.model.get_input_embeddings().weight.shape[1]))
         ]
         if self._family.token_types:
-            inputs.append(Input("token_type_ids", (BATCH, TOTAL), "types"))
+            inputs.append(InputSpec("token_type_ids", (BATCH, TOTAL), "types"))
         if self._family.position_axes:
-            inputs.append(Input("position_ids", (self._family.position_axes, BATCH, SEQUENCE), "positions"))
+            inputs.append(
+                InputSpec("position_ids", (self._family.position_axes, BATCH, SEQUENCE), "positions")
+            )
         self._decoder = Decoder(_DECODER, self.model, *inputs)
-        ids = [Input("input_ids", (BATCH, SEQUENCE), "tokens")]
+        ids = [InputSpec("input_ids", (BATCH, SEQUENCE), "tokens")]
         self.parts = [
             Part(_VISION, images.inputs, images.example(), self._encode, images.finish),
-            Part(_EMBEDDING, ids, Maker(self.model).make(ids, CAPTURE_SIZES), self._embed),
+            Part(_EMBEDDING, ids, InputFactory(self.model).make(ids, CAPTURE_SIZES), self._embed),
             self._decoder.part,
         ]
 
     def _find_projector(self) -> str | None:
-        """The module whose result is the features. What follows it may be a Python loop over the images."""
+        """Return the name of the child whose result is the image features, or None.
+
+        Capture stops there, since what follows may be a Python loop over the images.
+        """
         results: list[tuple[str, torch.Tensor | None]] = []
         with contextlib.ExitStack() as hooks:
             for name, child in self._base.named_children():
                 note = functools.partial(lambda name, *call: results.append((name, _rows(call[-1]))), name)
                 hooks.enter_context(child.register_forward_hook(note))
-            features = _features(self._base, self._images.make(Maker(self.model), 1, 1))
+            features = _features(self._base, self._images.make(InputFactory(self.model), 1, 1))
         return next((n for n, rows in results[-1:] if rows is not None and torch.equal(rows, features)), None)
 
     def _encode(self, images: Tensors) -> Tensors:
@@ -83,17 +102,21 @@ class VisionLanguage(Plan):
                 return {_FEATURES: _rows(projected.args[0])}
 
     def _embed(self, inputs: Tensors) -> Tensors:
-        embedding, ids = self.model.get_input_embeddings(), inputs["input_ids"]
+        """Embed the tokens. An image token outside the vocabulary gets row 0, which the features replace."""
+        embedding = self.model.get_input_embeddings()
+        ids = inputs["input_ids"]
         if (image := self.model.config.image_token_id) >= len(embedding.weight):
             ids = ids.masked_fill(ids == image, 0)
         return {"inputs_embeds": embedding(ids)}
 
-    def sample(self, maker: Maker, sizes: Sizes) -> Tensors:
-        """Each row has some text, image tokens with a word in their midst, and the later steps' tokens."""
-        rows, image = sizes[BATCH], self.model.config.image_token_id
-        images = self._images.make(maker, rows, sizes[IMAGES])
-        count, start = len(_features(self._base, images)) // rows, sizes[SEQUENCE] + 2 * rows
-        tokens = maker.tokens(rows, start + count + 2 + sum(LATER_STEPS))
+    def sample(self, factory: InputFactory, sizes: Sizes) -> Tensors:
+        """Make rows of some text, then image tokens with a word among them, then the later steps' tokens."""
+        rows = sizes[BATCH]
+        image = self.model.config.image_token_id
+        images = self._images.make(factory, rows, sizes[IMAGES])
+        count = len(_features(self._base, images)) // rows
+        start = sizes[SEQUENCE] + 2 * rows
+        tokens = factory.tokens(rows, start + count + 2 + sum(LATER_STEPS))
         tokens[:, [start + index + (index >= count // 2) for index in range(count)]] = image
         sample = self._decoder.padded_on_the_left(tokens)
         if self._family.token_types:
@@ -108,19 +131,21 @@ class VisionLanguage(Plan):
         images = {name: x for name, x in sample.items() if name not in ("input_ids", *self._decoder.names)}
         return {_FEATURES: _features(self._base, images)} | self._decoder.whole(sample)
 
-    def actual(self, run: Run, sample: Tensors, expected: Tensors) -> Tensors:
-        features, embeddings = run(_VISION, sample)[_FEATURES], run(_EMBEDDING, sample)["inputs_embeds"]
+    def actual(self, run: RunPart, sample: Tensors, expected: Tensors) -> Tensors:
+        features = run(_VISION, sample)[_FEATURES]
+        embeddings = run(_EMBEDDING, sample)["inputs_embeds"]
         embeddings[sample["input_ids"] == self.model.config.image_token_id] = features
         return {_FEATURES: features} | self._decoder.stepwise(run, sample | {"inputs_embeds": embeddings})
 
 
 def _rows(result: Any) -> torch.Tensor | None:
+    """Flatten a module's result to one row for each token, or return None if it holds no tensor."""
     features = getattr(result, "pooler_output", result)
     return features.flatten(0, -2) if isinstance(features, torch.Tensor) else None
 
 
 def _features(model: Any, images: Tensors) -> torch.Tensor:
-    """A row for each image token."""
+    """Compute the image features, with one row for each image token."""
     features = model.get_image_features(**images, return_dict=True).pooler_output
     pieces = [features] if isinstance(features, torch.Tensor) else features
     return torch.cat([piece.flatten(0, -2) for piece in pieces])

@@ -14,10 +14,15 @@ Sizes = Mapping[str, int]
 Tensors = dict[str, torch.Tensor]
 
 
-class Input(NamedTuple):
-    """A name in `shape` is a dynamic axis, of any size unless it has `limits`.
+class InputSpec(NamedTuple):
+    """The description of one input.
 
-    An input that is `optional` is dropped if nothing reads it.
+    Attributes:
+        shape: A name in it is a dynamic axis.
+        kind: What values to make for it.
+        optional: Whether to drop the input if nothing consumes it.
+        dtype: For numbers. By default the model's.
+        limits: The ranges of the dynamic axes that cannot have any size.
     """
 
     name: str
@@ -29,28 +34,32 @@ class Input(NamedTuple):
 
     @property
     def axes(self) -> dict[int, Any]:
+        """The input's entry in `dynamic_shapes`."""
         limits = self.limits or {}
         return {i: limits.get(size, size) for i, size in enumerate(self.shape) if isinstance(size, str)}
 
 
 def parameters(module: Any) -> Mapping[str, inspect.Parameter]:
+    """Return the parameters of a module's `forward`, or of a function."""
     return inspect.signature(getattr(module, "forward", module)).parameters
 
 
 def setting(config: Any, name: str, default: Any = None) -> Any:
-    """A value from the config or, failing that, from its text part."""
+    """Return a value from the config or, failing that, from its text part."""
     values = (getattr(owner, name, None) for owner in (config, config.get_text_config()))
     return next((value for value in values if value is not None), default)
 
 
-class Maker:
+class InputFactory:
     """Makes seeded inputs that the model accepts. All rows of a mask but the first have padding."""
 
     def __init__(self, model: Any, seed: int = 0) -> None:
-        self._config, self._dtype = model.config, model.dtype
+        self._config = model.config
+        self._dtype = model.dtype
         self._random = torch.Generator().manual_seed(seed)
 
-    def make(self, inputs: Iterable[Input], sizes: Sizes) -> Tensors:
+    def make(self, inputs: Iterable[InputSpec], sizes: Sizes) -> Tensors:
+        """Make a tensor for each input, with these sizes for the dynamic axes."""
         sizes = {TOTAL: sizes.get(PAST, 0) + sizes.get(SEQUENCE, 0), **sizes}
         return {
             spec.name: self._tensor(spec, [sizes[s] if isinstance(s, str) else s for s in spec.shape])
@@ -58,14 +67,14 @@ class Maker:
         }
 
     def tokens(self, *shape: int) -> torch.Tensor:
-        """Ordinary tokens: none stands for padding, an image or the end."""
+        """Make random token ids, of which none stands for padding, an image or the end."""
         configs = (self._config, self._config.get_text_config())
         special = [v for c in configs for k, v in vars(c).items() if k.endswith(("token_id", "token_index"))]
         count = min(config.vocab_size for config in configs if getattr(config, "vocab_size", None))
         ordinary = torch.tensor([token for token in range(min(count, 20_000)) if token not in special])
         return ordinary[torch.randint(len(ordinary), shape, generator=self._random)]
 
-    def _tensor(self, spec: Input, shape: list[int]) -> torch.Tensor:
+    def _tensor(self, spec: InputSpec, shape: list[int]) -> torch.Tensor:
         match spec.kind:
             case "tokens":
                 return self.tokens(*shape)
@@ -81,7 +90,7 @@ class Maker:
 
 
 def _padded(shape: list[int]) -> torch.Tensor:
-    """The last axis ends in padding, of another length in each row."""
+    """Return a mask whose last axis ends in padding, of another length in each row."""
     mask = torch.ones(shape, dtype=torch.bool)
     for row in range(1, shape[0]):
         mask[row, ..., max(1, shape[-1] - row * shape[-1] // (shape[0] + 1)) :] = False

@@ -1,4 +1,4 @@
-"""Finding the folder that a model was loaded from.
+"""Where a checkpoint's files are, and which folder a model object was loaded from.
 
 A model remembers only its repository or its top folder, and neither the revision nor the subfolder. So every
 checkpoint under that name is a candidate, and the weights tell them apart.
@@ -25,14 +25,14 @@ _MAX_SUBFOLDER_DEPTH = 3
 
 
 class _Checkpoint(NamedTuple):
-    """`snapshot` is the folder of the revision, for a checkpoint in the hub's cache."""
+    """A folder with a config. `snapshot` is the folder of its revision, if it is in the hub's cache."""
 
     folder: Path
     snapshot: Path | None
 
 
 class Location(NamedTuple):
-    """A checkpoint, as `from_pretrained` is told of it: by a folder or a hub id."""
+    """A checkpoint as `from_pretrained` takes it: a folder or a hub id, with a revision and a subfolder."""
 
     name: str
     revision: str | None = None
@@ -43,7 +43,7 @@ class Location(NamedTuple):
         return {"revision": self.revision, "subfolder": self.subfolder}
 
     def find(self, file: str) -> Path | None:
-        """One of its files, downloaded if need be."""
+        """Return one of the checkpoint's files, downloaded if need be, or None if it has no such file."""
         try:
             found = utils.cached_file(self.name, file, **self.options)
         except OSError:
@@ -51,7 +51,7 @@ class Location(NamedTuple):
         return Path(found) if found else None
 
     def folder(self, config: Any) -> Path | None:
-        """The folder that holds its files, with the tokenizer's downloaded."""
+        """Return the folder that holds the checkpoint's files, after downloading the tokenizer's."""
         if Path(self.name).is_dir():
             return Path(self.name, self.subfolder)
         file = PurePosixPath(self.subfolder, utils.CONFIG_NAME)
@@ -63,7 +63,7 @@ class Location(NamedTuple):
 
 
 def folder_of_model(model: Any, processor: Any) -> Path | None:
-    """The model's own folder, or one with the same tokenizer. None, with a warning, if that is in doubt."""
+    """Return the model's own folder, or one with the same tokenizer. None, with a warning, if in doubt."""
     name = model.name_or_path
     candidates = list(_checkpoints(name, processor)) if name else []
     if name and not candidates:
@@ -73,6 +73,12 @@ def folder_of_model(model: Any, processor: Any) -> Path | None:
         candidates = [c for c in candidates if _holds_weights_of(c.folder, model)] or candidates
     if processor is not None:
         return candidates[0].folder if len(candidates) == 1 else None
+    return _with_common_tokenizer(candidates, model)
+
+
+def _with_common_tokenizer(candidates: list[_Checkpoint], model: Any) -> Path | None:
+    """Return the first candidate's folder if all have the same tokenizer, and otherwise warn."""
+    name = model.name_or_path
     folders = [_completed(candidate, name, model.config) for candidate in candidates]
     tokenizers = [
         {n: f.read_bytes() for n, f in tokenizer_files(folder, model.config).items()} for folder in folders
@@ -87,7 +93,7 @@ def folder_of_model(model: Any, processor: Any) -> Path | None:
 
 
 def _warn_of_lost_files(model: Any, processor: Any) -> None:
-    """The hub's main branch is no substitute: the model may be of a revision with another tokenizer."""
+    """Warn of what cannot be copied. The hub's main branch may have another tokenizer than the model."""
     if processor is None or model.base_model is model:
         lost = "tokenizer or processor" if processor is None else "pooling module of sentence-transformers"
         warn(
@@ -97,6 +103,7 @@ def _warn_of_lost_files(model: Any, processor: Any) -> None:
 
 
 def _checkpoints(name: str, processor: Any) -> Iterator[_Checkpoint]:
+    """Yield every checkpoint under a folder or a hub id, in any cached revision or subfolder."""
     is_local = Path(name).is_dir()
     for root in [Path(name)] if is_local else _snapshots(name, processor):
         for depth in range(_MAX_SUBFOLDER_DEPTH + 1):
@@ -106,14 +113,17 @@ def _checkpoints(name: str, processor: Any) -> Iterator[_Checkpoint]:
 
 
 def _snapshots(repository: str, processor: Any) -> list[Path]:
-    """Those in the default cache, and in any other that is seen to be in use."""
+    """Return a repository's snapshots in the default cache, and in any other that is seen to be in use."""
     name = "--".join(["models", *repository.split("/")])
     folders = {Path(huggingface_hub.constants.HF_HUB_CACHE, name), *_cache_folders(processor, name)}
     return sorted({snapshot.resolve() for folder in folders for snapshot in folder.glob("snapshots/*")})
 
 
 def _cache_folders(processor: Any, name: str) -> Iterator[Path]:
-    """A model forgets its `cache_dir`, but a tokenizer keeps its files' paths, and weights may be mapped."""
+    """Find the repository's folders in other caches, from the tokenizer's paths and the mapped files.
+
+    A model itself forgets its `cache_dir`.
+    """
     settings = getattr(getattr(processor, "tokenizer", processor), "init_kwargs", {})
     paths = [value for value in settings.values() if isinstance(value, str)]
     with contextlib.suppress(OSError):  # Only Linux lists the mapped files.
@@ -123,7 +133,7 @@ def _cache_folders(processor: Any, name: str) -> Iterator[Path]:
 
 
 def _holds_weights_of(folder: Path, model: Any) -> bool:
-    """Compares the first row of each weight that both have under one name."""
+    """Whether the folder's safetensors match the model, in the first row of each weight that both have."""
     prefix = f"{model.base_model_prefix}."
     weights = {name.removeprefix(prefix): weight for name, weight in model.named_parameters() if weight.ndim}
     verdicts = []
@@ -139,7 +149,7 @@ def _holds_weights_of(folder: Path, model: Any) -> bool:
 
 
 def _completed(checkpoint: _Checkpoint, repository: str, config: Any) -> Path:
-    """Download the tokenizer of that very revision. Its settings name further files, hence the rounds."""
+    """Download that very revision's tokenizer, and return the folder. Its settings may name more files."""
     folder, snapshot = checkpoint
     asked: set[str] = set()
     while snapshot is not None and (names := tokenizer_file_names(folder, config) - asked):

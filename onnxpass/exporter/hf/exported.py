@@ -1,4 +1,4 @@
-"""What an export did. The fields are the keys of its JSON."""
+"""The result of `export_pretrained`. Its fields are the keys of `onnxpass export --json`."""
 
 import dataclasses
 from pathlib import Path
@@ -10,9 +10,12 @@ from onnxpass.pipeline.runner import PassRun
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ExportedPart:
-    """One ONNX model. `files` has its graph and then its data files, or nothing if it was not written.
+    """One ONNX model of an export.
 
-    `copied_blocks` counts the calls of blocks that were not traced, since they equal an earlier one.
+    Attributes:
+        files: Its graph's file and then its data files. Empty if nothing was written.
+        passes: The passes that ran on it, the optimizer included.
+        copied_blocks: How many calls of blocks were not traced, since they equal an earlier one.
     """
 
     name: str
@@ -28,7 +31,14 @@ class ExportedPart:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Exported:
-    """`other_files` are the config and the tokenizer or processor. `weights` is "on disk" or "in memory"."""
+    """What an export did and wrote.
+
+    Attributes:
+        other_files: The config, the tokenizer or processor, and what the target added.
+        verification: None if the export was not verified.
+        notes: What the user would not expect of the result.
+        weights: "on disk" if they were never all in memory, and otherwise "in memory".
+    """
 
     model_class: str
     task: str

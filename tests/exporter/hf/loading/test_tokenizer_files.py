@@ -9,8 +9,8 @@ import torch
 import transformers
 
 from onnxpass.exporter.hf.folder import side_files
-from onnxpass.exporter.hf.loading.checkpoints import Location
 from onnxpass.exporter.hf.loading.image_size import processor_image_size
+from onnxpass.exporter.hf.loading.location import Location
 from onnxpass.exporter.hf.loading.source import load
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")

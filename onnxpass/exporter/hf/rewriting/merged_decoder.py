@@ -7,11 +7,13 @@ The names, and the empty tensors for the results that the later steps lack, are 
 """
 
 import hashlib
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 
 import onnx_ir as ir
 
 from onnxpass.errors import InputError
+from onnxpass.exporter.hf.capture.parts import ExportPlan
+from onnxpass.exporter.hf.capture.plans.encoder_decoder import SWITCH
 from onnxpass.graph.builder import Builder
 from onnxpass.graph.editing import successor_of
 from onnxpass.graph.inference import opset_of
@@ -22,29 +24,26 @@ from onnxpass.ops.shapes.facts import known
 from onnxpass.opsets.conversion import convert
 from onnxpass.storage.origin import origin_of, remember_origin
 
-SWITCH = "use_cache_branch"
+
+def files_of(plan: ExportPlan, models: Mapping[str, ir.Model]) -> dict[str, ir.Model]:
+    """Return the model of each file, with decoders merged as planned. The parts' models stay as they are."""
+    files = dict(models)
+    for name, (first, later) in plan.merged.items():
+        files[name] = merge_decoders(files.pop(first), files.pop(later))
+    return files
 
 
 def merge_decoders(first: ir.Model, later: ir.Model) -> ir.Model:
-    """A new model with the inputs of both and the outputs of `first`. It shares their tensors."""
-    if any(node.op_type == "DequantizeLinear" for model in (first, later) for node in all_nodes(model)):
-        raise InputError(
-            "onnxruntime fails to load a branch that dequantizes a weight from outside it; "
-            "leave out --merge-decoders or --quantize"
-        )
-    first, later = first.clone(), later.clone()
-    opset = max(opset_of(root) for model in (first, later) for root in root_graphs(model))
-    for model in (first, later):
-        convert(model, opset)
-    _rename_clashing_functions(later, first)
-
+    """Return a new model with the inputs of both and the outputs of `first`. It shares their tensors."""
+    first, later = _compatible_copies(first, later)
     state = _joint_state(first, later)
     graphs = first.graph, later.graph
     inputs = {value.name: successor_of(value) for graph in graphs for value in graph.inputs}
     inputs[SWITCH] = ir.val(SWITCH, ir.DataType.BOOL, [1])
     theirs = {value.name: value for value in later.graph.outputs}
     outputs = [_either(value, theirs.get(value.name)) for value in first.graph.outputs]
-    names, weights = Names([*inputs, *(value.name for value in outputs)]), dict[Hashable, ir.Value]()
+    names = Names([*inputs, *(value.name for value in outputs)])
+    weights = dict[Hashable, ir.Value]()
     for graph in graphs:
         _set_outputs(graph, outputs)
         _read_from_outside(graph, inputs, weights, names)
@@ -76,6 +75,21 @@ def merge_decoders(first: ir.Model, later: ir.Model) -> ir.Model:
     return merged
 
 
+def _compatible_copies(first: ir.Model, later: ir.Model) -> tuple[ir.Model, ir.Model]:
+    """Return copies in one opset, whose functions have different names."""
+    if any(node.op_type == "DequantizeLinear" for model in (first, later) for node in all_nodes(model)):
+        raise InputError(
+            "onnxruntime fails to load a branch that dequantizes a weight from outside it; "
+            "leave out --merge-decoders or --quantize"
+        )
+    first, later = first.clone(), later.clone()
+    opset = max(opset_of(root) for model in (first, later) for root in root_graphs(model))
+    for model in (first, later):
+        convert(model, opset)
+    _rename_clashing_functions(later, first)
+    return first, later
+
+
 def _joint_state(first: ir.Model, later: ir.Model) -> list[StatePiece]:
     """Return each piece of state with the input of the later steps and the output of the first."""
     inputs = {(piece.kind, piece.layer): piece for piece in recorded_state(later) or ()}
@@ -84,7 +98,7 @@ def _joint_state(first: ir.Model, later: ir.Model) -> list[StatePiece]:
 
 
 def _either(value: ir.Value, other: ir.Value | None) -> ir.Value:
-    """An output of the merged model. It declares only the sizes that hold in both branches."""
+    """Return an output for the merged model, which declares only the sizes that hold in both branches."""
     merged = ir.Value(name=value.name, type=value.type)
     if value.shape is not None:
         sizes = value.shape if other is None or other.shape is None else other.shape
@@ -97,8 +111,9 @@ def _either(value: ir.Value, other: ir.Value | None) -> ir.Value:
 
 
 def _set_outputs(graph: ir.Graph, outputs: list[ir.Value]) -> None:
-    """Give a branch these outputs, each from a node of its own."""
-    own, results = {value.name: value for value in graph.outputs}, []
+    """Give a branch these outputs, each from a node of its own. One that it lacks is an empty tensor."""
+    own = {value.name: value for value in graph.outputs}
+    results = []
     build = Builder(Names(value.name for value in nested_values(graph))).into(graph.append)
     for output in outputs:
         if (value := own.get(output.name)) is None:
@@ -106,7 +121,8 @@ def _set_outputs(graph: ir.Graph, outputs: list[ir.Value]) -> None:
             value = build.op(
                 "Expand", build.constant(0, output.dtype), build.constant(sizes, ir.DataType.INT64)
             )
-            value.type, value.shape = output.type, ir.Shape(sizes)
+            value.type = output.type
+            value.shape = ir.Shape(sizes)
         results.append(value if value.producer() else build.identity(value, "output"))
     graph.outputs.clear()
     graph.outputs.extend(results)
@@ -115,16 +131,19 @@ def _set_outputs(graph: ir.Graph, outputs: list[ir.Value]) -> None:
 def _read_from_outside(
     graph: ir.Graph, inputs: dict[str | None, ir.Value], weights: dict[Hashable, ir.Value], names: Names
 ) -> None:
-    """Weights are paired by their bytes, since a folded one has another name in each model."""
+    """Make a branch use the merged model's inputs and weights in place of its own.
+
+    Weights are paired by their bytes, since a folded one has another name in each model.
+    """
     for value in graph.inputs:
         value.replace_all_uses_with(inputs[value.name])
     for value in graph.initializers.values():
         tensor = known(value.const_value)
-        if (
-            key := (tensor.dtype, tensor.shape.dims, hashlib.sha256(tensor.tobytes()).digest())
-        ) not in weights:
+        key = tensor.dtype, tensor.shape.dims, hashlib.sha256(tensor.tobytes()).digest()
+        if key not in weights:
             weights[key] = successor_of(value)
-            weights[key].name, weights[key].const_value = names.fresh(str(value.name)), tensor
+            weights[key].name = names.fresh(str(value.name))
+            weights[key].const_value = tensor
         value.replace_all_uses_with(weights[key])
     graph.inputs.clear()
     graph.initializers.clear()
