@@ -149,8 +149,10 @@ def test_inputs_with_equal_axes_stay_apart_and_dynamic(edits):
 def test_exports_in_two_threads_leave_torch_as_it_was():
     module = STACKS["equal"][0]
     with concurrent.futures.ThreadPoolExecutor(2) as pool:
-        for program in pool.map(exported, [module, module]):
-            assert_agrees(program.model_proto, module, randn(5, 4))
+        programs = list(pool.map(exported, [module, module]))
+    # Only now may the module run: while torch traces, it intercepts the calls of every thread.
+    for program in programs:
+        assert_agrees(program.model_proto, module, randn(5, 4))
     assert torch.backends.mha.get_fastpath_enabled()
     assert not torch.onnx.is_in_onnx_export()
 

@@ -140,7 +140,7 @@ def test_pieces_give_the_results_of_the_whole(monkeypatch):
     model, x = onnxpass.export(module, (randn(2, 16),)).model, randn(2, 16)
     monkeypatch.setattr(pieces, "WHOLE_BYTES", 0)
     monkeypatch.setattr(pieces, "PIECE_BYTES", 1200)
-    assert len(pieces._Cut(model).pieces) == 3
+    assert len(pieces._Partition(model).pieces) == 3
     (results,) = pieces.PiecewiseRuntime().run(model, [{model.graph.inputs[0].name: x.numpy()}])
     for actual, expected in zip(results.values(), module(x), strict=True):
         np.testing.assert_allclose(actual, expected.detach(), atol=1e-5)
