@@ -32,6 +32,7 @@ nav:
       - guides/migration.md
       - guides/huggingface.md
       - guides/folders.md
+      - guides/experts.md
       - guides/large-models.md
   - Reference:
       - reference/api.md

@@ -37,6 +37,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--merge-decoders", action="store_true", help="store an encoder-decoder's decoder once, in one file"
     )
+    parser.add_argument(
+        "--dense-experts", action="store_true", help="run all experts, so that no shape depends on data"
+    )
     parser.add_argument("--json", action="store_true", help="print the summary as JSON")
     add_pass_flags(parser, without="--opset")
     add_storage_flags(parser)
@@ -69,6 +72,7 @@ def execute(args: argparse.Namespace) -> int:
             hooks=calibration_hooks(args, pipeline, of_parts=True),
             optimize=not args.no_optimize,
             merge_decoders=args.merge_decoders,
+            dense_experts=args.dense_experts,
             verify=verifying,
             layout=layout,
             announce=announce,

@@ -64,6 +64,7 @@ class Consumer:
         merges_heads: Its Attention and RotaryEmbedding take `[batch, positions, heads * size]` too.
         zeroes_hidden_rows: Its Attention gives zeros for a row that the mask hides wholly.
         attention_takes_cache: Its Attention can extend the cache.
+        takes_data_dependent_shapes: Otherwise an export runs every expert of a mixture on every token.
         int4_blocks: The sizes of a block of int4 weights that it takes, the best first.
         needs_whole_blocks: A quantized axis must be a multiple of the block size.
         table_note: What to tell a user whose embedding table was quantized.
@@ -94,6 +95,7 @@ class Consumer:
     merges_heads: ClassVar[bool] = True
     zeroes_hidden_rows: ClassVar[bool] = True
     attention_takes_cache: ClassVar[bool] = True
+    takes_data_dependent_shapes: ClassVar[bool] = True
 
     int4_blocks: ClassVar[Sequence[int]] = (32,)
     needs_whole_blocks: ClassVar[bool] = False

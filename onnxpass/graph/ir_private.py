@@ -39,6 +39,14 @@ def set_inputs(node: ir.Node, values: Iterable[ir.Value | None]) -> None:
             value._add_usage(node, index)
 
 
+def append_inputs(node: ir.Node, values: Iterable[ir.Value | None]) -> None:
+    """Add inputs after the node's others, without touching the uses of those."""
+    for value in values:
+        if value is not None:
+            value._add_usage(node, len(node._inputs))
+        node._inputs = (*node._inputs, value)
+
+
 def set_outputs(node: ir.Node, values: Iterable[ir.Value]) -> None:
     """Replace the node's outputs. The public API can only cut outputs off the end, and not restore one."""
     node._outputs = tuple(values)

@@ -98,10 +98,12 @@ def _skip_norm(inputs: Sequence[Any], attributes: Mapping[str, Any]) -> list[Fac
     return [inputs[0], Fact(ir.DataType.FLOAT), Fact(ir.DataType.FLOAT), inputs[0]]
 
 
-# onnxruntime's own ops that `quantize` and `fuse` make.
+# onnxruntime's own ops that the passes make.
 declare_op("com.microsoft.MatMulNBits", shape=_product, half_precision=True, versions=(1,))
 declare_op("com.microsoft.GatherBlockQuantized", shape=_lookup, half_precision=True, versions=(1,))
 declare_op("com.microsoft.GroupQueryAttention", shape=_grouped_query, half_precision=True, versions=(1,))
+declare_op("com.microsoft.MoE", shape=lambda inputs, attributes: inputs[0], versions=(1,))
+declare_op("com.microsoft.QMoE", shape=lambda inputs, attributes: inputs[0], versions=(1,))
 declare_op(
     "com.microsoft.SkipSimplifiedLayerNormalization", shape=_skip_norm, half_precision=True, versions=(1,)
 )

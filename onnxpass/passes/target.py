@@ -8,11 +8,13 @@ import onnx_ir as ir
 
 from onnxpass.errors import InputError, PassError
 from onnxpass.framework.base import Pass, Result
-from onnxpass.framework.consumer import Consumer
+from onnxpass.framework.consumer import Consumer, OpForm
 from onnxpass.framework.options import Reader
 from onnxpass.framework.proof import ProvedReport, proved
 from onnxpass.framework.traits import Goal
+from onnxpass.graph.experts import routes_experts
 from onnxpass.opsets.conversion import align
+from onnxpass.passes.fuse.experts import MOE, use_expert_kernels
 from onnxpass.passes.roll.loops import scans_as_loops
 from onnxpass.rewrite.driver import run_steps
 from onnxpass.rewrite.rules import UserRule
@@ -21,6 +23,8 @@ from onnxpass.targets.default import NO_TARGET
 from onnxpass.targets.registry import find_consumer, is_built_in, is_consumer_class
 
 _VERSION = re.compile(r"v?(\d{1,4})\.(\d{1,4})(\.\w+)*", re.ASCII | re.IGNORECASE)
+_DATA_DEPENDENT = "the experts' shapes depend on data, which {} may reject; export with --dense-experts"
+_OUTSIDE_THE_PROOF = "the rewrites of single nodes are exact, but outside the proof"
 
 
 def _dotted(version: tuple[int, int]) -> str:
@@ -69,10 +73,13 @@ class Target(Pass, built_in=True, runs_last=True):
         str | None,
         f"the version of onnxruntime that will serve the model; by default {_dotted(NO_TARGET.version)}",
     ] = None
+    moe: Annotated[bool, "make MoE of experts in floats; on a CPU it is slower than the standard ops"] = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._consumer()  # A bad version is refused now, before any work.
+        consumer = self._consumer()  # A bad version is refused now, before any work.
+        if self.moe and (objection := consumer.objection(OpForm(MOE))):
+            raise InputError(f"{objection}; leave out moe=true")
 
     def declared_goal(self) -> Goal:
         consumer = self._consumer()
@@ -87,10 +94,15 @@ class Target(Pass, built_in=True, runs_last=True):
         if scans:
             changes += (f"made Loops of {scans:,} rolled Scans",)
         notes: tuple[str, ...] = ()
+        if count := use_expert_kernels(model, consumer, in_floats=self.moe):
+            changes += (f"gave {count:,} mixtures of experts to its own kernel",)
+            notes = (_OUTSIDE_THE_PROOF,)
         if count := _apply_rules(consumer, model):
             changes += (f"rewrote {count:,} nodes that it would reject or misread",)
-            notes = ("the rewrites of single nodes are exact, but outside the proof",)
+            notes = (_OUTSIDE_THE_PROOF,)
         misread, rejected = consumer.faults(model)
+        if not consumer.takes_data_dependent_shapes and routes_experts(model):
+            rejected += (_DATA_DEPENDENT.format(consumer.name),)
         if misread and not self.allow_misreading:
             more = f" (and {len(misread) - 1:,} other such)" if misread[1:] else ""
             raise PassError(

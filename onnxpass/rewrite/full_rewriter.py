@@ -22,7 +22,7 @@ from onnxpass.graph.constants import attribute_tensor, constant_value, tensor_ke
 from onnxpass.graph.editing import generalize
 from onnxpass.graph.fingerprints import attribute_key
 from onnxpass.graph.inference import infer_operation
-from onnxpass.graph.ir_private import set_inputs
+from onnxpass.graph.ir_private import append_inputs
 from onnxpass.graph.names import Names
 from onnxpass.graph.values import is_scalar_or_sizes
 from onnxpass.graph.walking import describe, is_pinned, subgraphs
@@ -185,7 +185,7 @@ class FullRewriter(Editor):
             arguments = self._share_out(items, lambda _, share: make(share))
             for call, argument in zip(self._calls(), arguments, strict=True):
                 padding = [None] * (len(function.inputs) - len(call.inputs))
-                set_inputs(call, [*call.inputs, *padding, argument])
+                append_inputs(call, [*padding, argument])
             formal = ir.Value(name=self.fresh_name(name))
             self._passed[key] = formal, items
             function.inputs.append(formal)

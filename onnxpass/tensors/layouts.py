@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from onnxpass.tensors import tiles
 from onnxpass.tensors.files import FileTensor
-from onnxpass.tensors.recipes import Recipe, Tensor, read, tile_of, uncast
+from onnxpass.tensors.recipes import Recipe, Tensor, cast, read, tile_of, uncast
 from onnxpass.tensors.tiles import Array, Box
 
 # A transposed tile is read and written in short runs, so it is larger than others.
@@ -63,11 +63,23 @@ def original(tensor: Tensor) -> tuple[Tensor, tuple[int, ...]]:
     return source, tuple(inner[axis] for axis in outer)
 
 
+class _Reshaped(Recipe):
+    """The elements of its one source, in another shape."""
+
+
+class _Concatenated(Recipe):
+    """Its sources, joined along `axis`."""
+
+    axis: int
+
+
 def reshaped(tensor: Tensor, shape: Sequence[int]) -> Tensor:
     """Return the tensor in another shape. A tensor in a file stays the same range of that file."""
     old = tensor.shape.numpy()
     if tuple(shape) == old:
         return tensor
+    if isinstance(tensor, _Reshaped):
+        return reshaped(tensor.sources[0], shape)
     if isinstance(tensor, FileTensor):
         return FileTensor(_like(tensor, shape), tensor.source)
     if not (old and tensor.size):
@@ -84,7 +96,7 @@ def reshaped(tensor: Tensor, shape: Sequence[int]) -> Tensor:
         inner = (slice(b.start - s.start, b.stop - s.start) for b, s in zip(box, stretch, strict=True))
         return flat.reshape(tiles.shape_of(stretch))[tuple(inner)]
 
-    return Recipe(compute, tensor.dtype, shape, [tensor], tiles.band(shape))
+    return _Reshaped(compute, tensor.dtype, shape, [tensor], tiles.band(shape))
 
 
 def _stretch(
@@ -131,7 +143,30 @@ def concatenated(parts: Sequence[Tensor], axis: int) -> Tensor:
             return np.empty(tiles.shape_of(box), parts[0].dtype.numpy())
         return found[0] if len(found) == 1 else np.concatenate(found, axis)
 
-    return Recipe(compute, parts[0].dtype, shape, parts, max(map(tile_of, parts), key=math.prod))
+    joined = _Concatenated(compute, parts[0].dtype, shape, parts, max(map(tile_of, parts), key=math.prod))
+    joined.axis = axis
+    return joined
+
+
+def unstacked(stack: Tensor) -> list[Tensor]:
+    """Return `stack[0]`, `stack[1]` and so on, lazily. Each has only the sources that it reads.
+
+    So tensors that were stacked come back as they were, apart from the casts and transposes since.
+    """
+    count, *shape = stack.shape.numpy()
+    source, permutation = untransposed(stack)
+    if source is not stack and permutation[0] == 0:
+        return [transposed(part, [axis - 1 for axis in permutation[1:]]) for part in unstacked(source)]
+    if uncast(stack) is not stack:
+        return [cast(part, stack.dtype) for part in unstacked(uncast(stack))]
+    if isinstance(stack, _Concatenated):
+        columns = list(map(unstacked, stack.sources))
+        if stack.axis == 0:
+            return list(itertools.chain(*columns))
+        return [concatenated(parts, stack.axis - 1) for parts in zip(*columns, strict=True)]
+    if count == 1:
+        return [reshaped(stack, shape)]
+    return [reshaped(sliced(stack, (slice(at, at + 1), *tiles.whole(shape))), shape) for at in range(count)]
 
 
 def _like(tensor: Tensor, shape: Sequence[int]) -> Tensor:

@@ -101,3 +101,15 @@ def test_rows_and_reshapes_of_a_file_stay_ranges_of_it(tmp_path):
     assert onnx.numpy_helper.to_array(onnx.load(saved.files[0]).graph.initializer[0]).ravel().tolist() == [
         *range(24, 72)
     ]
+
+
+def test_a_stack_comes_apart_into_recipes_that_read_only_their_own_sources():
+    arrays = np.arange(2 * 3 * 4 * 5, dtype=np.float16).reshape(2, 3, 4, 5)
+    halves = [[ir.tensor(matrix) for matrix in half] for half in arrays]
+    stacks = [layouts.concatenated([layouts.reshaped(m, (1, 4, 5)) for m in half], 0) for half in halves]
+    stack = layouts.transposed(recipes.cast(layouts.concatenated(stacks, 1), ir.DataType.FLOAT), (0, 2, 1))
+    for at, part in enumerate(layouts.unstacked(stack)):
+        np.testing.assert_array_equal(part.numpy(), stack.numpy()[at], strict=True)
+        assert list(recipes.leaves(part)) == [halves[0][at], halves[1][at]]
+    swapped = layouts.transposed(stack, (1, 0, 2))
+    np.testing.assert_array_equal([part.numpy() for part in layouts.unstacked(swapped)], swapped.numpy())

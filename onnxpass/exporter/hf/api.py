@@ -15,6 +15,7 @@ from onnxpass.errors import InputError, VerificationError
 from onnxpass.exporter.api import checked_opset
 from onnxpass.exporter.blocks.unrolling import COPIED
 from onnxpass.exporter.hf.capture.all_parts import CapturedParts, capture_parts, make_plan
+from onnxpass.exporter.hf.capture.experts import capturable_experts, define_expert_functions
 from onnxpass.exporter.hf.capture.patches import for_inference
 from onnxpass.exporter.hf.exported import Exported, ExportedPart
 from onnxpass.exporter.hf.folder import side_files
@@ -33,6 +34,7 @@ from onnxpass.exporter.hf.verification import ExportVerifier
 from onnxpass.framework.consumer import UNEQUAL_BRANCHES, Consumer, OpForm
 from onnxpass.framework.export_folder import ExportFolder
 from onnxpass.gc_pause import collection_paused
+from onnxpass.graph.experts import FIRST_OPSET
 from onnxpass.graph.walking import count_nodes
 from onnxpass.inspection.summary import summarize_functions
 from onnxpass.measure.settings import Settings
@@ -50,6 +52,7 @@ def export_pretrained(
     passes: Any = None,
     optimize: bool = True,
     merge_decoders: bool = False,
+    dense_experts: bool = False,
     verify: bool | Mapping[str, Any] = False,
     processor: Any = None,
     trust_remote_code: bool = False,
@@ -69,6 +72,7 @@ def export_pretrained(
         passes: Pipeline text, a pass, or a list of either, to run on each ONNX model.
         optimize: Run the optimizer, after the leading passes that form functions and before the others.
         merge_decoders: Write an encoder-decoder's two decoders as one file, with their weights stored once.
+        dense_experts: Run every expert of a mixture on every token, so that no shape depends on data.
         verify: Compare with PyTorch before anything is written. A dict holds options of `onnxpass.verify`.
         processor: A tokenizer or processor to save, in place of the one that the model came with.
         trust_remote_code: Let the model's own Python files run.
@@ -92,6 +96,7 @@ def export_pretrained(
         pipeline=Pipeline(passes or ()),
         optimize=optimize,
         merge_decoders=merge_decoders,
+        dense_experts=dense_experts,
         verify=_verify_settings(verify),
         layout=layout,
     )
@@ -135,6 +140,7 @@ class ExportJob:
     hooks: Sequence[Hook] = ()
     optimize: bool = True
     merge_decoders: bool = False
+    dense_experts: bool = False
     verify: Settings | None = None
     layout: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     announce: Callable[[str], None] = lambda activity: None
@@ -200,12 +206,23 @@ class ExportJob:
         self, source: ModelSource, folder: ExportFolder, verifier: ExportVerifier | None
     ) -> CapturedParts:
         self.announce("finding the inputs")
-        plan = make_plan(source, uniform_cache=folder.uniform_cache)
-        if self.merge_decoders or folder.merges_decoders:
-            plan.merge_decoders()
-        if verifier is not None:
-            verifier.samples(plan)  # Refuses a wrong --dim or --inputs before the slow part.
-        return capture_parts(plan, self.opset, self.announce)
+        with capturable_experts(source.model, routed=self._routes_experts):
+            plan = make_plan(source, uniform_cache=folder.uniform_cache)
+            if self.merge_decoders or folder.merges_decoders:
+                plan.merge_decoders()
+            if verifier is not None:
+                verifier.samples(plan)  # Refuses a wrong --dim or --inputs before the slow part.
+            captured = capture_parts(plan, self.opset, self.announce)
+        for model in captured.models.values():
+            define_expert_functions(model)
+        return captured
+
+    @property
+    def _routes_experts(self) -> bool:
+        """Whether only the chosen experts run, which takes shapes that depend on data."""
+        opsets = filter(None, (self.opset, self.pipeline.declared_goal().opset))
+        is_possible = self.consumer.takes_data_dependent_shapes and all(n >= FIRST_OPSET for n in opsets)
+        return is_possible and not self.dense_experts
 
     def _rewrite(
         self, models: Mapping[str, ir.Model], verifier: ExportVerifier | None

@@ -50,6 +50,11 @@ def apply_gate(experts: Any, gate_and_up: torch.Tensor) -> torch.Tensor:
     return experts._apply_gate(gate_and_up)
 
 
+def apply_expert_norm(experts: Any, rows: torch.Tensor, row_experts: torch.Tensor) -> torch.Tensor:
+    """Apply the norm that follows the experts to their results. `row_experts` has each row's expert."""
+    return experts._apply_post_expert_norm(rows, row_experts)
+
+
 def float32_patterns(model: Any, dtype: torch.dtype) -> list[str]:
     """Return the patterns of the weights that loading keeps in float32 when it is asked for `dtype`."""
     for_float16 = model._keep_in_fp32_modules if dtype == torch.float16 else None

@@ -40,7 +40,7 @@ class Extremes(NamedTuple):
 
     @classmethod
     def of(cls, array: np.ndarray) -> "Extremes":
-        numbers = array.astype(np.float32) if array.itemsize < 4 else array
+        numbers = array if array.dtype in (np.float32, np.float64) else array.astype(np.float32)
         ends = numbers.min(initial=np.inf), numbers.max(initial=-np.inf)
         if not np.isfinite(ends).all():
             numbers = numbers[np.isfinite(numbers)]

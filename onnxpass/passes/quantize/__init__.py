@@ -28,6 +28,7 @@ from onnxpass.ops.shapes.facts import UnknownError
 from onnxpass.opsets.conversion import raise_to_fit
 from onnxpass.passes.quantize.embeddings import EmbeddingCheck
 from onnxpass.passes.quantize.forms import FIRST_OPSET_WITH_BLOCKS, SiteRewriter, unfusable
+from onnxpass.passes.quantize.mixtures import unstack_products
 from onnxpass.passes.quantize.sites import OPS, WeightSite, find_sites
 from onnxpass.passes.quantize.storing_once import settle
 from onnxpass.passes.rounding_safety.activations import Activations
@@ -105,6 +106,7 @@ class Quantize(Pass, built_in=True, needs_layers=True):
 
     def call(self, model: ir.Model) -> Result[QuantizeReport]:
         bytes_before = stored_bytes(model)
+        is_unstacked = unstack_products(model, self._widths(model))
         sites, warnings = self._rewrite(model)
         done = [site for site in sites if site.bits]
         warnings += _raise_versions(model, [site for site in done if not site.has_own_op])
@@ -118,7 +120,7 @@ class Quantize(Pass, built_in=True, needs_layers=True):
             notes=(table_note,) if table_note else (),
             warnings=tuple(dict.fromkeys(warnings)) if done else ("no weight was quantized",),
         )
-        return Result(model, bool(done), report)
+        return Result(model, bool(done) or is_unstacked, report)
 
     def _rewrite(self, model: ir.Model) -> tuple[list[WeightSite], list[str]]:
         """Quantize what can be. Return all sites, each with its bits or its reason, and the warnings."""
@@ -239,7 +241,7 @@ def _left(model: ir.Model, sites: Sequence[WeightSite], total: int) -> Iterator[
         if not is_large or not tensor.dtype.is_floating_point() or isinstance(tensor, Scales):
             continue
         op_types = {op.op_type.rpartition(".")[2] for op, _ in flow.computing_uses([value])} - {OUTSIDE}
-        if op_types.isdisjoint(("DequantizeLinear", "MatMulNBits", "GatherBlockQuantized")):
+        if op_types.isdisjoint(("DequantizeLinear", "MatMulNBits", "GatherBlockQuantized", "QMoE")):
             reason = reasons.get(value) or _why_no_site(value, tensor, sorted(op_types))
             yield LeftWeight(value.name or "", tensor.nbytes, reason)
 

@@ -3,6 +3,7 @@
 import numpy as np
 
 from onnxpass.graph.dataflow import OUTSIDE, Op
+from onnxpass.passes.quantize.mixtures import find_routers
 from onnxpass.passes.quantize.sites import WeightSite
 from onnxpass.passes.rounding_safety.activations import Activations
 from onnxpass.passes.rounding_safety.matrices import are_whole_numbers, sample_of
@@ -27,6 +28,7 @@ class EmbeddingCheck:
         self._activations = activations
         flow = activations.flow
         self._ops = {op.node: op for op in flow.ops}
+        self._routers = find_routers(activations)
         uses = [use for found in flow.consumers.values() for use in found]
         # The values whose rows reach an op that gets no embeddings, and those that reach one that wants them.
         misused = (op.inputs[at] for op, at in uses if not self._may_consume_an_embedding(op, at))
@@ -39,6 +41,8 @@ class EmbeddingCheck:
         op = self._ops[site.node]
         if op in self._activations.exact:
             return "its results become angles, indices or divisors"
+        if op in self._routers:
+            return "it is a router, whose rounding would change its choices"
         if not site.is_lookup:
             return None
         if op.outputs[0] in self._misused or op.outputs[0] not in self._taken:

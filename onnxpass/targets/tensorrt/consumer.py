@@ -20,6 +20,7 @@ class TensorRT(Consumer):
     merges_heads = False
     zeroes_hidden_rows = False
     attention_takes_cache = False
+    takes_data_dependent_shapes = False
     int4_blocks = (64, 32)
     needs_whole_blocks = True
     prefers_scan = False

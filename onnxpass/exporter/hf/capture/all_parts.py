@@ -14,7 +14,7 @@ from onnxpass.exporter.capture.narrowed_axes import NarrowedAxis
 from onnxpass.exporter.hf.capture.input_specs import HEIGHT, WIDTH
 from onnxpass.exporter.hf.capture.missing_weights import check_missing
 from onnxpass.exporter.hf.capture.parts import ExportPlan, Part
-from onnxpass.exporter.hf.capture.patches import dense_experts, symbolic_builtins
+from onnxpass.exporter.hf.capture.patches import symbolic_builtins
 from onnxpass.exporter.hf.capture.plans import plan_for
 from onnxpass.exporter.hf.loading.source import ModelSource
 from onnxpass.exporter.verify.onnx_checker import checked_later
@@ -33,7 +33,7 @@ class CapturedParts(NamedTuple):
 def make_plan(source: ModelSource, *, uniform_cache: bool) -> ExportPlan:
     """Make the model's plan. That runs the model to find its inputs, but reads no weight from disk."""
     try:
-        with dry_run(), dense_experts(source.model):
+        with dry_run():
             return plan_for(source, uniform_cache=uniform_cache)
     except ExportError:
         raise
@@ -66,7 +66,7 @@ def capture_parts(plan: ExportPlan, opset: int | None, announce: Callable[[str],
         note = f"the image has a fixed size: {one_line(error, 300)}"
     else:
         return _checked(plan, models)
-    with dry_run(), dense_experts(plan.model):
+    with dry_run():
         fixed = plan.with_fixed_image_size()
     return _checked(fixed, capture_each(fixed), note)
 
@@ -89,7 +89,7 @@ def _requiring_dynamic_image() -> Iterator[None]:
 
 def _capture_part(model: Any, part: Part, opset: int | None) -> ir.Model:
     try:
-        with dense_experts(model), dry_run():
+        with dry_run():
             outputs = list(part.call(part.example))
     except ExportError:
         raise
@@ -98,7 +98,7 @@ def _capture_part(model: Any, part: Part, opset: int | None) -> ir.Model:
     # A shallow copy and not a wrapper, so that weights and scopes keep their paths in the model.
     view = copy.copy(model)
     view.forward = lambda **inputs: tuple(part.call(inputs).values())
-    with dense_experts(model), symbolic_builtins(model), checked_later():
+    with symbolic_builtins(model), checked_later():
         exported: ir.Model = export(
             view,
             kwargs=part.example,
