@@ -217,6 +217,7 @@ def test_stacked_state_is_one_input_and_one_output_and_still_verifies(command):
     assert onnxpass.verify(model, stacked, inputs=CACHES)
 
 
+@pytest.mark.slow
 def test_inspect_extract_and_verify_speak_of_single_layers(command):
     command("run", LLAMA, "--roll", "-o", "rolled.onnx")
     flat, rolled = (json.loads(command("inspect", path, "--json").out) for path in (LLAMA, "rolled.onnx"))
@@ -246,6 +247,7 @@ def test_a_malformed_record_costs_only_the_names(record):
     roll(model, text="unroll")
 
 
+@pytest.mark.slow
 def test_the_flag_runs_after_the_passes_that_need_layers(command):
     flags = ("--target", "tensorrt", "--roll", "--precision", "float16", "--verify", "--json")
     summary = json.loads(command("run", LLAMA, "--to-functions", "auto", *flags, "-o", "out.onnx").out)
@@ -254,7 +256,7 @@ def test_the_flag_runs_after_the_passes_that_need_layers(command):
 
 
 def test_tensorrt_builds_a_file_that_was_rolled_without_a_target():
-    from tests.targets.tensorrt import Network
+    from tests.targets.tensorrt.network import Network
 
     roll(model := with_caches(), CACHES)
     roll(model, CACHES, "target{tensorrt}")
@@ -299,7 +301,7 @@ def test_random_stacks_roll_and_unroll_to_the_same_results(seed):
 
 
 def test_each_layers_own_size_becomes_one_for_tensorrt():
-    from tests.targets.tensorrt import Network
+    from tests.targets.tensorrt.network import Network
 
     body = """F (h, w, p, mask, z) => (o, q) { a = MatMul(h, w) c = Concat<axis=0>(p, a) q = Reshape(c, z)
         t = Transpose(q) s = MatMul(a, t) m = Add(s, mask) e = Softmax(m) o = MatMul(e, q) }"""

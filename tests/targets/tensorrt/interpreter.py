@@ -157,7 +157,7 @@ _LAYERS = {
 }
 
 
-def interpret(network, feeds):
+def interpret(network, feeds):  # noqa: C901 - the count includes the inner functions
     """The network's outputs for these inputs."""
     layers = network.typed_layers()
     makers = {
