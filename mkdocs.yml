@@ -18,6 +18,7 @@ nav:
   - Guides:
       - guides/functions.md
       - guides/discovery.md
+      - guides/rolling.md
       - guides/optimize.md
       - guides/fusion.md
       - guides/precision.md

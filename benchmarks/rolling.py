@@ -54,9 +54,10 @@ def running(folder: Path) -> Iterator[Row]:
         runs = {form: functools.partial(s.run, None, _feeds(s, tokens, past)) for form, s in sessions.items()}
         times = _interleaved(runs, 15)
         for form, seconds in times.items():
-            remark = (
-                f"{seconds * 1e3:.1f} ms, {seconds / times['flat']:.2f} of flat; loads in {loads[form]:.2f} s"
-            )
+            remark = f"{seconds * 1e3:.1f} ms; loads in {loads[form] * 1e3:.0f} ms"
+            if (slower := seconds - times["flat"]) > 0:
+                break_even = (loads["flat"] - loads[form]) / slower
+                remark += f"; {seconds / times['flat']:.2f} of flat; breaks even after {break_even:.0f} runs"
             yield Row(f"Run a Llama of width 512 on {label}", form, seconds, remark=remark)
 
 

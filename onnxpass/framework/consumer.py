@@ -11,6 +11,7 @@ from onnxpass.graph.calls import bodiless_ops
 from onnxpass.graph.walking import all_nodes, describe
 
 # Features of an `OpForm`.
+IN_SUBGRAPH = "a place in a Loop, Scan or If"
 SOFT_CAP = "a soft cap"
 UNEQUAL_BRANCHES = "branches of unequal shapes"
 

@@ -69,6 +69,7 @@ class Goal:
         plugins: The selectors of the modules that become plugins, each with whether it keeps its body.
         runs_users_code: The runner checks the result, although the pass is built in.
         sizes: The dynamic axes that get a fixed size.
+        rolls: The layers end up in a loop.
 
     Example:
         def declared_goal(self):
@@ -83,6 +84,7 @@ class Goal:
     plugins: tuple[tuple[str, bool], ...] = ()
     runs_users_code: bool = False
     sizes: tuple[tuple[str, int], ...] = ()
+    rolls: bool = False
 
     @property
     def is_exact(self) -> bool:
@@ -103,6 +105,7 @@ class Goal:
                 total.plugins + goal.plugins,
                 total.runs_users_code or goal.runs_users_code,
                 total.sizes + goal.sizes,
+                total.rolls or goal.rolls,
             )
         return total
 

@@ -58,3 +58,15 @@ def bodiless_ops(model: ir.Model) -> list[tuple[str, str]]:
     """Return the domain and name of each op that is neither standard nor defined in the model."""
     custom = (node for node in all_nodes(model) if node.op_identifier() not in model.functions)
     return sorted({(n.domain, n.op_type) for n in custom if not is_standard_op(n.domain, n.op_type)})
+
+
+def nodes_under_control_flow(model: ir.Model) -> list[ir.Node]:
+    """Return the nodes that run in a Loop, Scan or If, also those of the functions that are called there."""
+    graphs = dict.fromkeys(graph for node in all_nodes(model) for graph in subgraphs(node))
+    found = [node for graph in graphs for node in graph]
+    for node in found:  # It grows as bodies are reached.
+        callee = model.functions.get(node.op_identifier())
+        if callee is not None and callee.graph not in graphs:
+            graphs[callee.graph] = None
+            found += callee.graph
+    return found

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
-from onnxpass.framework.consumer import SOFT_CAP, Consumer, OpForm
+from onnxpass.framework.consumer import IN_SUBGRAPH, SOFT_CAP, Consumer, OpForm
 from onnxpass.framework.traits import goal_of
 from onnxpass.ops.shapes.dims import Dim, as_ints
 from onnxpass.ops.shapes.facts import known
@@ -261,11 +261,16 @@ def _form(
 ) -> OpForm:
     """Describe the Attention as the consumer will get it, after a later change of precision."""
     head_sizes = (view.shape(rewriter)[3] for view in (operands.q, operands.v))
+    goal = goal_of(rewriter.model)
+    features = {
+        SOFT_CAP: attention.softcap is not None,
+        IN_SUBGRAPH: goal.rolls or attention.result.graph is not rewriter.root,
+    }
     return OpForm(
         "Attention",
-        goal_of(rewriter.model).precision or dtype,
+        goal.precision or dtype,
         tuple(size if isinstance(size, int) else None for size in head_sizes),
-        features=() if attention.softcap is None else (SOFT_CAP,),
+        features=[feature for feature, is_present in features.items() if is_present],
     )
 
 

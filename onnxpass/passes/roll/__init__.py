@@ -101,7 +101,7 @@ class Roll(Pass, built_in=True, runs_late=True):
     ] = False
 
     def declared_goal(self) -> Goal:
-        return Goal(changes_interface=self.stack_state)
+        return Goal(changes_interface=self.stack_state, rolls=True)
 
     def call(self, model: ir.Model) -> Result[RollReport]:
         warnings, is_modified = align(model), False

@@ -2,7 +2,7 @@
 
 import onnx_ir as ir
 
-from onnxpass.framework.consumer import Consumer
+from onnxpass.framework.consumer import IN_SUBGRAPH, Consumer, OpForm
 from onnxpass.graph.constants import constant_value
 from onnxpass.graph.inference import opset_of
 from onnxpass.graph.plugins import is_plugin
@@ -18,10 +18,10 @@ _ROW_TYPES = frozenset(
     ir.DataType[name] for name in "BOOL BFLOAT16 DOUBLE FLOAT FLOAT16 INT8 INT16 INT32 INT64 UINT8".split()
 )
 _FIRST_OPSET_WITH_BFLOAT16_LOOPS = 16
-# Runtimes turn these into fast products only if their weights are constant.
+# Runtimes turn these into fast products only if their weights and scales are constant.
 _QUANTIZED_OPS = frozenset(
-    """ConvInteger DequantizeLinear DynamicQuantizeMatMul GatherBlockQuantized MatMulBnb4 MatMulInteger
-    MatMulIntegerToFloat MatMulNBits QGemm QLinearConv QLinearMatMul QMoE""".split()
+    """ConvInteger DynamicQuantizeLinear DynamicQuantizeMatMul GatherBlockQuantized MatMulBnb4 MatMulInteger
+    MatMulIntegerToFloat MatMulNBits QGemm QLinearConv QLinearMatMul QMoE QuantizeLinear""".split()
 )
 
 
@@ -58,6 +58,9 @@ class Objections:
             return f"its {node.op_type} would draw other numbers in a loop"
         if node.op_type in _QUANTIZED_OPS:
             return f"{node.op_type} is several times slower on weights that a loop picks"
+        op_type = f"{node.domain}.{node.op_type}".lstrip(".")
+        if self._consumer.takes(op_type):
+            return self._consumer.objection(OpForm(op_type, features=[IN_SUBGRAPH]))
         return None
 
     def _to_types(self, run: Columns, opset: int) -> str | None:

@@ -5,7 +5,7 @@ from typing import Any
 
 import onnx_ir as ir
 
-from onnxpass.framework.consumer import SOFT_CAP, UNEQUAL_BRANCHES, Consumer, Faults, OpForm
+from onnxpass.framework.consumer import IN_SUBGRAPH, SOFT_CAP, UNEQUAL_BRANCHES, Consumer, Faults, OpForm
 from onnxpass.targets.tensorrt import adapting
 from onnxpass.targets.tensorrt.faults import find_faults
 from onnxpass.targets.tensorrt.lowering import Lowering
@@ -30,6 +30,8 @@ class TensorRT(Consumer):
     def objection(self, form: OpForm) -> str | None:
         if UNEQUAL_BRANCHES in form.features:
             return "TensorRT needs an If's branches to give equal shapes"
+        if IN_SUBGRAPH in form.features and form.op_type in ("Attention", "DequantizeLinear"):
+            return f"tensorrt cannot build {form.op_type} in a loop"
         if form.op_type != "Attention":
             return super().objection(form)
         if form.dtype is not None and form.dtype not in _ATTENTION_DTYPES:

@@ -6,7 +6,14 @@ from collections.abc import Iterator
 import onnx_ir as ir
 
 from onnxpass.framework.consumer import Faults
-from onnxpass.graph.calls import bodiless_ops, call_depths, calls_by_function, referenced_names, references_of
+from onnxpass.graph.calls import (
+    bodiless_ops,
+    call_depths,
+    calls_by_function,
+    nodes_under_control_flow,
+    referenced_names,
+    references_of,
+)
 from onnxpass.graph.plugins import NAMESPACE
 from onnxpass.graph.walking import all_nodes, describe
 from onnxpass.ops.shapes.facts import Operation, UnknownError
@@ -70,6 +77,9 @@ def _of_nodes(rewriter: FullRewriter) -> Faults:
         for table, reasons in zip((misread, rejected), found, strict=True):
             for reason in reasons[:1]:
                 table.setdefault(f"{node.op_type} {reason}", []).append(node)
+    for node in nodes_under_control_flow(rewriter.model):
+        if node.op_type == "Attention" and not node.domain:
+            rejected.setdefault("Attention in a Loop, Scan or If", []).append(node)
     return Faults(tuple(_lines("would misread", misread)), tuple(_lines("rejects", rejected)))
 
 

@@ -314,3 +314,47 @@ def test_each_layers_own_size_becomes_one_for_tensorrt():
     report = roll(model, CACHES, "roll,target{tensorrt}")
     assert report.loops[0].iterations == 4 and "made one" in report.notes[-1]
     assert Network(model).builds(CACHES)
+
+
+def reasons(model, text):
+    (report,) = (step.report for step in Pipeline(text)(model).report.steps if step.name == "roll")
+    return [each.reason for each in report.left]
+
+
+def attending():
+    block = """q{i} = MatMul(h{i}, w{i}); k{i} = Transpose<perm=[0,1,3,2]>(q{i}); s{i} = MatMul(q{i}, k{i});
+        e{i} = Softmax(s{i}); h{j} = MatMul(e{i}, q{i})"""
+    steps = (f'["blocks.{i}"] {step.format(i=i, j=i + 1)}' for i in range(3) for step in block.split(";"))
+    signature = "(float16[1,2,16,32] h0) => (float16[1,2,16,32] h3)"
+    return build(
+        signature, " ".join(steps), **{f"w{i}": np.float16(floats(32, 32, seed=i)) for i in range(3)}
+    )
+
+
+def test_attention_stays_out_of_tensorrts_loops_where_it_does_not_build():
+    from tests.targets.tensorrt.network import Network
+
+    assert not reasons(model := attending(), "to-functions{Block},fuse,roll,target{tensorrt}")
+    assert rolled_loops(model) and Network(model).builds()
+    Pipeline("to-functions{Block},fuse,target{tensorrt}")(model := attending())
+    assert reasons(model, "roll,target{tensorrt}") == ["tensorrt cannot build Attention in a loop"]
+    assert Network(model).builds()
+    assert not reasons(model, "roll")
+    (warning,) = onnxpass.passes.Target("tensorrt")(model).report.warnings
+    assert "Attention in a Loop" in warning and not Network(model).builds()
+
+
+@pytest.mark.parametrize(
+    ("text", "reason"),
+    [
+        ("quantize{int8},roll", ""),
+        ("quantize{int8},roll,target{openvino}", ""),
+        ("quantize{int8},roll,target{tensorrt}", "DequantizeLinear"),
+        ("quantize{int4},roll", "int4"),
+    ],
+)
+def test_standard_int8_weights_roll_where_the_target_takes_them(text, reason):
+    Pipeline(f"to-functions{{auto}},{text.replace(',roll', '')}")(calls := onnxpass.load(LLAMA))
+    found = reasons(model := onnxpass.load(LLAMA), f"to-functions{{auto}},{text}")
+    assert reason in "".join(found) and bool(found) == bool(reason) != bool(rolled_loops(model))
+    np.testing.assert_allclose(results(model, LLAMA_FEEDS)[0], results(calls, LLAMA_FEEDS)[0], atol=0.02)
