@@ -4,7 +4,7 @@ Each fusion starts at an anchor (a Softmax, a mean of squares, a sum of two prod
 follows the meaning of the ops around it. The optimizer runs first, so that shapes are known and equal values
 are one, and afterwards, to join the layout ops at the seams. A body is matched once for all its calls.
 
-A new fusion is a module here, a row and a branch in `fuser.py`, and a name in `FusionKind`. One that
+A new fusion is a module here, a row and two branches in `fuser.py`, and a name in `FusionKind`. One that
 only some consumers gain from goes into `extra_fusions.py`.
 """
 
