@@ -91,7 +91,7 @@ def _place_of(chain: list[BaseException], model: object) -> str:
     return f"{module} at {line}" if line else module
 
 
-def origin_of(node: ir.Node) -> str:
+def describe_origin(node: ir.Node) -> str:
     """Describe the module and the source line that a translated node came from."""
     path, class_name = (scope_of(node) or [("", "the model")])[-1]
     line = _users_line(node.metadata_props.get(STACK_TRACE, ""))

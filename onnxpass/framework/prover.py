@@ -60,7 +60,7 @@ class Meaning:
 
 
 @dataclasses.dataclass
-class _Frame:
+class _CallFrame:
     """One run of the main graph or of a function's body."""
 
     opsets: Mapping[str, int]
@@ -97,7 +97,7 @@ class Numbering:
         self._functions = model.functions
         self._meaning = Meaning(interface)
         self._settings = {}
-        frame = _Frame(graph.opset_imports, {}, {})
+        frame = _CallFrame(graph.opset_imports, {}, {})
         for value in graph.inputs:
             default = () if value.const_value is None else (self._tensor(value.const_value),)
             frame.numbers[value] = self._number(("input", value.name), default)
@@ -147,7 +147,7 @@ class Numbering:
             self._terms.append(term)
         return number
 
-    def _run(self, graph: ir.Graph, frame: _Frame, depth: int) -> list[int]:
+    def _run(self, graph: ir.Graph, frame: _CallFrame, depth: int) -> list[int]:
         """Number the graph's values, and return the numbers of its outputs. `depth` counts subgraphs."""
         numbers = frame.numbers
         for value in graph.initializers.values():
@@ -165,7 +165,7 @@ class Numbering:
             raise UnsortedGraph(f"{value.name!r} is read before it is computed")
         return self._number(("undefined", value.name))
 
-    def _apply(self, node: ir.Node, operands: list[int], frame: _Frame, depth: int) -> Sequence[int]:
+    def _apply(self, node: ir.Node, operands: list[int], frame: _CallFrame, depth: int) -> Sequence[int]:
         """Return the numbers of the node's outputs."""
         is_loop = node.op_type in ("Loop", "Scan") and not node.domain
         if is_loop and (results := self._iterate(node, operands, frame, depth)):
@@ -176,7 +176,7 @@ class Numbering:
             attributes = self._attributes(defaults, frame, depth) | attributes
             operands += [_ABSENT] * (len(function.inputs) - len(operands))
             arguments = dict(zip(function.inputs, operands, strict=False))
-            return self._run(function.graph, _Frame(function.opset_imports, attributes, arguments), depth)
+            return self._run(function.graph, _CallFrame(function.opset_imports, attributes, arguments), depth)
         self._meaning.nodes += 1
         if node.domain == "" and (known := self._equal_value(node.op_type, operands, attributes)) is not None:
             return (known,)
@@ -213,7 +213,7 @@ class Numbering:
         first = self._number(label, (*operands, *(attributes[name] for name in names)), unique=impure)
         return first, *(self._number(("output", index), (first,)) for index in range(1, len(present)))
 
-    def _iterate(self, node: ir.Node, operands: list[int], frame: _Frame, depth: int) -> list[int] | None:
+    def _iterate(self, node: ir.Node, operands: list[int], frame: _CallFrame, depth: int) -> list[int] | None:
         """Number a rolled loop by running its body. It is None unless the number of iterations is sure."""
         body = node.attributes["body"].value if "body" in node.attributes else None
         settings = node.attributes.keys() - {"body", "num_scan_inputs"}
@@ -283,7 +283,7 @@ class Numbering:
                 return int.from_bytes(content, "little", signed=True)
         return None
 
-    def _attributes(self, given: Mapping[str, ir.Attr], frame: _Frame, depth: int) -> dict[str, int]:
+    def _attributes(self, given: Mapping[str, ir.Attr], frame: _CallFrame, depth: int) -> dict[str, int]:
         """Number the attributes, resolving references. One that the call does not set is left out."""
         numbers = {}
         for name, attribute in given.items():
@@ -300,7 +300,7 @@ class Numbering:
                 numbers[name] = frame.attributes[attribute.ref_attr_name]
         return numbers
 
-    def _item(self, item: object, frame: _Frame, depth: int) -> int:
+    def _item(self, item: object, frame: _CallFrame, depth: int) -> int:
         if isinstance(item, int | str | bytes):
             return self._number(("item", item))
         if isinstance(item, float):  # By its bits, since 0.0 == -0.0 and NaN != NaN.

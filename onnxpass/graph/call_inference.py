@@ -82,7 +82,10 @@ class PerCallFacts:
         self._replaced: dict[Dim, Dim] = {}
 
     def tie(self, value: ir.Value, fact: Fact) -> None:
-        """Record that the joint walk has this fact for the value, so that its sizes keep their symbols."""
+        """Record which size of the walk over all calls stands for each combination of the calls' own sizes.
+
+        `fact` is the value's in that walk. Other values with the same sizes then get the same symbols.
+        """
         shapes = [each.shape or () for each in self._in_calls(value)]
         if fact.shape and shapes and all(len(shape) == len(fact.shape) for shape in shapes):
             for sizes, size in zip(zip(*shapes, strict=True), fact.shape, strict=True):

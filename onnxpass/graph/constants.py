@@ -73,7 +73,11 @@ def exact_cast(tensor: ir.TensorProtocol, to: int) -> ir.TensorProtocol | None:
 
 
 def is_literal(value: ir.Value, tensor: ir.TensorProtocol) -> bool:
-    """Whether a constant is a scalar or a short vector of axes, bounds, sizes or scales, and no weight."""
+    """Whether a constant is a small setting of an op, which a body may hold itself, and no weight.
+
+    Those are a few integers other than a quantized bias, a single number that is no parameter, and the
+    operands that steer a Resize.
+    """
     if tensor.size > _MOST_LITERAL_ELEMENTS or tensor.dtype == ir.DataType.STRING:
         return False
     if tensor.dtype == ir.DataType.INT32 and tensor.size > 1:

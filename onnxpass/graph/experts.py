@@ -25,12 +25,12 @@ FIRST_OPSET = 13
 
 
 def routes_experts(model: ir.Model) -> bool:
-    """Whether the model has these functions."""
+    """Whether the model has SortByExpert or GroupedGemm, and so runs only its routed experts."""
     return any(function.domain == DOMAIN for function in model.functions.values())
 
 
 def is_call_of(node: ir.Node | None, name: str) -> bool:
-    """Whether the node calls one of the two functions, or a copy of it that a pass has made."""
+    """Whether the node calls `name`, SortByExpert or GroupedGemm, or a copy of it that a pass has made."""
     return node is not None and node.domain == DOMAIN and without_number(node.op_type) == name
 
 

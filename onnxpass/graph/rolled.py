@@ -59,7 +59,7 @@ class Iterations:
         loop.metadata_props[ITERATIONS] = json.dumps(dataclasses.asdict(self), separators=(",", ":"))
 
     def scope_in(self, scope: Scope, iteration: int) -> Scope:
-        """Return the scope that a node of the body, which has the first iteration's, has in another."""
+        """Translate a body node's scope, which names the first iteration's modules, to this iteration."""
         frames, old, new = [], "", ""
         for path, class_name in scope:
             if path in self.paths:

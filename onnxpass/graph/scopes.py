@@ -177,7 +177,7 @@ def scope_from_folder(folder: str) -> Scope:
 
 @functools.lru_cache(maxsize=4096)
 def _list_openings(scope: Scope) -> tuple[str, str]:
-    """Return the metadata's two list literals, up to where the op's own entry goes."""
+    """Return the scope's paths and its classes as list literals, left open for the op's own entry."""
     paths, classes = ("[" + "".join(f"{name!r}, " for name in names) for names in zip(*scope, strict=True))
     return paths, classes
 

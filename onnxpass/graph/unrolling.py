@@ -43,7 +43,7 @@ def unroll(model: ir.Model) -> int:
         return 0
     if sum(known(iteration_count(loop)) * len(subgraphs(loop)[0]) for loop in loops) > MAX_INLINED_NODES:
         raise InputError(f"unrolled, the model has over {MAX_INLINED_NODES:,} nodes; split the model")
-    graph, stacks = model.graph, _Stacks(model)
+    graph, stacks = model.graph, _StackRows(model)
     read = [value for loop in loops for value in (*loop.inputs, *captures(loop)) if value is not None]
     for loop in loops:
         _Unroller(loop, stacks).run()
@@ -53,7 +53,7 @@ def unroll(model: ir.Model) -> int:
     return len(loops)
 
 
-class _Stacks:
+class _StackRows:
     """Takes rows out of the stacks of the main graph: weights, stacked values and loops' results."""
 
     def __init__(self, model: ir.Model) -> None:
@@ -113,7 +113,7 @@ class _Stacks:
 class _Unroller(Copier):
     """Copies one loop's body for each iteration."""
 
-    def __init__(self, loop: ir.Node, stacks: _Stacks) -> None:
+    def __init__(self, loop: ir.Node, stacks: _StackRows) -> None:
         super().__init__()
         self._loop, self._stacks, self._record = loop, stacks, Iterations.of(loop)
         (self._body,) = subgraphs(loop)

@@ -70,7 +70,7 @@ class _Schedule:
         self._advance()
 
     def _advance(self) -> None:
-        """Run every node and every whole region that can run."""
+        """Schedule every node and every whole region whose operands are ready."""
         while self.unblocked:
             node = self.unblocked.pop()
             region = self.owners.get(node)

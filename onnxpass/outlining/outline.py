@@ -47,7 +47,7 @@ class Outliner:
     def __init__(
         self, model: ir.Model, *, strictness: Strictness = "parameters", separator: str = "_"
     ) -> None:
-        """Further bodies of one name are called `Name{separator}1` and so on."""
+        """Start on a model. Further bodies of one name will be called `Name{separator}1` and so on."""
         self.model = model
         self._strictness = strictness
         self.made: list[MadeFunction] = []
@@ -216,7 +216,10 @@ def _outputs_of(group: Group, needed: set[ir.Value]) -> list[Column]:
 def _put_in_place(
     calls: Mapping[Instance, ir.Node], successors: Mapping[ir.Graph, Mapping[ir.Value, ir.Value]]
 ) -> None:
-    """Replace each region by its call, which takes the place of its last node."""
+    """Replace each region by its call, which takes the place of its last node.
+
+    `successors` maps, for each graph, the regions' values to the calls' outputs that replace them.
+    """
     replaced: dict[ir.Graph, list[ir.Node]] = {graph: [] for graph in successors}
     for instance, call in calls.items():
         graph = instance.region.graph

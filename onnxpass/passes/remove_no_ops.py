@@ -11,7 +11,7 @@ from onnxpass.graph.purity import is_random
 from onnxpass.graph.values import is_needed
 from onnxpass.graph.walking import all_nodes
 from onnxpass.ops.shapes.facts import known
-from onnxpass.ops.shapes.movement import cuts_of, permutation_of
+from onnxpass.ops.shapes.movement import permutation_of, slices_of
 from onnxpass.ops.traits import VIEWS
 from onnxpass.rewrite.driver import RewriteReport, RuleStep, run_steps
 from onnxpass.rewrite.full_rewriter import FullRewriter
@@ -153,7 +153,7 @@ def _empty_parts(rewriter: FullRewriter, node: ir.Node) -> bool:
 
 def _whole_slice(rewriter: FullRewriter, node: ir.Node) -> bool:
     op = rewriter.operation(node)
-    is_whole = all(cut.is_whole(op.shape()[axis]) for axis, cut in cuts_of(op).items())
+    is_whole = all(cut.is_whole(op.shape()[axis]) for axis, cut in slices_of(op).items())
     return is_whole and _bypass(rewriter, node)
 
 

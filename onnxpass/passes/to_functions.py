@@ -43,7 +43,7 @@ class ToFunctionsReport(ProvedReport):
     splits: Mapping[str, int]
 
     def summary(self) -> dict[str, object]:
-        """Leave out the functions: later passes change them, so the command lists them as they were saved."""
+        """Return the printed fields. The functions are left out, since later passes change them."""
         return {key: value for key, value in super().summary().items() if key not in ("functions", "splits")}
 
     def printed_notes(self) -> list[str]:

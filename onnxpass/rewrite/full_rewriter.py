@@ -233,7 +233,10 @@ class FullRewriter(Editor):
         return results
 
     def _share_out(self, items: Sequence[T], work: Callable[[ir.Node, Sequence[T]], R]) -> list[R]:
-        """Call `work` at each call node with its items: several, if its own function has several calls."""
+        """Call `work` at each node that calls the current function, with that node's share of `items`.
+
+        A node gets several items if it lies in a function that has several calls itself.
+        """
         if len(items) != self.count_calls():
             raise PassError(
                 f"the function has {self.count_calls()} calls, and the rule gave {len(items)} values"
@@ -244,7 +247,7 @@ class FullRewriter(Editor):
         )
 
     def _describe(self, value: ir.Value, facts: Sequence[Fact]) -> None:
-        """Give the value what is common to its facts in all calls."""
+        """Set the value's fact to what its `facts` in all calls have in common."""
         self.inference.assume(value, self.inference.join(facts, {}))
 
     def _resolved(self, attribute: ir.Attr | None) -> list[ir.Attr | None]:

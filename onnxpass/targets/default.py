@@ -20,7 +20,7 @@ class NoTarget(OnnxRuntime):
     )
 
     def function_warnings(self, function: ir.Function, model: ir.Model) -> Iterable[str]:
-        """The file may still go to TensorRT, which misreads some valid functions without an error."""
+        """Return TensorRT's warnings: the file may still go there, and it misreads some valid functions."""
         return hazards(function, model)
 
 

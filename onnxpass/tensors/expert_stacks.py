@@ -12,7 +12,7 @@ from onnxpass.tensors.tiles import Array, Box
 
 
 def stacked_by_expert(experts: Sequence[Sequence[Tensor]], interleaves: bool) -> list[Recipe]:
-    """Stack the first tensors of all experts, their second ones, and so on.
+    """Return a lazy stack over all experts for each tensor that an expert has.
 
     An expert's tensors, such as codes, scales and biases, all have a row for each output. A row is flattened
     to one axis. With `interleaves`, the rows of the first half alternate with those of the second.

@@ -39,7 +39,7 @@ class CodeLayout(enum.Enum):
     PACKED = "[N, blocks, bytes], unsigned, as MatMulNBits takes them"
 
     def ordered(self, pair: Sequence[T]) -> tuple[T, T]:
-        """Put a pair for N and K into this layout's order, or back."""
+        """Reorder a pair from (N, K) to this layout's order of axes, or back."""
         return (pair[1], pair[0]) if self is CodeLayout.COLUMNS else (pair[0], pair[1])
 
 

@@ -25,7 +25,10 @@ _SMALLEST_GROUP = 4
 
 
 def find_lenders(inputs: Sequence[ExampleInput]) -> Lenders:
-    """Group the inputs by dtype, shape and axes. The first of each large group lends to the others."""
+    """Map each input that can borrow its symbolic sizes to the earlier, equal one that lends them.
+
+    Inputs are equal if they agree in dtype, shape and axes. Only large groups of them borrow.
+    """
     groups = collections.defaultdict(list)
     for place, leaf in enumerate(inputs):
         if leaf.is_tensor and leaf.axes:
@@ -36,7 +39,7 @@ def find_lenders(inputs: Sequence[ExampleInput]) -> Lenders:
 
 
 def with_sizes(values: Sequence[Any], lenders: Lenders) -> list[Any]:
-    """During capture, return the inputs with a stand-in that has its lender's sizes for each borrower."""
+    """Return the inputs, with each borrower replaced by a fake tensor that has its lender's sizes."""
     values = list(values)
     for place, first in lenders.items():
         traced = values[place]

@@ -107,9 +107,7 @@ class BlockCall(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         return self._hand_out(self._record(key, func, func(*args, **kwargs)))
 
     def finish(self) -> None:
-        """End the call: emit a `repeat` if it matched a kind, and otherwise trace it and record it as a new
-        kind.
-        """
+        """End the call: emit a `repeat` if it matched a kind, or else trace it and record a new kind."""
         alive = {slot: tensor for slot, ref in self._stand_ins.items() if (tensor := ref()) is not None}
         inputs = [self._tensors[slot] for slot in self._edits]
         if self._put_off is not None:
@@ -140,7 +138,7 @@ class BlockCall(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         return None
 
     def _side_effect(self, inputs: list[torch.Tensor], outputs: list[torch.Tensor]) -> str:
-        """Return why a `repeat` cannot stand for the block, or "". It edits nothing, and returns no views."""
+        """Return why a `repeat` cannot replace the block, or "". A `repeat` neither edits nor gives views."""
         if not outputs:
             return "returns nothing of its own"
         edits = list(map(torch_private.edit_count, inputs))
@@ -201,9 +199,7 @@ class BlockCall(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         return _TorchCall(key, mapped(result, slot_of), likes, self._tracer.source_lines())
 
     def _hand_out(self, step: _TorchCall) -> Any:
-        """Append the call to the record, and return its result with a stand-in for each of the block's
-        tensors.
-        """
+        """Record the call, and return its result with a stand-in for each of the block's tensors."""
         self._steps.append(step)
         if self._put_off is not None:
             self._tensors += step.likes.values()

@@ -119,8 +119,7 @@ class _ConditionFilter:
         return bad is not None
 
     def _is_harmless_shortcut(self, condition: Any) -> bool:
-        """Whether the branch not taken is for special sizes, at which the captured one gives the same
-        results.
+        """Whether the branch not taken is for special sizes, at which the captured one is right too.
 
         An example is a table of positions that is resized unless it fits already.
         """

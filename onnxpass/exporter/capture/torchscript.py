@@ -113,7 +113,10 @@ def _tensors(inputs: Sequence[ExampleInput], values: Mapping[trees.Path, Any]) -
 
 
 def _check_reads(traced: TracedModel, request: Request, flat: _WithMarks, places: Sequence[str]) -> None:
-    """Turn the last outputs, which are the reads' flags, into a check of the others."""
+    """Make the model fail if a tensor that Python read during tracing would now be read otherwise.
+
+    The graph's last outputs are a flag for each such read, and are removed.
+    """
     model = traced.model
     flags = list(model.graph.outputs)[-len(places) :]
     # A plugin's signature has no room for a flag, and its kernel replaces the traced code.

@@ -82,9 +82,7 @@ def recorded_calls(graph: ir.Graph) -> list[MarkedCall]:
 
 
 def form_functions(model: ir.Model, selected: Mapping[str, SelectedModule]) -> set[str]:
-    """Outline each recorded call, remove the markers, and return the paths of the modules that got a
-    function.
-    """
+    """Outline each recorded call and remove the markers. Return the paths that got a function."""
     levels: dict[int, list[_PendingCall]] = {}
     for call in recorded_calls(model.graph):
         if call.path in selected and _has_real_nodes(call, selected[call.path]):

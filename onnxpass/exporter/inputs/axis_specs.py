@@ -72,9 +72,7 @@ class SpecReader:
         )
 
     def ungrouped(self, specs: Mapping[str, Any]) -> list[tuple[str, Any]]:
-        """Return the pairs of name and spec, with a spec for all of `*args` or `**kwargs` split into its
-        items.
-        """
+        """Return pairs of name and spec. A spec for all of `*args` or `**kwargs` is split into its items."""
         pairs: list[tuple[str, Any]] = []
         for key, spec in specs.items():
             if key in self._meanings or not self._is_group(key, spec):

@@ -112,7 +112,7 @@ def read_names(argument: str, names: Sequence[str] | None) -> list[str]:
 def name_arguments(
     signature: inspect.Signature, args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> tuple[dict[str, Any], dict[str, list[str]]]:
-    """Bind a call to `forward`. Return what `Example` calls `arguments` and `groups`."""
+    """Bind a call to `forward`. Return each argument by name, and the names in `*args` and `**kwargs`."""
     try:
         bound = signature.bind(*args, **kwargs)
     except TypeError as error:
@@ -142,8 +142,9 @@ def _signature_of(model: Any) -> inspect.Signature:
 def _split(
     signature: inspect.Signature, args: Any, kwargs: Mapping[str, Any] | None
 ) -> tuple[Sequence[Any], Mapping[str, Any]]:
-    """Split the example into args and kwargs as torch does: a last dict holds keywords if `forward` takes
-    them.
+    """Split the example into args and kwargs as torch does.
+
+    A last dict holds keywords if `forward` takes them.
     """
     given = tuple(args) if type(args) in (tuple, list) else (args,)
     readings: list[tuple[Sequence[Any], Mapping[str, Any]]] = [(given, kwargs or {})]

@@ -14,7 +14,7 @@ import onnx_ir as ir
 
 from onnxpass.errors import ExportError
 from onnxpass.exporter.functions.markers import is_mark, remove_marks
-from onnxpass.exporter.messages import origin_of, warn
+from onnxpass.exporter.messages import describe_origin, warn
 from onnxpass.graph.dead_code import remove_dead
 from onnxpass.graph.purity import Purity
 from onnxpass.graph.scopes import CLASSES
@@ -40,7 +40,7 @@ def require_valid_translation(model: ir.Model, users_ops: Iterable[Any]) -> None
     is_users = op.startswith(_SYMBOLIC_NAMESPACE) or op in map(str, users_ops)
     if not is_users and not any(value and value.dtype == ir.DataType.BFLOAT16 for value in node.inputs):
         raise ExportError(
-            f"{origin_of(node)} could not be converted to ONNX: the checker rejects what {op} becomes "
+            f"{describe_origin(node)} could not be converted to ONNX: the checker rejects what {op} becomes "
             f"({objection})",
             way_out="change that line or the types that it computes in, or pass a later opset_version",
         )

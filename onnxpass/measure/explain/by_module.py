@@ -40,7 +40,7 @@ def errors_by_module(
     old, new = (Trace(runtime, model, given) for model, given in zip(models, feeds, strict=True))
     partners = dict(_pairs(old, new))
     references = ((value, old.result(partners[value]).astype(new.result(value).dtype)) for value in partners)
-    forced = _cut(models[1], feeds[1], references)
+    forced = _feed_references(models[1], feeds[1], references)
     errors: dict[str, dict[Frame, float]] = collections.defaultdict(dict)
     for nodes, arrays in observe(runtime, models[1], [forced]):
         for value in (value for node in nodes for value in node.outputs if value in partners):
@@ -51,7 +51,7 @@ def errors_by_module(
     return tuple(sorted(itertools.starmap(_row, errors.items()), key=lambda row: -row.error))
 
 
-def _cut(model: ir.Model, feeds: Feeds, references: Iterable[tuple[ir.Value, Array]]) -> Feeds:
+def _feed_references(model: ir.Model, feeds: Feeds, references: Iterable[tuple[ir.Value, Array]]) -> Feeds:
     """Make each value an output, and feed its consumers from a new input. Return the feeds for that."""
     names = Names.of_values(model)
     forced = Spill(feeds)

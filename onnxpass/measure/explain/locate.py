@@ -217,7 +217,10 @@ class _DifferenceSearch:
         return difference_at("second", node, scope, error.mismatch or cause, error.max_abs_error)
 
     def _is_dropped(self, start: _Pair) -> bool:
-        """Whether the second model lacks the first one's step: its own node is right, or lies elsewhere."""
+        """Whether the first model's node at `start` has no counterpart in the second.
+
+        That is so if the second's node there is right, or is another op in another module.
+        """
         if self._has_match(start.old, self._old, self._new):
             return False
         if self._has_match(start.new, self._new, self._old):

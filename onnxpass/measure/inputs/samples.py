@@ -132,7 +132,7 @@ class Sampler:
                 yield [*usual, *edges]
 
     def _first(self, session: Session) -> _Trial:
-        """Return the first plan and style on which the model runs."""
+        """Return the first trial that runs, trying each plan of sizes with each style of values."""
         plans = self._plans()
         styles = self._styles()
         for index, style in enumerate(styles):
@@ -142,7 +142,7 @@ class Sampler:
         raise self._failure or RuntimeFailure(f"its inputs would have more than {_MOST_ELEMENTS:,} elements")
 
     def _most_finite(self, session: Session, best: _Trial, tamer_styles: Sequence[Style]) -> _Trial:
-        """Return the trial or, if it gave NaN or infinity, one of a tamer style that gives less."""
+        """Retry with tamer values while the outputs hold NaN or infinity. Return the most finite trial."""
         for style in tamer_styles:
             if best.sample.finite_share < 1 and (other := self._try(session, best.plan, style)):
                 best = max(best, other, key=lambda trial: trial.sample.finite_share)

@@ -64,7 +64,10 @@ class _ReferenceOperands:
                     self._arrays[value] = arrays[value]
 
     def snap(self, array: Array, op_type: str) -> Array:
-        """Return the first operand of such an op that is the array but for rounding, or else the array."""
+        """Return the first model's operand of an `op_type` that equals the array but for rounding.
+
+        If there is none, return the array.
+        """
         candidates = self._candidates[op_type, array.shape]
         for value in candidates:
             reference: Array = self._arrays[value]

@@ -117,7 +117,10 @@ def _modules_by_path(scoped: Mapping[ir.Node, Scope]) -> dict[str, Scope]:
 def _anchored(
     hints: Mapping[ir.Node, Scope], modules: Mapping[str, Scope], root: Scope, eligible: set[ir.Node]
 ) -> dict[ir.Node, Scope]:
-    """Hang each path from a name under its deepest recorded module or, for an eligible node, the root."""
+    """Complete the scopes that names suggest, by putting each under its deepest recorded module.
+
+    One without such a module goes under the root if its node is eligible, and is dropped otherwise.
+    """
     scopes = {}
     for node, frames in hints.items():
         depth = max((d for d, frame in enumerate(frames, 1) if frame.path in modules), default=0)

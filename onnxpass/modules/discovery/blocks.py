@@ -78,7 +78,7 @@ class _Blocks:
                     self._add(node, start)
 
     def _add_side_branches(self, blocks: dict[int, Block]) -> None:
-        """Grow the blocks of one kind backwards in lockstep, by what each alone reads beside its main input.
+        """Add to all blocks of one kind the producers that feed only that block, beside its main input.
 
         That is the preparation of weights, and branches that were ordered early, such as a modulation.
         """

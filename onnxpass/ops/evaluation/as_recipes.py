@@ -8,7 +8,7 @@ import onnx_ir as ir
 from onnxpass.ops.evaluation.kernels.movement import split_windows
 from onnxpass.ops.shapes.dims import as_ints
 from onnxpass.ops.shapes.facts import Fact, Operation, known
-from onnxpass.ops.shapes.movement import cuts_of, permutation_of
+from onnxpass.ops.shapes.movement import permutation_of, slices_of
 from onnxpass.ops.traits import VIEWS
 from onnxpass.tensors import layouts, recipes, tiles
 
@@ -45,7 +45,7 @@ def _sliced(data: ir.TensorProtocol, parts: Mapping[int, slice]) -> ir.TensorPro
 
 
 def _slice(op: Operation, data: ir.TensorProtocol) -> list[ir.TensorProtocol] | None:
-    cuts = cuts_of(op)
+    cuts = slices_of(op)
     if any(cut.step != 1 for cut in cuts.values()):
         return None
     taken = {axis: cut.indices(data.shape.numpy()[axis]) for axis, cut in cuts.items()}

@@ -13,7 +13,7 @@ _PAST_ANY_END = 2**62
 _FIRST_OPSET_WITH_NEGATIVE_AXES = 11
 
 
-class Cut(NamedTuple):
+class AxisSlice(NamedTuple):
     """What a Slice takes along one axis."""
 
     start: Dim
@@ -36,14 +36,15 @@ class Cut(NamedTuple):
         return range(min(max(start, 0), size - 1), min(max(end, -1), size - 1), self.step)
 
 
-def cuts_of(op: Operation) -> dict[int, Cut]:
+def slices_of(op: Operation) -> dict[int, AxisSlice]:
     """Return what a Slice takes, for each axis that it names."""
     starts, ends = known(op.argument(1, "starts")), known(op.argument(2, "ends"))
     axes = normal_axes(op.ints(3, "axes") or range(len(starts)), len(op.shape()))
     steps = op.ints(4, "steps") or (1,) * len(starts)
     require(len(axes) == len(starts) == len(ends) == len(steps) and all(steps))
     return {
-        axis: Cut(start, end, step) for axis, start, end, step in zip(axes, starts, ends, steps, strict=True)
+        axis: AxisSlice(start, end, step)
+        for axis, start, end, step in zip(axes, starts, ends, steps, strict=True)
     }
 
 
@@ -211,7 +212,7 @@ def _concat(op: Operation) -> Fact:
 
 def _slice(op: Operation) -> Fact:
     dims, items = list(op.shape()), op.operand().items
-    for axis, cut in cuts_of(op).items():
+    for axis, cut in slices_of(op).items():
         size = dims[axis]
         if cut.is_whole(size):
             continue

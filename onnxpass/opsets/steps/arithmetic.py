@@ -13,8 +13,8 @@ from onnxpass.opsets.steps.change import (
     Change,
     as_attribute,
     as_operand,
+    attribute_to_operand,
     edit,
-    moved,
     no_path,
     operand,
     setting,
@@ -139,7 +139,10 @@ def _gemm_down(rewriter: FullRewriter, node: ir.Node) -> None:
 
 
 CHANGES: dict[tuple[str, int], Change] = {
-    **{(f"Reduce{kind}", 18): Change(moved("axes").up, _reduction_down) for kind in _REDUCTIONS.split()},
+    **{
+        (f"Reduce{kind}", 18): Change(attribute_to_operand("axes").up, _reduction_down)
+        for kind in _REDUCTIONS.split()
+    },
     **{(op, 13): Change(_softmax_up, _softmax_down) for op in ("Hardmax", "LogSoftmax", "Softmax")},
     ("BitShift", 28): Change(down=_bit_shift_down),
     ("Clip", 11): Change(_clip_up),
@@ -149,6 +152,6 @@ CHANGES: dict[tuple[str, int], Change] = {
     ("Max", 12): Change(down=functools.partial(_extreme_down, "Greater")),
     ("Min", 12): Change(down=functools.partial(_extreme_down, "Less")),
     ("Mod", 28): Change(down=_mod_down),
-    ("ReduceSum", 13): Change(moved("axes").up, _reduction_down),
+    ("ReduceSum", 13): Change(attribute_to_operand("axes").up, _reduction_down),
     ("TopK", 10): Change(_top_k_up),
 }

@@ -85,7 +85,7 @@ def as_attribute(
     return rewriter.attribute_per_call(lists if is_list else [numbers[0] for numbers in lists], name)
 
 
-def moved(name: str) -> Change:
+def attribute_to_operand(name: str) -> Change:
     """Return the steps for a list of integers that was an attribute, and became the second operand."""
 
     def up(rewriter: FullRewriter, node: ir.Node) -> None:

@@ -12,8 +12,8 @@ from onnxpass.opsets.steps.change import (
     Change,
     Edit,
     as_operand,
+    attribute_to_operand,
     edit,
-    moved,
     never,
     no_path,
     operand,
@@ -138,7 +138,7 @@ def _for_narrow_floats(name: str, *types: str) -> Edit:
 
 
 CHANGES: dict[tuple[str, int], Change] = {
-    **{(op, 13): moved("axes") for op in ("Squeeze", "Unsqueeze")},
+    **{(op, 13): attribute_to_operand("axes") for op in ("Squeeze", "Unsqueeze")},
     **{(op, 18): Change(down=never("reduction", "max", "min")) for op in ("ScatterElements", "ScatterND")},
     **{(op, 19): Change(down=_for_narrow_floats("saturate", "FLOAT8")) for op in ("Cast", "CastLike")},
     **{(op, 24): Change(down=_for_narrow_floats("round_mode", "FLOAT8E8")) for op in ("Cast", "CastLike")},
@@ -153,6 +153,6 @@ CHANGES: dict[tuple[str, int], Change] = {
     ("ScatterND", 29): Change(down=_scatter_nd_down),
     ("Shape", 15): Change(down=_shape_down),
     ("Slice", 10): Change(_slice_up),
-    ("Split", 13): moved("split"),
+    ("Split", 13): attribute_to_operand("split"),
     ("Split", 18): Change(_split_up, _split_down),
 }

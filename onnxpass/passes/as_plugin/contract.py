@@ -10,7 +10,7 @@ from onnxpass.graph.fingerprints import attribute_key
 from onnxpass.graph.plugins import NAMESPACE, VERSION
 from onnxpass.graph.walking import describe, nested_graphs
 from onnxpass.targets.registry import consumer_of
-from onnxpass.targets.tensorrt.functions import field_problem, is_built_in
+from onnxpass.targets.tensorrt.functions import field_problem, is_parser_op
 
 
 def follow_from_the_rest(calls: Sequence[ir.Node], derived: Collection[str]) -> bool:
@@ -81,7 +81,7 @@ def _disagreement(name: str, first: ir.Node, has: str, other: ir.Node, other_has
 
 def misreadings(model: ir.Model, name: str, calls: Sequence[ir.Node]) -> Iterator[str]:
     """Yield what TensorRT would not hand to the plugin as the file has it, each with the way out."""
-    if is_built_in(name):
+    if is_parser_op(name):
         yield f"TensorRT would run its own {name} and not the plugin; rename it: select={name}=My{name}"
     for attribute, outer in _with_outer_values(model, calls):
         if any(each.is_ref() for each in outer) and not consumer_of(model).flattens_references:

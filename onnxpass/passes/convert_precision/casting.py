@@ -140,7 +140,7 @@ class Narrowing:
         return self._converted[key]
 
     def _cast_for(self, value: ir.Value, slots: Sequence[UseSite], dtype: ir.DataType) -> None:
-        """Add one copy of the value in this dtype, and put it into the slots."""
+        """Cast the value to this dtype once, and make the uses in `slots` read the result."""
         rewriter = self._rewriter
         consumers = [owner for owner, _ in slots if isinstance(owner, ir.Node)]
         only_nodes = len(consumers) == len(slots)
@@ -166,7 +166,10 @@ class Narrowing:
         self._fill_slots(slots, new)
 
     def _neighbour_of_cast(self, value: ir.Value, consumers: Sequence[ir.Node]) -> ir.Node:
-        """Return the first consumer, if all are in the value's graph, and else its producer."""
+        """Return the node to put a value's Cast next to.
+
+        That is its first consumer if all are in the value's graph, and else its producer.
+        """
         graph = known(value.graph)
         if consumers and all(consumer.graph is graph for consumer in consumers):
             return min(consumers, key=self._positions.__getitem__)

@@ -103,7 +103,10 @@ class Floats(Activations):
 
     @functools.cached_property
     def _fused_weights(self) -> set[ir.Value]:
-        """The operands [K, N] of products. Dequantized to float16, they can give zeros in onnxruntime."""
+        """The values that become a product's [K, N] operand, through casts and calls.
+
+        onnxruntime fuses their dequantizer with the product, which can give zeros in float16.
+        """
         products = (op.node for op in self.flow.ops if op.node and op.op_type in ("Gemm", "MatMul"))
         weights = (
             node.inputs[1] for node in products if not getattr(node.attributes.get("transB"), "value", 0)

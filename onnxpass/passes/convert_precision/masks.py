@@ -92,7 +92,10 @@ class Masks:
     def _holding(
         self, masks: dict[tuple[Op, int], frozenset[float]], test: Callable[[float], bool]
     ) -> set[ir.Value]:
-        """Return the masks with such a level, what they are moved from, and the scores that they join."""
+        """Return the values that carry a mask with a level that passes `test`.
+
+        These are the mask, what data-moving ops make it from, and the scores that it is added to.
+        """
         flow = self._floats.flow
         values = [known(op.inputs[at]) for (op, at), levels in masks.items() if any(map(test, levels))]
         sources = flow.upstream(values, lambda op, at: op.moves and self._floats.carries(op, at))
@@ -106,7 +109,7 @@ class Masks:
         return (op.moves or op.op_type in ("Add", "Max", "Sum")) and self._floats.carries(op, index)
 
     def _is_hidden_step(self, op: Op, index: int) -> bool:
-        """Whether the op passes a fill on, and only softmaxes get to see it."""
+        """Whether this operand's fill reaches the op's result, and from there only softmaxes."""
         return self._keeps_fill(op, index) and not any(value in self._exposed for value in op.outputs[:1])
 
     def _levels(self, value: ir.Value, is_flag: bool, steps: int) -> Levels:

@@ -87,7 +87,7 @@ class PrecisionPlan:
         return "masks" if makes_floats and op.outputs[0] in self.masks.clipped else None
 
     def _is_neutral(self, op: Op) -> bool:
-        """Whether the op is a mover or a source, which computes nothing and can have either dtype."""
+        """Whether the op only moves data, holds a constant or dequantizes, and so can have either dtype."""
         return op not in self.floats.lookups and (op.moves or op.op_type in _SOURCES)
 
     def _reason_of_op(self, op: Op) -> str | None:
@@ -147,7 +147,10 @@ class PrecisionPlan:
         return [v for v in floats.inputs if floats.is_real(v) and v not in fed and v not in self._half_io]
 
     def _iterated_ops(self) -> set[Op]:
-        """Return the ops whose errors add up in a loop: its state passes no layer, or nothing bounds it."""
+        """Return the ops that update a loop's state such that their rounding errors would add up.
+
+        That is so on a path that passes no layer, and on one that passes no op with a bounded result.
+        """
         floats = self.floats
         return self._updating_state(floats.layers.__contains__) | self._updating_state(floats.resets_range)
 
@@ -184,7 +187,7 @@ class PrecisionPlan:
         return lookups | {op for op in followers if not needed.isdisjoint(op.outputs)}
 
     def _fed_in_float32(self) -> set[Op]:
-        """Return the movers and sources that get elements in float32, or at least none in half precision."""
+        """Return the neutral ops whose elements come from a float32 op, or at least from no narrowed one."""
         flow = self.floats.flow
         movers = set(filter(self._is_neutral, self.halved))
 

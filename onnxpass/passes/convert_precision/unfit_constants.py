@@ -69,7 +69,7 @@ class Constants:
         return [(v, self.too_large[v]) for v, ends in extremes.items() if ends.high > 0 or v in self.scales]
 
     def _moved_from(self, values: Iterable[ir.Value | None]) -> set[ir.Value]:
-        """Return the values, and those that their elements are moved from."""
+        """Return the values, and all that they come from through ops that only move data."""
         return self._floats.flow.upstream(filter(None, values), lambda op, at: op.moves)
 
     def _fills(self) -> dict[ir.Value, Tensor]:
@@ -115,10 +115,10 @@ class Constants:
         return found
 
     def _is_sure_to_fit(self, value: ir.Value, tensor: Tensor) -> bool:
-        """Whether a weight fits without being read.
+        """Whether a weight is known to fit half precision, without reading it.
 
-        bfloat16 has the range of float32, except for its very ends. Only a mask holds those, and a mask is
-        not just multiplied.
+        It does if it was stored in half precision, unless it holds stored scales. In bfloat16 it also does if
+        it is only multiplied: that has the range of float32 but for the very ends, which only a mask holds.
         """
         if source_of(tensor).dtype in (ir.DataType.FLOAT16, self._floats.half):
             return value not in self.scales or isinstance(tensor, Scales)

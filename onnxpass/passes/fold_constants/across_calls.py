@@ -20,7 +20,7 @@ from onnxpass.ops.evaluation.kernels.kernel import SkippedError
 from onnxpass.ops.evaluation.limits import check_operation
 from onnxpass.ops.shapes.facts import Fact, known
 from onnxpass.ops.traits import VIEWS
-from onnxpass.passes.fold_constants.growth import GrowthBudget, rearrangement_key, stored_bytes
+from onnxpass.passes.fold_constants.growth import GrowthBudget, constant_bytes, rearrangement_key
 from onnxpass.rewrite.full_rewriter import FullRewriter
 
 
@@ -163,7 +163,7 @@ class CallFolding:
             operations[value] = (op, infer_operation(op))
             check_operation(*operations[value])
             is_freed = not value.is_graph_output() and all(use in passed for use in uses_of(value))
-            growth += (source.nbytes or 0) - (stored_bytes(source) if is_freed else 0)
+            growth += (source.nbytes or 0) - (constant_bytes(source) if is_freed else 0)
         self._budget.check(growth)
         tensors = {value: evaluate(*operation)[0] for value, operation in operations.items()}
         self._budget.spend(growth)

@@ -59,7 +59,7 @@ class GrowthBudget:
         self.check(growth)
 
     def spend(self, growth: int) -> None:
-        """Count a fold's growth. One that shrinks the model gives back what others took, and no more."""
+        """Add a fold's growth to the spent bytes. Negative growth lowers them, but not below zero."""
         self.spent = max(self.spent + growth, 0)
 
     def record(self, model: ir.Model) -> None:
@@ -68,7 +68,7 @@ class GrowthBudget:
             model.metadata_props[SPENT] = str(self._earlier + self.spent)
 
 
-def stored_bytes(fact: Fact) -> int:
+def constant_bytes(fact: Fact) -> int:
     """Return the bytes that a constant takes in the file. A sparse one stores only its values."""
     return fact.tensor.values.nbytes if isinstance(fact.tensor, SparseTensor) else fact.nbytes or 0
 
@@ -76,7 +76,7 @@ def stored_bytes(fact: Fact) -> int:
 def growth_of(node: ir.Node, operands: Sequence[Fact | None], results: Sequence[Fact]) -> int:
     """Return the bytes of the node's results, less those of the node and of constants that only it uses."""
     freed = {
-        value: stored_bytes(fact)
+        value: constant_bytes(fact)
         for value, fact in dict(zip(node.inputs, operands, strict=True)).items()
         if value is not None
         and fact is not None
@@ -123,4 +123,4 @@ def replacing_consumers(rewriter: FullRewriter, weight: ir.Value) -> dict[ir.Nod
             if not results or None in results:
                 return {}
             sizes[key] = sum(filter(None, results))
-    return keys if sum(sizes.values()) <= stored_bytes(rewriter.fact(weight)) else {}
+    return keys if sum(sizes.values()) <= constant_bytes(rewriter.fact(weight)) else {}

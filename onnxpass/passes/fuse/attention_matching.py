@@ -35,7 +35,11 @@ _MOST_STEPS = 14
 
 
 def is_between_products(rewriter: FullRewriter, softmax: ir.Node) -> bool:
-    """Whether a product of two activations leads to this Softmax, unlike that of a classifier or a router."""
+    """Whether the Softmax looks like an attention's, and not like a classifier's or a router's.
+
+    A product must lead to it. That has operands of over two axes or of unknown rank; or else its last operand
+    is transposed, and another product follows the Softmax.
+    """
 
     @functools.cache
     def leads_here(value: ir.Value, steps: int) -> bool:
@@ -98,7 +102,10 @@ def _insist_on_no_other_use(chain: OpChain) -> None:
 
 
 def _follow_weights(rewriter: FullRewriter, attention: MatchedAttention, chain: OpChain) -> None:
-    """Record in `attention` what the ops between the Softmax and the second product do."""
+    """Record the ops after the Softmax in `attention`: a guard against NaN, and those that edit rows.
+
+    Casts and views are passed over, but a view after such an edit declines the fusion.
+    """
     for node, weights in chain:
         if node.op_type in VIEWS:
             insist(not attention.row_edits, "its weights are masked in another layout")
@@ -165,7 +172,10 @@ def _edits_whole_rows(rewriter: FullRewriter, node: ir.Node, weights: ir.Value) 
 def _factors(
     rewriter: FullRewriter, product: ir.Node, left: ir.Value, *, is_first: bool
 ) -> tuple[View, View, tuple[int, ...]]:
-    """Return a product's operands as MatMul would take them, and the permutation from that result to its."""
+    """Return a MatMul's or an Einsum's two operands, viewed as MatMul would take them.
+
+    The third item is the permutation that turns such a MatMul's result into the node's.
+    """
     operands = operands_of(product)
     views = [View.of(rewriter, value) for value in operands]
     insist(min(len(view.perm) for view in views) >= 2, "a factor is a vector")

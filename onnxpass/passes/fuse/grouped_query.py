@@ -36,7 +36,7 @@ class GroupedQueries:
         self._buffers: set[Term] = set()
 
     def emit(self, attention: MatchedAttention, operands: Operands) -> bool:
-        """Replace the matched ops by the op, or raise `NearMissError` with the reason why it would differ."""
+        """Replace the matched ops by GroupQueryAttention, or raise `NearMissError` if that would differ."""
         rewriter, invariants = self._rewriter, self._invariants
         views = (operands.q, operands.k, operands.v)
         insist(operands.extensions and not feeds_back(operands, attention, []), "it has no cache of its own")

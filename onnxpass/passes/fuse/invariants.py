@@ -108,7 +108,10 @@ class Invariants:
         return any(isinstance(each, AxisSize) and self.size(*each) == 1 for each in given)
 
     def lift(self, value: ir.Value, steps: int = _MOST_LIFTED) -> Term:
-        """Return the value as a term over what its layer is given, so that its preparation is shared too."""
+        """Return the value as a term that includes the casts, reshapes and the like which prepare it.
+
+        Built outside the layers, the term then does that work once for all of them.
+        """
         tensor = constant_value(value)
         if tensor is not None and is_scalar_or_sizes(tensor) and tensor.shape.rank() < 2:
             numbers = tensor.numpy().tolist()
@@ -140,7 +143,10 @@ class Invariants:
         return self._built[key]
 
     def hand_in(self, terms: Sequence[Term], name: str) -> ir.Value:
-        """Return a value that holds, in each call, one of these terms over the main graph's values."""
+        """Build each call's term in the main graph, and return the function input that receives them.
+
+        Outside a function there is one term, and its value is returned.
+        """
         if self._rewriter.function is None:
             return self.build(terms[0])
         return self._rewriter.passed_in(terms, name, lambda share: self.hand_in(share, name))

@@ -43,7 +43,7 @@ def _filled(items: Sequence[object], shape: Sequence[int]) -> Lanes:
     return np.fromiter(items, object, len(items)).reshape(shape)
 
 
-def moved(
+def moved_lanes(
     rewriter: FullRewriter, value: ir.Value, rank: int, lanes_of: Callable[[ir.Value, int], Lanes]
 ) -> Lanes:
     """Return the lanes of a value whose producer only moves elements within the tail.
@@ -90,7 +90,7 @@ def _sliced(op: Operation, lanes: Lanes, lead: int, tail: tuple[int, ...]) -> La
     return lanes
 
 
-class Formulas:
+class LaneTracer:
     """Works out the lanes of values, as sums of products of at most two atoms."""
 
     def __init__(self, rewriter: FullRewriter) -> None:
@@ -101,7 +101,10 @@ class Formulas:
     def of(
         self, value: ir.Value, rank: int, sums: int = 1, products: int = 1, steps: int = _MOST_STEPS
     ) -> Lanes:
-        """Return the lanes of the last `rank` axes, looking into this many sums, and below them products."""
+        """Return the lanes of the value's last `rank` axes.
+
+        It expands at most `sums` levels of sums, and below them `products` levels of products.
+        """
         require(value not in self.lanes or self.lanes[value].ndim == rank)  # Its atoms count within one tail.
         try:
             require(steps)
@@ -115,7 +118,7 @@ class Formulas:
     def _look_into(self, value: ir.Value, rank: int, sums: int, products: int, steps: int) -> Lanes:
         rewriter = self._rewriter
         if (node := rewriter.made_by(value, "Add", "Sub", "Mul", "Neg")) is None:
-            return moved(rewriter, value, rank, lambda each, r: self.of(each, r, sums, products, steps))
+            return moved_lanes(rewriter, value, rank, lambda each, r: self.of(each, r, sums, products, steps))
         operands = operands_of(node)
         kept = [each for each in operands if not is_number(rewriter, each, -1)]
         if node.op_type == "Neg" or (node.op_type == "Mul" and len(kept) == 1):
@@ -193,7 +196,7 @@ class Labels:
             return together(list(map(labels_of, operands_of(node))))
         if _keeps_rows(rewriter, node, rank):
             return labels_of(operands_of(node)[0])
-        return moved(rewriter, value, rank, labels_of)
+        return moved_lanes(rewriter, value, rank, labels_of)
 
 
 def _keeps_rows(rewriter: FullRewriter, node: ir.Node, rank: int) -> bool:

@@ -157,7 +157,7 @@ def _before_centring(rewriter: FullRewriter, value: ir.Value, reduction: ir.Node
 def _variance_by_moments(
     rewriter: FullRewriter, subtraction: ir.Node, x: ir.Value, reduction: ir.Node
 ) -> tuple[ir.Value, ir.Value]:
-    """Match a variance written as `Max(mean(x ** 2) - mean ** 2, 0)`. Return `x - mean` and it."""
+    """Match a variance written as `Max(mean(x ** 2) - mean ** 2, 0)`. Return `x - mean` and the variance."""
     mean = squared(rewriter, subtraction.inputs[1])
     variance = subtraction.outputs[0]
     insist(
@@ -219,7 +219,7 @@ def _is_same(rewriter: FullRewriter, a: ir.Value, b: ir.Value) -> bool:
 
 
 def _without_casts(rewriter: FullRewriter, norm: Norm) -> Norm:
-    """Take in the Casts to float32 and back around the norm, since the fused op does that itself."""
+    """Extend the match to the Casts to float32 and back around the norm. The fused op needs none."""
     up, down = rewriter.made_by(norm.x, "Cast"), only_consumer(rewriter, norm.result, "Cast")
     if up is None or down is None or norm.weight or rewriter.fact(norm.x).dtype != ir.DataType.FLOAT:
         return norm
@@ -230,7 +230,7 @@ def _without_casts(rewriter: FullRewriter, norm: Norm) -> Norm:
 
 
 def _with_weights(rewriter: FullRewriter, norm: Norm) -> Norm:
-    """Take in the Mul by a weight that follows the norm, and for a layer norm the Add of a bias."""
+    """Extend the match to the Mul by a weight after the norm, and for a layer norm the Add of a bias."""
     if norm.weight is None:
         result, weight = _per_feature_op(rewriter, norm, "Mul")
         norm = norm._replace(result=result, weight=weight)
@@ -241,7 +241,10 @@ def _with_weights(rewriter: FullRewriter, norm: Norm) -> Norm:
 
 
 def _per_feature_op(rewriter: FullRewriter, norm: Norm, op_type: str) -> tuple[ir.Value, ir.Value | None]:
-    """Return the result and the other operand of such an op after the norm, or else the norm's result."""
+    """Match an `op_type` that applies a vector of features to the norm's result, as a weight or a bias.
+
+    Return its result and the vector or, if there is none, the norm's result and None.
+    """
     node = only_consumer(rewriter, norm.result, op_type)
     if node and _is_per_feature(rewriter, norm, operand := other_operand(node, norm.result)):
         return node.outputs[0], operand

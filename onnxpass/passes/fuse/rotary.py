@@ -21,7 +21,7 @@ from onnxpass.ops.shapes.facts import UnknownError, known, require
 from onnxpass.ops.traits import VIEWS
 from onnxpass.passes.fuse.heads import SWAP, View, merged, split
 from onnxpass.passes.fuse.invariants import ConstantTerm, Invariants, Term, apply, sizes
-from onnxpass.passes.fuse.lanes import Atom, Formulas, Labels, Lanes, Product
+from onnxpass.passes.fuse.lanes import Atom, Labels, Lanes, LaneTracer, Product
 from onnxpass.passes.fuse.matching import (
     NearMissError,
     float_dtype,
@@ -46,7 +46,7 @@ class AngleTable(NamedTuple):
 
     @property
     def padded_lead(self) -> Dims:
-        """The axes before the lanes, as three."""
+        """The last three sizes of `lead`, with ones in front if it has fewer."""
         return (1, 1, 1, *self.lead)[-3:]
 
 
@@ -68,7 +68,7 @@ def mixes_lanes(rewriter: FullRewriter, node: ir.Node) -> bool:
     if any(_joins_negated_half(rewriter, factor) for each in products for factor in known(each).inputs):
         return True  # The usual spelling, even if a size is unknown.
     try:
-        lane = Formulas(rewriter).of(node.outputs[0], 1).flat[0]
+        lane = LaneTracer(rewriter).of(node.outputs[0], 1).flat[0]
     except UnknownError:
         return False
     if [len(atoms) for _, atoms in lane] != [2, 2]:
@@ -107,10 +107,10 @@ def fuse_rotary(
 
 def _match(rewriter: FullRewriter, result: ir.Value, labels: Labels) -> Rotation:
     """Find the value of which `result` is a rotation, or raise `UnknownError`."""
-    formulas = Formulas(rewriter)
-    lanes = formulas.of(result, 1)
+    tracer = LaneTracer(rewriter)
+    lanes = tracer.of(result, 1)
     rank = len(shape_of(rewriter, result))
-    for x, own in reversed(formulas.lanes.items()):
+    for x, own in reversed(tracer.lanes.items()):
         if not (
             all(map(_is_atom, own.flat)) and own.shape == lanes.shape and len(shape_of(rewriter, x)) == rank
         ):
@@ -123,7 +123,7 @@ def _match(rewriter: FullRewriter, result: ir.Value, labels: Labels) -> Rotation
                 factors = list(_factors(lanes, taken, is_interleaved))
             except UnknownError:
                 continue
-            cos, sin = _tables(rewriter, formulas, labels, factors)
+            cos, sin = _tables(rewriter, tracer, labels, factors)
             return Rotation(x, cos, sin, is_interleaved, order)
     raise UnknownError
 
@@ -152,7 +152,7 @@ def _factors(lanes: Lanes, x: Sequence[Atom], is_interleaved: bool) -> Iterator[
 
 
 def _tables(
-    rewriter: FullRewriter, formulas: Formulas, labels: Labels, factors: Sequence[Sequence[tuple[int, Atom]]]
+    rewriter: FullRewriter, tracer: LaneTracer, labels: Labels, factors: Sequence[Sequence[tuple[int, Atom]]]
 ) -> Iterator[AngleTable]:
     """Yield the table of cosines and then that of sines. Both lanes of a pair must turn by one angle."""
     for first in (0, 2):
@@ -162,7 +162,7 @@ def _tables(
         ((sign, value),) = kinds
         lanes = [(a[1][1], b[1][1]) for a, b in pairs]
         shape = shape_of(rewriter, value)
-        tail = formulas.lanes[value].shape
+        tail = tracer.lanes[value].shape
         require(len(shape) >= len(tail))
         if any(a != b for a, b in lanes):
             found = labels.of(value, len(tail)).ravel()
@@ -209,7 +209,7 @@ def _rotated(
     heads: "Dim | None",
     size: Dim,
 ) -> View:
-    """Apply the op, to merged heads if their number is given and that saves a Transpose."""
+    """Add a RotaryEmbedding of the view. Given a number of `heads`, merge them if that saves a Transpose."""
     if view.perm == SWAP and isinstance(heads, int):
         flat = rewriter.op("RotaryEmbedding", merged(rewriter, view), *caches, num_heads=heads, **settings)
         return View(split(rewriter, flat, heads, size), SWAP)

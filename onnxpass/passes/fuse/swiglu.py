@@ -58,7 +58,7 @@ def _swish(rewriter: FullRewriter, value: ir.Value) -> tuple[ir.Value, Numbers] 
 def _with_number(
     rewriter: FullRewriter, value: ir.Value, op_type: str, neutral: float
 ) -> tuple[ir.Value, Numbers]:
-    """Return the operand and the number of such an op, or else the value itself and the neutral number."""
+    """Return x and c if the value is `op_type(x, c)` with a constant c, or else the value and `neutral`."""
     node = rewriter.made_by(value, op_type)
     for operand, other in either_way(node) if node else ():
         if (number := scalar(rewriter, other)) is not None:
@@ -79,7 +79,7 @@ def _clipped(rewriter: FullRewriter, value: ir.Value) -> tuple[ir.Value, Numbers
 
 
 def _projection(rewriter: FullRewriter, gate: ir.Value, linear: ir.Value) -> tuple[ir.Value, bool]:
-    """Return the matrix that the two are cut from, and whether they are interleaved in it."""
+    """Return the matrix whose columns are `gate` and `linear`, and whether they are interleaved in it."""
     (whole, gates), (other, linears) = (_columns(rewriter, part) for part in (gate, linear))
     columns = range(2 * len(gates))
     require(whole is other and shape_of(rewriter, whole)[1] == len(columns))

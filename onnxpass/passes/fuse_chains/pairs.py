@@ -5,7 +5,7 @@ import onnx_ir as ir
 from onnxpass.graph.values import has_one_consumer
 from onnxpass.ops.shapes.dims import as_ints
 from onnxpass.ops.shapes.facts import known
-from onnxpass.ops.shapes.movement import cuts_of, permutation_of
+from onnxpass.ops.shapes.movement import permutation_of, slices_of
 from onnxpass.rewrite.driver import Rule
 from onnxpass.rewrite.full_rewriter import FullRewriter
 from onnxpass.rewrite.peers import fusable_producer
@@ -61,7 +61,7 @@ def _slices(rewriter: FullRewriter, node: ir.Node) -> bool:
     first = fusable_producer(rewriter, node, "Slice")
     if not has_one_consumer(first.outputs[0]) or rewriter.opset < _FIRST_OPSET_WITH_SLICE_OPERANDS:
         return False
-    inner, outer = (cuts_of(rewriter.operation(each)) for each in (first, node))
+    inner, outer = (slices_of(rewriter.operation(each)) for each in (first, node))
     if inner.keys() & outer.keys():
         return False
     axes, cuts = zip(*sorted((inner | outer).items()), strict=True)

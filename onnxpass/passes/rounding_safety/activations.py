@@ -1,4 +1,4 @@
-"""Classifying a model's floats, so that the lossy crossable round only what is known to bear it.
+"""Classifying a model's floats, so that the lossy passes round only what is known to bear it.
 
 A *layer* is a matrix product, a convolution, an attention or a lookup in a table. Its results, and what is
 computed from them, are *learned*. An *activation* is a learned float, or one computed from a float input.
@@ -187,7 +187,10 @@ class Activations:
 
     @functools.cached_property
     def exact(self) -> set[Op]:
-        """The ops whose results become angles, indices, coordinates or divisors, back to the last layer."""
+        """The ops that must not round, since their results become angles, indices, coordinates or divisors.
+
+        The search goes back from each such use to the last layer.
+        """
         need_range: list[ir.Value] = []
         need_digits: list[ir.Value] = []
         for value, uses in self.flow.consumers.items():

@@ -50,7 +50,7 @@ class _Pattern(NamedTuple):
         return any(symbol.serial > self.older for symbol in symbols_in(dim))
 
     def match(self, arguments: Sequence[Fact]) -> dict[Dim, Dim] | None:
-        """Return the sizes of those symbols in a call with these arguments, or None if it does not fit."""
+        """Return the size that these arguments give each free symbol, or None if they do not fit."""
         sizes: dict[Dim, Dim] = {}
         for symbol, dim in zip(_dims(self.arguments), _dims(arguments), strict=True):
             is_free = self.is_general(symbol) and (at_least(dim, 0) or not at_least(symbol, 0))

@@ -83,7 +83,7 @@ class LiveTensors:
         return self._replaces_source and not is_safe
 
     def _as_saved(self, hole: Hole, files: list[DataFile]) -> ir.TensorProtocol:
-        """Return a tensor that reads a hole's bytes from where the save put them."""
+        """Return a tensor that reads this weight from where the save put it: a data file, or the graph."""
         hole = self._plan.merged.get(hole, hole)
         if blob := self._plan.written.get(hole):
             return FileTensor(hole.tensor, Range(files[blob.shard], blob.offset, blob.length))

@@ -100,7 +100,7 @@ class SavePlan:
         return dataclasses.replace(own, external=own.external or options.asks_for_data_files)
 
     def _assign(self) -> None:
-        """Sort the holes into the four collections under the current layout, and estimate `graph_size`."""
+        """Mark each hole as embedded, merged, shared or written to a data file, and estimate `graph_size`."""
         holes = [hole for hole in self.holes if hole not in self.merged]
         weights = []
         if self.layout.external or self.options.dedupe_weights or self.options.share_data:

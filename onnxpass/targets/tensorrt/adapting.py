@@ -47,7 +47,10 @@ def computed_operands(node: ir.Node) -> list[ir.Node]:
 
 
 def _steering_attributes(function: ir.Function) -> set[str]:
-    """Return the attributes that such operands are computed from. Binding them allows folding."""
+    """Return the function's attributes from which an operand is computed that TensorRT needs constant.
+
+    Once their values are written into the body, that operand can be folded.
+    """
     pending = [producer for node in nested_nodes(function.graph) for producer in computed_operands(node)]
     seen = set(pending)
     for node in pending:

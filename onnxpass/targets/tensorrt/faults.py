@@ -21,7 +21,7 @@ from onnxpass.ops.traits import is_standard_op
 from onnxpass.rewrite.driver import analyzed
 from onnxpass.rewrite.full_rewriter import FullRewriter
 from onnxpass.targets.tensorrt.adapting import computed_operands
-from onnxpass.targets.tensorrt.functions import MAX_DEPTH, field_problem, hazards, is_built_in
+from onnxpass.targets.tensorrt.functions import MAX_DEPTH, field_problem, hazards, is_parser_op
 from onnxpass.targets.tensorrt.ops import objection
 from onnxpass.targets.tensorrt.quantizers import with_repeated_quantizers
 from onnxpass.targets.tensorrt.reading import misreading
@@ -49,7 +49,7 @@ def _misread_functions(model: ir.Model) -> Iterator[str]:
             if any(name not in call.attributes for call in calls):
                 yield f"only some calls of {function.name!r} set {name}, and TensorRT ignores its default"
     for domain, op in bodiless_ops(model):
-        if is_built_in(op) and domain != _OWN_DOMAIN:
+        if is_parser_op(op) and domain != _OWN_DOMAIN:
             yield f"TensorRT would run its own {op} in place of {domain}.{op}"
 
 
@@ -63,7 +63,7 @@ def _rejected_functions(model: ir.Model) -> Iterator[str]:
     for function in with_repeated_quantizers(model):
         yield f"pinned function {function.name!r} quantizes, which TensorRT rejects from its second call on"
     for domain, op in bodiless_ops(model):
-        if not is_built_in(op):
+        if not is_parser_op(op):
             yield f"{domain}.{op} has no body, so TensorRT needs a plugin named {op}"
 
 

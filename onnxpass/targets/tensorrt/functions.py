@@ -56,7 +56,7 @@ _T = ir.DataType
 _FIELD_TYPES = (_T.FLOAT, _T.FLOAT16, _T.INT8, _T.INT32)
 
 
-def is_built_in(name: str) -> bool:
+def is_parser_op(name: str) -> bool:
     """Whether the parser takes a node of this name for its own op, whatever its domain."""
     return name in SUPPORTED or name in BY_PLUGIN
 
@@ -82,7 +82,7 @@ def _resolves(node: ir.Node, attribute: ir.Attr, model: ir.Model) -> bool:
 
 def hazards(function: ir.Function, model: ir.Model) -> Iterator[str]:
     """Yield what TensorRT would silently get wrong about a function, each with the way out."""
-    if is_built_in(function.name):
+    if is_parser_op(function.name):
         yield (
             f"function {function.name!r} has the name of a standard op, which TensorRT runs in its place; "
             f"name it with --to-functions SELECTOR=My{function.name}"

@@ -21,7 +21,7 @@ _QUANTIZERS = ("DequantizeLinear", "QuantizeLinear")
 
 
 def with_repeated_quantizers(model: ir.Model) -> list[ir.Function]:
-    """Return the functions that have either op and run more than once, callees first."""
+    """Return the functions that quantize or dequantize and run more than once, callees first."""
     functions = callees_first(model)
     runs = Counter(node.op_identifier() for node in nested_nodes(model.graph))
     for function in reversed(functions):

@@ -20,9 +20,10 @@ from onnxpass.rewrite.functions.splitting import add_copy, function_names
 def specialize(
     model: ir.Model, attributes_to_bind: Callable[[ir.Function], Collection[str]]
 ) -> Iterator[str]:
-    """Write those attributes, and any that a call leaves unset, into the bodies. Yield each change.
+    """Write some attributes' values into the bodies, with a copy for each set of values. Yield each change.
 
-    Afterwards no call omits an input. A plugin keeps its one name, and a pinned function its signature.
+    They are those of `attributes_to_bind`, and any that a call leaves unset. Afterwards no call omits an
+    input. A plugin keeps its one name, and a pinned function its signature.
     """
     calls = calls_by_function(model)
     names = function_names(model)

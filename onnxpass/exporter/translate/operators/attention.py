@@ -9,8 +9,9 @@ from onnxpass.exporter.translate.operators.registry import aten, decomposes, is_
 
 
 def _is_unusual(call: Any) -> bool:
-    """Whether the call is beyond the translation, which needs four unbroadcast axes, a scale > 0 and no
-    dropout.
+    """Whether the standard translation cannot take the call.
+
+    It needs four axes without broadcasting, a positive scale and no dropout.
     """
     query, key, value = call.query, call.key, call.value
     if not query.ndim == key.ndim == value.ndim == 4 or call.dropout_p:

@@ -89,5 +89,5 @@ def _sample_one_row(weights: Tensor, count: int, replacement: bool, generator: A
 
 @corrects(aten.multinomial.default, when=lambda call: call.num_samples > 1 and not call.replacement)
 def _sample_without_replacement(weights: Tensor, count: int, replacement: bool, generator: Any) -> Any:
-    """Sample the first arrivals of exponential clocks, since ONNX's Multinomial always replaces."""
+    """Sample as the TopK of the weights over exponential noise, since ONNX's Multinomial always replaces."""
     return (weights / -(1 - torch.rand_like(weights)).log()).topk(count).indices

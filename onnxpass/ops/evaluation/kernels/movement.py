@@ -22,7 +22,7 @@ from onnxpass.ops.evaluation.kernels.kernel import (
     shape_of,
 )
 from onnxpass.ops.shapes.facts import Fact, Operation, known, normal_axes
-from onnxpass.ops.shapes.movement import cuts_of, permutation_of
+from onnxpass.ops.shapes.movement import permutation_of, slices_of
 from onnxpass.tensors.transposing import contiguous
 
 _EYE_TYPES = INDICES | {T.FLOAT, T.DOUBLE}
@@ -43,7 +43,7 @@ def _transpose(op: Operation, results: Sequence[Fact], data: np.ndarray) -> np.n
 
 def _slice(op: Operation, results: Sequence[Fact], data: np.ndarray, *bounds: object) -> np.ndarray:
     window = [slice(None)] * data.ndim
-    for axis, cut in cuts_of(op).items():
+    for axis, cut in slices_of(op).items():
         taken = cut.indices(data.shape[axis])
         window[axis] = slice(taken.start, taken.stop if taken.stop >= 0 else None, taken.step)
     return data[tuple(window)]
