@@ -250,7 +250,7 @@ def _between(before: Iterable[Scope], after: Iterable[Scope]) -> Scope:
 
 
 def _longest(unscoped: Sequence[ir.Node], links: _Links) -> dict[ir.Node, int]:
-    """Return, for each node, the length of the longest path among these nodes that its links lead along."""
+    """Return the length of the longest path from each node, following `links` among these nodes."""
     lengths: dict[ir.Node, int] = {}
     for node in unscoped:
         lengths[node] = 1 + max((lengths.get(other, 0) for other in links[node]), default=0)

@@ -32,7 +32,7 @@ _ONE_DATA_OPERAND = MOVES | frozenset(
 
 
 def complete_instances(groups: Sequence[Sequence[Instance]], wiring: Wiring) -> list[ir.Node]:
-    """Add stand-ins to each instance that equals the first part of a larger one, and return those nodes."""
+    """Add the missing nodes to each instance that equals the first part of a larger one. Return them."""
     outputs = _outputs_by_expression([group[0] for group in groups], wiring)
     stand_ins: list[ir.Node] = []
     for instance in (instance for group in groups for instance in group):

@@ -70,7 +70,10 @@ def _cover(repeats: Sequence[Repeat], sequence: NodeSequence, products: Sequence
 
 
 def _light_tails(segments: Sequence[Segment], products: Sequence[int]) -> list[tuple[Segment, Segment]]:
-    """Pair segments with a norm or an activation that stands alone after all segments of their kind."""
+    """Pair each segment with the next one, if that has no product and follows all of its kind.
+
+    Such a tail is a norm or an activation that stands alone.
+    """
     counts = collections.Counter(segment.kind for segment in segments)
     tails = [
         (a, b)
