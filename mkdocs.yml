@@ -32,6 +32,7 @@ nav:
       - guides/export.md
       - guides/migration.md
       - guides/huggingface.md
+      - guides/state.md
       - guides/folders.md
       - guides/experts.md
       - guides/large-models.md

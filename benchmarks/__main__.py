@@ -9,7 +9,17 @@ from benchmarks.common import table
 
 FIXTURE = Path(__file__).parent.parent / "fixtures" / "llama.raw.onnx"
 ON_LLAMAS = ("functions", "discovery", "optimize", "command", "fusion", "rolling")
-GROUPS = (*ON_LLAMAS, "storage", "precision", "lossy_models", "serving", "export", "large_export", "stress")
+GROUPS = (
+    *ON_LLAMAS,
+    "storage",
+    "precision",
+    "lossy_models",
+    "serving",
+    "hybrid",
+    "export",
+    "large_export",
+    "stress",
+)
 
 
 def main() -> None:

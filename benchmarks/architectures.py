@@ -71,6 +71,24 @@ _HGNET = {
     "stage_numb_of_layers": [1] * 4,
 }
 _SIGLIP = _part("siglip_vision_model", vision_use_head=False)
+_HYBRID_DEPTH = {"num_hidden_layers": 4}
+_MAMBA2 = {"mamba_n_heads": 4, "mamba_d_head": 16, "mamba_d_state": 8, "mamba_chunk_size": 8}
+_DELTA = {
+    **_HYBRID_DEPTH,
+    "layer_types": ["linear_attention", "full_attention"] * 2,
+    "head_dim": 32,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 12,
+}
+_VISION_TOKENS = {
+    "image_token_id": 9,
+    "video_token_id": 10,
+    "vision_start_token_id": 11,
+    "vision_end_token_id": 12,
+}
+_TOWER = {"depth": 2, "out_hidden_size": 32, "num_position_embeddings": 16}
 _MROPE = {"rope_type": "default", "rope_theta": 10000.0, "mrope_section": [2, 1, 1]}
 
 CASES = {
@@ -79,6 +97,20 @@ CASES = {
         "CausalLM",
         "bloom cohere falcon gemma gemma2 gpt2 gpt_neox gptj granite llama mistral mixtral mpt olmo2 opt phi "
         "phi3 qwen2 qwen2_moe qwen3 qwen3_moe stablelm starcoder2",
+        bamba={**_MAMBA2, **_HYBRID_DEPTH, "attn_layer_indices": [1, 3]},
+        gemma3n_text={
+            **_HYBRID_DEPTH,
+            "layer_types": _ALTERNATING["layer_types"] * 2,
+            "num_kv_shared_layers": 2,
+            "vocab_size_per_layer_input": 128,
+            "hidden_size_per_layer_input": 8,
+            "laurel_rank": 8,
+            "activation_sparsity_pattern": [0.0] * 4,
+        },
+        lfm2={**_HYBRID_DEPTH, "layer_types": ["conv", "full_attention"] * 2},
+        mamba={"state_size": 8, "intermediate_size": 64},
+        mamba2={"state_size": 8, "head_dim": 16, "n_groups": 2, "chunk_size": 8},
+        qwen3_5_text=_DELTA,
         deepseek_v3={**_LATENT, "num_hidden_layers": 3, "num_key_value_heads": 4},
         gemma3_text=_ALTERNATING,
         gpt_bigcode={"num_key_value_heads": None},
@@ -178,10 +210,17 @@ CASES = {
             "vision_config": _part(
                 "qwen2_5_vl_vision", depth=2, out_hidden_size=32, window_size=32, fullatt_block_indexes=[1]
             ),
-            "image_token_id": 9,
-            "video_token_id": 10,
-            "vision_start_token_id": 11,
-            "vision_end_token_id": 12,
+            **_VISION_TOKENS,
+        },
+        qwen3_5={
+            "text_config": _part("qwen3_5_text", **_DELTA, rope_parameters=_MROPE),
+            "vision_config": _part("qwen3_5_vision", **_TOWER),
+            **_VISION_TOKENS,
+        },
+        qwen3_vl={
+            "text_config": _part("qwen3_vl_text", num_hidden_layers=3, rope_parameters=_MROPE),
+            "vision_config": _part("qwen3_vl_vision", **_TOWER, deepstack_visual_indexes=[0, 1]),
+            **_VISION_TOKENS,
         },
     ),
 }

@@ -25,10 +25,13 @@ class Part:
         names = [port.name for port in self.session.get_outputs()]
         return dict(zip(names, self.session.run(names, feeds), strict=True))
 
-    def empty_cache(self, rows):
+    def first_state(self, rows):
+        """Zeros for state of any kind. An axis that grows with the text starts empty."""
         dtypes = {"tensor(float)": np.float32, "tensor(float16)": np.float16}
         return {
-            port.name: np.zeros((rows, port.shape[1], 0, port.shape[3]), dtypes[port.type])
+            port.name: np.zeros(
+                [rows, *(size if isinstance(size, int) else 0 for size in port.shape[1:])], dtypes[port.type]
+            )
             for port in self.session.get_inputs()
             if port.name.startswith("past_key_values")
         }
@@ -41,7 +44,7 @@ def as_past(outputs):
 def causal_steps(folder, input_ids, attention_mask):
     """Yield each step's logits, and take the chosen tokens. The prompts are padded on the left."""
     model = Part(Path(folder, "model.onnx"))
-    past = model.empty_cache(len(input_ids))
+    past = model.first_state(len(input_ids))
     while True:
         positions = np.maximum(attention_mask.cumsum(1) - 1, 0)[:, -input_ids.shape[1] :]
         outputs = model(input_ids=input_ids, attention_mask=attention_mask, position_ids=positions, **past)
@@ -58,7 +61,7 @@ def encoder_decoder_steps(folder, start_ids, **inputs):
         decoder, later_decoder = (
             Part(Path(folder, f"decoder{kind}_model.onnx")) for kind in ("", "_with_past")
         )
-    state = decoder.empty_cache(len(start_ids)) | {
+    state = decoder.first_state(len(start_ids)) | {
         "encoder_hidden_states": encoder(**inputs)["last_hidden_state"],
         "encoder_attention_mask": inputs.get("attention_mask"),
     }

@@ -40,6 +40,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--dense-experts", action="store_true", help="run all experts, so that no shape depends on data"
     )
+    parser.add_argument(
+        "--window-cache", action="store_true", help="keep only the window of a sliding layer's cache"
+    )
     parser.add_argument("--json", action="store_true", help="print the summary as JSON")
     add_pass_flags(parser, without="--opset")
     add_storage_flags(parser)
@@ -73,6 +76,7 @@ def execute(args: argparse.Namespace) -> int:
             optimize=not args.no_optimize,
             merge_decoders=args.merge_decoders,
             dense_experts=args.dense_experts,
+            window_cache=args.window_cache,
             verify=verifying,
             layout=layout,
             announce=announce,

@@ -156,7 +156,8 @@ class Inference:
         is_known = function is None and is_understood(node, self.opset_of(node, opset))
         self._understood[node] = is_known
         if function is not None:
-            return self._call(function, node)
+            through_body = self._call(function, node)
+            return self._as_declared(node) or through_body
         if not is_known:
             return self._as_declared(node) or [self._declared_rank(value) for value in node.outputs]
         if node.op_type == "Constant":

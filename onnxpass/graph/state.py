@@ -11,13 +11,19 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 STATE = "onnxpass.state"
+# The kinds of state that passes and targets know.
+KEYS_AND_VALUES = ("key", "value")
+WINDOW_KINDS = ("window_key", "window_value")
+CONV_STATE = "conv_state"
+RECURRENT_STATE = "recurrent_state"
 
 
 class StatePiece(NamedTuple):
     """One tensor of the state.
 
     Attributes:
-        kind: "key" or "value" for self-attention, "cross_key" or "cross_value" for cross-attention.
+        kind: "key" or "value" for self-attention, "cross_key" or "cross_value" for cross-attention,
+            or another that docs/guides/state.md lists, such as "recurrent_state".
         layer: The number of the layer that owns it.
         input: The input that takes it, or None if the model only gives it.
         output: The output that gives it for the next run, or None if the model only reads it.

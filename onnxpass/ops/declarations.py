@@ -7,6 +7,7 @@ from typing import Any
 import onnx_ir as ir
 
 from onnxpass.errors import InputError
+from onnxpass.ops import recurrences
 from onnxpass.ops.shapes.facts import Fact
 
 DeclaredShapeRule = Callable[[Sequence[Any], Mapping[str, Any]], Fact | list[Fact] | None]
@@ -98,7 +99,30 @@ def _skip_norm(inputs: Sequence[Any], attributes: Mapping[str, Any]) -> list[Fac
     return [inputs[0], Fact(ir.DataType.FLOAT), Fact(ir.DataType.FLOAT), inputs[0]]
 
 
+def _recurrence(inputs: Sequence[Any], attributes: Mapping[str, Any]) -> list[Fact]:
+    """Infer a function of `recurrences.py`: its results are shaped like its values and its state."""
+    return [Fact(operand.dtype, operand.shape) for operand in inputs[2:4]]
+
+
+def _linear_attention(inputs: Sequence[Any], attributes: Mapping[str, Any]) -> list[Fact] | None:
+    """Infer LinearAttention: the result has the values' shape, unless the queries have more heads."""
+    if len(inputs) < 4 or inputs[3] is None or attributes["q_num_heads"] > attributes["kv_num_heads"]:
+        return None
+    return _recurrence(inputs, attributes)
+
+
+def _causal_convolution(inputs: Sequence[Any], attributes: Mapping[str, Any]) -> list[Fact] | None:
+    """Infer CausalConvWithState in its plain form: the results are shaped like the input and the state."""
+    if len(inputs) < 4 or inputs[3] is None or attributes.get("input_channels"):
+        return None
+    return [Fact(operand.dtype, operand.shape) for operand in (inputs[0], inputs[3])]
+
+
+for _name in (recurrences.LINEAR_RULE, recurrences.DELTA_RULE, recurrences.SELECTIVE_SCAN):
+    declare_op(f"{recurrences.DOMAIN}.{_name}", shape=_recurrence, versions=(1,))
 # onnxruntime's own ops that the passes make.
+declare_op("com.microsoft.LinearAttention", shape=_linear_attention, versions=(1,))
+declare_op("com.microsoft.CausalConvWithState", shape=_causal_convolution, versions=(1,))
 declare_op("com.microsoft.MatMulNBits", shape=_product, half_precision=True, versions=(1,))
 declare_op("com.microsoft.GatherBlockQuantized", shape=_lookup, half_precision=True, versions=(1,))
 declare_op("com.microsoft.GroupQueryAttention", shape=_grouped_query, half_precision=True, versions=(1,))

@@ -15,8 +15,8 @@ DEFAULT_VERSION = (1, 32)
 # The ops that lose their kernel at opset 22. This covers the opsets that a pass raises a model to unasked.
 _WITHOUT_KERNEL_AT_22 = """Bernoulli GlobalLpPool MaxRoiPool Multinomial RandomNormal RandomNormalLike
     RandomUniform RandomUniformLike RoiAlign""".split()
-_EXPERT_KERNELS = ("com.microsoft.MoE", "com.microsoft.QMoE")
-_FIRST_TESTED_WITH_EXPERTS = (1, 32)
+_RECENT_KERNELS = [f"com.microsoft.{op}" for op in ("CausalConvWithState", "LinearAttention", "MoE", "QMoE")]
+_FIRST_TESTED_WITH_THEM = (1, 32)
 
 
 class OnnxRuntime(Consumer):
@@ -32,6 +32,8 @@ class OnnxRuntime(Consumer):
         "rotary-in-attention",
         "packed-projections",
         "skip-norm",
+        "linear-attention",
+        "causal-convolution",
     )
     fuses_float16_wrongly = True
 
@@ -39,8 +41,8 @@ class OnnxRuntime(Consumer):
         for kernel in self._faulty_kernels():
             if kernel.op_type == form.op_type and kernel.feature in (None, *form.features):
                 return f"it needs onnxruntime {kernel.release}, and the target's version is older"
-        if form.op_type in _EXPERT_KERNELS and self.version < _FIRST_TESTED_WITH_EXPERTS:
-            return "its kernels for experts are tested from onnxruntime 1.32 on, and the target's is older"
+        if form.op_type in _RECENT_KERNELS and self.version < _FIRST_TESTED_WITH_THEM:
+            return "its kernel is tested from onnxruntime 1.32 on, and the target's is older"
         return super().objection(form)
 
     def adapt(self, model: ir.Model) -> Iterator[str]:

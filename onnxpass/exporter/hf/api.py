@@ -53,6 +53,7 @@ def export_pretrained(
     optimize: bool = True,
     merge_decoders: bool = False,
     dense_experts: bool = False,
+    window_cache: bool = False,
     verify: bool | Mapping[str, Any] = False,
     processor: Any = None,
     trust_remote_code: bool = False,
@@ -73,6 +74,7 @@ def export_pretrained(
         optimize: Run the optimizer, after the leading passes that form functions and before the others.
         merge_decoders: Write an encoder-decoder's two decoders as one file, with their weights stored once.
         dense_experts: Run every expert of a mixture on every token, so that no shape depends on data.
+        window_cache: Keep of a sliding-window layer's cache only what later tokens can see.
         verify: Compare with PyTorch before anything is written. A dict holds options of `onnxpass.verify`.
         processor: A tokenizer or processor to save, in place of the one that the model came with.
         trust_remote_code: Let the model's own Python files run.
@@ -97,6 +99,7 @@ def export_pretrained(
         optimize=optimize,
         merge_decoders=merge_decoders,
         dense_experts=dense_experts,
+        window_cache=window_cache,
         verify=_verify_settings(verify),
         layout=layout,
     )
@@ -141,6 +144,7 @@ class ExportJob:
     optimize: bool = True
     merge_decoders: bool = False
     dense_experts: bool = False
+    window_cache: bool = False
     verify: Settings | None = None
     layout: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     announce: Callable[[str], None] = lambda activity: None
@@ -207,7 +211,7 @@ class ExportJob:
     ) -> CapturedParts:
         self.announce("finding the inputs")
         with capturable_experts(source.model, routed=self._routes_experts):
-            plan = make_plan(source, uniform_cache=folder.uniform_cache)
+            plan = make_plan(source, uniform_cache=folder.uniform_cache, window_cache=self.window_cache)
             if self.merge_decoders or folder.merges_decoders:
                 plan.merge_decoders()
             if verifier is not None:

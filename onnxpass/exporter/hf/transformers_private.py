@@ -3,9 +3,11 @@
 import contextlib
 from collections.abc import Iterator
 from typing import Any
+from unittest import mock
 
 import torch
 import transformers
+from transformers import vision_utils
 
 from onnxpass.errors import InputError
 
@@ -19,6 +21,7 @@ def check_private_names() -> None:
         (transformers.PreTrainedModel, "_from_config"),
         (transformers.PreTrainedModel, "_keep_in_fp32_modules"),
         (transformers.PreTrainedModel, "_keep_in_fp32_modules_strict"),
+        (vision_utils, "_interpolation_axis_taps_weights"),
         (config, "_attn_implementation_internal"),
         (config, "_experts_implementation_internal"),
     ]
@@ -53,6 +56,21 @@ def apply_gate(experts: Any, gate_and_up: torch.Tensor) -> torch.Tensor:
 def apply_expert_norm(experts: Any, rows: torch.Tensor, row_experts: torch.Tensor) -> torch.Tensor:
     """Apply the norm that follows the experts to their results. `row_experts` has each row's expert."""
     return experts._apply_post_expert_norm(rows, row_experts)
+
+
+def interpolation_taps(tower: Any, index: torch.Tensor, size: torch.Tensor) -> Any:
+    """Return which entries of one axis of a vision tower's position table each patch mixes, and by how much.
+
+    `index` is each patch's place along that axis, and `size` its image's number of patches along it.
+    """
+    return vision_utils._interpolation_axis_taps_weights(
+        index, size, tower.num_grid_per_side, tower.interpolation_mode, tower.interpolation_align_corners
+    )
+
+
+def adding_visual_embeds_everywhere(text_model: Any) -> contextlib.AbstractContextManager[Any]:
+    """Return a context in which the model adds `deepstack_visual_embeds` at every token, without a mask."""
+    return mock.patch.object(text_model, "_deepstack_process", lambda hidden, mask, embeds: hidden + embeds)
 
 
 def float32_patterns(model: Any, dtype: torch.dtype) -> list[str]:

@@ -263,8 +263,10 @@ class Sampler:
         earlier = plan.changed({AxisRole.PAST: 0, AxisRole.LENGTH: plan.sizes[AxisRole.PAST]})
         if not caches or self._planner.shapes(earlier) == shapes:
             return {}
+        feeds = self._feeds(earlier, style, round_=2)
+        feeds |= {port.name: np.zeros_like(feeds[port.name]) for port, p in pieces if p.first == "zeros"}
         try:
-            outputs = session.run(self._feeds(earlier, style, round_=2))
+            outputs = session.run(feeds)
         except RuntimeFailure:
             return {}
         found = {port.name: port.converted(outputs[output]) for port, output in caches}

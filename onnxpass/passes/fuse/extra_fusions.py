@@ -11,12 +11,14 @@ from collections.abc import Collection, Container, Sequence
 import onnx_ir as ir
 
 from onnxpass.graph.dataflow import Dataflow
+from onnxpass.graph.dead_code import remove_uncalled
 from onnxpass.graph.ir_private import uses_of
 from onnxpass.graph.scopes import scope_of, set_scope
 from onnxpass.graph.values import has_one_consumer
-from onnxpass.graph.walking import all_nodes
+from onnxpass.graph.walking import all_nodes, called_functions
 from onnxpass.ops.shapes.dims import as_ints
 from onnxpass.ops.shapes.facts import UnknownError, known, require
+from onnxpass.passes.fuse import recurrences
 from onnxpass.passes.fuse.causality import MASK, POSITIONS, MaskTrials
 from onnxpass.passes.fuse.grouped_query import GROUPED_QUERY
 from onnxpass.passes.fuse.invariants import AxisSize, ConstantTerm, Invariants, apply, sizes
@@ -28,6 +30,7 @@ from onnxpass.tensors.layouts import concatenated
 
 _ROTATED_SIZE_STEP = 16
 _MOST_PACKED = 3
+_WITH_STATE = (GROUPED_QUERY, recurrences.LINEAR_RULE, recurrences.DELTA_RULE)
 _SKIP_NORM = "com.microsoft.SkipSimplifiedLayerNormalization"
 
 
@@ -191,10 +194,12 @@ def apply_extra_fusions(model: ir.Model, wanted: Collection[str]) -> dict[str, i
     counts = collections.Counter[str]()
     if not wanted:
         return counts
+    called = called_functions(model)
     with analyzed(model, as_intended=True) as rewriter:
         for name, op_type, rule in _rules_for(rewriter):
             if name in wanted and (count := _apply_everywhere(rewriter, op_type, rule)):
                 counts[name] += count
+    remove_uncalled(model, called, pinned_too=True)  # Those that a kernel has replaced.
     return counts
 
 
@@ -202,10 +207,15 @@ def _rules_for(rewriter: FullRewriter) -> list[tuple[str, str, Rule]]:
     """Return each fusion's name, the op that it starts at, and its rule, in the order to try them."""
     model = rewriter.model
     keep_apart = functools.partial(keep_skip_apart, skips=skips_before_layer_norms(model))
-    rules: list[tuple[str, str, Rule]] = [("skip-kept-apart", "Add", keep_apart)]
+    rules: list[tuple[str, str, Rule]] = [
+        ("skip-kept-apart", "Add", keep_apart),
+        ("linear-attention", recurrences.LINEAR_RULE, recurrences.fuse_rule),
+        ("linear-attention", recurrences.DELTA_RULE, recurrences.fuse_rule),
+        ("causal-convolution", "Conv", recurrences.fuse_convolution),
+    ]
     # The others save kernel calls, which counts only for a decoder that gets one token at a time.
     if any(
-        _op(node) == GROUPED_QUERY or (_op(node) == "Attention" and node.inputs[4:])
+        _op(node) in _WITH_STATE or (_op(node) == "Attention" and node.inputs[4:])
         for node in all_nodes(model)
     ):
         rotary = functools.partial(

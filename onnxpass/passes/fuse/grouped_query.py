@@ -7,6 +7,8 @@ it: padded on the right, and with several new tokens after a past only in a batc
 
 import onnx_ir as ir
 
+from onnxpass.graph.state import WINDOW_KINDS
+from onnxpass.graph.state_guessing import state_of
 from onnxpass.ops.shapes.dims import Dim, as_ints
 from onnxpass.ops.shapes.facts import known
 from onnxpass.passes.fuse.attention import Operands, feeds_back, replace_attention, settings_of
@@ -31,6 +33,7 @@ class GroupedQueries:
         self._trust_fill = trust_fill
         self._mask = input_named(rewriter.model, MASK)
         self._tokens = tokens_of(rewriter.model)
+        self._keeps_windows = any(piece.kind in WINDOW_KINDS for piece in state_of(rewriter.model))
         self._trials = MaskTrials(rewriter)
         self._windows: dict[Term, int] = {}
         self._buffers: set[Term] = set()
@@ -41,6 +44,7 @@ class GroupedQueries:
         views = (operands.q, operands.k, operands.v)
         insist(operands.extensions and not feeds_back(operands, attention, []), "it has no cache of its own")
         insist(self._mask is not None and rewriter.can_pass_in(), f"it cannot read an input named {MASK}")
+        insist(not self._keeps_windows, "the model keeps only a window of some layer's cache")
         insist(self._tokens is not None, "no input tells the number of new tokens")
         insist(float_dtype(rewriter, operands.q.value) != ir.DataType.BFLOAT16, "it computes in bfloat16")
         (heads, size), (kv_heads, _), (_, value_size) = (

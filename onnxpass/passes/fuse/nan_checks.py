@@ -11,7 +11,8 @@ import onnx_ir as ir
 from onnxpass.graph.dataflow import Dataflow
 from onnxpass.graph.ir_private import uses_of
 from onnxpass.graph.walking import all_nodes, subgraphs
-from onnxpass.passes.fuse.matching import is_number
+from onnxpass.ops.shapes.facts import known
+from onnxpass.passes.fuse.matching import is_number, scalar
 from onnxpass.rewrite.full_rewriter import FullRewriter
 
 _TESTS = frozenset(
@@ -47,7 +48,22 @@ def _is_test(rewriter: FullRewriter, node: ir.Node) -> bool:
     """Whether the node turns a NaN into an ordinary result, on which the model can act."""
     if node.op_type in ("Cast", "CastLike"):
         return rewriter.fact(node.outputs[0]).dtype == ir.DataType.BOOL
+    if node.op_type == "Greater" and _guards_softplus(rewriter, node):
+        return False
     return node.op_type in _TESTS and not (node.op_type == "IsNaN" and _zeroes_weights(rewriter, node))
+
+
+def _guards_softplus(rewriter: FullRewriter, test: ir.Node) -> bool:
+    """Whether it is part of `Where(x > limit, x, Softplus(x))`, which keeps a NaN."""
+    x = test.inputs[0]
+    with rewriter.at(test):
+        for node, index in uses_of(test.outputs[0]):
+            if node.op_type != "Where" or index or not rewriter.understands(node):
+                return False
+            softplus = rewriter.made_by(node.inputs[2], "Softplus")
+            if softplus is None or softplus.inputs[0] is not x:
+                return False
+        return scalar(rewriter, known(test.inputs[1])) is not None and not test.outputs[0].is_graph_output()
 
 
 def _zeroes_weights(rewriter: FullRewriter, test: ir.Node) -> bool:

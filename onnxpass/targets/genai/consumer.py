@@ -33,7 +33,11 @@ class GenaiFolder(ExportFolder):
     def finish(self, name: str, model: ir.Model, ports: Mapping[str, ir.Value]) -> Iterator[str]:
         decoder = Decoder(model, ports)
         decoder.require_dynamic_lengths()
-        context = settings.context_of(self.source)
+        if decoder.is_recurrent and self._search["num_beams"] > 1:
+            problem = "genai's beam search does not reorder a recurrent state"
+            self.source.refuse(["num_beams"], problem, "use --target onnxruntime")
+            self._search |= {"num_beams": 1, "num_return_sequences": 1}
+        context = settings.context_of(self.source, can_refill=not decoder.is_recurrent)
         yield from context.notes
         shares_buffer = decoder.shares_buffer()
         if not decoder.survives_padding_gaps(self.source):
@@ -42,14 +46,14 @@ class GenaiFolder(ExportFolder):
         tokens = settings.special_tokens(self.source, decoder.vocabulary_size, self._tokenizer_end)
         if not tokens["eos_token_id"]:
             yield f"the model has no end token, so genai stops at its pad token, {tokens['pad_token_id']}"
-        if not shares_buffer:
+        if decoder.has_cache and not shares_buffer:
             yield (
                 "the cache is not GroupQueryAttention's alone, so genai copies all of it at each step, "
                 "and decoding slows down as the text grows"
             )
         config = {
             "model": {
-                "type": context.model_type,
+                "type": decoder.model_type or context.model_type,
                 "context_length": context.length,
                 "vocab_size": decoder.vocabulary_size,
                 **tokens,

@@ -109,13 +109,13 @@ def special_tokens(source: Pretrained, vocabulary_size: int, tokenizer_end: int 
     }
 
 
-def context_of(source: Pretrained) -> Context:
+def context_of(source: Pretrained, *, can_refill: bool = True) -> Context:
     """Return the model's context, cut short where it needs a new cache that genai would not compute."""
     length = source.context_length or _LENGTH_WITHOUT_A_LIMIT
     switches = {switch for switch in source.cache_switches if switch < length}
     if not switches:
         return Context(length)
-    if switches == {_REFILLED_LENGTH}:
+    if can_refill and switches == {_REFILLED_LENGTH}:
         return Context(length, _REFILLING_TYPE)
     note = f"the context ends at {min(switches):,} tokens, since genai cannot follow longrope's switch there"
     return Context(min(switches), notes=(note,))

@@ -16,6 +16,7 @@ from benchmarks.architectures import build
 from onnxpass.exporter.hf.folder import description
 from onnxpass.exporter.hf.loading.source import load
 from onnxpass.targets.genai import settings
+from tests.support import needs
 
 genai = pytest.importorskip("onnxruntime_genai")
 
@@ -290,3 +291,22 @@ def test_a_tokenizer_that_genai_would_misread_is_refused(tmp_path, step):
         with pytest.warns(UserWarning, match=step):
             export(model, tmp_path, processor=tokenizer, ignore="tokenizer")
         assert genai.Tokenizer(genai.Model(str(tmp_path))).encode("X").tolist() != tokenizer.encode("X")
+
+
+@needs("onnxruntime", "1.32")
+@pytest.mark.parametrize(
+    ("model_type", "layer_types", "kernels"),
+    [
+        ("qwen3_5_text", ["linear_attention", "full_attention"], {"linear-attention", "causal-convolution"}),
+        ("lfm2", ["conv", "full_attention"], {"causal-convolution"}),
+    ],
+)
+def test_a_hybrid_generates_and_refuses_prompts_of_unequal_length(tmp_path, model_type, layer_types, kernels):
+    model = build(model_type, num_hidden_layers=2, layer_types=layer_types)
+    _, report, config = export(model, tmp_path, verify=True)
+    assert kernels <= report.fused.keys()
+    assert config["search"]["past_present_share_buffer"]
+    prompts = [PROMPTS[0][:4], PROMPTS[1]]
+    assert generated(tmp_path, prompts) == [expected(model, prompt) for prompt in prompts]
+    with pytest.raises(RuntimeError, match="equally long"):
+        generated(tmp_path, PROMPTS)

@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 
 import onnx_ir as ir
 
-from onnxpass.errors import ExportError, one_line
+from onnxpass.errors import ExportError, InputError, one_line
 from onnxpass.exporter.api import export
 from onnxpass.exporter.capture.narrowed_axes import NarrowedAxis
+from onnxpass.exporter.hf.capture import recurrent_ops, rope
 from onnxpass.exporter.hf.capture.input_specs import HEIGHT, WIDTH
 from onnxpass.exporter.hf.capture.missing_weights import check_missing
 from onnxpass.exporter.hf.capture.parts import ExportPlan, Part
@@ -19,7 +20,7 @@ from onnxpass.exporter.hf.capture.plans import plan_for
 from onnxpass.exporter.hf.loading.source import ModelSource
 from onnxpass.exporter.verify.onnx_checker import checked_later
 from onnxpass.exporter.weights.stored import dry_run
-from onnxpass.graph.state import record_state
+from onnxpass.graph.state import WINDOW_KINDS, record_state
 
 
 class CapturedParts(NamedTuple):
@@ -30,11 +31,11 @@ class CapturedParts(NamedTuple):
     notes: list[str]
 
 
-def make_plan(source: ModelSource, *, uniform_cache: bool) -> ExportPlan:
+def make_plan(source: ModelSource, *, uniform_cache: bool, window_cache: bool = False) -> ExportPlan:
     """Make the model's plan. That runs the model to find its inputs, but reads no weight from disk."""
     try:
         with dry_run():
-            return plan_for(source, uniform_cache=uniform_cache)
+            plan = plan_for(source, uniform_cache=uniform_cache, window_cache=window_cache)
     except ExportError:
         raise
     except Exception as error:  # The model's own code may fail in any way.
@@ -42,6 +43,11 @@ def make_plan(source: ModelSource, *, uniform_cache: bool) -> ExportPlan:
             f"{type(source.model).__name__} does not run on the inputs that its config suggests "
             f"({type(error).__name__}: {one_line(error, 200)}); use onnxpass.export with an example"
         ) from error
+    if window_cache and not any(piece.kind in WINDOW_KINDS for part in plan.parts for piece in part.state):
+        raise InputError(
+            f"{type(source.model).__name__} has no sliding-window cache; leave out --window-cache"
+        )
+    return plan
 
 
 def capture_parts(plan: ExportPlan, opset: int | None, announce: Callable[[str], None]) -> CapturedParts:
@@ -98,7 +104,7 @@ def _capture_part(model: Any, part: Part, opset: int | None) -> ir.Model:
     # A shallow copy and not a wrapper, so that weights and scopes keep their paths in the model.
     view = copy.copy(model)
     view.forward = lambda **inputs: tuple(part.call(inputs).values())
-    with symbolic_builtins(model), checked_later():
+    with symbolic_builtins(model), rope.stretching_in_graph(model), checked_later():
         exported: ir.Model = export(
             view,
             kwargs=part.example,
@@ -106,8 +112,10 @@ def _capture_part(model: Any, part: Part, opset: int | None) -> ir.Model:
             output_names=outputs,
             dynamic_shapes={spec.name: spec.axes for spec in part.inputs},
             opset_version=opset,
+            custom_translation_table=recurrent_ops.TRANSLATIONS,
             optimize=False,
         ).model
+    recurrent_ops.add_bodies(exported)
     for value, spec in list(zip(exported.graph.inputs, part.inputs, strict=True)):
         if spec.optional and not value.uses():
             exported.graph.inputs.remove(value)

@@ -21,7 +21,7 @@ from onnxpass.exporter.hf.capture.input_specs import (
     parameters,
 )
 from onnxpass.exporter.hf.capture.modalities import image_shape
-from onnxpass.exporter.hf.transformers_private import implementation
+from onnxpass.exporter.hf.transformers_private import implementation, interpolation_taps
 
 IMAGES = "num_images"
 _PATCHES = "num_patches"
@@ -151,7 +151,20 @@ class Packed(Stacked):
             places["cu_window_seqlens"] = frame + row // window * (width // merge) + column // window
             # A mask needs no sorting by window.
             places |= {"window_index": torch.arange(count // merge**2), "max_window_seqlen": 0}
+        for tower in self._model.base_model.children():
+            if hasattr(tower, "num_grid_per_side"):
+                places |= _table_taps(tower, positions, height, width)
         return places
+
+
+def _table_taps(tower: Any, positions: torch.Tensor, height: torch.Tensor, width: torch.Tensor) -> Tensors:
+    """Compute which entries of a square table of learned positions each patch mixes, and by how much."""
+    rows, row_weights = interpolation_taps(tower, positions[:, 0], height)
+    columns, column_weights = interpolation_taps(tower, positions[:, 1], width)
+    return {
+        "interp_indices": (rows[:, :, None] * tower.num_grid_per_side + columns[:, None]).flatten(1),
+        "interp_weights": (row_weights[:, :, None] * column_weights[:, None]).flatten(1),
+    }
 
 
 def _attend_within_segments(

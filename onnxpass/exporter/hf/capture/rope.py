@@ -1,15 +1,21 @@
-"""The settings of a model's rotary embedding, and the check that longrope's switch needs."""
+"""Rotary embeddings whose angles depend on the length of the text: `longrope` and `dynamic`."""
 
+import contextlib
+import copy
 import functools
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
+from unittest import mock
 
 import onnx_ir as ir
+import torch
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from onnxpass.graph.assertions import assert_before, size_of
 from onnxpass.graph.builder import Builder
 
 FIRST_CONTEXT = "original_max_position_embeddings"
+_DYNAMIC = "dynamic"
 
 
 def settings_of(config: Any, rope_type: str) -> list[Mapping[str, Any]]:
@@ -22,6 +28,38 @@ def settings_of(config: Any, rope_type: str) -> list[Mapping[str, Any]]:
 def switches_of(config: Any) -> set[int]:
     """Return the lengths of text past which longrope rotates every position by other angles."""
     return {rope[FIRST_CONTEXT] for rope in settings_of(config, "longrope") if rope.get(FIRST_CONTEXT)}
+
+
+def is_stretched(config: Any, length: int) -> bool:
+    """Whether `dynamic` rope gives a text of this length other angles than it gives a shorter one."""
+    return bool(settings_of(config, _DYNAMIC)) and length > config.max_position_embeddings
+
+
+@contextlib.contextmanager
+def stretching_in_graph(model: Any) -> Iterator[None]:
+    """Inside the block, `dynamic` rope computes its frequencies from the positions, without a branch."""
+    with contextlib.ExitStack() as stack:
+        for module in model.modules():
+            types = getattr(module, "rope_type", None)
+            if _DYNAMIC in (types.values() if isinstance(types, Mapping) else [types]):
+                forward = functools.partial(_dynamic_angles, module)
+                stack.enter_context(mock.patch.object(module, "forward", forward))
+        yield
+
+
+def _dynamic_angles(module: Any, x: torch.Tensor, position_ids: torch.Tensor, layer_type: Any = None) -> Any:
+    """Run a rotary module with the frequencies for the largest position, which transformers would store."""
+    per_type = {} if layer_type is None else {"layer_type": layer_type}
+    view = copy.copy(module)
+    if (module.rope_type[layer_type] if per_type else module.rope_type) == _DYNAMIC:
+        prefix = f"{layer_type}_" if per_type else ""
+        length = position_ids.max() + 1
+        stretched, _ = ROPE_INIT_FUNCTIONS[_DYNAMIC](module.config, x.device, seq_len=length, **per_type)
+        original = getattr(module, f"{prefix}original_inv_freq")
+        is_long = length > module.original_max_seq_len
+        vars(view)[f"{prefix}inv_freq"] = torch.where(is_long, stretched, original)
+        view.rope_type = {layer_type: "default"} if per_type else "default"
+    return type(module).forward(view, x, position_ids, **per_type)
 
 
 def reject_stale_cache(model: ir.Model, config: Any) -> None:

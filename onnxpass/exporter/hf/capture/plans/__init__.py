@@ -9,13 +9,13 @@ from onnxpass.exporter.hf.capture.plans.vision_language import VisionLanguagePla
 from onnxpass.exporter.hf.loading.source import ModelSource
 
 
-def plan_for(source: ModelSource, *, uniform_cache: bool = False) -> ExportPlan:
-    """Return the plan for this kind of model. `uniform_cache` pads all layers' caches to one shape."""
+def plan_for(source: ModelSource, *, uniform_cache: bool = False, window_cache: bool = False) -> ExportPlan:
+    """Return the plan for this kind of model. `Decoder` explains the options."""
     model = source.model
     if not (source.task.generates and model.can_generate()):
         return EncoderPlan(source)
     if model.config.is_encoder_decoder:
         return EncoderDecoderPlan(source)
     if source.task.name == "image-text-to-text" and "pixel_values" in parameters(model):
-        return VisionLanguagePlan(source)
-    return CausalPlan(source, uniform_cache=uniform_cache)
+        return VisionLanguagePlan(source, window_cache=window_cache)
+    return CausalPlan(source, uniform_cache=uniform_cache, window_cache=window_cache)

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch.fx.experimental.symbolic_shapes import constrain_range
 
-from onnxpass.exporter.hf.capture import caches, rope
+from onnxpass.exporter.capture.module_state import preserved
+from onnxpass.exporter.hf.capture import caches, deepstack, rope, seams
 from onnxpass.exporter.hf.capture.input_specs import (
     BATCH,
     PAST,
@@ -21,11 +22,14 @@ from onnxpass.exporter.hf.capture.input_specs import (
     parameters,
 )
 from onnxpass.exporter.hf.capture.parts import FIRST_LOGITS, LATER_LOGITS, ExportPlan, Part, RunPart
+from onnxpass.exporter.hf.capture.step_cache import StepCache
 from onnxpass.exporter.hf.loading.source import ModelSource
 
 # After the prompt come one token, as in generation, and then several, as in a chat's next turn.
 LATER_STEPS = (1, 3)
 CAPTURE_SIZES = {BATCH: 2, SEQUENCE: 5, PAST: 3}
+# The length at which a window's keys, or the entries for groups of tokens, are captured.
+_SHORTENED_SIZE = 2
 # These cover the past tokens too, and all other inputs only the new ones.
 _CUMULATIVE = ("attention_mask", "token_type_ids")
 
@@ -40,10 +44,17 @@ class Decoder:
     """A causal model's `forward` with a flat cache. `leading` is its token ids or embeddings.
 
     With `uniform_cache`, keys and values are padded to one number of heads and one size for all layers.
+    With `window_cache`, a sliding-window layer keeps only those that a later token can see.
     """
 
     def __init__(
-        self, name: str, model: Any, leading: InputSpec, *others: InputSpec, uniform_cache: bool = False
+        self,
+        name: str,
+        model: Any,
+        leading: InputSpec,
+        *others: InputSpec,
+        uniform_cache: bool = False,
+        window_cache: bool = False,
     ) -> None:
         self._model = model
         inputs = [leading, InputSpec("attention_mask", (BATCH, TOTAL), "mask"), *others]
@@ -51,22 +62,50 @@ class Decoder:
             inputs.insert(2, InputSpec("position_ids", (BATCH, SEQUENCE), "positions"))
         self.names = [spec.name for spec in inputs]
         prompt = InputFactory(model).make(inputs, CAPTURE_SIZES | {PAST: 0})
-        cache = getattr(model(**prompt, use_cache=True, return_dict=True), caches.argument(model), None)
-        caches.require_keys_and_values(model, cache)
+        cache = self._filled_cache(prompt, window_cache)
         self._unpadded = caches.describe(cache, PAST)
         self._past = caches.uniform(self._unpadded) if uniform_cache else self._unpadded
         inputs += self._past
         finish = functools.partial(rope.reject_stale_cache, config=model.config.get_text_config())
-        example = InputFactory(model).make(inputs, CAPTURE_SIZES)
+        example = InputFactory(model).make(inputs, self._past_of(_SHORTENED_SIZE) | CAPTURE_SIZES)
         self.part = Part(name, inputs, example, self._call, finish, caches.state_of(self._past))
+
+    def _filled_cache(self, prompt: Tensors, window_cache: bool) -> Any:
+        """Run the prompt, and return a cache that shows the kinds and shapes of the state."""
+        arguments = {name: tensor for name, tensor in prompt.items() if name != deepstack.EMBEDS}
+        result = self._model(**arguments, use_cache=True, return_dict=True)
+        cache: Any = getattr(result, caches.argument(self._model), None)
+        caches.require_known_layers(self._model, cache)
+        self._windows = [
+            getattr(layer, "sliding_window", None) if window_cache else None for layer in cache.layers
+        ]
+        if caches.holds_only_keys_and_values(cache) and not any(self._windows):
+            return cache
+        cache = caches.build({}, windows=self._windows)
+        self._logits(prompt, cache)
+        return cache
+
+    def _past_of(self, length: int) -> dict[str, int]:
+        """Return this size for each growing axis of the state."""
+        return {axis: length for spec in self._past for axis in spec.shape[1:] if isinstance(axis, str)}
+
+    def _logits(self, inputs: Tensors, cache: StepCache) -> torch.Tensor:
+        arguments = {name: inputs[name] for name in self.names} | {caches.argument(self._model): cache}
+        added = arguments.pop(deepstack.EMBEDS, None)
+        with seams.replaced(self._model, cache), deepstack.adding(self._model, added):
+            return self._model.forward(**arguments, use_cache=True, return_dict=True).logits
 
     def _call(self, inputs: Tensors) -> Tensors:
         """Run one step, with the cache as flat inputs and outputs."""
-        constrain_range(inputs[self.names[0]].shape[1], min=1)  # Capture needs it to settle some slices.
+        length = inputs[self.names[0]].shape[1]
+        constrain_range(length, min=1)  # Capture needs it to settle some slices.
         is_padded = self._past != self._unpadded
-        cache = caches.build(caches.resized(inputs, self._unpadded) if is_padded else inputs)
-        arguments = {name: inputs[name] for name in self.names} | {caches.argument(self._model): cache}
-        logits = self._model.forward(**arguments, use_cache=True, return_dict=True).logits
+        cache = caches.build(
+            caches.resized(inputs, self._unpadded) if is_padded else inputs,
+            windows=self._windows,
+            past=inputs["attention_mask"].shape[1] - length,
+        )
+        logits = self._logits(inputs, cache)
         present = caches.flatten(cache, caches.PAST_NAME)
         present = caches.resized(present, self._past) if is_padded else present
         return {"logits": logits} | caches.as_present(present)
@@ -86,10 +125,24 @@ class Decoder:
         logits = self._model(**sample, use_cache=False, return_dict=True).logits
         return _by_step(logits, sample["attention_mask"])
 
+    def on_own_cache(self, sample: Tensors) -> Tensors:
+        """Compute the logits step by step in PyTorch, where cached keys keep the angles of their own step."""
+        argument = caches.argument(self._model)
+        cache = None
+        logits = []
+        with preserved(self._model, training=None):  # A rotary module remembers the longest text.
+            for start, end in steps(sample["attention_mask"].shape[1]):
+                new = {name: _step_slice(name, sample[name], start, end) for name in self.names}
+                result = self._model(**new, **{argument: cache}, use_cache=True, return_dict=True)
+                cache = getattr(result, argument)
+                logits.append(result.logits)
+        return _by_step(torch.cat(logits, 1), sample["attention_mask"])
+
     def stepwise(self, run: RunPart, sample: Tensors) -> Tensors:
         """Compute the logits step by step from an empty cache, giving each step the last one's cache."""
         rows, length = sample["attention_mask"].shape
-        past = InputFactory(self._model).make(self._past, {BATCH: rows, PAST: 0})
+        shaped = InputFactory(self._model).make(self._past, {BATCH: rows} | self._past_of(0))
+        past = {name: torch.zeros_like(tensor) for name, tensor in shaped.items()}
         logits = []
         for start, end in steps(length):
             new = {name: _step_slice(name, sample[name], start, end) for name in self.names}
@@ -118,10 +171,14 @@ class CausalPlan(ExportPlan):
 
     trials = ({BATCH: 1, SEQUENCE: 1}, {BATCH: 3, SEQUENCE: 13})
 
-    def __init__(self, source: ModelSource, *, uniform_cache: bool = False) -> None:
+    def __init__(
+        self, source: ModelSource, *, uniform_cache: bool = False, window_cache: bool = False
+    ) -> None:
         super().__init__(source)
         tokens = InputSpec("input_ids", (BATCH, SEQUENCE), "tokens")
-        self._decoder = Decoder("model", self.model, tokens, uniform_cache=uniform_cache)
+        self._decoder = Decoder(
+            "model", self.model, tokens, uniform_cache=uniform_cache, window_cache=window_cache
+        )
         self.parts = [self._decoder.part]
 
     def sample(self, factory: InputFactory, sizes: Sizes) -> Tensors:
@@ -130,6 +187,8 @@ class CausalPlan(ExportPlan):
         )
 
     def expected(self, sample: Tensors) -> Tensors:
+        if rope.is_stretched(self.model.config.get_text_config(), sample["input_ids"].shape[1]):
+            return self._decoder.on_own_cache(sample)
         return self._decoder.whole(sample)
 
     def actual(self, run: RunPart, sample: Tensors, expected: Tensors) -> Tensors:

@@ -39,7 +39,9 @@ class EncoderDecoderPlan(ExportPlan):
         start = factory.tokens(sizes[BATCH], 1)
         result = self.model(**example, decoder_input_ids=start, use_cache=True, return_dict=True)
         cache = getattr(result, caches.argument(self.model))
-        caches.require_keys_and_values(self.model, getattr(cache, "self_attention_cache", cache))
+        caches.require_known_layers(
+            self.model, getattr(cache, "self_attention_cache", cache), only_keys_and_values=True
+        )
         own = caches.describe(cache.self_attention_cache, _PAST, _OWN)
         cross = caches.describe(cache.cross_attention_cache, _ENCODED, _CROSS)
 

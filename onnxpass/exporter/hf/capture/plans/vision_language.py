@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 import torch
 
 from onnxpass.errors import ExportError
+from onnxpass.exporter.hf.capture import deepstack
 from onnxpass.exporter.hf.capture.families import family_of
 from onnxpass.exporter.hf.capture.image_layouts import IMAGES, LAYOUTS
 from onnxpass.exporter.hf.capture.input_specs import (
@@ -52,7 +53,7 @@ class VisionLanguagePlan(ExportPlan):
 
     trials = ({BATCH: 1, IMAGES: 1, SEQUENCE: 2}, {BATCH: 2, IMAGES: 2, SEQUENCE: 9})
 
-    def __init__(self, source: ModelSource) -> None:
+    def __init__(self, source: ModelSource, *, window_cache: bool = False) -> None:
         super().__init__(source)
         self._family = family_of(self.model.config)
         self._base = self.model.base_model
@@ -61,16 +62,18 @@ class VisionLanguagePlan(ExportPlan):
         images = self._images = LAYOUTS[self._family.images](self.model)
         self._projector = self._find_projector()
 
-        inputs = [
-            InputSpec("inputs_embeds", (BATCH, SEQUENCE, self.model.get_input_embeddings().weight.shape[1]))
-        ]
+        width = self.model.get_input_embeddings().weight.shape[1]
+        inputs = [InputSpec("inputs_embeds", (BATCH, SEQUENCE, width))]
+        self._depth = deepstack.depth_of(self.model)
         if self._family.token_types:
             inputs.append(InputSpec("token_type_ids", (BATCH, TOTAL), "types"))
         if self._family.position_axes:
             inputs.append(
                 InputSpec("position_ids", (self._family.position_axes, BATCH, SEQUENCE), "positions")
             )
-        self._decoder = Decoder(_DECODER, self.model, *inputs)
+        if self._depth:
+            inputs.append(InputSpec(deepstack.EMBEDS, (BATCH, SEQUENCE, self._depth, width)))
+        self._decoder = Decoder(_DECODER, self.model, *inputs, window_cache=window_cache)
         ids = [InputSpec("input_ids", (BATCH, SEQUENCE), "tokens")]
         self.parts = [
             Part(_VISION, images.inputs, images.example(), self._encode, images.finish),
@@ -99,7 +102,9 @@ class VisionLanguagePlan(ExportPlan):
             try:
                 return {_FEATURES: _features(base, arguments)}
             except _Projected as projected:
-                return {_FEATURES: _rows(projected.args[0])}
+                (result,) = projected.args
+        more = {deepstack.FEATURES: torch.stack(result.deepstack_features, 1)} if self._depth else {}
+        return {_FEATURES: _rows(result)} | more
 
     def _embed(self, inputs: Tensors) -> Tensors:
         """Embed the tokens. An image token outside the vocabulary gets row 0, which the features replace."""
@@ -132,10 +137,17 @@ class VisionLanguagePlan(ExportPlan):
         return {_FEATURES: _features(self._base, images)} | self._decoder.whole(sample)
 
     def actual(self, run: RunPart, sample: Tensors, expected: Tensors) -> Tensors:
-        features = run(_VISION, sample)[_FEATURES]
+        encoded = run(_VISION, sample)
+        features = encoded[_FEATURES]
         embeddings = run(_EMBEDDING, sample)["inputs_embeds"]
-        embeddings[sample["input_ids"] == self.model.config.image_token_id] = features
-        return {_FEATURES: features} | self._decoder.stepwise(run, sample | {"inputs_embeds": embeddings})
+        is_image = sample["input_ids"] == self.model.config.image_token_id
+        embeddings[is_image] = features
+        inputs = sample | {"inputs_embeds": embeddings}
+        if self._depth:
+            added = encoded[deepstack.FEATURES]
+            inputs[deepstack.EMBEDS] = added.new_zeros(*is_image.shape, *added.shape[1:])
+            inputs[deepstack.EMBEDS][is_image] = added
+        return {_FEATURES: features} | self._decoder.stepwise(run, inputs)
 
 
 def _rows(result: Any) -> torch.Tensor | None:
