@@ -35,6 +35,7 @@ nav:
       - guides/state.md
       - guides/folders.md
       - guides/experts.md
+      - guides/checkpoints.md
       - guides/large-models.md
   - Reference:
       - reference/api.md

@@ -18,12 +18,13 @@ from onnxpass.gc_pause import collection_paused
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help="a hub id, or a folder with config.json and weights")
+    parser.add_argument("model", metavar="MODEL", help="the hub id or folder of a checkpoint or an adapter")
     parser.add_argument("-o", "--output", type=Path, required=True, metavar="DIR", help="the folder to write")
     parser.add_argument("--task", help="such as text-generation (default: from the model's class)")
     parser.add_argument("--dtype", metavar="TYPE", help="float32 (the default), float16 or bfloat16")
     parser.add_argument("--revision", metavar="NAME", help="the branch, tag or commit of a hub id")
     parser.add_argument("--subfolder", metavar="PATH", help="where the checkpoint is inside MODEL")
+    parser.add_argument("--base", metavar="MODEL", help="an adapter's base model (default: the one it names)")
     parser.add_argument("--opset", type=int, metavar="N", help="the ONNX opset (default: PyTorch's)")
     parser.add_argument("--trust-remote-code", action="store_true", help="let the model's Python files run")
     parser.add_argument(
@@ -88,6 +89,7 @@ def execute(args: argparse.Namespace) -> int:
             trust_remote_code=args.trust_remote_code,
             revision=args.revision,
             subfolder=args.subfolder,
+            base=args.base,
             keeps_dtype=job.shares_data,
             ignore=args.ignore,
         )

@@ -15,6 +15,9 @@ IN_SUBGRAPH = "a place in a Loop, Scan or If"
 SOFT_CAP = "a soft cap"
 UNEQUAL_BRANCHES = "branches of unequal shapes"
 
+_T = ir.DataType
+_FLOAT8 = (_T.FLOAT8E4M3FN, _T.FLOAT8E5M2)
+
 
 class OpForm(NamedTuple):
     """An op that a pass is about to make, as it is put to `Consumer.objection`.
@@ -68,6 +71,9 @@ class Consumer:
         takes_data_dependent_shapes: Otherwise an export runs every expert of a mixture on every token.
         int4_blocks: The sizes of a block of int4 weights that it takes, the best first.
         needs_whole_blocks: A quantized axis must be a multiple of the block size.
+        code_dtypes: The dtypes of weights that its DequantizeLinear runs well.
+        takes_zero_points: Its DequantizeLinear takes zero points other than 0.
+        folds_cast_codes: It computes `Cast(codes) * scales` once, on loading, also from float8.
         table_note: What to tell a user whose embedding table was quantized.
         fuses_float16_wrongly: It has onnxruntime's optimizer, which breaks some products in float16.
         prefers_scan: `roll` may make a Scan, and not only a Loop.
@@ -100,6 +106,9 @@ class Consumer:
 
     int4_blocks: ClassVar[Sequence[int]] = (32,)
     needs_whole_blocks: ClassVar[bool] = False
+    code_dtypes: ClassVar[Collection[ir.DataType]] = (_T.INT4, _T.INT8, _T.FLOAT4E2M1, *_FLOAT8)
+    takes_zero_points: ClassVar[bool] = True
+    folds_cast_codes: ClassVar[bool] = False
     table_note: ClassVar[str | None] = None
     fuses_float16_wrongly: ClassVar[bool] = False
 

@@ -31,6 +31,7 @@ class Traits:
             that is given a selector, or runs a user's code.
         before_optimizer: An export runs it before the optimizer, which then works on one body.
         is_optimizer: An export need not add the optimizer before it.
+        is_repacker: The export of a quantized checkpoint need not add `repack`.
     """
 
     name: str
@@ -40,6 +41,7 @@ class Traits:
     needs_layers: bool = False
     before_optimizer: bool = False
     is_optimizer: bool = False
+    is_repacker: bool = False
 
 
 class Loss(NamedTuple):

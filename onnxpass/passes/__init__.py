@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from onnxpass.passes.remove_dead_code import RemoveDeadCode
     from onnxpass.passes.remove_no_ops import RemoveNoOps
     from onnxpass.passes.rename import Rename
+    from onnxpass.passes.repack import Repack
     from onnxpass.passes.replace_function import ReplaceFunction
     from onnxpass.passes.restore_names import RestoreNames
     from onnxpass.passes.roll import Roll
@@ -60,6 +61,7 @@ __all__ = [
     "RemoveDeadCode",
     "RemoveNoOps",
     "Rename",
+    "Repack",
     "ReplaceFunction",
     "Report",
     "RestoreNames",

@@ -36,6 +36,9 @@ class OnnxRuntime(Consumer):
         "causal-convolution",
     )
     fuses_float16_wrongly = True
+    # It has no kernel for float4, and dequantizes float8 on each run, in 20 times the product's time.
+    code_dtypes = (ir.DataType.INT4, ir.DataType.INT8)
+    folds_cast_codes = True
 
     def objection(self, form: OpForm) -> str | None:
         for kernel in self._faulty_kernels():

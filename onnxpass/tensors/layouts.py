@@ -1,4 +1,4 @@
-"""Recipes that only move elements: transposing, reshaping, slicing and joining."""
+"""Recipes that only move elements: transposing, reshaping, slicing, picking and joining."""
 
 import itertools
 import math
@@ -63,11 +63,17 @@ def original(tensor: Tensor) -> tuple[Tensor, tuple[int, ...]]:
     return source, tuple(inner[axis] for axis in outer)
 
 
-class _Reshaped(Recipe):
+class Reshaped(Recipe):
     """The elements of its one source, in another shape."""
 
 
-class _Concatenated(Recipe):
+class Sliced(Recipe):
+    """The `window` of its one source."""
+
+    window: Box
+
+
+class Concatenated(Recipe):
     """Its sources, joined along `axis`."""
 
     axis: int
@@ -78,7 +84,7 @@ def reshaped(tensor: Tensor, shape: Sequence[int]) -> Tensor:
     old = tensor.shape.numpy()
     if tuple(shape) == old:
         return tensor
-    if isinstance(tensor, _Reshaped):
+    if isinstance(tensor, Reshaped):
         return reshaped(tensor.sources[0], shape)
     if isinstance(tensor, FileTensor):
         return FileTensor(_like(tensor, shape), tensor.source)
@@ -96,7 +102,7 @@ def reshaped(tensor: Tensor, shape: Sequence[int]) -> Tensor:
         inner = (slice(b.start - s.start, b.stop - s.start) for b, s in zip(box, stretch, strict=True))
         return flat.reshape(tiles.shape_of(stretch))[tuple(inner)]
 
-    return _Reshaped(compute, tensor.dtype, shape, [tensor], tiles.band(shape))
+    return Reshaped(compute, tensor.dtype, shape, [tensor], tiles.band(shape))
 
 
 def _stretch(
@@ -125,7 +131,24 @@ def sliced(tensor: Tensor, window: Box) -> Tensor:
         return read(tensor, tuple(moved))
 
     tile = tuple(max(1, min(pair)) for pair in zip(tile_of(tensor), shape, strict=True))
-    return Recipe(compute, tensor.dtype, shape, [tensor], tile)
+    result = Sliced(compute, tensor.dtype, shape, [tensor], tile)
+    result.window = window
+    return result
+
+
+def taken(tensor: Tensor, indices: Array, axis: int) -> Tensor:
+    """Return a recipe for `np.take(tensor, indices, axis)`. A tile reads the whole span of its indices."""
+    shape = list(tensor.shape.numpy())
+    if len(indices) == shape[axis] and (indices == np.arange(len(indices))).all():
+        return tensor
+    shape[axis] = len(indices)
+
+    def compute(box: Box) -> Array:
+        wanted = indices[box[axis]]
+        span = slice(int(wanted.min()), int(wanted.max()) + 1) if len(wanted) else slice(0, 0)
+        return np.take(read(tensor, (*box[:axis], span, *box[axis + 1 :])), wanted - span.start, axis)
+
+    return Recipe(compute, tensor.dtype, shape, [tensor], tiles.band(shape))
 
 
 def concatenated(parts: Sequence[Tensor], axis: int) -> Tensor:
@@ -143,7 +166,7 @@ def concatenated(parts: Sequence[Tensor], axis: int) -> Tensor:
             return np.empty(tiles.shape_of(box), parts[0].dtype.numpy())
         return found[0] if len(found) == 1 else np.concatenate(found, axis)
 
-    joined = _Concatenated(compute, parts[0].dtype, shape, parts, max(map(tile_of, parts), key=math.prod))
+    joined = Concatenated(compute, parts[0].dtype, shape, parts, max(map(tile_of, parts), key=math.prod))
     joined.axis = axis
     return joined
 
@@ -159,7 +182,7 @@ def unstacked(stack: Tensor) -> list[Tensor]:
         return [transposed(part, [axis - 1 for axis in permutation[1:]]) for part in unstacked(source)]
     if uncast(stack) is not stack:
         return [cast(part, stack.dtype) for part in unstacked(uncast(stack))]
-    if isinstance(stack, _Concatenated):
+    if isinstance(stack, Concatenated):
         columns = list(map(unstacked, stack.sources))
         if stack.axis == 0:
             return list(itertools.chain(*columns))

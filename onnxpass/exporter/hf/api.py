@@ -29,6 +29,7 @@ from onnxpass.exporter.hf.rewriting.part_passes import (
     finish_for_target,
     for_each_part,
     with_optimizer,
+    with_repacking,
 )
 from onnxpass.exporter.hf.verification import ExportVerifier
 from onnxpass.framework.consumer import UNEQUAL_BRANCHES, Consumer, OpForm
@@ -59,13 +60,15 @@ def export_pretrained(
     trust_remote_code: bool = False,
     revision: str | None = None,
     subfolder: str | None = None,
+    base: str | os.PathLike[str] | None = None,
     ignore: str | Collection[str] = (),
     **layout: Any,
 ) -> Exported:
     """Export a Hugging Face model to a folder, with its config and its tokenizer or processor.
 
     Args:
-        model: A hub id, a folder, or a transformers model on any device, which is left as it was.
+        model: The hub id or folder of a checkpoint or an adapter. Or a transformers model or a `PeftModel`
+            on any device, which is left as it was.
         output: The folder to write to.
         task: Such as "text-generation". By default the model's class tells.
         dtype: "float32", "float16" or "bfloat16". By default a model object's own, and otherwise float32.
@@ -80,6 +83,7 @@ def export_pretrained(
         trust_remote_code: Let the model's own Python files run.
         revision: The branch, tag or commit of a hub id.
         subfolder: Where the checkpoint is, inside the repository or the folder.
+        base: For an adapter, the folder or hub id of the base model, in place of the one that it names.
         ignore: Names or globs of what the export may leave out, as a refusal gives them: a checkpoint's
             surplus or missing weights, its adapter, or generation settings that genai lacks.
         layout: The options of `onnxpass.save`, such as `external_data=True`.
@@ -111,6 +115,7 @@ def export_pretrained(
         trust_remote_code=trust_remote_code,
         revision=revision,
         subfolder=subfolder,
+        base=base,
         keeps_dtype=job.shares_data,
         ignore=ignore,
     )
@@ -236,6 +241,7 @@ class ExportJob:
         parts = {}
         for name, own in for_each_part(pipeline, models).items():
             parts[name] = RewrittenPart(name, models[name], self.announce, verify)
+            own = with_repacking(own, models[name])
             parts[name].run(own, self.hooks, keeps_opset=bool(self.opset), shares_data=self.shares_data)
         return parts
 

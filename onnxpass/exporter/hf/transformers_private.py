@@ -1,13 +1,13 @@
 """Every use of transformers' private API, so that a new release should break only this file."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
 
 import torch
 import transformers
-from transformers import vision_utils
+from transformers import conversion_mapping, core_model_loading, vision_utils
 
 from onnxpass.errors import InputError
 
@@ -22,6 +22,8 @@ def check_private_names() -> None:
         (transformers.PreTrainedModel, "_keep_in_fp32_modules"),
         (transformers.PreTrainedModel, "_keep_in_fp32_modules_strict"),
         (vision_utils, "_interpolation_axis_taps_weights"),
+        (conversion_mapping, "get_model_conversion_mapping"),
+        (core_model_loading, "rename_source_key"),
         (config, "_attn_implementation_internal"),
         (config, "_experts_implementation_internal"),
     ]
@@ -87,6 +89,27 @@ def model_classes(loader: Any) -> Any:
 def from_config(model_class: Any, config: Any) -> Any:
     """Build a model of this very class, with eager attention and without loading weights."""
     return model_class._from_config(config, attn_implementation="eager")
+
+
+def weight_renamer(model: Any) -> Callable[[str], str | None]:
+    """Return a function from a weight's saved name to its name in the model, as loading renames it.
+
+    It gives None for a weight that loading joins with others or splits, such as one expert's.
+    """
+    transforms = conversion_mapping.get_model_conversion_mapping(model)
+    renamings = [each for each in transforms if isinstance(each, core_model_loading.WeightRenaming)]
+    converters = [each for each in transforms if isinstance(each, core_model_loading.WeightConverter)]
+    weights = model.state_dict(keep_vars=True)
+    prefix = model.base_model_prefix
+
+    def rename(saved: str) -> str | None:
+        name, _ = core_model_loading.rename_source_key(saved, [], [], prefix, weights)
+        if name in weights:
+            return str(name)
+        name, converter = core_model_loading.rename_source_key(saved, renamings, converters, prefix, weights)
+        return None if converter else str(name)
+
+    return rename
 
 
 def module_of_class(class_name: str) -> str:

@@ -64,7 +64,12 @@ class ExportVerifier:
         """Compare the parts' last exact forms with PyTorch, and each finished part with its exact form."""
         exact = {name: known(part.verifier).exact for name, part in parts.items()}
         changed = {name for name, part in parts.items() if exact[name] is not part.model}
-        verification = self.check(plan, self.samples(plan), files_of(plan, exact) if changed else files)
+        samples = self.samples(plan)
+        reference = plan.source.reference
+        with reference.standing_in(plan.model) if reference else contextlib.nullcontext():
+            verification = self.check(plan, samples, files_of(plan, exact) if changed else files)
+        if reference:
+            verification = dataclasses.replace(verification, notes=(*verification.notes, reference.note))
         if not verification:
             return verification
         verification = _joined(verification, _against_exact_forms(parts))

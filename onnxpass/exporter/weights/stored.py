@@ -74,6 +74,20 @@ class Stored(torch.Tensor):  # type: ignore[misc]
         return _computed(op, args, kwargs)
 
 
+def lazy_tensor(weight: torch.Tensor) -> Tensor:
+    """Return a stored weight's range or recipe, or a recipe that fetches any other from its device."""
+    if isinstance(weight, Stored):
+        return weight.tensor
+    values = weight.detach()
+
+    def fetch(box: tiles.Box) -> tiles.Array:
+        return torch_private.onnx_tensor(values[box].to("cpu", copy=True)).numpy()
+
+    return recipes.Recipe(
+        fetch, torch_private.onnx_dtype(values.dtype), values.shape, [], tiles.band(values.shape)
+    )
+
+
 def _computed(op: Any, args: Any, kwargs: Any) -> Any:
     """Run an op on the values of its stored operands, which it must not edit."""
     names = (argument.name for argument in torch_private.schema_of(op).arguments)

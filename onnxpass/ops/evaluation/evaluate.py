@@ -11,6 +11,7 @@ from onnxpass.ops.evaluation.kernels import KERNELS
 from onnxpass.ops.evaluation.kernels.kernel import NOT_FOR_THESE_VALUES, SkippedError
 from onnxpass.ops.shapes.dims import as_ints
 from onnxpass.ops.shapes.facts import Fact, Operation, UnknownError, known
+from onnxpass.tensors.dequantizing import has_dequantized
 from onnxpass.tensors.recipes import computed
 
 _LAZY_BYTES = 16 * 1024
@@ -21,7 +22,12 @@ _INVALID_OPERANDS = (ArithmeticError, IndexError, MemoryError, TypeError, Unknow
 
 
 def deferred(recipe: ir.TensorProtocol) -> ir.TensorProtocol:
-    """Keep a recipe lazy if it is large and has few steps, and otherwise compute it now."""
+    """Keep a recipe lazy if it is large and has few steps, and otherwise compute it now.
+
+    A checkpoint's quantized weight always stays lazy, since the floats would not know their codes.
+    """
+    if has_dequantized(recipe):
+        return recipe
     if _is_large(Fact.of_tensor(recipe)) and getattr(recipe, "steps", 0) <= _MAX_RECIPE_STEPS:
         return recipe
     # A copy, since a view would keep the whole of a large operand in memory.
@@ -38,7 +44,7 @@ def evaluate(op: Operation, results: Sequence[Fact]) -> list[ir.TensorProtocol]:
     sources = [fact.tensor for fact in op.operands if fact is not None and fact.tensor is not None]
     is_large = any(_is_large(fact) for fact in (*op.operands, *results) if fact)
     try:
-        if is_large and (tiled := as_recipes(op, results)):
+        if (is_large or any(map(has_dequantized, sources))) and (tiled := as_recipes(op, results)):
             return list(map(deferred, tiled))
         # The writer cannot skip a failure, so what may fail is tried now, even if its result is not kept.
         arrays = _compute(op, results)

@@ -26,6 +26,7 @@ from onnxpass.passes.fuse.matching import consumers_of, either_way, operands_of,
 from onnxpass.rewrite.driver import Rule, analyzed, attempt
 from onnxpass.rewrite.full_rewriter import FullRewriter
 from onnxpass.rewrite.peers import fusable_producer, peer_key
+from onnxpass.tensors.dequantizing import keeps_codes
 from onnxpass.tensors.layouts import concatenated
 
 _ROTATED_SIZE_STEP = 16
@@ -186,6 +187,7 @@ def _joined(rewriter: FullRewriter, values: list[ir.Value], axis: int) -> ir.Val
         rewriter.derive(("packed", axis), lambda *parts: [concatenated(parts, axis)], row, "packed")[0]
         for row in rows
     ]
+    require(all(map(keeps_codes, tensors, rows)))
     return rewriter.constant_per_call(tensors, f"{rewriter.weight_name(values[0])}_packed")
 
 

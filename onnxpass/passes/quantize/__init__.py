@@ -36,6 +36,7 @@ from onnxpass.rewrite.driver import analyzed
 from onnxpass.rewrite.full_rewriter import FullRewriter
 from onnxpass.rewrite.functions.splitting import label_nodes
 from onnxpass.targets.registry import consumer_of
+from onnxpass.tensors.dequantizing import has_integers
 from onnxpass.tensors.quantizing import Scales
 from onnxpass.tensors.tiles import SMALL_ELEMENTS
 from onnxpass.units import format_size
@@ -189,11 +190,13 @@ def _objection(site: WeightSite, consumer: Consumer, opset: int) -> str | None:
     depths = [matrix.shape[1] for matrix in site.matrices]
     if not site.bits:
         return "it was not selected"
+    has_blocks = site.has_own_op or opset >= FIRST_OPSET_WITH_BLOCKS
+    if has_blocks and all(has_integers(matrix.tensor, site.bits) for matrix in site.matrices):
+        return "the checkpoint's own integers are kept"
     if not site.has_own_op and opset < _FIRST_OPSET_WITH_AXIS:
         return f"opset {opset} has only one scale for a whole tensor"
     if 2 * max(depths) < site.block:
         return f"its rows are under half a block of {site.block}"
-    has_blocks = site.has_own_op or opset >= FIRST_OPSET_WITH_BLOCKS
     if consumer.needs_whole_blocks and has_blocks and any(depth % site.block for depth in depths):
         return f"{consumer.name} needs rows that are whole blocks of {site.block}"
     return None
@@ -202,7 +205,7 @@ def _objection(site: WeightSite, consumer: Consumer, opset: int) -> str | None:
 def _apply(forms: SiteRewriter, sites: Sequence[WeightSite]) -> None:
     """Rewrite the sites, except those whose weight a pinned function keeps to itself."""
     if any(site.has_own_op for site in sites):
-        _declare_results_of_calls(forms.rewriter)
+        declare_results_of_calls(forms.rewriter)
     for site in sites:
         rewrite = forms.use_own_op if site.has_own_op else forms.use_standard_op
         try:
@@ -219,7 +222,7 @@ def _raise_versions(model: ir.Model, standard: Sequence[WeightSite]) -> list[str
     return warnings
 
 
-def _declare_results_of_calls(rewriter: FullRewriter) -> None:
+def declare_results_of_calls(rewriter: FullRewriter) -> None:
     """Declare the dtypes of calls' results, which ONNX's checker cannot infer through onnxruntime's ops."""
     model = rewriter.model
     calls = (node for node in all_nodes(model) if node.op_identifier() in model.functions)

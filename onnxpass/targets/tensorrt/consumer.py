@@ -23,6 +23,8 @@ class TensorRT(Consumer):
     takes_data_dependent_shapes = False
     int4_blocks = (64, 32)
     needs_whole_blocks = True
+    code_dtypes = (ir.DataType.INT4, ir.DataType.INT8, ir.DataType.FLOAT8E4M3FN)
+    takes_zero_points = False
     prefers_scan = False
     needs_fixed_loops = True
     flattens_references = True

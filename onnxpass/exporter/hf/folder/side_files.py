@@ -20,7 +20,8 @@ _ANY_VERSION = {"transformers_version": None}
 
 def gather(source: ModelSource, output: Path) -> dict[Path, bytes]:
     """Return the side files' contents by their paths in `output`: none if that is the model's own folder."""
-    if source.folder and output.exists() and output.samefile(source.folder):
+    # An adapter's folder may lack the config.
+    if source.folder and (output / _CONFIG).exists() and output.samefile(source.folder):
         return {}
     with tempfile.TemporaryDirectory() as staging:
         files = _collect(source, Path(staging))

@@ -8,52 +8,20 @@ settings out before these checks, which then guard the rest.
 import contextlib
 import copy
 import re
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 import torch
 import transformers
-from transformers import utils
-from transformers.quantizers.auto import AUTO_QUANTIZATION_CONFIG_MAPPING
 
 from onnxpass.errors import InputError
 from onnxpass.exporter.hf import transformers_private
-from onnxpass.exporter.hf.loading.location import Location
 from onnxpass.exporter.ignored_names import Ignored
 
-_ADAPTER_FILES = (utils.ADAPTER_CONFIG_NAME, utils.ADAPTER_SAFE_WEIGHTS_NAME, utils.ADAPTER_WEIGHTS_NAME)
 # Older releases of transformers saved these counters and constants with the weights.
 _NO_WEIGHTS = ("num_batches_tracked", "masked_bias", "position_ids", "inv_freq", "_float_tensor")
 _OF_AN_ADAPTER = re.compile(r"\blora_")
 _OF_A_QUANTIZATION = re.compile(r"\b((weight|input|k|v)_(scale|packed)\w*|scales|qweight|qzeros|SCB)\b")
-
-
-def check_adapter(location: Location, ignored: Ignored) -> None:
-    """Refuse an adapter that loading would skip. transformers applies one only with peft and its config."""
-    found = next((name for name in _ADAPTER_FILES if location.find(name)), None)
-    if found and not (found == utils.ADAPTER_CONFIG_NAME and utils.is_peft_available()):
-        ignored.refuse_others(
-            [found],
-            f"{location.name} has an adapter that the export would leave out",
-            "merge it with peft's merge_and_unload and export the result",
-        )
-
-
-def check_quantization(config: Any, name: str, ignored: Ignored) -> None:
-    """Refuse a quantization that transformers does not know, and would load as if there were none."""
-    for owner in (config, config.get_text_config(decoder=True)):
-        settings = getattr(owner, "quantization_config", None)
-        if not settings or not isinstance(settings, Mapping):
-            continue
-        method = settings.get("quant_method")
-        is_bitsandbytes = settings.get("load_in_4bit") or settings.get("load_in_8bit")
-        if not is_bitsandbytes and str(method) not in AUTO_QUANTIZATION_CONFIG_MAPPING:
-            ignored.refuse_others(
-                ["quantization_config"],
-                f"{name} is quantized by a method that transformers does not know ({method or 'unnamed'})",
-                "export the checkpoint that it was made from",
-            )
-            del owner.quantization_config
 
 
 def with_tied_names(model: Any, names: Collection[str]) -> frozenset[str]:
@@ -87,6 +55,12 @@ def check_surplus(model: Any, saved_config: Any, name: str, unused: Iterable[str
     else:
         kind, way_out = "weights", "use the config that they were saved with"
     ignored.refuse_others(surplus, f"{name} has {kind} that its config leaves out", way_out)
+
+
+def outside_other_heads(model: Any, names: Iterable[str]) -> set[str]:
+    """Return those of the weights' names that do not belong to a head that the task leaves out."""
+    layout = _ModulePaths(model)
+    return {name for name in names if not layout.is_of_another_head(name)}
 
 
 class _ModulePaths:

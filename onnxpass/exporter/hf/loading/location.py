@@ -5,6 +5,7 @@ checkpoint under that name is a candidate, and the weights tell them apart.
 """
 
 import contextlib
+import json
 import os
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
@@ -15,7 +16,7 @@ import safetensors
 import torch
 from transformers import utils
 
-from onnxpass.errors import one_line
+from onnxpass.errors import InputError, one_line
 from onnxpass.exporter.hf.loading.tokenizer_files import tokenizer_file_names, tokenizer_files
 from onnxpass.exporter.messages import warn
 
@@ -50,11 +51,19 @@ class Location(NamedTuple):
             return None
         return Path(found) if found else None
 
-    def folder(self, config: Any) -> Path | None:
-        """Return the folder that holds the checkpoint's files, after downloading the tokenizer's."""
+    def read_json(self, file: str) -> dict[str, Any]:
+        """Return the settings in one of the checkpoint's files, or none if it has no such file."""
+        path = self.find(file)
+        try:
+            return dict(json.loads(path.read_bytes())) if path else {}
+        except (ValueError, TypeError) as error:
+            raise InputError(f"{path} is no JSON object ({one_line(error)}); mend it") from error
+
+    def folder(self, config: Any, known_file: str = utils.CONFIG_NAME) -> Path | None:
+        """Return the folder that holds `known_file`, after downloading the tokenizer's files."""
         if Path(self.name).is_dir():
             return Path(self.name, self.subfolder)
-        file = PurePosixPath(self.subfolder, utils.CONFIG_NAME)
+        file = PurePosixPath(self.subfolder, known_file)
         cached = huggingface_hub.try_to_load_from_cache(self.name, str(file), revision=self.revision)
         if not isinstance(cached, str):
             return None

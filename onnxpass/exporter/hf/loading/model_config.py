@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +24,7 @@ _OF_DIFFUSERS = (
 
 
 def locate(name: str, revision: str | None, subfolder: str | None) -> Location:
-    """Return where a checkpoint is.
+    """Return where a checkpoint or an adapter is.
 
     Raises `InputError` if the name is neither a model's folder nor a hub id.
     """
@@ -32,35 +33,38 @@ def locate(name: str, revision: str | None, subfolder: str | None) -> Location:
     if path.is_file():
         raise InputError(f"{name} is a file; give the folder that holds config.json and the weights")
     config = path / location.subfolder / "config.json"
-    if not config.is_file() and (path.is_dir() or not _HUB_ID.fullmatch(name)):
+    has_config = config.is_file() or config.with_name(transformers.utils.ADAPTER_CONFIG_NAME).is_file()
+    if not has_config and (path.is_dir() or not _HUB_ID.fullmatch(name)):
         if path.is_dir():
-            _refuse_other_kinds(location)
+            _refuse_diffusers(location)
         raise InputError(f"there is no {config}; give a model's folder, or a hub id")
     if revision and path.is_dir():
         raise InputError(f"{name} is a folder, which has no revisions; leave out --revision")
     return location
 
 
-def _refuse_other_kinds(location: Location) -> None:
-    """Raise `InputError` if a checkpoint without a config is a diffusers model or an adapter."""
+def _refuse_diffusers(location: Location) -> None:
     if location.find(_DIFFUSERS_INDEX):
         raise InputError(_OF_DIFFUSERS.format(location.name))
-    if location.find(transformers.utils.ADAPTER_CONFIG_NAME):
-        raise InputError(
-            f"{location.name} is an adapter ({transformers.utils.ADAPTER_CONFIG_NAME}) without its base "
-            "model; merge the two with peft's merge_and_unload and export the result"
-        )
 
 
-def read_config(location: Location, task: tasks.Task | None, trust: bool) -> tuple[Any, tasks.Task, Any]:
-    """Return the checkpoint's config, its task unless one is given, and the Auto class for both."""
+def read_config(
+    location: Location,
+    task: tasks.Task | None,
+    trust: bool,
+    adapters_task: Callable[[Any], tasks.Task | None] | None = None,
+) -> tuple[Any, tasks.Task, Any]:
+    """Return the checkpoint's config, its task unless one is given, and the Auto class for both.
+
+    `adapters_task` gets the config, and its answer goes before the checkpoint's own task.
+    """
     name = location.name
     settings = _read_settings(location)
     needs_trust = "auto_map" in settings and not trust
     if needs_trust and settings.get("model_type") not in transformers.CONFIG_MAPPING:
         raise InputError(_NEEDS_TRUST.format(name))
     config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=trust, **location.options)
-    task = task or _own_task(location, config)
+    task = task or (adapters_task and adapters_task(config)) or _own_task(location, config)
     class_name = task and tasks.auto_class(task, config)
     if not task or not class_name:
         raise InputError(f"{name} {_why_no_class(task, config)}")
@@ -75,7 +79,7 @@ def _read_settings(location: Location) -> dict[str, Any]:
     settings: dict[str, Any]
     settings, _ = transformers.PreTrainedConfig.get_config_dict(location.name, **location.options)
     if not settings:
-        _refuse_other_kinds(location)
+        _refuse_diffusers(location)
         if location.subfolder:
             raise InputError(f"{location.name} has no {location.subfolder}/config.json; check --subfolder")
     if "_diffusers_version" in settings and "model_type" not in settings:

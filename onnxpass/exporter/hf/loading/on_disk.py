@@ -6,44 +6,47 @@ turn each of those steps into a recipe, so no table of ours can fall behind its 
 
 import contextlib
 import copy
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 from transformers import utils
+from transformers.pytorch_utils import Conv1D
 
 from onnxpass.errors import InputError, one_line
-from onnxpass.exporter import torch_private
 from onnxpass.exporter.hf import transformers_private
 from onnxpass.exporter.hf.loading.half_precision import dtype_for
 from onnxpass.exporter.hf.loading.location import Location
-from onnxpass.exporter.verify.eager import as_array
-from onnxpass.exporter.weights.stored import Stored
+from onnxpass.exporter.hf.loading.quantized.reading import QuantizedReader
+from onnxpass.exporter.weights.stored import Stored, lazy_tensor
 from onnxpass.storage.read.safetensors import read_safetensors, shards_of
-from onnxpass.tensors import recipes, tiles
+from onnxpass.tensors import recipes
 
 
 class NeedsLoading(Exception):
     """The weights cannot stay on disk. The message says why."""
 
 
-def build(loader: Any, config: Any, location: Location, **options: Any) -> tuple[Any, dict[str, Any]]:
+def build(
+    loader: Any, config: Any, location: Location, reader: QuantizedReader | None, **options: Any
+) -> tuple[Any, dict[str, Any]]:
     """Return what `loader.from_pretrained` does, the model and its report, without reading the weights."""
     if getattr(config, "quantization_config", None):
-        raise NeedsLoading("the checkpoint is quantized")
+        raise NeedsLoading("transformers reads its kind of quantization")
     if getattr(config, "transformers_weights", None) or getattr(config, "extra_files", None):
         raise NeedsLoading("its config names its own files of weights")
-    if utils.is_peft_available() and location.find(utils.ADAPTER_CONFIG_NAME):
-        raise NeedsLoading("the checkpoint has an adapter")
-    weights = {name: Stored(tensor) for name, tensor in read_safetensors(_files(location)).items()}
-    try:
+    tensors: Mapping[str, recipes.Tensor] = read_safetensors(_files(location, reader))
+    with _as_needing_values():
         loader, config = _model_class(loader, config, location, trusts=options["trust_remote_code"])
+    if reader is not None:
+        tensors = reader.dequantized(tensors, _conv1d_paths(loader, config))
+    weights = {name: Stored(tensor) for name, tensor in tensors.items()}
+    with _as_needing_values():
         model, report = loader.from_pretrained(
             None, config=config, state_dict=weights, ignore_mismatched_sizes=True, **options
         )
-    except Exception as error:  # Loading runs the model's own code.
-        raise NeedsLoading(f"its loading needs their values ({one_line(error, 200)})") from error
     if report["mismatched_keys"]:
         name, found, needed = min(report["mismatched_keys"])
         raise InputError(
@@ -55,6 +58,21 @@ def build(loader: Any, config: Any, location: Location, **options: Any) -> tuple
         with contextlib.suppress(OSError):
             model.generation_config = _generation_config(location)
     return model, report
+
+
+@contextlib.contextmanager
+def _as_needing_values() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # Loading runs the model's own code.
+        raise NeedsLoading(f"its loading needs their values ({one_line(error, 200)})") from error
+
+
+def _conv1d_paths(model_class: Any, config: Any) -> set[str]:
+    """Return the paths of the layers that store their weight as [K, N], from the base model on."""
+    with torch.device("meta"):
+        model = transformers_private.from_config(model_class, copy.deepcopy(config))
+    return {path for path, module in model.base_model.named_modules() if isinstance(module, Conv1D)}
 
 
 def _model_class(loader: Any, config: Any, location: Location, *, trusts: bool) -> tuple[Any, Any]:
@@ -80,12 +98,14 @@ def _model_class(loader: Any, config: Any, location: Location, *, trusts: bool) 
     return type(model), config if type(model.config) is type(config) else config.get_text_config()
 
 
-def _files(location: Location) -> list[Path]:
+def _files(location: Location, reader: QuantizedReader | None) -> list[Path]:
     """Return the checkpoint's safetensors files, downloaded if need be."""
     if single := location.find(utils.SAFE_WEIGHTS_NAME):
         return [single]
     if index := location.find(utils.SAFE_WEIGHTS_INDEX_NAME):
         return [location.find(path.relative_to(index.parent).as_posix()) or path for path in shards_of(index)]
+    if reader is not None and (named := location.find(reader.file_name)):
+        return [named]
     raise NeedsLoading(f"there is no {utils.SAFE_WEIGHTS_NAME}")
 
 
@@ -103,7 +123,7 @@ def copy_for_cpu(model: Any, dtype: Any) -> Any:
     """
     copies = {id(buffer): buffer.detach().cpu() for buffer in model.buffers()}
     for name, weight in model.state_dict(keep_vars=True).items():
-        copied: Any = Stored(_from_device(weight.detach()))
+        copied: Any = Stored(lazy_tensor(weight))
         if dtype != model.dtype and weight.is_floating_point():
             copied = copied.to(dtype_for(model, name, dtype))
         is_parameter = isinstance(weight, torch.nn.Parameter)
@@ -111,10 +131,3 @@ def copy_for_cpu(model: Any, dtype: Any) -> Any:
     model = copy.deepcopy(model, copies)
     model.config.dtype = dtype
     return model
-
-
-def _from_device(weight: torch.Tensor) -> recipes.Recipe:
-    dtype = torch_private.onnx_dtype(weight.dtype)
-    return recipes.Recipe(
-        lambda box: as_array(weight[box]), dtype, weight.shape, [], tiles.band(weight.shape)
-    )

@@ -11,17 +11,22 @@ from onnxpass.exporter import torch_private
 from onnxpass.exporter.hf.loading.source import ON_DISK, ModelSource
 from onnxpass.exporter.weights.stored import Stored
 from onnxpass.storage.read.references import real_path
+from onnxpass.tensors.dequantizing import has_dequantized
 from onnxpass.tensors.files import FileTensor
 from onnxpass.tensors.recipes import leaves
 
 
 def check_shareable(source: ModelSource, output: Path) -> None:
     """Raise `InputError` unless a graph in `output` can point at the checkpoint's files as they are."""
-    weights = (weight.tensor for weight in source.model.parameters() if isinstance(weight, Stored))
+    weights = [weight.tensor for weight in source.model.parameters() if isinstance(weight, Stored)]
+    if any(map(has_dequantized, weights)):
+        raise InputError("--share-data cannot point at quantized weights, which are repacked; leave it out")
     ranges = [leaf for weight in weights for leaf in leaves(weight) if isinstance(leaf, FileTensor)]
     if source.weights != ON_DISK or not ranges:
         reason = f" ({source.notes[0]})" if source.notes else ""
         raise InputError(f"--share-data needs weights that stay in safetensors files{reason}; leave it out")
+    if len({tensor.source.file.folder for tensor in ranges}) > 1 and source.reference is not None:
+        raise InputError("--share-data needs the adapter in its base model's folder; leave it out")
     _check_reachable(ranges, output)
     own = _main_dtype(ranges)
     if own != source.model.dtype:

@@ -1,8 +1,8 @@
 """From an id, a folder or a model object to a model, its task, and the files that belong beside it."""
 
 import contextlib
-import copy
 import dataclasses
+import functools
 import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -12,14 +12,16 @@ import torch
 import transformers
 
 from onnxpass.errors import InputError, OnnxPassError, one_line
-from onnxpass.exporter import torch_private
-from onnxpass.exporter.hf.loading import checkpoint_checks, on_disk, tasks
+from onnxpass.exporter.hf.loading import on_disk, tasks
+from onnxpass.exporter.hf.loading.adapters import through_peft
+from onnxpass.exporter.hf.loading.adapters.files import Adapter, find_adapter
+from onnxpass.exporter.hf.loading.from_files import CheckpointLoader
 from onnxpass.exporter.hf.loading.half_precision import check_no_overflow
 from onnxpass.exporter.hf.loading.location import Location, folder_of_model
 from onnxpass.exporter.hf.loading.model_config import locate, read_config
+from onnxpass.exporter.hf.loading.reference import Reference
 from onnxpass.exporter.hf.loading.sentence_modules import config_changes
 from onnxpass.exporter.ignored_names import Ignored
-from onnxpass.exporter.weights.stored import Stored
 from onnxpass.framework.options import spelled_out
 
 DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
@@ -36,6 +38,7 @@ class ModelSource:
         weights: "on disk" or "in memory". `notes` say what the user would not expect of that.
         missing: The weights that the checkpoint lacks, which are random. No output may depend on one.
         ignored: What the user lets the export leave out.
+        reference: What to verify against, if loading has merged or decoded the model's weights.
     """
 
     model: Any
@@ -47,6 +50,7 @@ class ModelSource:
     missing: frozenset[str] = frozenset()
     ignored: Ignored = dataclasses.field(default_factory=Ignored)
     trusts_code: bool = False
+    reference: Reference | None = None
 
 
 def load(
@@ -58,6 +62,7 @@ def load(
     trust_remote_code: bool = False,
     revision: str | None = None,
     subfolder: str | None = None,
+    base: str | os.PathLike[str] | None = None,
     keeps_dtype: bool = False,
     ignore: str | Iterable[str] = (),
 ) -> ModelSource:
@@ -73,29 +78,55 @@ def load(
     if isinstance(model, str | os.PathLike):
         location = locate(os.fspath(model), revision, subfolder)
         dtype = dtype or (None if keeps_dtype else torch.float32)
-        source = _from_name(location, wanted, dtype, trust_remote_code, ignored)
-    elif not isinstance(model, transformers.PreTrainedModel):
-        raise InputError(
-            f"export_pretrained takes a hub id, a folder or a transformers model, not a "
-            f"{type(model).__name__}; use onnxpass.export for other modules"
-        )
-    elif _is_hollow(model):
-        model, wanted = _for_task(model, wanted)
-        source = _refilled(model, wanted, dtype or model.dtype, revision, subfolder, ignored)
-    elif revision or subfolder:
-        raise InputError("revision and subfolder choose a checkpoint, and this model has its weights already")
+        source = _from_name(location, base, wanted, dtype, trust_remote_code, ignored)
+    elif base:
+        raise InputError("base is for an adapter's folder or hub id, and this is a model object")
     else:
-        source = _from_object(model, wanted, dtype, processor)
+        source = _from_any_object(model, wanted, dtype, processor, revision, subfolder, ignored)
     return dataclasses.replace(source, processor=processor, ignored=ignored, trusts_code=trust_remote_code)
 
 
-def _from_name(
-    location: Location, task: tasks.Task | None, dtype: Any, trust: bool, ignored: Ignored
+def _from_any_object(
+    model: Any,
+    task: tasks.Task | None,
+    dtype: Any,
+    processor: Any,
+    revision: str | None,
+    subfolder: str | None,
+    ignored: Ignored,
 ) -> ModelSource:
-    """Load a checkpoint by its folder or hub id. A `dtype` of None is the checkpoint's own."""
+    is_adapted = through_peft.is_peft_model(model)
+    if not (is_adapted or isinstance(model, transformers.PreTrainedModel)):
+        raise InputError(
+            f"export_pretrained takes a hub id, a folder, a transformers model or a PeftModel, not a "
+            f"{type(model).__name__}; use onnxpass.export for other modules"
+        )
+    if _is_hollow(model):
+        if is_adapted:
+            raise InputError("the PeftModel has weights on the meta device; save it, and export that folder")
+        model, task = _for_task(model, task)
+        return _refilled(model, task, dtype or model.dtype, revision, subfolder, ignored)
+    if revision or subfolder:
+        raise InputError("revision and subfolder choose a checkpoint, and this model has its weights already")
+    if is_adapted:
+        return _from_peft_model(through_peft.adapted_model(model), task, dtype, processor)
+    return _from_object(model, task, dtype, processor)
+
+
+def _from_name(
+    location: Location, base: Any, task: tasks.Task | None, dtype: Any, trust: bool, ignored: Ignored
+) -> ModelSource:
+    """Load a checkpoint or an adapter by its folder or hub id. A `dtype` of None is the checkpoint's own."""
     with _as_input_error(location.name):
-        config, task, loader = read_config(location, task, trust)
-        source = _from_files(loader, config, location, task, dtype or _own_dtype(config), trust, ignored)
+        adapter = find_adapter(location, ignored)
+        if adapter is not None:
+            location = adapter.base(base and os.fspath(base), ignored)
+        elif base:
+            raise InputError(f"{location.name} is no adapter; leave out --base")
+    with _as_input_error(location.name, is_base=adapter is not None):
+        config, task, loader = read_config(location, task, trust, adapter.task if adapter else None)
+        dtype = dtype or _own_dtype(config)
+        source = _from_files(loader, config, location, adapter, task, dtype, trust, ignored)
     if not trust and loader.__name__ in getattr(config, "auto_map", ()):
         note = _OWN_CODE_UNUSED.format(location.name, type(source.model).__name__)
         return dataclasses.replace(source, notes=(*source.notes, note))
@@ -113,6 +144,22 @@ def _from_object(model: Any, task: tasks.Task | None, dtype: Any, processor: Any
     if dtype != model.dtype:
         check_no_overflow(converted)
     return ModelSource(converted, task, folder)
+
+
+def _from_peft_model(adapted: Any, task: tasks.Task | None, dtype: Any, processor: Any) -> ModelSource:
+    """Merge the adapters into a copy of the model inside a `PeftModel`, which shares its weights."""
+    if getattr(adapted, "hf_quantizer", None) is not None:
+        raise InputError("the PeftModel's base is quantized; save the adapter, and export that folder")
+    folder = folder_of_model(adapted, processor)
+    adapted, task = _for_task(adapted, task)
+    unmerged = functools.partial(on_disk.copy_for_cpu, adapted, dtype or adapted.dtype)
+    model = unmerged().eval()
+    with torch.no_grad():
+        through_peft.merge_layers(model)
+    check_no_overflow(model)
+    note = "PyTorch ran the model with the adapter unmerged, in peft's layers"
+    reference = Reference(lambda: through_peft.runnable_unmerged(unmerged()), note)
+    return ModelSource(model, task, folder, reference=reference)
 
 
 def _for_task(model: Any, wanted: tasks.Task | None) -> tuple[Any, tasks.Task]:
@@ -153,7 +200,8 @@ def _refilled(
         )
     location = locate(model.name_or_path, revision, subfolder)
     with _as_input_error(location.name):
-        source = _from_files(type(model), model.config, location, task, dtype, False, ignored)
+        adapter = find_adapter(location, ignored)
+        source = _from_files(type(model), model.config, location, adapter, task, dtype, False, ignored)
     shapes = [{name: w.shape for name, w in m.state_dict().items()} for m in (model, source.model)]
     if changed := sorted(name for name, _ in shapes[0].items() ^ shapes[1].items()):
         raise InputError(
@@ -179,51 +227,34 @@ def _is_as_saved(weight: torch.Tensor, saved: torch.Tensor) -> bool:
 
 def _from_files(
     loader: Any,
-    saved_config: Any,
+    config: Any,
     location: Location,
+    adapter: Adapter | None,
     task: tasks.Task,
     dtype: Any,
     trust: bool,
     ignored: Ignored,
 ) -> ModelSource:
-    """Build the model with its weights on disk, or else in memory, and check the checkpoint against it."""
-    config = copy.deepcopy(saved_config)
-    checkpoint_checks.check_adapter(location, ignored)
-    checkpoint_checks.check_quantization(config, location.name, ignored)
+    """Load the checkpoint at `location`, with the adapter if there is one."""
+    adapter_folder = adapter and adapter.folder(config)
+    changes = {}
     if task.name == "feature-extraction" and (found := location.find("config.json")):
-        config.update({k: v for k, v in config_changes(found.parent).items() if k in config.to_dict()})
-    # The config's own attention may be a kernel, which is code from the hub.
-    options = {"dtype": dtype, "trust_remote_code": trust, "attn_implementation": "eager"}
-    options["output_loading_info"] = True
-    weights = ON_DISK
-    notes = []
-    with torch_private.patching, torch.random.fork_rng([]):  # Loading sets the default type.
-        torch.manual_seed(0)  # For the weights that the files lack.
-        try:
-            model, report = on_disk.build(loader, config, location, **options)
-        except on_disk.NeedsLoading as reason:
-            weights = IN_MEMORY
-            notes = [f"the weights were loaded into memory, since {reason}"]
-            model, report = loader.from_pretrained(
-                location.name, config=config, **location.options, **options
-            )
-        missing = checkpoint_checks.with_tied_names(model, report["missing_keys"])
-        checkpoint_checks.check_any_loaded(model, location.name, missing, report["unexpected_keys"])
-        checkpoint_checks.check_surplus(
-            model, saved_config, location.name, report["unexpected_keys"], ignored
-        )
-    check_no_overflow(model, missing)
-    computed = [n for n, w in model.named_parameters() if not isinstance(w, Stored) and n not in missing]
-    if weights == ON_DISK and computed:
-        notes.append(
-            f"{len(computed)} weights are in memory, since loading computes them, such as {computed[0]}"
-        )
-    folder = location.folder(model.config)
-    return ModelSource(model, task, folder, weights=weights, notes=tuple(notes), missing=missing)
+        wanted = config_changes(adapter_folder or found.parent)
+        changes = {name: value for name, value in wanted.items() if name in config.to_dict()}
+    loaded = CheckpointLoader(loader, config, changes, location, adapter, dtype, trust, ignored).load()
+    return ModelSource(
+        loaded.model,
+        task,
+        adapter_folder or location.folder(loaded.model.config),
+        weights=ON_DISK if loaded.is_on_disk else IN_MEMORY,
+        notes=tuple(loaded.notes),
+        missing=loaded.missing,
+        reference=loaded.reference,
+    )
 
 
 @contextlib.contextmanager
-def _as_input_error(name: str) -> Iterator[None]:
+def _as_input_error(name: str, *, is_base: bool = False) -> Iterator[None]:
     """Turn any failure of loading into an `InputError` of one line."""
     try:
         yield
@@ -236,4 +267,8 @@ def _as_input_error(name: str) -> Iterator[None]:
                 "or differ in shape; --verbose names them"
             ) from error
         place = "" if Path(name).is_dir() else ", which is no folder, from the hub"
+        if is_base:
+            raise InputError(
+                f"cannot load the adapter onto {name}{place}: {one_line(error, 300)}; --base names another"
+            ) from error
         raise InputError(f"cannot load {name}{place}: {one_line(error, 300)}") from error

@@ -9,7 +9,7 @@ from typing import Any
 import onnx_ir as ir
 
 from onnxpass.exporter.verify.onnx_checker import warn_if_invalid
-from onnxpass.framework.base import Pass, traits_of
+from onnxpass.framework.base import Pass, declared_goal, traits_of
 from onnxpass.framework.export_folder import ExportFolder
 from onnxpass.framework.options import options_of
 from onnxpass.framework.traits import Goal, aiming
@@ -19,6 +19,7 @@ from onnxpass.measure.settings import Settings
 from onnxpass.modules.selectors import means_auto, names_a_module
 from onnxpass.modules.tree import module_tree
 from onnxpass.passes.optimize import Optimize
+from onnxpass.passes.repack import FAST_LOSS, Repack, quantized_floats
 from onnxpass.pipeline.hooks import FoldedModules, InterfaceTracker, SharedWeights
 from onnxpass.pipeline.runner import Hook, PassRun, Pipeline, run
 from onnxpass.pipeline.verifying import Verifier
@@ -83,6 +84,28 @@ def with_optimizer(pipeline: Pipeline) -> Pipeline:
     outlining = list(itertools.takewhile(lambda step: traits_of(step).before_optimizer, steps))
     rest = steps[len(outlining) :]
     return Pipeline(outlining, [] if rest and traits_of(rest[0]).is_optimizer else Optimize(), rest)
+
+
+def with_repacking(pipeline: Pipeline, model: ir.Model) -> Pipeline:
+    """Insert `repack` if the model has quantized weights and the user has not named it.
+
+    It follows the lossy passes, which work on floats, and precedes those that must see the final form.
+    """
+    steps = pipeline.passes
+    if not quantized_floats(model) or any(traits_of(step).is_repacker for step in steps):
+        return pipeline
+    goals = list(map(declared_goal, steps))
+    start = max((at + 1 for at, goal in enumerate(goals) if goal.loss.error), default=0)
+    finishing = (at for at in range(start, len(steps)) if _is_finishing(steps[at]))
+    place = next(finishing, len(steps))
+    # A user who quantizes has accepted the rounding of activations that comes with it.
+    form: Any = "fast" if any(goal.loss.error >= FAST_LOSS.error for goal in goals) else "exact"
+    return Pipeline(steps[:place], Repack(form), steps[place:])
+
+
+def _is_finishing(step: ir.passes.PassBase) -> bool:
+    traits = traits_of(step)
+    return traits.runs_late or traits.runs_last or bool(declared_goal(step).opset)
 
 
 def for_each_part(pipeline: Pipeline, models: Mapping[str, ir.Model]) -> dict[str, Pipeline]:

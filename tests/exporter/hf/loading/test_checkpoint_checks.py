@@ -89,8 +89,7 @@ def test_a_head_that_was_never_trained_is_left_out_or_refused(tmp_path):
 
 
 @pytest.mark.parametrize("file", ["adapter_config.json", "adapter_model.safetensors"])
-def test_an_adapter_is_never_left_out_unasked(file, tmp_path, monkeypatch):
-    monkeypatch.setattr(transformers.utils, "is_peft_available", lambda: False)
+def test_an_adapter_is_never_left_out_unasked(file, tmp_path):
     (save(build("gpt2"), tmp_path) / file).write_text("{}")
     with pytest.raises(InputError, match=f"has an adapter.*{file}"):
         load(tmp_path)
