@@ -10,10 +10,10 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
-from onnxpass.graph.dataflow import Op
+from onnxpass.graph.dataflow import Dataflow, Op
 from onnxpass.graph.plugins import is_plugin
 from onnxpass.graph.values import is_needed
-from onnxpass.graph.walking import all_nodes, callees_first, nested_nodes, operands, subgraphs
+from onnxpass.graph.walking import all_nodes, callees_first, nested_nodes
 from onnxpass.measure.calibrate.lifting import lift_peaks
 from onnxpass.measure.calibrate.observing import Calibration, CannotMeasure, measure
 from onnxpass.measure.run.flattening import flattened
@@ -193,7 +193,7 @@ def _measured_peaks(
 def _rounded_operands(flat: ir.Model, watched: Mapping[ir.Node, Watch]) -> dict[ir.Node, list[ir.Value]]:
     """Return, for each op that may amplify rounding, its operands that depend on a narrowed op."""
     narrowed = {node for node, watch in watched.items() if watch.is_narrowed}
-    rounded = _descendants(flat.graph, narrowed, set())
+    rounded = Dataflow(flat).downstream((v for node in narrowed for v in node.outputs), _reads_elements)
     # A result in float32 inherits rounding, but does not underflow.
     underflowing = rounded.difference(*(node.outputs for node in watched.keys() - narrowed))
     found = {}
@@ -204,30 +204,12 @@ def _rounded_operands(flat: ir.Model, watched: Mapping[ir.Node, Watch]) -> dict[
     return found
 
 
-def _descendants(graph: ir.Graph, sources: set[ir.Node], found: set[ir.Value]) -> set[ir.Value]:
-    """Add to `found` the values that are computed from the results of these nodes, and return it."""
-    for node in graph:
-        for inner in subgraphs(node):
-            if not found.isdisjoint(node.inputs):
-                found.update(inner.inputs)
-            if not _descendants(inner, sources, found).isdisjoint(inner.outputs):
-                found.update(node.outputs)
-        if node in sources or (node.op_type not in SHAPE_OPS and not found.isdisjoint(node.inputs)):
-            found.update(node.outputs)
-    return found
-
-
 def _ancestors(model: ir.Model, nodes: Sequence[ir.Node]) -> set[ir.Node]:
     """Return the nodes, and all nodes whose elements they depend on."""
-    loops = {v: node for node in all_nodes(model) for inner in subgraphs(node) for v in inner.inputs}
-    pending = list(nodes)
-    found = set(pending)
-    for node in pending:
-        sources = [] if node.op_type in SHAPE_OPS else list(filter(None, operands(node)))
-        sources += (value for inner in subgraphs(node) for value in inner.outputs)
-        for value in sources:
-            owner = value.producer() or loops.get(value)
-            if owner is not None and owner not in found:
-                found.add(owner)
-                pending.append(owner)
-    return found
+    operands = (value for node in nodes for value in node.inputs if value is not None)
+    sources = Dataflow(model).upstream(operands, _reads_elements)
+    return {*nodes, *filter(None, (value.producer() for value in sources))}
+
+
+def _reads_elements(op: Op, at: int) -> bool:
+    return op.op_type not in SHAPE_OPS

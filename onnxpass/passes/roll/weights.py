@@ -53,7 +53,7 @@ def _tensor(value: ir.Value) -> ir.TensorProtocol:
 
 
 def _is_large(value: ir.Value) -> bool:
-    """A small constant is not worth the lookup that would store it once."""
+    """Whether the constant is worth the lookup that would store it once."""
     return _tensor(value).size > _MOST_COPIED_ELEMENTS
 
 
