@@ -15,20 +15,25 @@ from onnxpass.exporter.hf.capture.parts import FIRST_LOGITS, LATER_LOGITS, Expor
 from onnxpass.exporter.hf.rewriting.merged_decoder import files_of
 from onnxpass.exporter.hf.rewriting.part_passes import RewrittenPart
 from onnxpass.exporter.verify.eager import as_array
+from onnxpass.exporter.verify.following import FollowingTopK
 from onnxpass.measure.compare import Array
 from onnxpass.measure.inputs.given import read_npz
-from onnxpass.measure.judging import judge
+from onnxpass.measure.judging import judge, relative_error
 from onnxpass.measure.report import OutputComparison, Verdict, Verification
 from onnxpass.measure.run.pieces import PiecewiseRuntime, runs_in_pieces
 from onnxpass.measure.run.runtime import RuntimeFailure, Session
 from onnxpass.measure.run.subject import Subject
 from onnxpass.measure.settings import Settings
-from onnxpass.measure.verify.reasons import runtime_too_old
+from onnxpass.measure.verify.rankings import run_with_rankings
+from onnxpass.measure.verify.reasons import FLIPPED, runtime_too_old
 from onnxpass.ops.shapes.facts import known
 
 # PyTorch and onnxruntime share no kernel, so they differ more than two graphs in one runtime do.
 _RTOL = {torch.float32: 3e-3, torch.float16: 5e-2, torch.bfloat16: 0.2}
 _AGAINST_FLOAT32 = "{}: compared with the same weights run in float32, since PyTorch rounds too"
+
+# The worst comparison of each output, and notes.
+_Judged = tuple[dict[str, OutputComparison], list[str]]
 
 
 class _Stopped(Exception):
@@ -105,15 +110,16 @@ class ExportVerifier:
         shapes = tuple({name: tuple(tensor.shape) for name, tensor in sample.items()} for sample in samples)
         try:
             expected = _pytorch_results(plan, samples)
-            actual = self._onnx_results(plan, samples, expected, models)
+            subjects = {name: self._runnable(name, model) for name, model in models.items()}
+            actual = self._onnx_results(plan, samples, expected, self._opened(models, subjects))
+            worst, notes = self._judge(plan, samples, expected, actual)
+            if self._may_have_flipped(worst, subjects):
+                following = self._judge_following(plan, samples, expected, actual, subjects)
+                worst, notes = following or (worst, notes)
         except _Stopped as stop:
             return Verification(verdict=stop.verdict, reason=stop.reason, samples=shapes)
 
-        notes = [f"{name}.onnx ran a block at a time" for name in models if runs_in_pieces(models[name])]
-        worst = self._compare(expected, actual, plan.model.dtype)
-        if passed := self._close_in_float32(plan, samples, expected, actual, worst):
-            worst |= passed
-            notes.append(_AGAINST_FLOAT32.format(", ".join(passed)))
+        notes += [f"{name}.onnx ran a block at a time" for name in models if runs_in_pieces(models[name])]
         wrong = [name for name, output in worst.items() if not output.close]
         return Verification(
             verdict="different" if wrong else "equal",
@@ -131,11 +137,10 @@ class ExportVerifier:
         plan: ExportPlan,
         samples: list[Tensors],
         expected: list[Tensors],
-        models: Mapping[str, ir.Model],
+        parts: contextlib.AbstractContextManager[RunPart],
     ) -> list[Tensors]:
-        subjects = {name: self._runnable(name, model) for name, model in models.items()}
         try:
-            with self._opened(models, subjects) as run:
+            with parts as run:
                 results = [plan.actual(run, *pair) for pair in zip(samples, expected, strict=True)]
             return [{name: found[name] for name in expected[0]} for found in results]
         except KeyError as error:
@@ -146,6 +151,49 @@ class ExportVerifier:
         except (RuntimeError, IndexError) as error:
             reason = f"the parts' results do not fit together: {one_line(error)}"
             raise _Stopped("different", reason) from error
+
+    def _judge(
+        self, plan: ExportPlan, samples: list[Tensors], expected: list[Tensors], actual: list[Tensors]
+    ) -> _Judged:
+        worst = self._compare(expected, actual, plan.model.dtype)
+        passed = self._close_in_float32(plan, samples, expected, actual, worst)
+        return worst | passed, [_AGAINST_FLOAT32.format(", ".join(passed))] if passed else []
+
+    def _may_have_flipped(
+        self, worst: Mapping[str, OutputComparison], subjects: Mapping[str, Subject]
+    ) -> bool:
+        """Whether the results differ as they would if rounding had changed the choice of a TopK."""
+        is_off = any(not (output.close or output.nan_mismatches) for output in worst.values())
+        has_rankings = any(subject.has_rankings for subject in subjects.values())
+        return is_off and has_rankings and not self.settings.is_elementwise
+
+    def _judge_following(
+        self,
+        plan: ExportPlan,
+        samples: list[Tensors],
+        expected: list[Tensors],
+        actual: list[Tensors],
+        subjects: Mapping[str, Subject],
+    ) -> _Judged | None:
+        """Judge again, with PyTorch taking the export's choices at near ties. None unless all holds then."""
+        following = FollowingTopK(_RTOL.get(plan.model.dtype, 0.0))
+        models = {name: subject.runnable(self._runtime) for name, subject in subjects.items()}
+
+        def run(part: str, tensors: Tensors) -> Tensors:
+            feeds = _feeds(models[part], tensors)
+            results = run_with_rankings(self._runtime, models[part], feeds, following.record)
+            return {name: _as_tensor(array) for name, array in results.items()}
+
+        self._onnx_results(plan, samples, expected, contextlib.nullcontext(run))
+        with following:
+            again = _pytorch_results(plan, samples)
+            flips = following.flips
+            worst, notes = self._judge(plan, samples, again, actual)
+        if not flips or not all(output.close for output in worst.values()):
+            return None
+        pairs = ((old[name], new[name]) for old, new in zip(expected, actual, strict=True) for name in old)
+        error = max(relative_error(as_array(old), as_array(new)) for old, new in pairs)
+        return worst, [*notes, FLIPPED.format(flips=flips, error=error)]
 
     def _runnable(self, name: str, model: ir.Model) -> Subject:
         subject = Subject(model, self.settings.seed)
@@ -213,15 +261,20 @@ class ExportVerifier:
         sessions: dict[str, Session] = {}
 
         def run(part: str, tensors: Tensors) -> Tensors:
-            names = {value.name for value in models[part].graph.inputs}
-            feeds = {name: as_array(tensor.contiguous()) for name, tensor in tensors.items() if name in names}
-            return {name: _as_tensor(array) for name, array in sessions[part].run(feeds).items()}
+            results = sessions[part].run(_feeds(models[part], tensors))
+            return {name: _as_tensor(array) for name, array in results.items()}
 
         with contextlib.ExitStack() as stack:
             sessions.update(
                 {name: stack.enter_context(part.open(self._runtime)) for name, part in subjects.items()}
             )
             yield run
+
+
+def _feeds(model: ir.Model, tensors: Tensors) -> dict[str, Array]:
+    """Return those of the tensors that the model takes."""
+    names = {value.name for value in model.graph.inputs}
+    return {name: as_array(tensor.contiguous()) for name, tensor in tensors.items() if name in names}
 
 
 def _pytorch_results(plan: ExportPlan, samples: list[Tensors]) -> list[Tensors]:

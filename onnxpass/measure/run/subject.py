@@ -44,6 +44,7 @@ class Subject:
         random_ops: The op types of its random ops.
         has_branches: Whether it has an If.
         has_amplifiers: Whether it has an op that can make much of a last bit; see `amplifiers.py`.
+        has_rankings: Whether it has a TopK.
         has_halves: Whether it uses float16 or bfloat16.
         faulty_kernels: Its ops that the installed onnxruntime is known to compute wrongly.
         takes_lengths: Whether an attention with a cache takes lengths in place of a mask.
@@ -70,6 +71,7 @@ class Subject:
         kernels = dict.fromkeys(filter(None, map(faulty_kernel, all_nodes(model))))
         self.faulty_kernels = [kernel for kernel in kernels if is_older("onnxruntime", kernel.release)]
         self.has_amplifiers = any(map(is_amplifier, all_nodes(model)))
+        self.has_rankings = any(node.op_type == "TopK" for node in all_nodes(model))
         self.rtol = max(map(_working_rtol, all_nodes(model)), default=0.0)
         self.has_halves = has_halves(model)
         self.is_narrow = self.has_halves or any(node.op_type in _QUANTIZED for node in all_nodes(model))

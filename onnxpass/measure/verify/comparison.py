@@ -18,6 +18,7 @@ from onnxpass.measure.run.spilling import Spill
 from onnxpass.measure.settings import Feeds, Settings
 from onnxpass.measure.verify import reasons
 from onnxpass.measure.verify.pairing import Pairing
+from onnxpass.measure.verify.rankings import following_outputs
 from onnxpass.measure.verify.snapping import snapped_outputs
 
 _Outputs = tuple[OutputComparison, ...]
@@ -47,16 +48,15 @@ class ModelComparison:
         except RuntimeFailure as failure:
             return self._verdict_on_failure(failure, feeds)
         outputs = self._judge_outputs(results)
-        snapped = self._judge_snapped(results) if self._may_be_amplified_rounding(outputs) else None
-        outputs = snapped or outputs
+        outputs, note = self._excused(outputs, results) or (outputs, None)
         worst = self.samples[max(outputs, key=severity).sample].feeds
         result = self._overflow(feeds) if self.settings.is_lossy else None
         if result is None:
             result = self._verdict_on_outputs(outputs, results, worst)
         if self._wants_module_errors(result):
             result = self._with_module_errors(result, worst)
-        if snapped:
-            return dataclasses.replace(result, outputs=outputs, notes=(*result.notes, reasons.SNAPPED))
+        if note:
+            return dataclasses.replace(result, outputs=outputs, notes=(*result.notes, note))
         return dataclasses.replace(result, outputs=outputs, identical=all(o.identical for o in outputs))
 
     def _verdict_on_failure(self, failure: RuntimeFailure, feeds: Sequence[Feeds]) -> Verification:
@@ -111,6 +111,37 @@ class ModelComparison:
         shape = shape_of(expected[0])
         is_logits = "logit" in port.name.lower() or (len(shape) > 1 and shape[-1] in self.vocabularies)
         return judge(port.name, expected, actual, self.settings, rtol=rtol, is_logits=is_logits)
+
+    def _excused(self, outputs: _Outputs, results: Sequence[Feeds]) -> tuple[_Outputs, str] | None:
+        """Return other comparisons and a note, if the outputs differ only since an op amplified rounding."""
+        if self._may_be_amplified_rounding(outputs) and (snapped := self._judge_snapped(results)):
+            return snapped, reasons.SNAPPED
+        if self.settings.max_error is None or not self.pairing.second.has_rankings:
+            return None
+        is_broken = any(output.mismatch or output.nan_mismatches for output in outputs)
+        if is_broken or all(output.close for output in outputs):
+            return None
+        return self._judge_following(outputs, results, self.settings.max_error)
+
+    def _judge_following(
+        self, outputs: _Outputs, results: Sequence[Feeds], limit: float
+    ) -> tuple[_Outputs, str] | None:
+        """Return the comparisons with the first model's choices at near ties, if all hold then."""
+        models = self.pairing.runnable(self.runtime)
+        again = []
+        flips = 0
+        for sample, result in zip(self.samples, results, strict=True):
+            try:
+                found, count = following_outputs(self.runtime, models, self._both(sample.feeds), limit)
+            except RuntimeFailure:
+                return None
+            again.append(Spill({**result, **found}))
+            flips += count
+        following = self._judge_outputs(again)
+        if not flips or not all(output.close for output in following):
+            return None
+        error = max(output.relative_error or 0.0 for output in outputs)
+        return following, reasons.FLIPPED.format(flips=flips, error=error)
 
     def _may_be_amplified_rounding(self, outputs: _Outputs) -> bool:
         """Whether the outputs differ in a way that `snapping.py` might excuse, and the user allows that."""

@@ -24,6 +24,10 @@ SNAPPED = (
     "quantizers or saturated activations amplify the last bits of their operands; where those agreed, the "
     "second model was given the first one's"
 )
+FLIPPED = (
+    "rounding changed {flips:,} choices of a TopK between all but equal scores, such as a router's; the "
+    "figures are for equal choices, and with the changed ones the error is {error:.2g}"
+)
 LOOKS_LOSSY = "the second model is quantized or in half precision; to allow for that, give --max-error"
 FOR_LENGTHS = "for GroupQueryAttention, made inputs have no padding, and either one row or one new token"
 
