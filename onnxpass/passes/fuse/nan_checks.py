@@ -10,6 +10,7 @@ import onnx_ir as ir
 
 from onnxpass.graph.dataflow import Dataflow
 from onnxpass.graph.ir_private import uses_of
+from onnxpass.graph.values import is_needed
 from onnxpass.graph.walking import all_nodes, subgraphs
 from onnxpass.ops.shapes.facts import known
 from onnxpass.passes.fuse.matching import is_number, scalar
@@ -50,7 +51,21 @@ def _is_test(rewriter: FullRewriter, node: ir.Node) -> bool:
         return rewriter.fact(node.outputs[0]).dtype == ir.DataType.BOOL
     if node.op_type == "Greater" and _guards_softplus(rewriter, node):
         return False
-    return node.op_type in _TESTS and not (node.op_type == "IsNaN" and _zeroes_weights(rewriter, node))
+    if node.op_type == "IsNaN":
+        return not (_zeroes_weights(rewriter, node) or _is_sort_key(node.outputs[0]))
+    return node.op_type in _TESTS
+
+
+def _is_sort_key(value: ir.Value) -> bool:
+    """Whether the value only decides the indices of a TopK, as the exporter's test before a router's does."""
+    return not value.is_graph_output() and all(
+        not node.domain
+        and (
+            (node.op_type == "TopK" and not is_needed(node.outputs[0]))
+            or (node.op_type in ("Cast", "Where") and _is_sort_key(node.outputs[0]))
+        )
+        for node, _ in uses_of(value)
+    )
 
 
 def _guards_softplus(rewriter: FullRewriter, test: ir.Node) -> bool:

@@ -147,6 +147,7 @@ def define_expert_functions(model: ir.Model) -> None:
         form = len(weights), bool(biases), settings["is_by_rows"]
         call.op_type = define(functions.grouped_gemm_function, call.op_type, *form)
     stacks.remove_unused()
+    model.opset_imports[functions.DOMAIN] = model.opset_imports.pop(functions.DOMAIN)  # torch's order varies.
     model.ir_version = max(model.ir_version, _FIRST_IR_WITH_FUNCTIONS)
 
 

@@ -57,7 +57,8 @@ def test_each_expert_has_its_own_weights_and_all_layers_share_the_functions(mixt
 def test_later_passes_verify(mixtral, command, flags, op):
     outcome = command("run", mixtral[1], "-o", "out.onnx", *flags.split(), "--verify")
     assert outcome.status == 0, outcome
-    assert op in ops(onnxpass.load("out.onnx"))
+    made = ops(onnxpass.load("out.onnx"))
+    assert op in made and ("Attention" in made) == ("--fuse" in flags)
 
 
 def test_openvino_runs_the_routed_form(mixtral, command):
@@ -94,3 +95,11 @@ def test_transposed_experts_with_biases_and_a_limit_become_moe(tmp_path):
 def test_ungated_experts_with_a_norm_of_their_own(tmp_path):
     exported = onnxpass.export_pretrained(tiny("ergo", num_dense_blocks=0), tmp_path, verify=True)
     assert exported.parts[0].functions
+
+
+def test_pytorch_follows_a_choice_that_float16_flips(tmp_path):
+    model = tiny("mixtral", num_experts_per_tok=1)
+    router = model.model.layers[0].mlp.gate.weight.data
+    router[1::2] = router[::2] + 1e-4 * torch.randn_like(router[::2])
+    exported = onnxpass.export_pretrained(model, tmp_path, dtype="float16", verify=True)
+    assert "choices of a TopK" in exported.verification.notes[0]
