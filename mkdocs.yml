@@ -36,6 +36,7 @@ nav:
       - guides/folders.md
       - guides/experts.md
       - guides/checkpoints.md
+      - guides/serving.md
       - guides/large-models.md
   - Reference:
       - reference/api.md

@@ -17,6 +17,7 @@ from benchmarks.common import Row, sample_text
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 OURS = "-m onnxpass export {model} -o {out} --to-functions auto --fuse --quantize int4 --target genai"
+OURS += " --no-last-logits"  # As the builder's, whose logits are compared at every position.
 BUILDER = "-m onnxruntime_genai.models.builder -m {model} -o {out} -p int4 -e cpu -c {cache}"
 BUILDER += " --extra_options hf_token=false"
 PROMPTS, NEW_TOKENS, ROUNDS, EXPORTS = (128, 1024), 32, 5, 3

@@ -44,6 +44,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--window-cache", action="store_true", help="keep only the window of a sliding layer's cache"
     )
+    parser.add_argument(
+        "--last-logits",
+        action=argparse.BooleanOptionalAction,
+        help="give logits only for each row's last unmasked token (default: for --target genai)",
+    )
     parser.add_argument("--json", action="store_true", help="print the summary as JSON")
     add_pass_flags(parser, without="--opset")
     add_storage_flags(parser)
@@ -78,6 +83,7 @@ def execute(args: argparse.Namespace) -> int:
             merge_decoders=args.merge_decoders,
             dense_experts=args.dense_experts,
             window_cache=args.window_cache,
+            last_logits=args.last_logits,
             verify=verifying,
             layout=layout,
             announce=announce,

@@ -73,6 +73,7 @@ class ExportFolder:
         source: The model that is being exported.
         uniform_cache: Pad the keys and values of all layers to one number of heads and one size.
         merges_decoders: Write an encoder-decoder's two decoders as one file, as `--merge-decoders` does.
+        last_logits: Give only each row's last logits, unless the user says otherwise.
         verified_sizes: The axes that `--verify` keeps at one size, by name.
 
     Example:
@@ -83,6 +84,7 @@ class ExportFolder:
 
     uniform_cache = False
     merges_decoders = False
+    last_logits = False
     verified_sizes: Mapping[str, int] = {}
 
     def __init__(self, source: Pretrained) -> None:

@@ -17,9 +17,11 @@ from onnxpass.exporter.blocks.unrolling import COPIED
 from onnxpass.exporter.hf.capture.all_parts import CapturedParts, capture_parts, make_plan
 from onnxpass.exporter.hf.capture.experts import capturable_experts, define_expert_functions
 from onnxpass.exporter.hf.capture.patches import for_inference
+from onnxpass.exporter.hf.capture.plans.last_logits import LastLogitsPlan
 from onnxpass.exporter.hf.exported import Exported, ExportedPart
 from onnxpass.exporter.hf.folder import side_files
 from onnxpass.exporter.hf.folder.description import describe
+from onnxpass.exporter.hf.folder.model_card import ModelCard
 from onnxpass.exporter.hf.folder.writing import Written, check_output, write_folder
 from onnxpass.exporter.hf.loading.share_data import check_shareable
 from onnxpass.exporter.hf.loading.source import ModelSource, load
@@ -55,6 +57,7 @@ def export_pretrained(
     merge_decoders: bool = False,
     dense_experts: bool = False,
     window_cache: bool = False,
+    last_logits: bool | None = None,
     verify: bool | Mapping[str, Any] = False,
     processor: Any = None,
     trust_remote_code: bool = False,
@@ -78,6 +81,7 @@ def export_pretrained(
         merge_decoders: Write an encoder-decoder's two decoders as one file, with their weights stored once.
         dense_experts: Run every expert of a mixture on every token, so that no shape depends on data.
         window_cache: Keep of a sliding-window layer's cache only what later tokens can see.
+        last_logits: Give logits only for each row's last unmasked token. By default the target decides.
         verify: Compare with PyTorch before anything is written. A dict holds options of `onnxpass.verify`.
         processor: A tokenizer or processor to save, in place of the one that the model came with.
         trust_remote_code: Let the model's own Python files run.
@@ -104,6 +108,7 @@ def export_pretrained(
         merge_decoders=merge_decoders,
         dense_experts=dense_experts,
         window_cache=window_cache,
+        last_logits=last_logits,
         verify=_verify_settings(verify),
         layout=layout,
     )
@@ -150,6 +155,7 @@ class ExportJob:
     merge_decoders: bool = False
     dense_experts: bool = False
     window_cache: bool = False
+    last_logits: bool | None = None
     verify: Settings | None = None
     layout: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     announce: Callable[[str], None] = lambda activity: None
@@ -194,6 +200,9 @@ class ExportJob:
 
         if verification is None or verification:
             written = write_folder(files, folder, self.layout, source.model.config, self.announce)
+            if folder.source.files:  # Otherwise this is the checkpoint's own folder.
+                card = ModelCard(source, self._flags(source), self.pipeline, verification)
+                written = card.add_to(written, self.output)
         else:
             written = Written.nothing(files)
         return Exported(
@@ -211,6 +220,24 @@ class ExportJob:
             weights=source.weights,
         )
 
+    def _flags(self, source: ModelSource) -> dict[str, object]:
+        """Return the command's flags that decide what the files hold, apart from the passes."""
+        return {
+            "task": source.task.name,
+            "dtype": str(source.model.dtype).removeprefix("torch."),
+            "opset": self.opset,
+            "trust_remote_code": source.trusts_code,
+            "ignore": ",".join(source.ignored.patterns),
+            "no_optimize": not self.optimize,
+            "merge_decoders": self.merge_decoders,
+            "dense_experts": self.dense_experts,
+            "window_cache": self.window_cache,
+            "last_logits": self.last_logits,
+            "no_last_logits": self.last_logits is False,
+            **self.layout,
+            "verify": self.verify is not None,
+        }
+
     def _capture(
         self, source: ModelSource, folder: ExportFolder, verifier: ExportVerifier | None
     ) -> CapturedParts:
@@ -219,6 +246,8 @@ class ExportJob:
             plan = make_plan(source, uniform_cache=folder.uniform_cache, window_cache=self.window_cache)
             if self.merge_decoders or folder.merges_decoders:
                 plan.merge_decoders()
+            if folder.last_logits if self.last_logits is None else self.last_logits:
+                plan = LastLogitsPlan(plan)
             if verifier is not None:
                 verifier.samples(plan)  # Refuses a wrong --dim or --inputs before the slow part.
             captured = capture_parts(plan, self.opset, self.announce)

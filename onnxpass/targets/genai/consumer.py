@@ -18,6 +18,7 @@ class GenaiFolder(ExportFolder):
     """Refuses settings that genai lacks before the model is captured, and writes its config afterwards."""
 
     uniform_cache = True
+    last_logits = True
     # genai gives several new tokens after a past only to a batch of one, and never pads on the left.
     verified_sizes = {"batch_size": 1}  # noqa: RUF012
 

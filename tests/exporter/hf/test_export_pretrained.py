@@ -49,7 +49,7 @@ def test_the_command_writes_a_verified_model_and_its_companions(command, gpt2, t
     assert [step["name"] for step in part["passes"]] == ["to-functions", "optimize", "rename"]
     assert [(function["name"], function["calls"]) for function in part["functions"]] == [("GPT2Block", 2)]
     files = {"model.onnx", "model.onnx.data", "config.json", "generation_config.json", "merges.txt"}
-    assert {file.name for file in (tmp_path / "out").iterdir()} == files
+    assert {file.name for file in (tmp_path / "out").iterdir()} == files | {"README.md"}
 
 
 def test_the_first_step_takes_an_empty_cache(gpt2, exported):

@@ -22,6 +22,7 @@ from onnxpass.exporter.messages import warn
 
 # With "*" for a variant, or for the number of a shard.
 WEIGHT_FILES = tuple(name.replace(".", "*.") for name in (utils.SAFE_WEIGHTS_NAME, utils.WEIGHTS_NAME))
+CARD = "README.md"
 _MAX_SUBFOLDER_DEPTH = 3
 
 
@@ -158,12 +159,12 @@ def _holds_weights_of(folder: Path, model: Any) -> bool:
 
 
 def _completed(checkpoint: _Checkpoint, repository: str, config: Any) -> Path:
-    """Download that very revision's tokenizer, and return the folder. Its settings may name more files."""
+    """Download that revision's card and tokenizer, whose settings may name more files. Return the folder."""
     folder, snapshot = checkpoint
     asked: set[str] = set()
     while snapshot is not None and (names := tokenizer_file_names(folder, config) - asked):
         asked |= names
-        patterns = [(folder.relative_to(snapshot) / name).as_posix() for name in names]
+        patterns = [(folder.relative_to(snapshot) / name).as_posix() for name in names] + [CARD]
         try:
             huggingface_hub.snapshot_download(
                 repository, revision=snapshot.name, allow_patterns=patterns, cache_dir=snapshot.parents[2]

@@ -39,6 +39,7 @@ class ModelSource:
         missing: The weights that the checkpoint lacks, which are random. No output may depend on one.
         ignored: What the user lets the export leave out.
         reference: What to verify against, if loading has merged or decoded the model's weights.
+        checkpoints: The folders that it was loaded from, an adapter's first. A model object has none.
     """
 
     model: Any
@@ -51,6 +52,7 @@ class ModelSource:
     ignored: Ignored = dataclasses.field(default_factory=Ignored)
     trusts_code: bool = False
     reference: Reference | None = None
+    checkpoints: tuple[Path | None, ...] = ()
 
 
 def load(
@@ -216,7 +218,7 @@ def _refilled(
                 f"{location.name}; save the model, and export that folder"
             )
     note = f"the model has weights on the meta device, so it was built again, with those of {location.name}"
-    return dataclasses.replace(source, notes=(*source.notes, note))
+    return dataclasses.replace(source, notes=(*source.notes, note), checkpoints=())
 
 
 def _is_as_saved(weight: torch.Tensor, saved: torch.Tensor) -> bool:
@@ -242,14 +244,17 @@ def _from_files(
         wanted = config_changes(adapter_folder or found.parent)
         changes = {name: value for name, value in wanted.items() if name in config.to_dict()}
     loaded = CheckpointLoader(loader, config, changes, location, adapter, dtype, trust, ignored).load()
+    folder = location.folder(loaded.model.config)
+    own = [adapter.own_folder(config)] if adapter and adapter.location != location else []
     return ModelSource(
         loaded.model,
         task,
-        adapter_folder or location.folder(loaded.model.config),
+        adapter_folder or folder,
         weights=ON_DISK if loaded.is_on_disk else IN_MEMORY,
         notes=tuple(loaded.notes),
         missing=loaded.missing,
         reference=loaded.reference,
+        checkpoints=(*own, folder),
     )
 
 

@@ -123,7 +123,7 @@ class Decoder:
     def whole(self, sample: Tensors) -> Tensors:
         """Compute the logits of the whole sequence in PyTorch, without a cache."""
         logits = self._model(**sample, use_cache=False, return_dict=True).logits
-        return _by_step(logits, sample["attention_mask"])
+        return by_step(logits, sample["attention_mask"])
 
     def on_own_cache(self, sample: Tensors) -> Tensors:
         """Compute the logits step by step in PyTorch, where cached keys keep the angles of their own step."""
@@ -136,7 +136,7 @@ class Decoder:
                 result = self._model(**new, **{argument: cache}, use_cache=True, return_dict=True)
                 cache = getattr(result, argument)
                 logits.append(result.logits)
-        return _by_step(torch.cat(logits, 1), sample["attention_mask"])
+        return by_step(torch.cat(logits, 1), sample["attention_mask"])
 
     def stepwise(self, run: RunPart, sample: Tensors) -> Tensors:
         """Compute the logits step by step from an empty cache, giving each step the last one's cache."""
@@ -149,7 +149,7 @@ class Decoder:
             results = run(self.part.name, new | past)
             past = caches.as_past(results)
             logits.append(results["logits"])
-        return _by_step(torch.cat(logits, 1), sample["attention_mask"])
+        return by_step(torch.cat(logits, 1), sample["attention_mask"])
 
 
 def _step_slice(name: str, tensor: torch.Tensor, start: int, end: int) -> torch.Tensor:
@@ -159,7 +159,7 @@ def _step_slice(name: str, tensor: torch.Tensor, start: int, end: int) -> torch.
     return tensor[:, 0 if name in _CUMULATIVE else start : end]
 
 
-def _by_step(logits: torch.Tensor, mask: torch.Tensor) -> Tensors:
+def by_step(logits: torch.Tensor, mask: torch.Tensor) -> Tensors:
     """Split the logits into the prompt's and the later ones, without those of padding, which mean nothing."""
     _, prompt = next(steps(mask.shape[1]))
     first, later = (logits[:, part][mask[:, part].bool()] for part in (slice(prompt), slice(prompt, None)))

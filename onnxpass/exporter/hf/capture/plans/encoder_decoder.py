@@ -96,7 +96,7 @@ class EncoderDecoderPlan(ExportPlan):
 
     def expected(self, sample: Tensors) -> Tensors:
         result = self.model(**sample, use_cache=False, return_dict=True)
-        return _by_step(result.encoder_last_hidden_state, result.logits)
+        return by_step(result.encoder_last_hidden_state, result.logits)
 
     def actual(self, run: RunPart, sample: Tensors, expected: Tensors) -> Tensors:
         tokens = sample["decoder_input_ids"]
@@ -113,7 +113,7 @@ class EncoderDecoderPlan(ExportPlan):
                 name: past for name, past in caches.as_past(results).items() if _OWN in name or not start
             }
             logits.append(results["logits"])
-        return _by_step(states, torch.cat(logits, 1))
+        return by_step(states, torch.cat(logits, 1))
 
 
 def _empty(past: InputSpec, rows: int) -> torch.Tensor:
@@ -127,7 +127,7 @@ def _layer(named: InputSpec | str) -> int:
     return int((named if isinstance(named, str) else named.name).split(".")[1])
 
 
-def _by_step(states: torch.Tensor, logits: torch.Tensor) -> Tensors:
+def by_step(states: torch.Tensor, logits: torch.Tensor) -> Tensors:
     """Name the results to compare, with the logits of the first step apart from the later ones."""
     _, prompt = next(steps(logits.shape[1]))
     return {

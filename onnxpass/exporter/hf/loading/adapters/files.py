@@ -85,7 +85,7 @@ class Adapter:
 
     def task(self, config: Any) -> tasks.Task | None:
         """Return the task that the adapter declares, if a base model with this config has a class for it."""
-        if is_sentence_model(self._own_folder(config)):
+        if is_sentence_model(self.own_folder(config)):
             return tasks.find_task("feature-extraction")
         if name := _TASKS.get(str(self.settings.get("task_type"))):
             task = tasks.find_task(name)
@@ -100,10 +100,11 @@ class Adapter:
 
     def folder(self, config: Any) -> Path | None:
         """Return the adapter's folder if it has a tokenizer or processor, which goes before the base's."""
-        folder = self._own_folder(config)
+        folder = self.own_folder(config)
         return folder if folder and (tokenizer_files(folder, config) or is_sentence_model(folder)) else None
 
-    def _own_folder(self, config: Any) -> Path | None:
+    def own_folder(self, config: Any) -> Path | None:
+        """Return the folder that holds the adapter's files."""
         return self.location.folder(config, utils.ADAPTER_CONFIG_NAME)
 
 
