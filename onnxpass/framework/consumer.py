@@ -12,6 +12,7 @@ from onnxpass.graph.walking import all_nodes, describe
 
 # Features of an `OpForm`.
 IN_SUBGRAPH = "a place in a Loop, Scan or If"
+BIAS_ON_ONE_AXIS = "a bias, in a convolution along one axis"
 SOFT_CAP = "a soft cap"
 UNEQUAL_BRANCHES = "branches of unequal shapes"
 

@@ -9,7 +9,7 @@ agree if those can be paired one to one.
 A loop that `roll` made is numbered as its iterations, and row k of a stack as the k-th thing stacked.
 
 This file imports nothing else of onnxpass, so that a fault in what the passes use cannot hide itself here.
-It reads no large tensor: those are equal only if they are the same object.
+Large tensors are equal only if they are the same object. It reads none but a short stack of small rows.
 """
 
 import collections
@@ -25,6 +25,7 @@ import onnx_ir as ir
 
 _ABSENT = -1
 _MOST_ELEMENTS_READ = 1024
+_MOST_ROWS_READ = 4096
 _ROLLED, _MOST_NODES_UNROLLED = "onnxpass.rolled.", 2_000_000
 _PLAIN = {1: "<f4", 6: "<i4", 7: "<i8", 10: "<f2", 11: "<f8"}  # By ONNX's numbers for the types.
 _GRAPH_TYPES = (ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS)
@@ -75,6 +76,7 @@ class Numbering:
         self._terms: list[_Term] = []
         self._numbers: dict[_Term, int] = {}
         self._large: dict[int, ir.TensorProtocol] = {}  # Kept alive, so that no id is used twice.
+        self._contents: dict[int, bytes] = {}  # Of the large stacks whose rows are small.
         self._shorthands: dict[tuple[str, int], int | None] = {}
         self._settings: dict[int, int] = {}  # By an attribute's id, in one model: each call runs its body.
         self._functions: Mapping[ir.OperatorIdentifier, ir.Function] = {}
@@ -261,11 +263,20 @@ class Numbering:
             case ("tensor", ir.DataType() as dtype, tuple(dims), bytes(content)) if (
                 index < length and dtype.bitwidth >= 8
             ):
-                size = len(content) // length
-                return self._number(("tensor", dtype, dims[1:], content[index * size : (index + 1) * size]))
+                return self._small_row(dtype, dims, content, index)
             case ("large", int(key)) if index < length and hasattr(self._large[key], "parts"):
                 return self._tensor(self._large[key].parts[index])  # type: ignore[attr-defined]
+            case ("large", int(key)) if index < length and _has_small_rows(self._large[key]):
+                # Small tensors are equal by their content, whichever stack they were taken from.
+                tensor = self._large[key]
+                if key not in self._contents:
+                    self._contents[key] = _content(tensor)
+                return self._small_row(tensor.dtype, tensor.shape.numpy(), self._contents[key], index)
         return self._number(("row", index), (stack,))
+
+    def _small_row(self, dtype: ir.DataType, dims: Sequence[int], content: bytes, index: int) -> int:
+        size = len(content) // dims[0]
+        return self._number(("tensor", dtype, tuple(dims[1:]), content[index * size : (index + 1) * size]))
 
     def _length(self, stack: int) -> int | None:
         match self._terms[stack].label:
@@ -352,10 +363,21 @@ class Numbering:
         if tensor.size > _MOST_ELEMENTS_READ:
             self._large[id(tensor)] = tensor
             return self._number(("large", id(tensor)))
-        content = tuple(tensor.numpy().flat) if tensor.dtype == ir.DataType.STRING else tensor.tobytes()
-        if isinstance(tensor, ir.ExternalTensor):
-            tensor.release()
+        content = tuple(tensor.numpy().flat) if tensor.dtype == ir.DataType.STRING else _content(tensor)
         return self._number(("tensor", tensor.dtype, tensor.shape.dims, content))
+
+
+def _content(tensor: ir.TensorProtocol) -> bytes:
+    content = tensor.tobytes()
+    if isinstance(tensor, ir.ExternalTensor):
+        tensor.release()
+    return content
+
+
+def _has_small_rows(tensor: ir.TensorProtocol) -> bool:
+    length = tensor.shape.numpy()[0]
+    has_whole_bytes = tensor.dtype != ir.DataType.STRING and tensor.dtype.bitwidth >= 8
+    return has_whole_bytes and length <= _MOST_ROWS_READ and tensor.size <= length * _MOST_ELEMENTS_READ
 
 
 def _is_random(op_type: str) -> bool:

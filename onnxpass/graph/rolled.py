@@ -12,7 +12,6 @@ from onnxpass.graph.constants import constant_value
 from onnxpass.graph.inference import opset_of
 from onnxpass.graph.scopes import Frame, Scope
 from onnxpass.graph.walking import subgraphs
-from onnxpass.ops.shapes.facts import known
 
 # On a loop: its `Iterations`.
 ITERATIONS = "onnxpass.iterations"
@@ -26,11 +25,49 @@ def body_name(count: int) -> str:
 
 
 def iteration_count(node: ir.Node) -> int | None:
-    """Return how often a loop that `roll` made runs, or None for any other node."""
+    """Return how often a loop that `roll` made runs.
+
+    It is None for any other node, and for a loop that was edited to run in another way than its name says.
+    """
     if node.op_type not in ("Loop", "Scan") or node.domain:
         return None
-    matches = [_BODY_NAME.fullmatch(graph.name or "") for graph in subgraphs(node)]
-    return int(matches[0][1]) if matches and matches[0] else None
+    bodies = subgraphs(node)
+    match = _BODY_NAME.fullmatch(bodies[0].name or "") if bodies else None
+    if match is None or node.attributes.keys() - {"body", "num_scan_inputs"}:
+        return None
+    count = _trip_count(node, bodies[0]) if node.op_type == "Loop" else _scanned_length(node)
+    return count if count == int(match[1]) else None
+
+
+def _trip_count(loop: ir.Node, body: ir.Graph) -> int | None:
+    """Return a Loop's constant trip count, if its condition is always true."""
+    if len(loop.inputs) < 2 or len(body.inputs) != len(loop.inputs) or not body.outputs:
+        return None
+    condition = body.outputs[0]
+    if (copy := condition.producer()) is not None and copy.op_type == "Identity" and not copy.domain:
+        condition = copy.inputs[0] or condition
+    goes_on = condition is body.inputs[1] or _scalar(condition) == 1
+    return _scalar(loop.inputs[0]) if goes_on and _scalar(loop.inputs[1]) == 1 else None
+
+
+def _scanned_length(scan: ir.Node) -> int | None:
+    stacks = scan.inputs[len(scan.inputs) - scan.attributes.get_int("num_scan_inputs", 0) :]
+    return next(filter(None, map(_length, filter(None, stacks))), None)
+
+
+def _length(stack: ir.Value) -> int | None:
+    """Return the number of rows of a stack of weights or of values, or of a stacked input."""
+    tensor = constant_value(stack)
+    if tensor is None and not stack.is_graph_input():
+        return len(stacked_values(stack))
+    shape = stack.shape if tensor is None else tensor.shape
+    size = shape[0] if shape else None
+    return size if isinstance(size, int) else None
+
+
+def _scalar(value: ir.Value | None) -> int | None:
+    tensor = None if value is None else constant_value(value)
+    return None if tensor is None or len(tensor.shape) else int(tensor.numpy())
 
 
 def rolled_loops(model: ir.Model) -> list[ir.Node]:
@@ -101,8 +138,8 @@ def row_index(node: ir.Node, index: ir.Value | None = None) -> int | None:
     """Return the row that a Gather along the first axis takes, if its index is a constant scalar."""
     if node.op_type != "Gather" or node.domain or node.attributes.get_int("axis", 0) != 0:
         return None
-    tensor = constant_value(index or known(node.inputs[1]))
-    return None if tensor is None or len(tensor.shape) or tensor.numpy() < 0 else int(tensor.numpy())
+    number = _scalar(index or node.inputs[1])
+    return None if number is None or number < 0 else number
 
 
 def _unsqueezed(value: ir.Value | None) -> ir.Value | None:

@@ -71,7 +71,10 @@ def following_state(model: ir.Model) -> Iterator[None]:
         return
     inputs = _by_name(model.graph.inputs)
     outputs = _by_name(model.graph.outputs)
+    text = model.metadata_props[STATE]
     yield
+    if model.metadata_props.get(STATE) != text and recorded_state(model):
+        return  # The block wrote a record that fits.
     _write(model, pieces, _new_names(inputs, model.graph.inputs), _new_names(outputs, model.graph.outputs))
 
 

@@ -32,9 +32,22 @@ def unrolled(model: ir.Model) -> ir.Model:
     if not rolled_loops(model):
         return model
     copy = model.clone()
-    unstack_ports(copy)
+    unstack(copy)
     unroll(copy)
     return copy
+
+
+def unstack(model: ir.Model) -> bool:
+    """Give a model with stacked caches its former inputs and outputs. Return whether it had any."""
+    if not (found := unstack_ports(model)):
+        return False
+    stacks = _StackRows(model)
+    for stack in found:
+        stacks.add(stack, stacked_values(stack))
+    stacks.replace_lookups()
+    model.graph.extend(sorted_nodes(model.graph))
+    remove_dead([model.graph], Purity(model))
+    return True
 
 
 def unroll(model: ir.Model) -> int:

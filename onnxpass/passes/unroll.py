@@ -6,8 +6,7 @@ import onnx_ir as ir
 
 from onnxpass.framework.base import Pass, Result
 from onnxpass.framework.proof import ProvedReport, proved
-from onnxpass.graph.stacked_ports import StackedPorts, unstack_ports
-from onnxpass.graph.unrolling import unroll
+from onnxpass.graph.unrolling import unroll, unstack
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -27,8 +26,9 @@ class Unroll(Pass, built_in=True):
     """
 
     def call(self, model: ir.Model) -> Result[UnrollReport]:
-        is_stacked = StackedPorts.of(model) is not None
-        unstack_ports(model)
+        is_stacked = unstack(model)
         with proved(model) as proof:
             loops = unroll(model)
-        return Result(model, is_stacked or bool(loops), UnrollReport(loops=loops, proof=proof))
+        is_modified = is_stacked or bool(loops)
+        notes = () if is_modified else ("the model has no loop that is as roll made it",)
+        return Result(model, is_modified, UnrollReport(loops=loops, proof=proof, notes=notes))

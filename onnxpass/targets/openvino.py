@@ -5,7 +5,7 @@ from typing import Any
 
 import onnx_ir as ir
 
-from onnxpass.framework.consumer import Consumer
+from onnxpass.framework.consumer import IN_SUBGRAPH, Consumer, OpForm
 from onnxpass.graph.constants import constant_value
 from onnxpass.graph.ir_private import set_inputs, set_outputs
 from onnxpass.graph.walking import captures, nested_nodes, subgraphs
@@ -25,6 +25,11 @@ class OpenVINO(Consumer):
     prefers_scan = False  # It rejects one that reads outer values.
     needs_fixed_loops = True
     flattens_references = True
+
+    def objection(self, form: OpForm) -> str | None:
+        if form.op_type == "GroupNormalization" and IN_SUBGRAPH in form.features:
+            return "openvino cannot compile GroupNormalization in a loop"
+        return super().objection(form)
 
     def adapt(self, model: ir.Model) -> Iterable[str]:
         """Inline all functions, since OpenVINO rejects them."""

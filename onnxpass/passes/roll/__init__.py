@@ -27,12 +27,13 @@ from onnxpass.graph.names import Names
 from onnxpass.graph.purity import Purity
 from onnxpass.graph.rolled import rolled_loops
 from onnxpass.graph.scopes import module_of, scope_of, without_indices
+from onnxpass.graph.unrolling import unstack
 from onnxpass.graph.walking import all_nodes, sorted_nodes
 from onnxpass.modules.selectors import matching_paths, means_auto
 from onnxpass.modules.tree import module_tree
 from onnxpass.ops.shapes.facts import known
 from onnxpass.opsets.conversion import align
-from onnxpass.passes.roll.attributes import ConstantAttributes
+from onnxpass.passes.roll.attributes import ConstantAttributes, settings_of
 from onnxpass.passes.roll.columns import Columns, inputs_of
 from onnxpass.passes.roll.equal_sizes import Change, equal_sizes
 from onnxpass.passes.roll.loops import LoopBuilder
@@ -71,8 +72,11 @@ class LeftCalls:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class RollReport(ProvedReport):
+    """`stacks` has the inputs and outputs that `stack_state` made, each with the names of its rows."""
+
     loops: tuple[RolledLoop, ...]
     left: tuple[LeftCalls, ...]
+    stacks: dict[str, list[str]]
 
     def summary(self) -> dict[str, object]:
         loops = (
@@ -82,7 +86,9 @@ class RollReport(ProvedReport):
         return {"rolled": tuple(loops)}
 
     def printed_notes(self) -> list[str]:
-        return [*(f"{each.module} stays as calls, since {each.reason}" for each in self.left), *self.notes]
+        left = (f"{each.module} stays as calls, since {each.reason}" for each in self.left)
+        stacks = (f"{name} has {len(rows)} rows: {_listed(rows)}" for name, rows in self.stacks.items())
+        return [*left, *stacks, *self.notes]
 
 
 class Roll(Pass, built_in=True, runs_late=True):
@@ -103,8 +109,14 @@ class Roll(Pass, built_in=True, runs_late=True):
     def declared_goal(self) -> Goal:
         return Goal(changes_interface=self.stack_state, rolls=True)
 
+    def _needs_layers(self) -> bool:
+        """A selector adds loops to those that the model has."""
+        return False
+
     def call(self, model: ir.Model) -> Result[RollReport]:
         warnings, is_modified = align(model), False
+        if self.stack_state and not rolled_loops(model):
+            unstack(model)  # Another pass may have unrolled a model whose caches were stacked.
         if not model.functions and not rolled_loops(model):
             outlined = ToFunctions(self.select or "auto")(model)
             warnings += outlined.report.warnings
@@ -113,13 +125,13 @@ class Roll(Pass, built_in=True, runs_late=True):
         roller = _Roller(model, self._wanted_calls(model))
         with proved(model) as proof:
             loops = roller.roll()
-        if self.stack_state:
-            stack_state(model)
+        stacks = stack_state(model) if self.stack_state else {}
         if not loops and not roller.left and not rolled_loops(model):
             warnings.append("nothing was rolled, since no function is called twice in a row")
         report = RollReport(
             loops=loops,
             left=roller.left,
+            stacks=stacks,
             proof=proof,
             notes=(_SLOWER,) * bool(loops) + (_MERGED,) * bool(roller.merged_sizes),
             warnings=tuple(warnings),
@@ -161,7 +173,9 @@ class _Roller:
         self._runs: list[Run] = []
         self.merged_sizes: list[ir.Value] = []
         reasons: dict[ir.Node, str] = {}
-        for run in chain.runs():
+        runs = list(chain.runs())
+        self._in_runs = {node for run in runs for nodes in run.iterations for node in nodes}
+        for run in runs:
             undoing = _apply(list(equal_sizes(run, self._sizes, model.functions)))
             if reason := self._objections.to(self._columns(run)):
                 reasons |= {node: reason for nodes in run.iterations for node in nodes}
@@ -177,12 +191,12 @@ class _Roller:
         return self._replace(list(map(self._columns, self._runs))) if self._runs else ()
 
     def _columns(self, run: Run) -> Columns:
-        return Columns(run, self._sizes, self._purity)
+        return Columns(run, self._sizes, self._purity, self._in_runs)
 
     def _promote_attributes(self, run: Run) -> None:
         for calls in zip(*run.iterations, strict=True):
             function = self._model.functions.get(calls[0].op_identifier())
-            for name in list(calls[0].attributes) if function else ():
+            for name in settings_of(calls[0], function) if function else ():
                 if len({attribute_key(known(setting(call, known(function), name))) for call in calls}) > 1:
                     self._attributes.promote(known(function), name)
 
@@ -236,6 +250,10 @@ def _apply(changes: Sequence[Change]) -> list[Change]:
     for node, index, value in changes:
         node.replace_input_with(index, value)
     return undoing
+
+
+def _listed(names: Sequence[str]) -> str:
+    return ", ".join([*names[:2], "...", names[-1]] if len(names) > 3 else names)
 
 
 def _label(call: ir.Node) -> str:

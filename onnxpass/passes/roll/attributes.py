@@ -24,6 +24,12 @@ def tensor_of(attribute: ir.Attr) -> ir.TensorProtocol | None:
     return attribute_tensor(_CONSTANT_ATTRIBUTES.get(attribute.type, ""), attribute.value)
 
 
+def settings_of(node: ir.Node, function: ir.Function | None) -> dict[str, ir.Attr]:
+    """Return the node's attributes, and for a call also the defaults that it does not override."""
+    declared = function.attributes.items() if function else ()
+    return {name: default for name, default in declared if default.value is not None} | dict(node.attributes)
+
+
 class ConstantAttributes:
     """The attributes of functions that only Constant nodes read, also through inner calls."""
 

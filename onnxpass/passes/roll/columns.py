@@ -3,7 +3,7 @@
 A *column* is one operand or result of a period, in every iteration.
 """
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 
 import onnx_ir as ir
 
@@ -17,9 +17,15 @@ from onnxpass.passes.roll.sizes import Sizes
 
 Column = tuple[ir.Value, ...]
 
+# A constant up to this size is not worth the lookup that would store it once.
+MOST_COPIED_ELEMENTS = 16
+
 
 class Columns:
     """A run, with the nodes that only prepare its operands or cast its results, as columns.
+
+    Args:
+        in_runs: The nodes of all runs, since no node can be in two loops.
 
     Attributes:
         nodes: For each node of the body, the node that it stands for in each iteration.
@@ -29,9 +35,10 @@ class Columns:
         results: The results that the rest of the model reads, other than the last of a carried value.
     """
 
-    def __init__(self, run: Run, sizes: Sizes, purity: Purity) -> None:
+    def __init__(self, run: Run, sizes: Sizes, purity: Purity, in_runs: Set[ir.Node]) -> None:
         self.nodes: list[tuple[ir.Node, ...]] = list(zip(*run.iterations, strict=True))
         self.count, self._sizes, self._purity = len(run.iterations), sizes, purity
+        self._in_runs = in_runs
         self._inside = {node for row in self.nodes for node in row}
         self._take_in_casts_of_results()
         self._take_in_preparations()
@@ -96,8 +103,9 @@ class Columns:
     def _are_alike(self, row: Sequence[ir.Node]) -> bool:
         first = row[0]
         is_plain = len(first.outputs) == 1 and not subgraphs(first) and self._purity.is_droppable(first)
-        is_new = self._inside.isdisjoint(row) and all(node.graph is self.nodes[0][0].graph for node in row)
-        return is_plain and is_new and len(set(map(node_key, row))) == 1
+        is_free = self._inside.isdisjoint(row) and self._in_runs.isdisjoint(row)
+        is_beside = all(node.graph is self.nodes[0][0].graph for node in row)
+        return is_plain and is_free and is_beside and len(set(map(node_key, row))) == 1
 
     def _is_preparation(self, row: Sequence[ir.Node]) -> bool:
         operands, dtype = inputs_of(row), self._sizes.fact(row[0].outputs[0]).dtype
@@ -132,7 +140,12 @@ def is_invariant(column: Column) -> bool:
 
 
 def _is_constant(value: ir.Value) -> bool:
-    return constant_value(value) is not None
+    """Whether the value is a constant that can be stored in a stack.
+
+    A Constant's long list of numbers is none: it has no tensor by which it could be recognized again.
+    """
+    tensor = constant_value(value)
+    return tensor is not None and (tensor.size <= MOST_COPIED_ELEMENTS or tensor is constant_value(value))
 
 
 def _is_from_constants(value: ir.Value, steps: int = 4) -> bool:

@@ -63,7 +63,7 @@ class LoopBuilder:
             outputs=[f"{value.name}_all" for value in results],
         )
         if not (as_scan and stacks):
-            _make_loop(loop, self._names, self._node_names)
+            _make_loop(loop, columns.count, self._names, self._node_names)
         scopes = [scope for row in columns.nodes for node in row if (scope := scope_of(node))]
         set_scope(loop, common_scope(scopes) if scopes else ())
         self._record.write(loop)
@@ -144,12 +144,15 @@ class LoopBuilder:
 def scans_as_loops(model: ir.Model) -> int:
     """Turn each rolled Scan into a Loop, for a consumer that takes no Scan. Return their number."""
     scans = [node for node in rolled_loops(model) if node.op_type == "Scan"]
+    if not scans:
+        return 0
+    names, node_names = Names.of_values(model), Names(node.name for node in all_nodes(model))
     for scan in scans:
-        _make_loop(scan, Names.of_values(model), Names(node.name for node in all_nodes(model)))
+        _make_loop(scan, known(iteration_count(scan)), names, node_names)
     return len(scans)
 
 
-def _make_loop(scan: ir.Node, names: Names, node_names: Names) -> None:
+def _make_loop(scan: ir.Node, count: int, names: Names, node_names: Names) -> None:
     """Change a Scan into a Loop whose body gathers its rows by the number of the iteration."""
     (body,) = subgraphs(scan)
     carried = len(scan.inputs) - known(scan.attributes.get_int("num_scan_inputs"))
@@ -165,8 +168,8 @@ def _make_loop(scan: ir.Node, names: Names, node_names: Names) -> None:
     replace_values(body, lookups)
     body.outputs.insert(0, build.identity(condition, "goes_on"))
     # TensorRT needs the condition, although it is always true.
-    count, always = build.into(scan.prepend).constant(iteration_count(scan)), build.constant(True)
-    set_inputs(scan, [count, always, *scan.inputs[:carried]])
+    build.into(scan.prepend)
+    set_inputs(scan, [build.constant(count), build.constant(True), *scan.inputs[:carried]])
     scan.op_type = "Loop"
     del scan.attributes["num_scan_inputs"]
 

@@ -2,7 +2,7 @@
 
 import onnx_ir as ir
 
-from onnxpass.framework.consumer import IN_SUBGRAPH, Consumer, OpForm
+from onnxpass.framework.consumer import BIAS_ON_ONE_AXIS, IN_SUBGRAPH, Consumer, OpForm
 from onnxpass.graph.constants import constant_value
 from onnxpass.graph.inference import opset_of
 from onnxpass.graph.plugins import is_plugin
@@ -41,6 +41,8 @@ class Objections:
         opset = opset_of(self._model.graph)
         if opset < _FIRST_OPSET:
             return f"opset {opset} has no loop that every runtime takes; add --opset {_FIRST_OPSET} first"
+        if not run.carried and not run.results:
+            return "nothing reads its results"
         if reason := next(filter(None, (self._to_node(row[0]) for row in run.nodes)), None):
             return reason
         if self._consumer.shares_cache and any(column[0].is_graph_input() for column in run.stacked):
@@ -60,8 +62,16 @@ class Objections:
             return f"{node.op_type} is several times slower on weights that a loop picks"
         op_type = f"{node.domain}.{node.op_type}".lstrip(".")
         if self._consumer.takes(op_type):
-            return self._consumer.objection(OpForm(op_type, features=[IN_SUBGRAPH]))
+            return self._consumer.objection(OpForm(op_type, features=self._features(node)))
         return None
+
+    def _features(self, node: ir.Node) -> list[str]:
+        _, weight, bias = [*node.inputs, None, None, None][:3]
+        if node.op_type in ("Conv", "ConvTranspose") and weight is not None and bias is not None:
+            kernel = (self._sizes.fact(weight).shape or ())[2:]
+            if len(kernel) == 1:
+                return [IN_SUBGRAPH, BIAS_ON_ONE_AXIS]
+        return [IN_SUBGRAPH]
 
     def _to_types(self, run: Columns, opset: int) -> str | None:
         for column in (*run.carried, *run.weights, *run.stacked, *run.results):
@@ -99,6 +109,9 @@ def why_unlike(chain: Chain, call: ir.Node, neighbour: ir.Node) -> str:
     if attributes != other_attributes:
         name = min(name for name, _ in set(attributes) ^ set(other_attributes))
         return f"its attribute {name} differs from its neighbour's, and a loop cannot vary that"
+    untyped = (key for key in operands if isinstance(key, ir.Value) and key not in other_operands)
+    if (value := next(untyped, None)) is not None:
+        return f"a loop cannot hand on {value.name!r}, which is no tensor of a known type"
     if operands != other_operands:
         return "its weights or sizes differ from its neighbour's"
     if not chain.can_stack_inputs(call, neighbour):

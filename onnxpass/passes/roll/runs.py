@@ -18,7 +18,7 @@ import onnx_ir as ir
 from onnxpass.graph.constants import constant_value, tensor_key
 from onnxpass.graph.fingerprints import attribute_key, op_key
 from onnxpass.graph.walking import producers, subgraphs
-from onnxpass.passes.roll.attributes import ConstantAttributes, tensor_of
+from onnxpass.passes.roll.attributes import ConstantAttributes, settings_of, tensor_of
 from onnxpass.passes.roll.sizes import Sizes
 
 # A period may hold this many calls of its first function.
@@ -87,7 +87,7 @@ class Chain:
         """Return what must be equal in all iterations: of the op, of its attributes and of its operands."""
         function = self._functions.get(node.op_identifier())
         attributes = []
-        for name, attribute in sorted(node.attributes.items()):
+        for name, attribute in sorted(settings_of(node, function).items()):
             tensor = tensor_of(attribute) if function and (function, name) in self._attributes else None
             attributes.append(
                 (name, attribute_key(attribute) if tensor is None else self._constant_key(tensor))

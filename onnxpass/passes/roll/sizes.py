@@ -4,14 +4,13 @@ Exporters give each layer's cache an axis of its own. But a product needs its op
 and one mask has to fit the scores of every layer. Those equations tie the axes together.
 """
 
-from collections import Counter
 from collections.abc import Iterator
 
 import onnx_ir as ir
 
 from onnxpass.graph.axes import names_tie_axes
 from onnxpass.graph.inference import Inference
-from onnxpass.graph.walking import root_graphs
+from onnxpass.graph.walking import operands, root_graphs
 from onnxpass.ops.shapes.dims import Dim, Dims, Polynomial, Symbol, at_least, symbols_in
 from onnxpass.ops.shapes.facts import Fact
 
@@ -24,7 +23,7 @@ class Sizes(Inference):
         self._roots, self._conditional = set(root_graphs(model)), 0
         self._solutions: dict[Symbol, Dim] = {}
         if not names_tie_axes(model):
-            self._untie_caches(model)
+            self._untie_layers(model)
         self.walk(model.graph, model.opset_imports.get("", 0))
 
     def shape(self, value: ir.Value) -> Dims | None:
@@ -53,14 +52,18 @@ class Sizes(Inference):
             for left, right in self._equations(node):
                 self._solve(self._solved(left) - self._solved(right))
 
-    def _untie_caches(self, model: ir.Model) -> None:
-        """Give fresh sizes to the inputs that are declared alike. Many files give unrelated axes one name."""
-        declared = Counter(str(value.shape) for value in model.graph.inputs)
+    def _untie_layers(self, model: ir.Model) -> None:
+        """Believe an axis's name only among the inputs that enter at the same call.
+
+        Many files give one name to axes that need not be equal, such as the lengths of all layers' caches.
+        """
+        entries = _first_calls(model)
         for value in model.graph.inputs:
             dtype, shape = self.fact(value)[:2]
-            if shape and dtype is not None and dtype.is_floating_point() and declared[str(value.shape)] > 1:
-                fresh = (size if isinstance(size, int) else self.symbols.fresh() for size in shape)
-                self.assume(value, Fact(dtype, tuple(fresh)))
+            if shape and not all(isinstance(size, int) for size in shape):
+                entry = entries.get(value)
+                sizes = (s if isinstance(s, int) else self.symbols.derived("input", s, entry) for s in shape)
+                self.assume(value, Fact(dtype, tuple(sizes)))
 
     def _equations(self, node: ir.Node) -> Iterator[tuple[Dim, Dim]]:
         shapes = [None if value is None else self.fact(value).shape for value in node.inputs]
@@ -73,7 +76,8 @@ class Sizes(Inference):
             for other in filter(None, shapes[1:]):
                 pairs = enumerate(zip(first, other, strict=False))
                 yield from (pair for at, pair in pairs if at != axis.as_int() % len(first))
-        elif node.op_type == "Softmax":  # A mask of one key would hide all or nothing.
+        elif node.op_type == "Softmax" and _is_over_last_axis(node, len(first)):
+            # A mask of one key would hide all or nothing.
             yield from ((first[-1], size) for size in self.symbols.broadcast_from(first[-1]))
         elif node.op_type == "Attention":
             yield from _attention_equations(shapes)
@@ -101,6 +105,22 @@ class Sizes(Inference):
             return Polynomial((((symbol,), 1),))
         self._solutions[symbol] = self._solved(self._solutions[symbol])
         return self._solutions[symbol]
+
+
+def _first_calls(model: ir.Model) -> dict[ir.Value | None, int]:
+    """Return, for each value that a call depends on, the position of the first such call."""
+    entries: dict[ir.Value | None, int] = {}
+    for position, node in reversed(list(enumerate(model.graph))):
+        later = [entries[value] for value in node.outputs if value in entries]
+        reached = [position] if node.op_identifier() in model.functions else later
+        for value in operands(node) if reached else ():
+            entries[value] = min(*reached, entries.get(value, reached[0]))
+    return entries
+
+
+def _is_over_last_axis(softmax: ir.Node, rank: int) -> bool:
+    axis = softmax.attributes.get("axis")
+    return axis is None or (not axis.is_ref() and axis.as_int() in (-1, rank - 1))
 
 
 def _attention_equations(shapes: list[Dims | None]) -> Iterator[tuple[Dim, Dim]]:

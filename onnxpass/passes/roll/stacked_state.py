@@ -1,7 +1,8 @@
 """Making the stacks of a rolled model's caches its inputs and outputs, which saves copying them."""
 
 import re
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterable, Sequence
 
 import onnx_ir as ir
 
@@ -18,51 +19,82 @@ from onnxpass.ops.shapes.facts import known
 
 _LAYER_NUMBER = re.compile(r"[._]\d+(?=[._]|$)")
 
+# Stacks, each with the inputs or outputs that are its rows.
+_Rows = dict[ir.Value, list[ir.Value]]
 
-def stack_state(model: ir.Model) -> None:
+
+def stack_state(model: ir.Model) -> dict[str, list[str]]:
     """Replace the inputs that a loop stacks, and the outputs that are the rows of its results, by stacks.
+
+    Returns:
+        The name of each stack, with those of its rows.
 
     Raises:
         PassError: No loop has such inputs or outputs.
     """
-    if StackedPorts.of(model) is not None:
-        return
-    graph, names = model.graph, Names.of_values(model)
-    record = StackedPorts([v.name or "" for v in graph.inputs], [v.name or "" for v in graph.outputs], {})
-    inputs, outputs = dict[ir.Value, ir.Value](), dict[ir.Value, ir.Value]()
-    for loop in rolled_loops(model):
-        for stack in dict.fromkeys(filter(None, (*loop.inputs, *captures(loop)))):
-            rows = stacked_values(stack)
-            if rows and all(
-                row.is_graph_input() and not row.is_initializer() and row not in inputs for row in rows
-            ):
-                inputs |= dict.fromkeys(rows, _as_input(stack, rows, names, record))
-        for stack in loop.outputs:
-            if rows := _outputs_from(stack, known(iteration_count(loop))):
-                _declare(stack, rows, names, record)
-                outputs |= dict.fromkeys(rows, stack)
-    if not record.rows:
+    if (earlier := StackedPorts.of(model)) is not None:
+        return earlier.rows
+    graph, names, loops = model.graph, Names.of_values(model), rolled_loops(model)
+    inputs, outputs = _stacked_inputs(loops), _stacked_outputs(loops)
+    if not inputs and not outputs:
         raise PassError("no loop reads or gives a cache for each layer; leave out stack_state")
-    for ports, stacks in ((graph.inputs, inputs), (graph.outputs, outputs)):
-        ordered = list(dict.fromkeys(stacks.get(value, value) for value in ports))
-        ports.clear()
-        ports.extend(ordered)
+    record = StackedPorts(_names(graph.inputs), _names(graph.outputs), {}, model.metadata_props.get(STATE))
+    stems = Counter(map(_stem, (inputs | outputs).values()))
+    ports: dict[ir.Value, ir.Value] = {}
+    for stack, rows in (inputs | outputs).items():
+        stem = _stem(rows)
+        wanted = stem if stems[stem] == 1 and stem not in names else f"{rows[0].name}_stack"
+        port = ir.Value() if stack in inputs else stack
+        port.name = wanted if wanted == stack.name else names.fresh(wanted)
+        port.type = rows[0].type
+        port.shape = None if rows[0].shape is None else ir.Shape([len(rows), *rows[0].shape])
+        record.rows[port.name] = _names(rows)
+        ports |= dict.fromkeys(rows, port)
+        if stack in inputs:
+            _read_from(port, stack, rows, names)
+    for side in (graph.inputs, graph.outputs):
+        ordered = list(dict.fromkeys(ports.get(value, value) for value in side))
+        side.clear()
+        side.extend(ordered)
     remove_dead([graph], Purity(model))
-    record.state = model.metadata_props.get(STATE)
     record.write(model)
+    return record.rows
 
 
-def _as_input(stack: ir.Value, rows: Sequence[ir.Value], names: Names, record: StackedPorts) -> ir.Value:
-    """Return a new input in the place of a stack. Whatever else reads a row takes it from there."""
-    graph, port = known(stack.graph), ir.Value()
-    _declare(port, rows, names, record)
+def _stacked_inputs(loops: Sequence[ir.Node]) -> _Rows:
+    found: _Rows = {}
+    taken: set[ir.Value] = set()
+    for stack in (value for loop in loops for value in (*loop.inputs, *captures(loop)) if value is not None):
+        rows = stacked_values(stack)
+        if rows and taken.isdisjoint(rows) and all(map(_is_only_an_input, rows)):
+            found[stack] = rows
+            taken.update(rows)
+    return found
+
+
+def _is_only_an_input(value: ir.Value) -> bool:
+    return value.is_graph_input() and not value.is_initializer() and not value.is_graph_output()
+
+
+def _stacked_outputs(loops: Sequence[ir.Node]) -> _Rows:
+    found: _Rows = {}
+    for loop in loops:
+        others = 2 if loop.op_type == "Loop" else known(loop.attributes.get_int("num_scan_inputs"))
+        for stack in loop.outputs[len(loop.inputs) - others :]:  # The carried values come first.
+            if rows := _outputs_from(stack, known(iteration_count(loop))):
+                found[stack] = rows
+    return found
+
+
+def _read_from(port: ir.Value, stack: ir.Value, rows: Sequence[ir.Value], names: Names) -> None:
+    """Put a new input in the place of a stack. Whatever else reads a row takes it from there."""
+    graph = known(stack.graph)
     stack.replace_all_uses_with(port)
     build = Builder(names, Names(node.name for node in graph)).into(graph[0].prepend)
     for index, row in enumerate(rows):
         row.replace_all_uses_with(
             build.op("Gather", port, build.constant(index), axis=0, outputs=[f"{row.name}_row"])
         )
-    return port
 
 
 def _outputs_from(stack: ir.Value, count: int) -> list[ir.Value]:
@@ -72,12 +104,12 @@ def _outputs_from(stack: ir.Value, count: int) -> list[ir.Value]:
     return [rows[index] for index in range(count)] if rows.keys() >= {*range(count)} else []
 
 
-def _declare(port: ir.Value, rows: Sequence[ir.Value], names: Names, record: StackedPorts) -> None:
-    """Name a stack after its rows, less their number: `present.key` for `present.0.key`."""
-    first = rows[0].name or "state"
-    stems = {_LAYER_NUMBER.sub("", row.name or "", 1) for row in rows}
-    stem = stems.pop() if len(stems) == 1 else first
-    port.name = names.fresh(f"{first}_stack" if stem in names else stem)
-    port.type = rows[0].type
-    port.shape = None if rows[0].shape is None else ir.Shape([len(rows), *rows[0].shape])
-    record.rows[port.name] = [row.name or "" for row in rows]
+def _stem(rows: Sequence[ir.Value]) -> str:
+    """Return the rows' name without their number: `present.key` for `present.0.key`. Else the first one's."""
+    names = _names(rows)
+    stems = {_LAYER_NUMBER.sub("", name, 1) for name in names}
+    return stems.pop() if len(stems) == 1 else names[0]
+
+
+def _names(values: Iterable[ir.Value]) -> list[str]:
+    return [value.name or "" for value in values]

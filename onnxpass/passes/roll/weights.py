@@ -7,10 +7,8 @@ import onnx_ir as ir
 from onnxpass.graph.builder import Builder
 from onnxpass.graph.constants import constant_value
 from onnxpass.ops.shapes.facts import known
-from onnxpass.passes.roll.columns import Column
+from onnxpass.passes.roll.columns import MOST_COPIED_ELEMENTS, Column
 from onnxpass.tensors.stacks import Stack
-
-_MOST_COPIED_ELEMENTS = 16
 
 
 class WeightStacks:
@@ -54,7 +52,7 @@ def _tensor(value: ir.Value) -> ir.TensorProtocol:
 
 def _is_large(value: ir.Value) -> bool:
     """Whether the constant is worth the lookup that would store it once."""
-    return _tensor(value).size > _MOST_COPIED_ELEMENTS
+    return _tensor(value).size > MOST_COPIED_ELEMENTS
 
 
 def _groups(columns: Iterable[Column]) -> list[list[ir.Value]]:

@@ -5,7 +5,15 @@ from typing import Any
 
 import onnx_ir as ir
 
-from onnxpass.framework.consumer import IN_SUBGRAPH, SOFT_CAP, UNEQUAL_BRANCHES, Consumer, Faults, OpForm
+from onnxpass.framework.consumer import (
+    BIAS_ON_ONE_AXIS,
+    IN_SUBGRAPH,
+    SOFT_CAP,
+    UNEQUAL_BRANCHES,
+    Consumer,
+    Faults,
+    OpForm,
+)
 from onnxpass.targets.tensorrt import adapting
 from onnxpass.targets.tensorrt.faults import find_faults
 from onnxpass.targets.tensorrt.lowering import Lowering
@@ -34,6 +42,8 @@ class TensorRT(Consumer):
             return "TensorRT needs an If's branches to give equal shapes"
         if IN_SUBGRAPH in form.features and form.op_type in ("Attention", "DequantizeLinear"):
             return f"tensorrt cannot build {form.op_type} in a loop"
+        if BIAS_ON_ONE_AXIS in form.features:
+            return f"tensorrt cannot build a 1-D {form.op_type} with a bias in a loop"
         if form.op_type != "Attention":
             return super().objection(form)
         if form.dtype is not None and form.dtype not in _ATTENTION_DTYPES:

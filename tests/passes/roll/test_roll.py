@@ -207,7 +207,7 @@ def test_stacked_state_is_one_input_and_one_output_and_still_verifies(command):
     assert command("run", "in.onnx", *flags, "-o", "out.onnx").status == 0
     stacked = onnxpass.load("out.onnx")
     names = [value.name for value in (*stacked.graph.inputs, *stacked.graph.outputs)]
-    assert names == ["h0", "p0_stack_1", "mask", "h4", "q0_stack"]
+    assert names == ["h0", "p0_stack", "mask", "h4", "q0_stack"]
     _, present = results(
         stacked,
         {"h0": CACHES["h0"], "mask": CACHES["mask"], names[1]: np.stack([CACHES[f"p{i}"] for i in range(4)])},
