@@ -82,7 +82,7 @@ def _write_shard(path: Path, shapes: dict[str, tuple[int, ...]], random: np.rand
         file.truncate(end)
 
 
-def _export(task: str, checkpoint: Path, output: Path, *flags: str) -> Row:
+def timed_export(task: str, checkpoint: Path, output: Path, *flags: str) -> Row:
     before = _size_of(output)
     usage = usage_of((*ONNXPASS, "export", checkpoint, "-o", output, *flags))
     remark = f"{format_size(_size_of(checkpoint) if output != checkpoint else before)} in, "
@@ -102,14 +102,14 @@ def _rows(folder: Path, groups: Sequence[str]) -> Iterator[Row]:
 
     output = folder / "out"
     if "depth" in groups:
-        yield from (_export(name, llama(name), output) for name in ("2 layers", "64 layers"))
+        yield from (timed_export(name, llama(name), output) for name in ("2 layers", "64 layers"))
     if "70B" in groups:
         for name in ("2 layers", "70B"):
-            yield _export(name, llama(name), folder / name, "--dtype", "bfloat16", "--share-data")
+            yield timed_export(name, llama(name), folder / name, "--dtype", "bfloat16", "--share-data")
     if "8B" in groups:
         checkpoint = llama("8B")
         for flags in (("--dtype", "float16"), ("--quantize", "int4")):
-            yield _export("8B", checkpoint, output, *_FUNCTIONS, *flags)
+            yield timed_export("8B", checkpoint, output, *_FUNCTIONS, *flags)
 
 
 def rows(groups: Sequence[str] = ("depth", "70B", "8B")) -> list[Row]:

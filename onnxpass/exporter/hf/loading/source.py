@@ -244,6 +244,9 @@ def _from_files(
         wanted = config_changes(adapter_folder or found.parent)
         changes = {name: value for name, value in wanted.items() if name in config.to_dict()}
     loaded = CheckpointLoader(loader, config, changes, location, adapter, dtype, trust, ignored).load()
+    reference = loaded.reference
+    if reference is not None:
+        reference = reference._replace(load=_as_input_error(location.name)(reference.load))
     folder = location.folder(loaded.model.config)
     own = [adapter.own_folder(config)] if adapter and adapter.location != location else []
     return ModelSource(
@@ -253,7 +256,7 @@ def _from_files(
         weights=ON_DISK if loaded.is_on_disk else IN_MEMORY,
         notes=tuple(loaded.notes),
         missing=loaded.missing,
-        reference=loaded.reference,
+        reference=reference,
         checkpoints=(*own, folder),
     )
 

@@ -2,7 +2,9 @@
 
 import copy
 import json
+import shutil
 
+import huggingface_hub
 import pytest
 import torch
 import transformers
@@ -212,6 +214,30 @@ def test_pickled_weights_beside_a_pickled_base_are_merged_once(tmp_path):
     torch.save(load_file(folder / "model.safetensors"), folder / "pytorch_model.bin")
     (folder / "model.safetensors").unlink()
     assert_computes(load(folder), model)
+
+
+def test_an_adapter_and_its_base_come_from_their_own_revisions_on_the_hub(tmp_path, monkeypatch):
+    model = trained(llama(), Lora(target_modules=ATTENTION), tmp_path)
+    edit_json(tmp_path / "adapter" / CONFIG, base_model_name_or_path="org/base", revision="v1")
+    (tmp_path / "base" / "tokenizer_config.json").write_text("{}")
+    for name, revision in (("base", "v1"), ("adapter", "best")):
+        repository = tmp_path / "cache" / f"models--org--{name}"
+        shutil.move(tmp_path / name, repository / "snapshots" / ("c" * 40))
+        (repository / "refs").mkdir()
+        (repository / "refs" / revision).write_text("c" * 40)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", lambda *_, **__: None)
+    source = load("org/adapter", revision="best")
+    assert (source.folder / "tokenizer_config.json").exists()
+    assert_computes(source, model)
+
+
+def test_settings_as_an_editor_saves_them(tmp_path):
+    model = trained(llama(), Lora(target_modules=ATTENTION), tmp_path)
+    file = tmp_path / "adapter" / CONFIG
+    file.write_text(file.read_text().replace('"LORA"', '"LoRA"'), encoding="utf-8-sig")
+    assert_computes(load(tmp_path / "adapter"), model)
 
 
 def drop(part):

@@ -131,6 +131,7 @@ def test_settings_that_are_not_understood_are_refused(layout, settings, complain
     [
         (gptq(), lambda t: t.pop(f"{UP}.qzeros"), "up_proj.weight.*lacks qzeros"),
         (gptq(), lambda t: t[f"{UP}.g_idx"].add_(1), "g_idx does not fit"),
+        (awq(), lambda t: t.update({f"{UP}.input_scale": torch.ones(64)}), "input_scale"),
         (fp8(), lambda t: t.pop(f"{UP}.weight_scale"), "up_proj.weight.*has no scales"),
         (fp8(), lambda t: t.update({f"{UP}.weight": t[f"{UP}.weight"].float()}), "stored as float"),
         (fp8(), lambda t: t.update({f"{UP}.pre_quant_scale": torch.ones(64)}), "pre_quant_scale"),

@@ -120,7 +120,11 @@ def find_adapter(location: Location, ignored: Ignored) -> Adapter | None:
     first, *others = found
     is_whole = first == utils.ADAPTER_CONFIG_NAME and bool(others)
     if is_whole and not (ignored.covers(first) and _has_model(location)):
-        return Adapter(location, location.read_json(first), found[others[0]])
+        settings = location.read_json(first)
+        if not settings.get("peft_type"):
+            raise InputError(f"{found[first]} has no peft_type; save the adapter again with peft")
+        settings["peft_type"] = str(settings["peft_type"]).upper()
+        return Adapter(location, settings, found[others[0]])
     if not _has_model(location):
         raise InputError(
             f"{location.name} is an adapter, which needs both {_FILES[0]} and {_FILES[1]}; "

@@ -31,7 +31,7 @@ class LoraSettings:
     def __init__(self, settings: Mapping[str, Any]) -> None:
         self._settings = settings
         kind = settings.get("peft_type")
-        if str(kind).upper() != "LORA":
+        if kind != "LORA":
             raise NeedsPeft(f"is of the kind {kind}")
         init = settings.get("init_lora_weights", True)
         if init not in _INITS_THAT_KEEP_THE_BASE:

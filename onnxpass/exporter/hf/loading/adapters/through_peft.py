@@ -63,7 +63,7 @@ def inject(model: Any, adapter: Adapter, ignored: Ignored) -> None:
     name = adapter.location.name
     folder = str(adapter.weights_file.parent)
     with warnings.catch_warnings(action="ignore"):  # What it warns of is refused here.
-        config = peft.PeftConfig.from_pretrained(folder)
+        config = peft.PeftConfig.from_peft_type(**adapter.settings)
         _check_changes_weights(config)
         ignored.refuse_others(
             (key for key, value in adapter.settings.items() if is_in_use(value) and not hasattr(config, key)),

@@ -99,8 +99,9 @@ class QuantizedReader:
         """Return the unused tensors but for activations' scales, and the zero biases that AutoGPTQ adds."""
         rename = transformers_private.weight_renamer(model)
         biases = {rename(name): bias for name, bias in self._biases.items()}
-        names = (name for name in unused if not _OF_ACTIVATIONS.search(name))
-        return [name for name in names if name not in biases or biases[name].numpy().any()]
+        if not self.quantization.is_for_weights_only:
+            unused = [name for name in unused if not _OF_ACTIVATIONS.search(name)]
+        return [name for name in unused if name not in biases or biases[name].numpy().any()]
 
 
 def _is_among(path: str, paths: Collection[str]) -> bool:

@@ -1,5 +1,6 @@
 """Finding how a checkpoint is quantized, and refusing the settings that are not understood here."""
 
+import enum
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -52,9 +53,14 @@ class Quantization(NamedTuple):
         return [group["weights"] for group in _groups(self.settings) if group.get("weights")]
 
     @property
+    def is_for_weights_only(self) -> bool:
+        """Whether the method never has scales of activations, so that a further scale is something else."""
+        return self.method in (GPTQ, AWQ, MXFP4)
+
+    @property
     def has_quantized_activations(self) -> bool:
         is_in_groups = any(group.get("input_activations") for group in _groups(self.settings))
-        return is_in_groups or self.method not in (GPTQ, AWQ, COMPRESSED, MXFP4)
+        return is_in_groups or not (self.is_for_weights_only or self.method == COMPRESSED)
 
 
 def take_quantization(config: Any, location: Location, ignored: Ignored) -> Quantization | None:
@@ -92,7 +98,8 @@ def take_quantization(config: Any, location: Location, ignored: Ignored) -> Quan
 
 def _settings_in(config: Any) -> dict[str, Any]:
     settings = getattr(config, "quantization_config", None) or {}
-    return dict(settings if isinstance(settings, Mapping) else settings.to_dict())
+    items = (settings if isinstance(settings, Mapping) else settings.to_dict()).items()
+    return {name: value.value if isinstance(value, enum.Enum) else value for name, value in items}
 
 
 def _settings_beside(location: Location) -> dict[str, Any]:
@@ -127,7 +134,7 @@ def _unread_variants(quantization: Quantization) -> Iterator[str]:
     method, settings = quantization
     for owner in (settings, *_groups(settings)):
         for name, choices in _CHOICES.get(method, {}).items():
-            value = getattr(owner.get(name), "value", owner.get(name))
+            value = owner.get(name)
             if value is not None and str(value).lower() not in choices:
                 yield f"{name}={value}"
     if method == AWQ and settings.get("backend") == "llm-awq":
