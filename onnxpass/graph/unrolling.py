@@ -44,6 +44,9 @@ def unstack(model: ir.Model) -> bool:
     stacks = _StackRows(model)
     for stack in found:
         stacks.add(stack, stacked_values(stack))
+        for node in filter(None, (stack.producer(), *stack.consumers())):
+            if node.op_type == "Cast" and not node.domain:  # convert-precision casts a whole stack.
+                stacks.add_casts(node)
     stacks.replace_lookups()
     model.graph.extend(sorted_nodes(model.graph))
     remove_dead([model.graph], Purity(model))
@@ -86,18 +89,23 @@ class _StackRows:
     def add(self, stack: ir.Value, rows: Sequence[ir.Value]) -> None:
         self._rows[stack] = dict(enumerate(rows))
 
+    def add_casts(self, cast: ir.Node) -> None:
+        """Give the Cast of a stack its rows, by casting each of that stack's."""
+        sources = stacked_values(known(cast.inputs[0]))
+        self.add(cast.outputs[0], [self.build.op("Cast", value, **cast.attributes) for value in sources])
+
     def row(self, stack: ir.Value, index: int, name: str) -> ir.Value:
-        rows = self._rows.setdefault(stack, {})
+        if stack not in self._rows:
+            self.add(stack, stacked_values(stack))
+        rows = self._rows[stack]
         if index not in rows:
             rows[index] = self._new_row(stack, index, name)
         return rows[index]
 
     def _new_row(self, stack: ir.Value, index: int, name: str) -> ir.Value:
-        tensor, sources = constant_value(stack), stacked_values(stack)
+        tensor = constant_value(stack)
         if tensor is not None and index < tensor.shape.numpy()[0]:
             return self.store(row(tensor, index), name)
-        if index < len(sources):
-            return sources[index]
         return self.build.op("Gather", stack, self.build.constant(index), axis=0, outputs=[name])
 
     def replace_lookups(self) -> None:

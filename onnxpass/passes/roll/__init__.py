@@ -7,7 +7,7 @@
 """
 
 import dataclasses
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import Annotated
 
@@ -26,7 +26,7 @@ from onnxpass.graph.fingerprints import attribute_key
 from onnxpass.graph.names import Names
 from onnxpass.graph.purity import Purity
 from onnxpass.graph.rolled import rolled_loops
-from onnxpass.graph.scopes import module_of, scope_of, without_indices
+from onnxpass.graph.scopes import MODULE_CALL, module_of, scope_of, without_indices
 from onnxpass.graph.unrolling import unstack
 from onnxpass.graph.walking import all_nodes, sorted_nodes
 from onnxpass.modules.selectors import matching_paths, means_auto
@@ -117,8 +117,8 @@ class Roll(Pass, built_in=True, runs_late=True):
         warnings, is_modified = align(model), False
         if self.stack_state and not rolled_loops(model):
             unstack(model)  # Another pass may have unrolled a model whose caches were stacked.
-        if not model.functions and not rolled_loops(model):
-            outlined = ToFunctions(self.select or "auto")(model)
+        if _lacks_layer_functions(model):
+            outlined = ToFunctions(self.select if self.select and not model.functions else "auto")(model)
             warnings += outlined.report.warnings
             is_modified = outlined.modified
         model.graph.extend(sorted_nodes(model.graph))
@@ -242,6 +242,15 @@ class _Roller:
                     groups[without_indices(_label(call)), reason].append(_label(call))
         for (pattern, reason), labels in groups.items():
             yield LeftCalls(pattern if len(labels) > 1 else labels[0], len(labels), reason)
+
+
+def _lacks_layer_functions(model: ir.Model) -> bool:
+    """Whether the model has no functions, or only such as an exporter writes for an op inside a module."""
+    if rolled_loops(model):
+        return False
+    calls = [node for node in model.graph if node.op_identifier() in model.functions]
+    node_counts = Counter(scope for node in model.graph if (scope := scope_of(node)))
+    return all(node_counts[scope_of(call)] > 1 and MODULE_CALL not in call.metadata_props for call in calls)
 
 
 def _apply(changes: Sequence[Change]) -> list[Change]:

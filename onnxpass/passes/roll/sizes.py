@@ -73,7 +73,7 @@ class Sizes(Inference):
         if node.op_type == "MatMul" and second:
             yield first[-1], second[-2 if len(second) > 1 else 0]
         elif node.op_type == "Concat" and (axis := node.attributes.get("axis")) and not axis.is_ref():
-            for other in filter(None, shapes[1:]):
+            for other in filter(None, (*shapes[1:], self.fact(node.outputs[0]).shape)):
                 pairs = enumerate(zip(first, other, strict=False))
                 yield from (pair for at, pair in pairs if at != axis.as_int() % len(first))
         elif node.op_type == "Softmax" and _is_over_last_axis(node, len(first)):

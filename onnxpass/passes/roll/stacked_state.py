@@ -9,7 +9,7 @@ import onnx_ir as ir
 from onnxpass.errors import PassError
 from onnxpass.graph.builder import Builder
 from onnxpass.graph.dead_code import remove_dead
-from onnxpass.graph.names import Names
+from onnxpass.graph.names import Names, rename_values
 from onnxpass.graph.purity import Purity
 from onnxpass.graph.rolled import iteration_count, rolled_loops, row_index, stacked_values
 from onnxpass.graph.stacked_ports import StackedPorts
@@ -40,12 +40,13 @@ def stack_state(model: ir.Model) -> dict[str, list[str]]:
         raise PassError("no loop reads or gives a cache for each layer; leave out stack_state")
     record = StackedPorts(_names(graph.inputs), _names(graph.outputs), {}, model.metadata_props.get(STATE))
     stems = Counter(map(_stem, (inputs | outputs).values()))
+    port_names = Names([*record.inputs, *record.outputs])
     ports: dict[ir.Value, ir.Value] = {}
     for stack, rows in (inputs | outputs).items():
         stem = _stem(rows)
-        wanted = stem if stems[stem] == 1 and stem not in names else f"{rows[0].name}_stack"
+        is_free = stems[stem] == 1 and stem not in port_names
         port = ir.Value() if stack in inputs else stack
-        port.name = wanted if wanted == stack.name else names.fresh(wanted)
+        port.name = port_names.fresh(stem if is_free else f"{rows[0].name}_stack")
         port.type = rows[0].type
         port.shape = None if rows[0].shape is None else ir.Shape([len(rows), *rows[0].shape])
         record.rows[port.name] = _names(rows)
@@ -57,6 +58,7 @@ def stack_state(model: ir.Model) -> dict[str, list[str]]:
         side.clear()
         side.extend(ordered)
     remove_dead([graph], Purity(model))
+    rename_values(graph, {port: port.name or "" for port in ports.values()})
     record.write(model)
     return record.rows
 

@@ -74,6 +74,17 @@ def test_a_carried_sequence_is_named_as_the_reason():
     assert "'s0', which is no tensor" in reasons(model, "roll")[0]
 
 
+def test_layers_get_their_function_although_they_call_one_for_an_op():
+    call = '["blocks.{i}"] a{i} = m.F(h{i}, w{i}) ["blocks.{i}"] h{j} = Add(a{i}, h{i})'
+    (loop,) = roll(build(IN_AND_OUT, repeated(call), LAYER, **WEIGHTS), text="roll").loops
+    assert (loop.iterations, loop.functions) == (4, ("Block",))
+
+
+def test_calls_that_are_whole_modules_get_no_function_around_them():
+    model = build(IN_AND_OUT, repeated('["blocks.{i}"] h{j} = m.F(h{i}, w{i})'), LAYER, **WEIGHTS)
+    assert roll(model, text="roll").loops[0].functions == ("F",)
+
+
 def test_a_second_selector_keeps_the_first_loop():
     roll(model := layers(count=8), text="to-functions{Block},roll{blocks.0..2},roll{blocks.5..7}")
     assert len(rolled_loops(model)) == 2

@@ -36,6 +36,8 @@ def ports(model):
         "keep-outputs{h4}",
         "add-outputs{blocks.1}",
         "restore-names",
+        "convert-precision{float16}",
+        "convert-precision{float16},roll{stack_state=true}",
         "restore-names,roll{stack_state=true}",
         "roll{stack_state=true}",
     ],
@@ -46,7 +48,7 @@ def test_the_former_inputs_come_back_after_other_passes(between):
     Pipeline("unroll")(model)
     assert names(model.graph.inputs) == ["h0", *CACHE_NAMES, "mask"]
     assert not {"Concat", "Gather"} & {node.op_type for node in model.graph}
-    np.testing.assert_allclose(results(model, CACHES)[0], results(with_caches(), CACHES)[0], atol=1e-5)
+    np.testing.assert_allclose(results(model, CACHES)[0], results(with_caches(), CACHES)[0], atol=0.02)
 
 
 def test_a_stacked_model_verifies_after_a_pass_has_unrolled_it():
@@ -82,6 +84,15 @@ def test_each_place_in_a_period_has_a_stack_and_the_report_lists_its_rows():
     report = Pipeline(STACKING)(model).report.steps[1].report
     assert report.stacks == {"past.0_stack": ["past.0", "past.2"], "past.1_stack": ["past.1", "past.3"]}
     assert "past.1_stack has 2 rows: past.1, past.3" in report.printed_notes()
+
+
+def test_a_stack_is_named_after_its_rows_although_a_function_has_that_name():
+    model = with_caches()
+    Pipeline("rename{p0=past.0,p1=past.1,p2=past.2,p3=past.3},to-functions{Block}")(model)
+    assert "past" in names(next(iter(model.functions.values())).inputs)
+    Pipeline("roll{stack_state=true}")(model)
+    assert names(model.graph.inputs) == ["h0", "past", "mask"]
+    assert results(model, {"h0": CACHES["h0"], "mask": CACHES["mask"], "past": floats(4, 5, 8)})
 
 
 def test_the_state_of_all_layers_comes_back_if_only_some_were_stacked():
