@@ -11,7 +11,7 @@ import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
-from onnxpass.cli.pass_flags import add_pass_flags, build_pipeline, calibration_hooks
+from onnxpass.cli.pass_flags import add_pass_flags, build_pipeline, calibration_of, flags_for_measuring
 from onnxpass.cli.storage_flags import add_storage_flags, storage_options
 from onnxpass.cli.verify import add_verify_flags, settings_if_verifying
 from onnxpass.gc_pause import collection_paused
@@ -64,10 +64,9 @@ def execute(args: argparse.Namespace) -> int:
 
     console = stderr()
     console.file = sys.stderr  # The real one, while the libraries' is redirected.
-    with progress(console) as announce, _quiet_libraries(verbose=args.verbose) as warned:
+    with progress(console) as (announce, advance), _quiet_libraries(verbose=args.verbose) as warned:
         pipeline = build_pipeline(args)
-        measures = bool(pipeline.declared_goal().precision)
-        verifying = settings_if_verifying(args, wanted=args.verify, measures=measures)
+        verifying = settings_if_verifying(args, wanted=args.verify, used=flags_for_measuring(args, pipeline))
         announce(f"loading {args.model}")
 
         with _slow_imports():
@@ -78,7 +77,7 @@ def execute(args: argparse.Namespace) -> int:
             output=args.output,
             opset=args.opset,
             pipeline=pipeline,
-            hooks=calibration_hooks(args, pipeline, of_parts=True),
+            calibration=calibration_of(args, pipeline, advance),
             optimize=not args.no_optimize,
             merge_decoders=args.merge_decoders,
             dense_experts=args.dense_experts,

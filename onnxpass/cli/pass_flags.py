@@ -1,7 +1,9 @@
 """The flags that say which passes run. Each is short for a piece of pipeline text."""
 
 import argparse
+import dataclasses
 import itertools
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -10,7 +12,7 @@ from onnxpass.errors import InputError
 from onnxpass.passes.catalog import CATALOG, TOPICS
 
 if TYPE_CHECKING:
-    from onnxpass.pipeline.hooks import Calibrator
+    from onnxpass.measure.calibrate.observing import Calibration
     from onnxpass.pipeline.runner import Pipeline
 
 _TEXT = "-p"
@@ -26,7 +28,7 @@ class _AddPass(argparse.Action):
 
 
 def add_pass_flags(parser: argparse.ArgumentParser, *, without: str = "") -> None:
-    """Add the catalog's flags, `-p`, `--calibrate` and `--load`. The flag `without` is left out."""
+    """Add the catalog's flags, `-p`, `--load` and those of calibration. The flag `without` is left out."""
     common: dict[str, Any] = {"action": _AddPass, "dest": "passes", "default": []}
     for topic, entries in TOPICS.items():
         group = parser.add_argument_group(f"passes for {topic}")
@@ -41,12 +43,24 @@ def add_pass_flags(parser: argparse.ArgumentParser, *, without: str = "") -> Non
     )
     text_help = "passes as text, such as 'to-functions{select=auto,share=exact}', or @FILE"
     group.add_argument(_TEXT, "--pipeline", const=_TEXT, metavar="TEXT", help=text_help, **common)
+    add_load_flag(group)
+    _add_calibration_flags(parser)
+
+
+def _add_calibration_flags(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group(
+        "calibration", "With data, --max-error keeps the worst modules in floats until it is met."
+    )
+    group.add_argument(
+        "--activations", metavar="TYPE", help="with --quantize: int8 or fp8, which need data, or dynamic"
+    )
+    data_help = "real samples: .npz files, or text, JSON Lines, images or WAV files for the model's processor"
+    group.add_argument("--calibration-data", metavar="PATH", help=data_help)
     calibrate_help = (
-        "with --precision: fail unless the model can be run to measure its ranges, or do not run it "
-        "(default: run it if that is possible)"
+        "with --quantize and no data: let a language model sample its own text. With --precision: fail "
+        "unless the model can be run to measure its ranges, or do not run it (default: run it if possible)"
     )
     group.add_argument("--calibrate", action=argparse.BooleanOptionalAction, help=calibrate_help)
-    add_load_flag(group)
 
 
 def add_load_flag(parser: argparse._ActionsContainer) -> None:
@@ -102,18 +116,58 @@ def build_pipeline(args: argparse.Namespace) -> "Pipeline":
         except InputError as error:
             raise InputError(f"{entry.flag_for(name)}: {error}") from error
     pipeline = Pipeline(steps)
-    if args.calibrate is not None and not pipeline.declared_goal().precision:
-        flag = "--calibrate" if args.calibrate else "--no-calibrate"
-        raise InputError(f"{flag} does nothing without --precision; add --precision float16")
-    return pipeline
+    _check_calibration_flags(args, pipeline)
+    return _with_activations(pipeline, args.activations) if args.activations else pipeline
 
 
-def calibration_hooks(
-    args: argparse.Namespace, pipeline: "Pipeline", *, of_parts: bool
-) -> list["Calibrator"]:
-    """Return the hook that hands `--inputs` and the like to the passes that measure, if there are any."""
-    from onnxpass.pipeline.hooks import Calibrator
+def _check_calibration_flags(args: argparse.Namespace, pipeline: "Pipeline") -> None:
+    goal = pipeline.declared_goal()
+    if args.calibrate is False and args.calibration_data is not None:
+        raise InputError("--no-calibrate contradicts --calibration-data; keep one")
+    if args.calibrate is False and not goal.precision:
+        raise InputError("--no-calibrate does nothing without --precision; add --precision float16")
+    if (args.calibrate or args.calibration_data is not None) and not goal.calibrates:
+        flag = "--calibrate" if args.calibrate else "--calibration-data"
+        raise InputError(f"{flag} does nothing without --precision or --quantize; add one")
 
-    if not pipeline.declared_goal().precision:
-        return []
-    return [Calibrator(verify_settings(args), wanted=args.calibrate, of_parts=of_parts)]
+
+def _passes_with(pipeline: "Pipeline", option: str) -> list[Any]:
+    from onnxpass.framework.base import Pass
+    from onnxpass.framework.options import options_of
+
+    return [step for step in pipeline.passes if isinstance(step, Pass) and option in options_of(type(step))]
+
+
+def _with_activations(pipeline: "Pipeline", kind: str) -> "Pipeline":
+    """Set the option `activations` of the passes that have it."""
+    from onnxpass.pipeline.runner import Pipeline
+
+    takers = _passes_with(pipeline, "activations")
+    if not takers:
+        raise InputError("--activations does nothing without --quantize; add --quantize int8")
+    steps: Sequence[Any] = pipeline.passes
+    return Pipeline(dataclasses.replace(step, activations=kind) if step in takers else step for step in steps)
+
+
+def calibration_of(
+    args: argparse.Namespace, pipeline: "Pipeline", progress: Callable[[str, float], None]
+) -> "Calibration | None":
+    """Return what the flags say about measuring, if any pass measures."""
+    if not pipeline.declared_goal().calibrates:
+        return None
+    from onnxpass.measure.calibrate.observing import Calibration
+
+    settings = verify_settings(args)
+    return Calibration(settings, args.calibrate, data=args.calibration_data, progress=progress)
+
+
+def flags_for_measuring(args: argparse.Namespace, pipeline: "Pipeline") -> set[str]:
+    """Return the verification's settings that the passes read too."""
+    goal = pipeline.declared_goal()
+    used = set()
+    if goal.precision and args.calibrate is not False:
+        used |= {"inputs", "dims", "seed", "custom_ops"}
+    has_data = args.calibrate or args.calibration_data is not None or goal.data is not None
+    if has_data and _passes_with(pipeline, "max_error"):
+        used |= {"max_error", "max_kl", "seed", "custom_ops"}
+    return used

@@ -10,15 +10,17 @@ import time
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from onnxpass.cli.pass_flags import add_pass_flags, build_pipeline, calibration_hooks
+from onnxpass.cli.pass_flags import add_pass_flags, build_pipeline, calibration_of, flags_for_measuring
 from onnxpass.cli.storage_flags import add_storage_flags, storage_options
-from onnxpass.cli.verify import add_verify_flags, settings_if_verifying
+from onnxpass.cli.verify import add_verify_flags, data_reader, settings_if_verifying, with_read_inputs
 from onnxpass.errors import InputError, PassError
 from onnxpass.storage.options import output_file
 
 if TYPE_CHECKING:
     import onnx_ir as ir
 
+    from onnxpass.measure.calibrate.observing import Calibration
+    from onnxpass.measure.settings import Settings
     from onnxpass.pipeline.hooks import Trail
     from onnxpass.pipeline.runner import Pipeline
     from onnxpass.pipeline.verifying import Verifier
@@ -67,13 +69,12 @@ def execute(args: argparse.Namespace) -> int:
     # What a user's pass prints must not land in the JSON.
     with collection_paused(), contextlib.redirect_stdout(sys.stderr if args.json else sys.stdout):
         pipeline = build_pipeline(args)
-        measures = bool(pipeline.declared_goal().precision)
-        verifying = settings_if_verifying(args, wanted=args.verify or args.verify_each, measures=measures)
+        verifying, calibration = _measuring(args, pipeline, spinner)
         with spinner.showing(f"reading {args.model}"):
             model = load(args.model)
         verifier = Verifier(model, verifying, args.model, after_each=args.verify_each) if verifying else None
         nodes_before = count_nodes(model)
-        may_save, warnings = _rewrite(args, pipeline, model, trail, verifier, spinner)
+        may_save, warnings = _rewrite(args, pipeline, model, trail, calibration, verifier, spinner)
         if may_save and not args.dry_run:
             with save_progress(stderr()) as progress:
                 saved = save(model, output, progress=progress, **layout)
@@ -82,8 +83,26 @@ def execute(args: argparse.Namespace) -> int:
         warnings += ("no pass ran: --load only makes passes known; name one with -p",)
     seconds = time.perf_counter() - start
     summary = RunSummary.of(args.model, model, nodes_before, trail.steps, warnings, verifier, saved, seconds)
-    _report(summary, trail, as_json=args.json)
+    has_data = any(getattr(s.report, "held_back", None) for s in trail.steps)
+    _report(summary, trail, has_data=has_data, as_json=args.json)
     return 0 if summary.verification is None else summary.verification.exit_status
+
+
+def _measuring(
+    args: argparse.Namespace, pipeline: "Pipeline", spinner: "Spinner"
+) -> tuple["Settings | None", "Calibration | None"]:
+    """Return the settings of verifying and of calibrating. Data that cannot be read is refused now."""
+    read = data_reader(args.model)
+    wanted = args.verify or args.verify_each
+    verifying = settings_if_verifying(args, wanted=wanted, used=flags_for_measuring(args, pipeline))
+    calibration = calibration_of(args, pipeline, spinner.progress)
+    if calibration is not None:
+        settings = with_read_inputs(calibration.settings, read)
+        calibration = dataclasses.replace(calibration, settings=settings, read=read)
+        if args.calibration_data is not None:
+            with spinner.showing(f"reading {args.calibration_data}"):
+                calibration.read_data()
+    return verifying and with_read_inputs(verifying, read), calibration
 
 
 def _rewrite(
@@ -91,18 +110,19 @@ def _rewrite(
     pipeline: "Pipeline",
     model: "ir.Model",
     trail: "Trail",
+    calibration: "Calibration | None",
     verifier: "Verifier | None",
     spinner: "Spinner",
 ) -> tuple[bool, tuple[str, ...]]:
     """Run the passes and the verifier. Return whether the model may be saved, and the warnings."""
-    from onnxpass.pipeline.hooks import Dump, FoldedModules, SharedWeights
+    from onnxpass.pipeline.hooks import Calibrator, Dump, FoldedModules, SharedWeights
     from onnxpass.pipeline.runner import Hook, run
     from onnxpass.pipeline.verifying import Unverified
 
     hooks: list[Hook | None] = [
         SharedWeights() if args.share_data else None,
         FoldedModules(pipeline),
-        *calibration_hooks(args, pipeline, of_parts=False),
+        Calibrator(calibration) if calibration else None,
         trail,
         Dump(args.dump_after) if args.dump_after else None,
         verifier,
@@ -122,14 +142,15 @@ def _rewrite(
         return False, warnings  # The summary says which pass it was.
 
 
-def _report(summary: "RunSummary", trail: "Trail", *, as_json: bool) -> None:
+def _report(summary: "RunSummary", trail: "Trail", *, has_data: bool, as_json: bool) -> None:
     """Print the summary. If passes measured the model, add the pipeline text that has what they found."""
     from onnxpass.views.output import print_json, stdout
     from onnxpass.views.run import show_run
 
     texts = [step.text for step in trail.steps]
     if texts != trail.texts:
-        note = f"the same file, without a runtime: {shlex.join(['-p', ','.join(texts)])}"
+        how = "with the same data and no search" if has_data else "without a runtime"
+        note = f"the same file, {how}: {shlex.join(['-p', ','.join(texts)])}"
         summary = dataclasses.replace(summary, notes=(*summary.notes, note))
     if as_json:
         print_json(summary)

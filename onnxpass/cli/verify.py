@@ -2,14 +2,25 @@
 
 import argparse
 import dataclasses
+import functools
+from collections.abc import Callable, Collection
+from pathlib import Path
+from typing import TYPE_CHECKING
 
 from onnxpass.errors import InputError
 from onnxpass.measure.settings import Settings
 
+if TYPE_CHECKING:
+    from onnxpass.measure.inputs.data import Data
+
 
 def add_verify_flags(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("verification", "Without --inputs, inputs are made at two sizes.")
-    group.add_argument("--inputs", metavar="FILE.npz", help="arrays named like the model's inputs")
+    group.add_argument(
+        "--inputs",
+        metavar="PATH",
+        help="an .npz file of arrays named like the inputs, or other calibration data",
+    )
     group.add_argument(
         "--dim", action="append", default=[], metavar="NAME=N", help="make inputs with this size (repeatable)"
     )
@@ -44,13 +55,42 @@ def verify_settings(args: argparse.Namespace) -> Settings:
     return Settings(**given | {"custom_ops": tuple(args.custom_ops)})  # type: ignore[arg-type]
 
 
-def settings_if_verifying(args: argparse.Namespace, *, wanted: bool, measures: bool) -> Settings | None:
-    """Return the settings if verification is `wanted`, and refuse flags that nothing would read."""
+def settings_if_verifying(
+    args: argparse.Namespace, *, wanted: bool, used: Collection[str]
+) -> Settings | None:
+    """Return the settings if verification is `wanted`, and else refuse all but the `used` ones."""
     settings = verify_settings(args)
-    used = ("inputs", "dims", "seed", "custom_ops") if measures and args.calibrate is not False else ()
     if not wanted and settings != Settings(**{name: getattr(settings, name) for name in used}):
         raise InputError("the verification flags do nothing without --verify; add it")
     return settings if wanted else None
+
+
+def data_reader(model: Path) -> Callable[[str], "Data"]:
+    """Return what reads data for a model's file: arrays, or else through the processor in its folder."""
+
+    @functools.cache
+    def read(path: str) -> "Data":
+        from onnxpass.measure.inputs.data import holds_arrays, read_arrays
+
+        if holds_arrays(path):
+            return read_arrays(path)
+        from onnxpass.exporter.raw_data import Preprocessor
+
+        return Preprocessor.beside(model).read(path)
+
+    return read
+
+
+def with_read_inputs(settings: Settings, read: Callable[[str], "Data"]) -> Settings:
+    """Return the settings with the samples that `--inputs` names, unless that is one file of arrays."""
+    from onnxpass.measure.inputs.raw import is_raw
+
+    path = settings.inputs
+    return (
+        dataclasses.replace(settings, inputs=read(path))
+        if isinstance(path, str) and is_raw(path)
+        else settings
+    )
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -68,7 +108,8 @@ def execute(args: argparse.Namespace) -> int:
     from onnxpass.views.output import print_json, stdout
     from onnxpass.views.verification import show_verification
 
-    verification = Baseline(args.first, verify_settings(args)).check(args.second)
+    settings = with_read_inputs(verify_settings(args), data_reader(Path(args.first)))
+    verification = Baseline(args.first, settings).check(args.second)
     if args.json:
         print_json(verification)
     else:

@@ -75,6 +75,11 @@ class Consumer:
         code_dtypes: The dtypes of weights that its DequantizeLinear runs well.
         takes_zero_points: Its DequantizeLinear takes zero points other than 0.
         folds_cast_codes: It computes `Cast(codes) * scales` once, on loading, also from float8.
+        activation_types: The values of `--activations` that it can run.
+        fuses_quantizers: It makes integer kernels of signed QuantizeLinear and DequantizeLinear on the
+            operands of products and convolutions. Otherwise it gets unsigned activations, MatMulInteger, and
+            a quantizer on each convolution's result too.
+        dequantizes_on_each_run: Unless it fuses a weight's DequantizeLinear with a MatMul.
         table_note: What to tell a user whose embedding table was quantized.
         fuses_float16_wrongly: It has onnxruntime's optimizer, which breaks some products in float16.
         prefers_scan: `roll` may make a Scan, and not only a Loop.
@@ -110,6 +115,9 @@ class Consumer:
     code_dtypes: ClassVar[Collection[ir.DataType]] = (_T.INT4, _T.INT8, _T.FLOAT4E2M1, *_FLOAT8)
     takes_zero_points: ClassVar[bool] = True
     folds_cast_codes: ClassVar[bool] = False
+    activation_types: ClassVar[Collection[str]] = ("int8", "fp8", "dynamic")
+    fuses_quantizers: ClassVar[bool] = False
+    dequantizes_on_each_run: ClassVar[bool] = False
     table_note: ClassVar[str | None] = None
     fuses_float16_wrongly: ClassVar[bool] = False
 

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import re
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import onnx_ir as ir
 
@@ -72,6 +72,8 @@ class Goal:
         runs_users_code: The runner checks the result, although the pass is built in.
         sizes: The dynamic axes that get a fixed size.
         rolls: The layers end up in a loop.
+        calibrates: The pass can use calibration data.
+        data: The samples that it was given itself, or their path.
 
     Example:
         def declared_goal(self):
@@ -87,6 +89,8 @@ class Goal:
     runs_users_code: bool = False
     sizes: tuple[tuple[str, int], ...] = ()
     rolls: bool = False
+    calibrates: bool = False
+    data: Any = None
 
     @property
     def is_exact(self) -> bool:
@@ -108,6 +112,8 @@ class Goal:
                 total.runs_users_code or goal.runs_users_code,
                 total.sizes + goal.sizes,
                 total.rolls or goal.rolls,
+                total.calibrates or goal.calibrates,
+                goal.data or total.data,
             )
         return total
 

@@ -1,9 +1,8 @@
 """Judging one output over all samples: element by element or, for a lossy model, as a whole."""
 
 import dataclasses
-import itertools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 import numpy as np
 
@@ -25,6 +24,11 @@ from onnxpass.measure.settings import Settings
 _SURELY_FILL = -1e9
 
 
+def is_logits(name: str, shape: Sequence[int], vocabularies: Collection[int | None]) -> bool:
+    """Whether an output is named like logits, or has a column for each row of an embedding table."""
+    return "logit" in name.lower() or (len(shape) > 1 and shape[-1] in vocabularies)
+
+
 def judge(
     name: str,
     expected: Sequence[object],
@@ -36,27 +40,33 @@ def judge(
 ) -> OutputComparison:
     """Compare an output's results on all samples, and return the worst. The settings' `rtol` wins."""
     rtol = rtol if settings.rtol is None else settings.rtol
-    results = list(zip(expected, actual, strict=True))
-    comparisons = [compare(a, b, atol=settings.atol, rtol=rtol) for a, b in results]
+    comparisons = [
+        compare(a, b, atol=settings.atol, rtol=rtol) for a, b in zip(expected, actual, strict=True)
+    ]
     worst = max(comparisons, key=severity)
     output = OutputComparison(name=name, sample=comparisons.index(worst), **dataclasses.asdict(worst))
-    pairs = [pair for a, b in results for pair in zip(arrays_in(a), arrays_in(b), strict=False)]
-    if not settings.is_lossy or output.mismatch or any(is_text(old) for old, _ in pairs):
+    if not settings.is_lossy or output.mismatch or any(map(is_text, arrays_in(expected[0]))):
         return output
+    results = zip(expected, actual, strict=True)
+    pairs = (pair for a, b in results for pair in zip(arrays_in(a), arrays_in(b), strict=False))
     return _judge_whole(output, pairs, settings, is_logits=is_logits)
 
 
 def _judge_whole(
-    output: OutputComparison, pairs: Sequence[tuple[Array, Array]], settings: Settings, *, is_logits: bool
+    output: OutputComparison, pairs: Iterable[tuple[Array, Array]], settings: Settings, *, is_logits: bool
 ) -> OutputComparison:
     """Add the measures of a lossy model to the comparison, and decide `close` by them."""
-    top1 = kl = None
-    if is_logits and pairs and all(is_float(old) and old.ndim and old.size for old, _ in pairs):
-        errors, agreements, divergences = zip(*itertools.starmap(_compare_logits, pairs), strict=True)
-        top1 = float(np.concatenate(agreements).mean())
-        kl = float(np.concatenate(divergences).mean())
-    else:
-        errors = tuple(itertools.starmap(relative_error, pairs))
+    errors, agreements, divergences = [], [], []
+    for old, new in pairs:
+        if is_logits and is_float(old) and old.ndim and old.size:
+            error, agreement, divergence = _compare_logits(old, new)
+            agreements.append(agreement)
+            divergences.append(divergence)
+        else:
+            error = relative_error(old, new)
+        errors.append(error)
+    top1 = float(np.concatenate(agreements).mean()) if agreements else None
+    kl = float(np.concatenate(divergences).mean()) if divergences else None
     error = max(errors, default=0.0)
     limits = ((error, settings.max_error), (kl or 0.0, settings.max_kl))
     close = not output.nan_mismatches and all(limit is None or found <= limit for found, limit in limits)
@@ -71,6 +81,32 @@ def relative_error(expected: Array, actual: Array) -> float:
     if not is_float(expected):
         return float(np.mean(expected != actual)) if expected.size else 0.0
     return _error_of_norms(map(_norms, chunks(expected), chunks(actual)))
+
+
+@np.errstate(all="ignore")
+def perplexity(results: Iterable[Array], texts: Iterable[tuple[Array, Array | None]]) -> float | None:
+    """Return a causal model's perplexity, from its logits and each sample's tokens and mask.
+
+    It is None unless there are logits for each token, and some token follows another.
+    """
+    total = 0.0
+    count = 0
+    for logits, (tokens, mask) in zip(results, texts, strict=True):
+        if logits.shape[:-1] != tokens.shape:
+            return None
+        is_text = (
+            np.ones(tokens.shape, bool)
+            if mask is None or mask.ndim != 2
+            else mask[:, -tokens.shape[1] :] != 0
+        )
+        for row, position in np.argwhere(
+            is_text[:, :-1] & is_text[:, 1:] & (tokens[:, 1:] < logits.shape[-1])
+        ):
+            scores = logits[row, position].astype(np.float32)
+            scores -= scores.max()
+            total += float(np.log(np.exp(scores).sum()) - scores[tokens[row, position + 1]])
+            count += 1
+    return float(np.exp(total / count)) if count else None
 
 
 def _compare_logits(expected: Array, actual: Array) -> tuple[float, Array, Array]:
@@ -112,5 +148,6 @@ def _centred(logits: Array) -> Array:
 
 @np.errstate(all="ignore")
 def _kl_divergence(expected: Array, actual: Array) -> Array:
-    old, new = (logits - np.logaddexp.reduce(logits, -1, keepdims=True) for logits in (expected, actual))
+    shifted = (logits - logits.max(-1, keepdims=True) for logits in (expected, actual))
+    old, new = (logits - np.log(np.exp(logits).sum(-1, keepdims=True)) for logits in shifted)
     return np.maximum(np.sum(np.exp(old) * (old - new), -1, where=np.exp(old) > 0), 0)  # type: ignore[no-any-return]

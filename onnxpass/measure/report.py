@@ -38,12 +38,13 @@ class Comparison:
 class OutputComparison(Comparison):
     """One output's worst comparison, which is that on the inputs `samples[sample]`.
 
-    The last three fields are set if a lossy model was judged, and `close` then follows from them.
+    The error, the agreement and the divergence are set if a lossy model was judged, and decide `close`.
 
     Attributes:
         relative_error: The norm of the difference over the reference's, on the worst sample.
         top1_agreement: For logits, the share of rows whose largest element is the same.
         kl_divergence: For logits, the mean over all rows, in nats.
+        perplexities: For a causal language model on given text, that of the first model and of the second.
     """
 
     name: str
@@ -51,6 +52,7 @@ class OutputComparison(Comparison):
     relative_error: float | None = None
     top1_agreement: float | None = None
     kl_divergence: float | None = None
+    perplexities: tuple[float, float] | None = None
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -59,7 +59,7 @@ TOPICS = {
         "convert-precision": Entry(
             "ConvertPrecision", "convert_precision", "convert to float16 or bfloat16", "TYPE", "--precision"
         ),
-        "quantize": Entry("Quantize", "quantize", "store the weights as int8 or int4, in blocks", "TYPE"),
+        "quantize": Entry("Quantize", "quantize", "store the weights as int8, int4 or fp8", "TYPE"),
         "repack": Entry("Repack", "repack"),
         "roll": Entry("Roll", "roll", "turn runs of calls into loops, which compile faster"),
         "unroll": Entry("Unroll", "unroll", "turn those loops back into calls"),

@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import onnx_ir as ir
 
@@ -12,12 +12,14 @@ from onnxpass.framework.options import options_of, read_selectors
 from onnxpass.framework.traits import Goal
 from onnxpass.graph.constants import HELD_BECAUSE
 from onnxpass.graph.stacked_ports import StackedPorts
-from onnxpass.measure.settings import Settings
 from onnxpass.modules.selectors import names_a_module
 from onnxpass.modules.tree import module_tree
 from onnxpass.pipeline.runner import Hook, PassRun, Pipeline
 from onnxpass.storage import save
 from onnxpass.tensors.files import FileTensor
+
+if TYPE_CHECKING:
+    from onnxpass.measure.calibrate.observing import Calibration
 
 
 class Trail(Hook):
@@ -49,10 +51,8 @@ class Dump(Hook):
 class Calibrator(Hook):
     """Tells the passes that measure the model which inputs to run it on."""
 
-    def __init__(self, settings: Settings, *, wanted: bool | None = None, of_parts: bool = False) -> None:
-        from onnxpass.measure.calibrate.observing import Calibration
-
-        self._calibration = Calibration(settings, wanted, of_parts)
+    def __init__(self, calibration: "Calibration") -> None:
+        self._calibration = calibration
 
     def prepare(self, step: ir.passes.PassBase, model: ir.Model) -> ir.passes.PassBase:
         self._calibration.attach(model)

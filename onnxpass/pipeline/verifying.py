@@ -56,7 +56,7 @@ class Verifier(Hook):
         if self._source is None and self.exact is model and not declared_goal(step).is_exact:
             self.exact = model.clone()
         if self._baseline is None and (self._source is not None or self.exact is not model):
-            self._baseline = self._new_baseline(goal_of(model))
+            self._baseline = self._new_baseline(goal_of(model), model)
         return step
 
     def after(self, step: PassRun, model: ir.Model, goal: Goal) -> None:
@@ -81,9 +81,13 @@ class Verifier(Hook):
         self.verification = self._baseline.check(model, names=self._ports.names)
         return self.verification
 
-    def _new_baseline(self, whole: Goal) -> "Baseline":
+    def _new_baseline(self, whole: Goal, model: ir.Model | None = None) -> "Baseline":
         from onnxpass.measure import Baseline
+        from onnxpass.measure.calibrate.calibrating import held_back_samples
 
+        # Scales that were calibrated on real data say nothing about noise.
+        if model is not None and self._settings.inputs is None and whole.calibrates:
+            self._settings = dataclasses.replace(self._settings, inputs=held_back_samples(model))
         dims = self._interface.own_sizes(dict(whole.sizes)) | dict(self._settings.dims or {})
         settings = dataclasses.replace(self._settings, dims=dims or None)
         return Baseline(self._source or self.exact, settings.allowing(*whole.loss))

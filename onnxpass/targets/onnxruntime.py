@@ -39,6 +39,7 @@ class OnnxRuntime(Consumer):
     # It has no kernel for float4, and dequantizes float8 on each run, in 20 times the product's time.
     code_dtypes = (ir.DataType.INT4, ir.DataType.INT8)
     folds_cast_codes = True
+    dequantizes_on_each_run = True
 
     def objection(self, form: OpForm) -> str | None:
         for kernel in self._faulty_kernels():

@@ -22,6 +22,8 @@ class OpenVINO(Consumer):
     """The target `openvino`."""
 
     needs_whole_blocks = True
+    activation_types = ("int8", "fp8")
+    fuses_quantizers = True
     prefers_scan = False  # It rejects one that reads outer values.
     needs_fixed_loops = True
     flattens_references = True

@@ -4,13 +4,14 @@ The matrix is given as [N, K], where K is the axis that a product sums over. A b
 
     int4   its signed peak over -8, so that the peak gets the code -8, since there is no +8
     int8   its magnitude over 127, since TensorRT takes only positive scales for int8
+    fp8    its magnitude over 448
 
 The codes and the scales of a tile come from one read of it.
 """
 
 import enum
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -26,6 +27,9 @@ from onnxpass.tensors.transposing import contiguous
 T = TypeVar("T")
 
 LEAST_FLOAT16 = 2.0**-24
+LARGEST_FLOAT8 = 448
+# x86 without VNNI adds two products of uint8 and int8 in 16 bits, and saturates. 255 times this still fits.
+LARGEST_PAIR = 128
 # So many elements, with their temporaries, stay in the cache.
 _CHUNK = 1 << 17
 _CHUNK_ROWS = 256
@@ -47,6 +51,10 @@ class Format(NamedTuple):
     """How a matrix is quantized.
 
     The scales are stored as `scale_type`, and rounded so that a later cast to `precision` changes nothing.
+
+    Attributes:
+        is_float: The codes are float8 (e4m3), and no integers.
+        limits_pairs: The sum of each two adjacent codes fits in 8 bits too; see `LARGEST_PAIR`.
     """
 
     bits: int
@@ -54,10 +62,48 @@ class Format(NamedTuple):
     layout: CodeLayout
     scale_type: ir.DataType
     precision: ir.DataType
+    is_float: bool = False
+    limits_pairs: bool = False
+
+    @property
+    def code_type(self) -> ir.DataType:
+        return ir.DataType.FLOAT8E4M3FN if self.is_float else ir.DataType[f"INT{self.bits}"]
 
 
 class Scales(Recipe):
     """The scales of the matrix that is its one source."""
+
+
+class Rounded(Recipe):
+    """A matrix whose codes and scales are chosen already, and which `quantized` only lays out.
+
+    Args:
+        rows: Returns the codes (as int8) and the scales of a range of rows.
+    """
+
+    def __init__(
+        self, rows: Callable[[slice], tuple[Array, Array]], shape: tuple[int, int], form: Format
+    ) -> None:
+        self.rows = rows
+
+        def compute(box: Box) -> Array:
+            return dequantize(*rows(box[0]), form)[:, box[1]]
+
+        super().__init__(compute, ir.DataType.FLOAT, shape, [], tiles.band(shape))
+
+
+def round_to_nearest(weights: Array, form: Format) -> tuple[Array, Array]:
+    """Return the codes (as int8) and the scales of rows that are in memory."""
+    depth = weights.shape[1]
+    padding = -depth % form.block
+    codes, scales = _quantize_tile(np.pad(weights, ((0, 0), (0, padding))) if padding else weights, form)
+    return codes[:, :depth], scales
+
+
+def dequantize(codes: Array, scales: Array, form: Format) -> Array:
+    """Return the weights that the results of `round_to_nearest` stand for."""
+    numbers = codes.view(form.code_type.numpy()) if form.is_float else codes
+    return np.asarray(numbers.astype(np.float32) * scales.repeat(form.block, 1)[:, : codes.shape[1]])
 
 
 def quantized(matrix: Tensor, form: Format) -> tuple[Recipe, Scales]:
@@ -77,8 +123,7 @@ def quantized(matrix: Tensor, form: Format) -> tuple[Recipe, Scales]:
         down, along = layout.ordered(box)
         across = slice(along.start // block, -(-along.stop // block))
         codes = job.result(0, (down, across))[:, along.start % block :][:, : along.stop - along.start]
-        if form.bits == 4:
-            codes = (codes & 15).view(ir.DataType.INT4.numpy())
+        codes = (codes & 15 if form.bits == 4 else codes).view(form.code_type.numpy())
         return codes.T if layout is CodeLayout.COLUMNS else codes
 
     if layout is CodeLayout.PACKED:
@@ -86,7 +131,7 @@ def quantized(matrix: Tensor, form: Format) -> tuple[Recipe, Scales]:
         compute = functools.partial(by_block, 0)
         codes = Recipe(compute, ir.DataType.UINT8, (rows, blocks, length), [matrix], (*tile, length), job)
     else:
-        dtype = ir.DataType[f"INT{form.bits}"]
+        dtype = form.code_type
         step = (tile[0], min(depth, tile[1] * block))
         codes = Recipe(by_element, dtype, layout.ordered((rows, depth)), [matrix], layout.ordered(step), job)
     compute = functools.partial(by_block, 1)
@@ -134,10 +179,14 @@ def _quantize_box(matrix: Tensor, box: Box, tile: tuple[int, int], form: Format)
         parts = [_quantize_box(matrix, (down, cut) if axis else (cut, across), tile, form) for cut in cuts]
         codes, scales = (np.concatenate(results, axis) for results in zip(*parts, strict=True))
         return codes, scales
-    weights = read(matrix, (down, slice(across.start * form.block, min(across.stop * form.block, depth))))
-    if padding := width * form.block - weights.shape[1]:
-        weights = np.pad(weights, ((0, 0), (0, padding)))
-    codes, scales = _quantize_tile(weights, form)
+    along = slice(across.start * form.block, min(across.stop * form.block, depth))
+    padding = ((0, 0), (0, across.stop * form.block - along.stop))
+    if isinstance(matrix, Rounded):
+        codes, scales = matrix.rows(down)
+        codes, scales = np.pad(codes[:, along], padding), scales[:, across]
+    else:
+        weights = read(matrix, (down, along))
+        codes, scales = _quantize_tile(np.pad(weights, padding) if padding[1][1] else weights, form)
     if not np.isfinite(scales).all():
         name = original(matrix)[0].name
         raise InputError(f"the weight {name!r} is not finite; leave its module out with quantize{{skip=...}}")
@@ -153,7 +202,6 @@ def _quantize_tile(weights: Array, form: Format) -> tuple[Array, Array]:
     """
     height, depth = weights.shape
     block = form.block
-    limit = 1 << form.bits - 1
     source = weights.T.reshape(-1, block, height)
     codes = np.empty(source.shape, np.int8)
     scales = np.empty(source.shape[::2], np.float32)
@@ -170,15 +218,35 @@ def _quantize_tile(weights: Array, form: Format) -> tuple[Array, Array]:
             chunk = staged
         ratios = chunk.astype(np.float32, order="C")
         with np.errstate(all="ignore"):
-            scales[blocks, rows] = found = _scales(ratios.min(1), ratios.max(1), form)
+            scales[blocks, rows] = found = choose_scales(*_extremes(ratios, form), form)
             ratios /= found[:, None]
-            codes[blocks, :, rows] = np.rint(ratios.clip(-limit, limit - 1, ratios), ratios)
+            codes[blocks, :, rows] = _codes(ratios, form)
     return codes.reshape(depth, height).T, scales.T
 
 
-def _scales(low: Array, high: Array, form: Format) -> Array:
+def _extremes(blocks: Array, form: Format) -> tuple[Array, Array]:
+    """Return the least and the greatest number along axis 1 that the codes have to reach."""
+    low, high = blocks.min(1), blocks.max(1)
+    if form.limits_pairs and blocks.shape[1] > 1:
+        sums = blocks[:, :-1:2] + blocks[:, 1::2]
+        return np.minimum(low, sums.min(1)), np.maximum(high, sums.max(1))
+    return low, high
+
+
+def _codes(ratios: Array, form: Format) -> Array:
+    """Round weights that are divided by their scales, in place."""
+    if form.is_float:
+        return ratios.clip(-LARGEST_FLOAT8, LARGEST_FLOAT8).astype(form.code_type.numpy()).view(np.int8)
+    limit = 1 << form.bits - 1
+    return np.asarray(np.rint(ratios.clip(-limit, limit - 1, ratios), ratios))
+
+
+def choose_scales(low: Array, high: Array, form: Format) -> Array:
     """Return the scale of each block, from its least and greatest element."""
-    exact = np.where(high > -low, high, low) / -8 if form.bits == 4 else np.maximum(high, -low) / 127
+    if form.bits == 4:
+        exact = np.where(high > -low, high, low) / -8
+    else:
+        exact = np.maximum(high, -low) / (LARGEST_FLOAT8 if form.is_float else 127)
     scales = exact
     if form.precision != ir.DataType.FLOAT:
         scales = exact.astype(form.precision.numpy()).astype(np.float32)

@@ -17,14 +17,17 @@ if TYPE_CHECKING:
 
 
 @contextlib.contextmanager
-def progress(console: Console) -> Iterator[Callable[[str], None]]:
-    """Yield a callback that names the current activity: a spinner on a terminal, and a line each in a log."""
-    if not console.is_terminal or console.is_dumb_terminal:
-        yield lambda activity: console.print(plain(activity), soft_wrap=True)
-        return
+def progress(console: Console) -> Iterator[tuple[Callable[[str], None], Callable[[str, float], None]]]:
+    """Yield callbacks for the current activity, and for the share of one that is done.
+
+    They show a spinner and a bar on a terminal. A log gets a line for each activity.
+    """
     spinner = Spinner(console)
+    if not console.is_terminal or console.is_dumb_terminal:
+        yield (lambda activity: console.print(plain(activity), soft_wrap=True)), spinner.progress
+        return
     with spinner.showing("starting"):
-        yield lambda activity: spinner.before(activity, activity)
+        yield (lambda activity: spinner.before(activity, activity)), spinner.progress
 
 
 def show_export(console: Console, exported: "Exported", warnings: Sequence[str]) -> None:

@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 
 import onnx_ir as ir
+from rich import progress
 from rich.console import Console
 from rich.status import Status
 
@@ -19,11 +20,19 @@ _MOST_LISTED = 8
 
 
 class Spinner(Hook):
-    """A hook that shows the name of the running pass on a terminal."""
+    """A hook that shows the name and the progress of the running pass on a terminal."""
 
     def __init__(self, console: Console) -> None:
         self._console = console
         self._status = Status("", console=console, refresh_per_second=4)
+        self._bar = progress.Progress(
+            progress.TextColumn("{task.description}", markup=False),
+            progress.BarColumn(),
+            progress.TaskProgressColumn(),
+            progress.TimeRemainingColumn(),
+            console=console,
+        )
+        self._task = self._bar.add_task("")
 
     @contextlib.contextmanager
     def showing(self, activity: str) -> Iterator[None]:
@@ -37,6 +46,14 @@ class Spinner(Hook):
         if self._console.is_terminal and not self._console.is_dumb_terminal:
             self._status.update(plain(text))
             self._status.start()
+
+    def progress(self, activity: str, share: float) -> None:
+        """Show a bar for a long activity of the pass, with the time that is left."""
+        (task,) = self._bar.tasks
+        if task.description != activity or share < task.completed:
+            self._bar.reset(self._task, total=1, description=activity)
+            self._status.update(self._bar)
+        self._bar.update(self._task, completed=share)
 
     def after(self, step: PassRun, model: ir.Model, goal: Goal) -> None:
         self._status.stop()

@@ -36,6 +36,10 @@ def show_verification(console: Console, verification: Verification) -> None:
     if verification.outputs and not verification.identical:
         is_lossy = any(output.relative_error is not None for output in verification.outputs)
         console.print(_errors(verification.outputs, _LOSSY if is_lossy else _ELEMENTWISE))
+    for first, second in filter(None, (output.perplexities for output in verification.outputs)):
+        show_line(
+            console, "perplexity", "bold", f"{first:.4g} in the first model, {second:.4g} in the second"
+        )
     if verification.modules:
         console.print("", _modules(verification.modules), "", sep="\n")
     for note in verification.notes:

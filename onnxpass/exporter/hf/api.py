@@ -1,9 +1,10 @@
 """`onnxpass.export_pretrained`: load, capture, rewrite, verify and write."""
 
 import dataclasses
+import functools
 import os
 import time
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -34,14 +35,17 @@ from onnxpass.exporter.hf.rewriting.part_passes import (
     with_repacking,
 )
 from onnxpass.exporter.hf.verification import ExportVerifier
+from onnxpass.exporter.raw_data import Preprocessor
 from onnxpass.framework.consumer import UNEQUAL_BRANCHES, Consumer, OpForm
 from onnxpass.framework.export_folder import ExportFolder
 from onnxpass.gc_pause import collection_paused
 from onnxpass.graph.experts import FIRST_OPSET
 from onnxpass.graph.walking import count_nodes
 from onnxpass.inspection.summary import summarize_functions
+from onnxpass.measure.calibrate.observing import Calibration
 from onnxpass.measure.settings import Settings
-from onnxpass.pipeline.runner import Hook, Pipeline
+from onnxpass.pipeline.hooks import Calibrator
+from onnxpass.pipeline.runner import Pipeline
 from onnxpass.targets.default import NO_TARGET
 
 
@@ -141,7 +145,7 @@ class ExportJob:
     """The options of an export. Making one refuses those that cannot work, before a model is loaded.
 
     Attributes:
-        hooks: They see the passes on each part.
+        calibration: What the user has said about the inputs that passes measure on.
         verify: The settings of the verification, or None for none.
         layout: The options of `onnxpass.save`.
         announce: Gets a few words on each activity as it starts.
@@ -150,7 +154,7 @@ class ExportJob:
     output: Path
     opset: int | None = None
     pipeline: Pipeline = dataclasses.field(default_factory=Pipeline)
-    hooks: Sequence[Hook] = ()
+    calibration: Calibration | None = None
     optimize: bool = True
     merge_decoders: bool = False
     dense_experts: bool = False
@@ -185,11 +189,12 @@ class ExportJob:
             check_shareable(source, self.output)
         folder = self.consumer.folder(describe(source, self.output, side_files.gather(source, self.output)))
         verifier = None if self.verify is None else ExportVerifier(self.verify, folder.verified_sizes)
+        calibration = self._calibration_for(source)
 
         with for_inference(source.model):
             with collection_paused():
                 plan, models, capture_notes = self._capture(source, folder, verifier)
-                parts = self._rewrite(models, verifier)
+                parts = self._rewrite(models, verifier, calibration)
             target_notes = finish_for_target(parts, folder)
             files = files_of(plan, models)
             # No graph changes from here on: what is verified is what is written.
@@ -238,6 +243,19 @@ class ExportJob:
             "verify": self.verify is not None,
         }
 
+    def _calibration_for(self, source: ModelSource) -> Calibration:
+        """Return the calibration with the model's own processor. Data that cannot be read is refused now."""
+        calibration = dataclasses.replace(self.calibration or Calibration(), of_parts=True)
+        goal = self.pipeline.declared_goal()
+        if not goal.calibrates:
+            return calibration
+        preprocessor = Preprocessor(source.folder, source.model.config, source.processor, source.trusts_code)
+        read = functools.cache(preprocessor.read)
+        for path in (calibration.data, goal.data):
+            if isinstance(path, str):
+                read(path)
+        return dataclasses.replace(calibration, read=read, prompts=preprocessor.prompts)
+
     def _capture(
         self, source: ModelSource, folder: ExportFolder, verifier: ExportVerifier | None
     ) -> CapturedParts:
@@ -263,15 +281,16 @@ class ExportJob:
         return is_possible and not self.dense_experts
 
     def _rewrite(
-        self, models: Mapping[str, ir.Model], verifier: ExportVerifier | None
+        self, models: Mapping[str, ir.Model], verifier: ExportVerifier | None, calibration: Calibration
     ) -> dict[str, RewrittenPart]:
+        hooks = [Calibrator(dataclasses.replace(calibration, of_several=len(models) > 1))]
         pipeline = with_optimizer(self.pipeline) if self.optimize else self.pipeline
         verify = None if verifier is None else verifier.part_settings
         parts = {}
         for name, own in for_each_part(pipeline, models).items():
             parts[name] = RewrittenPart(name, models[name], self.announce, verify)
             own = with_repacking(own, models[name])
-            parts[name].run(own, self.hooks, keeps_opset=bool(self.opset), shares_data=self.shares_data)
+            parts[name].run(own, hooks, keeps_opset=bool(self.opset), shares_data=self.shares_data)
         return parts
 
 

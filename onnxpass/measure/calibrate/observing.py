@@ -2,7 +2,7 @@
 
 import dataclasses
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Protocol, TypeVar
 
 import onnx_ir as ir
@@ -13,12 +13,14 @@ from onnxpass.graph.builder import Builder
 from onnxpass.graph.constants import constant_value
 from onnxpass.graph.names import Names
 from onnxpass.graph.walking import all_nodes
+from onnxpass.measure.inputs.data import Data, fit, missing_inputs, read_arrays
 from onnxpass.measure.inputs.given import read_dims, read_inputs, read_npz
 from onnxpass.measure.inputs.samples import Sampler
 from onnxpass.measure.interface import Interface
 from onnxpass.measure.run.pieces import Arrays, observe, split_large_products
 from onnxpass.measure.run.runtime import Runtime, RuntimeFailure
 from onnxpass.measure.settings import Feeds, Settings
+from onnxpass.ops.shapes.facts import known
 
 _CALIBRATION = "onnxpass.calibration"
 _MOST_UNSATISFYING_RUNS = 2
@@ -35,11 +37,32 @@ class Calibration:
         settings: The inputs, sizes, seed and libraries of ops.
         wanted: True if it is an error that the model cannot run, and False if it must not run.
         of_parts: The settings are for an export of several files, each of which uses what fits it.
+        of_several: This model is indeed one of several, so the data may be for another.
+        data: Real samples, or the path of some.
+        read: Returns the samples at a path. It takes text, images and sound if it knows a processor.
+        prompts: Returns the tokens that a language model's own texts start with.
+        progress: Gets an activity, and the share of it that is done.
     """
 
     settings: Settings = dataclasses.field(default_factory=Settings)
     wanted: bool | None = None
     of_parts: bool = False
+    of_several: bool = False
+    data: Data | str | None = None
+    read: Callable[[str], Data] = read_arrays
+    prompts: Callable[[], Sequence[Sequence[int]]] = tuple
+    progress: Callable[[str, float], None] = lambda activity, share: None
+
+    def read_data(self) -> Data:
+        """Return the samples, of which there must be some."""
+        return self.read(self.data) if isinstance(self.data, str) else known(self.data)
+
+    def samples_for(self, model: ir.Model) -> Data | None:
+        """Return the data as a model without functions takes it, unless there is none for that model."""
+        if self.data is None:
+            return None
+        data = self.read_data()
+        return None if self.of_several and missing_inputs(data, model) else fit(data, model)
 
     def attach(self, model: ir.Model) -> None:
         """Store this on the model, where a pass finds it with `Calibration.of`."""
@@ -47,10 +70,11 @@ class Calibration:
 
     @classmethod
     def of(cls, model: ir.Model) -> "Calibration":
-        """Return what was attached to the model, with the sizes that its pipeline is going to fix."""
+        """Return what was attached to the model, with its pipeline's data and the sizes that it will fix."""
         found: Calibration = model.meta.get(_CALIBRATION) or cls()
         dims = Interface.of(model).own_sizes(dict(goal_of(model).sizes)) | dict(found.settings.dims or {})
-        return dataclasses.replace(found, settings=dataclasses.replace(found.settings, dims=dims))
+        settings = dataclasses.replace(found.settings, dims=dims)
+        return dataclasses.replace(found, settings=settings, data=found.data or goal_of(model).data)
 
 
 class Observer(Protocol):
@@ -80,16 +104,19 @@ def measure(model: ir.Model, calibration: Calibration, new_observer: Callable[[]
     if calibration.wanted is False:
         raise CannotMeasure("--no-calibrate was given")
     settings = _for_part(calibration.settings, model) if calibration.of_parts else calibration.settings
-    is_wanted = calibration.wanted or settings.inputs is not None
+    is_wanted = calibration.wanted or settings.inputs is not None or calibration.data is not None
     try:
         runtime = Runtime(custom_ops=settings.custom_ops)
     except InputError as error:
         if is_wanted or settings.custom_ops:
             raise
         raise CannotMeasure(str(error)) from None
-    attempts = _attempts(model, settings)
+    data = calibration.samples_for(model) if settings.inputs is None else None
+    if isinstance(settings.inputs, Data):
+        data = fit(settings.inputs, model)
+    attempts = _attempts(model, settings) if data is None else iter([list[Feeds](data)])
     split_large_products(model)
-    if settings.inputs is None:
+    if settings.inputs is None and data is None:
         _limit_loops(model)
     try:
         return _first_that_runs(runtime, model, attempts, new_observer)

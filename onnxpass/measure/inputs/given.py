@@ -42,7 +42,7 @@ def read_inputs(inputs: Inputs | None, interface: Interface) -> list[dict[str, A
         known = ", ".join(port.name for port in interface.inputs[:12])
         hint = did_you_mean(str(unknown[0]), ports)
         raise InputError(f"the first model has no input {unknown[0]!r} (it takes {known}){hint}")
-    return [{name: _fitted(array, ports[name]) for name, array in one.items()} for one in sets]
+    return [{name: fitted(array, ports[name]) for name, array in one.items()} for one in sets]
 
 
 def read_npz(path: FilePath) -> dict[str, Array]:
@@ -71,7 +71,7 @@ def _as_sets(inputs: Inputs) -> Sequence[Mapping[str, Any]]:
     return sets
 
 
-def _fitted(given: Any, port: Port) -> Any:
+def fitted(given: Any, port: Port) -> Any:
     """Return the array in the port's dtype. A wrong shape is refused, and so are integers that do not fit."""
     if not isinstance(port.type, ir.TensorType):
         return given

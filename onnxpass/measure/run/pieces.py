@@ -11,9 +11,9 @@ import dataclasses
 import math
 import shutil
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Generator, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import onnx_ir as ir
 
@@ -23,10 +23,12 @@ from onnxpass.graph.constants import constant_value
 from onnxpass.graph.inference import opset_of
 from onnxpass.graph.names import Names
 from onnxpass.graph.submodel import SubmodelBuilder
+from onnxpass.graph.values import is_needed
 from onnxpass.graph.walking import operands
 from onnxpass.measure.run.runtime import ModelOrPath, Runtime, RuntimeFailure, Session
+from onnxpass.measure.run.spilling import Spill
 from onnxpass.measure.settings import Feeds
-from onnxpass.tensors.layouts import sliced
+from onnxpass.tensors.layouts import sliced, transposed
 
 # A model with more bytes of weights runs in pieces. One node, such as a call, may overfill a piece.
 WHOLE_BYTES = 1 << 30
@@ -60,6 +62,50 @@ class PiecewiseRuntime(Runtime):
                 yield session
 
 
+class Visit(NamedTuple):
+    """One piece's nodes, and its `runs`: each sample's index, with the piece's operands and results."""
+
+    nodes: list[ir.Node]
+    runs: Iterator[tuple[int, Arrays]]
+
+
+def walk(
+    runtime: Runtime,
+    model: ir.Model,
+    samples: Sequence[Feeds],
+    *,
+    watched: Container[ir.Value] | None = None,
+    ends_piece: Callable[[ir.Node], bool] = lambda node: False,
+    piece_bytes: int | None = None,
+    on_failure: Callable[[int | None, RuntimeFailure], None] = lambda index, failure: None,
+    progress: Callable[[float], None] = lambda share: None,
+) -> Iterator[Visit]:
+    """Run a model without functions on all samples, one piece after the other.
+
+    Each weight is read once, and the values between pieces wait on disk. Take all runs of a piece before the
+    next. If the caller replaces a result, later pieces read the replacement.
+
+    Args:
+        watched: The results that the caller wants to see. By default, all.
+        on_failure: Gets the index of a sample on which a piece fails, which is then dropped. The index is
+            None if the piece does not load.
+        progress: Gets the share of the work that is done.
+
+    Raises:
+        RuntimeFailure: The model does not load, or fails on every sample.
+    """
+    partition = _Partition(
+        model, lambda piece: len(piece.nodes) >= _OBSERVED_NODES or ends_piece(piece.nodes[-1]), piece_bytes
+    )
+    walker = _Walker(runtime, partition, dict(enumerate(samples)), on_failure, progress)
+    for number, piece in enumerate(partition.pieces):
+        is_watched = is_needed if watched is None else watched.__contains__
+        results = (value for node in piece.nodes for value in node.outputs)
+        wanted = [value for value in results if is_watched(value) or partition.outlives(value, number)]
+        with contextlib.closing(walker.runs(number, wanted)) as runs:
+            yield Visit(piece.nodes, runs)
+
+
 def observe(
     runtime: Runtime,
     model: ir.Model,
@@ -67,37 +113,89 @@ def observe(
     *,
     ends_piece: Callable[[ir.Node], bool] = lambda node: False,
 ) -> Iterator[tuple[list[ir.Node], Arrays]]:
-    """Run a model without functions on all samples, and yield each piece's nodes and arrays for each.
+    """Yield each piece's nodes and all its arrays, for each sample. See `walk`."""
+    for nodes, runs in walk(runtime, model, samples, ends_piece=ends_piece):
+        for _, arrays in runs:
+            yield nodes, arrays
 
-    Each weight is read once, however many samples there are. A sample on which a piece fails is dropped. If
-    the caller replaces a result, later pieces read the replacement.
 
-    Raises:
-        RuntimeFailure: The model does not load, or fails on every sample.
+@dataclasses.dataclass
+class _Walker:
+    """Runs the pieces of a partition in their order.
+
+    Attributes:
+        samples: Those on which no piece has failed, by their index.
+        waiting: For each value that a later piece consumes, where its arrays are.
     """
-    partition = _Partition(
-        model, lambda piece: len(piece.nodes) >= _OBSERVED_NODES or ends_piece(piece.nodes[-1])
-    )
-    # An input is fetched when a piece needs it, since the feeds may be on disk.
-    states = [(feeds, Arrays()) for feeds in samples]
-    for index, piece in enumerate(partition.pieces):
-        wanted = [v for node in piece.nodes for v in node.outputs if v.uses() or v.is_graph_output()]
+
+    runtime: Runtime
+    partition: "_Partition"
+    samples: dict[int, Feeds]
+    on_failure: Callable[[int | None, RuntimeFailure], None]
+    progress: Callable[[float], None]
+    waiting: dict[ir.Value, Spill[tuple[int, ir.Value]]] = dataclasses.field(default_factory=dict)
+
+    def runs(self, number: int, wanted: Sequence[ir.Value]) -> Generator[tuple[int, Arrays]]:
+        piece = self.partition.pieces[number]
+        crossing = [value for value in wanted if self.partition.outlives(value, number)]
+        spill = Spill[tuple[int, ir.Value]]()
+        count = len(self.samples)
+        with self._loaded(piece, wanted) as session:
+            for done, index in enumerate(list(self.samples), 1):
+                if (arrays := self._run(session, piece, index, wanted)) is not None:
+                    yield index, arrays
+                    for value in crossing:
+                        spill[index, value] = arrays[value]
+                self.progress((number + done / count) / len(self.partition.pieces))
+        self.waiting = self.partition.still_needed(self.waiting, number) | dict.fromkeys(crossing, spill)
+
+    @contextlib.contextmanager
+    def _loaded(self, piece: "_Piece", wanted: Sequence[ir.Value]) -> Iterator[Session | None]:
+        """Load the piece, unless none of its results is wanted."""
         if not wanted:
-            continue
-        survivors = []
-        failures = []
-        with runtime.load(partition.model_of(piece, _operands(piece, *states[0]), wanted)) as session:
-            for feeds, known in states:
-                try:
-                    arrays = _run(session, _operands(piece, feeds, known), wanted)
-                except RuntimeFailure as failure:
-                    failures.append(failure)
-                    continue
-                yield piece.nodes, arrays
-                survivors.append((feeds, partition.still_needed(known | arrays, index)))
-        if not survivors:
-            raise failures[0]
-        states = survivors
+            yield None
+            return
+        model = self.partition.model_of(piece, self._operands(piece, min(self.samples)), wanted)
+        with contextlib.ExitStack() as stack:
+            try:
+                session = stack.enter_context(self.runtime.load(model))
+            except RuntimeFailure as failure:
+                self.on_failure(None, failure)
+                raise
+            yield session
+
+    def _run(
+        self, session: Session | None, piece: "_Piece", index: int, wanted: Sequence[ir.Value]
+    ) -> Arrays | None:
+        given = self._operands(piece, index)
+        try:
+            return given if session is None else _run(session, given, wanted)
+        except RuntimeFailure as failure:
+            self.on_failure(index, failure)
+            del self.samples[index]
+            if not self.samples:
+                raise
+            return None
+
+    def _operands(self, piece: "_Piece", index: int) -> Arrays:
+        known = {v: self.waiting[v][index, v] for v in piece.consumed if v in self.waiting}
+        return _operands(piece, self.samples[index], known)
+
+
+def store_transposed_weights(model: ir.Model) -> None:
+    """Replace each Transpose of a matrix by a weight of its own, so that no run repeats it."""
+    graph = model.graph
+    for node in [node for node in graph if node.op_type == "Transpose" and not node.domain]:
+        source, result = node.inputs[0], node.outputs[0]
+        weight = None if source is None else constant_value(source)
+        is_swap = tuple(node.attributes.get_ints("perm", (1, 0))) == (1, 0)
+        if weight is not None and len(weight.shape) == 2 and is_swap and not result.is_graph_output():
+            stored = ir.Value(name=result.name, const_value=transposed(weight, (1, 0)))
+            result.replace_all_uses_with(stored)
+            graph.remove(node, safe=True)
+            graph.register_initializer(stored)
+            if source is not None and source.is_initializer() and not is_needed(source):
+                graph.initializers.pop(source.name or "")
 
 
 def split_large_products(model: ir.Model) -> None:
@@ -166,8 +264,14 @@ class _Partition:
         last_use: For each value that crosses pieces, the index of the last one that consumes it.
     """
 
-    def __init__(self, model: ir.Model, is_full: Callable[[_Piece], bool] = lambda piece: False) -> None:
+    def __init__(
+        self,
+        model: ir.Model,
+        is_full: Callable[[_Piece], bool] = lambda piece: False,
+        piece_bytes: int | None = None,
+    ) -> None:
         self.model = model
+        self._piece_bytes = min(piece_bytes or PIECE_BYTES, PIECE_BYTES)
         self.pieces = [_Piece()]
         for node in model.graph:
             self._add(node, is_full)
@@ -177,14 +281,18 @@ class _Partition:
         values = [value for value in operands(node) if value is not None]
         piece = self.pieces[-1]
         added = piece.growth(values)
-        would_overfill = added and piece.size and piece.size + added > PIECE_BYTES
+        would_overfill = added and piece.size and piece.size + added > self._piece_bytes
         if (piece.nodes and is_full(piece)) or would_overfill:
             self.pieces.append(_Piece())
         self.pieces[-1].add(node, values)
 
+    def outlives(self, value: ir.Value, index: int) -> bool:
+        """Whether a piece after this one consumes the value."""
+        return self.last_use.get(value, 0) > index
+
     def still_needed(self, known: Arrays, index: int) -> Arrays:
         """Return the arrays that a piece after this one consumes."""
-        return {value: array for value, array in known.items() if self.last_use.get(value, 0) > index}
+        return {value: array for value, array in known.items() if self.outlives(value, index)}
 
     def model_of(self, piece: _Piece, known: Arrays, wanted: Sequence[ir.Value]) -> ir.Model:
         """Return the piece as a model, whose inputs have the types of the known arrays."""

@@ -1,12 +1,16 @@
 """`verify`, and the `Baseline` that runs a reference model once for several others to be checked against."""
 
 import dataclasses
+import os
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
 
 import numpy as np
 
 from onnxpass.errors import InputError, did_you_mean
+from onnxpass.measure.inputs.data import Data, fit, read_arrays
 from onnxpass.measure.inputs.given import read_dims, read_inputs
+from onnxpass.measure.inputs.implied import token_input
 from onnxpass.measure.inputs.samples import Sample, Sampler
 from onnxpass.measure.inputs.usage import InputKind, usages
 from onnxpass.measure.interface import Axis
@@ -14,7 +18,7 @@ from onnxpass.measure.report import Verification
 from onnxpass.measure.run.pieces import PiecewiseRuntime
 from onnxpass.measure.run.runtime import ModelOrPath, RuntimeFailure
 from onnxpass.measure.run.subject import Subject
-from onnxpass.measure.settings import FilePath, Inputs, Settings
+from onnxpass.measure.settings import Feeds, FilePath, Inputs, Settings
 from onnxpass.measure.verify import reasons
 from onnxpass.measure.verify.comparison import ModelComparison, shape_of
 from onnxpass.measure.verify.pairing import Pairing
@@ -41,7 +45,8 @@ def verify(
     Args:
         a: The reference: a path or an `onnx_ir.Model`. Neither model is changed.
         b: The model to compare with it.
-        inputs: An .npz file, a dict of arrays by name, or a list of such dicts. Others are generated.
+        inputs: An .npz file, a dict of arrays by name, or a list of such dicts, in which case the other
+            inputs are generated. Or a folder of .npz files, as for calibrating.
         dims: Sizes for the dynamic axes of generated inputs, by the axis's name or as `"input:position"`.
         seed: The seed of generated inputs and of random ops.
         atol: The absolute tolerance. By default, `rtol` times the output's typical element.
@@ -82,18 +87,27 @@ class Baseline:
         self.runtime = PiecewiseRuntime(settings.provider, settings.custom_ops)
         self._first = Subject(model, settings.seed)
         interface = self._first.interface
-        self._given = read_inputs(settings.inputs, interface)
+        self._given = self._read_inputs(settings.inputs)
         self._dims = read_dims(settings.dims or {}, interface)
         self._for_lossy = settings.is_lossy
         self._runs: dict[Hashable, list[Sample] | Verification] = {}
-        # These two are set when the model runs.
+        # These three are set when the model runs.
         self._vocabularies: set[int | None] = set()
+        self._tokens: str | None = None
         self._scale = 1.0
         known = [port.name for port in interface.outputs]
         for name in settings.outputs or ():
             if name not in known:
                 hint = did_you_mean(name, known) or f"; it has {', '.join(known[:8])}"
                 raise InputError(f"the first model has no output {name!r}{hint}")
+
+    def _read_inputs(self, inputs: Inputs | None) -> Sequence[Feeds]:
+        """Return the user's inputs. Those of a folder or a processor get no generated ones."""
+        if isinstance(inputs, str | os.PathLike) and Path(inputs).is_dir():
+            inputs = read_arrays(inputs)
+        if isinstance(inputs, Data):
+            return fit(inputs, self._first.flattened())
+        return read_inputs(inputs, self._first.interface)
 
     def check(self, model: ModelOrPath, *, names: Mapping[str, str] | None = None) -> Verification:
         """Compare a model with the baseline.
@@ -148,6 +162,7 @@ class Baseline:
             samples,
             self._vocabularies,
             has_given_inputs=any(self._given),
+            tokens=self._tokens,
         )
         result = comparison.verdict()
         return dataclasses.replace(result, samples=shapes, notes=notes + result.notes)
@@ -202,7 +217,11 @@ class Baseline:
             )
             for given in self._given
         ]
-        self._vocabularies = {usage.rows for usage in usages(model) if usage.kind is InputKind.DATA}
+        used = usages(model)
+        self._vocabularies = {usage.rows for usage in used if usage.kind is InputKind.DATA}
+        is_causal = any(usage.state for usage in used)
+        tokens = token_input(used) if is_causal and any(self._given) else None
+        self._tokens = tokens.port.name if tokens else None
         del model
         is_loaded = False
         try:

@@ -1,7 +1,8 @@
 """Running the second model on the first one's samples, and judging and explaining its results."""
 
 import dataclasses
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -11,7 +12,7 @@ from onnxpass.measure.explain.locate import failing_node, first_difference
 from onnxpass.measure.explain.overflow import first_nan, first_overflow
 from onnxpass.measure.inputs.samples import Sample
 from onnxpass.measure.interface import Port
-from onnxpass.measure.judging import judge
+from onnxpass.measure.judging import is_logits, judge, perplexity
 from onnxpass.measure.report import OutputComparison, Verification
 from onnxpass.measure.run.runtime import Runtime, RuntimeFailure
 from onnxpass.measure.run.spilling import Spill
@@ -25,12 +26,28 @@ _Outputs = tuple[OutputComparison, ...]
 
 
 @dataclasses.dataclass(frozen=True)
+class _Column(Sequence[Any]):
+    """One output on all samples. Each is read when it is needed, since all may not fit in memory."""
+
+    results: Sequence[Feeds]
+    name: str
+    convert: Callable[[Any], Any] = lambda result: result
+
+    def __getitem__(self, index: Any) -> Any:
+        return self.convert(self.results[index][self.name])
+
+    def __len__(self) -> int:
+        return len(self.results)
+
+
+@dataclasses.dataclass(frozen=True)
 class ModelComparison:
     """The comparison of two models whose interfaces match.
 
     Attributes:
         samples: The first model's inputs and results.
         vocabularies: The sizes of its embedding tables. An output that is as wide counts as logits.
+        tokens: The input of a causal language model that holds the user's text.
     """
 
     runtime: Runtime
@@ -39,6 +56,7 @@ class ModelComparison:
     samples: Sequence[Sample]
     vocabularies: Collection[int | None]
     has_given_inputs: bool
+    tokens: str | None = None
 
     def verdict(self) -> Verification:
         feeds = [self.pairing.feeds(sample.feeds) for sample in self.samples]
@@ -83,7 +101,7 @@ class ModelComparison:
                 return Verification(verdict="different", reason=reason)
             return self._locate(worst, reason)
         for old, new in self.pairing.outputs:
-            if false_shape := reasons.false_shape(old, new, [result[new.name] for result in results]):
+            if false_shape := reasons.false_shape(old, new, (result[new.name] for result in results)):
                 return Verification(verdict="different", reason=false_shape)
         if blank := reasons.blank_results(self.samples):
             interface = self.pairing.first.interface
@@ -94,23 +112,25 @@ class ModelComparison:
         return tuple(
             self._judge_output(
                 old,
-                [sample.outputs[old.name] for sample in self.samples],
-                [old.converted(result[new.name]) for result in results],
+                _Column([sample.outputs for sample in self.samples], old.name),
+                _Column(results, new.name, old.converted),
             )
             for old, new in self.pairing.outputs
         )
 
-    def _judge_output(
-        self, port: Port, expected: Sequence[object], actual: Sequence[object]
-    ) -> OutputComparison:
+    def _judge_output(self, port: Port, expected: Sequence[Any], actual: Sequence[Any]) -> OutputComparison:
         rtol = max((default_rtol(array.dtype) for array in arrays_in(expected[0])), default=0.0) or None
         if rtol is not None:  # A float32 output of float16 arithmetic is no more exact than that.
             rtol = max(rtol, self.pairing.first.rtol)
             if rtol <= default_rtol(np.dtype(np.float32)):  # Narrower dtypes have no digits to spare.
                 rtol *= max(map(responsiveness, expected))
-        shape = shape_of(expected[0])
-        is_logits = "logit" in port.name.lower() or (len(shape) > 1 and shape[-1] in self.vocabularies)
-        return judge(port.name, expected, actual, self.settings, rtol=rtol, is_logits=is_logits)
+        are_logits = is_logits(port.name, shape_of(expected[0]), self.vocabularies)
+        output = judge(port.name, expected, actual, self.settings, rtol=rtol, is_logits=are_logits)
+        if not are_logits or self.tokens is None or output.mismatch:
+            return output
+        texts = [(s.feeds[self.tokens], s.feeds.get("attention_mask")) for s in self.samples]
+        first, second = (perplexity(logits, texts) for logits in (expected, actual))
+        return dataclasses.replace(output, perplexities=(first, second) if first and second else None)
 
     def _excused(self, outputs: _Outputs, results: Sequence[Feeds]) -> tuple[_Outputs, str] | None:
         """Return other comparisons and a note, if the outputs differ only since an op amplified rounding."""

@@ -1,7 +1,7 @@
 """The wording of verdicts and notes. Each is one line that says what to do about it."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
@@ -76,14 +76,15 @@ def blank_results(samples: Sequence[Sample]) -> str | None:
     """Return what makes these results no evidence, if an output is never finite or all are empty."""
     is_filled = False
     for name in samples[0].outputs:
-        arrays = [array for sample in samples for array in arrays_in(sample.outputs[name]) if array.size]
-        is_filled = is_filled or bool(arrays)
-        if arrays and all(is_float(array) and not np.isfinite(widened(array)).any() for array in arrays):
+        arrays = (array for sample in samples for array in arrays_in(sample.outputs[name]) if array.size)
+        are_blank = [is_float(array) and not np.isfinite(widened(array)).any() for array in arrays]
+        is_filled = is_filled or bool(are_blank)
+        if are_blank and all(are_blank):
             return f"only NaN or infinity for {name!r}"
     return None if is_filled else "only empty outputs"
 
 
-def false_shape(old: Port, new: Port, results: Sequence[object]) -> str | None:
+def false_shape(old: Port, new: Port, results: Iterable[object]) -> str | None:
     """Return the reason if only the second model declares a wrong output shape, which compilers rely on."""
     for result in results:
         if isinstance(result, np.ndarray) and old.accepts(result.shape) and not new.accepts(result.shape):

@@ -94,7 +94,8 @@ class ConvertPrecision(Pass, built_in=True, needs_layers=True):
         return ir.DataType[self.type.upper()]
 
     def declared_goal(self) -> Goal:
-        return Goal(precision=self._half, loss=_LOSSES[self.type], changes_interface=bool(self.io))
+        loss = _LOSSES[self.type]
+        return Goal(precision=self._half, loss=loss, changes_interface=bool(self.io), calibrates=True)
 
     def call(self, model: ir.Model) -> Result[PrecisionReport]:
         bytes_before = stored_bytes(model)

@@ -16,16 +16,17 @@ from typing import Any
 import onnx_ir as ir
 
 from onnxpass.graph.scopes import CLASSES, PATHS
-from onnxpass.graph.walking import root_graphs, subgraphs
+from onnxpass.graph.walking import all_nodes, root_graphs, subgraphs
 from onnxpass.ops.shapes.facts import UnknownError, known, require
 from onnxpass.ops.shapes.movement import permutation_of
 from onnxpass.passes.quantize.sites import Matrix, WeightSite
 from onnxpass.rewrite.full_rewriter import FullRewriter
-from onnxpass.tensors.quantizing import CodeLayout, Format, quantized, quantized_by_row
+from onnxpass.tensors.layouts import reshaped, transposed
+from onnxpass.tensors.quantizing import CodeLayout, Format, Rounded, quantized, quantized_by_row
 from onnxpass.tensors.recipes import Tensor
 
 FIRST_OPSET_WITH_BLOCKS = 21
-_FIRST_OPSET_WITH_HALF_SCALES = 19
+FIRST_OPSET_WITH_HALF_SCALES = 19  # And with float8.
 _FIRST_OPSET_WITH_SLICE_INPUTS = 11  # And with negative axes.
 # onnxruntime then rounds the activations to int8 too, as it does when it fuses the standard form. It is for
 # float32 only: in half precision, the CPU provider gives zeros below its highest optimization level.
@@ -56,6 +57,15 @@ def _graphs_under_control_flow(model: ir.Model) -> set[ir.Graph]:
     return found
 
 
+def declare_results_of_calls(rewriter: FullRewriter) -> None:
+    """Declare the dtypes of calls' results, which ONNX's checker cannot infer through onnxruntime's ops."""
+    model = rewriter.model
+    calls = (node for node in all_nodes(model) if node.op_identifier() in model.functions)
+    for value in (value for call in calls for value in call.outputs if value.name and value.type is None):
+        if (fact := rewriter.fact(value)).dtype is not None and fact.shape is not None:
+            value.type = ir.TensorType(fact.dtype)
+
+
 @dataclasses.dataclass
 class SiteRewriter:
     """Rewrites sites to use quantized weights.
@@ -64,13 +74,19 @@ class SiteRewriter:
         precision: The dtype that the pipeline will give the scales, if any.
         opset: The newest that may be used. Without blocks, each row has one scale.
         by_rows: The matrices that are stored as [N, K] for all their consumers; see `unfusable`.
+        tables: The matrices that a lookup reads.
+        paired: The matrices that MatMulInteger or QLinearConv reads, whose adjacent codes must not saturate.
+        rounded: The matrices whose codes calibration has chosen, for a size of block.
     """
 
     rewriter: FullRewriter
     precision: ir.DataType | None
     opset: int
     by_rows: set[Matrix]
-    _quantized: dict[tuple[Matrix, Format], Sequence[Tensor]] = dataclasses.field(default_factory=dict)
+    tables: set[Matrix] = dataclasses.field(default_factory=set)
+    paired: set[Matrix] = dataclasses.field(default_factory=set)
+    rounded: dict[tuple[Matrix, int], Rounded] = dataclasses.field(default_factory=dict)
+    _quantized: dict[tuple[Matrix, Format, int], Sequence[Tensor]] = dataclasses.field(default_factory=dict)
     _dequantized: dict[tuple[ir.Graph | None, ir.Value], ir.Value] = dataclasses.field(default_factory=dict)
 
     def can_use_own_op(self, site: WeightSite) -> bool:
@@ -111,19 +127,44 @@ class SiteRewriter:
             bits=site.bits, block_size=site.block,
             accuracy_level=_ACCURACY_LEVEL if site.dtype == ir.DataType.FLOAT else None,
         )  # fmt: skip
-        return self._plain_op("Add", product, *bias) if any(bias) else product
+        return self.plain_op("Add", product, *bias) if any(bias) else product
 
     def _lookup(self, site: WeightSite, codes: ir.Value, scales: ir.Value) -> ir.Value:
         rewriter = self.rewriter
         depth = site.matrices[0].shape[1]
-        table = self._plain_op("Reshape", codes, rewriter.constant([0, -1]))
+        table = self.plain_op("Reshape", codes, rewriter.constant([0, -1]))
         rows = rewriter.op(
             "com.microsoft.GatherBlockQuantized", table, site.node.inputs[1], scales,
             bits=site.bits, block_size=site.block, gather_axis=0, quantize_axis=1,
         )  # fmt: skip
         if depth % site.block:
-            return self._plain_op("Slice", rows, *(rewriter.constant([number]) for number in (0, depth, -1)))
+            return self.plain_op("Slice", rows, *(rewriter.constant([number]) for number in (0, depth, -1)))
         return rows
+
+    def can_gather_codes(self, site: WeightSite) -> bool:
+        """Whether the site is a lookup of int8 rows with one scale each, which `gather_codes` can rewrite."""
+        with self.rewriter.at(site.node):
+            is_by_row = site.is_lookup and site.axis == 1 and not site.block and not site.is_float8
+            return is_by_row and site.dtype == ir.DataType.FLOAT and self.rewriter.can_pass_in()
+
+    def gather_codes(self, site: WeightSite) -> None:
+        """Look up the codes and the scales, so that only the rows that are needed are dequantized."""
+        rewriter = self.rewriter
+        node = site.node
+        with rewriter.at(node):
+            stored = self._stored(site, site.matrices, CodeLayout.ROWS)
+            codes, scales = (self.plain_op("Gather", table, node.inputs[1]) for table in stored)
+            scales = self.plain_op("Unsqueeze", scales, rewriter.constant([-1]))
+            result = rewriter.op("Mul", self.plain_op("Cast", codes, to=site.dtype), scales)
+            rewriter.replace(node, result)
+            result.name = node.outputs[0].name
+
+    def columns(self, site: WeightSite) -> Sequence[ir.Value]:
+        """Return the codes as [K, N], and the scales. A tied table is transposed when the model is loaded."""
+        if self.tables.isdisjoint(site.matrices):
+            return self._stored(site, site.matrices, CodeLayout.COLUMNS)
+        codes, scales = self._stored(site, site.matrices, CodeLayout.ROWS)
+        return self.plain_op("Transpose", codes, perm=[1, 0]), scales
 
     def use_standard_op(self, site: WeightSite) -> None:
         """Feed the site from a DequantizeLinear.
@@ -152,15 +193,15 @@ class SiteRewriter:
             return
         if is_trial:
             return
-        is_product = node is site.node and not site.is_lookup and index == 1
+        is_product = node is site.node and node.op_type in ("Gemm", "MatMul") and index == 1
         stored_axis = 0 if is_product else axis
-        if not self.by_rows.isdisjoint(matrices):
+        if not site.is_convolution and not self.by_rows.isdisjoint(matrices):
             stored_axis = 1
         weight = self._weight(site, node, matrices, stored_axis)
         if node.op_type == "Gemm" and is_product:
             node.attributes["transB"] = ir.AttrInt64("transB", stored_axis)
         elif stored_axis != axis:
-            weight = self._plain_op("Transpose", weight, perm=[1, 0])
+            weight = self.plain_op("Transpose", weight, perm=[1, 0])
         node.replace_input_with(index, weight)
         self.rewriter.pruner.release([value])
 
@@ -171,6 +212,7 @@ class SiteRewriter:
         rewriter = self.rewriter
         while (producer := rewriter.made_by(value, "Transpose", "Identity")) is not None:
             if producer.op_type == "Transpose":
+                require(not site.is_convolution)
                 axis = permutation_of(rewriter.operation(producer))[axis]
             value = known(producer.inputs[0])
         inputs = known(rewriter.function).inputs
@@ -193,24 +235,25 @@ class SiteRewriter:
                 return self._weight(site, known(rewriter.origin), share, axis)
 
             return rewriter.passed_in(matrices, self._name(site), before_call)
-        codes, scales = self._stored(site, matrices, CodeLayout.ROWS if axis else CodeLayout.COLUMNS)
+        layout = CodeLayout.ROWS if axis or site.is_convolution else CodeLayout.COLUMNS
+        codes, scales = self._stored(site, matrices, layout)
         # A table is large, so its lookup and its head share the work.
         is_table = consumer is site.node and matrices[0] in self.by_rows
         if is_table and (consumer.graph, codes) in self._dequantized:
             return self._dequantized[consumer.graph, codes]
-        if self.opset >= FIRST_OPSET_WITH_BLOCKS:
-            weight = self._plain_op("DequantizeLinear", codes, scales, axis=axis, block_size=site.block)
+        if site.block:
+            weight = self.plain_op("DequantizeLinear", codes, scales, axis=axis, block_size=site.block)
         else:
-            weight = self._plain_op("DequantizeLinear", codes, scales, axis=1 - axis)
-        if self._scale_dtype(site, CodeLayout.ROWS) != site.dtype:
-            weight = self._plain_op("Cast", weight, to=site.dtype)
+            weight = self.plain_op("DequantizeLinear", codes, scales, axis=1 - axis)
+        if self._scale_dtype(site) != site.dtype:
+            weight = self.plain_op("Cast", weight, to=site.dtype)
         weight.type = ir.TensorType(site.dtype)
         weight.shape = codes.shape
         if is_table:
             self._dequantized[consumer.graph, codes] = weight
         return weight
 
-    def _plain_op(self, op_type: str, *operands: ir.Value | None, **attributes: Any) -> ir.Value:
+    def plain_op(self, op_type: str, *operands: ir.Value | None, **attributes: Any) -> ir.Value:
         """Add a further node for a site. It gets the module, but no copy of the long stack trace."""
         result = self.rewriter.op(op_type, *operands, **attributes)
         metadata = known(result.producer()).metadata_props
@@ -221,26 +264,42 @@ class SiteRewriter:
     def _name(self, site: WeightSite) -> str:
         return self.rewriter.weight_name(known(site.node.inputs[site.index]))
 
-    def _scale_dtype(self, site: WeightSite, layout: CodeLayout) -> ir.DataType:
-        is_free = layout is CodeLayout.PACKED or self.opset >= _FIRST_OPSET_WITH_HALF_SCALES
+    def _scale_dtype(self, site: WeightSite) -> ir.DataType:
+        is_free = site.has_own_op or self.opset >= FIRST_OPSET_WITH_HALF_SCALES
         return site.dtype if is_free else ir.DataType.FLOAT
 
-    def _stored(self, site: WeightSite, matrices: Sequence[Matrix], layout: CodeLayout) -> list[ir.Value]:
-        """Return the values that hold the codes and the scales. A matrix is quantized once per format."""
-        has_blocks = layout is CodeLayout.PACKED or self.opset >= FIRST_OPSET_WITH_BLOCKS
-        scale_dtype = self._scale_dtype(site, layout)
+    def format_of(self, site: WeightSite, matrix: Matrix, layout: CodeLayout = CodeLayout.ROWS) -> Format:
+        scale_dtype = self._scale_dtype(site)
         precision = self.precision if scale_dtype == ir.DataType.FLOAT and self.precision else scale_dtype
-        form = Format(known(site.bits), site.block, layout, scale_dtype, precision)
-        quantize = quantized if has_blocks else quantized_by_row
-        suffixes = (f"int{site.bits}", "scales")
+        block = site.block or matrix.shape[1]
+        limits_pairs = not site.block and matrix in self.paired
+        return Format(known(site.bits), block, layout, scale_dtype, precision, site.is_float8, limits_pairs)
+
+    def _stored(self, site: WeightSite, matrices: Sequence[Matrix], layout: CodeLayout) -> list[ir.Value]:
+        """Return the values that hold the codes and the scales."""
         name = self._name(site)
-        for matrix in matrices:
-            if (matrix, form) not in self._quantized:
-                self._quantized[matrix, form] = tensors = quantize(matrix.by_rows, form)
-                for tensor, suffix in zip(tensors, suffixes, strict=True):
-                    tensor.name = f"{matrix.tensor.name or name}_{suffix}"
-        columns = zip(*(self._quantized[matrix, form] for matrix in matrices), strict=True)
+        columns = zip(
+            *(self._codes_and_scales(site, matrix, layout, name) for matrix in matrices), strict=True
+        )
         return [
             self.rewriter.constant_per_call(tensors, f"{name}_{suffix}")
-            for tensors, suffix in zip(columns, suffixes, strict=True)
+            for tensors, suffix in zip(columns, (site.type, "scales"), strict=True)
         ]
+
+    def _codes_and_scales(
+        self, site: WeightSite, matrix: Matrix, layout: CodeLayout, name: str
+    ) -> Sequence[Tensor]:
+        """Return a matrix's codes and scales. It is quantized once per format."""
+        form = self.format_of(site, matrix, layout)
+        key = matrix, form, site.block
+        if key not in self._quantized:
+            source = self.rounded.get((matrix, site.block), matrix.by_rows)
+            codes: Tensor
+            codes, scales = (quantized if site.block else quantized_by_row)(source, form)
+            if site.is_convolution:
+                shape = [matrix.tensor.shape.numpy()[axis] for axis in matrix.row_order]
+                codes = transposed(reshaped(codes, shape), matrix.row_order)
+            codes.name = f"{matrix.tensor.name or name}_{site.type}"
+            scales.name = f"{matrix.tensor.name or name}_scales"
+            self._quantized[key] = codes, scales
+        return self._quantized[key]

@@ -74,6 +74,8 @@ def _without_gain(sites: Sequence[WeightSite], activations: Activations) -> list
     stored = dict(stored_tensors(activations.rewriter.model))
     wasteful = []
     for sources, users in _sharing_weights([site for site in sites if site.bits], activations):
+        if any(site.activation for site in users):  # A chain of integer ops is worth a few bytes.
+            continue
         forms = {
             (matrix, site.block, site.has_own_op): _quantized_bytes(matrix, site)
             for site in users
@@ -114,7 +116,8 @@ def _sharing_weights(
 
 def _quantized_bytes(matrix: Matrix, site: WeightSite) -> float:
     rows, depth = matrix.shape
-    return rows * math.ceil(depth / site.block) * (site.block * known(site.bits) / 8 + site.dtype.itemsize)
+    block = site.block or depth
+    return rows * math.ceil(depth / block) * (block * known(site.bits) / 8 + site.dtype.itemsize)
 
 
 def _scope_bytes(node: ir.Node) -> int:

@@ -19,8 +19,7 @@ from onnxpass.graph.inference import opset_of
 from onnxpass.graph.weights import stored_bytes
 from onnxpass.ops.shapes.facts import UnknownError
 from onnxpass.opsets.conversion import convert, raise_to_fit
-from onnxpass.passes.quantize import declare_results_of_calls
-from onnxpass.passes.quantize.forms import unfusable
+from onnxpass.passes.quantize.forms import declare_results_of_calls, unfusable
 from onnxpass.passes.quantize.mixtures import unstack_products
 from onnxpass.passes.quantize.sites import Matrix, WeightSite, find_sites
 from onnxpass.passes.repack.choosing import Packing, for_own_op, for_standard_ops
@@ -95,7 +94,7 @@ class Repack(Pass, built_in=True, is_repacker=True):
         if any(len(tensor.shape) == 3 for tensor in quantized_floats(model).values()):
             unstack_products(model, {})
         with analyzed(model) as rewriter:
-            sites = find_sites(Activations(rewriter))
+            sites = [site for site in find_sites(Activations(rewriter)) if not site.is_convolution]
             is_half = ir.DataType.FLOAT16 in (goal.precision, *(site.dtype for site in sites))
             by_rows = unfusable(model, sites, in_float16=is_half and consumer.fuses_float16_wrongly)
             forms = SiteRepacker(rewriter, None, goal.opset or _NEWEST_OPSET_NEEDED, by_rows)

@@ -52,7 +52,7 @@ class SiteRepacker(SiteRewriter):
                 bits=packings[0].quantized.element.bitwidth, block_size=packings[0].block,
                 accuracy_level=_INT8_ACTIVATIONS if rounds_activations else None,
             )  # fmt: skip
-            result = self._plain_op("Add", product, *bias) if any(bias) else product
+            result = self.plain_op("Add", product, *bias) if any(bias) else product
             rewriter.replace(site.node, result)
             result.name = site.node.outputs[0].name
 
@@ -97,7 +97,7 @@ class SiteRepacker(SiteRewriter):
         values = [self.rewriter.constant_per_call([t], t.name or "") for t in self._tensors[key].values()]
         weight = values[0] if packing is None else self._computed(packing, axis, *values)
         if packing is not None and packing.scale_dtype != site.dtype:
-            weight = self._plain_op("Cast", weight, to=site.dtype)
+            weight = self.plain_op("Cast", weight, to=site.dtype)
         weight.type = ir.TensorType(site.dtype)
         weight.shape = values[0].shape
         return weight
@@ -108,20 +108,20 @@ class SiteRepacker(SiteRewriter):
         """Return the floats, with the blocks along `axis`."""
         shape = known(codes.shape).numpy()
         if packing.form is Form.CAST:
-            weight = self._plain_op("Cast", codes, to=packing.scale_dtype)
+            weight = self.plain_op("Cast", codes, to=packing.scale_dtype)
         else:
             layout = {"axis": 1 - axis} if packing.is_per_row else {"axis": axis, "block_size": packing.block}
             own_zeros = [zeros] if zeros is not None and packing.form is Form.DEQUANTIZE else []
-            weight = self._plain_op("DequantizeLinear", codes, scales, *own_zeros, **layout)
+            weight = self.plain_op("DequantizeLinear", codes, scales, *own_zeros, **layout)
         if packing.form is Form.DEQUANTIZE:
             return weight
         by_block = [*shape[:axis], -1, packing.block, *shape[axis + 1 :]]
-        weight = self._plain_op("Reshape", weight, self.rewriter.constant(by_block))
+        weight = self.plain_op("Reshape", weight, self.rewriter.constant(by_block))
         if packing.form is Form.CAST:
-            weight = self._plain_op("Mul", weight, scales)
+            weight = self.plain_op("Mul", weight, scales)
         if zeros is not None:
-            weight = self._plain_op("Sub", weight, zeros)
-        return self._plain_op("Reshape", weight, self.rewriter.constant(list(shape)))
+            weight = self.plain_op("Sub", weight, zeros)
+        return self.plain_op("Reshape", weight, self.rewriter.constant(list(shape)))
 
     def _named(self, site: WeightSite, matrix: Matrix, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
         """Name the tensors after their weight. One of the checkpoint's own keeps its name."""
@@ -152,7 +152,7 @@ class SiteRepacker(SiteRewriter):
         if key not in self._reordered:
             tensors = [order.astype(np.int32) for order in orders]
             indices = self.rewriter.constant_per_call(tensors, f"{self._name(site)}_order")
-            self._reordered[key] = self._plain_op("Gather", x, indices, axis=-1)
+            self._reordered[key] = self.plain_op("Gather", x, indices, axis=-1)
         site.node.replace_input_with(0, self._reordered[key])
 
 

@@ -33,6 +33,8 @@ class TensorRT(Consumer):
     needs_whole_blocks = True
     code_dtypes = (ir.DataType.INT4, ir.DataType.INT8, ir.DataType.FLOAT8E4M3FN)
     takes_zero_points = False
+    activation_types = ("int8", "fp8")
+    fuses_quantizers = True
     prefers_scan = False
     needs_fixed_loops = True
     flattens_references = True

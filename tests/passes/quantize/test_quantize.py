@@ -191,15 +191,15 @@ def test_options_pick_modules_and_widths():
 
 def test_what_is_left_is_named_with_the_reason():
     model = build(
-        "(float[1,16,8,8] x, int64[8] at) => (float[1,32,8,8] y, float[1,16,8,64] z)",
-        "y = Conv<pads=[1,1,1,1]>(x, kernel) p = MatMul(x, narrow) c = Gather(cos, at) z = Mul(p, c)",
-        kernel=(32, 16, 3, 3),
+        "(float[1,16,8,8] x, int64[8] at) => (float[1,16,8,8] y, float[1,16,8,64] z)",
+        "y = Add(x, offsets) p = MatMul(x, narrow) c = Gather(cos, at) z = Mul(p, c)",
+        offsets=(1, 16, 8, 8),
         narrow=floats(8, 64).repeat(1, 0),
         cos=(32, 64),
     )
     report = Pipeline("quantize{int4}")(model).report.steps[0].report
     assert {weight.name: weight.reason for weight in report.left} == {
-        "kernel": "it is no matrix, and feeds Conv",
+        "offsets": "it is no matrix, and feeds Add",
         "cos": "it is a table of factors or angles, and no embedding",
     }
     assert report.warnings == ("no weight was quantized",)

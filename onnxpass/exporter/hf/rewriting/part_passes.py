@@ -50,9 +50,9 @@ class RewrittenPart(Hook):
             keeps_opset: The user chose the opset, so no pass may raise it.
             shares_data: The weights must stay ranges of the checkpoint's files.
         """
-        own = [SharedWeights() if shares_data else None, FoldedModules(pipeline), self, self.verifier]
+        own = [SharedWeights() if shares_data else None, FoldedModules(pipeline), *hooks, self, self.verifier]
         with aiming(self.model, Goal(opset=opset_of(self.model.graph) if keeps_opset else None)):
-            run(pipeline, self.model, [*filter(None, own), *hooks])
+            run(pipeline, self.model, [hook for hook in own if hook])
         warn_if_invalid(self.model, f"{self._name}.onnx")
 
     def before(self, name: str, text: str) -> None:
