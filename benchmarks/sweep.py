@@ -250,7 +250,7 @@ def _report(work: Callable[[str], Result], model_type: str, sender: Any) -> None
             )
 
 
-def _warm_up() -> None:
+def warm_up() -> None:
     """Pay once, before the forks, for the imports and tables that a first export needs."""
     torch.set_num_threads(1)
     logging.disable(logging.CRITICAL)
@@ -346,7 +346,7 @@ def main() -> None:
         "openvino": openvino_case,
     }
     work = functools.partial(cases[tool], keep=args.keep) if tool in cases else export_plainly
-    _warm_up()
+    warm_up()
     regressed = []
     for name in args.model_types or CASES:
         if args.model_types or args.again or tool not in _read(_RESULTS).get(name, {}):
