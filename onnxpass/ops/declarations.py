@@ -111,6 +111,11 @@ def _linear_attention(inputs: Sequence[Any], attributes: Mapping[str, Any]) -> l
     return _recurrence(inputs, attributes)
 
 
+def _gates(inputs: Sequence[Any], attributes: Mapping[str, Any]) -> list[Fact]:
+    """Infer LinearAttentionGate: the decay and the rate are shaped like its first operand."""
+    return [Fact(inputs[0].dtype, inputs[0].shape)] * 2
+
+
 def _causal_convolution(inputs: Sequence[Any], attributes: Mapping[str, Any]) -> list[Fact] | None:
     """Infer CausalConvWithState in its plain form: the results are shaped like the input and the state."""
     if len(inputs) < 4 or inputs[3] is None or attributes.get("input_channels"):
@@ -122,6 +127,7 @@ for _name in (recurrences.LINEAR_RULE, recurrences.DELTA_RULE, recurrences.SELEC
     declare_op(f"{recurrences.DOMAIN}.{_name}", shape=_recurrence, versions=(1,))
 # onnxruntime's own ops that the passes make.
 declare_op("com.microsoft.LinearAttention", shape=_linear_attention, versions=(1,))
+declare_op("com.microsoft.LinearAttentionGate", shape=_gates, versions=(1,))
 declare_op("com.microsoft.CausalConvWithState", shape=_causal_convolution, versions=(1,))
 declare_op("com.microsoft.MatMulNBits", shape=_product, half_precision=True, versions=(1,))
 declare_op("com.microsoft.GatherBlockQuantized", shape=_lookup, half_precision=True, versions=(1,))

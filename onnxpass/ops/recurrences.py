@@ -81,6 +81,7 @@ _BODIES = {
             }}>
         output = Reshape (results, merged)
     }}""",
+    # The rate is carried along, since OpenVINO rejects a Scan that reads an outer value.
     SELECTIVE_SCAN: """(query, key, value, state, step, rate) => (output, final_state) {
         third = Constant <value_ints = [2]> ()
         fourth = Constant <value_ints = [3]> ()
@@ -89,12 +90,13 @@ _BODIES = {
         keys = Unsqueeze (key, third)
         values = Unsqueeze (scaled, fourth)
         steps = Unsqueeze (step, fourth)
-        final_state, results = Scan (state, queries, keys, values, steps) <
+        final_state, last_rate, results = Scan (state, rate, queries, keys, values, steps) <
             num_scan_inputs = 4, scan_input_axes = [1, 1, 1, 1], scan_output_axes = [1],
-            body = token (float[?, ?, ?] before, float[?, ?, 1] q, float[?, 1, ?] k, float[?, ?, 1] v,
-                          float[?, ?, 1] dt)
-                => (float[?, ?, ?] after, float[?, ?, 1] y) {
-                log_decay = Mul (dt, rate)
+            body = token (float[?, ?, ?] before, float[?, ?] a, float[?, ?, 1] q, float[?, 1, ?] k,
+                          float[?, ?, 1] v, float[?, ?, 1] dt)
+                => (float[?, ?, ?] after, float[?, ?] same_a, float[?, ?, 1] y) {
+                same_a = Identity (a)
+                log_decay = Mul (dt, a)
                 decay = Exp (log_decay)
                 faded = Mul (before, decay)
                 update = Mul (k, v)

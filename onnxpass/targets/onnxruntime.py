@@ -15,7 +15,10 @@ DEFAULT_VERSION = (1, 32)
 # The ops that lose their kernel at opset 22. This covers the opsets that a pass raises a model to unasked.
 _WITHOUT_KERNEL_AT_22 = """Bernoulli GlobalLpPool MaxRoiPool Multinomial RandomNormal RandomNormalLike
     RandomUniform RandomUniformLike RoiAlign""".split()
-_RECENT_KERNELS = [f"com.microsoft.{op}" for op in ("CausalConvWithState", "LinearAttention", "MoE", "QMoE")]
+_RECENT_KERNELS = [
+    f"com.microsoft.{op}"
+    for op in ("CausalConvWithState", "LinearAttention", "LinearAttentionGate", "MoE", "QMoE")
+]
 _FIRST_TESTED_WITH_THEM = (1, 32)
 
 
@@ -34,6 +37,8 @@ class OnnxRuntime(Consumer):
         "skip-norm",
         "linear-attention",
         "causal-convolution",
+        "plain-softplus",
+        "linear-attention-gates",
     )
     fuses_float16_wrongly = True
     # It has no kernel for float4, and dequantizes float8 on each run, in 20 times the product's time.

@@ -31,7 +31,7 @@ from onnxpass.tensors.layouts import concatenated
 
 _ROTATED_SIZE_STEP = 16
 _MOST_PACKED = 3
-_WITH_STATE = (GROUPED_QUERY, recurrences.LINEAR_RULE, recurrences.DELTA_RULE)
+_RULES = (recurrences.LINEAR_RULE, recurrences.DELTA_RULE)
 _SKIP_NORM = "com.microsoft.SkipSimplifiedLayerNormalization"
 
 
@@ -214,17 +214,21 @@ def _rules_for(rewriter: FullRewriter) -> list[tuple[str, str, Rule]]:
         ("linear-attention", recurrences.LINEAR_RULE, recurrences.fuse_rule),
         ("linear-attention", recurrences.DELTA_RULE, recurrences.fuse_rule),
         ("causal-convolution", "Conv", recurrences.fuse_convolution),
+        ("plain-softplus", "Where", recurrences.drop_softplus_guard),
+        ("linear-attention-gates", recurrences.LINEAR_ATTENTION, recurrences.fuse_gates),
     ]
     # The others save kernel calls, which counts only for a decoder that gets one token at a time.
     if any(
-        _op(node) in _WITH_STATE or (_op(node) == "Attention" and node.inputs[4:])
+        _op(node) in (GROUPED_QUERY, *_RULES) or (_op(node) == "Attention" and node.inputs[4:])
         for node in all_nodes(model)
     ):
         rotary = functools.partial(
             take_in_rotary, invariants=Invariants(rewriter), trials=MaskTrials(rewriter)
         )
+        # A hybrid has so few attentions that checking the positions would cost more calls than this saves.
+        if not any(_op(node) in _RULES for node in all_nodes(model)):
+            rules.append(("rotary-in-attention", GROUPED_QUERY, rotary))
         rules += [
-            ("rotary-in-attention", GROUPED_QUERY, rotary),
             ("packed-projections", GROUPED_QUERY, pack_for_attention),
             ("packed-projections", "MatMul", pack_siblings),
             ("skip-norm", "RMSNormalization", join_skip),

@@ -32,9 +32,17 @@ def tokens_of(model: ir.Model) -> ir.Value | None:
 def reject_other_padding(model: ir.Model) -> None:
     """Make the model fail on any padding but that at the end of a prompt.
 
-    In later steps, that padding is a gap in the past.
+    In later steps, that padding is a gap in the past. A recurrent state would take it in, so a model that
+    has one fails on all padding.
     """
     mask, tokens = known(input_named(model, MASK)), known(tokens_of(model))
+
+    def any_padding(build: Builder) -> ir.Value:
+        return build.op("Not", build.op("Equal", mask, build.constant(1, mask.dtype)))
+
+    if any(piece.first == "zeros" for piece in state_of(model)):
+        assert_before(model, mask, any_padding, "the prompts of a batch must be equally long")
+        return
 
     def violations(build: Builder) -> ir.Value:
         real = build.op("Cast", mask, to=ir.DataType.INT64)

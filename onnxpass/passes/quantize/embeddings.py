@@ -3,6 +3,7 @@
 import numpy as np
 
 from onnxpass.graph.dataflow import OUTSIDE, Op
+from onnxpass.passes.quantize.gates import find_gates
 from onnxpass.passes.quantize.mixtures import find_routers
 from onnxpass.passes.quantize.sites import WeightSite
 from onnxpass.passes.rounding_safety.activations import Activations
@@ -29,6 +30,7 @@ class EmbeddingCheck:
         flow = activations.flow
         self._ops = {op.node: op for op in flow.ops}
         self._routers = find_routers(activations)
+        self._gates = find_gates(activations)
         uses = [use for found in flow.consumers.values() for use in found]
         # The values whose rows reach an op that gets no embeddings, and those that reach one that wants them.
         misused = (op.inputs[at] for op, at in uses if not self._may_consume_an_embedding(op, at))
@@ -43,6 +45,8 @@ class EmbeddingCheck:
             return "its results become angles, indices or divisors"
         if op in self._routers:
             return "it is a router, whose rounding would change its choices"
+        if op in self._gates:
+            return "it is a recurrence's gate, whose errors would add up over the tokens"
         if not site.is_lookup:
             return None
         if op.outputs[0] in self._misused or op.outputs[0] not in self._taken:

@@ -13,6 +13,7 @@ from onnxpass.graph.assertions import assert_before
 from onnxpass.graph.builder import Builder
 from onnxpass.graph.dataflow import OUTSIDE, Dataflow
 from onnxpass.graph.state import CONV_STATE, KEYS_AND_VALUES, RECURRENT_STATE, StatePiece, recorded_state
+from onnxpass.graph.walking import all_nodes
 from onnxpass.ops.shapes.facts import known
 
 _TOKENS = "input_ids"
@@ -148,6 +149,10 @@ class Decoder:
     def reject_padding_gaps(self) -> None:
         """Make the graph fail if a padding position has tokens on both sides."""
         mask = self._port(_MASK)
+        if self.is_recurrent and any(
+            node.op_type == "GroupQueryAttention" for node in all_nodes(self._model)
+        ):
+            return  # `fuse` has made it fail on all padding.
 
         def has_gap(build: Builder) -> ir.Value:
             real = build.op("Cast", mask, to=ir.DataType.INT64)

@@ -297,7 +297,11 @@ def test_a_tokenizer_that_genai_would_misread_is_refused(tmp_path, step):
 @pytest.mark.parametrize(
     ("model_type", "layer_types", "kernels"),
     [
-        ("qwen3_5_text", ["linear_attention", "full_attention"], {"linear-attention", "causal-convolution"}),
+        (
+            "qwen3_5_text",
+            ["linear_attention", "full_attention"],
+            {"linear-attention", "linear-attention-gates"},
+        ),
         ("lfm2", ["conv", "full_attention"], {"causal-convolution"}),
     ],
 )

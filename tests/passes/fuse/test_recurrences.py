@@ -25,6 +25,13 @@ def op_types(model):
     return [node.op_type for node in model.graph if node.op_type != "Constant"]
 
 
+def with_delta_rule(model):
+    function = recurrences.function_for(recurrences.DELTA_RULE)
+    function.metadata_props[PINNED] = "true"
+    model.functions[function.identifier()] = function
+    return model
+
+
 def delta_rule(decay_size):
     """A model of one call, its inputs, and transformers' results."""
     torch.manual_seed(0)
@@ -42,10 +49,7 @@ def delta_rule(decay_size):
         f"({inputs}) => (float[?,?,?] y, float[?,?,?,?] final)"
         f"{{ y, final = {recurrences.DOMAIN}.{recurrences.DELTA_RULE} (q, k, v, s, g, b) }}"
     )
-    function = recurrences.function_for(recurrences.DELTA_RULE)
-    function.metadata_props[PINNED] = "true"
-    model.functions[function.identifier()] = function
-    return model, feeds, [output.flatten(2).numpy(), final.numpy()]
+    return with_delta_rule(model), feeds, [output.flatten(2).numpy(), final.numpy()]
 
 
 def assert_gives(model, feeds, expected):
@@ -69,6 +73,41 @@ def test_a_target_without_the_kernel_keeps_the_function(passes):
     model, *_ = delta_rule(1)
     onnxpass.Pipeline(passes)(model)
     assert op_types(model) == [recurrences.DELTA_RULE]
+
+
+@pytest.mark.parametrize("passes", ["quantize{int4}", "fuse,quantize{int4},target{onnxruntime}"])
+def test_the_gates_are_not_quantized(passes):
+    widths = {"q": KEY_HEADS * KEY, "k": KEY_HEADS * KEY, "v": HEADS * VALUE, "g": HEADS, "b": HEADS}
+    products = " ".join(f"{name} = MatMul (x, {name}_weight)" for name in widths)
+    model = with_delta_rule(
+        parsed(
+            f"(float[1,5,1024] x, float[1,{HEADS},{KEY},{VALUE}] s) => (float[?,?,?] y, float[?,?,?,?] final)"
+            f"{{ {products} beta = Sigmoid (b)"
+            f" y, final = {recurrences.DOMAIN}.{recurrences.DELTA_RULE} (q, k, v, s, g, beta) }}"
+        )
+    )
+    random = np.random.default_rng(0)
+    for node, width in zip(model.graph, widths.values(), strict=False):
+        weight = ir.val(
+            node.inputs[1].name, const_value=ir.tensor(random.standard_normal((1024, width), "f"))
+        )
+        model.graph.register_initializer(weight)
+        node.replace_input_with(1, weight)
+    onnxpass.Pipeline(passes)(model)
+    assert {f"{name}_weight" for name in widths} & model.graph.initializers.keys() == {"g_weight", "b_weight"}
+
+
+@pytest.mark.parametrize(("limit", "is_dropped"), [(20, True), (2, False)])
+def test_the_guard_of_a_softplus_goes_only_where_it_changes_nothing(limit, is_dropped):
+    model = parsed(
+        f"(float[6] x) => (float[6] y) <float limit = {{{limit}}}>"
+        "{ large = Greater (x, limit)  smooth = Softplus (x)  y = Where (large, x, smooth) }"
+    )
+    feeds = {"x": np.float32([-200, 0, 3, 21, 100, 3e38])}
+    expected = results(model, feeds)
+    onnxpass.Pipeline(FOR_ONNXRUNTIME)(model)
+    assert (op_types(model) == ["Softplus"]) == is_dropped
+    assert_gives(model, feeds, expected)
 
 
 def convolution(attributes="group = 4", weight=(4, 1, 3), state=2, start=-2):

@@ -104,7 +104,7 @@ def _capture_part(model: Any, part: Part, opset: int | None) -> ir.Model:
     # A shallow copy and not a wrapper, so that weights and scopes keep their paths in the model.
     view = copy.copy(model)
     view.forward = lambda **inputs: tuple(part.call(inputs).values())
-    with symbolic_builtins(model), rope.stretching_in_graph(model), checked_later():
+    with symbolic_builtins(model), rope.capturable(model), checked_later():
         exported: ir.Model = export(
             view,
             kwargs=part.example,

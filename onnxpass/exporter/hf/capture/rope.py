@@ -1,4 +1,4 @@
-"""Rotary embeddings whose angles depend on the length of the text: `longrope` and `dynamic`."""
+"""Rotary embeddings that capture must help: `longrope`, `dynamic`, and those of several axes."""
 
 import contextlib
 import copy
@@ -11,6 +11,7 @@ import onnx_ir as ir
 import torch
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
+from onnxpass.exporter.hf.capture.input_specs import parameters
 from onnxpass.graph.assertions import assert_before, size_of
 from onnxpass.graph.builder import Builder
 
@@ -36,15 +37,41 @@ def is_stretched(config: Any, length: int) -> bool:
 
 
 @contextlib.contextmanager
-def stretching_in_graph(model: Any) -> Iterator[None]:
-    """Inside the block, `dynamic` rope computes its frequencies from the positions, without a branch."""
+def capturable(model: Any) -> Iterator[None]:
+    """Inside the block, `dynamic` rope has no branch, and a rope of several axes mixes them in one op."""
     with contextlib.ExitStack() as stack:
         for module in model.modules():
             types = getattr(module, "rope_type", None)
             if _DYNAMIC in (types.values() if isinstance(types, Mapping) else [types]):
                 forward = functools.partial(_dynamic_angles, module)
                 stack.enter_context(mock.patch.object(module, "forward", forward))
+            if columns := _mixed_columns(module):
+                mix = functools.partial(_gather_columns, columns)
+                stack.enter_context(mock.patch.object(module, "recomposition_frequencies", mix))
         yield
+
+
+def _mixed_columns(module: Any) -> list[int]:
+    """Return which of the three axes' columns, side by side, a rotary module picks for each half of a head.
+
+    The module may write them one by one, which exports as dozens of ops. The list is empty for other modules.
+    """
+    if not all(hasattr(module, name) for name in ("recomposition_frequencies", "mrope_section", "inv_freq")):
+        return []
+    mix = module.recomposition_frequencies
+    if len(parameters(mix)) != 1:
+        return []
+    labels = torch.arange(3.0 * len(module.inv_freq)).view(3, 1, 1, -1)
+    first_half = mix(labels.clone()).flatten()[: len(module.inv_freq)]
+    columns: list[int] = first_half.long().clamp(0, labels.numel() - 1).tolist()
+    other = labels.cos().expand(3, 2, 2, -1) * torch.arange(1.0, 5.0).view(2, 2, 1)
+    only_picks = torch.equal(_gather_columns(columns, other), mix(other.clone()))
+    return columns if only_picks else []
+
+
+def _gather_columns(columns: list[int], tables: torch.Tensor) -> torch.Tensor:
+    half = tables.movedim(0, 2).flatten(2).index_select(2, torch.tensor(columns))
+    return torch.cat([half, half], 2)
 
 
 def _dynamic_angles(module: Any, x: torch.Tensor, position_ids: torch.Tensor, layer_type: Any = None) -> Any:

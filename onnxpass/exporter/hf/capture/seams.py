@@ -117,7 +117,8 @@ def _delta_rule(
 def _with_length(x: Tensor, length: float) -> Tensor:
     """Scale the vectors along the last axis to this length, with an RMS norm, which can be fused."""
     size = x.shape[-1]
-    return x * ((x * x).mean(-1, keepdim=True) + _L2_EPSILON / size).rsqrt() * (length * size**-0.5)
+    weight = x.new_full((size,), length * size**-0.5)
+    return x * ((x * x).mean(-1, keepdim=True) + _L2_EPSILON / size).rsqrt() * weight
 
 
 def _mamba2_scan(
