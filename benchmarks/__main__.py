@@ -16,6 +16,8 @@ GROUPS = (
     "lossy_models",
     "serving",
     "hybrid",
+    "experts",
+    "long_prompt",
     "export",
     "large_export",
     "stress",

@@ -6,6 +6,7 @@ The 8B checkpoint holds random numbers, and needs 31 GiB of disk with its export
 sparse files, which hold zeros and take no room.
 """
 
+import functools
 import json
 import math
 import shutil
@@ -46,6 +47,22 @@ def write_llama(folder: Path, shapes: Sequence[int], *, sparse: bool = False) ->
     shards += [
         {"model.embed_tokens": (vocabulary, width), "model.norm": (width,), "lm_head": (vocabulary, width)}
     ]
+    sizes = (
+        "num_hidden_layers hidden_size intermediate_size num_attention_heads num_key_value_heads vocab_size"
+    )
+    config = {"model_type": "llama", "architectures": ["LlamaForCausalLM"], "dtype": "bfloat16"}
+    config |= zip(sizes.split(), shapes, strict=True)
+    return write_checkpoint(folder, shards, config, sparse=sparse)
+
+
+def write_checkpoint(
+    folder: Path,
+    shards: Sequence[dict[str, tuple[int, ...]]],
+    config: dict[str, object],
+    *,
+    sparse: bool = False,
+) -> Path:
+    """Write the config, and for each shard a bfloat16 weight of each module."""
     folder.mkdir(parents=True, exist_ok=True)
     places, random = {}, np.random.default_rng(0)
     for index, shard in enumerate(shards, 1):
@@ -53,12 +70,14 @@ def write_llama(folder: Path, shapes: Sequence[int], *, sparse: bool = False) ->
         _write_shard(folder / name, shard, None if sparse else random)
         places |= {f"{module}.weight": name for module in shard}
     (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": places}))
-    sizes = (
-        "num_hidden_layers hidden_size intermediate_size num_attention_heads num_key_value_heads vocab_size"
-    )
-    config = {"model_type": "llama", "architectures": ["LlamaForCausalLM"], "dtype": "bfloat16"}
-    (folder / "config.json").write_text(json.dumps(config | dict(zip(sizes.split(), shapes, strict=True))))
+    (folder / "config.json").write_text(json.dumps(config))
     return folder
+
+
+@functools.cache
+def _pattern(depth: int, is_vector: bool) -> np.ndarray:
+    numbers = np.random.default_rng(depth).standard_normal(_PATTERN + 1, np.float32) / np.float32(depth**0.5)
+    return (numbers + is_vector).astype(ml_dtypes.bfloat16).view(np.uint16)
 
 
 def _write_shard(path: Path, shapes: dict[str, tuple[int, ...]], random: np.random.Generator | None) -> None:
@@ -73,10 +92,7 @@ def _write_shard(path: Path, shapes: dict[str, tuple[int, ...]], random: np.rand
         end = file.tell() + size
         for shape in shapes.values() if random else ():
             count = math.prod(shape)
-            numbers = random.standard_normal(min(count, _PATTERN + 1), np.float32) / np.float32(
-                shape[-1] ** 0.5
-            )
-            pattern = (numbers + (len(shape) == 1)).astype(ml_dtypes.bfloat16).view(np.uint16)
+            pattern = np.roll(_pattern(shape[-1], len(shape) == 1), random.integers(_PATTERN))
             for start in range(0, count, len(pattern)):
                 file.write(pattern[: count - start].data)
         file.truncate(end)

@@ -227,6 +227,7 @@ class ExportJob:
 
     def _flags(self, source: ModelSource) -> dict[str, object]:
         """Return the command's flags that decide what the files hold, apart from the passes."""
+        calibration = self.calibration or Calibration()
         return {
             "task": source.task.name,
             "dtype": str(source.model.dtype).removeprefix("torch."),
@@ -239,6 +240,9 @@ class ExportJob:
             "window_cache": self.window_cache,
             "last_logits": self.last_logits,
             "no_last_logits": self.last_logits is False,
+            "calibration_data": calibration.data is not None and "DATA",
+            "calibrate": calibration.wanted,
+            "no_calibrate": calibration.wanted is False,
             **self.layout,
             "verify": self.verify is not None,
         }

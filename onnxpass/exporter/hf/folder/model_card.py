@@ -22,6 +22,7 @@ from onnxpass.exporter.hf.folder.writing import Written
 from onnxpass.exporter.hf.loading.location import CARD
 from onnxpass.exporter.hf.loading.source import ModelSource
 from onnxpass.framework.base import traits_of
+from onnxpass.framework.options import options_of
 from onnxpass.measure.report import OutputComparison, Verification
 from onnxpass.pipeline.runner import Pipeline
 from onnxpass.pipeline.text import PipelineText, format_invocation
@@ -146,12 +147,16 @@ def _pass_text(step: ir.passes.PassBase) -> str:
     except InputError:  # Text cannot say what its options are.
         return f"{traits.name}{{...}}"
 
-    def shown(value: str | list[str]) -> object:
-        if isinstance(value, list):
-            return list(map(shown, value))
-        return value if traits.built_in and not _PRIVATE.search(value) else "..."
+    options = options_of(type(step)).values() if traits.built_in else ()
+    public = {option.key for option in options if option.reader.label != "path"}
+    shown = {str(a.key): _unless_private(a.value) if a.key in public else "..." for a in invocation.arguments}
+    return format_invocation(invocation.name, shown)
 
-    return format_invocation(invocation.name, {str(a.key): shown(a.value) for a in invocation.arguments})
+
+def _unless_private(value: str | list[str]) -> object:
+    if isinstance(value, list):
+        return list(map(_unless_private, value))
+    return "..." if _PRIVATE.search(value) else value
 
 
 def _verification(verification: Verification | None) -> list[str]:

@@ -74,7 +74,7 @@ def test_nothing_local_or_secret_is_in_the_card(tmp_path):
 
     folder = checkpoint(tmp_path / "private", f"---\nlicense: mit\nlicense_link: {tmp_path}/private\n---\n")
     verification = Verification(verdict="equal", notes=(f"read {folder}", "scaled by 1/4"))
-    passes = [Upload("hf_secret"), f"rename{{a={folder}}}"]
+    passes = [Upload("hf_secret"), f"rename{{a={folder}}}", "quantize{int4,data=private}"]
     text, _ = card_of(tmp_path, folder, verification=verification, passes=passes)
     assert "private" not in text and "secret" not in text and tmp_path.name not in text
     assert "export MODEL" in text and "upload{key=...}" in text and "scaled by 1/4" in text
