@@ -37,6 +37,7 @@ def replaced(model: Any, cache: StepCache) -> Iterator[None]:
         "mamba_scan_forward": _mamba_scan,
         "mamba2_scan_forward": _mamba2_scan,
         "select_topk_indices": _best_indices,
+        "select_indexer_tokens": _best_tokens,
     }
     files = {type(module).__module__ for module in model.modules()}
     with contextlib.ExitStack() as stack:
@@ -161,6 +162,23 @@ def _mamba_scan(
     result, state = recurrent_ops.selective_scan(queries.float(), keys.float(), inputs, state, step, rate)
     cache.update_recurrent_state(state, module.layer_idx)
     return ((result + inputs * module.D.float()) * functional.silu(gate)).transpose(1, 2)
+
+
+def _best_tokens(scores: Tensor, attention_mask: Tensor, budget: int, **_: Any) -> Tensor:
+    """Return the positions of the `budget` best tokens that each query can see, filled up with -1.
+
+    `scores` has a column for each real token. `attention_mask` counts those, from a 0 before the first.
+    The original searches the counts for each choice, which in ONNX compares every choice with every count.
+    """
+    counts = attention_mask[:, 1:]
+    is_real = counts > attention_mask[:, :-1]
+    seen = _recurrent_mask(scores, counts * is_real)
+    candidates = torch.arange(scores.shape[2], device=scores.device)
+    ranks = _best_indices(scores.masked_fill(candidates >= seen[:, :, None], -torch.inf), budget)
+    # Column n gets the position of the nth real token. Padding is written to column 0, which is not used.
+    places = torch.arange(counts.shape[1], device=scores.device).expand_as(counts)
+    positions = torch.zeros_like(attention_mask).scatter(1, counts * is_real, places)
+    return positions.gather(1, ranks.flatten(1) + 1).view_as(ranks).masked_fill(ranks < 0, -1)
 
 
 def _best_indices(scores: Tensor, budget: int, deterministic: bool = False) -> Tensor:
