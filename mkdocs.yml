@@ -22,6 +22,8 @@ nav:
       - guides/optimize.md
       - guides/fusion.md
       - guides/precision.md
+      - guides/quantizing.md
+      - guides/calibration.md
       - guides/targets.md
       - guides/plugins.md
       - guides/editing.md

@@ -132,7 +132,7 @@ def format_value(value: object) -> str:
             f"{key}={str(entry).lower() if isinstance(entry, bool) else entry}"
             for key, entry in value.items()
         ]
-    if isinstance(value, Sequence) and not isinstance(value, str):
+    if isinstance(value, Sequence) and not isinstance(value, str) and not hasattr(value, "name"):
         items = [format_value(item) for item in value]
         return items[0] if len(items) == 1 and "," not in items[0] else f"[{','.join(items)}]"
     text = str(getattr(value, "name", value))

@@ -15,13 +15,13 @@ from onnxpass.measure.run.pieces import weight_bytes
 from onnxpass.measure.run.runtime import Runtime, RuntimeFailure, Session
 from onnxpass.measure.settings import Feeds
 
-_TEXTS = 36
-_TOKENS = 256
+_TEXTS = 48
+_TOKENS = 192
 # Without a cache, each step runs the whole text again.
 _TOKENS_WITHOUT_CACHE = 64
 # A model that fails sooner has not just run out of positions.
 _FEWEST_TOKENS = 8
-# The results of a batch may take this much, or a third of the weights' size. A step holds two caches.
+# The results of a batch may take this much, or a sixth of the weights' size. A step holds two caches.
 _BATCH_BYTES = 140 << 20
 
 
@@ -92,7 +92,7 @@ class TextSampler:
             if usage.state:
                 sizes = [n if isinstance(n, int) else length for n in (usage.port.shape or ())[1:]]
                 size += math.prod(sizes) * int(usage.dtype.itemsize)
-        return max(1, max(_BATCH_BYTES, weight_bytes(self._model) // 3) // size)
+        return max(1, max(_BATCH_BYTES, weight_bytes(self._model) // 6) // size)
 
     def _run(self, session: Session, tokens: Array, state: Feeds, past: int) -> dict[str, Array]:
         feeds = {self._tokens.port.name: tokens.astype(self._tokens.dtype.numpy()), **state}

@@ -18,7 +18,7 @@ Kind = Literal["text", "lines", "image", "sound"]
 _SUFFIXES: dict[Kind, str] = {
     "image": ".bmp .gif .jpeg .jpg .png .ppm .tif .tiff .webp",
     "sound": ".wav",
-    "lines": ".json .jsonl .ndjson",
+    "lines": ".jsonl .ndjson",
     "text": ".md .rst .text .txt",
 }
 

@@ -224,3 +224,20 @@ def test_a_kernel_alone_is_stored_in_int8_with_a_warning(op, shape, kind):
 def test_the_standard_form_of_int8_is_said_to_be_slow(target, is_slow):
     warnings = error_after(linears(), ROWS[:1], "quantize{int8}" + target)[1].warnings
     assert any("slower than float32" in warning for warning in warnings) == is_slow
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("make", "data", "kind"),
+    [(linears, ROWS, "int8"), (linears, ROWS, "fp8"), (convolutions, IMAGES, "int8")],
+)
+def test_openvino_runs_signed_quantizers(make, data, kind, tmp_path):
+    openvino = pytest.importorskip("openvino")
+    model = make()
+    expected = served(model, data[9:10])
+    Pipeline(FUNCTIONS, passes.Quantize(kind, activations=kind, data=data[:8]), "target{openvino}")(model)
+    (tmp_path / "model.onnx").write_bytes(serialized(model))
+    compiled = openvino.Core().compile_model(
+        tmp_path / "model.onnx", "CPU", {"INFERENCE_PRECISION_HINT": "f32"}
+    )
+    assert np.linalg.norm(compiled(data[9])[0].ravel() - expected) < 0.06 * np.linalg.norm(expected)

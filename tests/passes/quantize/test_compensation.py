@@ -72,6 +72,10 @@ def test_a_tied_table_is_compensated_for_its_head_and_stored_once():
     assert report.bytes_after < 0.17 * report.bytes_before
 
 
+def test_the_text_of_a_pass_holds_none_of_its_samples():
+    assert len(str(Pipeline(passes.Quantize("int4", data=DATA)))) < 100
+
+
 def test_a_weight_in_a_branch_is_rounded_plainly():
     body = """h = MatMul(h0, a) y = If(c) <then_branch = t () => (float[N,64] p) { p = MatMul(h, b) },
         else_branch = e () => (float[N,64] q) { q = Neg(h) }>"""

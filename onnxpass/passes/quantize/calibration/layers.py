@@ -105,6 +105,22 @@ class Layer:
         return known(self.node.inputs[1 - self.site.index]), 1 if self.kernel else -1
 
     @property
+    def observed(self) -> tuple[ir.Node, ir.Value]:
+        """A node, and its operand whose rows stand for this layer's input.
+
+        A language model's head may get only each text's last position, which would be too few rows.
+        """
+        value = self.input[0]
+        picker = value.producer()
+        is_head = self.node.op_type == "MatMul" and self.site.index and self.output[0].is_graph_output()
+        if is_head and picker is not None and picker.op_type == "GatherElements" and not picker.domain:
+            rows = known(picker.inputs[0])
+            has_width = rows.shape is not None and tuple(rows.shape)[2:] == self.matrix.shape[1:]
+            if has_width and picker.attributes.get_int("axis") == 1:
+                return picker, rows
+        return self.node, value
+
+    @property
     def output(self) -> Activation:
         return self.node.outputs[0], 1 if self.kernel else -1
 

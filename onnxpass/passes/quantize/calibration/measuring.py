@@ -150,34 +150,42 @@ class Measurer:
         calibrating, held_back = self._calibrating.split
         samples = [*calibrating, *held_back]
         watched = {value for value, _ in self._histograms}
-        watched |= {layer.input[0] for layer in self._layers.values() if layer.is_product}
+        observers = defaultdict(list)
+        for layer in self._layers.values():
+            if layer.is_product:
+                observers[layer.observed[0]].append(layer)
+                watched.add(layer.observed[1])
         for nodes, runs in self._calibrating.walk("calibrating", self._flat.model, samples, watched):
-            layers = [self._layers[node] for node in nodes if node in self._layers]
             histograms = {a: self._histograms.pop(a) for a in _around(nodes) if a in self._histograms}
-            readers = self._readers(layers)
+            readers = self._readers(layer for node in nodes for layer in observers.get(node, ()))
             for index, arrays in runs:
                 is_held_back = index >= len(calibrating)
-                for (value, _), histogram in histograms.items():
-                    if not is_held_back and self._placement.searches_ranges:
+                if not is_held_back and self._placement.searches_ranges:
+                    for (value, _), histogram in histograms.items():
                         histogram.add(_array(arrays, value))
                 for alike in readers:
                     self._see(alike, arrays, samples[index].label, is_held_back=is_held_back)
             for activation, histogram in histograms.items():
                 self._quantizers[activation] = histogram.quantizer(self._placement.dtype)
             self._keep_ranges_through_pools(nodes)
-            for layer in layers:
-                self._unseen[_stored(layer)] -= 1
-                if not self._unseen[_stored(layer)]:
-                    self._round(_stored(layer))
+            self._round_finished(nodes)
 
-    def _readers(self, layers: Sequence[Layer]) -> list[list[Layer]]:
+    def _round_finished(self, nodes: Iterable[ir.Node]) -> None:
+        """Round the matrices whose last layer is among these nodes."""
+        for stored in (_stored(self._layers[node]) for node in nodes if node in self._layers):
+            self._unseen[stored] -= 1
+            if not self._unseen[stored]:
+                self._round(stored)
+
+    def _readers(self, layers: Iterable[Layer]) -> list[list[Layer]]:
         """Group the layers that can share their moments, as the projections of an attention do."""
         groups: dict[Hashable, list[Layer]] = defaultdict(list)
         for layer in layers:
-            if layer.is_product:
-                site = layer.site
-                is_plain = layer.node.op_type == "MatMul" and not layer.is_shared
-                groups[(layer.input, site.index, bool(site.activation)) if is_plain else layer].append(layer)
+            site = layer.site
+            is_plain = layer.node.op_type == "MatMul" and not layer.is_shared
+            groups[(layer.observed[1], site.index, bool(site.activation)) if is_plain else layer].append(
+                layer
+            )
         for first, *others in groups.values():
             columns = first.matrix.shape[1] * first.groups
             is_full = self._compensates and first.groups == 1 and columns <= _MOST_COLUMNS
@@ -189,7 +197,7 @@ class Measurer:
     def _see(self, layers: Sequence[Layer], arrays: Arrays, label: str, *, is_held_back: bool) -> None:
         """Add one sample's rows to the moments that these layers share."""
         first = layers[0]
-        value = first.input[0]
+        value = first.observed[1]
         rows = first.input_rows(_array(arrays, value))
         if (factors := self._rescaling(first).inputs) is not None:
             rows = rows * factors.repeat(rows.shape[1] // len(factors))
