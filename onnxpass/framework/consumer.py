@@ -79,6 +79,7 @@ class Consumer:
         fuses_quantizers: It makes integer kernels of signed QuantizeLinear and DequantizeLinear on the
             operands of products and convolutions. Otherwise it gets unsigned activations, MatMulInteger, and
             a quantizer on each convolution's result too.
+        saturates_pairs: Its integer kernels may add two products in 16 bits, as on x86 without VNNI.
         dequantizes_on_each_run: Unless it fuses a weight's DequantizeLinear with a MatMul.
         table_note: What to tell a user whose embedding table was quantized.
         fuses_float16_wrongly: It has onnxruntime's optimizer, which breaks some products in float16.
@@ -117,6 +118,7 @@ class Consumer:
     folds_cast_codes: ClassVar[bool] = False
     activation_types: ClassVar[Collection[str]] = ("int8", "fp8", "dynamic")
     fuses_quantizers: ClassVar[bool] = False
+    saturates_pairs: ClassVar[bool] = True
     dequantizes_on_each_run: ClassVar[bool] = False
     table_note: ClassVar[str | None] = None
     fuses_float16_wrongly: ClassVar[bool] = False

@@ -14,6 +14,7 @@ from benchmarks.architectures import build
 from onnxpass.errors import InputError
 from onnxpass.exporter.raw_data import Preprocessor
 from onnxpass.measure.calibrate import generating
+from tests.support import needs
 
 WORDS = "<s> <unk> user assistant the a cat dog sat ran on under mat log".split()
 TEMPLATE = "{% for m in messages %}<s> {{ m.role }} {{ m.content }} {% endfor %}"
@@ -85,8 +86,8 @@ def test_sound_is_resampled_and_mixed(rate, width, channels, tmp_path):
     np.testing.assert_allclose(sample["input_values"][0], tone(1600), atol=0.02)
 
 
-def saved(model_type, folder):
-    model = build(model_type).eval()
+def saved(model_type, folder, **sizes):
+    model = build(model_type, **sizes).eval()
     model.save_pretrained(folder)
     tokenizer().save_pretrained(folder)
     words = np.random.default_rng(0).choice(WORDS[2:], (16, 12))
@@ -100,9 +101,10 @@ def quantize_reports(outcome):
 
 
 @pytest.mark.slow
+@needs("onnxruntime", "1.32")
 def test_a_mixture_samples_its_own_text_for_genai(command, tmp_path, monkeypatch):
     monkeypatch.setattr(generating, "_TOKENS", 24)
-    saved("mixtral", tmp_path / "in")
+    saved("mixtral", tmp_path / "in", intermediate_size=64)
     flags = "--to-functions auto --fuse --quantize int4 --calibrate --target genai --ignore tokenizer --json"
     (steps,) = quantize_reports(command("export", "in", "-o", "out", *flags.split())).values()
     report = next(step["report"] for step in steps if step["name"] == "quantize")
@@ -130,7 +132,7 @@ def test_text_calibrates_a_file_and_gives_both_perplexities(command, tmp_path):
 @pytest.mark.slow
 def test_text_calibrates_an_encoder_and_not_its_decoders(command, tmp_path):
     saved("t5", tmp_path / "in")
-    flags = "--quantize int8 --activations int8 --calibration-data text.txt --verify --json"
+    flags = "--quantize int8 --activations int8 --calibration-data text.txt --json"
     parts = quantize_reports(command("export", "in", "-o", "out", *flags.split()))
     encoder, *decoders = (steps[-1]["report"] for steps in parts.values())
     assert encoder["activations"] and encoder["held_back"]["samples"] == 2

@@ -15,8 +15,9 @@ from onnxpass.measure.run.pieces import weight_bytes
 from onnxpass.measure.run.runtime import Runtime, RuntimeFailure, Session
 from onnxpass.measure.settings import Feeds
 
+# Each step copies the whole cache several times, so many short texts are far quicker than a few long ones.
 _TEXTS = 48
-_TOKENS = 192
+_TOKENS = 128
 # Without a cache, each step runs the whole text again.
 _TOKENS_WITHOUT_CACHE = 64
 # A model that fails sooner has not just run out of positions.

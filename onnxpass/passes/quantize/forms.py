@@ -75,7 +75,7 @@ class SiteRewriter:
         opset: The newest that may be used. Without blocks, each row has one scale.
         by_rows: The matrices that are stored as [N, K] for all their consumers; see `unfusable`.
         tables: The matrices that a lookup reads.
-        paired: The matrices that MatMulInteger or QLinearConv reads, whose adjacent codes must not saturate.
+        paired: The matrices that an integer kernel reads, whose adjacent codes must not saturate.
         rounded: The matrices whose codes calibration has chosen, for a size of block.
     """
 

@@ -98,7 +98,8 @@ class Scheme:
             activated = [site for site in chosen if site.activation]
             placement.place(activated, activations, is_seen)
             forms.tables = {matrix for site in chosen if site.is_lookup for matrix in site.matrices}
-            forms.paired = {m for site in activated if not placement.is_signed for m in site.matrices}
+            if consumer.saturates_pairs and self.type != "fp8":
+                forms.paired = {matrix for site in activated for matrix in site.matrices}
             measured = Measurements()
             if flat is not None and calibrating is not None:
                 measured = Measurer(

@@ -35,6 +35,7 @@ class TensorRT(Consumer):
     takes_zero_points = False
     activation_types = ("int8", "fp8")
     fuses_quantizers = True
+    saturates_pairs = False
     prefers_scan = False
     needs_fixed_loops = True
     flattens_references = True

@@ -240,4 +240,4 @@ def test_openvino_runs_signed_quantizers(make, data, kind, tmp_path):
     compiled = openvino.Core().compile_model(
         tmp_path / "model.onnx", "CPU", {"INFERENCE_PRECISION_HINT": "f32"}
     )
-    assert np.linalg.norm(compiled(data[9])[0].ravel() - expected) < 0.06 * np.linalg.norm(expected)
+    assert np.linalg.norm(compiled(data[9])[0].ravel() - expected) < 0.05 * np.linalg.norm(expected)

@@ -187,7 +187,7 @@ def _to_nearest(
 
 
 def _partners(layer: Layer) -> Array | None:
-    """Return the column that onnxruntime's kernels add to each in 16 bits, or itself if that varies.
+    """Return the column that x86 kernels add to each in 16 bits, or itself if that varies.
 
     They pair adjacent input channels. Those for depthwise convolutions widen first.
     """
