@@ -18,6 +18,9 @@ from onnxpass.graph.walking import describe
 
 PATHS = "pkg.torch.onnx.name_scopes"
 CLASSES = "pkg.torch.onnx.class_hierarchy"
+# The same modules, for viewers: Model Explorer nests nodes by it.
+NAMESPACE = "namespace"
+SCOPE_KEYS = frozenset((PATHS, CLASSES, NAMESPACE))
 FX_NODE = "pkg.torch.onnx.fx_node"
 STACK_TRACE = "pkg.torch.onnx.stack_trace"
 # On a node that stands for one whole call of its innermost module.
@@ -74,6 +77,7 @@ def set_scope(node: ir.Node, scope: Scope) -> None:
         paths, classes = _list_openings(scope)
         node.metadata_props[PATHS] = f"{paths}{node.op_type!r}]"
         node.metadata_props[CLASSES] = f"{classes}{node.op_type!r}]"
+        node.metadata_props[NAMESPACE] = _namespace(scope)
 
 
 def inherit_origin(new: ir.Node, old: ir.Node) -> None:
@@ -180,6 +184,13 @@ def _list_openings(scope: Scope) -> tuple[str, str]:
     """Return the scope's paths and its classes as list literals, left open for the op's own entry."""
     paths, classes = ("[" + "".join(f"{name!r}, " for name in names) for names in zip(*scope, strict=True))
     return paths, classes
+
+
+@functools.lru_cache(maxsize=4096)
+def _namespace(scope: Scope) -> str:
+    """Spell the scope as the dynamo exporter does, so that new nodes join the groups of its own."""
+    frames = (f"{path.removeprefix(_ABSOLUTE)}: {class_name}" for path, class_name in scope)
+    return "/".join(frame.replace("/", ".") for frame in frames)
 
 
 def module_of(node: ir.Node) -> str | None:

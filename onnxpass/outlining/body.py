@@ -13,13 +13,13 @@ from onnxpass.graph.fingerprints import attribute_key, values_made_by
 from onnxpass.graph.ir_private import set_inputs
 from onnxpass.graph.names import Names
 from onnxpass.graph.roles import Role, Roles
-from onnxpass.graph.scopes import CLASSES, FX_NODE, PATHS, relative_scope, scope_of, set_scope
+from onnxpass.graph.scopes import FX_NODE, SCOPE_KEYS, relative_scope, scope_of, set_scope
 from onnxpass.graph.walking import graphs_in, operands
 from onnxpass.outlining import naming
 from onnxpass.outlining.share import Column, Group, Row
 
 # These name the first instance's path and parameters, which would be false for the others.
-_ABOUT_ONE_INSTANCE = (PATHS, CLASSES, FX_NODE, "namespace")
+_ABOUT_ONE_INSTANCE = (*SCOPE_KEYS, FX_NODE)
 _FIRST_OPSET_WITH_SHORTHANDS = 12
 
 

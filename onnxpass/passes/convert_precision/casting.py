@@ -7,7 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxpass.graph.dataflow import Op, UseSite
-from onnxpass.graph.scopes import CLASSES, PATHS, Scope, scope_of, set_scope
+from onnxpass.graph.scopes import SCOPE_KEYS, Scope, scope_of, set_scope
 from onnxpass.graph.walking import all_nodes
 from onnxpass.ops.shapes.facts import known
 from onnxpass.passes.convert_precision.floats import FLOAT
@@ -208,8 +208,8 @@ class Narrowing:
 
 
 def _replace_scope(node: ir.Node, scope: Scope) -> None:
-    node.metadata_props.pop(PATHS, None)
-    node.metadata_props.pop(CLASSES, None)
+    for key in SCOPE_KEYS:
+        node.metadata_props.pop(key, None)
     set_scope(node, scope)
 
 

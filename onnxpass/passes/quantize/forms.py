@@ -15,7 +15,7 @@ from typing import Any
 
 import onnx_ir as ir
 
-from onnxpass.graph.scopes import CLASSES, PATHS
+from onnxpass.graph.scopes import SCOPE_KEYS
 from onnxpass.graph.walking import all_nodes, root_graphs, subgraphs
 from onnxpass.ops.shapes.facts import UnknownError, known, require
 from onnxpass.ops.shapes.movement import permutation_of
@@ -257,7 +257,7 @@ class SiteRewriter:
         """Add a further node for a site. It gets the module, but no copy of the long stack trace."""
         result = self.rewriter.op(op_type, *operands, **attributes)
         metadata = known(result.producer()).metadata_props
-        for key in metadata.keys() - {PATHS, CLASSES}:
+        for key in metadata.keys() - SCOPE_KEYS:
             del metadata[key]
         return result
 

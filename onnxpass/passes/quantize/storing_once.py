@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 import onnx_ir as ir
 
 from onnxpass.graph.dataflow import Op
-from onnxpass.graph.scopes import CLASSES, PATHS
+from onnxpass.graph.scopes import SCOPE_KEYS
 from onnxpass.graph.weights import stored_tensors
 from onnxpass.ops.shapes.facts import known
 from onnxpass.passes.quantize.sites import Matrix, WeightSite
@@ -121,4 +121,4 @@ def _quantized_bytes(matrix: Matrix, site: WeightSite) -> float:
 
 
 def _scope_bytes(node: ir.Node) -> int:
-    return sum(len(key) + len(text) for key, text in node.metadata_props.items() if key in (PATHS, CLASSES))
+    return sum(len(key) + len(text) for key, text in node.metadata_props.items() if key in SCOPE_KEYS)

@@ -10,7 +10,7 @@ from onnxpass.errors import InputError, did_you_mean
 from onnxpass.graph.copying import Copier
 from onnxpass.graph.editing import detach, replace_values, successor_of
 from onnxpass.graph.names import Names, without_number
-from onnxpass.graph.scopes import CLASSES, PATHS, Scope, absolute_scope, scope_of, set_scope
+from onnxpass.graph.scopes import SCOPE_KEYS, Scope, absolute_scope, scope_of, set_scope
 from onnxpass.graph.walking import all_nodes, graphs_in, nested_graphs, root_graphs
 from onnxpass.rewrite.functions.defaults import Defaults
 from onnxpass.rewrite.functions.value_info import ValueInfo, sure_declarations
@@ -66,7 +66,7 @@ class _Inliner:
     def origin_of(self, node: ir.Node) -> tuple[Scope, dict[str, str]]:
         """Return the scope of a body's node, and its other metadata. They are read once for all calls."""
         if node not in self._origins:
-            others = {key: text for key, text in node.metadata_props.items() if key not in (PATHS, CLASSES)}
+            others = {key: text for key, text in node.metadata_props.items() if key not in SCOPE_KEYS}
             self._origins[node] = scope_of(node), others
         return self._origins[node]
 
