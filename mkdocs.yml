@@ -26,6 +26,7 @@ nav:
       - guides/calibration.md
       - guides/targets.md
       - guides/plugins.md
+      - guides/looking.md
       - guides/editing.md
       - guides/storage.md
       - guides/verify.md

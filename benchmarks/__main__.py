@@ -20,6 +20,7 @@ GROUPS = (
     "long_prompt",
     "export",
     "large_export",
+    "looking",
     "stress",
 )
 

@@ -14,6 +14,9 @@ if TYPE_CHECKING:
     from onnxpass.exporter import axes_to_shapes, custom_op, export, shapes_to_axes
     from onnxpass.exporter.hf import export_pretrained
     from onnxpass.graph.constants import constant_value
+    from onnxpass.inspection.diff.api import diff
+    from onnxpass.inspection.summary import inspect
+    from onnxpass.measure.profile.api import profile
     from onnxpass.measure.verify.baseline import verify
     from onnxpass.modules.tree import Module, module_tree
     from onnxpass.pipeline.runner import Pipeline
@@ -30,11 +33,14 @@ __all__ = [
     "axes_to_shapes",
     "constant_value",
     "custom_op",
+    "diff",
     "export",
     "export_pretrained",
+    "inspect",
     "load",
     "module_tree",
     "passes",
+    "profile",
     "rewrite",
     "save",
     "shapes_to_axes",
@@ -52,11 +58,14 @@ if not TYPE_CHECKING:
             "axes_to_shapes": "exporter",
             "constant_value": "graph.constants",
             "custom_op": "exporter",
+            "diff": "inspection.diff.api",
             "export": "exporter",
             "export_pretrained": "exporter.hf",
+            "inspect": "inspection.summary",
             "load": "storage",
             "module_tree": "modules.tree",
             "passes": None,
+            "profile": "measure.profile.api",
             "rewrite": None,
             "save": "storage",
             "shapes_to_axes": "exporter",

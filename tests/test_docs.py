@@ -22,7 +22,9 @@ def text_of(page):
     return page.read_text(encoding="utf-8")
 
 
-@pytest.mark.parametrize("name", ["editing", "functions", "pipelines", "precision", "writing-passes"])
+@pytest.mark.parametrize(
+    "name", ["editing", "functions", "looking", "pipelines", "precision", "writing-passes"]
+)
 def test_following_a_page(name, command):
     shutil.copy(LLAMA, "model.onnx")
     blocks = BLOCK.findall(text_of(ROOT / "docs" / "guides" / f"{name}.md"))

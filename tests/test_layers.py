@@ -14,8 +14,8 @@ from onnxpass.passes.catalog import CATALOG
 from onnxpass.targets.catalog import TARGETS
 from tests.support import ROOT
 
-TOP_DOWN = """testing cli views exporter pipeline passes targets measure outlining opsets rewrite
-framework storage inspection modules graph ops tensors""".split()
+TOP_DOWN = """testing cli views exporter pipeline inspection passes targets measure outlining opsets rewrite
+framework storage modules graph ops tensors""".split()
 ONLY_IN = {
     "torch": {"exporter"},
     "transformers": {"exporter"},
@@ -97,7 +97,7 @@ def test_imports_point_down():
 
 
 def test_the_rooms_of_measure_import_one_way():
-    order = ["run", "inputs", "explain", "verify", "calibrate"]
+    order = ["run", "inputs", "explain", "verify", "calibrate", "profile"]
     root = PACKAGE / "measure"
     assert {path.parent.name for path in root.glob("*/__init__.py")} == set(order)
 

@@ -12,8 +12,10 @@ import onnxpass
 from onnxpass import passes, rewrite, targets, testing
 from onnxpass.cli import build_parser
 from onnxpass.exporter.hf.exported import Exported
+from onnxpass.inspection.diff.report import Diff
 from onnxpass.inspection.summary import ModelSummary
 from onnxpass.measure import Verification
+from onnxpass.measure.profile.report import Profile
 from onnxpass.passes.catalog import CATALOG
 from onnxpass.pipeline.summaries import PassSummary, describe_pass
 from onnxpass.views.run import RunSummary
@@ -26,11 +28,14 @@ Everything here is public, and keeps working in later releases. `tools/make_refe
 Exit status: 0 done; 1 a pass or an export failed, or results differ; 2 bad usage or input, or not verifiable.
 """
 JSON_INTRO = """`a.b` is a key of the object, or of each object in the list, under `a`.
-`verification` is what `onnxpass verify` prints, and a module's `children` are modules.
+`verification` is what `onnxpass verify` prints, a module's `children` are modules, and a profile's `step`
+and `second` are profiles.
 """
 JSON_FORMS = {
     "run": RunSummary,
     "inspect": ModelSummary,
+    "profile": Profile,
+    "diff": Diff,
     "verify": Verification,
     "export (and `warnings`)": Exported,
     "passes (the items of `passes`)": PassSummary,

@@ -14,6 +14,8 @@ from onnxpass.errors import InputError, OnnxPassError, did_you_mean, one_line
 _COMMANDS = {
     "run": "rewrite a model with passes, or only repack its weights",
     "inspect": "show a model's modules, inputs, outputs and functions",
+    "profile": "time each module in onnxruntime",
+    "diff": "show what differs between two models, without running them",
     "verify": "compare two models in onnxruntime, and find where they first differ",
     "extract": "write some modules, or the part between tensors, as a model",
     "export": "export a Hugging Face model",

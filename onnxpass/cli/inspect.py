@@ -5,6 +5,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from onnxpass.cli.verify import read_dim
+from onnxpass.cli.view_flags import add_depth_flag, add_html_flag
+from onnxpass.errors import InputError
 
 if TYPE_CHECKING:
     import onnx_ir as ir
@@ -20,13 +22,23 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="append",
         default=[],
         metavar="NAME=N",
-        help="count multiply-adds with this size for a dynamic axis (repeatable; default: 1)",
+        help="count multiply-adds with this size for a dynamic axis (repeatable; globs; default: verify's)",
+    )
+    add_depth_flag(parser)
+    parser.add_argument(
+        "--sort",
+        type=str.lower,
+        choices=("nodes", "weights", "params", "mult-adds"),
+        help="put the largest modules first, by this column",
     )
     parser.add_argument("--json", action="store_true", help="print the same as JSON, with repeats unfolded")
+    add_html_flag(parser)
 
 
 def execute(args: argparse.Namespace) -> int:
     dims = dict(read_dim(item) for text in args.dim for item in text.split(","))
+    if args.function is not None and args.html:
+        raise InputError("the page of --html has every function's body; leave out --function")
 
     from onnxpass.inspection.summary import summarize
     from onnxpass.storage import load, missing_data
@@ -41,7 +53,12 @@ def execute(args: argparse.Namespace) -> int:
     if args.json:
         print_json(summary)
     else:
-        show_model(stdout(), args.model.name, summary)
+        show_model(stdout(), args.model.name, summary, args.depth, args.sort)
+    if args.html:
+        from onnxpass.views.page.contents import model_page
+        from onnxpass.views.page.writing import write_page
+
+        write_page(args.html, model_page(args.model.name, summary, model), quietly=args.json)
     return 0
 
 

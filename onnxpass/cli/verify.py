@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from onnxpass.cli.view_flags import add_html_flag
 from onnxpass.errors import InputError
 from onnxpass.measure.settings import Settings
 
@@ -14,17 +15,31 @@ if TYPE_CHECKING:
     from onnxpass.measure.inputs.data import Data
 
 
-def add_verify_flags(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group("verification", "Without --inputs, inputs are made at two sizes.")
+def add_run_flags(parser: argparse.ArgumentParser, title: str, description: str) -> "argparse._ArgumentGroup":
+    """Add the flags that say on what inputs, and with what provider, a model runs. Return their group."""
+    group = parser.add_argument_group(title, description)
     group.add_argument(
         "--inputs",
         metavar="PATH",
         help="an .npz file of arrays named like the inputs, or other calibration data",
     )
     group.add_argument(
-        "--dim", action="append", default=[], metavar="NAME=N", help="make inputs with this size (repeatable)"
+        "--dim",
+        action="append",
+        default=[],
+        metavar="NAME=N",
+        help="an input axis's size (repeatable; globs)",
     )
     group.add_argument("--seed", type=int, default=0, metavar="N", help="of the made inputs (default: 0)")
+    group.add_argument("--provider", metavar="NAME", help="onnxruntime's execution provider (default: cpu)")
+    group.add_argument(
+        "--custom-ops", action="append", default=[], metavar="LIB", help="a library of ops for onnxruntime"
+    )
+    return group
+
+
+def add_verify_flags(parser: argparse.ArgumentParser) -> None:
+    group = add_run_flags(parser, "verification", "Without --inputs, inputs are made at two sizes.")
     group.add_argument("--rtol", type=float, metavar="X", help="relative tolerance (default: by type)")
     group.add_argument(
         "--atol", type=float, metavar="X", help="absolute tolerance (default: rtol times a typical element)"
@@ -41,10 +56,6 @@ def add_verify_flags(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--by-module", action="store_true", help="show the error that each module adds")
     group.add_argument(
         "--outputs", action="append", default=[], metavar="NAMES", help="compare only these outputs"
-    )
-    group.add_argument("--provider", metavar="NAME", help="onnxruntime's execution provider (default: cpu)")
-    group.add_argument(
-        "--custom-ops", action="append", default=[], metavar="LIB", help="a library of ops for onnxruntime"
     )
 
 
@@ -100,6 +111,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("first", metavar="A.onnx", help="the reference")
     parser.add_argument("second", metavar="B.onnx", help="the model to compare with it")
     parser.add_argument("--json", action="store_true", help="print the result as JSON")
+    add_html_flag(parser, "; implies --by-module")
     add_verify_flags(parser)
 
 
@@ -108,12 +120,18 @@ def execute(args: argparse.Namespace) -> int:
     from onnxpass.views.output import print_json, stdout
     from onnxpass.views.verification import show_verification
 
+    args.by_module |= args.html is not None
     settings = with_read_inputs(verify_settings(args), data_reader(Path(args.first)))
     verification = Baseline(args.first, settings).check(args.second)
     if args.json:
         print_json(verification)
     else:
         show_verification(stdout(), verification)
+    if args.html:
+        from onnxpass.views.page.contents import verification_page
+        from onnxpass.views.page.writing import write_page
+
+        write_page(args.html, verification_page(args.first, args.second, verification), quietly=args.json)
     return verification.exit_status
 
 

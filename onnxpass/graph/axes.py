@@ -1,8 +1,9 @@
 """The names of a model's dynamic axes: listing them, choosing sizes by them, and whether to believe them."""
 
+import fnmatch
 import json
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 import onnx_ir as ir
 
@@ -17,6 +18,7 @@ FIXED_DIMS = "onnxpass.fixed_dims"
 
 # A key of the range constraints, such as `s20` or `2*s7 + 1`. Sizes that depend on data are called `u0`.
 _RECORDED_SIZE = re.compile(r"\bs\d+[^:,s]*:")
+_FORMULA = re.compile(r"[+*(]|//| - ")
 
 
 def axis_names(values: Iterable[ir.Value]) -> list[str]:
@@ -52,6 +54,59 @@ def read_position(label: str) -> tuple[str, int] | None:
     return match and (match[1], int(match[2] or match[3]))
 
 
+def size_or_name(dim: int | ir.SymbolicDim) -> int | str:
+    """Return a fixed axis's size, or a dynamic one's name, which may be empty."""
+    if isinstance(dim, int):
+        return dim if dim >= 0 else ""  # Some converters write -1 for a dynamic axis.
+    return dim.value or ""
+
+
+def expand_globs(
+    dims: Mapping[str, int], shapes: Mapping[str, Sequence[object]], fixed: Iterable[str] = ()
+) -> dict[str, int]:
+    """Replace each glob among the keys by the dynamic axes that it matches. One that matches none stays.
+
+    `*seq*` matches axes by name, but no formula such as `past + seq`, and `past.*[2]` matches inputs.
+    A plain key wins over a glob, and a later glob over an earlier one.
+
+    Args:
+        shapes: Each input's shape, in which a dynamic axis is its name, or "".
+        fixed: The names of axes that are no longer dynamic.
+    """
+    labels = [
+        size or f"{name}[{axis}]"
+        for name, shape in shapes.items()
+        for axis, size in enumerate(shape)
+        if isinstance(size, str)
+    ]
+    labels = list(dict.fromkeys((*labels, *fixed)))
+    matched: dict[str, int] = {}
+    plain = {}
+    for key, size in dims.items():
+        is_glob = key not in labels and ("*" in key or "?" in key)
+        if is_glob and (matches := _matches(key, labels, shapes)):
+            matched |= dict.fromkeys(matches, size)
+        else:
+            plain[key] = size
+    return matched | plain
+
+
+def _matches(glob: str, labels: Sequence[str], shapes: Mapping[str, Sequence[object]]) -> list[str]:
+    pattern, axis = read_position(glob) or (glob, None)
+    pattern = pattern.replace("[", "[[]")
+    if axis is None:
+        return [label for label in fnmatch.filter(labels, pattern) if not _FORMULA.search(label)]
+    sizes = {name: shapes[name][axis:][:1] for name in fnmatch.filter(shapes, pattern)}
+    dynamic = (name for name, size in sizes.items() if size and isinstance(size[0], str))
+    return [f"{name}[{axis}]" for name in dynamic if -axis <= len(shapes[name])]
+
+
+def plain_dims(model: ir.Model, dims: Mapping[str, int]) -> dict[str, int]:
+    """Return the user's sizes with their globs expanded to this model's axes."""
+    shapes = {value.name or "": list(map(size_or_name, value.shape or ())) for value in model.graph.inputs}
+    return expand_globs(dims, shapes, fixed_dims(model))
+
+
 def axes_named(values: Iterable[ir.Value], name: str) -> list[ValueAxis]:
     return [(value, axis) for value in values for axis, dim in enumerate(value.shape or ()) if dim == name]
 
@@ -74,13 +129,13 @@ def axis_choices(model: ir.Model) -> str:
 
 
 def chosen_sizes(model: ir.Model, dims: Mapping[str, int]) -> dict[ValueAxis, int]:
-    """Resolve the user's sizes, keyed by axis name or position, to the inputs' axes.
+    """Resolve the user's sizes, keyed by axis name, position or glob, to the inputs' axes.
 
     Raises:
         InputError: A key names no dynamic axis, or a size is invalid or contradicts another.
     """
     sizes: dict[ValueAxis, int] = {}
-    for key, size in dims.items():
+    for key, size in plain_dims(model, dims).items():
         if not 0 <= size < 2**63:
             raise InputError(f"{key}={size} is not a size; give a number from 0 to 2**63 - 1")
         for value, axis in _axes_for(model, key, size):

@@ -18,6 +18,11 @@ from onnxpass.graph.formulas import evaluate_formula
 from onnxpass.graph.inference import Inference, opset_of
 from onnxpass.graph.scopes import Frame, Scope, absolute_scope
 from onnxpass.graph.walking import subgraphs
+from onnxpass.measure.inputs.sizes import SizePlanner
+from onnxpass.measure.inputs.usage import usages
+from onnxpass.measure.interface import Axis
+from onnxpass.measure.run.flattening import flattened
+from onnxpass.measure.run.subject import takes_lengths
 from onnxpass.ops.shapes.dims import as_ints
 from onnxpass.ops.shapes.facts import Fact, UnknownError, known, require
 
@@ -25,11 +30,19 @@ _ROOT = (Frame("", ""),)
 
 
 def assumed_sizes(model: ir.Model, dims: Mapping[str, int]) -> dict[ValueAxis, int]:
-    """Return a size for each dynamic axis: the one in `dims`, that of a formula like `past + seq`, or 1."""
+    """Return a size for each dynamic axis: the one in `dims`, or else the one that `verify` tries first."""
     labels = dynamic_axes(model)
     sizes = chosen_sizes(model, dims)
-    named = {label: sizes.get(axis, 1) for axis, label in labels.items()}
-    return {axis: sizes.get(axis, _size_of(label, named) or 1) for axis, label in labels.items()}
+    if labels.keys() <= sizes.keys():
+        return sizes
+    flat = flattened(model) if model.functions else model
+    pins = {Axis(value.name or "", axis): size for (value, axis), size in sizes.items()}
+    planner = SizePlanner(flat, usages(flat), pins)
+    if takes_lengths(flat):
+        planner.restrict_batches()
+    shapes = planner.shapes(next(planner.plans()))
+    planned = {(value, axis): shapes[value.name][axis] for value, axis in labels if value.name in shapes}
+    return dict.fromkeys(labels, 1) | planned | sizes
 
 
 def _size_of(label: str, named: Mapping[str, int]) -> int | None:

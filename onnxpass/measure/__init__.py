@@ -7,6 +7,7 @@ Imports point only up this list, and from all of it to the files beside this one
     explain/     finding where two models differ
     verify/      deciding whether they agree
     calibrate/   showing activations to a pass
+    profile/     timing each module
 """
 
 from typing import TYPE_CHECKING

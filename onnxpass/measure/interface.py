@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import onnx_ir as ir
 
-from onnxpass.graph.axes import read_position
+from onnxpass.graph.axes import expand_globs, read_position, size_or_name
 
 
 class Axis(NamedTuple):
@@ -28,7 +28,7 @@ class Port(NamedTuple):
 
     @classmethod
     def of(cls, value: ir.Value) -> "Port":
-        shape = None if value.shape is None else tuple(map(_size_or_name, value.shape))
+        shape = None if value.shape is None else tuple(map(size_or_name, value.shape))
         return cls(value.name or "", value.type, shape)
 
     def accepts(self, shape: tuple[int, ...]) -> bool:
@@ -95,9 +95,13 @@ class Interface:
         named = [axis for axis, name in axes.items() if name == label]
         return named or [a for a in axes if place in (a, (a.input, a.position - ranks[a.input]))]
 
+    def plain_dims(self, dims: Mapping[str, int]) -> dict[str, int]:
+        """Return the sizes with their globs expanded to this model's axes."""
+        return expand_globs(dims, {port.name: port.shape or () for port in self.inputs})
+
     def own_sizes(self, sizes: Mapping[str, int]) -> dict[str, int]:
         """Return those of the sizes that are for dynamic axes of this model."""
-        return {label: size for label, size in sizes.items() if self.axes_called(label)}
+        return {label: size for label, size in self.plain_dims(sizes).items() if self.axes_called(label)}
 
     def narrowed(self, inputs: Iterable[str], outputs: Iterable[str]) -> "Interface":
         """Return the interface with only the inputs and outputs of these names, in this order."""
@@ -142,12 +146,6 @@ def _types_conflict(a: Port, b: Port, *, same_floats: bool) -> bool:
     if a.type is None or b.type is None or a.type == b.type:
         return False
     return same_floats or not (a.is_float and b.is_float)
-
-
-def _size_or_name(dim: int | ir.SymbolicDim) -> int | str:
-    if isinstance(dim, int):
-        return dim if dim >= 0 else ""  # Some converters write -1 for a dynamic axis.
-    return dim.value or ""
 
 
 def _name_change(kind: str, old: list[str], new: list[str]) -> str:

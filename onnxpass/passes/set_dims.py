@@ -20,6 +20,7 @@ from onnxpass.graph.axes import (
     chosen_sizes,
     dynamic_axes,
     fixed_dims,
+    plain_dims,
 )
 from onnxpass.passes.infer_shapes import InferShapes
 
@@ -42,7 +43,7 @@ class SetDims(Pass, built_in=True):
         passes.SetDims({"batch": 1, "sequence": 128})(model)
     """
 
-    dims: Annotated[Mapping[str, int], NAMES_PARTS, "sizes by axis name, or by position as INPUT[AXIS]"]
+    dims: Annotated[Mapping[str, int], NAMES_PARTS, "sizes by axis name or as INPUT[AXIS]; both take globs"]
 
     def declared_goal(self) -> Goal:
         return Goal(changes_interface=True, sizes=tuple(self.dims.items()))
@@ -51,7 +52,8 @@ class SetDims(Pass, built_in=True):
         if not self.dims:
             raise InputError(f"give sizes such as batch=1; {axis_choices(model)}")
         sizes, inputs = chosen_sizes(model, self.dims), model.graph.inputs
-        named = {name: self.dims[name] for name in axis_names(inputs) if name in self.dims}
+        dims = plain_dims(model, self.dims)
+        named = {name: dims[name] for name in axis_names(inputs) if name in dims}
         if sizes:
             _fix_axes(sizes)
             InferShapes().call(model)

@@ -16,6 +16,7 @@ from rich.table import Table
 from rich.text import Text
 
 _CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_MOST_AXES = 6
 
 
 def plain(text: object, style: str = "") -> Text:
@@ -63,6 +64,16 @@ def table(*columns: str, numbers: Sequence[str] = ()) -> Table:
 def count(number: int, noun: str) -> str:
     """Format a number with its noun: `1 node`, `2 nodes`."""
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def sizes_text(dims: Mapping[str, int]) -> str:
+    """List the sizes of dynamic axes: `batch=2, sequence=7`. A sum of those is left out."""
+    listed = [f"{axis}={size}" for axis, size in dims.items() if not _is_sum(axis, dims)]
+    return ", ".join(listed[:_MOST_AXES]) + (", ..." if listed[_MOST_AXES:] else "")
+
+
+def _is_sum(axis: str, dims: Mapping[str, int]) -> bool:
+    return "+" in axis and all(term.strip() in dims for term in axis.split("+"))
 
 
 def graph_facts(nodes: int, functions: int) -> str:

@@ -45,12 +45,12 @@ def show_verification(console: Console, verification: Verification) -> None:
     for note in verification.notes:
         show_line(console, "note", "dim", note)
     verdict = verification.verdict
-    show_line(console, verdict, _STYLES[verdict], verification.reason or _agreement(verification))
+    show_line(console, verdict, _STYLES[verdict], verification.reason or agreement(verification))
     if verification.first_difference:
         _show_difference(console, verification.first_difference)
 
 
-def _agreement(verification: Verification) -> str:
+def agreement(verification: Verification) -> str:
     """Say how closely the outputs agreed, and on how many inputs."""
     limits = {"a relative error": verification.max_error, "a KL divergence": verification.max_kl}
     allowed = " and ".join(f"{what} of {limit:g}" for what, limit in limits.items() if limit is not None)

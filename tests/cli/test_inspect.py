@@ -85,7 +85,7 @@ def test_an_axis_that_is_named_by_a_formula_follows_the_others():
 def test_the_sizes_are_named_and_a_wrong_name_is_refused(command):
     onnxpass.save(unary("y = MatMul(x, w)", w=(4, 4)), "m.onnx")
     out = command("inspect", "m.onnx", "--dim", "n=1000").out
-    assert "16 parameters, 16.0K multiply-adds" in out and "for n=1000" in out
+    assert "16 parameters, 16.0K multiply-adds" in out and "multiply-adds at n=1000" in out
     outcome = command("inspect", "m.onnx", "--dim", "rows=2")
     assert outcome.status == 2 and "the dynamic axes are 'n'" in outcome.err
 
@@ -138,3 +138,25 @@ def test_separate_bodies_and_splits_get_a_note(command):
     onnxpass.save(unary(body, scopes=scopes, w=(4, 4)), "m.onnx")
     out = command("run", "m.onnx", "--to-functions", "Block", "--dry-run").out
     assert "Block_1 is a separate body" in out and "twice was taken to be 2 calls" in out
+
+
+def test_the_sizes_are_those_that_verify_tries_first():
+    signature = "(float[batch, 3, height, width] x) => (float[batch, 5, height, width] y)"
+    made = unary("y = Conv(x, w)", signature, w=(5, 3, 1, 1))
+    batch, _, height, width = onnxpass.verify(made, made).samples[0]["x"]
+    summary = onnxpass.inspect(made)
+    assert summary.dims == {"batch": batch, "height": height, "width": width}
+    assert summary.multiply_adds == batch * height * width * 15 > 15
+
+
+def test_depth_sort_types_and_ops(command):
+    scopes = {"a": "small", "h": "large", "b": "large", "y": "large"}
+    body = "a = MatMul(x, wa) h = Cast<to=1>(wb) b = MatMul(a, h) y = Neg(b)"
+    made = unary(
+        body, "(float[n, 4] x) => (float[n, 64] y)", scopes=scopes, wa=(4, 4), wb=np.ones((4, 64), "f2")
+    )
+    onnxpass.save(made, "m.onnx")
+    out = command("inspect", "m.onnx", "--sort", "Weights").out
+    assert out.index("large") < out.index("small")
+    assert "weights: 512 B float16, 64 B float" in out and "ops: 2 MatMul, 1 Cast, 1 Neg" in out
+    assert "large" not in command("inspect", "m.onnx", "--depth", 0).out

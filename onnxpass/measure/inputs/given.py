@@ -16,9 +16,9 @@ from onnxpass.measure.settings import FilePath, Inputs
 
 
 def read_dims(dims: Mapping[str, int], interface: Interface) -> dict[Axis, int]:
-    """Return the size of each axis that `dims` names, by its name or as `input:position`."""
+    """Return the size of each axis that `dims` names, by its name, by a glob or as `input:position`."""
     pins: dict[Axis, int] = {}
-    for label, size in dims.items():
+    for label, size in interface.plain_dims(dims).items():
         if not isinstance(size, int | np.integer) or size < 0:
             raise InputError(f"--dim {label} takes a whole number, not {size!r}")
         matches = interface.axes_called(label)

@@ -57,6 +57,10 @@ class Session:
                 results = self._session.run(self._outputs, dict(feeds))
             return dict(zip(self._outputs, results, strict=True))
 
+    def end_profiling(self) -> Path:
+        """Stop the profiler, and return the file of its trace. Later runs are not slowed by it."""
+        return Path(self._session.end_profiling())
+
     def close(self) -> None:
         self._session = None
 
@@ -114,18 +118,24 @@ class Runtime:
             raise InputError(f"onnxruntime could not start {self._provider}; check its libraries and drivers")
         return Session(session)
 
-    def _options(self) -> Any:
+    def configure(self, options: Any) -> None:
+        """Set a session's options, so that it runs the model as written and in little memory."""
         import onnxruntime
 
-        options = onnxruntime.SessionOptions()
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-        options.log_severity_level = _FATAL_ONLY
         # In the file's order. The default one may prepare every weight before it uses the first.
         options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED
         options.enable_mem_pattern = False
         options.enable_cpu_mem_arena = False  # A result would keep the whole arena alive.
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         options.add_session_config_entry("session.disable_prepacking", "1")  # It copies every weight.
+
+    def _options(self) -> Any:
+        import onnxruntime
+
+        options = onnxruntime.SessionOptions()
+        options.log_severity_level = _FATAL_ONLY
+        self.configure(options)
         for library in self._libraries:
             try:
                 options.register_custom_ops_library(str(library))

@@ -65,9 +65,7 @@ class Subject:
         self.interface = Interface.of(model)
         self.random_ops = {node.op_type for node in all_nodes(model) if is_random(node)}
         self.has_branches = any(node.op_type == "If" for node in all_nodes(model))
-        self.takes_lengths = any(
-            node.op_type == "GroupQueryAttention" and any(node.inputs[3:4]) for node in all_nodes(model)
-        )
+        self.takes_lengths = takes_lengths(model)
         kernels = dict.fromkeys(filter(None, map(faulty_kernel, all_nodes(model))))
         self.faulty_kernels = [kernel for kernel in kernels if is_older("onnxruntime", kernel.release)]
         self.has_amplifiers = any(map(is_amplifier, all_nodes(model)))
@@ -109,6 +107,11 @@ class Subject:
     def flattened(self) -> ir.Model:
         """Return a copy with its functions inlined and its random ops seeded."""
         return flattened(self._source, self._seed)
+
+
+def takes_lengths(model: ir.Model) -> bool:
+    """Whether an attention with a cache takes lengths in place of a mask, which limits its inputs."""
+    return any(node.op_type == "GroupQueryAttention" and any(node.inputs[3:4]) for node in all_nodes(model))
 
 
 def _working_rtol(node: ir.Node) -> float:

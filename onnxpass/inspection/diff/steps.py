@@ -1,0 +1,312 @@
+"""Expanding a model to a form in which names, order, storage and functions play no part.
+
+Calls are replaced by their bodies, and subgraphs' results become operands of their node. An Identity is its
+input, equal computations are one step, and what no output needs is left out.
+"""
+
+import collections
+import dataclasses
+import functools
+from collections.abc import Hashable, Mapping, Sequence
+from typing import NamedTuple
+
+import onnx
+import onnx_ir as ir
+
+from onnxpass.errors import InputError
+from onnxpass.graph.constants import attribute_tensor, exact_cast, is_constant_node
+from onnxpass.graph.fingerprints import attribute_key
+from onnxpass.graph.purity import is_random
+from onnxpass.graph.scopes import Frame, Scope, absolute_scope, scope_of, without_indices
+from onnxpass.graph.walking import dependency_order, graphs_in
+from onnxpass.inspection.diff.ports import port_labels
+from onnxpass.inspection.diff.weights import Contents
+from onnxpass.modules.tree import ModuleIndex
+from onnxpass.tensors.recipes import Tensor
+from onnxpass.tensors.tiles import SMALL_ELEMENTS
+
+_ROOT = (Frame("", ""),)
+_CONSTANT_OUTLINE = -1
+
+
+class Constant(NamedTuple):
+    """A tensor that a step consumes. Equal tensors have equal numbers.
+
+    `dequantized` is set only while a quantized weight is compared, to what it stands for.
+    """
+
+    number: int
+    tensor: Tensor
+    name: str
+    dequantized: Tensor | None = None
+
+
+class Result(NamedTuple):
+    """One output of a step."""
+
+    step: "Step"
+    position: int
+
+
+Operand = Constant | Result | None
+
+
+class Setting(NamedTuple):
+    """An attribute, and a key that is equal for equal values."""
+
+    key: Hashable
+    attribute: ir.Attr
+
+
+@dataclasses.dataclass(eq=False, slots=True)
+class Step:
+    """One op that the model runs, or one of its ports: an input, an output or a subgraph's input.
+
+    Attributes:
+        number: Equal, also between models, for steps that compute the same from the same inputs.
+        outline: Equal for steps that would, but for their attributes and constants.
+        path: The path of its module, if the file records that. `scope` may be inferred.
+        is_size: Whether it is computed from shapes and constants alone.
+    """
+
+    op: str
+    operands: tuple[Operand, ...]
+    settings: Mapping[str, Setting]
+    number: int
+    outline: int
+    name: str = ""
+    scope: Scope = ()
+    path: str | None = None
+    is_port: bool = False
+    is_size: bool = False
+
+    @property
+    def producers(self) -> list["Step"]:
+        return [operand.step for operand in self.operands if isinstance(operand, Result)]
+
+    @property
+    def constants(self) -> list[Constant]:
+        return [operand for operand in self.operands if isinstance(operand, Constant)]
+
+    @property
+    def path_pattern(self) -> str | None:
+        return None if self.path is None else _without_indices(self.path)
+
+
+_without_indices = functools.lru_cache(maxsize=4096)(without_indices)
+
+
+class Numbers:
+    """The table from which the steps and constants of both models get their numbers."""
+
+    def __init__(self) -> None:
+        self.contents = Contents()
+        self._numbers: dict[Hashable, int] = {}
+
+    def of(self, key: Hashable) -> int:
+        return self._numbers.setdefault(key, len(self._numbers))
+
+
+@dataclasses.dataclass
+class _Context:
+    """One run of the main graph or of a function's body. `call` is the scope of that body's call."""
+
+    opsets: Mapping[str, int]
+    call: Scope | None = None
+    attributes: Mapping[str, ir.Attr] = dataclasses.field(default_factory=dict)
+    values: dict[ir.Value | None, Operand] = dataclasses.field(default_factory=dict)
+
+
+class Expansion:
+    """The steps of a model that has no rolled loop.
+
+    Args:
+        other: The model that it is compared with, whose inputs and outputs get the same labels.
+        axis_classes: By an input's name, a key for each of its axes. Sizes with equal keys are one.
+
+    Attributes:
+        steps: In a topological order that follows from the wiring alone.
+        opsets: The version of each domain whose ops it runs.
+    """
+
+    def __init__(
+        self,
+        model: ir.Model,
+        other: ir.Model,
+        numbers: Numbers,
+        axis_classes: Mapping[str, Sequence[Hashable]],
+    ) -> None:
+        self._axis_classes = axis_classes
+        self._functions = model.functions
+        self._numbers = numbers
+        self._index = ModuleIndex(model, find_blocks=True)
+        self._by_number: dict[int, Step] = {}
+        self.opsets: dict[str, int | None] = {}
+        input_labels = port_labels(model.graph.inputs, other.graph.inputs)
+        output_labels = port_labels(model.graph.outputs, other.graph.outputs)
+        context = _Context(model.opset_imports)
+        for value in model.graph.inputs:
+            port = self._port(f"input {input_labels[value.name or '']}", (), value)
+            context.values[value] = Result(port, 0)
+        results = self._run(model.graph, context, (), 0)
+        outputs = [
+            self._port(f"output {output_labels[value.name or '']}", (result,), value)
+            for value, result in zip(model.graph.outputs, results, strict=True)
+        ]
+        self.steps = dependency_order(outputs, lambda step: step.producers, lambda _: InputError("a cycle"))
+        _move_to_consumers(self.steps)
+
+    def _port(self, op: str, operands: tuple[Operand, ...], value: ir.Value) -> Step:
+        step = self._step(op, operands, {})
+        step.is_port = True
+        step.name = value.name or ""
+        return step
+
+    def _step(
+        self, op: str, operands: tuple[Operand, ...], settings: Mapping[str, Setting], salt: Hashable = None
+    ) -> Step:
+        """Return the step that computes this, which is new unless an earlier one computes the same."""
+        keys = tuple(sorted((name, setting.key) for name, setting in settings.items()))
+        number = self._numbers.of((op, keys, tuple(map(_number_of, operands)), salt))
+        if number not in self._by_number:
+            outline = self._numbers.of((op, tuple(map(_outline_of, operands))))
+            is_size = op == "Shape" or _are_sizes(operands)
+            self._by_number[number] = Step(op, operands, settings, number, outline, is_size=is_size)
+        return self._by_number[number]
+
+    def _constant(self, tensor: Tensor, value: ir.Value) -> Constant:
+        return Constant(self._numbers.of(self._numbers.contents.key(tensor)), tensor, value.name or "")
+
+    def _run(self, graph: ir.Graph, context: _Context, outer: Scope, depth: int) -> list[Operand]:
+        """Expand the nodes, and return the graph's outputs. A node without a scope takes `outer`."""
+        values = context.values
+        for value in graph.initializers.values():
+            if value.const_value is not None and (value.uses() or value.is_graph_output()):
+                values[value] = self._constant(value.const_value, value)
+        for node in graph:
+            values.update(zip(node.outputs, self._expand(node, context, outer, depth), strict=False))
+        return [values.get(value) for value in graph.outputs]
+
+    def _expand(self, node: ir.Node, context: _Context, outer: Scope, depth: int) -> Sequence[Operand]:
+        local = self._index.scope_of(node) or outer
+        scope = local if context.call is None else absolute_scope(local, context.call)
+        operands = [context.values.get(value) for value in node.inputs]
+        attributes = _resolved(node, context.attributes)
+        if (function := self._functions.get(node.op_identifier())) is not None:
+            defaults = {name: a for name, a in function.attributes.items() if a.value is not None}
+            inner = _Context(function.opset_imports, scope or _ROOT, defaults | attributes)
+            inner.values.update(zip(function.inputs, operands, strict=False))
+            return self._run(function.graph, inner, (), depth)
+        if (same := self._equal_operand(node, operands, attributes)) is not None:
+            return [same]
+        while operands and operands[-1] is None:
+            operands.pop()
+        for name in sorted(attributes):
+            for graph in graphs_in(attributes[name]):
+                attributes.pop(name, None)
+                operands += self._run_subgraph(graph, context, local, depth + 1)
+        step = self._op(node, tuple(operands), attributes, context.opsets.get(node.domain))
+        if not (step.name or step.scope):  # The first node that computes it gives it its place.
+            step.name = node.name or ""
+            step.scope = scope
+            step.path = scope[-1].path if scope and scope_of(node) else None
+        return [Result(step, position) for position in range(len(node.outputs))]
+
+    def _op(
+        self, node: ir.Node, operands: tuple[Operand, ...], given: Mapping[str, ir.Attr], opset: int | None
+    ) -> Step:
+        self.opsets.setdefault(node.domain, opset)
+        settings = dict(_default_settings(node.domain, node.op_type, opset))
+        settings |= {name: self._setting(attribute) for name, attribute in given.items()}
+        if node.op_type == "Split":  # Its results depend on how many there are.
+            settings.setdefault("num_outputs", self._setting(ir.AttrInt64("num_outputs", len(node.outputs))))
+        op = f"{node.domain}.{node.op_type}" if node.domain else node.op_type
+        if op == "Shape" and operands and (classes := self._classes_read(operands[0], given)):
+            return self._step(op, (), {}, classes)
+        if op in ("Add", "Mul") and _are_sizes(operands):  # Exporters write a size's terms in any order.
+            operands = tuple(sorted(operands, key=_term_order))
+        return self._step(op, operands, settings, object() if is_random(node) else None)
+
+    def _classes_read(self, operand: Operand, given: Mapping[str, ir.Attr]) -> tuple[Hashable, ...]:
+        """Return the keys of the axes that a Shape reads, if those are an input's."""
+        if not (isinstance(operand, Result) and operand.step.op.startswith("input ")):
+            return ()
+        start, end = (given[name].value if name in given else None for name in ("start", "end"))
+        return tuple(self._axis_classes.get(operand.step.name, ())[start:end])
+
+    def _run_subgraph(self, graph: ir.Graph, context: _Context, outer: Scope, depth: int) -> list[Operand]:
+        for position, value in enumerate(graph.inputs):
+            context.values[value] = Result(self._port(f"argument {depth}.{position}", (), value), 0)
+        return self._run(graph, context, outer, depth)
+
+    def _setting(self, attribute: ir.Attr) -> Setting:
+        if attribute.type == ir.AttributeType.TENSOR:
+            return Setting(self._numbers.contents.key(attribute.value), attribute)
+        return Setting(attribute_key(attribute), attribute)
+
+    def _equal_operand(
+        self, node: ir.Node, operands: Sequence[Operand], attributes: Mapping[str, ir.Attr]
+    ) -> Operand:
+        """Return what an Identity, a Constant or an exact Cast of a small constant stands for."""
+        source = operands[0] if operands and not node.domain else None
+        if node.op_type == "Identity":
+            return source
+        tensor = None
+        if is_constant_node(node) and len(attributes) == 1:
+            ((name, attribute),) = attributes.items()
+            tensor = attribute_tensor(name, attribute.value)
+        elif node.op_type == "Cast" and isinstance(source, Constant) and source.tensor.size <= SMALL_ELEMENTS:
+            tensor = exact_cast(source.tensor, attributes["to"].value) if "to" in attributes else None
+        return None if tensor is None else self._constant(tensor, node.outputs[0])
+
+
+def _are_sizes(operands: Sequence[Operand]) -> bool:
+    steps = [operand.step for operand in operands if isinstance(operand, Result)]
+    return bool(steps) and all(step.is_size for step in steps)
+
+
+def _term_order(operand: Operand) -> tuple[int, ...]:
+    """Sort constants last, and the others by their outlines, which a changed constant leaves as they are."""
+    return (0, operand.step.outline, operand.step.number) if isinstance(operand, Result) else (1,)
+
+
+def _move_to_consumers(steps: Sequence[Step]) -> None:
+    """Give a step that prepares a weight the module of its only consumer, if that lies inside its own."""
+    consumers = collections.Counter(producer for step in steps for producer in step.producers)
+    for step in steps:
+        for producer in step.producers:
+            is_private = consumers[producer] == 1 and producer.constants and not producer.producers
+            if is_private and step.scope[: len(producer.scope)] == producer.scope:
+                producer.scope = step.scope
+
+
+def _resolved(node: ir.Node, given: Mapping[str, ir.Attr]) -> dict[str, ir.Attr]:
+    """Return the node's attributes, with what the call gives for each reference."""
+    found = {
+        name: attribute if attribute.ref_attr_name is None else given.get(attribute.ref_attr_name)
+        for name, attribute in node.attributes.items()
+    }
+    return {name: attribute for name, attribute in found.items() if attribute is not None}
+
+
+@functools.cache
+def _default_settings(domain: str, op_type: str, opset: int | None) -> Mapping[str, Setting]:
+    """Return the defaults of an op's attributes, so that writing one out is no change."""
+    if opset is None or not onnx.defs.has(op_type, opset, domain):
+        return {}
+    declared = onnx.defs.get_schema(op_type, opset, domain).attributes
+    protos = {name: each.default_value for name, each in declared.items() if each.default_value.type}
+    defaults = {name: ir.serde.deserialize_attribute(proto) for name, proto in protos.items()}
+    return {name: Setting(attribute_key(attribute), attribute) for name, attribute in defaults.items()}
+
+
+def _number_of(operand: Operand) -> Hashable:
+    if isinstance(operand, Result):
+        return operand.step.number, operand.position
+    return None if operand is None else operand.number
+
+
+def _outline_of(operand: Operand) -> Hashable:
+    if isinstance(operand, Result):
+        return operand.step.outline, operand.position
+    return None if operand is None else _CONSTANT_OUTLINE

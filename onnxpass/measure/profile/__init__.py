@@ -1,0 +1,1 @@
+"""Measuring the time that each module takes in onnxruntime."""
