@@ -140,11 +140,12 @@ def round_matrix(
         errors = weights - dequantize(codes, scales, form)
         variances = judge.variances(layer, errors, rows)
         if inputs.compensator is not None:
-            other = inputs.compensator.codes(weights, scales, form, partners)
-            other_errors = weights - dequantize(other, scales, form)
+            other_scales = inputs.compensator.int4_scales(weights, form) if form.bits == 4 else scales
+            other = inputs.compensator.codes(weights, other_scales, form, partners)
+            other_errors = weights - dequantize(other, other_scales, form)
             other_variances = judge.variances(layer, other_errors, rows)
             if other_variances.sum() < variances.sum():
-                codes, errors, variances = other, other_errors, other_variances
+                codes, scales, errors, variances = other, other_scales, other_errors, other_variances
                 is_compensated = True
         shifts = np.stack([(errors * layer.for_weights(mean, rows)).sum(1) for mean in means], 1)
         chunks.append((codes, scales, variances, np.square(weights).sum(1), shifts))
