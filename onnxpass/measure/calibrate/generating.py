@@ -22,8 +22,8 @@ _TOKENS = 128
 _TOKENS_WITHOUT_CACHE = 64
 # A model that fails sooner has not just run out of positions.
 _FEWEST_TOKENS = 8
-# The results of a batch may take this much, or a sixth of the weights' size. A step holds two caches.
-_BATCH_BYTES = 140 << 20
+# The results of a batch may take this much, or an eighth of the weights' size. A step holds two caches.
+_BATCH_BYTES = 96 << 20
 
 
 class NotCausal(Exception):
@@ -93,7 +93,7 @@ class TextSampler:
             if usage.state:
                 sizes = [n if isinstance(n, int) else length for n in (usage.port.shape or ())[1:]]
                 size += math.prod(sizes) * int(usage.dtype.itemsize)
-        return max(1, max(_BATCH_BYTES, weight_bytes(self._model) // 6) // size)
+        return max(1, max(_BATCH_BYTES, weight_bytes(self._model) // 8) // size)
 
     def _run(self, session: Session, tokens: Array, state: Feeds, past: int) -> dict[str, Array]:
         feeds = {self._tokens.port.name: tokens.astype(self._tokens.dtype.numpy()), **state}
