@@ -29,7 +29,7 @@ def lazy_names(
     return get, lambda: sorted({*vars(sys.modules[package]), *homes})
 
 
-def require(module: str, *, extra: str, purpose: str, hint: str = "") -> None:
+def require_package(module: str, *, extra: str, purpose: str, hint: str = "") -> None:
     """Import an optional package, or say what to install."""
     try:
         importlib.import_module(module)

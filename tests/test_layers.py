@@ -60,9 +60,9 @@ def imported_by_call(call, path):
 
 
 def is_optional_import(call):
-    """Whether it calls `require` or `is_older` of lazy.py. The rules' `require` takes no `extra`."""
+    """Whether it calls `require_package` or `is_older` of lazy.py."""
     function = ast.unparse(call.func)
-    return function == "is_older" or (function == "require" and any(k.arg == "extra" for k in call.keywords))
+    return function in ("is_older", "require_package")
 
 
 def lazy_imports(package):

@@ -7,14 +7,14 @@
 import importlib
 
 from onnxpass.errors import InputError, one_line
-from onnxpass.lazy import require
+from onnxpass.lazy import require_package
 
 _OLDEST_TORCH = (2, 9)
 
 
 def check_torch() -> None:
     """Raise `InputError` unless torch is installed, new enough, and has the private modules that we use."""
-    require("torch", extra="torch", purpose="exporting", hint=", or [hf] for Hugging Face models")
+    require_package("torch", extra="torch", purpose="exporting", hint=", or [hf] for Hugging Face models")
     from torch import __version__ as version
 
     if tuple(map(int, version.split(".")[:2])) < _OLDEST_TORCH:

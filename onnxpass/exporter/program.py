@@ -19,7 +19,7 @@ from onnxpass.exporter.capture.flat_module import as_tensor
 from onnxpass.exporter.inputs import trees
 from onnxpass.exporter.inputs.example import Example, name_arguments
 from onnxpass.exporter.inputs.request import TracedModel
-from onnxpass.lazy import require
+from onnxpass.lazy import require_package
 from onnxpass.storage.options import output_file
 from onnxpass.tensors.files import FileTensor
 
@@ -69,7 +69,7 @@ class ONNXProgram(torch.onnx.ONNXProgram):  # type: ignore[misc]
 
     def __call__(self, *args: Any, **kwargs: Any) -> Sequence[torch.Tensor]:
         """Run the model in onnxruntime, on arguments like the module's."""
-        require("onnxruntime", extra="verify", purpose="running a model")
+        require_package("onnxruntime", extra="verify", purpose="running a model")
         results: Sequence[torch.Tensor] = super().__call__(*self._flatten(args, kwargs))
         return results
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from onnxpass.errors import InputError, one_line
-from onnxpass.lazy import require
+from onnxpass.lazy import require_package
 from onnxpass.measure.inputs.data import Data, holds_arrays, read_arrays
 from onnxpass.measure.inputs.raw import Kind, Record, raw_files, read_records, read_sound, read_text
 from onnxpass.measure.settings import Feeds
@@ -46,7 +46,7 @@ class Preprocessor:
         folder = next((f for f in model.absolute().parents[:2] if (f / "config.json").is_file()), None)
         if folder is None:
             raise InputError(f"no config.json and no tokenizer lie beside {model}; give .npz files")
-        require("transformers", extra="hf", purpose="reading text, images or sound")
+        require_package("transformers", extra="hf", purpose="reading text, images or sound")
         import transformers
 
         with _blaming(f"cannot read {folder / 'config.json'}", "give .npz files"):

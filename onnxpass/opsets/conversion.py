@@ -22,7 +22,7 @@ from onnxpass.opsets.expansions import EXPANSIONS
 from onnxpass.opsets.ir_version import version_for_opsets
 from onnxpass.opsets.schemas import NoPathError, misfit
 from onnxpass.opsets.steps import CHANGES
-from onnxpass.opsets.steps.change import Change
+from onnxpass.opsets.steps.change import VersionChange
 from onnxpass.rewrite.driver import RewriteStep, run_steps
 from onnxpass.rewrite.full_rewriter import FullRewriter
 
@@ -193,7 +193,7 @@ class _Conversion(RewriteStep):
     def _cross(self, rewriter: FullRewriter, node: ir.Node, version: int, *, is_up: bool) -> None:
         """Convert the node from just below this version of its op to it, or back."""
         op_type = node.op_type
-        change = CHANGES.get((op_type, version), Change())
+        change = CHANGES.get((op_type, version), VersionChange())
         step = change.up if is_up else change.down
         if cost := step(rewriter, node):
             self.costs[op_type, cost] += 1

@@ -9,9 +9,9 @@ verification.py   the parts driven as a user would drive them, and compared with
 folder/           the ONNX files, the config, the tokenizer, and whatever the target adds
 """
 
-from onnxpass.lazy import require
+from onnxpass.lazy import require_package
 
-require("transformers", extra="hf", purpose="exporting a Hugging Face model")
+require_package("transformers", extra="hf", purpose="exporting a Hugging Face model")
 
 from onnxpass.exporter.hf.api import export_pretrained  # noqa: E402
 

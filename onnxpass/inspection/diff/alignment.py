@@ -7,7 +7,7 @@ alike. Sure keys come first and vague ones last, and each round takes linear tim
 import collections
 from collections.abc import Callable, Hashable, Iterable, Sequence
 
-from onnxpass.inspection.diff.steps import Constant, Result, Step
+from onnxpass.inspection.diff.steps import Constant, Step, StepOutput
 from onnxpass.tensors.tiles import SMALL_ELEMENTS
 
 # Gives None for a step about which it says nothing.
@@ -89,7 +89,7 @@ class _Aligner:
         """Pair the free producers of paired steps by `key`, and their consumers by that or `forward_key`."""
         for a, b in self._pairs:  # It grows meanwhile.
             for x, y in zip(a.operands, b.operands, strict=False):
-                if isinstance(x, Result) and isinstance(y, Result):
+                if isinstance(x, StepOutput) and isinstance(y, StepOutput):
                     self._pair_by(key, [x.step], [y.step])
             self._pair_by(forward_key or key, self._consumers[a], self._consumers[b])
 

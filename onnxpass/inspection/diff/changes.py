@@ -10,7 +10,7 @@ import onnx_ir as ir
 from onnxpass.graph.scopes import Frame, relative_path
 from onnxpass.inspection.diff.alignment import align
 from onnxpass.inspection.diff.report import Change
-from onnxpass.inspection.diff.steps import Constant, Operand, Result, Setting, Step
+from onnxpass.inspection.diff.steps import Constant, Operand, Setting, Step, StepOutput
 from onnxpass.inspection.diff.weights import dequantized, distance
 from onnxpass.tensors.recipes import Tensor
 
@@ -77,7 +77,7 @@ class _Comparison:
             return None
         weights = []
         for operand in (old, new):
-            if isinstance(operand, Result) and (numbers := _dequantized(operand.step)) is not None:
+            if isinstance(operand, StepOutput) and (numbers := _dequantized(operand.step)) is not None:
                 codes, *tables = operand.step.constants
                 self._compared.update(table.number for table in tables)
                 weights.append(codes._replace(dequantized=numbers))
@@ -87,10 +87,10 @@ class _Comparison:
 
     def _is_rewired(self, old: Operand, new: Operand) -> bool:
         """Whether the operands differ, other than by a step that is reported as added or removed."""
-        steps = [operand.step for operand in (old, new) if isinstance(operand, Result)]
+        steps = [operand.step for operand in (old, new) if isinstance(operand, StepOutput)]
         if any(step not in self._partners and not step.is_port for step in steps):
             return False
-        if isinstance(old, Result) and isinstance(new, Result):
+        if isinstance(old, StepOutput) and isinstance(new, StepOutput):
             return self._partners.get(old.step) is not new.step or old.position != new.position
         return old is not None or new is not None
 
@@ -165,7 +165,7 @@ def _ops(steps: Iterable[Step]) -> str | None:
 
 def _source(operand: Operand, consumer: Step) -> str | None:
     """Describe where an operand comes from."""
-    if not isinstance(operand, Result):
+    if not isinstance(operand, StepOutput):
         return None if operand is None else _tensor(operand.tensor)
     step = operand.step
     if step.is_port:

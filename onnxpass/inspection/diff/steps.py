@@ -41,14 +41,14 @@ class Constant(NamedTuple):
     dequantized: Tensor | None = None
 
 
-class Result(NamedTuple):
+class StepOutput(NamedTuple):
     """One output of a step."""
 
     step: "Step"
     position: int
 
 
-Operand = Constant | Result | None
+Operand = Constant | StepOutput | None
 
 
 class Setting(NamedTuple):
@@ -82,7 +82,7 @@ class Step:
 
     @property
     def producers(self) -> list["Step"]:
-        return [operand.step for operand in self.operands if isinstance(operand, Result)]
+        return [operand.step for operand in self.operands if isinstance(operand, StepOutput)]
 
     @property
     def constants(self) -> list[Constant]:
@@ -147,7 +147,7 @@ class Expansion:
         context = _Context(model.opset_imports)
         for value in model.graph.inputs:
             port = self._port(f"input {input_labels[value.name or '']}", (), value)
-            context.values[value] = Result(port, 0)
+            context.values[value] = StepOutput(port, 0)
         results = self._run(model.graph, context, (), 0)
         outputs = [
             self._port(f"output {output_labels[value.name or '']}", (result,), value)
@@ -210,7 +210,7 @@ class Expansion:
             step.name = node.name or ""
             step.scope = scope
             step.path = scope[-1].path if scope and scope_of(node) else None
-        return [Result(step, position) for position in range(len(node.outputs))]
+        return [StepOutput(step, position) for position in range(len(node.outputs))]
 
     def _op(
         self, node: ir.Node, operands: tuple[Operand, ...], given: Mapping[str, ir.Attr], opset: int | None
@@ -229,14 +229,14 @@ class Expansion:
 
     def _classes_read(self, operand: Operand, given: Mapping[str, ir.Attr]) -> tuple[Hashable, ...]:
         """Return the keys of the axes that a Shape reads, if those are an input's."""
-        if not (isinstance(operand, Result) and operand.step.op.startswith("input ")):
+        if not (isinstance(operand, StepOutput) and operand.step.op.startswith("input ")):
             return ()
         start, end = (given[name].value if name in given else None for name in ("start", "end"))
         return tuple(self._axis_classes.get(operand.step.name, ())[start:end])
 
     def _run_subgraph(self, graph: ir.Graph, context: _Context, outer: Scope, depth: int) -> list[Operand]:
         for position, value in enumerate(graph.inputs):
-            context.values[value] = Result(self._port(f"argument {depth}.{position}", (), value), 0)
+            context.values[value] = StepOutput(self._port(f"argument {depth}.{position}", (), value), 0)
         return self._run(graph, context, outer, depth)
 
     def _setting(self, attribute: ir.Attr) -> Setting:
@@ -261,13 +261,13 @@ class Expansion:
 
 
 def _are_sizes(operands: Sequence[Operand]) -> bool:
-    steps = [operand.step for operand in operands if isinstance(operand, Result)]
+    steps = [operand.step for operand in operands if isinstance(operand, StepOutput)]
     return bool(steps) and all(step.is_size for step in steps)
 
 
 def _term_order(operand: Operand) -> tuple[int, ...]:
     """Sort constants last, and the others by their outlines, which a changed constant leaves as they are."""
-    return (0, operand.step.outline, operand.step.number) if isinstance(operand, Result) else (1,)
+    return (0, operand.step.outline, operand.step.number) if isinstance(operand, StepOutput) else (1,)
 
 
 def _move_to_consumers(steps: Sequence[Step]) -> None:
@@ -301,12 +301,12 @@ def _default_settings(domain: str, op_type: str, opset: int | None) -> Mapping[s
 
 
 def _number_of(operand: Operand) -> Hashable:
-    if isinstance(operand, Result):
+    if isinstance(operand, StepOutput):
         return operand.step.number, operand.position
     return None if operand is None else operand.number
 
 
 def _outline_of(operand: Operand) -> Hashable:
-    if isinstance(operand, Result):
+    if isinstance(operand, StepOutput):
         return operand.step.outline, operand.position
     return None if operand is None else _CONSTANT_OUTLINE

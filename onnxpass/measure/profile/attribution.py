@@ -16,7 +16,7 @@ import onnx_ir as ir
 from onnxpass.graph.rolled import Iterations, iteration_count, rolled_loops
 from onnxpass.graph.scopes import Frame, Scope, scope_of
 from onnxpass.graph.walking import all_nodes, nested_nodes, nested_values, producers
-from onnxpass.measure.profile.trace import Kernel
+from onnxpass.measure.profile.trace import TimedNode
 from onnxpass.modules.tree import ModuleIndex
 
 _TAG = re.compile(r"onnxpass[NV]\d+T")
@@ -89,12 +89,12 @@ class Attribution:
             for name in filter(None, node.input):
                 self._consumers[name].append(node)
 
-    def scopes(self, kernels: Iterable[Kernel]) -> dict[Kernel, Scope]:
+    def scopes(self, kernels: Iterable[TimedNode]) -> dict[TimedNode, Scope]:
         """Return the scope of each kernel, given in the order of execution. It is empty if unknown."""
         kernels = list(kernels)
         nodes = self._nodes_of({kernel.name: kernel.op for kernel in kernels})
         by_name = {name: self._scope_near(node) for name, node in nodes.items()}
-        found: dict[Kernel, Scope] = {}
+        found: dict[TimedNode, Scope] = {}
         for kernel in kernels:
             scope = self._in_iteration(by_name[kernel.name], kernel)
             found[kernel] = scope or (found[kernel.parent] if kernel.parent else ())
@@ -149,7 +149,7 @@ class Attribution:
             pending += producers(node)[: _FARTHEST - len(pending)]
         return last
 
-    def _in_iteration(self, scope: Scope, kernel: Kernel) -> Scope:
+    def _in_iteration(self, scope: Scope, kernel: TimedNode) -> Scope:
         """Translate a scope in a rolled loop's body, which names the first layer, to the kernel's layer."""
         outermost = kernel
         while outermost.parent is not None:

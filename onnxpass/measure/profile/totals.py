@@ -5,10 +5,10 @@ from collections.abc import Iterable, Mapping
 
 from onnxpass.graph.scopes import Frame, Scope
 from onnxpass.measure.profile.report import ModuleTime, OpTime
-from onnxpass.measure.profile.trace import Kernel, KernelTime
+from onnxpass.measure.profile.trace import KernelTime, TimedNode
 
 
-def op_times(times: Mapping[Kernel, KernelTime], kernels: Iterable[Kernel]) -> tuple[OpTime, ...]:
+def op_times(times: Mapping[TimedNode, KernelTime], kernels: Iterable[TimedNode]) -> tuple[OpTime, ...]:
     """Return the totals of these kernels by op, the slowest first."""
     by_op: dict[str, list[KernelTime]] = {}
     for kernel in kernels:
@@ -22,11 +22,11 @@ def op_times(times: Mapping[Kernel, KernelTime], kernels: Iterable[Kernel]) -> t
 
 @dataclasses.dataclass
 class _Module:
-    kernels: list[Kernel] = dataclasses.field(default_factory=list)
+    kernels: list[TimedNode] = dataclasses.field(default_factory=list)
     children: dict[Frame, "_Module"] = dataclasses.field(default_factory=dict)
 
 
-def module_times(times: Mapping[Kernel, KernelTime], scopes: Mapping[Kernel, Scope]) -> ModuleTime:
+def module_times(times: Mapping[TimedNode, KernelTime], scopes: Mapping[TimedNode, Scope]) -> ModuleTime:
     """Return the tree of the modules that have kernels, with children in the order of execution."""
     root = _Module()
     root_class = ""

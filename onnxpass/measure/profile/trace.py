@@ -95,7 +95,7 @@ def _append(events: list[Event], event: Event) -> None:
 
 
 @dataclasses.dataclass(frozen=True)
-class Kernel:
+class TimedNode:
     """A node of the graph that onnxruntime runs.
 
     Attributes:
@@ -105,7 +105,7 @@ class Kernel:
 
     name: str
     op: str
-    parent: "Kernel | None" = None
+    parent: "TimedNode | None" = None
     iteration: int = 0
 
 
@@ -114,12 +114,12 @@ class KernelTime(NamedTuple):
     seconds: float
 
 
-def kernel_times(runs: Sequence[Sequence[Event]]) -> dict[Kernel, KernelTime]:
+def kernel_times(runs: Sequence[Sequence[Event]]) -> dict[TimedNode, KernelTime]:
     """Return each kernel's calls and own seconds in one run, in the order of execution."""
-    calls: dict[Kernel, int] = {}
-    times: dict[Kernel, list[float]] = collections.defaultdict(list)
+    calls: dict[TimedNode, int] = {}
+    times: dict[TimedNode, list[float]] = collections.defaultdict(list)
     for events in runs:
-        durations: dict[Kernel, list[float]] = collections.defaultdict(list)
+        durations: dict[TimedNode, list[float]] = collections.defaultdict(list)
         for kernel, seconds in _own_times(events, None, _usual_gap(events)):
             durations[kernel].append(seconds)
         for kernel, each in durations.items():
@@ -135,7 +135,7 @@ def _undisturbed(times: Sequence[float]) -> float:
     return sorted(times)[len(times) // 4]
 
 
-def _without_overhead(times: dict[Kernel, KernelTime]) -> dict[Kernel, KernelTime]:
+def _without_overhead(times: dict[TimedNode, KernelTime]) -> dict[TimedNode, KernelTime]:
     """Subtract what the profiler adds to each call, which shows in the kernels that move no data."""
     idle = [time.seconds / time.calls for kernel, time in times.items() if kernel.op in (*VIEWS, "Shape")]
     overhead = _undisturbed(idle) - _LEAST_SECONDS if len(idle) >= _FEWEST_IDLE else 0.0
@@ -146,12 +146,14 @@ def _without_overhead(times: dict[Kernel, KernelTime]) -> dict[Kernel, KernelTim
     }
 
 
-def _own_times(events: Sequence[Event], parent: Kernel | None, gap: float) -> Iterator[tuple[Kernel, float]]:
+def _own_times(
+    events: Sequence[Event], parent: TimedNode | None, gap: float
+) -> Iterator[tuple[TimedNode, float]]:
     seen: collections.Counter[str] = collections.Counter()
     for event in events:
         iteration = parent.iteration if parent and parent.parent else seen[event.name]
         seen[event.name] += 1
-        kernel = Kernel(event.name, event.op, parent, iteration)
+        kernel = TimedNode(event.name, event.op, parent, iteration)
         yield kernel, event.seconds - sum(inner.duration + gap for inner in event.inner) * _MICROSECOND
         yield from _own_times(event.inner, kernel, gap)
 

@@ -15,7 +15,7 @@ import onnx_ir as ir
 
 from onnxpass import storage
 from onnxpass.errors import InputError, one_line
-from onnxpass.lazy import require
+from onnxpass.lazy import require_package
 from onnxpass.measure.compare import Array
 from onnxpass.measure.settings import Feeds, FilePath
 
@@ -69,7 +69,7 @@ class Runtime:
     """onnxruntime, with a provider and libraries of custom ops. Bad ones are refused at once."""
 
     def __init__(self, provider: str | None = None, custom_ops: Iterable[FilePath] | FilePath = ()) -> None:
-        require("onnxruntime", extra="verify", purpose="running a model")
+        require_package("onnxruntime", extra="verify", purpose="running a model")
         self._provider = _find_provider(provider) if provider else _CPU
         libraries = [custom_ops] if isinstance(custom_ops, str | os.PathLike) else custom_ops
         self._libraries = [Path(library).absolute() for library in libraries]

@@ -10,7 +10,7 @@ import onnx_ir as ir
 from onnxpass.ops.shapes.facts import UnknownError, known
 from onnxpass.opsets.schemas import NoPathError
 from onnxpass.opsets.steps.change import (
-    Change,
+    VersionChange,
     as_attribute,
     as_operand,
     attribute_to_operand,
@@ -138,20 +138,20 @@ def _gemm_down(rewriter: FullRewriter, node: ir.Node) -> None:
         raise NoPathError("its first operand is no matrix")
 
 
-CHANGES: dict[tuple[str, int], Change] = {
+CHANGES: dict[tuple[str, int], VersionChange] = {
     **{
-        (f"Reduce{kind}", 18): Change(attribute_to_operand("axes").up, _reduction_down)
+        (f"Reduce{kind}", 18): VersionChange(attribute_to_operand("axes").up, _reduction_down)
         for kind in _REDUCTIONS.split()
     },
-    **{(op, 13): Change(_softmax_up, _softmax_down) for op in ("Hardmax", "LogSoftmax", "Softmax")},
-    ("BitShift", 28): Change(down=_bit_shift_down),
-    ("Clip", 11): Change(_clip_up),
-    ("DFT", 20): Change(_dft_up, _dft_down),
-    ("Gemm", 29): Change(down=_gemm_down),
-    ("HammingWindow", 29): Change(_hamming_up, no_path),
-    ("Max", 12): Change(down=functools.partial(_extreme_down, "Greater")),
-    ("Min", 12): Change(down=functools.partial(_extreme_down, "Less")),
-    ("Mod", 28): Change(down=_mod_down),
-    ("ReduceSum", 13): Change(attribute_to_operand("axes").up, _reduction_down),
-    ("TopK", 10): Change(_top_k_up),
+    **{(op, 13): VersionChange(_softmax_up, _softmax_down) for op in ("Hardmax", "LogSoftmax", "Softmax")},
+    ("BitShift", 28): VersionChange(down=_bit_shift_down),
+    ("Clip", 11): VersionChange(_clip_up),
+    ("DFT", 20): VersionChange(_dft_up, _dft_down),
+    ("Gemm", 29): VersionChange(down=_gemm_down),
+    ("HammingWindow", 29): VersionChange(_hamming_up, no_path),
+    ("Max", 12): VersionChange(down=functools.partial(_extreme_down, "Greater")),
+    ("Min", 12): VersionChange(down=functools.partial(_extreme_down, "Less")),
+    ("Mod", 28): VersionChange(down=_mod_down),
+    ("ReduceSum", 13): VersionChange(attribute_to_operand("axes").up, _reduction_down),
+    ("TopK", 10): VersionChange(_top_k_up),
 }

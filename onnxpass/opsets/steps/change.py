@@ -24,7 +24,7 @@ def no_path(rewriter: FullRewriter, node: ir.Node) -> None:
     raise NoPathError("its meaning changed")
 
 
-class Change(NamedTuple):
+class VersionChange(NamedTuple):
     """The steps across one version of an op: `up` from the version before, and `down` back to it."""
 
     up: Edit = _nothing
@@ -85,7 +85,7 @@ def as_attribute(
     return rewriter.attribute_per_call(lists if is_list else [numbers[0] for numbers in lists], name)
 
 
-def attribute_to_operand(name: str) -> Change:
+def attribute_to_operand(name: str) -> VersionChange:
     """Return the steps for a list of integers that was an attribute, and became the second operand."""
 
     def up(rewriter: FullRewriter, node: ir.Node) -> None:
@@ -98,7 +98,7 @@ def attribute_to_operand(name: str) -> Change:
             raise NoPathError("its list of axes is empty")
         edit(rewriter, node, node.inputs[0], **{name: value})
 
-    return Change(up, down)
+    return VersionChange(up, down)
 
 
 def without_extra_outputs(rewriter: FullRewriter, node: ir.Node) -> None:
@@ -122,7 +122,7 @@ def never(name: str, *values: object) -> Edit:
     return check
 
 
-def only(name: str, value: object, default: object) -> Change:
+def only(name: str, value: object, default: object) -> VersionChange:
     """Return the steps for a new attribute whose `default` differs from the old behaviour, `value`."""
 
     def up(rewriter: FullRewriter, node: ir.Node) -> None:
@@ -133,4 +133,4 @@ def only(name: str, value: object, default: object) -> Change:
             raise NoPathError(f"its {name} is {given}")
         edit(rewriter, node, *node.inputs, **{name: None})
 
-    return Change(up, down)
+    return VersionChange(up, down)

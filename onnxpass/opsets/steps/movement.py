@@ -9,8 +9,8 @@ from onnxpass.ops.shapes.dims import Dims, at_least, exact_quotient
 from onnxpass.ops.shapes.facts import known
 from onnxpass.opsets.schemas import NoPathError
 from onnxpass.opsets.steps.change import (
-    Change,
     Edit,
+    VersionChange,
     as_operand,
     attribute_to_operand,
     edit,
@@ -137,22 +137,28 @@ def _for_narrow_floats(name: str, *types: str) -> Edit:
     return down
 
 
-CHANGES: dict[tuple[str, int], Change] = {
+CHANGES: dict[tuple[str, int], VersionChange] = {
     **{(op, 13): attribute_to_operand("axes") for op in ("Squeeze", "Unsqueeze")},
-    **{(op, 18): Change(down=never("reduction", "max", "min")) for op in ("ScatterElements", "ScatterND")},
-    **{(op, 19): Change(down=_for_narrow_floats("saturate", "FLOAT8")) for op in ("Cast", "CastLike")},
-    **{(op, 24): Change(down=_for_narrow_floats("round_mode", "FLOAT8E8")) for op in ("Cast", "CastLike")},
-    **{(op, 13): Change(down=_one_scale_down) for op in ("DequantizeLinear", "QuantizeLinear")},
-    ("Constant", 12): Change(down=_constant_down),
-    ("Pad", 11): Change(_pad_up),
-    ("Pad", 18): Change(down=_pad_down),
-    ("Pad", 19): Change(down=never("mode", "wrap")),
-    ("Reshape", 14): Change(down=_reshape_down),
-    ("Scan", 9): Change(no_path),
-    ("Scatter", 11): Change(functools.partial(renamed, "ScatterElements")),
-    ("ScatterND", 29): Change(down=_scatter_nd_down),
-    ("Shape", 15): Change(down=_shape_down),
-    ("Slice", 10): Change(_slice_up),
+    **{
+        (op, 18): VersionChange(down=never("reduction", "max", "min"))
+        for op in ("ScatterElements", "ScatterND")
+    },
+    **{(op, 19): VersionChange(down=_for_narrow_floats("saturate", "FLOAT8")) for op in ("Cast", "CastLike")},
+    **{
+        (op, 24): VersionChange(down=_for_narrow_floats("round_mode", "FLOAT8E8"))
+        for op in ("Cast", "CastLike")
+    },
+    **{(op, 13): VersionChange(down=_one_scale_down) for op in ("DequantizeLinear", "QuantizeLinear")},
+    ("Constant", 12): VersionChange(down=_constant_down),
+    ("Pad", 11): VersionChange(_pad_up),
+    ("Pad", 18): VersionChange(down=_pad_down),
+    ("Pad", 19): VersionChange(down=never("mode", "wrap")),
+    ("Reshape", 14): VersionChange(down=_reshape_down),
+    ("Scan", 9): VersionChange(no_path),
+    ("Scatter", 11): VersionChange(functools.partial(renamed, "ScatterElements")),
+    ("ScatterND", 29): VersionChange(down=_scatter_nd_down),
+    ("Shape", 15): VersionChange(down=_shape_down),
+    ("Slice", 10): VersionChange(_slice_up),
     ("Split", 13): attribute_to_operand("split"),
-    ("Split", 18): Change(_split_up, _split_down),
+    ("Split", 18): VersionChange(_split_up, _split_down),
 }

@@ -9,7 +9,7 @@ from onnxpass.ops.shapes.facts import known
 from onnxpass.ops.shapes.windows import Window, last_window_starts_inside
 from onnxpass.opsets.schemas import NoPathError
 from onnxpass.opsets.steps.change import (
-    Change,
+    VersionChange,
     as_attribute,
     as_operand,
     edit,
@@ -116,23 +116,23 @@ def _attention_down(rewriter: FullRewriter, node: ir.Node) -> None:
             raise NoPathError("its mask may be shorter than its keys")
 
 
-CHANGES: dict[tuple[str, int], Change] = {
-    **{(op, 22): Change(_pool, _pool) for op in ("AveragePool", "MaxPool")},
-    ("Attention", 24): Change(down=_attention_down),
-    ("BatchNormalization", 14): Change(without_extra_outputs, without_extra_outputs),
-    ("Dropout", 10): Change(without_extra_outputs),
-    ("Dropout", 12): Change(_dropout_up, _dropout_down),
-    ("GridSample", 20): Change(
+CHANGES: dict[tuple[str, int], VersionChange] = {
+    **{(op, 22): VersionChange(_pool, _pool) for op in ("AveragePool", "MaxPool")},
+    ("Attention", 24): VersionChange(down=_attention_down),
+    ("BatchNormalization", 14): VersionChange(without_extra_outputs, without_extra_outputs),
+    ("Dropout", 10): VersionChange(without_extra_outputs),
+    ("Dropout", 12): VersionChange(_dropout_up, _dropout_down),
+    ("GridSample", 20): VersionChange(
         functools.partial(_grid_sample, _GRID_MODES),
         functools.partial(_grid_sample, {new: old for old, new in _GRID_MODES.items()}),
     ),
-    ("GroupNormalization", 21): Change(_group_norm_up),
-    ("MeanVarianceNormalization", 13): Change(_with_axes),
-    ("MeanVarianceNormalization", 29): Change(down=_with_axes),
-    ("Resize", 11): Change(_resize_11_up),
-    ("Resize", 13): Change(_resize_13_up, _resize_13_down),
-    ("Resize", 19): Change(down=never("coordinate_transformation_mode", "half_pixel_symmetric")),
+    ("GroupNormalization", 21): VersionChange(_group_norm_up),
+    ("MeanVarianceNormalization", 13): VersionChange(_with_axes),
+    ("MeanVarianceNormalization", 29): VersionChange(down=_with_axes),
+    ("Resize", 11): VersionChange(_resize_11_up),
+    ("Resize", 13): VersionChange(_resize_13_up, _resize_13_down),
+    ("Resize", 19): VersionChange(down=never("coordinate_transformation_mode", "half_pixel_symmetric")),
     ("RoiAlign", 16): only("coordinate_transformation_mode", "output_half_pixel", "half_pixel"),
-    ("Upsample", 9): Change(_upsample_up),
-    ("Upsample", 10): Change(functools.partial(renamed, "Resize")),
+    ("Upsample", 9): VersionChange(_upsample_up),
+    ("Upsample", 10): VersionChange(functools.partial(renamed, "Resize")),
 }

@@ -14,7 +14,7 @@ from onnxpass.measure.calibrate.calibrating import Calibrating, runnable
 from onnxpass.measure.inputs.data import Split
 from onnxpass.measure.settings import Settings
 from onnxpass.ops.shapes.facts import known
-from onnxpass.passes.quantize.calibration.ranking import Module, rank_modules, shortened
+from onnxpass.passes.quantize.calibration.ranking import RankedModule, rank_modules, shortened
 from onnxpass.passes.quantize.rewriting import Outcome, Scheme
 
 # The estimates of the modules' losses are rough, so each round aims at this share of the allowed error.
@@ -65,7 +65,7 @@ def meet_error(model: ir.Model, scheme: Scheme, limit: float, calibrating: Calib
     Raises:
         PassError: Keeping all that can be measured is not enough.
     """
-    modules: list[Module] = []
+    modules: list[RankedModule] = []
     count = 0
     while True:
         chosen = tuple(shortened((module.selector for module in modules[:count]), modules))
@@ -93,7 +93,7 @@ def meet_error(model: ir.Model, scheme: Scheme, limit: float, calibrating: Calib
         count = min(count + more, len(modules))
 
 
-def _how_many(modules: Sequence[Module], share: float) -> int:
+def _how_many(modules: Sequence[RankedModule], share: float) -> int:
     """Return how many of the first modules have to go for the others to cause this share of the loss."""
     remaining = total = sum(module.loss for module in modules)
     for count, module in enumerate(modules, 1):
@@ -132,7 +132,7 @@ def spend_budget(model: ir.Model, scheme: Scheme, budget: int, calibrating: Cali
         spare -= max(excess, room // 100)
 
 
-def _affordable(modules: Sequence[Module], spare: int) -> list[str]:
+def _affordable(modules: Sequence[RankedModule], spare: int) -> list[str]:
     chosen = []
     for module in modules:
         if _added_bytes(module) <= spare:
@@ -141,7 +141,7 @@ def _affordable(modules: Sequence[Module], spare: int) -> list[str]:
     return chosen
 
 
-def _added_bytes(module: Module) -> int:
+def _added_bytes(module: RankedModule) -> int:
     return sum(matrix.tensor.size // 2 for matrix in {layer.matrix for layer in module.layers})
 
 

@@ -9,7 +9,7 @@ import onnx_ir as ir
 from onnxpass.errors import InputError
 from onnxpass.framework.export_folder import ExportFolder, Pretrained
 from onnxpass.targets.genai import settings
-from onnxpass.targets.genai.decoder import Decoder
+from onnxpass.targets.genai.decoder import DecoderGraph
 from onnxpass.targets.genai.tokenizer import complete_tokenizer
 from onnxpass.targets.onnxruntime import OnnxRuntime
 
@@ -32,7 +32,7 @@ class GenaiFolder(ExportFolder):
         self._files, self._tokenizer_end = complete_tokenizer(source)
 
     def finish(self, name: str, model: ir.Model, ports: Mapping[str, ir.Value]) -> Iterator[str]:
-        decoder = Decoder(model, ports)
+        decoder = DecoderGraph(model, ports)
         decoder.require_dynamic_lengths()
         if decoder.is_recurrent and self._search["num_beams"] > 1:
             problem = "genai's beam search does not reorder a recurrent state"

@@ -26,7 +26,7 @@ _CONVOLUTION_TYPE = "lfm2"
 _WINDOW_SETTING = re.compile(r"(window|window_size|chunk_size)$")
 
 
-class Decoder:
+class DecoderGraph:
     """A causal model's graph. `ports` has its inputs and outputs by the names that the exporter gave them."""
 
     def __init__(self, model: ir.Model, ports: Mapping[str, ir.Value]) -> None:

@@ -28,7 +28,7 @@ _PLAIN_PATH = re.compile(r"[\w./-]+")
 
 
 @dataclasses.dataclass(eq=False)
-class Module:
+class RankedModule:
     """The layers that one selector names, with those that share their matrices.
 
     Attributes:
@@ -40,7 +40,9 @@ class Module:
     loss: float = 0.0
 
 
-def rank_modules(model: ir.Model, noise: Mapping[Layer, Array], calibrating: Calibrating) -> list[Module]:
+def rank_modules(
+    model: ir.Model, noise: Mapping[Layer, Array], calibrating: Calibrating
+) -> list[RankedModule]:
     """Return the modules of the flattened float model that hold these layers, the most harmful first."""
     modules = _modules(noise)
     trials = _trials(modules)
@@ -55,7 +57,7 @@ def rank_modules(model: ir.Model, noise: Mapping[Layer, Array], calibrating: Cal
     return sorted(modules, key=lambda module: -module.loss)
 
 
-def shortened(selectors: Iterable[str], modules: Iterable[Module]) -> list[str]:
+def shortened(selectors: Iterable[str], modules: Iterable[RankedModule]) -> list[str]:
     """Return the selectors, with `*` for the layers' numbers where that names no other module."""
     chosen = dict.fromkeys(selectors)
     alike = defaultdict(list)
@@ -65,21 +67,21 @@ def shortened(selectors: Iterable[str], modules: Iterable[Module]) -> list[str]:
     return sorted({without_indices(text) if without_indices(text) in whole else text for text in chosen})
 
 
-def _modules(layers: Collection[Layer]) -> list[Module]:
+def _modules(layers: Collection[Layer]) -> list[RankedModule]:
     """Group the layers by the outermost module that has a layer of its own, or else by their node's name."""
     scopes = {layer: [frame.path for frame in scope_of(layer.node)[1:]] for layer in layers}
     owners = {paths[-1] for paths in scopes.values() if paths and _PLAIN_PATH.fullmatch(paths[-1])}
-    by_selector: dict[str, Module] = {}
-    by_matrix: dict[Matrix, Module] = {}
+    by_selector: dict[str, RankedModule] = {}
+    by_matrix: dict[Matrix, RankedModule] = {}
     for layer in layers:
         selector = next((path for path in scopes[layer] if path in owners), layer.site.name)
-        module = by_matrix.get(layer.matrix) or by_selector.setdefault(selector, Module(selector))
+        module = by_matrix.get(layer.matrix) or by_selector.setdefault(selector, RankedModule(selector))
         module.layers.append(layer)
         by_matrix[layer.matrix] = module
     return list(by_selector.values())
 
 
-def _trials(modules: Sequence[Module]) -> list[list[Module]]:
+def _trials(modules: Sequence[RankedModule]) -> list[list[RankedModule]]:
     """Return groups of modules: each alone if there are few, and else by their role and then their depth."""
     roles = defaultdict(list)
     for module in modules:
@@ -89,7 +91,7 @@ def _trials(modules: Sequence[Module]) -> list[list[Module]]:
     return [part for members in roles.values() for part in _parts(members, _MOST_TRIALS // len(roles))]
 
 
-def _parts(modules: Sequence[Module], most: int) -> list[list[Module]]:
+def _parts(modules: Sequence[RankedModule], most: int) -> list[list[RankedModule]]:
     count = min(most, len(modules))
     return [
         list(modules[at * len(modules) // count : (at + 1) * len(modules) // count]) for at in range(count)

@@ -45,7 +45,7 @@ class Weight(NamedTuple):
     decode: Callable[..., Any]
 
 
-class Format(NamedTuple):
+class StoredFormat(NamedTuple):
     """How the tensors of one weight are named and read.
 
     Attributes:
@@ -60,14 +60,16 @@ class Format(NamedTuple):
     read: Callable[[Parts, Quantization], Weight]
 
 
-def format_of(quantization: Quantization) -> Format:
+def format_of(quantization: Quantization) -> StoredFormat:
     if quantization.method in (GPTQ, AWQ):
         endings = {part: f".{part}" for part in ("qweight", "qzeros", "scales", "g_idx")}
-        return Format(endings, ["qweight"], ".weight", _gptq if quantization.method == GPTQ else _awq)
+        return StoredFormat(endings, ["qweight"], ".weight", _gptq if quantization.method == GPTQ else _awq)
     if quantization.method == MXFP4:
-        return Format({"blocks": "_blocks", "scales": "_scales"}, ["blocks"], "", _mxfp4)
+        return StoredFormat({"blocks": "_blocks", "scales": "_scales"}, ["blocks"], "", _mxfp4)
     parts = "packed scale scale_inv scale_2 global_scale zero_point g_idx shape".split()
-    return Format({"codes": ""} | {part: f"_{part}" for part in parts}, ["scale", "scale_inv"], "", _scaled)
+    return StoredFormat(
+        {"codes": ""} | {part: f"_{part}" for part in parts}, ["scale", "scale_inv"], "", _scaled
+    )
 
 
 def _gptq(parts: Parts, quantization: Quantization) -> Weight:
