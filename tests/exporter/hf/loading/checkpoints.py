@@ -89,7 +89,13 @@ def compressed(bits=4, size=32, *, symmetric=True, shuffled=False):
         parts |= {} if symmetric else {"weight_zero_point": words(zeros.T, bits).T}
         return parts | ({"weight_g_idx": groups.int()} if shuffled else {}), weight
 
-    return convert, compressed_settings("pack-quantized", num_bits=bits, group_size=size, symmetric=symmetric)
+    return convert, compressed_settings(
+        "pack-quantized",
+        num_bits=bits,
+        group_size=size,
+        actorder="group" if shuffled else None,
+        symmetric=symmetric,
+    )
 
 
 def int8_rows():

@@ -108,6 +108,7 @@ def test_what_autogptq_writes_is_read(tmp_path):
     ("layout", "settings", "complaint"),
     [
         (gptq(), {"checkpoint_format": "marlin"}, "format=marlin"),
+        (gptq(), {"checkpoint_format": "gptq_v2", "format": "gptq"}, "both checkpoint_format=gptq_v2 and"),
         (gptq(), {"bits": 8}, "qzeros have 4 bits"),
         (gptq(), {"rotation": "hadamard"}, "not understood.*--ignore 'rotation'"),
         (awq(), {"version": "gemv"}, "version=gemv"),
@@ -130,6 +131,9 @@ def test_settings_that_are_not_understood_are_refused(layout, settings, complain
     ("layout", "edit", "complaint"),
     [
         (gptq(), lambda t: t.pop(f"{UP}.qzeros"), "up_proj.weight.*lacks qzeros"),
+        (gptq(shuffled=True), lambda t: t.pop(f"{UP}.g_idx"), "up_proj.weight.*lacks g_idx"),
+        (compressed(shuffled=True), lambda t: t.pop(f"{UP}.weight_g_idx"), "lacks g_idx"),
+        (compressed(symmetric=False), lambda t: t.pop(f"{UP}.weight_zero_point"), "lacks its zero points"),
         (gptq(), lambda t: t[f"{UP}.g_idx"].add_(1), "g_idx does not fit"),
         (awq(), lambda t: t.update({f"{UP}.input_scale": torch.ones(64)}), "input_scale"),
         (fp8(), lambda t: t.pop(f"{UP}.weight_scale"), "up_proj.weight.*has no scales"),

@@ -81,7 +81,7 @@ def _gptq(parts: Parts, quantization: Quantization) -> Weight:
     is_declared = bits == settings.get("bits", bits) or bool(settings.get("dynamic"))
     _require(is_declared and bits in (2, 3, 4, 8), f"its qzeros have {bits} bits")
     inputs = length * _WORD // bits
-    groups = _groups(parts, inputs, scales.shape.numpy()[0], [settings.get("group_size")])
+    groups = _groups(parts, quantization, inputs, scales.shape.numpy()[0], [settings.get("group_size")])
     is_offset = str(settings.get("format", GPTQ)).lower() == GPTQ
     zeros = _gptq_zeros(zero_words, bits, outputs, is_offset=is_offset)
     codes = unpacked(_swapped(words), bits, inputs)
@@ -111,7 +111,7 @@ def _awq(parts: Parts, quantization: Quantization) -> Weight:
     _require(is_whole and "g_idx" not in parts, "its tensors are not in AWQ's gemm layout")
     places = np.add.outer(np.arange(0, outputs, len(_AWQ_FIELDS)), _AWQ_FIELDS).ravel()
     codes, zeros = (_swapped(layouts.taken(unpacked(w, 4, outputs), places, 1)) for w in (words, zero_words))
-    groups = _groups(parts, inputs, count, [quantization.settings.get("group_size")])
+    groups = _groups(parts, quantization, inputs, count, [quantization.settings.get("group_size")])
     quantized = _integers(4, codes, _swapped(scales), zeros, (blocks(outputs, 1), groups))
     return Weight(quantized, plain_decoding.awq)
 
@@ -140,8 +140,10 @@ def _scaled(parts: Parts, quantization: Quantization) -> Weight:
     counts = scales.shape.numpy()
     heights, widths = _declared_blocks(quantization)
     sizes = [_block(*pair, heights) for pair in zip(shape[:-1], counts, strict=False)]
-    groups = (*map(blocks, shape, sizes), _groups(parts, shape[-1], counts[-1], widths))
+    groups = (*map(blocks, shape, sizes), _groups(parts, quantization, shape[-1], counts[-1], widths))
     if stored.dtype in (_T.INT8, _T.INT32):
+        is_complete = "zero_point" in parts or not quantization.needs_zero_points
+        _require(is_complete, "it is asymmetric and lacks its zero points")
         quantized = _integers(bits, codes, scales, _scaled_zeros(parts, bits, counts), groups)
     else:
         has_offset = "zero_point" in parts and parts["zero_point"].numpy().astype(np.float32).any()
@@ -214,11 +216,14 @@ def _declared_blocks(quantization: Quantization) -> tuple[list[Any], list[Any]]:
     return [height for height, _ in pairs], [*widths, *(width for _, width in pairs)]
 
 
-def _groups(parts: Parts, inputs: int, count: int, declared: Sequence[Any]) -> Array:
+def _groups(
+    parts: Parts, quantization: Quantization, inputs: int, count: int, declared: Sequence[Any]
+) -> Array:
     """Return the group of each input, of `count` groups. With act-order they are scattered."""
     # compressed-tensors fills an index that it does not use with -1.
     indices = parts["g_idx"].numpy() if "g_idx" in parts else None
     if indices is None or (indices == -1).all():
+        _require(count == 1 or not quantization.needs_group_indices, "it has act-order and lacks g_idx")
         return blocks(inputs, _block(inputs, count, declared))
     is_fitting = indices.shape == (inputs,) and indices.dtype.kind in "iu"
     _require(is_fitting and indices.min() == 0 and indices.max() == count - 1, "its g_idx does not fit")

@@ -53,6 +53,21 @@ class Quantization(NamedTuple):
         return [group["weights"] for group in _groups(self.settings) if group.get("weights")]
 
     @property
+    def needs_group_indices(self) -> bool:
+        """Whether every weight has act-order, so that only its `g_idx` tells each input's group."""
+        settings = self.settings
+        if self.method == GPTQ:
+            may_be_in_order = settings.get("static_groups") or settings.get("dynamic")
+            return bool(settings.get("desc_act")) and not may_be_in_order
+        orders = {str(scheme.get("actorder")).lower() for scheme in self.weight_schemes}
+        return bool(orders) and orders <= {"group", "dynamic", "true"}
+
+    @property
+    def needs_zero_points(self) -> bool:
+        """Whether every scheme in `config_groups` is asymmetric."""
+        return {scheme.get("symmetric") for scheme in self.weight_schemes} == {False}
+
+    @property
     def is_for_weights_only(self) -> bool:
         """Whether the method never has scales of activations, so that a further scale is something else."""
         return self.method in (GPTQ, AWQ, MXFP4)
@@ -89,11 +104,23 @@ def take_quantization(config: Any, location: Location, ignored: Ignored) -> Quan
             "export the checkpoint that it was made from",
         )
         return None
+    for file_settings in (declared, beside):
+        _check_names_agree(file_settings, location.name)
     given = [*beside.items(), *declared.items()] if beside.get("quant_method") == method else declared.items()
     settings = {_OLDER_NAMES.get(name, name): value for name, value in given if value is not None}
     quantization = Quantization(method, settings or beside)
     _check(quantization, location.name, ignored)
     return quantization
+
+
+def _check_names_agree(settings: Mapping[str, Any], name: str) -> None:
+    """Refuse a setting that has another value under its older name, since tools differ in which they read."""
+    for older, newer in _OLDER_NAMES.items():
+        if len({str(settings[key]).lower() for key in (older, newer) if settings.get(key) is not None}) > 1:
+            raise InputError(
+                f"{name} is quantized with both {older}={settings[older]} and {newer}={settings[newer]}; "
+                "remove the wrong one from its settings"
+            )
 
 
 def _settings_in(config: Any) -> dict[str, Any]:
