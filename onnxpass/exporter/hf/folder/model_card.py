@@ -68,7 +68,8 @@ class ModelCard(NamedTuple):
         roles = ("Adapter: ", "Base: ") if len(origins) > 1 else ("",)
         model_class = type(source.model).__name__
         version = importlib.metadata.version("onnxpass")
-        command = shlex.join(_words(origins, {**self.flags, "pipeline": _pass_text(self.pipeline)}))
+        flags = {"base": self._base(origins), **self.flags, "pipeline": _pass_text(self.pipeline)}
+        command = shlex.join(_words(origins[0], flags))
         return [
             *_front_matter(source.task.name, origins),
             f"# {_code(origins[0].hub_id or model_class)} in ONNX",
@@ -89,6 +90,12 @@ class ModelCard(NamedTuple):
             *_verification(self.verification),
             "",
         ]
+
+    def _base(self, origins: Sequence[Provenance]) -> str | None:
+        """Return what `--base` needs, unless the adapter itself names that base on the hub."""
+        if len(origins) == 1 or (origins[1].hub_id and not self.source.has_given_base):
+            return None
+        return origins[1].hub_id or "BASE"
 
 
 def _may_replace(path: Path) -> bool:
@@ -122,12 +129,9 @@ def _describe(origin: Provenance) -> str:
     return f"{name}{place}{revision}. Licence: {licence}."
 
 
-def _words(origins: Sequence[Provenance], flags: Mapping[str, object]) -> Iterator[str]:
+def _words(origin: Provenance, flags: Mapping[str, object]) -> Iterator[str]:
     """Yield the command that repeats the export, with placeholders for local folders."""
-    origin, *bases = origins
     yield from ("onnxpass", "export", origin.hub_id or "MODEL", "-o", "DIR")
-    if bases and not bases[0].hub_id:
-        yield from ("--base", "BASE")
     for name, value in {"revision": origin.revision, "subfolder": origin.subfolder, **flags}.items():
         flag = f"--{name.replace('_', '-')}"
         if value is True:

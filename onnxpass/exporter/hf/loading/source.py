@@ -40,6 +40,7 @@ class ModelSource:
         ignored: What the user lets the export leave out.
         reference: What to verify against, if loading has merged or decoded the model's weights.
         checkpoints: The folders that it was loaded from, an adapter's first. A model object has none.
+        has_given_base: Whether the user chose the adapter's base model.
     """
 
     model: Any
@@ -53,6 +54,7 @@ class ModelSource:
     trusts_code: bool = False
     reference: Reference | None = None
     checkpoints: tuple[Path | None, ...] = ()
+    has_given_base: bool = False
 
 
 def load(
@@ -85,7 +87,9 @@ def load(
         raise InputError("base is for an adapter's folder or hub id, and this is a model object")
     else:
         source = _from_any_object(model, wanted, dtype, processor, revision, subfolder, ignored)
-    return dataclasses.replace(source, processor=processor, ignored=ignored, trusts_code=trust_remote_code)
+    return dataclasses.replace(
+        source, processor=processor, ignored=ignored, trusts_code=trust_remote_code, has_given_base=bool(base)
+    )
 
 
 def _from_any_object(

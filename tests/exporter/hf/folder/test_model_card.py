@@ -23,9 +23,10 @@ def checkpoint(folder, card=None):
     return folder
 
 
-def card_of(output, *folders, name="Net", verification=None, flags=None, passes=()):
+def card_of(output, *folders, name="Net", verification=None, flags=None, passes=(), given=False):
     task = SimpleNamespace(name="text-generation")
     source = SimpleNamespace(checkpoints=folders, folder=None, model=type(name, (), {})(), task=task)
+    source.has_given_base = given
     result = ModelCard(source, flags or {}, Pipeline(passes), verification).add_to(Written({}), output)
     return (output / "README.md").read_text(encoding="utf-8"), result
 
@@ -99,3 +100,10 @@ def test_only_an_unedited_card_is_replaced(tmp_path):
         (tmp_path / "README.md").write_text(own, encoding="utf-8")
         kept, result = card_of(tmp_path, None)
         assert kept == own and "no model card" in result.notes[0] and not result.other_files
+
+
+@pytest.mark.parametrize("given", [False, True])
+def test_the_command_names_a_base_on_the_hub_if_the_user_chose_it(given, tmp_path):
+    folders = [checkpoint(tmp_path / f"models--org--{n}" / "snapshots" / COMMIT) for n in ("lora", "net")]
+    text, _ = card_of(tmp_path, *folders, given=given)
+    assert ("--base org/net" in text) == given
