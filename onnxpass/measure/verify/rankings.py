@@ -38,7 +38,8 @@ def followed(own: Ranking, leader: Ranking, limit: float) -> Array:
     errors = own.scores - leader.scores
     is_close = errors.std(1) <= limit * np.sqrt(leader.scores.var(1).mean())
     chosen, wanted = (np.sort(np.take_along_axis(own.scores, r.indices, 1)) for r in (own, leader))
-    is_tie = np.abs(chosen - wanted).max(1) <= 2 * np.abs(errors).max(1)
+    # An error that all of a row's scores share changes no order, so it explains nothing.
+    is_tie = np.abs(chosen - wanted).max(1) <= np.ptp(errors, axis=1)
     return np.where((is_close & is_tie)[:, None], leader.indices, own.indices)
 
 

@@ -38,3 +38,9 @@ def test_a_fault_behind_the_flips_is_still_found():
     first = routed()
     first.graph.initializers["w"].const_value.numpy()[:4] = 0
     assert onnxpass.verify(first, narrow, max_error=0.02).verdict == "different"
+
+
+def test_an_offset_of_all_scores_makes_no_tie():
+    shifted = "r = MatMul(x, router) c = Constant<value_float=50.0>() s = Add(r, c)"
+    wrong = routed("top, best = TopK<largest=0>(s, k)", shifted)
+    assert onnxpass.verify(routed(), wrong, max_error=0.02).verdict == "different"
