@@ -231,3 +231,60 @@ def test_weights_that_start_alike_are_told_apart():
     ends = [*range(7), *range(7)]
     keys = [contents.key(ir.tensor(np.float32([0] * 5000 + [end]))) for end in ends]
     assert keys[:7] == keys[7:] and len(set(keys)) == 7
+
+
+def test_a_rolled_model_that_reads_another_axis_differs():
+    def sized(axis):
+        made = onnxpass.load(LLAMA)
+        made.graph.inputs.append(ir.val("extra", ir.DataType.FLOAT, ["rows", "columns"]))
+        size = ir.val("size", ir.DataType.INT64, [1])
+        attributes = {"start": axis, "end": axis + 1}
+        made.graph.append(ir.node("Shape", made.graph.inputs[-1:], attributes, outputs=[size]))
+        made.graph.outputs.append(size)
+        return made
+
+    rolled = sized(0)
+    assert passes.Roll()(rolled).modified
+    assert not onnxpass.diff(rolled, sized(0))
+    assert listed(rolled, sized(1)) == [("", "attribute", "extra[0]", "extra[1]")]
+
+
+def test_a_graph_in_memory_need_not_be_sorted():
+    first, second = (unary(f"a = {op}(x) y = Neg(a)") for op in ("Sin", "Cos"))
+    for each in (first, second):
+        each.graph.append(each.graph[0])
+    assert listed(first, second) == [("", "ops", "Sin", "Cos")]
+
+
+def test_a_float_attribute_equals_what_a_file_keeps_of_it():
+    made = unary("y = LeakyRelu(x)")
+    made.graph[0].attributes["alpha"] = ir.AttrFloat32("alpha", 0.1)
+    assert not onnxpass.diff(made, ir.from_proto(ir.to_proto(made)))
+
+
+def test_inputs_with_equal_defaults_are_not_one():
+    signature = "(float[4] p, float[4] q) => (float[4] y)"
+    ones = np.ones(4, np.float32)
+    first, second = (model(signature, f"y = Sub({pair})", p=ones, q=ones) for pair in ("p, q", "q, p"))
+    assert onnxpass.diff(first, second) and not onnxpass.diff(first, first.clone())
+
+
+@pytest.mark.parametrize(("opset", "expected"), [(13, []), (11, [("", "opset", "21", "11, 21")])])
+def test_the_opset_of_a_function_counts_where_it_changes_an_op(opset, expected):
+    function = f'<domain: "local", opset_import: ["": {opset}]> F(p) => (q) {{ q = Softmax<axis=0>(p) }}'
+    shared = unary("a = Neg(x) y = local.F(a)", functions=function)
+    assert listed(unary("a = Neg(x) y = Softmax<axis=0>(a)"), shared) == expected
+
+
+def test_the_domain_of_an_unneeded_node_is_no_change():
+    assert not onnxpass.diff(unary("y = Neg(x)"), unary("unused = local.Other(x) y = Neg(x)"))
+
+
+def test_weights_of_a_replaced_file_are_compared_whole(tmp_path):
+    def tied(start):
+        return unary("y = Add(wa, wb)", **{name: np.arange(start, 70_000.0) for name in ("wa", "wb")})
+
+    onnxpass.save(tied(0), tmp_path / "m.onnx", external_data=True)
+    loaded = onnxpass.load(tmp_path / "m.onnx")
+    onnxpass.save(tied(1), tmp_path / "m.onnx", external_data=True)
+    assert not onnxpass.diff(loaded, tied(0))

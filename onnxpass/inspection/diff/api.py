@@ -42,7 +42,9 @@ def diff(a: ir.Model | str | os.PathLike[str], b: ir.Model | str | os.PathLike[s
     ]
     with collection_paused():
         old, new = _expand(first, second)
-        return Diff((*changes, *_opset_changes(old, new), *step_changes(old.steps, new.steps)))
+        return Diff(
+            (*changes, *_opset_changes(old.opsets(), new.opsets()), *step_changes(old.steps, new.steps))
+        )
 
 
 def _expand(first: ir.Model, second: ir.Model) -> tuple[Expansion, Expansion]:
@@ -53,8 +55,8 @@ def _expand(first: ir.Model, second: ir.Model) -> tuple[Expansion, Expansion]:
     return Expansion(old, new, numbers, classes), Expansion(new, old, numbers, classes)
 
 
-def _opset_changes(old: Expansion, new: Expansion) -> Iterator[Change]:
-    for domain in old.opsets | new.opsets:
-        first, second = (str(each.opsets.get(domain) or "") or None for each in (old, new))
+def _opset_changes(old: dict[str, set[int]], new: dict[str, set[int]]) -> Iterator[Change]:
+    for domain in old | new:
+        first, second = (", ".join(map(str, sorted(each.get(domain, ())))) or None for each in (old, new))
         if first != second:
             yield Change(kind="opset", subject=domain or "ai.onnx", first=first, second=second)

@@ -10,6 +10,7 @@ import functools
 from collections.abc import Hashable, Mapping, Sequence
 from typing import NamedTuple
 
+import numpy as np
 import onnx
 import onnx_ir as ir
 
@@ -18,7 +19,7 @@ from onnxpass.graph.constants import attribute_tensor, exact_cast, is_constant_n
 from onnxpass.graph.fingerprints import attribute_key
 from onnxpass.graph.purity import is_random
 from onnxpass.graph.scopes import Frame, Scope, absolute_scope, scope_of, without_indices
-from onnxpass.graph.walking import dependency_order, graphs_in
+from onnxpass.graph.walking import dependency_order, graphs_in, sorted_nodes
 from onnxpass.inspection.diff.ports import port_labels
 from onnxpass.inspection.diff.weights import Contents
 from onnxpass.modules.tree import ModuleIndex
@@ -67,6 +68,7 @@ class Step:
         outline: Equal for steps that would, but for their attributes and constants.
         path: The path of its module, if the file records that. `scope` may be inferred.
         is_size: Whether it is computed from shapes and constants alone.
+        opsets: The domain and the opset version of each node that computes it.
     """
 
     op: str
@@ -79,6 +81,7 @@ class Step:
     path: str | None = None
     is_port: bool = False
     is_size: bool = False
+    opsets: tuple[tuple[str, int | None], ...] = ()
 
     @property
     def producers(self) -> list["Step"]:
@@ -126,7 +129,6 @@ class Expansion:
 
     Attributes:
         steps: In a topological order that follows from the wiring alone.
-        opsets: The version of each domain whose ops it runs.
     """
 
     def __init__(
@@ -138,12 +140,15 @@ class Expansion:
     ) -> None:
         self._axis_classes = axis_classes
         self._functions = model.functions
+        self._imports = model.opset_imports
         self._numbers = numbers
         self._index = ModuleIndex(model, find_blocks=True)
         self._by_number: dict[int, Step] = {}
-        self.opsets: dict[str, int | None] = {}
         input_labels = port_labels(model.graph.inputs, other.graph.inputs)
         output_labels = port_labels(model.graph.outputs, other.graph.outputs)
+        # A caller can replace such a weight, so it is no other weight, however equal their defaults.
+        replaceable = {value.name for value in other.graph.inputs if value.is_initializer()}
+        self._replaceable = {value: value.name for value in model.graph.inputs if value.name in replaceable}
         context = _Context(model.opset_imports)
         for value in model.graph.inputs:
             port = self._port(f"input {input_labels[value.name or '']}", (), value)
@@ -155,6 +160,15 @@ class Expansion:
         ]
         self.steps = dependency_order(outputs, lambda step: step.producers, lambda _: InputError("a cycle"))
         _move_to_consumers(self.steps)
+
+    def opsets(self) -> dict[str, set[int]]:
+        """Return the versions of each domain whose ops the outputs need. Functions may import their own."""
+        versions: dict[str, set[int]] = {}
+        for step in self.steps:
+            for domain, version in step.opsets:
+                if version is not None:
+                    versions.setdefault(domain, set()).add(version)
+        return versions
 
     def _port(self, op: str, operands: tuple[Operand, ...], value: ir.Value) -> Step:
         step = self._step(op, operands, {})
@@ -175,7 +189,8 @@ class Expansion:
         return self._by_number[number]
 
     def _constant(self, tensor: Tensor, value: ir.Value) -> Constant:
-        return Constant(self._numbers.of(self._numbers.contents.key(tensor)), tensor, value.name or "")
+        key = self._numbers.contents.key(tensor), self._replaceable.get(value)
+        return Constant(self._numbers.of(key), tensor, value.name or "")
 
     def _run(self, graph: ir.Graph, context: _Context, outer: Scope, depth: int) -> list[Operand]:
         """Expand the nodes, and return the graph's outputs. A node without a scope takes `outer`."""
@@ -183,7 +198,7 @@ class Expansion:
         for value in graph.initializers.values():
             if value.const_value is not None and (value.uses() or value.is_graph_output()):
                 values[value] = self._constant(value.const_value, value)
-        for node in graph:
+        for node in sorted_nodes(graph):
             values.update(zip(node.outputs, self._expand(node, context, outer, depth), strict=False))
         return [values.get(value) for value in graph.outputs]
 
@@ -205,7 +220,11 @@ class Expansion:
             for graph in graphs_in(attributes[name]):
                 attributes.pop(name, None)
                 operands += self._run_subgraph(graph, context, local, depth + 1)
-        step = self._op(node, tuple(operands), attributes, context.opsets.get(node.domain))
+        versions = context.opsets.get(node.domain), self._imports.get(node.domain)
+        opset = _effective_opset(node.domain, node.op_type, *versions)
+        step = self._op(node, tuple(operands), attributes, opset)
+        if (node.domain, opset) not in step.opsets:
+            step.opsets += ((node.domain, opset),)
         if not (step.name or step.scope):  # The first node that computes it gives it its place.
             step.name = node.name or ""
             step.scope = scope
@@ -215,24 +234,26 @@ class Expansion:
     def _op(
         self, node: ir.Node, operands: tuple[Operand, ...], given: Mapping[str, ir.Attr], opset: int | None
     ) -> Step:
-        self.opsets.setdefault(node.domain, opset)
         settings = dict(_default_settings(node.domain, node.op_type, opset))
         settings |= {name: self._setting(attribute) for name, attribute in given.items()}
         if node.op_type == "Split":  # Its results depend on how many there are.
             settings.setdefault("num_outputs", self._setting(ir.AttrInt64("num_outputs", len(node.outputs))))
         op = f"{node.domain}.{node.op_type}" if node.domain else node.op_type
-        if op == "Shape" and operands and (classes := self._classes_read(operands[0], given)):
-            return self._step(op, (), {}, classes)
+        if op == "Shape" and operands and (axes := self._axes_read(operands[0], given)):
+            return self._step(op, (), {"axes": axes})
         if op in ("Add", "Mul") and _are_sizes(operands):  # Exporters write a size's terms in any order.
             operands = tuple(sorted(operands, key=_term_order))
         return self._step(op, operands, settings, object() if is_random(node) else None)
 
-    def _classes_read(self, operand: Operand, given: Mapping[str, ir.Attr]) -> tuple[Hashable, ...]:
-        """Return the keys of the axes that a Shape reads, if those are an input's."""
+    def _axes_read(self, operand: Operand, given: Mapping[str, ir.Attr]) -> Setting | None:
+        """Return the axes that a Shape reads, keyed by their classes, if those are an input's."""
         if not (isinstance(operand, StepOutput) and operand.step.op.startswith("input ")):
-            return ()
+            return None
         start, end = (given[name].value if name in given else None for name in ("start", "end"))
-        return tuple(self._axis_classes.get(operand.step.name, ())[start:end])
+        classes = self._axis_classes.get(operand.step.name, ())
+        text = f"{operand.step.name}{list(range(len(classes))[start:end])}"
+        key = tuple(classes[start:end])
+        return Setting(key, ir.AttrString("axes", text)) if key else None
 
     def _run_subgraph(self, graph: ir.Graph, context: _Context, outer: Scope, depth: int) -> list[Operand]:
         for position, value in enumerate(graph.inputs):
@@ -242,6 +263,11 @@ class Expansion:
     def _setting(self, attribute: ir.Attr) -> Setting:
         if attribute.type == ir.AttributeType.TENSOR:
             return Setting(self._numbers.contents.key(attribute.value), attribute)
+        if attribute.type == ir.AttributeType.TENSORS:
+            return Setting(tuple(map(self._numbers.contents.key, attribute.value)), attribute)
+        if attribute.type in (ir.AttributeType.FLOAT, ir.AttributeType.FLOATS):
+            # In memory it may be a double, of which a file keeps the float32.
+            attribute = ir.Attr(attribute.name, attribute.type, np.float32(attribute.value).tolist())
         return Setting(attribute_key(attribute), attribute)
 
     def _equal_operand(
@@ -287,6 +313,15 @@ def _resolved(node: ir.Node, given: Mapping[str, ir.Attr]) -> dict[str, ir.Attr]
         for name, attribute in node.attributes.items()
     }
     return {name: attribute for name, attribute in found.items() if attribute is not None}
+
+
+@functools.cache
+def _effective_opset(domain: str, op_type: str, own: int | None, of_model: int | None) -> int | None:
+    """Return the model's opset if the op means there what it does in its function's own, and else that."""
+    if own is None or of_model is None or not onnx.defs.has(op_type, min(own, of_model), domain):
+        return own
+    first, second = (onnx.defs.get_schema(op_type, each, domain).since_version for each in (own, of_model))
+    return of_model if first == second else own
 
 
 @functools.cache

@@ -140,11 +140,11 @@ def _chunks(tensor: Tensor, elements: int = _CHUNK_ELEMENTS) -> Iterator[bytes |
         yield from _cut(_bands(tensor), step)
         return
     with stored.file.reading() as stream:
-        stream.seek(stored.offset)
         buffer = bytearray()  # Fresh memory for each chunk costs more than reading it.
         for start in range(0, stored.length, step):
             if (length := min(step, stored.length - start)) != len(buffer):
                 buffer = bytearray(length)
+            stream.seek(stored.offset + start)  # The tensors of a replaced file share one stream.
             stream.readinto(buffer)  # type: ignore[attr-defined]
             yield buffer
 
