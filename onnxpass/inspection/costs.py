@@ -24,7 +24,7 @@ from onnxpass.measure.interface import Axis
 from onnxpass.measure.run.flattening import flattened
 from onnxpass.measure.run.subject import takes_lengths
 from onnxpass.ops.shapes.dims import as_ints
-from onnxpass.ops.shapes.facts import Fact, UnknownError, known, require
+from onnxpass.ops.shapes.facts import INDEX_TYPES, Fact, UnknownError, is_short, known, require
 
 _ROOT = (Frame("", ""),)
 
@@ -108,7 +108,7 @@ class _Counter(Inference):
         try:
             self.visit(node, opset)
             with contextlib.suppress(UnknownError):
-                self._compute_scalar(node, opset)
+                self._compute_sizes(node, opset)
             if not in_body:  # What a body declares may hold of one call only.
                 for value in node.outputs:
                     self._fall_back_on_declared(value)
@@ -123,10 +123,13 @@ class _Counter(Inference):
             if len(sizes := tuple(d for d in dims if d is not None and d >= 0)) == len(dims):
                 self._facts[value] = Fact(fact.dtype, sizes)
 
-    def _compute_scalar(self, node: ir.Node, opset: int) -> None:
-        """Evaluate a node on scalars. Raw exports pass sizes through floats, which inference loses."""
+    def _compute_sizes(self, node: ir.Node, opset: int) -> None:
+        """Evaluate a node that gives a scalar or a few integers.
+
+        Raw exports pass sizes through floats, and axes through Range, which inference loses.
+        """
         result = self.fact(node.outputs[0]) if len(node.outputs) == 1 else Fact()
-        require(_is_scalar(result) and result.tensor is None and as_ints(result.items) is None)
+        require(_may_be_sizes(result) and result.tensor is None and as_ints(result.items) is None)
         require(node.inputs and self.understands(node, opset) and not references_of(node))
         op = self.operation(node, opset)
         read = 1 if node.op_type == "CastLike" else len(op.operands)
@@ -141,12 +144,14 @@ class _Counter(Inference):
             self._facts[node.outputs[0]] = Fact.of_tensor(evaluate(op, [result])[0])
 
 
-def _is_scalar(fact: Fact) -> bool:
+def _may_be_sizes(fact: Fact) -> bool:
+    if fact.dtype in INDEX_TYPES:
+        return is_short(fact.shape)
     return fact.dtype is not None and fact.shape in ((), (1,))
 
 
 def _as_constant(fact: Fact) -> Fact:
-    require(_is_scalar(fact))
+    require(_may_be_sizes(fact))
     if fact.tensor is not None:
         return fact
     array = np.array(known(as_ints(fact.items)), known(fact.dtype).numpy())

@@ -160,3 +160,14 @@ def test_depth_sort_types_and_ops(command):
     assert out.index("large") < out.index("small")
     assert "weights: 512 B float16, 64 B float" in out and "ops: 2 MatMul, 1 Cast, 1 Neg" in out
     assert "large" not in command("inspect", "m.onnx", "--depth", 0).out
+
+
+def test_axes_that_a_body_computes_with_range_are_followed():
+    body = """
+        one = Constant<value_int=1>() three = Constant<value_int=3>() axes = Range(one, three, one)
+        column = Unsqueeze(s, axes) scaled = Mul(p, column) q = MatMul(scaled, k)
+    """
+    function = f'<domain: "local", opset_import: ["": 21]> F(p, s, k) => (q) {{ {body} }}'
+    signature = "(float[2, 3, 4] x) => (float[2, 3, 5] y)"
+    made = unary("y = local.F(x, gain, w)", signature, functions=function, gain=(2,), w=(4, 5))
+    assert onnxpass.inspect(made).multiply_adds == 2 * 3 * 4 * 5
