@@ -23,7 +23,11 @@ def _depth(text: str) -> int:
 def _page_path(text: str) -> Path:
     """Refuse before any work a path that cannot be written, or that may be a model's."""
     path = Path(text)
-    if path.is_dir() or not path.parent.is_dir():
+    try:
+        is_usable = path.parent.is_dir() and not path.is_dir()
+    except OSError as error:
+        raise argparse.ArgumentTypeError(f"cannot write {text!r}: {error.strerror}") from error
+    if not is_usable:
         raise argparse.ArgumentTypeError(f"give a file in a folder that exists, not {text!r}")
     if path.exists() and path.suffix.lower() not in (".html", ".htm"):
         raise argparse.ArgumentTypeError(f"{text!r} would be overwritten; give a name that ends in .html")

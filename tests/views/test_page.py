@@ -107,8 +107,21 @@ def test_80_layers_on_a_phone_in_the_dark(tab, tmp_path):
     assert_quiet(tab)
 
 
-@pytest.mark.parametrize("path", ["m.onnx", ".", "absent/page.html"])
+@pytest.mark.parametrize("path", ["m.onnx", ".", "absent/page.html", "p" * 300 + ".html"])
 def test_a_page_overwrites_no_model_and_needs_a_folder(command, path):
     onnxpass.save(unary("y = Neg(x)"), "m.onnx")
     outcome = command("inspect", "m.onnx", "--html", path)
     assert outcome.status == 2 and not outcome.out and onnxpass.load("m.onnx")
+
+
+def test_a_failed_write_keeps_the_former_page(command, monkeypatch):
+    def fill_the_disk(path, text, **_):
+        path.write_bytes(text[:9].encode())
+        raise OSError(28, "No space left on device")
+
+    onnxpass.save(unary("y = Neg(x)"), "m.onnx")
+    Path("page.html").write_text("former")
+    before = set(Path().iterdir())
+    monkeypatch.setattr(Path, "write_text", fill_the_disk)
+    assert command("inspect", "m.onnx", "--html", "page.html").status == 2
+    assert Path("page.html").read_text() == "former" and set(Path().iterdir()) == before

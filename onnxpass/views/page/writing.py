@@ -1,9 +1,11 @@
 """What a page holds, and writing it. The model's names travel as JSON, and the script shows them as text."""
 
 import base64
+import contextlib
 import dataclasses
 import hashlib
 import json
+import os
 import string
 from collections.abc import Sequence
 from importlib import resources
@@ -58,9 +60,13 @@ class Page:
 
 def write_page(path: Path, page: Page, *, quietly: bool) -> None:
     text = render(page)
+    draft = path.with_name(f".onnxpass-{os.getpid()}.tmp")  # A full disk must not cost the former page.
     try:
-        path.write_text(text, encoding="utf-8", newline="\n")
+        draft.write_text(text, encoding="utf-8", newline="\n")
+        draft.replace(path)
     except OSError as error:
+        with contextlib.suppress(OSError):
+            draft.unlink()
         raise InputError(f"cannot write {path}: {error.strerror}; choose another --html") from error
     if not quietly:
         show_line(stdout(), "wrote", "bold green", path)
