@@ -90,7 +90,9 @@ class FullRewriter(Editor):
         given = list(map(as_tensor, tensors))
         first = given[0]
         is_literal = all(map(is_scalar_or_sizes, given))
-        if len(set(map(tensor_key, given))) == 1 and (is_literal or self.function is None):
+        # A key computes a small lazy tensor, so keys are compared last.
+        may_be_shared = is_literal or self.function is None
+        if may_be_shared and (len(given) == 1 or len(set(map(tensor_key, given))) == 1):
             return self.constant(first, name=(not is_literal and first.name) or name)
         if not is_literal:
             return self.passed_in(given, name, lambda share: self.constant_per_call(share, name))
