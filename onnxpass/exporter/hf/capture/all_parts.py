@@ -45,7 +45,7 @@ def make_plan(source: ModelSource, *, uniform_cache: bool, window_cache: bool = 
         ) from error
     if window_cache and not any(piece.kind in WINDOW_KINDS for part in plan.parts for piece in part.state):
         raise InputError(
-            f"{type(source.model).__name__} has no sliding-window cache; leave out --window-cache"
+            f"{type(source.model).__name__} masks no layer with a sliding window; leave out --window-cache"
         )
     return plan
 

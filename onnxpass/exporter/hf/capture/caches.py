@@ -1,12 +1,15 @@
 """Converting between transformers' cache objects and flat tensors with Optimum's names."""
 
 import collections
+import contextlib
+import inspect
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
+from unittest import mock
 
 import torch
-from transformers import cache_utils
+from transformers import cache_utils, masking_utils
 
 from onnxpass.errors import ExportError
 from onnxpass.exporter.hf.capture.input_specs import BATCH, InputSpec, Tensors, parameters
@@ -44,6 +47,23 @@ def require_known_layers(model: Any, cache: Any, *, only_keys_and_values: bool =
 
 def holds_only_keys_and_values(cache: Any) -> bool:
     return all(type(layer) in _KEY_VALUE_LAYERS for layer in cache.layers)
+
+
+@contextlib.contextmanager
+def masked_windows(model: Any) -> Iterator[set[int]]:
+    """Yield a set that, after the block, has the windows and chunk sizes of the masks that the model made."""
+    sizes: set[int] = set()
+    # A model's file may have imported the functions by name.
+    homes = {masking_utils, *(inspect.getmodule(kind) for kind in set(map(type, model.modules())))}
+    with contextlib.ExitStack() as stack:
+        spies = [
+            stack.enter_context(mock.patch.object(home, name, wraps=getattr(home, name)))
+            for home in homes
+            for name in ("sliding_window_overlay", "chunked_overlay")
+            if hasattr(home, name)
+        ]
+        yield sizes
+    sizes.update(size for spy in spies for call in spy.call_args_list for size in call.args[:1])
 
 
 def flatten(cache: Any, prefix: str, side: str = "") -> Tensors:

@@ -111,9 +111,29 @@ def test_a_window_cache_stays_short_while_dynamic_rope_stretches(tmp_path):
     assert any("keeps only a window" in note for note in report.steps[0].report.notes)
 
 
-def test_a_window_cache_needs_a_window(tmp_path):
+@pytest.mark.parametrize("settings", [{}, {"sliding_window": 64}])
+def test_a_window_cache_needs_a_window_that_a_mask_applies(tmp_path, settings):
     with pytest.raises(onnxpass.InputError, match="leave out --window-cache"):
-        onnxpass.export_pretrained(build("llama"), tmp_path, window_cache=True)
+        onnxpass.export_pretrained(build("llama", **settings), tmp_path, window_cache=True)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "settings"),
+    [("gemma2", {"sliding_window": 4}), ("llama4_text", {"attention_chunk_size": 4})],
+)
+@torch.no_grad()
+def test_a_window_cache_keeps_the_logits_of_sliding_and_chunked_layers(model_type, settings):
+    model = tiny(model_type, **settings)
+    plan = make_plan(load(model), uniform_cache=False, window_cache=True)
+    sample = plan.sample(InputFactory(plan.model), {"batch_size": 3, "sequence_length": 18})
+    expected = plan.expected(sample)
+    actual = plan.actual(lambda name, inputs: plan.parts[0].call(inputs), sample, expected)
+    torch.testing.assert_close(actual, expected, atol=1e-4, rtol=1e-4)
+
+
+def test_a_window_cache_is_found_where_the_model_builds_its_own_mask():
+    plan = make_plan(load(build("gemma3")), uniform_cache=False, window_cache=True)
+    assert "window_key" in {piece.kind for piece in plan.parts[-1].state}
 
 
 def test_a_state_that_no_shared_function_updates_is_refused(tmp_path, monkeypatch):

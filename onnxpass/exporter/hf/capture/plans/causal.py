@@ -73,12 +73,13 @@ class Decoder:
     def _filled_cache(self, prompt: Tensors, window_cache: bool) -> Any:
         """Run the prompt, and return a cache that shows the kinds and shapes of the state."""
         arguments = {name: tensor for name, tensor in prompt.items() if name != deepstack.EMBEDS}
-        result = self._model(**arguments, use_cache=True, return_dict=True)
+        with caches.masked_windows(self._model) as masked:
+            result = self._model(**arguments, use_cache=True, return_dict=True)
         cache: Any = getattr(result, caches.argument(self._model), None)
         caches.require_known_layers(self._model, cache)
-        self._windows = [
-            getattr(layer, "sliding_window", None) if window_cache else None for layer in cache.layers
-        ]
+        # A config may name a window that no mask applies. Dropping keys would then change the logits.
+        windows = (getattr(layer, "sliding_window", None) for layer in cache.layers)
+        self._windows = [window if window_cache and window in masked else None for window in windows]
         if caches.holds_only_keys_and_values(cache) and not any(self._windows):
             return cache
         cache = caches.build({}, windows=self._windows)
