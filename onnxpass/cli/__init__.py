@@ -5,8 +5,10 @@ import contextlib
 import importlib
 import logging
 import os
+import signal
 import sys
-from collections.abc import Callable, Sequence
+import threading
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn, TextIO
 
 from onnxpass.errors import InputError, OnnxPassError, did_you_mean, one_line
@@ -23,6 +25,11 @@ _COMMANDS = {
 }
 _STATUSES = "exit status: 0 done; 1 a pass failed or results differ; 2 bad usage or input"
 _INTERRUPTED = 130
+_TERMINATED = 143
+
+
+class _Terminated(KeyboardInterrupt):
+    """SIGTERM, raised so that temporary files are removed as after Ctrl-C."""
 
 
 class _Parser(argparse.ArgumentParser):
@@ -65,8 +72,31 @@ class _Pipe:
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command with these arguments, or those of the process, and return its exit status."""
-    with contextlib.redirect_stdout(_Pipe(sys.stdout)), contextlib.redirect_stderr(_Pipe(sys.stderr)):
+    with (
+        contextlib.redirect_stdout(_Pipe(sys.stdout)),
+        contextlib.redirect_stderr(_Pipe(sys.stderr)),
+        _raising_on_sigterm(),
+    ):
         return _execute(argv)
+
+
+@contextlib.contextmanager
+def _raising_on_sigterm() -> Iterator[None]:
+    """Turn the first SIGTERM into an exception, unless the calling program handles that signal itself."""
+    is_main = threading.current_thread() is threading.main_thread()
+    if not is_main or signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
+        yield
+        return
+
+    def terminate(*_: object) -> NoReturn:
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)  # A second one would cut the cleanup short.
+        raise _Terminated
+
+    signal.signal(signal.SIGTERM, terminate)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
 
 def _execute(argv: Sequence[str] | None) -> int:
@@ -77,9 +107,9 @@ def _execute(argv: Sequence[str] | None) -> int:
         logging.getLogger("onnx_ir").setLevel(logging.WARNING if verbose else logging.CRITICAL)
         status: int = args.execute(args)
         sys.stdout.flush()
-    except KeyboardInterrupt:
+    except KeyboardInterrupt as interrupt:
         _complain("interrupted")
-        return _INTERRUPTED
+        return _TERMINATED if isinstance(interrupt, _Terminated) else _INTERRUPTED
     except Exception as error:  # A bug is reported too, as "unexpected".
         if verbose:
             logging.exception("the traceback follows")
