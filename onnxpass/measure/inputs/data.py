@@ -158,12 +158,14 @@ def fit(data: Data, model: ir.Model) -> Data:
 
 
 def hold_back(data: Data) -> Split:
-    """Set aside an even spread of the samples."""
-    if len(data) < 2:
-        raise InputError(f"{data.name} is one sample; give at least two, since some are held back")
-    count = min(math.ceil(len(data) / _HELD_BACK_EVERY), _MOST_HELD_BACK)
-    held = {(number + 1) * len(data) // count - 1 for number in range(count)}
-    return Split([one for at, one in enumerate(data) if at not in held], [data[at] for at in sorted(held)])
+    """Set aside an even spread of the samples. Empty batches are dropped, since they would show no error."""
+    full = [one for one in data if any(getattr(array, "size", 1) for array in one.values())]
+    if len(full) < 2:
+        found = "is one sample" if full else "holds only empty arrays"
+        raise InputError(f"{data.name} {found}; give at least two, since some are held back")
+    count = min(math.ceil(len(full) / _HELD_BACK_EVERY), _MOST_HELD_BACK)
+    held = {(number + 1) * len(full) // count - 1 for number in range(count)}
+    return Split([one for at, one in enumerate(full) if at not in held], [full[at] for at in sorted(held)])
 
 
 class _Fitter:

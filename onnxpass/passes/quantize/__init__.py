@@ -94,6 +94,8 @@ class Quantize(Pass, built_in=True, needs_layers=True):
             )
         if self.type == "fp8" and (self.int4 or self.int8):
             raise InputError("fp8 does not mix with int8= or int4=; use skip=, and a second quantize")
+        if self.type == "fp8" and self.block is not None:
+            raise InputError("fp8 has one scale for each row, and no blocks; leave out block=")
         if self.budget is not None and (self.type != "int4" or self.max_error is not None):
             raise InputError("budget chooses between int4 and int8; give the type int4, and no max_error")
         Settings(max_error=self.max_error)

@@ -15,8 +15,9 @@ from typing import Any
 
 import onnx_ir as ir
 
+from onnxpass.graph.calls import nodes_under_control_flow
 from onnxpass.graph.scopes import SCOPE_KEYS
-from onnxpass.graph.walking import all_nodes, root_graphs, subgraphs
+from onnxpass.graph.walking import all_nodes
 from onnxpass.ops.shapes.facts import UnknownError, known, require
 from onnxpass.ops.shapes.movement import permutation_of
 from onnxpass.passes.quantize.sites import Matrix, WeightSite
@@ -39,22 +40,9 @@ def unfusable(model: ir.Model, sites: Sequence[WeightSite], *, in_float16: bool)
     A lookup needs that layout. In a subgraph the fusion looks for the weight in the wrong graph, so that the
     model would not load. With `in_float16`, the fused op gives zeros at some optimization levels.
     """
-    enclosed = _graphs_under_control_flow(model)
-    chosen = (site for site in sites if in_float16 or site.is_lookup or site.node.graph in enclosed)
+    enclosed = set(nodes_under_control_flow(model))
+    chosen = (site for site in sites if in_float16 or site.is_lookup or site.node in enclosed)
     return {matrix for site in chosen for matrix in site.matrices}
-
-
-def _graphs_under_control_flow(model: ir.Model) -> set[ir.Graph]:
-    """Return the subgraphs, and the bodies of the functions that are called from them."""
-    pending = [graph for root in root_graphs(model) for node in root for graph in subgraphs(node)]
-    found = set(pending)
-    for graph in pending:
-        for node in graph:
-            callee = model.functions.get(node.op_identifier())
-            new = {*subgraphs(node), *([callee.graph] if callee is not None else ())} - found
-            pending += new
-            found |= new
-    return found
 
 
 def declare_results_of_calls(rewriter: FullRewriter) -> None:

@@ -83,6 +83,9 @@ class Placement:
             self.operands += _residual_operands(convolutions, activations, is_seen)
         elif convolutions:
             self._place_chains(convolutions, activations, is_seen)
+        # Consumers of one value share a quantizer, which has to stand before the first of them.
+        positions = {op.node: at for at, op in enumerate(activations.flow.ops)}
+        self.operands.sort(key=lambda operand: positions[operand[0]])
 
     def _place_chains(
         self, convolutions: Sequence[ir.Node], activations: Activations, is_seen: IsSeen

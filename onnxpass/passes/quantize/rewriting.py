@@ -1,7 +1,7 @@
 """Quantizing a model once: choosing each site's form, measuring if there is data, and rewriting."""
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 import onnx_ir as ir
 
@@ -17,7 +17,7 @@ from onnxpass.ops.shapes.facts import UnknownError
 from onnxpass.opsets.conversion import convert, raise_to_fit
 from onnxpass.passes.quantize.activation_forms import ActivationRewriter
 from onnxpass.passes.quantize.calibration.layers import FlatCopy
-from onnxpass.passes.quantize.calibration.measuring import Measurements, Measurer
+from onnxpass.passes.quantize.calibration.measuring import IdleLayers, Measurements, Measurer
 from onnxpass.passes.quantize.embeddings import EmbeddingCheck
 from onnxpass.passes.quantize.forms import (
     FIRST_OPSET_WITH_BLOCKS,
@@ -42,6 +42,11 @@ _FIRST_IR_WITH_INT4 = 10
 _USUAL_BLOCK = 32
 # With quantized activations, a weight of so few elements is quantized, lest it break a chain of integer ops.
 _LEAST_IN_A_CHAIN = 16
+_MOST_NAMES = 5
+_NO_ACTIVATIONS = (
+    "--activations changed nothing, since no layer can take them; onnxruntime needs layers in float32, "
+    "and only --activations int8 covers convolutions"
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -79,6 +84,24 @@ class Scheme:
         self, model: ir.Model, calibrating: Calibrating | None, *, compensates: bool = True
     ) -> Outcome:
         """Quantize what can be. Without `compensates`, weights are rounded to nearest even with data."""
+        try:
+            return self._rewrite(model, calibrating, (), compensates=compensates)
+        except IdleLayers as idle:  # Measuring comes first, so nothing has changed yet.
+            nodes = idle.nodes
+        outcome = self._rewrite(model, calibrating, nodes, compensates=compensates)
+        names = ", ".join(sorted(map(name_of, nodes))[:_MOST_NAMES])
+        warning = f"{len(nodes):,} layers got only zeros from the data, and keep float inputs: {names}"
+        return dataclasses.replace(outcome, warnings=(warning, *outcome.warnings))
+
+    def _rewrite(
+        self,
+        model: ir.Model,
+        calibrating: Calibrating | None,
+        idle: Collection[ir.Node],
+        *,
+        compensates: bool,
+    ) -> Outcome:
+        """Quantize what can be, except the inputs of the `idle` layers."""
         consumer = consumer_of(model)
         widths = self.widths(model)
         placement = Placement.of(self.activations, consumer)
@@ -86,7 +109,7 @@ class Scheme:
             activations = Activations(rewriter)
             sites = find_sites(activations, _LEAST_IN_A_CHAIN if self.activations else SMALL_ELEMENTS)
             flat = None if calibrating is None else FlatCopy(model)
-            is_seen: IsSeen = flat.copies if flat else lambda node: False
+            is_seen = _seen_in(flat, idle)
             for site in sites:
                 site.bits = widths.get(site.node, _BITS[self.type])
                 site.bits = 8 if site.bits and site.is_convolution else site.bits
@@ -108,16 +131,12 @@ class Scheme:
             standard = self._apply(forms, [site for site in chosen if not site.activation])
             ActivationRewriter(forms, placement, measured).apply(activated)
         warnings += _raise_versions(model, [site for site in chosen if site.bits and not site.has_own_op])
+        if self.activations and not activated:
+            warnings.append(_NO_ACTIVATIONS)
         if consumer.dequantizes_on_each_run:
             warnings += self._slower_than_floats(standard, forms.by_rows)
-        table_note = consumer.table_note if any(site.is_lookup for site in standard) else None
-        return Outcome(
-            sites,
-            tuple(warnings),
-            (table_note,) if table_note else (),
-            measured,
-            flat.model if flat else None,
-        )
+        notes = tuple(_notes(consumer, chosen, standard))
+        return Outcome(sites, tuple(warnings), notes, measured, flat.model if flat else None)
 
     def _choose_forms(
         self, sites: Sequence[WeightSite], forms: SiteRewriter, embeddings: EmbeddingCheck
@@ -218,6 +237,21 @@ class Scheme:
                 "in onnxruntime this standard form can run slower than float32; "
                 "--quantize int8 --activations dynamic is faster, as is --target onnxruntime for decoding"
             )
+
+
+def _seen_in(flat: FlatCopy | None, idle: Collection[ir.Node]) -> IsSeen:
+    return lambda node: flat is not None and node not in idle and flat.copies(node)
+
+
+def _notes(consumer: Consumer, chosen: Sequence[WeightSite], standard: Sequence[WeightSite]) -> Iterator[str]:
+    """Yield what is worth knowing about the speed of these forms."""
+    if consumer.table_note and any(site.is_lookup for site in standard):
+        yield consumer.table_note
+    if any(site.has_own_op and site.bits == 8 and not site.is_lookup for site in chosen):
+        yield (
+            "blocks of int8 suit decoding; on long inputs they can be slower than floats, "
+            "and --activations dynamic is faster"
+        )
 
 
 def _forms(activations: Activations, sites: Sequence[WeightSite]) -> SiteRewriter:

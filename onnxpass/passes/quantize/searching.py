@@ -10,7 +10,7 @@ from onnxpass.framework.rollback import restored_on_error
 from onnxpass.graph.constants import is_constant_node
 from onnxpass.graph.walking import all_graphs, values_of
 from onnxpass.graph.weights import stored_bytes
-from onnxpass.measure.calibrate.calibrating import Calibrating, runnable
+from onnxpass.measure.calibrate.calibrating import Calibrating, HeldBackError, runnable
 from onnxpass.measure.inputs.data import Split
 from onnxpass.measure.settings import Settings
 from onnxpass.ops.shapes.facts import known
@@ -62,11 +62,14 @@ def _measured(model: ir.Model, scheme: Scheme, calibrating: Calibrating) -> Outc
 def meet_error(model: ir.Model, scheme: Scheme, limit: float, calibrating: Calibrating) -> Outcome:
     """Quantize the model again and again, with more of the worst modules in floats, until it is close enough.
 
+    That includes a `--max-kl` that the user gave.
+
     Raises:
         PassError: Keeping all that can be measured is not enough.
     """
     modules: list[RankedModule] = []
     count = 0
+    max_kl = calibrating.calibration.settings.max_kl
     while True:
         chosen = tuple(shortened((module.selector for module in modules[:count]), modules))
         try:
@@ -74,8 +77,8 @@ def meet_error(model: ir.Model, scheme: Scheme, limit: float, calibrating: Calib
                 outcome = _measured(
                     model, dataclasses.replace(scheme, skip=(*scheme.skip, *chosen)), calibrating
                 )
-                error = known(outcome.held_back).relative_error
-                if error > limit:
+                share = _allowed_share(known(outcome.held_back), limit, max_kl)
+                if share < 1:
                     raise _TooLossy
         except _TooLossy:
             modules = modules or rank_modules(known(outcome.reference), outcome.measured.noise, calibrating)
@@ -89,8 +92,16 @@ def meet_error(model: ir.Model, scheme: Scheme, limit: float, calibrating: Calib
                 f"the relative error is still {outcome.held_back}, from weights in an If or a Loop; "
                 "name their modules in skip=, or raise --max-error"
             )
-        more = max(_how_many(modules[count:], (_AIM * limit / error) ** 2), count // 4)
+        more = max(_how_many(modules[count:], _AIM**2 * share), count // 4)
         count = min(count + more, len(modules))
+
+
+def _allowed_share(found: HeldBackError, max_error: float, max_kl: float | None) -> float:
+    """Return the share of the loss that the limits allow. A divergence grows like a squared error."""
+    share = (max_error / found.relative_error) ** 2 if found.relative_error > max_error else 1.0
+    if max_kl is not None and found.kl_divergence is not None and found.kl_divergence > max_kl:
+        return min(share, max_kl / found.kl_divergence)
+    return share
 
 
 def _how_many(modules: Sequence[RankedModule], share: float) -> int:

@@ -79,6 +79,13 @@ def test_an_even_spread_is_held_back(count, held):
     assert len(split.calibrating) == count - len(held)
 
 
+def test_empty_batches_count_as_no_samples():
+    split = hold_back(read_feeds({"x": floats(rows, 4)} for rows in (1, 0, 2, 0)))
+    assert [[len(sample["x"]) for sample in part] for part in split] == [[1], [2]]
+    with pytest.raises(InputError, match="only empty arrays"):
+        hold_back(read_feeds([{"x": floats(0, 4)}] * 3))
+
+
 def test_one_sample_is_too_few():
     with pytest.raises(InputError, match="at least two"):
         hold_back(read_feeds([{"x": floats(2, 4)}]))

@@ -241,3 +241,31 @@ def test_openvino_runs_signed_quantizers(make, data, kind, tmp_path):
         tmp_path / "model.onnx", "CPU", {"INFERENCE_PRECISION_HINT": "f32"}
     )
     assert np.linalg.norm(compiled(data[9])[0].ravel() - expected) < 0.05 * np.linalg.norm(expected)
+
+
+@pytest.mark.parametrize("target", [[], ["target{tensorrt}"]], ids=["standard", "tensorrt"])
+def test_a_sum_may_read_a_value_before_a_convolution_does(target):
+    body = "t = Tanh(h0) a = Conv(h0, u) s = Add(a, t) b = Conv(t, v) c = Conv(s, w) y = Mul(b, c)"
+    kernels = dict.fromkeys("uvw", (8, 8, 1, 1))
+    model = build("(float[N,8,10,10] h0) => (float[N,8,10,10] y)", body, **kernels)
+    error, report = error_after(model, IMAGES[8:], static(IMAGES[:8]), target)
+    assert error < 0.06 and report.activations == 3
+
+
+def test_a_layer_that_saw_only_zeros_keeps_its_float_input():
+    body = "a = MatMul(h0, w) b = MatMul(state, u) y = Add(a, b)"
+    model = build("(float[N,64] h0, float[N,64] state) => (float[N,64] y)", body, w=(64, 64), u=(64, 64))
+    data = [feeds | {"state": np.zeros((32, 64), np.float32)} for feeds in ROWS[:8]]
+    error, report = error_after(model, [ROWS[8] | {"state": ROWS[9]["h0"]}], static(data))
+    assert error < 0.02 and report.activations == 1
+    assert "only zeros" in report.warnings[0]
+
+
+def test_activations_that_no_layer_takes_are_warned_of():
+    text = "convert-precision{float16},quantize{int8,activations=dynamic}"
+    assert "--activations changed nothing" in error_after(linears(), ROWS[:1], text)[1].warnings[0]
+
+
+def test_blocks_of_int8_are_said_to_suit_only_short_inputs():
+    (note,) = error_after(linears(), ROWS[:1], "quantize{int8},target{onnxruntime}")[1].notes
+    assert "long inputs" in note

@@ -7,6 +7,8 @@ import onnxpass
 from onnxpass import Pipeline, passes
 from onnxpass.errors import InputError, PassError
 from onnxpass.measure.calibrate import generating
+from onnxpass.measure.calibrate.observing import Calibration
+from onnxpass.measure.settings import Settings
 from tests.passes.lossy import build, floats, ops_of, types_of
 from tests.passes.quantize.calibrated import correlated, error_after, feeds_of, linear, residual, static
 from tests.support import LLAMA, serialized
@@ -152,6 +154,29 @@ def test_max_error_names_nodes_where_there_are_no_modules():
     assert passes.Quantize("int4", data=DATA, max_error=0.001)(model).report.chosen == (name,)
 
 
+def test_numbered_nodes_are_chosen_by_their_own_names():
+    body = "a = MatMul(h0, u) y = MatMul(a, v)"
+    model = build("(float[N,64] h0) => (float[N,64] y)", body, u=(64, 64), v=(64, 64))
+    for number, node in enumerate(model.graph):
+        node.name = f"fc.{number}"
+    assert passes.Quantize("int4", budget="1MB", data=DATA)(model).report.chosen == ("fc.0", "fc.1")
+
+
+@pytest.mark.parametrize(
+    ("select", "chosen"), [((), ("blocks.*",)), ("blocks.0,blocks.1", ("blocks.0", "blocks.1"))]
+)
+def test_a_budget_goes_only_to_the_selected_modules(select, chosen):
+    assert passes.Quantize("int4", budget="1MB", select=select, data=DATA)(uneven()).report.chosen == chosen
+
+
+def test_max_kl_is_met_beside_max_error():
+    model = uneven()
+    model.graph.outputs[0].name = "logits"
+    Calibration(Settings(max_error=0.9, max_kl=1e-5)).attach(model)
+    report = passes.Quantize("int4", data=DATA)(model).report
+    assert "blocks.1" in report.chosen and report.held_back.kl_divergence <= 1e-5
+
+
 def test_a_result_that_is_ruined_is_refused():
     model = residual("h{j} = MatMul(h{i}, w{i})", 1, w=linear())
     before = serialized(model)
@@ -165,6 +190,7 @@ def test_a_result_that_is_ruined_is_refused():
     [
         ("quantize{int4,activations=int8}", "use --quantize int8"),
         ("quantize{int8,activations=fp8}", "use --quantize fp8"),
+        ("quantize{fp8,block=64}", "leave out block="),
         ("quantize{int8,budget=1MB}", "type int4"),
         ("quantize{int8,max_error=0.1}", "--calibration-data"),
         ("quantize{int8,activations=int8}", "--calibration-data"),

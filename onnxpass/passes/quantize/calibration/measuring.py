@@ -22,7 +22,7 @@ from onnxpass.passes.quantize.calibration.ranges import Extent, Histogram, Quant
 from onnxpass.passes.quantize.calibration.rounding import Inputs, Rescaling, Rounding, round_matrix
 from onnxpass.passes.quantize.calibration.smoothing import choose_factors, find_groups
 from onnxpass.passes.quantize.forms import SiteRewriter
-from onnxpass.passes.quantize.placement import Placement
+from onnxpass.passes.quantize.placement import DYNAMIC, Placement
 from onnxpass.passes.quantize.sites import Matrix, WeightSite
 from onnxpass.tensors.tiles import Array
 
@@ -33,6 +33,13 @@ _LARGEST_BIAS = 2.0**30
 
 # A matrix, and the size of its blocks.
 _Stored = tuple[Matrix, int]
+
+
+class IdleLayers(Exception):
+    """These nodes got only zeros, as from an empty state, so the samples give their input no scale."""
+
+    def __init__(self, nodes: set[ir.Node]) -> None:
+        self.nodes = nodes
 
 
 class Bias(NamedTuple):
@@ -95,6 +102,11 @@ class Measurer:
         self._means: dict[Layer, Array] = {}
 
     def run(self) -> Measurements:
+        """Run the model on the samples.
+
+        Raises:
+            IdleLayers: Some layers' inputs need calibrated scales, and were always zero.
+        """
         flat = self._flat
         activated = [layer for layer in self._layers.values() if layer.site.activation]
         places = [*((layer.site.node, 0) for layer in activated), *self._placement.operands]
@@ -102,7 +114,11 @@ class Measurer:
         results = {n: [(copy.outputs[0], 1) for copy in flat.copies(n)] for n in self._placement.results}
         quantized = [member for members in (*operands.values(), *results.values()) for member in members]
         if quantized:
-            self._smooth(activated, self._extents(quantized))
+            extents = self._extents(quantized)
+            idle = {layer.site.node for layer in activated if extents[layer.input].is_zero}
+            if idle and self._placement.kind != DYNAMIC:
+                raise IdleLayers(idle)
+            self._smooth(activated, extents)
         self._round_all()
         self._found.operands = {key: [self._quantizers[a] for a in found] for key, found in operands.items()}
         self._found.results = {key: [self._quantizers[a] for a in found] for key, found in results.items()}

@@ -95,6 +95,10 @@ class Extent:
         return np.asarray(np.maximum(peaks + _GROWTH * (peaks - usual), _RARE_GROWTH * rare) * [[-1], [1]])
 
     @property
+    def is_zero(self) -> bool:
+        return bool(np.abs(self.extremes).max(initial=0) < _LEAST_PEAK)
+
+    @property
     def mean_squares(self) -> Array:
         return self.squares / max(self.count, 1)
 

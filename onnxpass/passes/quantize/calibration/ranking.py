@@ -14,6 +14,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxpass.graph.scopes import scope_of, without_indices
+from onnxpass.graph.walking import all_nodes
 from onnxpass.measure.calibrate.calibrating import Calibrating, vocabularies_of
 from onnxpass.measure.judging import is_logits, relative_error
 from onnxpass.measure.run.pieces import Arrays
@@ -33,11 +34,13 @@ class RankedModule:
 
     Attributes:
         loss: The squared relative error that they add to the outputs.
+        pattern: The selector with `*` for layers' numbers, if that names only modules that were ranked.
     """
 
     selector: str
     layers: list[Layer] = dataclasses.field(default_factory=list)
     loss: float = 0.0
+    pattern: str | None = None
 
 
 def rank_modules(
@@ -45,6 +48,7 @@ def rank_modules(
 ) -> list[RankedModule]:
     """Return the modules of the flattened float model that hold these layers, the most harmful first."""
     modules = _modules(noise)
+    _set_patterns(modules, model)
     trials = _trials(modules)
     runner = _Trials(
         model, noise, [[layer for module in trial for layer in module.layers] for trial in trials]
@@ -59,12 +63,23 @@ def rank_modules(
 
 def shortened(selectors: Iterable[str], modules: Iterable[RankedModule]) -> list[str]:
     """Return the selectors, with `*` for the layers' numbers where that names no other module."""
-    chosen = dict.fromkeys(selectors)
-    alike = defaultdict(list)
+    chosen = set(selectors)
+    alike = defaultdict(set)
     for module in modules:
-        alike[without_indices(module.selector)].append(module.selector)
-    whole = {key for key, members in alike.items() if len(members) > 1 and all(m in chosen for m in members)}
-    return sorted({without_indices(text) if without_indices(text) in whole else text for text in chosen})
+        alike[module.pattern or module.selector].add(module.selector)
+    for pattern, members in alike.items():
+        if len(members) > 1 and members <= chosen:
+            chosen = chosen - members | {pattern}
+    return sorted(chosen)
+
+
+def _set_patterns(modules: Sequence[RankedModule], model: ir.Model) -> None:
+    """Give the modules their patterns. A node's name gets none, since `*` matches only paths."""
+    paths = {frame.path for node in all_nodes(model) for frame in scope_of(node)}
+    too_wide = {without_indices(path) for path in paths - {module.selector for module in modules}}
+    for module in modules:
+        if module.selector in paths and without_indices(module.selector) not in too_wide:
+            module.pattern = without_indices(module.selector)
 
 
 def _modules(layers: Collection[Layer]) -> list[RankedModule]:
