@@ -330,9 +330,9 @@ def test_an_edit_of_an_idle_dropouts_result_reaches_its_input():
     torch.testing.assert_close(result, x * 2 + 1)
 
 
-@pytest.mark.filterwarnings("ignore:.*slower than float32")
 @pytest.mark.parametrize("passes", ["quantize{int8}", "convert-precision{float16}", "set-dims{rows=5}"])
 def test_verify_allows_for_what_the_passes_change(passes, tmp_path):
+    warnings.filterwarnings("ignore", ".*slower than float32")
     model = torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.Tanh(), torch.nn.Linear(64, 64)).eval()
     options = {"input_names": ["x"], "dynamic_axes": {"x": {0: "rows"}}, "verify": True}
     onnxpass.export(model, (torch.randn(4, 64),), tmp_path / "m.onnx", passes=passes, **options)
