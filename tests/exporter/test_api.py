@@ -3,6 +3,7 @@ import inspect
 import io
 import subprocess
 import sys
+import warnings
 
 import onnx
 import onnx_ir as ir

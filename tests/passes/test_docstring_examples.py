@@ -8,7 +8,7 @@ import pytest
 import onnxpass
 from onnxpass import passes
 from onnxpass.passes.catalog import CATALOG
-from tests.support import LLAMA
+from tests.support import LLAMA, LLAMA_FEEDS
 
 LATER = ("as-plugin", "fuse", "target")
 
@@ -18,4 +18,5 @@ def test_the_example_runs_the_pass(name):
     class_name = CATALOG[name].class_name
     example = inspect.getdoc(getattr(passes, class_name)).partition("Example:\n")[2]
     assert f"passes.{class_name}(" in example
-    exec(textwrap.dedent(example), {"passes": passes, "model": onnxpass.load(LLAMA)})
+    names = {"passes": passes, "model": onnxpass.load(LLAMA), "list_of_feeds": [LLAMA_FEEDS] * 4}
+    exec(textwrap.dedent(example), names)

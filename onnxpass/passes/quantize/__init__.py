@@ -59,8 +59,7 @@ class Quantize(Pass, built_in=True, needs_layers=True):
         PassError: The error on the held-back samples is over the limit.
 
     Example:
-        passes.Quantize("int4", int8="lm_head", skip="layers.0")(model)
-        passes.Quantize("int8", activations="int8", data=[{"x": x} for x in batches])(model)
+        passes.Quantize("int4", int8="lm_head", skip="layers.0", data=list_of_feeds)(model)
     """
 
     type: Annotated[Literal["int8", "int4", "fp8"], "of the weights"]
