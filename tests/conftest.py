@@ -1,3 +1,4 @@
+import gc
 import weakref
 from typing import NamedTuple
 
@@ -9,6 +10,9 @@ from onnxpass.ops import declarations
 from onnxpass.pipeline import registry
 from onnxpass.targets import OnnxRuntime
 from onnxpass.targets.default import NO_TARGET
+
+# At the default threshold, much of a run goes to rescanning the objects of torch and transformers.
+gc.set_threshold(50_000)
 
 
 class Outcome(NamedTuple):
