@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from onnxpass.framework.export_folder import ExportFolder
 from onnxpass.graph.calls import bodiless_ops
-from onnxpass.graph.walking import all_nodes, describe
+from onnxpass.graph.walking import all_nodes, describe, qualified_op
 
 # Features of an `OpForm`.
 IN_SUBGRAPH = "a place in a Loop, Scan or If"
@@ -165,7 +165,7 @@ class Consumer:
     def _missing_ops(self, model: ir.Model) -> Iterator[str]:
         first_nodes: dict[str, ir.Node] = {}
         for node in all_nodes(model) if self.rejected_ops else ():
-            first_nodes.setdefault(f"{node.domain}.{node.op_type}".lstrip("."), node)
+            first_nodes.setdefault(qualified_op(node), node)
         for op_type, node in first_nodes.items():
             if op_type in self.rejected_ops:
                 yield f"{self.name} rejects {op_type}: {describe(node)}"

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 import onnx_ir as ir
 
 from onnxpass.graph.calls import calls_by_function
-from onnxpass.graph.walking import all_nodes, subgraphs
+from onnxpass.graph.walking import all_nodes, qualified_op, subgraphs
 from onnxpass.ops.traits import MOVES
 
 # The op types of a port, and of the pseudo-op that consumes a graph's outputs. No ONNX op has these names.
@@ -132,7 +132,7 @@ def _ops_of(model: ir.Model) -> Iterator[Op]:
         if ports := _control_flow_ports(node):
             yield from ports
             continue
-        op_type = f"{node.domain}.{node.op_type}" if node.domain else node.op_type
+        op_type = qualified_op(node)
         slots = [(node, index) for index in range(len(node.inputs))]
         yield Op(op_type, slots, node.inputs, [value for value in node.outputs if value.name], node)
         yield from map(_outside, subgraphs(node))

@@ -104,6 +104,11 @@ def producers(node: ir.Node) -> list[ir.Node]:
     return [p for value in operands(node) if value is not None and (p := value.producer()) is not None]
 
 
+def qualified_op(node: ir.Node) -> str:
+    """Return the node's op with its domain, if it has one: "Add", "com.microsoft.MatMulNBits"."""
+    return f"{node.domain}.{node.op_type}" if node.domain else node.op_type
+
+
 def describe(node: ir.Node) -> str:
     """Name a node for a message: its op type and its name."""
     return f"{node.op_type} {node.name or next((v.name for v in node.outputs), '')!r}"

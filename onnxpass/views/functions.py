@@ -6,7 +6,7 @@ import onnx_ir as ir
 from rich.console import Console
 
 from onnxpass.graph.scopes import module_of
-from onnxpass.graph.walking import graphs_in
+from onnxpass.graph.walking import graphs_in, qualified_op
 from onnxpass.inspection.summary import FunctionSummary
 from onnxpass.views.output import plain, table
 
@@ -46,7 +46,7 @@ def _graph(title: str, graph: ir.Graph, indent: str) -> Iterator[str]:
     yield f"{indent}{title}({_names(graph.inputs)}) => ({_names(graph.outputs)}) {{"
     for node in graph:
         attributes = node.attributes.values()
-        op = f"{node.domain}.{node.op_type}" if node.domain else node.op_type
+        op = qualified_op(node)
         op += _angled([_attribute(attribute) for attribute in attributes if not graphs_in(attribute)])
         comment = f"  # {module}" if (module := module_of(node)) else ""
         yield f"{indent}  {_names(node.outputs)} = {op}({_names(node.inputs)}){comment}"

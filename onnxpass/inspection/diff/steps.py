@@ -19,7 +19,7 @@ from onnxpass.graph.constants import attribute_tensor, exact_cast, is_constant_n
 from onnxpass.graph.fingerprints import attribute_key
 from onnxpass.graph.purity import is_random
 from onnxpass.graph.scopes import Frame, Scope, absolute_scope, scope_of, without_indices
-from onnxpass.graph.walking import dependency_order, graphs_in, sorted_nodes
+from onnxpass.graph.walking import dependency_order, graphs_in, qualified_op, sorted_nodes
 from onnxpass.inspection.diff.ports import port_labels
 from onnxpass.inspection.diff.weights import Contents
 from onnxpass.modules.tree import ModuleIndex
@@ -238,7 +238,7 @@ class Expansion:
         settings |= {name: self._setting(attribute) for name, attribute in given.items()}
         if node.op_type == "Split":  # Its results depend on how many there are.
             settings.setdefault("num_outputs", self._setting(ir.AttrInt64("num_outputs", len(node.outputs))))
-        op = f"{node.domain}.{node.op_type}" if node.domain else node.op_type
+        op = qualified_op(node)
         if op == "Shape" and operands and (axes := self._axes_read(operands[0], given)):
             return self._step(op, (), {"axes": axes})
         if op in ("Add", "Mul") and _are_sizes(operands):  # Exporters write a size's terms in any order.

@@ -15,7 +15,7 @@ from onnxpass.graph.dead_code import remove_uncalled
 from onnxpass.graph.ir_private import uses_of
 from onnxpass.graph.scopes import scope_of, set_scope
 from onnxpass.graph.values import has_one_consumer
-from onnxpass.graph.walking import all_nodes, called_functions
+from onnxpass.graph.walking import all_nodes, called_functions, qualified_op
 from onnxpass.ops.shapes.dims import as_ints
 from onnxpass.ops.shapes.facts import UnknownError, known, require
 from onnxpass.passes.fuse import recurrences
@@ -41,13 +41,13 @@ def skips_before_layer_norms(model: ir.Model) -> set[ir.Node]:
     It looks through calls, which onnxruntime inlines. The counterparts keep the layers alike.
     """
     nodes = list(all_nodes(model))
-    normalized = [v for node in nodes if _op(node) == "LayerNormalization" for v in node.inputs[:1] if v]
+    normalized = [v for node in nodes if qualified_op(node) == "LayerNormalization" for v in node.inputs[:1] if v]
     if not normalized:
         return set()
     producers = (origin.producer() for origin in Dataflow(model).origins(normalized))
-    skips = {node for node in producers if node is not None and _op(node) == "Add"}
+    skips = {node for node in producers if node is not None and qualified_op(node) == "Add"}
     keys = set(map(peer_key, skips)) - {None}
-    return skips | {node for node in nodes if _op(node) == "Add" and peer_key(node) in keys}
+    return skips | {node for node in nodes if qualified_op(node) == "Add" and peer_key(node) in keys}
 
 
 def keep_skip_apart(rewriter: FullRewriter, addition: ir.Node, skips: Container[ir.Node]) -> bool:
@@ -219,14 +219,14 @@ def _rules_for(rewriter: FullRewriter) -> list[tuple[str, str, Rule]]:
     ]
     # The others save kernel calls, which counts only for a decoder that gets one token at a time.
     if any(
-        _op(node) in (GROUPED_QUERY, *_RULES) or (_op(node) == "Attention" and node.inputs[4:])
+        qualified_op(node) in (GROUPED_QUERY, *_RULES) or (qualified_op(node) == "Attention" and node.inputs[4:])
         for node in all_nodes(model)
     ):
         rotary = functools.partial(
             take_in_rotary, invariants=Invariants(rewriter), trials=MaskTrials(rewriter)
         )
         # A hybrid has so few attentions that checking the positions would cost more calls than this saves.
-        if not any(_op(node) in _RULES for node in all_nodes(model)):
+        if not any(qualified_op(node) in _RULES for node in all_nodes(model)):
             rules.append(("rotary-in-attention", GROUPED_QUERY, rotary))
         rules += [
             ("packed-projections", GROUPED_QUERY, pack_for_attention),
@@ -239,13 +239,9 @@ def _rules_for(rewriter: FullRewriter) -> list[tuple[str, str, Rule]]:
 def _apply_everywhere(rewriter: FullRewriter, op_type: str, rule: Rule) -> int:
     count = 0
     for node in list(all_nodes(rewriter.model)):
-        if _op(node) != op_type or node in rewriter.pruner.removed:
+        if qualified_op(node) != op_type or node in rewriter.pruner.removed:
             continue
         with rewriter.at(node):
             if (node.domain or rewriter.understands(node)) and attempt(rewriter, rule, rewriter, node):
                 count += rewriter.count_calls()
     return count
-
-
-def _op(node: ir.Node) -> str:
-    return f"{node.domain}.{node.op_type}".lstrip(".")

@@ -7,7 +7,7 @@ from onnxpass.graph.constants import constant_value
 from onnxpass.graph.inference import opset_of
 from onnxpass.graph.plugins import is_plugin
 from onnxpass.graph.purity import is_random
-from onnxpass.graph.walking import callees_first, nested_nodes
+from onnxpass.graph.walking import callees_first, nested_nodes, qualified_op
 from onnxpass.passes.roll.columns import Columns
 from onnxpass.passes.roll.runs import Chain
 from onnxpass.passes.roll.sizes import Sizes
@@ -60,7 +60,7 @@ class Objections:
             return f"its {node.op_type} would draw other numbers in a loop"
         if node.op_type in _QUANTIZED_OPS:
             return f"{node.op_type} is several times slower on weights that a loop picks"
-        op_type = f"{node.domain}.{node.op_type}".lstrip(".")
+        op_type = qualified_op(node)
         if self._consumer.takes(op_type):
             return self._consumer.objection(OpForm(op_type, features=self._features(node)))
         return None
