@@ -1,4 +1,4 @@
-"""Headless Chromium, driven over a pipe by its DevTools protocol, with no network."""
+"""Headless Chromium, driven over a pipe by its DevTools protocol, with no network but loopback."""
 
 import base64
 import contextlib
@@ -9,8 +9,10 @@ import subprocess
 import tempfile
 
 CHROMIUM = os.environ.get("CHROMIUM") or shutil.which("chromium") or shutil.which("google-chrome")
-_FLAGS = """--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking
+_FLAGS = """--headless --disable-quic --no-first-run --disable-background-networking --no-proxy-server
 --disable-component-update --disable-sync --disable-extensions --remote-debugging-pipe""".split()
+_NO_LOOKUPS = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
+_SOFTWARE_GPU = "--enable-unsafe-webgpu --use-webgpu-adapter=swiftshader --enable-unsafe-swiftshader".split()
 _KEY_CODES = {"Enter": 13, "Tab": 9, "Escape": 27}
 
 
@@ -50,12 +52,13 @@ class Tab:
             self.events.append(message)
         return message
 
-    def open(self, path, *, width=1280, height=800, scheme="light"):
+    def open(self, page, *, width=1280, height=800, scheme="light"):
+        """Load a path or a URL."""
         size = {"width": width, "height": height, "deviceScaleFactor": 1, "mobile": width < 600}
         self.call("Emulation.setDeviceMetricsOverride", **size)
         self.call("Emulation.setEmulatedMedia", features=[{"name": "prefers-color-scheme", "value": scheme}])
         self.events.clear()
-        self.call("Page.navigate", url=path.absolute().as_uri())
+        self.call("Page.navigate", url=page if isinstance(page, str) else page.absolute().as_uri())
         while not self.reported("Page.loadEventFired"):
             self._receive()
 
@@ -63,7 +66,7 @@ class Tab:
         return [event["params"] for event in self.events if event["method"] in methods]
 
     def evaluate(self, expression):
-        reply = self.call("Runtime.evaluate", expression=expression, returnByValue=True)
+        reply = self.call("Runtime.evaluate", expression=expression, returnByValue=True, awaitPromise=True)
         assert "exceptionDetails" not in reply, reply
         return reply["result"].get("value")
 
@@ -84,13 +87,14 @@ class Tab:
 
 
 @contextlib.contextmanager
-def chromium():
-    """Start the browser, and yield a tab of it."""
+def chromium(*, webgpu=False):
+    """Start the browser, and yield a tab of it. Its WebGPU adapter computes on the CPU."""
     as_root = ["--no-sandbox"] if os.geteuid() == 0 else []
+    flags = [*_FLAGS, _NO_LOOKUPS, *(_SOFTWARE_GPU if webgpu else ["--disable-gpu"]), *as_root]
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as profile:
         # Chromium reads commands from descriptor 3, and replies on 4.
         shell = ["sh", "-c", 'exec "$@" 3<&0 4>&1 </dev/null >/dev/null 2>&1', "sh"]
-        command = [*shell, CHROMIUM, *_FLAGS, *as_root, f"--user-data-dir={profile}", "about:blank"]
+        command = [*shell, CHROMIUM, *flags, f"--user-data-dir={profile}", "about:blank"]
         with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as browser:
             try:
                 yield Tab(browser.stdin, browser.stdout)

@@ -11,7 +11,13 @@ import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
-from onnxpass.cli.pass_flags import add_pass_flags, build_pipeline, calibration_of, flags_for_measuring
+from onnxpass.cli.pass_flags import (
+    add_pass_flags,
+    build_pipeline,
+    calibration_of,
+    check_calibration_flags,
+    flags_for_measuring,
+)
 from onnxpass.cli.storage_flags import add_storage_flags, storage_options
 from onnxpass.cli.verify import add_verify_flags, settings_if_verifying
 from onnxpass.gc_pause import collection_paused
@@ -33,6 +39,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=[],
         metavar="NAMES",
         help="weights or settings that may be left out, as a refusal names them",
+    )
+    parser.add_argument(
+        "--types",
+        default="",
+        metavar="NAMES",
+        help="with --target transformers.js: write several of fp32, fp16, q8, q4 and q4f16 from one capture",
     )
     parser.add_argument("--no-optimize", action="store_true", help="run only the passes that are named")
     parser.add_argument(
@@ -59,6 +71,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def execute(args: argparse.Namespace) -> int:
     layout = storage_options(args)
 
+    from onnxpass.pipeline.runner import Pipeline
+    from onnxpass.pipeline.weight_types import for_each_type
     from onnxpass.views.export import progress, show_export
     from onnxpass.views.output import as_json, print_json, stderr, stdout
 
@@ -66,7 +80,11 @@ def execute(args: argparse.Namespace) -> int:
     console.file = sys.stderr  # The real one, while the libraries' is redirected.
     with progress(console) as (announce, advance), _quiet_libraries(verbose=args.verbose) as warned:
         pipeline = build_pipeline(args)
-        verifying = settings_if_verifying(args, wanted=args.verify, used=flags_for_measuring(args, pipeline))
+        every_pass = Pipeline(*for_each_type(pipeline, args.types).values())
+        check_calibration_flags(args, every_pass)
+        verifying = settings_if_verifying(
+            args, wanted=args.verify, used=flags_for_measuring(args, every_pass)
+        )
         announce(f"loading {args.model}")
 
         with _slow_imports():
@@ -77,7 +95,8 @@ def execute(args: argparse.Namespace) -> int:
             output=args.output,
             opset=args.opset,
             pipeline=pipeline,
-            calibration=calibration_of(args, pipeline, advance),
+            types=args.types,
+            calibration=calibration_of(args, every_pass, advance),
             optimize=not args.no_optimize,
             merge_decoders=args.merge_decoders,
             dense_experts=args.dense_experts,

@@ -52,7 +52,9 @@ def _add_calibration_flags(parser: argparse.ArgumentParser) -> None:
         "calibration", "With data, --max-error keeps the worst modules in floats until it is met."
     )
     group.add_argument(
-        "--activations", metavar="TYPE", help="with --quantize: int8 or fp8, which need data, or dynamic"
+        "--activations",
+        metavar="TYPE",
+        help="with --quantize: int8 or fp8, which need data, dynamic, or none",
     )
     data_help = "real samples: .npz files, or text, JSON Lines, images or WAV files for the model's processor"
     group.add_argument("--calibration-data", metavar="PATH", help=data_help)
@@ -116,11 +118,11 @@ def build_pipeline(args: argparse.Namespace) -> "Pipeline":
         except InputError as error:
             raise InputError(f"{entry.flag_for(name)}: {error}") from error
     pipeline = Pipeline(steps)
-    _check_calibration_flags(args, pipeline)
     return _with_activations(pipeline, args.activations) if args.activations else pipeline
 
 
-def _check_calibration_flags(args: argparse.Namespace, pipeline: "Pipeline") -> None:
+def check_calibration_flags(args: argparse.Namespace, pipeline: "Pipeline") -> None:
+    """Refuse the flags of calibration that contradict each other, or that no pass would read."""
     goal = pipeline.declared_goal()
     if args.calibrate is False and args.calibration_data is not None:
         raise InputError("--no-calibrate contradicts --calibration-data; keep one")

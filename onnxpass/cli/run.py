@@ -10,7 +10,13 @@ import time
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from onnxpass.cli.pass_flags import add_pass_flags, build_pipeline, calibration_of, flags_for_measuring
+from onnxpass.cli.pass_flags import (
+    add_pass_flags,
+    build_pipeline,
+    calibration_of,
+    check_calibration_flags,
+    flags_for_measuring,
+)
 from onnxpass.cli.storage_flags import add_storage_flags, storage_options
 from onnxpass.cli.verify import add_verify_flags, data_reader, settings_if_verifying, with_read_inputs
 from onnxpass.errors import InputError, PassError
@@ -69,6 +75,7 @@ def execute(args: argparse.Namespace) -> int:
     # What a user's pass prints must not land in the JSON.
     with collection_paused(), contextlib.redirect_stdout(sys.stderr if args.json else sys.stdout):
         pipeline = build_pipeline(args)
+        check_calibration_flags(args, pipeline)
         verifying, calibration = _measuring(args, pipeline, spinner)
         with spinner.showing(f"reading {args.model}"):
             model = load(args.model)

@@ -76,6 +76,8 @@ class Consumer:
         takes_zero_points: Its DequantizeLinear takes zero points other than 0.
         folds_cast_codes: It computes `Cast(codes) * scales` once, on loading, also from float8.
         activation_types: The values of `--activations` that it can run.
+        tries_dynamic_activations: Unless the user says otherwise, an int8 model without state gets dynamic
+            activations, if a trial shows that they keep it close.
         fuses_quantizers: It makes integer kernels of signed QuantizeLinear and DequantizeLinear on the
             operands of products and convolutions. Otherwise it gets unsigned activations, MatMulInteger, and
             a quantizer on each convolution's result too.
@@ -117,6 +119,7 @@ class Consumer:
     takes_zero_points: ClassVar[bool] = True
     folds_cast_codes: ClassVar[bool] = False
     activation_types: ClassVar[Collection[str]] = ("int8", "fp8", "dynamic")
+    tries_dynamic_activations: ClassVar[bool] = False
     fuses_quantizers: ClassVar[bool] = False
     saturates_pairs: ClassVar[bool] = True
     dequantizes_on_each_run: ClassVar[bool] = False
@@ -143,6 +146,10 @@ class Consumer:
         """Whether a pass may make this op in its usual form."""
         return self.objection(OpForm(op_type)) is None
 
+    def expands_int8(self, model: ir.Model) -> bool:
+        """Whether it is to cast this model's int8 weights to floats on loading, with one scale a row."""
+        return False
+
     def adapt(self, model: ir.Model) -> Iterable[str]:
         """Rename, split or inline functions, and give a line for each change.
 
@@ -157,6 +164,10 @@ class Consumer:
     def faults(self, model: ir.Model) -> Faults:
         """Return what is still wrong with the model after `adapt` and the rules."""
         return Faults(rejected=tuple(self._missing_ops(model)))
+
+    def notes(self, model: ir.Model) -> Iterable[str]:
+        """Return what the user should know of how it runs the finished model."""
+        return ()
 
     def function_warnings(self, function: ir.Function, model: ir.Model) -> Iterable[str]:
         """Return warnings about a function that `to-functions` has just made."""

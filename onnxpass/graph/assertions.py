@@ -29,7 +29,7 @@ def assert_before(model: ir.Model, value: ir.Value, violations: Violations, rule
     `value` is a numeric input of the model, and `rule` the text that the runtime's error shows.
     """
     uses = [use for use in value.uses() if use.node.op_type != "Shape"]
-    build = _builder(model, model.graph[0].prepend)
+    build = builder_at_start(model)
     zero = build.op("Cast", _checked_zero(build, violations, rule), to=known(value.dtype))
     checked = build.op("Add", value, zero)
     checked.type, checked.shape = value.type, value.shape
@@ -64,6 +64,11 @@ def _checked_zero(build: Builder, violations: Violations, rule: str) -> ir.Value
     check = build.node("Reshape", kept, build.constant([], ir.DataType.INT64))
     check.name = Names(node.name for node in known(check.graph)).fresh(rule)
     return check.outputs[0]
+
+
+def builder_at_start(model: ir.Model) -> Builder:
+    """Return a builder whose nodes go before all others, in the root module."""
+    return _builder(model, model.graph[0].prepend)
 
 
 def _builder(model: ir.Model, place: Callable[[ir.Node], object]) -> Builder:

@@ -76,3 +76,10 @@ class Copier:
             doc_string=graph.doc_string,
             metadata_props=dict(graph.metadata_props),
         )
+
+
+def copy_model(model: ir.Model) -> ir.Model:
+    """Return a copy that shares the model's tensors, and has its goal, origin and other `meta` entries."""
+    copy = model.clone()
+    copy.meta.update(model.meta)
+    return copy

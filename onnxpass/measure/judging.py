@@ -58,7 +58,7 @@ def _judge_whole(
     """Add the measures of a lossy model to the comparison, and decide `close` by them."""
     errors, agreements, divergences = [], [], []
     for old, new in pairs:
-        if is_logits and is_float(old) and old.ndim and old.size:
+        if is_logits and is_float(old) and old.size and old.shape[-1:] > (1,):  # A lone score has no softmax.
             error, agreement, divergence = _compare_logits(old, new)
             agreements.append(agreement)
             divergences.append(divergence)

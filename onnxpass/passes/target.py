@@ -110,7 +110,10 @@ class Target(Pass, built_in=True, runs_last=True):
                 f"target{{{consumer.name},allow_misreading=true}}"
             )
         report = TargetReport(
-            changes=changes, notes=notes, warnings=(*warnings, *misread, *rejected), proof=proof
+            changes=changes,
+            notes=(*notes, *consumer.notes(model)),
+            warnings=(*warnings, *misread, *rejected),
+            proof=proof,
         )
         return Result(model, bool(changes), report)
 

@@ -155,6 +155,8 @@ def _run_pass(step: ir.passes.PassBase, model: ir.Model, hooks: Sequence[Hook]) 
     report = dataclasses.replace(report, warnings=(*report.warnings, *warnings)) if warnings else report
     if isinstance(result, Result) and result.replay is not None:
         text = register(result.replay)[1]
+        # What the pass has chosen may lose more than its options alone do.
+        goal = dataclasses.replace(goal, loss=max(goal.loss, declared_goal(result.replay).loss))
     seconds = time.perf_counter() - start
     record = PassRun(name, text, seconds, nodes_before, count_nodes(model), bool(result.modified), report)
     for hook in hooks:

@@ -2,7 +2,9 @@
 
 import dataclasses
 import os
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from onnxpass.errors import InputError, did_you_mean
 from onnxpass.units import parse_size
@@ -30,6 +32,12 @@ class SaveOptions:
     data_format: str | None = None
     dedupe_weights: bool = False
     data_suffix: str | None = None
+
+    @classmethod
+    def of(cls, keywords: Mapping[str, Any]) -> "SaveOptions":
+        """Read the keywords of `save`, whose sizes may be text."""
+        sizes = {name: optional_size(keywords.get(name)) for name in ("size_threshold", "max_shard_size")}
+        return cls(**{**keywords, **sizes})
 
     def __post_init__(self) -> None:
         for name, others in _CONTRADICTIONS.items():

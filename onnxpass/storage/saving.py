@@ -5,6 +5,7 @@ import errno
 import os
 import shutil
 from pathlib import Path, PureWindowsPath
+from typing import Any
 
 import onnx_ir as ir
 
@@ -105,6 +106,13 @@ def save(
         cause = error.strerror or one_line(error)
         raise InputError(f"cannot write {path}: {cause}; {way_out}, or choose another output") from error
     return dataclasses.replace(saved, files=tuple(given.with_name(file.name) for file in saved.files))
+
+
+def data_file_sizes(model: ir.Model, path: Path, **options: Any) -> list[int]:
+    """Return the sizes of the data files that `save` would write with these keywords. Nothing is written."""
+    with collection_paused():
+        plan = SavePlan(model, real_path(path.parent), SaveOptions.of(options))
+    return [shard.size for shard in plan.shards]
 
 
 def _write(plan: SavePlan, out: Path, folder: int | None, progress: Progress | None) -> Saved:

@@ -6,5 +6,6 @@ TARGETS = {
     "genai": "onnxpass.targets.genai.consumer:Genai",
     "tensorrt": "onnxpass.targets.tensorrt.consumer:TensorRT",
     "openvino": "onnxpass.targets.openvino:OpenVINO",
+    "transformers.js": "onnxpass.targets.transformers_js.consumer:TransformersJs",
 }
 SHORT_NAMES = {"ort": "onnxruntime", "trt": "tensorrt"}

@@ -29,7 +29,7 @@ class OnnxRuntime(Consumer):
     oldest_version = (1, 23)
     domains: ClassVar[Collection[str]] = ("", "com.microsoft")
     opset_gaps = dict.fromkeys(_WITHOUT_KERNEL_AT_22, 22)
-    # "grouped-query-attention" is the only other choice, but it narrows the inputs that a model accepts.
+    # "grouped-query-attention" and "masked-grouped-query-attention" narrow the inputs that a model accepts.
     extra_fusions: ClassVar[Collection[str]] = (
         "skip-kept-apart",
         "rotary-in-attention",

@@ -49,7 +49,9 @@ def show_export(console: Console, exported: "Exported", warnings: Sequence[str])
         else:
             show_line(console, "not written", "bold", f"{part.name}.onnx ({facts})")
     if exported.other_files:
-        folder = exported.parts[0].files[0].parent
+        folder = os.path.commonpath(
+            [file.parent for file in (*exported.parts[0].files, *exported.other_files)]
+        )
         names = (os.path.relpath(file, folder) for file in exported.other_files)
         show_line(console, "wrote", "bold green", ", ".join(names))
     show_line(console, "time", "dim", f"{exported.seconds:.1f} s, without loading")

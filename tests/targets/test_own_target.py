@@ -36,15 +36,16 @@ class ToyFolder(ExportFolder):
         model.metadata_props["toy.result"] = ports["logits"].name
         return ["wound up"]
 
-    def model_path(self, name, model):
-        return f"graphs/{name}_toy.onnx"
+    def model_paths(self, models):
+        return {name: f"graphs/{name}_toy.onnx" for name in models}
 
-    def save_options(self, given):
-        return {**given, "external_data": True, "size_threshold": 64, "data_suffix": "_data"}
+    def save_options(self, model):
+        return {**self.source.layout, "external_data": True, "size_threshold": 64, "data_suffix": "_data"}
 
     def side_files(self, saved):
         files = super().side_files(saved)
-        config = json.loads(files["config.json"]) | {"toy_data_files": len(saved["model"]) - 1}
+        _, *data = saved["graphs/model_toy.onnx"]
+        config = json.loads(files["config.json"]) | {"toy_data_files": len(data)}
         task = self.source.task.encode()
         return {**files, "config.json": json.dumps(config).encode(), "toy/task.txt": task}
 

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import os
 import time
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,8 +17,9 @@ from onnxpass.exporter.api import checked_opset
 from onnxpass.exporter.blocks.unrolling import COPIED
 from onnxpass.exporter.hf.capture.all_parts import CapturedParts, capture_parts, make_plan
 from onnxpass.exporter.hf.capture.experts import capturable_experts, define_expert_functions
+from onnxpass.exporter.hf.capture.parts import ExportPlan
 from onnxpass.exporter.hf.capture.patches import for_inference
-from onnxpass.exporter.hf.capture.plans.last_logits import LastLogitsPlan
+from onnxpass.exporter.hf.capture.plans.last_logits import CountedLogitsPlan, LastLogitsPlan, is_causal
 from onnxpass.exporter.hf.exported import Exported, ExportedPart
 from onnxpass.exporter.hf.folder import side_files
 from onnxpass.exporter.hf.folder.description import describe
@@ -34,18 +35,22 @@ from onnxpass.exporter.hf.rewriting.part_passes import (
     with_optimizer,
     with_repacking,
 )
+from onnxpass.exporter.hf.variants import Variant, digest_later, files_of_all, verification_of_all
 from onnxpass.exporter.hf.verification import ExportVerifier
 from onnxpass.exporter.raw_data import Preprocessor
 from onnxpass.framework.consumer import UNEQUAL_BRANCHES, Consumer, OpForm
 from onnxpass.framework.export_folder import ExportFolder
+from onnxpass.framework.traits import Goal
 from onnxpass.gc_pause import collection_paused
+from onnxpass.graph.copying import copy_model
 from onnxpass.graph.experts import FIRST_OPSET
 from onnxpass.graph.walking import count_nodes
 from onnxpass.inspection.summary import summarize_functions
 from onnxpass.measure.calibrate.observing import Calibration
 from onnxpass.measure.settings import Settings
 from onnxpass.pipeline.hooks import Calibrator
-from onnxpass.pipeline.runner import Pipeline
+from onnxpass.pipeline.runner import PassRun, Pipeline
+from onnxpass.pipeline.weight_types import for_each_type
 from onnxpass.targets.default import NO_TARGET
 
 
@@ -57,6 +62,7 @@ def export_pretrained(
     dtype: str | torch.dtype | None = None,
     opset: int | None = None,
     passes: Any = None,
+    types: str | Sequence[str] = (),
     optimize: bool = True,
     merge_decoders: bool = False,
     dense_experts: bool = False,
@@ -81,6 +87,7 @@ def export_pretrained(
         dtype: "float32", "float16" or "bfloat16". By default a model object's own, and otherwise float32.
         opset: The ONNX opset. By default PyTorch's.
         passes: Pipeline text, a pass, or a list of either, to run on each ONNX model.
+        types: The types to write from one capture, such as "fp32,q8", for a target whose folder has several.
         optimize: Run the optimizer, after the leading passes that form functions and before the others.
         merge_decoders: Write an encoder-decoder's two decoders as one file, with their weights stored once.
         dense_experts: Run every expert of a mixture on every token, so that no shape depends on data.
@@ -108,6 +115,7 @@ def export_pretrained(
         output=Path(output),
         opset=opset,
         pipeline=Pipeline(passes or ()),
+        types=types,
         optimize=optimize,
         merge_decoders=merge_decoders,
         dense_experts=dense_experts,
@@ -154,6 +162,7 @@ class ExportJob:
     output: Path
     opset: int | None = None
     pipeline: Pipeline = dataclasses.field(default_factory=Pipeline)
+    types: str | Sequence[str] = ()
     calibration: Calibration | None = None
     optimize: bool = True
     merge_decoders: bool = False
@@ -171,6 +180,7 @@ class ExportJob:
         objection = self.consumer.objection(OpForm("If", features=[UNEQUAL_BRANCHES]))
         if self.merge_decoders and objection:
             raise InputError(f"{objection}; leave out --merge-decoders")
+        for_each_type(self.pipeline, self.types)
         check_output(self.output, self.layout)
 
     @property
@@ -187,36 +197,39 @@ class ExportJob:
         # What the output or the target cannot take is refused first, since the capture is slow.
         if self.shares_data:
             check_shareable(source, self.output)
-        folder = self.consumer.folder(describe(source, self.output, side_files.gather(source, self.output)))
+        companions = side_files.gather(source, self.output)
+        folder = self.consumer.folder(describe(source, self.output, companions, self.layout))
         verifier = None if self.verify is None else ExportVerifier(self.verify, folder.verified_sizes)
-        calibration = self._calibration_for(source)
+        pipelines = for_each_type(self.pipeline, self.types)
+        calibration = self._calibration_for(source, Pipeline(*pipelines.values()).declared_goal())
 
         with for_inference(source.model):
             with collection_paused():
                 plan, models, capture_notes = self._capture(source, folder, verifier)
-                parts = self._rewrite(models, verifier, calibration)
-            target_notes = finish_for_target(parts, folder)
-            files = files_of(plan, models)
-            # No graph changes from here on: what is verified is what is written.
-            verification = None
-            if verifier is not None:
-                self.announce("verifying")
-                verification = verifier.verify(plan, parts, files)
+            weights_digest = digest_later(source.task.name, models.values())
+            variants = {}
+            for name, pipeline in pipelines.items():
+                own = models if len(pipelines) == 1 else {part: copy_model(models[part]) for part in models}
+                variants[name] = self._finish(plan, own, pipeline, folder, verifier, calibration)
 
+        files = files_of_all(variants)
+        verification = verification_of_all(variants)
+        written = Written.nothing(files)
         if verification is None or verification:
-            written = write_folder(files, folder, self.layout, source.model.config, self.announce)
+            folder.prepare(files, weights_digest)
+            written = write_folder(files, folder, source.model.config, self.announce)
             if folder.source.files:  # Otherwise this is the checkpoint's own folder.
-                card = ModelCard(source, self._flags(source), self.pipeline, verification)
+                card = ModelCard(source, self._flags(source), self.pipeline, verification, folder.usage())
                 written = card.add_to(written, self.output)
-        else:
-            written = Written.nothing(files)
+        target_notes = dict.fromkeys(note for variant in variants.values() for note in variant.notes)
         return Exported(
             model_class=type(source.model).__name__,
             task=source.task.name,
-            dtype=str(source.model.dtype).removeprefix("torch."),
+            dtype=source.dtype_name,
             parts=tuple(
-                _summary(name, model, written.models[name], [parts[part] for part in plan.parts_in(name)])
-                for name, model in files.items()
+                _summary(path, model, written.models[path], variant.steps[path])
+                for variant in variants.values()
+                for path, model in variant.files.items()
             ),
             other_files=written.other_files,
             verification=verification,
@@ -230,7 +243,8 @@ class ExportJob:
         calibration = self.calibration or Calibration()
         return {
             "task": source.task.name,
-            "dtype": str(source.model.dtype).removeprefix("torch."),
+            "dtype": source.dtype_name,
+            "types": ",".join(for_each_type(self.pipeline, self.types)),
             "opset": self.opset,
             "trust_remote_code": source.trusts_code,
             "ignore": ",".join(source.ignored.patterns),
@@ -247,10 +261,9 @@ class ExportJob:
             "verify": self.verify is not None,
         }
 
-    def _calibration_for(self, source: ModelSource) -> Calibration:
+    def _calibration_for(self, source: ModelSource, goal: Goal) -> Calibration:
         """Return the calibration with the model's own processor. Data that cannot be read is refused now."""
         calibration = dataclasses.replace(self.calibration or Calibration(), of_parts=True)
-        goal = self.pipeline.declared_goal()
         if not goal.calibrates:
             return calibration
         preprocessor = Preprocessor(source.folder, source.model.config, source.processor, source.trusts_code)
@@ -265,11 +278,18 @@ class ExportJob:
     ) -> CapturedParts:
         self.announce("finding the inputs")
         with capturable_experts(source.model, routed=self._routes_experts):
-            plan = make_plan(source, uniform_cache=folder.uniform_cache, window_cache=self.window_cache)
+            plan = make_plan(
+                source,
+                uniform_cache=folder.uniform_cache,
+                window_cache=self.window_cache,
+                left_out=folder.left_out,
+            )
             if self.merge_decoders or folder.merges_decoders:
                 plan.merge_decoders()
             if folder.last_logits if self.last_logits is None else self.last_logits:
                 plan = LastLogitsPlan(plan)
+            elif folder.counts_logits and is_causal(plan):
+                plan = CountedLogitsPlan(plan)
             if verifier is not None:
                 verifier.samples(plan)  # Refuses a wrong --dim or --inputs before the slow part.
             captured = capture_parts(plan, self.opset, self.announce)
@@ -284,30 +304,50 @@ class ExportJob:
         is_possible = self.consumer.takes_data_dependent_shapes and all(n >= FIRST_OPSET for n in opsets)
         return is_possible and not self.dense_experts
 
-    def _rewrite(
-        self, models: Mapping[str, ir.Model], verifier: ExportVerifier | None, calibration: Calibration
-    ) -> dict[str, RewrittenPart]:
+    def _finish(
+        self,
+        plan: ExportPlan,
+        models: Mapping[str, ir.Model],
+        pipeline: Pipeline,
+        folder: ExportFolder,
+        verifier: ExportVerifier | None,
+        calibration: Calibration,
+    ) -> Variant:
+        """Run the pipeline on the captured parts, put them into their files, and verify those."""
         hooks = [Calibrator(dataclasses.replace(calibration, of_several=len(models) > 1))]
-        pipeline = with_optimizer(self.pipeline) if self.optimize else self.pipeline
         verify = None if verifier is None else verifier.part_settings
         parts = {}
-        for name, own in for_each_part(pipeline, models).items():
-            parts[name] = RewrittenPart(name, models[name], self.announce, verify)
-            own = with_repacking(own, models[name])
-            parts[name].run(own, hooks, keeps_opset=bool(self.opset), shares_data=self.shares_data)
-        return parts
+        with collection_paused():
+            for name, own in for_each_part(
+                with_optimizer(pipeline) if self.optimize else pipeline, models
+            ).items():
+                parts[name] = RewrittenPart(name, models[name], self.announce, verify)
+                own = Pipeline(with_repacking(own, models[name]), *folder.last_passes(name, models[name]))
+                parts[name].run(own, hooks, keeps_opset=bool(self.opset), shares_data=self.shares_data)
+        notes = finish_for_target(parts, folder)
+        files = files_of(plan, models)
+        paths = folder.model_paths(files)
+        # No graph changes from here on: what is verified is what is written.
+        verification = None
+        if verifier is not None:
+            self.announce("verifying")
+            verification = verifier.verify(plan, parts, files)
+        steps = {
+            paths[name]: [s for part in plan.parts_in(name) for s in parts[part].steps] for name in files
+        }
+        return Variant({paths[name]: files[name] for name in files}, steps, notes, verification)
 
 
-def _summary(name: str, model: ir.Model, saved: storage.Saved, parts: list[RewrittenPart]) -> ExportedPart:
-    """Describe one ONNX file, which holds these parts."""
+def _summary(path: str, model: ir.Model, saved: storage.Saved, steps: Sequence[PassRun]) -> ExportedPart:
+    """Describe one ONNX file, on whose parts these passes ran."""
     return ExportedPart(
-        name=name,
+        name=Path(path).stem,
         files=saved.files,
         bytes_written=saved.bytes_written,
         inputs=tuple(value.name or "" for value in model.graph.inputs),
         outputs=tuple(value.name or "" for value in model.graph.outputs),
         nodes=count_nodes(model),
         functions=summarize_functions(model),
-        passes=tuple(step for part in parts for step in part.steps),
+        passes=tuple(steps),
         copied_blocks=model.meta.get(COPIED, 0),
     )

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import os
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -12,6 +13,7 @@ import torch
 from onnxpass.errors import InputError, did_you_mean, one_line
 from onnxpass.exporter.hf.capture.input_specs import InputFactory, Tensors
 from onnxpass.exporter.hf.capture.parts import FIRST_LOGITS, LATER_LOGITS, ExportPlan, RunPart
+from onnxpass.exporter.hf.capture.plans.causal import run_rows_apart
 from onnxpass.exporter.hf.rewriting.merged_decoder import files_of
 from onnxpass.exporter.hf.rewriting.part_passes import RewrittenPart
 from onnxpass.exporter.verify.eager import as_array
@@ -77,7 +79,7 @@ class ExportVerifier:
             verification = dataclasses.replace(verification, notes=(*verification.notes, reference.note))
         if not verification:
             return verification
-        verification = _joined(verification, _against_exact_forms(parts))
+        verification = joined(verification, _against_exact_forms(parts))
         for name, merged in plan.merged.items():
             if verification and changed.intersection(merged):  # Its final parts have only run apart.
                 verification = self.check_loads(name, files[name], verification)
@@ -111,7 +113,7 @@ class ExportVerifier:
         try:
             expected = _pytorch_results(plan, samples)
             subjects = {name: self._runnable(name, model) for name, model in models.items()}
-            actual = self._onnx_results(plan, samples, expected, self._opened(models, subjects))
+            actual = self._onnx_results(plan, samples, expected, subjects, self._opened(models, subjects))
             worst, notes = self._judge(plan, samples, expected, actual)
             if self._may_have_flipped(worst, subjects):
                 following = self._judge_following(plan, samples, expected, actual, subjects)
@@ -137,10 +139,13 @@ class ExportVerifier:
         plan: ExportPlan,
         samples: list[Tensors],
         expected: list[Tensors],
+        subjects: Mapping[str, Subject],
         parts: contextlib.AbstractContextManager[RunPart],
     ) -> list[Tensors]:
         try:
             with parts as run:
+                if any(subject.takes_lengths for subject in subjects.values()):
+                    run = functools.partial(run_rows_apart, run)  # Else GroupQueryAttention fails.
                 results = [plan.actual(run, *pair) for pair in zip(samples, expected, strict=True)]
             return [{name: found[name] for name in expected[0]} for found in results]
         except KeyError as error:
@@ -184,7 +189,7 @@ class ExportVerifier:
             results = run_with_rankings(self._runtime, models[part], feeds, following.record)
             return {name: _as_tensor(array) for name, array in results.items()}
 
-        self._onnx_results(plan, samples, expected, contextlib.nullcontext(run))
+        self._onnx_results(plan, samples, expected, subjects, contextlib.nullcontext(run))
         with following:
             again = _pytorch_results(plan, samples)
             flips = following.flips
@@ -304,18 +309,18 @@ def _against_exact_forms(parts: Mapping[str, RewrittenPart]) -> list[Verificatio
         verifier = known(part.verifier)
         result = verifier.finish(part.model)
         if result is not None and (verifier.goal.loss.error or not result):
-            results.append(result if len(parts) == 1 else _of_part(name, result))
+            results.append(result if len(parts) == 1 else labelled(name, result))
     return results
 
 
-def _of_part(name: str, verification: Verification) -> Verification:
-    """Put the part's name before the verification's outputs and its reason."""
-    outputs = tuple(dataclasses.replace(o, name=f"{name}: {o.name}") for o in verification.outputs)
-    reason = verification.reason and f"{name}.onnx: {verification.reason}"
+def labelled(label: str, verification: Verification) -> Verification:
+    """Put a label, such as a part's name, before the verification's outputs and its reason."""
+    outputs = tuple(dataclasses.replace(o, name=f"{label}: {o.name}") for o in verification.outputs)
+    reason = verification.reason and f"{label}: {verification.reason}"
     return dataclasses.replace(verification, outputs=outputs, reason=reason)
 
 
-def _joined(whole: Verification, parts: Sequence[Verification]) -> Verification:
+def joined(whole: Verification, parts: Sequence[Verification]) -> Verification:
     """Join the parts' verifications under the worst verdict. Without any, return that of the whole."""
     if not parts:
         return whole

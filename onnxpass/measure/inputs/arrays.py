@@ -51,6 +51,7 @@ def _integers(
         return np.broadcast_to(positions, shape or (1,)).reshape(shape)
     lengths = {
         InputKind.LENGTHS: plan.sizes[AxisRole.LENGTH],
+        InputKind.KEPT_LOGITS: 0,  # That keeps all.
         InputKind.PAST_LENGTH: past,
         InputKind.TOTAL_LENGTH: plan.total,
         InputKind.LAST_POSITION: plan.total - 1,

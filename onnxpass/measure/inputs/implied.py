@@ -22,7 +22,7 @@ def is_implied(usage: Usage) -> bool:
         return usage.state.first != "computed"
     if usage.kind in (InputKind.MASK, InputKind.POSITIONS) or usage.port.name == _TOKEN_TYPES:
         return len(usage.port.shape) == 2 and not usage.dtype.is_floating_point()
-    return usage.kind in _OF_LENGTHS
+    return usage.kind in (*_OF_LENGTHS, InputKind.KEPT_LOGITS)
 
 
 def token_input(usages: Sequence[Usage]) -> Usage | None:
@@ -69,4 +69,4 @@ def _implied(usage: Usage, batch: int, length: int, past: int) -> Array:
     if usage.kind in _OF_LENGTHS:
         lengths = dict(zip(_OF_LENGTHS, (past + length - 1, past + length, past), strict=True))
         return np.full([batch if isinstance(size, str) else size for size in declared], lengths[usage.kind])
-    return np.zeros((batch, length))
+    return np.zeros([1] * len(declared) if usage.kind is InputKind.KEPT_LOGITS else (batch, length))

@@ -41,6 +41,7 @@ class InputKind(enum.Enum):
     LAST_POSITION = r"^seqlens_k$"
     TOTAL_LENGTH = r"^total_seq"
     PAST_LENGTH = r"^past_seq\w*len"
+    KEPT_LOGITS = r"logits_to_keep$"
     LENGTHS = r"(^|_)len(gth)?s?$"
     CACHE = None  # `state_of` tells these.
     FACTOR = r"(^|_)(scales?|speed|temperature|sigma)$"

@@ -86,7 +86,7 @@ class Fuse(Pass, built_in=True, needs_layers=True):
         if extras:
             _sort(model)
             Optimize(exact=True)(model)
-        if fuser.has_grouped:
+        if fuser.takes_lengths:
             reject_other_padding(model)
         if "rotary-in-attention" in extras:
             reject_other_positions(model)

@@ -179,7 +179,7 @@ def emit_attention(
     """Replace the matched ops by one Attention, in a form that the consumer takes."""
     dtype = float_dtype(rewriter, operands.q.value)
     insist_on_kernel(consumer, _form(rewriter, attention, operands, dtype))
-    mask = _mask(rewriter, attention, operands, invariants, dtype)
+    mask = additive_mask(rewriter, attention, operands, invariants, dtype)
     if not consumer.attention_takes_cache or feeds_back(operands, attention, [mask] if mask else []):
         operands = operands.without_cache(rewriter)
     views = (operands.q, operands.k, operands.v)
@@ -274,7 +274,7 @@ def _form(
     )
 
 
-def _mask(
+def additive_mask(
     rewriter: FullRewriter,
     attention: MatchedAttention,
     operands: Operands,

@@ -41,7 +41,9 @@ def skips_before_layer_norms(model: ir.Model) -> set[ir.Node]:
     It looks through calls, which onnxruntime inlines. The counterparts keep the layers alike.
     """
     nodes = list(all_nodes(model))
-    normalized = [v for node in nodes if qualified_op(node) == "LayerNormalization" for v in node.inputs[:1] if v]
+    normalized = [
+        v for node in nodes if qualified_op(node) == "LayerNormalization" for v in node.inputs[:1] if v
+    ]
     if not normalized:
         return set()
     producers = (origin.producer() for origin in Dataflow(model).origins(normalized))
@@ -219,7 +221,8 @@ def _rules_for(rewriter: FullRewriter) -> list[tuple[str, str, Rule]]:
     ]
     # The others save kernel calls, which counts only for a decoder that gets one token at a time.
     if any(
-        qualified_op(node) in (GROUPED_QUERY, *_RULES) or (qualified_op(node) == "Attention" and node.inputs[4:])
+        qualified_op(node) in (GROUPED_QUERY, *_RULES)
+        or (qualified_op(node) == "Attention" and node.inputs[4:])
         for node in all_nodes(model)
     ):
         rotary = functools.partial(

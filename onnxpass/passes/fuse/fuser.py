@@ -60,7 +60,7 @@ class Fuser:
     Attributes:
         fused: How many of each kind were made. What is in a function's body counts once for each call.
         misses: The candidates that were left, counted likewise.
-        has_grouped: Whether it made a GroupQueryAttention.
+        takes_lengths: Whether it made a GroupQueryAttention that takes lengths in place of a mask.
     """
 
     def __init__(
@@ -69,7 +69,7 @@ class Fuser:
         self.fused = collections.Counter[str]()
         self.misses = collections.Counter[Miss]()
         self.notes: list[str] = []
-        self.has_grouped = False
+        self.takes_lengths = False
         self._rewriter = rewriter
         self._consumer = consumer
         self._limit = limit
@@ -77,8 +77,11 @@ class Fuser:
         self._invariants = Invariants(rewriter)
         self._labels = Labels(rewriter)
         self._grouped: GroupedQueries | None = None
-        if "grouped-query-attention" in consumer.extra_fusions:
-            self._grouped = GroupedQueries(rewriter, self._invariants, trust_fill=trust_fill)
+        is_masked = "masked-grouped-query-attention" in consumer.extra_fusions
+        if is_masked or "grouped-query-attention" in consumer.extra_fusions:
+            self._grouped = GroupedQueries(
+                rewriter, self._invariants, trust_fill=trust_fill, is_masked=is_masked
+            )
         # For each reason why an attention is no GroupQueryAttention, its places.
         self._ungrouped: dict[str, dict[str, None]] = {}
 
@@ -100,7 +103,7 @@ class Fuser:
         for reason, (place, *others) in self._ungrouped.items():
             more = f" and {len(others):,} more" if others else ""
             self.notes.append(f"attention in {place}{more} is no GroupQueryAttention: {reason}")
-        if self._grouped and self.has_grouped:
+        if self._grouped and self.takes_lengths:
             self._grouped.read_past_length_from_mask()
             self.notes.append("the model now fails on what genai never gives it, such as padding on the left")
 
@@ -156,10 +159,12 @@ class Fuser:
         operands = find_operands(rewriter, attention, self._invariants)
         if self._grouped:
             try:
-                self.has_grouped = self._grouped.emit(attention, operands)
+                self._grouped.emit(attention, operands)
+                self.takes_lengths = not self._grouped.is_masked
                 return True
             except UnknownError as error:
-                self._ungrouped.setdefault(_reason(error), {})[place] = None
+                if operands.extensions or not self._grouped.is_masked:  # An encoder's is no candidate.
+                    self._ungrouped.setdefault(_reason(error), {})[place] = None
         return emit_attention(rewriter, attention, operands, self._invariants, self._consumer)
 
 

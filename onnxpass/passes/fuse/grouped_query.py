@@ -3,6 +3,9 @@
 It takes the length of each row in place of a mask. That is the same attention only as onnxruntime-genai feeds
 it: padded on the right, and with several new tokens after a past only in a batch of one.
 `grouped_query_checks.py` makes the model fail on other inputs.
+
+A *masked* one is told that every row is full, and gets the model's own mask as a bias. It takes any padding,
+but cannot share a buffer. The op itself fails on several new tokens after a past in a larger batch.
 """
 
 import onnx_ir as ir
@@ -11,7 +14,7 @@ from onnxpass.graph.state import WINDOW_KINDS
 from onnxpass.graph.state_guessing import state_of
 from onnxpass.ops.shapes.dims import Dim, as_ints
 from onnxpass.ops.shapes.facts import known
-from onnxpass.passes.fuse.attention import Operands, feeds_back, replace_attention, settings_of
+from onnxpass.passes.fuse.attention import Operands, additive_mask, feeds_back, replace_attention, settings_of
 from onnxpass.passes.fuse.causality import MASK, NOT_CAUSAL, MaskTrials
 from onnxpass.passes.fuse.grouped_query_checks import input_named, tokens_of
 from onnxpass.passes.fuse.heads import SWAP, View, merged, split
@@ -27,7 +30,10 @@ _HEAD_SIZE_STEP = 8
 class GroupedQueries:
     """Builds the GroupQueryAttention nodes of one model."""
 
-    def __init__(self, rewriter: FullRewriter, invariants: Invariants, *, trust_fill: bool) -> None:
+    def __init__(
+        self, rewriter: FullRewriter, invariants: Invariants, *, trust_fill: bool, is_masked: bool
+    ) -> None:
+        self.is_masked = is_masked
         self._rewriter = rewriter
         self._invariants = invariants
         self._trust_fill = trust_fill
@@ -46,7 +52,8 @@ class GroupedQueries:
         insist(self._mask is not None and rewriter.can_pass_in(), f"it cannot read an input named {MASK}")
         insist(not self._keeps_windows, "the model keeps only a window of some layer's cache")
         insist(self._tokens is not None, "no input tells the number of new tokens")
-        insist(float_dtype(rewriter, operands.q.value) != ir.DataType.BFLOAT16, "it computes in bfloat16")
+        dtype = float_dtype(rewriter, operands.q.value)
+        insist(dtype != ir.DataType.BFLOAT16, "it computes in bfloat16")
         (heads, size), (kv_heads, _), (_, value_size) = (
             known(as_ints(v.shape(rewriter)[1::2])) for v in views
         )
@@ -54,6 +61,11 @@ class GroupedQueries:
         insist(size % _HEAD_SIZE_STEP == 0, f"the size of its heads is no multiple of {_HEAD_SIZE_STEP}")
         insist(len({view.shape(rewriter)[2] for view in views}) == 1, "its keys are not those of its queries")
         windows = self._windows_of(attention)
+        bias: list[ir.Value | None] = []
+        if self.is_masked:
+            mask = known(additive_mask(rewriter, attention, operands, invariants, dtype))
+            insist(not feeds_back(operands, attention, [mask]), "its mask is computed from its cache")
+            bias = [None, None, None, invariants.build(mask, "mask")]
         node = rewriter.node(
             GROUPED_QUERY,
             *(merged(rewriter, view) for view in views),
@@ -62,10 +74,13 @@ class GroupedQueries:
                 invariants.hand_in([term] * rewriter.count_calls(), name)
                 for name, term in self._lengths().items()
             ),
+            *bias,
             outputs=3,
             num_heads=heads,
             kv_num_heads=kv_heads,
-            local_window_size=rewriter.attribute_per_call(windows, "local_window_size"),
+            local_window_size=None
+            if self.is_masked
+            else rewriter.attribute_per_call(windows, "local_window_size"),
             **settings_of(rewriter, attention),
         )
         for past in operands.past:
@@ -90,6 +105,8 @@ class GroupedQueries:
             "Sub", apply("ReduceSum", mask, sizes(1), keepdims=0), ConstantTerm(1, known(mask.dtype))
         )
         total = apply("Squeeze", AxisSize(mask, 1))
+        if self.is_masked:
+            last = apply("Expand", apply("Sub", total, ConstantTerm(1)), AxisSize(mask, 0))
         return {
             name: apply("Cast", term, to=ir.DataType.INT32)
             for name, term in {"seqlens_k": last, "total_length": total}.items()

@@ -20,6 +20,7 @@ from onnxpass.errors import InputError
 from onnxpass.framework.base import Pass, Result
 from onnxpass.framework.options import ByteSize, Reader, Selectors, read_selectors
 from onnxpass.framework.traits import Goal, Loss, goal_of
+from onnxpass.graph.state_guessing import state_of
 from onnxpass.graph.walking import all_nodes
 from onnxpass.graph.weights import stored_bytes
 from onnxpass.measure.calibrate.calibrating import Calibrating, NoData, with_data, with_generated_inputs
@@ -31,7 +32,12 @@ from onnxpass.passes.quantize.mixtures import unstack_products
 from onnxpass.passes.quantize.placement import DYNAMIC
 from onnxpass.passes.quantize.report import QuantizeReport, report_of
 from onnxpass.passes.quantize.rewriting import Outcome, Scheme
-from onnxpass.passes.quantize.searching import meet_error, rewrite_within, spend_budget
+from onnxpass.passes.quantize.searching import (
+    meet_error,
+    rewrite_within,
+    spend_budget,
+    try_dynamic_activations,
+)
 from onnxpass.targets.registry import consumer_of
 
 _LOSSES = {
@@ -72,8 +78,9 @@ class Quantize(Pass, built_in=True, needs_layers=True):
     int8: Annotated[Selectors, "modules that get int8, whatever the type"] = ()
     int4: Annotated[Selectors, "modules that get int4, whatever the type"] = ()
     activations: Annotated[
-        Literal["int8", "fp8", "dynamic"] | None,
-        "quantize the layers' inputs too: with calibrated scales, or to int8 with scales found at run time",
+        Literal["int8", "fp8", "dynamic", "none"] | None,
+        "quantize the layers' inputs too: with calibrated scales, or to int8 with scales found at run time; "
+        "by default none, unless the target gains from dynamic ones",
     ] = None
     data: Annotated[
         Any, Reader("path", _read_data), "calibration samples; in Python also an iterable of dicts of arrays"
@@ -87,7 +94,7 @@ class Quantize(Pass, built_in=True, needs_layers=True):
     def __post_init__(self) -> None:
         super().__post_init__()
         needed = "fp8" if self.activations == "fp8" else "int8"
-        if self.activations and self.type != needed:
+        if self._activations and self.type != needed:
             raise InputError(
                 f"--activations {self.activations} needs {needed} weights; use --quantize {needed}"
             )
@@ -104,34 +111,46 @@ class Quantize(Pass, built_in=True, needs_layers=True):
         return Goal(loss=loss, calibrates=True, data=self.data)
 
     @property
+    def _activations(self) -> str | None:
+        return None if self.activations == "none" else self.activations
+
+    @property
     def _loss(self) -> Loss:
         if self.type == "int4" or self.int4:
             return _LOSSES["int4"]
-        return _LOSSES["activations" if self.activations else self.type]
+        return _LOSSES["activations" if self._activations else self.type]
 
     def call(self, model: ir.Model) -> Result[QuantizeReport]:
         bytes_before = stored_bytes(model)
         consumer = consumer_of(model)
-        if self.activations not in (None, *consumer.activation_types):
+        if self._activations not in (None, *consumer.activation_types):
             choices = " or ".join(consumer.activation_types) or "weights alone"
             raise InputError(f"{consumer.name} cannot run {self.activations} activations; use {choices}")
         calibration = Calibration.of(model)
         wanted = self.calibrate or calibration.wanted
         calibration = dataclasses.replace(calibration, data=self.data or calibration.data, wanted=wanted)
         scheme, calibrating, warnings = self._scheme_and_samples(model, calibration)
+        scheme, notes = self._for_consumer(model, scheme, calibration)
         is_changed = _prepare(model, scheme)
         outcome = self._quantize(model, scheme, calibration, calibrating)
-        outcome = dataclasses.replace(outcome, warnings=(*warnings, *outcome.warnings))
+        outcome = dataclasses.replace(
+            outcome, warnings=(*warnings, *outcome.warnings), notes=(*notes, *outcome.notes)
+        )
         report = report_of(model, outcome, bytes_before)
-        return Result(model, bool(report.quantized) or is_changed, report, self._replay(outcome.chosen))
+        replay = self._replay(outcome.chosen)
+        if notes:  # A trial has chosen the activations.
+            replay = dataclasses.replace(
+                replay or self, activations=DYNAMIC if scheme.activations else "none"
+            )
+        return Result(model, bool(report.quantized) or is_changed, report, replay)
 
     def _scheme_and_samples(
         self, model: ir.Model, calibration: Calibration
     ) -> tuple[Scheme, Calibrating | None, list[str]]:
         """Return the scheme that the data allows, the samples if there are any, and the warnings."""
-        selectors = map(read_selectors, (self.select, self.int4, self.int8, self.skip))
-        scheme = Scheme(self.type, self.block, self.activations, *selectors)
-        is_static = self.activations not in (None, DYNAMIC)
+        select, int4, int8, skip = map(read_selectors, (self.select, self.int4, self.int8, self.skip))
+        scheme = Scheme(self.type, self.block, self._activations, select, int4, int8, skip)
+        is_static = self._activations not in (None, DYNAMIC)
         needs_data = is_static or self.max_error is not None
         try:
             calibrating = with_data(model, calibration)
@@ -145,6 +164,18 @@ class Quantize(Pass, built_in=True, needs_layers=True):
             what = f"--activations {self.activations}" if is_static else "max_error"
             raise InputError(f"{what} needs real samples; add --calibration-data PATH")
         return scheme, calibrating, []
+
+    def _for_consumer(
+        self, model: ir.Model, scheme: Scheme, calibration: Calibration
+    ) -> tuple[Scheme, list[str]]:
+        """Return the scheme in the consumer's fastest form of int8 that the options allow, and notes."""
+        consumer = consumer_of(model)
+        if self.type != "int8" or self.block or self.int4:
+            return scheme, []
+        scheme = dataclasses.replace(scheme, expands_int8=consumer.expands_int8(model))
+        if self.activations or not consumer.tries_dynamic_activations or state_of(model):
+            return scheme, []
+        return try_dynamic_activations(model, scheme, calibration)
 
     def _quantize(
         self, model: ir.Model, scheme: Scheme, calibration: Calibration, calibrating: Calibrating | None

@@ -3,6 +3,8 @@
     MatMul(x, w)      →   MatMul(x, DequantizeLinear(codes, scales))       or   MatMulNBits(x, codes, scales)
     Gather(w, ids)    →   Gather(DequantizeLinear(codes, scales), ids)     or   GatherBlockQuantized(codes, …)
 
+A consumer that expands int8 on loading gets `MatMul(x, Cast(codes)) * scales`, with a scale for each row.
+
 The *codes* are the integers. A product sums over K and has N output channels.
 
 onnxruntime's ops go into a body, which gets the codes and the scales as inputs. DequantizeLinear goes before
@@ -144,6 +146,30 @@ class SiteRewriter:
             codes, scales = (self.plain_op("Gather", table, node.inputs[1]) for table in stored)
             scales = self.plain_op("Unsqueeze", scales, rewriter.constant([-1]))
             result = rewriter.op("Mul", self.plain_op("Cast", codes, to=site.dtype), scales)
+            rewriter.replace(node, result)
+            result.name = node.outputs[0].name
+
+    def can_cast_codes(self, site: WeightSite) -> bool:
+        """Whether the site is a plain product with int8 rows, which `cast_codes` can rewrite."""
+        is_product = not (site.is_lookup or site.is_convolution)
+        return (
+            is_product
+            and not site.block
+            and not site.is_float8
+            and site.dtype == ir.DataType.FLOAT
+            and self.can_use_own_op(site)
+        )
+
+    def cast_codes(self, site: WeightSite) -> None:
+        """Multiply by the codes as floats, and scale the result. Scaled weights would be a second copy."""
+        rewriter = self.rewriter
+        node = site.node
+        x, _, *bias = node.inputs
+        with rewriter.at(node):
+            codes, scales = self.columns(site)
+            product = rewriter.op("MatMul", x, self.plain_op("Cast", codes, to=site.dtype))
+            result = self.plain_op("Mul", product, scales)
+            result = self.plain_op("Add", result, *bias) if any(bias) else result
             rewriter.replace(node, result)
             result.name = node.outputs[0].name
 

@@ -70,7 +70,11 @@ class Outcome:
 
 @dataclasses.dataclass(frozen=True)
 class Scheme:
-    """The options of `quantize` that say what each weight becomes."""
+    """The options of `quantize` that say what each weight becomes.
+
+    Attributes:
+        expands_int8: The consumer casts int8 to floats on loading; see `Consumer.expands_int8`.
+    """
 
     type: str
     block: int | None
@@ -79,6 +83,7 @@ class Scheme:
     int4: tuple[str, ...]
     int8: tuple[str, ...]
     skip: tuple[str, ...]
+    expands_int8: bool = False
 
     def rewrite(
         self, model: ir.Model, calibrating: Calibrating | None, *, compensates: bool = True
@@ -191,10 +196,11 @@ class Scheme:
     def _block(self, site: WeightSite, consumer: Consumer) -> int:
         """Return the option, or else the first of the consumer's block sizes that divides the rows.
 
-        Integer kernels, convolutions and float8 take one scale for each row. So does a table beside them.
+        Integer kernels, convolutions and float8 take one scale for each row. So does a table beside them,
+        and what is expanded on loading.
         """
         is_beside = self.activations and site.is_lookup and site.bits == 8
-        if site.activation or site.is_convolution or site.is_float8 or is_beside:
+        if site.activation or site.is_convolution or site.is_float8 or is_beside or self.expands_int8:
             return 0
         if self.block is not None:
             return self.block
@@ -204,7 +210,8 @@ class Scheme:
 
     def _apply(self, forms: SiteRewriter, sites: Sequence[WeightSite]) -> list[WeightSite]:
         """Rewrite the sites that no pinned function prevents. Return those that got a DequantizeLinear."""
-        gathers = self.activations and not consumer_of(forms.rewriter.model).fuses_quantizers
+        consumer = consumer_of(forms.rewriter.model)
+        gathers = self.expands_int8 or (self.activations and not consumer.fuses_quantizers)
         if any(site.has_own_op for site in sites):
             declare_results_of_calls(forms.rewriter)
         standard = []
@@ -214,6 +221,8 @@ class Scheme:
                     forms.use_own_op(site)
                 elif gathers and forms.can_gather_codes(site):
                     forms.gather_codes(site)
+                elif self.expands_int8 and forms.can_cast_codes(site):
+                    forms.cast_codes(site)
                 else:
                     forms.use_standard_op(site)
                     standard.append(site)
@@ -247,7 +256,8 @@ def _notes(consumer: Consumer, chosen: Sequence[WeightSite], standard: Sequence[
     """Yield what is worth knowing about the speed of these forms."""
     if consumer.table_note and any(site.is_lookup for site in standard):
         yield consumer.table_note
-    if any(site.has_own_op and site.bits == 8 and not site.is_lookup for site in chosen):
+    has_int8_blocks = any(site.has_own_op and site.bits == 8 and not site.is_lookup for site in chosen)
+    if has_int8_blocks and not consumer.tries_dynamic_activations:
         yield (
             "blocks of int8 suit decoding; on long inputs they can be slower than floats, "
             "and --activations dynamic is faster"

@@ -1,4 +1,4 @@
-"""Choosing modules by what they lose: to get int8 within a budget, or to stay in floats within an error."""
+"""Choosing by trial: the modules that get int8 within a budget or floats within an error, and activations."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -8,18 +8,23 @@ import onnx_ir as ir
 from onnxpass.errors import InputError, PassError
 from onnxpass.framework.rollback import restored_on_error
 from onnxpass.graph.constants import is_constant_node
+from onnxpass.graph.copying import copy_model
 from onnxpass.graph.walking import all_graphs, values_of
 from onnxpass.graph.weights import stored_bytes
-from onnxpass.measure.calibrate.calibrating import Calibrating, HeldBackError, runnable
+from onnxpass.measure.calibrate.calibrating import Calibrating, HeldBackError, runnable, with_generated_inputs
+from onnxpass.measure.calibrate.observing import Calibration
 from onnxpass.measure.inputs.data import Split
 from onnxpass.measure.settings import Settings
 from onnxpass.ops.shapes.facts import known
 from onnxpass.passes.quantize.calibration.ranking import RankedModule, rank_modules, shortened
+from onnxpass.passes.quantize.placement import DYNAMIC
 from onnxpass.passes.quantize.rewriting import Outcome, Scheme
 
 # The estimates of the modules' losses are rough, so each round aims at this share of the allowed error.
 _AIM = 0.95
 _RANKING_SAMPLES = 2
+_MOST_DYNAMIC_ERROR = 0.2
+_MOST_DYNAMIC_KL = 0.02
 # What a declared type and shape, or a reference to a data file, take in a file at most, with their name.
 _VALUE_BYTES = 96
 
@@ -57,6 +62,32 @@ def _measured(model: ir.Model, scheme: Scheme, calibrating: Calibrating) -> Outc
     outcome = scheme.rewrite(model, calibrating)
     held_back = calibrating.held_back_error(known(outcome.reference), runnable(model))
     return dataclasses.replace(outcome, held_back=held_back)
+
+
+def try_dynamic_activations(
+    model: ir.Model, scheme: Scheme, calibration: Calibration
+) -> tuple[Scheme, list[str]]:
+    """Return the scheme with dynamic activations if the model bears them on generated inputs, and a note.
+
+    One scale serves a whole tensor, so a few outliers leave no digits for the rest.
+    """
+    dynamic = dataclasses.replace(scheme, activations=DYNAMIC)
+    copy = copy_model(model)
+    if not any(site.activation for site in dynamic.rewrite(copy, None).sites):
+        return scheme, []
+    try:
+        samples = with_generated_inputs(model, calibration).split.calibrating
+        found = Calibrating(Split(samples, samples), calibration).held_back_error(
+            runnable(model), runnable(copy)
+        )
+    except InputError as error:
+        return scheme, [f"the activations stay in floats, since dynamic ones could not be tried: {error}"]
+    divergence = found.kl_divergence or 0.0
+    trial = f"on generated inputs, dynamic activations give a relative error of {found.relative_error:.2g}"
+    trial += f" and a KL divergence of {divergence:.2g}" if divergence else ""
+    if found.relative_error > _MOST_DYNAMIC_ERROR or divergence > _MOST_DYNAMIC_KL:
+        return scheme, [f"{trial}, so they stay in floats; --activations dynamic overrides that"]
+    return dynamic, [f"{trial}, so they are used; --activations none keeps floats"]
 
 
 def meet_error(model: ir.Model, scheme: Scheme, limit: float, calibrating: Calibrating) -> Outcome:
@@ -122,7 +153,7 @@ def spend_budget(model: ir.Model, scheme: Scheme, budget: int, calibrating: Cali
     """
 
     def size_with(selectors: Sequence[str]) -> int:
-        copy = _copy(model)
+        copy = copy_model(model)
         dataclasses.replace(scheme, int8=(*scheme.int8, *selectors)).rewrite(copy, None)
         return _file_size(copy)
 
@@ -130,7 +161,7 @@ def spend_budget(model: ir.Model, scheme: Scheme, budget: int, calibrating: Cali
     if room < 0:
         raise InputError(f"in int4 the model takes about {budget - room:,} bytes; raise the budget to that")
     few = calibrating._replace(split=Split(calibrating.split.calibrating[:_RANKING_SAMPLES], ()))
-    outcome = scheme.rewrite(_copy(model), few, compensates=False)
+    outcome = scheme.rewrite(copy_model(model), few, compensates=False)
     noise = {layer: variances for layer, variances in outcome.measured.noise.items() if layer.site.bits == 4}
     modules = rank_modules(known(outcome.reference), noise, few)
     modules.sort(key=lambda module: -module.loss / _added_bytes(module))
@@ -154,12 +185,6 @@ def _affordable(modules: Sequence[RankedModule], spare: int) -> list[str]:
 
 def _added_bytes(module: RankedModule) -> int:
     return sum(matrix.tensor.size // 2 for matrix in {layer.matrix for layer in module.layers})
-
-
-def _copy(model: ir.Model) -> ir.Model:
-    copy = model.clone()
-    copy.meta.update(model.meta)
-    return copy
 
 
 def _file_size(model: ir.Model) -> int:

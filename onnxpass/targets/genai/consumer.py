@@ -1,13 +1,12 @@
 """onnxruntime-genai as a target, and the `genai_config.json` that an export writes for it."""
 
-import json
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 import onnx_ir as ir
 
 from onnxpass.errors import InputError
-from onnxpass.framework.export_folder import ExportFolder, Pretrained
+from onnxpass.framework.export_folder import ExportFolder, Pretrained, as_json
 from onnxpass.targets.genai import settings
 from onnxpass.targets.genai.decoder import DecoderGraph
 from onnxpass.targets.genai.tokenizer import complete_tokenizer
@@ -58,7 +57,7 @@ class GenaiFolder(ExportFolder):
                 "context_length": context.length,
                 "vocab_size": decoder.vocabulary_size,
                 **tokens,
-                "decoder": {"filename": self.model_path(name, model), **decoder.settings()},
+                "decoder": {"filename": f"{name}.onnx", **decoder.settings()},
             },
             "search": {
                 "max_length": settings.max_length(self.source, context),
@@ -66,7 +65,7 @@ class GenaiFolder(ExportFolder):
                 **self._search,
             },
         }
-        self._files["genai_config.json"] = json.dumps(config, indent=2).encode() + b"\n"
+        self._files["genai_config.json"] = as_json(config)
 
     def side_files(self, saved: Mapping[str, Sequence[Path]]) -> Mapping[str, bytes]:
         return {**self.source.files, **self._files}

@@ -3,7 +3,7 @@
 import json
 
 from onnxpass.errors import InputError
-from onnxpass.framework.export_folder import Pretrained, Tokenizer
+from onnxpass.framework.export_folder import Pretrained, Tokenizer, as_json
 
 # The normalizers and pre-tokenizers of the families that genai's tokenizer is written for.
 _USUAL_STEPS = frozenset("Sequence NFC Prepend Replace ByteLevel Split Digits Punctuation Metaspace".split())
@@ -43,15 +43,10 @@ def _skipped_steps(tokenizer: Tokenizer) -> list[str]:
 
 
 def _missing_files(tokenizer: Tokenizer, *, is_own_folder: bool) -> dict[str, bytes]:
-    files = {}
-    if not tokenizer.has_definition_file:
-        if tokenizer.definition is None:
-            raise InputError(f"a {tokenizer.class_name} has no tokenizer.json")
-        files["tokenizer.json"] = tokenizer.definition.encode()
-    # transformers takes these from the tokenizer's class, which genai does not know.
-    implied = {"tokenizer_class": tokenizer.class_name, **tokenizer.special_tokens}
+    files = tokenizer.definition_file()
+    implied = tokenizer.implied_config
     # A checkpoint's own file is added to only if genai could not read it otherwise.
     needed = ["tokenizer_class"] if is_own_folder else implied
     if any(key not in tokenizer.config for key in needed):
-        files["tokenizer_config.json"] = json.dumps({**implied, **tokenizer.config}, indent=2).encode()
+        files["tokenizer_config.json"] = as_json({**implied, **tokenizer.config})
     return files

@@ -173,7 +173,7 @@ def test_the_text_ends_at_the_generation_configs_length(tmp_path):
 
 
 def described(model, **options):
-    return description.describe(load(model, **options), Path(), {})
+    return description.describe(load(model, **options), Path(), {}, {})
 
 
 def longrope(first, most):

@@ -3,7 +3,7 @@
 import contextlib
 import copy
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any, NamedTuple
 
 import onnx_ir as ir
@@ -31,11 +31,13 @@ class CapturedParts(NamedTuple):
     notes: list[str]
 
 
-def make_plan(source: ModelSource, *, uniform_cache: bool, window_cache: bool = False) -> ExportPlan:
+def make_plan(
+    source: ModelSource, *, uniform_cache: bool, window_cache: bool = False, left_out: Collection[str] = ()
+) -> ExportPlan:
     """Make the model's plan. That runs the model to find its inputs, but reads no weight from disk."""
     try:
         with dry_run():
-            plan = plan_for(source, uniform_cache=uniform_cache, window_cache=window_cache)
+            plan = plan_for(source, uniform_cache=uniform_cache, window_cache=window_cache, left_out=left_out)
     except ExportError:
         raise
     except Exception as error:  # The model's own code may fail in any way.

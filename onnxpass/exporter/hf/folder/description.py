@@ -1,20 +1,26 @@
 """Describing a transformers model to a target, as plain data."""
 
+import contextlib
 import functools
+import json
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
+from transformers.models.auto.image_processing_auto import AutoImageProcessor
 from transformers.tokenization_utils_base import FULL_TOKENIZER_FILE, TOKENIZER_CONFIG_FILE
+from transformers.utils import IMAGE_PROCESSOR_NAME, PROCESSOR_NAME
 
 from onnxpass.errors import InputError, one_line
 from onnxpass.exporter.hf.capture import rope
-from onnxpass.exporter.hf.capture.input_specs import InputFactory
+from onnxpass.exporter.hf.capture.input_specs import InputFactory, parameters
+from onnxpass.exporter.hf.folder.side_files import write
+from onnxpass.exporter.hf.folder.tokenizer_definition import definition_of
 from onnxpass.exporter.hf.loading.source import ModelSource
-from onnxpass.exporter.hf.loading.tokenizer_files import read_settings, tokenizer_files
+from onnxpass.exporter.hf.loading.tokenizer_files import parse_settings, read_settings, tokenizer_files
 from onnxpass.framework.export_folder import Pretrained, Tokenizer
 
 _LENGTH_NAMES = (
@@ -29,7 +35,9 @@ _LENGTH_NAMES = (
 _ROUNDING = 1e-4
 
 
-def describe(source: ModelSource, output: Path, side_files: Mapping[Path, bytes]) -> Pretrained:
+def describe(
+    source: ModelSource, output: Path, side_files: Mapping[Path, bytes], layout: Mapping[str, Any]
+) -> Pretrained:
     """Return what a target may know of the model. `side_files` are those that any export writes."""
     model = source.model
     text_config = model.config.get_text_config()
@@ -38,13 +46,18 @@ def describe(source: ModelSource, output: Path, side_files: Mapping[Path, bytes]
     return Pretrained(
         task=source.task.name,
         generates=bool(source.task.generates and model.can_generate()),
+        dtype=source.dtype_name,
         config=_as_dict(model.config),
         text_config=_as_dict(text_config),
         generation={name: getattr(generation, name, None) for name in vars(transformers.GenerationConfig())},
         context_length=context_length(text_config),
         cache_switches=frozenset(rope.switches_of(text_config)),
         output=output,
+        layout=layout,
         files=files,
+        settings=functools.partial(_settings, output, files),
+        earlier_settings=lambda name: read_settings(output / name),
+        load_processor_settings=functools.partial(_processor_settings, source, output, files),
         load_tokenizer=functools.partial(_load_tokenizer, source, output, files),
         ignores_gap=functools.partial(_ignores_gap, model),
         refuse=source.ignored.refuse_others,
@@ -68,20 +81,47 @@ def context_length(config: Any) -> int | None:
     return length or None
 
 
+def _settings(output: Path, files: Mapping[str, bytes], name: str) -> dict[str, Any]:
+    return parse_settings(files.get(name, b"")) if files else read_settings(output / name)
+
+
+@contextlib.contextmanager
+def _staged(output: Path, files: Mapping[str, bytes]) -> Iterator[Path]:
+    """Yield a folder that holds the side files as the output will."""
+    with tempfile.TemporaryDirectory() as staging:
+        write({Path(staging, name): content for name, content in files.items()})
+        yield Path(staging) if files else output
+
+
+def _processor_settings(
+    source: ModelSource, output: Path, files: Mapping[str, bytes]
+) -> dict[str, Any] | None:
+    """Load the image processor or feature extractor, and return its settings with its class's defaults."""
+    joint = _settings(output, files, PROCESSOR_NAME)
+    own = _settings(output, files, IMAGE_PROCESSOR_NAME)
+    if not (own or joint.keys() & {"image_processor", "feature_extractor"}):
+        return None
+    takes_images = "pixel_values" in parameters(source.model)
+    loader = AutoImageProcessor if takes_images else transformers.AutoFeatureExtractor
+    with _staged(output, files) as folder:
+        try:
+            text = loader.from_pretrained(folder, trust_remote_code=source.trusts_code).to_json_string()
+        except Exception as error:  # Its packages' errors and those of the model's own code share no base.
+            raise InputError(one_line(error, 200)) from error
+    named = {"processor_class": joint["processor_class"]} if "processor_class" in joint else {}
+    return own | named | dict(json.loads(text))
+
+
 def _load_tokenizer(source: ModelSource, output: Path, files: Mapping[str, bytes]) -> Tokenizer | None:
     """Load the tokenizer from the files that the folder will hold."""
-    with tempfile.TemporaryDirectory() as staging:
-        folder = Path(staging) if files else output
-        for name, content in files.items():
-            if "/" not in name:
-                (folder / name).write_bytes(content)
-        if not tokenizer_files(folder, source.model.config):
+    with _staged(output, files) as folder:
+        if tokenizer_files(folder, source.model.config).keys() <= {IMAGE_PROCESSOR_NAME, PROCESSOR_NAME}:
             return None
         try:
             tokenizer = transformers.AutoTokenizer.from_pretrained(
                 folder, config=source.model.config, trust_remote_code=source.trusts_code
             )
-            definition = tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else None
+            definition = definition_of(tokenizer)
         except Exception as error:  # Its packages' errors and those of the model's own code share no base.
             raise InputError(one_line(error, 200)) from error
         return Tokenizer(
@@ -91,6 +131,7 @@ def _load_tokenizer(source: ModelSource, output: Path, files: Mapping[str, bytes
             definition=definition,
             has_definition_file=(folder / FULL_TOKENIZER_FILE).is_file(),
             config=read_settings(folder / TOKENIZER_CONFIG_FILE),
+            chat_template=tokenizer.chat_template,
         )
 
 

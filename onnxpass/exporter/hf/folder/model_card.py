@@ -41,12 +41,14 @@ class ModelCard(NamedTuple):
 
     Attributes:
         flags: The command's flags other than passes, with True for one that takes no value.
+        usage: The target's lines on how to load the folder.
     """
 
     source: ModelSource
     flags: Mapping[str, object]
     pipeline: Pipeline
     verification: Verification | None
+    usage: Sequence[str] = ()
 
     def add_to(self, written: Written, output: Path) -> Written:
         """Write the card, unless the folder has the user's own. Return `written` with the outcome."""
@@ -76,6 +78,7 @@ class ModelCard(NamedTuple):
             "",
             f"A {_code(model_class)} for {source.task.name}, exported by onnxpass {version}.",
             "",
+            *(("## Use", "", *self.usage, "") if self.usage else ()),
             "## Source",
             "",
             *(f"- {role}{_describe(origin)}" for role, origin in zip(roles, origins, strict=True)),

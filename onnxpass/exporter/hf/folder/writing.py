@@ -17,7 +17,7 @@ from onnxpass.storage.options import SaveOptions, output_file
 
 
 class Written(NamedTuple):
-    """What was saved of each model, the other files, and notes for the user."""
+    """What was saved at each model's path, the other files, and notes for the user."""
 
     models: Mapping[str, storage.Saved]
     other_files: tuple[Path, ...] = ()
@@ -33,7 +33,7 @@ def check_output(output: Path, layout: Mapping[str, Any]) -> None:
     known = [field.name for field in dataclasses.fields(SaveOptions)]
     if unknown := sorted(layout.keys() - known):
         raise InputError(f"export_pretrained has no option {unknown[0]!r}{did_you_mean(unknown[0], known)}")
-    SaveOptions(**layout)
+    SaveOptions.of(layout)
     if output.suffix == ".onnx" and not output.is_dir():
         raise InputError(f"the output is a folder of several files; give one such as {output.stem}/")
     existing = next(path for path in (output, *output.absolute().parents) if path.exists())
@@ -44,13 +44,12 @@ def check_output(output: Path, layout: Mapping[str, Any]) -> None:
 def write_folder(
     models: Mapping[str, ir.Model],
     folder: ExportFolder,
-    layout: Mapping[str, Any],
     config: Any,
     announce: Callable[[str], None],
 ) -> Written:
-    """Save the models and then the side files. `config` tells which other files there are leftovers."""
+    """Save each model at its path, and then the side files. `config` tells which others are leftovers."""
     output = folder.source.output
-    saved = _save_models(models, folder, layout, announce)
+    saved = _save_models(models, folder, announce)
     contents = folder.side_files({name: result.files for name, result in saved.items()})
     other_files = side_files.write({output_file(output / name): contents[name] for name in contents})
     notes = [note for result in saved.values() for note in result.notes]
@@ -61,18 +60,16 @@ def write_folder(
 def _save_models(
     models: Mapping[str, ir.Model],
     folder: ExportFolder,
-    layout: Mapping[str, Any],
     announce: Callable[[str], None],
 ) -> dict[str, storage.Saved]:
     output = folder.source.output
-    paths = {name: output_file(output / folder.model_path(name, model)) for name, model in models.items()}
-    options = folder.save_options(layout)
+    paths = {name: output_file(output / name) for name in models}
     saved: dict[str, storage.Saved] = {}
     # The largest first: if its layout or the disk refuses it, no file has changed.
     for name in sorted(models, key=lambda name: -weight_bytes(models[name])):
-        announce(f"writing {name}.onnx")
+        announce(f"writing {name}")
         try:
-            saved[name] = storage.save(models[name], paths[name], **options)
+            saved[name] = storage.save(models[name], paths[name], **folder.save_options(models[name]))
         except InputError as error:
             if not saved:
                 raise

@@ -56,6 +56,11 @@ class ModelSource:
     checkpoints: tuple[Path | None, ...] = ()
     has_given_base: bool = False
 
+    @property
+    def dtype_name(self) -> str:
+        """The dtype of the model's weights, such as "float32"."""
+        return str(self.model.dtype).removeprefix("torch.")
+
 
 def load(
     model: Any,

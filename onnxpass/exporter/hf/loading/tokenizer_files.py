@@ -77,8 +77,15 @@ def _is_plain_name(name: object) -> bool:
 
 def read_settings(file: Path) -> dict[str, Any]:
     """Read a JSON object. A file that is missing or malformed counts as empty."""
-    with contextlib.suppress(OSError, ValueError, TypeError):
-        return dict(json.loads(file.read_bytes()))
+    with contextlib.suppress(OSError):
+        return parse_settings(file.read_bytes())
+    return {}
+
+
+def parse_settings(content: bytes) -> dict[str, Any]:
+    """Parse a JSON object. Anything else counts as empty."""
+    with contextlib.suppress(ValueError, TypeError):
+        return dict(json.loads(content))
     return {}
 
 

@@ -23,6 +23,7 @@ from onnxpass.passes.repack import FAST_LOSS, Repack, quantized_floats
 from onnxpass.pipeline.hooks import FoldedModules, InterfaceTracker, SharedWeights
 from onnxpass.pipeline.runner import Hook, PassRun, Pipeline, run
 from onnxpass.pipeline.verifying import Verifier
+from onnxpass.pipeline.weight_types import is_finishing
 
 
 class RewrittenPart(Hook):
@@ -96,16 +97,11 @@ def with_repacking(pipeline: Pipeline, model: ir.Model) -> Pipeline:
         return pipeline
     goals = list(map(declared_goal, steps))
     start = max((at + 1 for at, goal in enumerate(goals) if goal.loss.error), default=0)
-    finishing = (at for at in range(start, len(steps)) if _is_finishing(steps[at]))
+    finishing = (at for at in range(start, len(steps)) if is_finishing(steps[at]))
     place = next(finishing, len(steps))
     # A user who quantizes has accepted the rounding of activations that comes with it.
     form: Any = "fast" if any(goal.loss.error >= FAST_LOSS.error for goal in goals) else "exact"
     return Pipeline(steps[:place], Repack(form), steps[place:])
-
-
-def _is_finishing(step: ir.passes.PassBase) -> bool:
-    traits = traits_of(step)
-    return traits.runs_late or traits.runs_last or bool(declared_goal(step).opset)
 
 
 def for_each_part(pipeline: Pipeline, models: Mapping[str, ir.Model]) -> dict[str, Pipeline]:

@@ -1,5 +1,7 @@
 """One plan for each kind of model."""
 
+from collections.abc import Collection
+
 from onnxpass.exporter.hf.capture.input_specs import parameters
 from onnxpass.exporter.hf.capture.parts import ExportPlan
 from onnxpass.exporter.hf.capture.plans.causal import CausalPlan
@@ -9,13 +11,19 @@ from onnxpass.exporter.hf.capture.plans.vision_language import VisionLanguagePla
 from onnxpass.exporter.hf.loading.source import ModelSource
 
 
-def plan_for(source: ModelSource, *, uniform_cache: bool = False, window_cache: bool = False) -> ExportPlan:
-    """Return the plan for this kind of model. `Decoder` explains the options."""
+def plan_for(
+    source: ModelSource,
+    *,
+    uniform_cache: bool = False,
+    window_cache: bool = False,
+    left_out: Collection[str] = (),
+) -> ExportPlan:
+    """Return the plan for this kind of model. `ExportFolder` and `Decoder` explain the options."""
     model = source.model
     if not (source.task.generates and model.can_generate()):
-        return EncoderPlan(source)
+        return EncoderPlan(source, left_out=left_out)
     if model.config.is_encoder_decoder:
         return EncoderDecoderPlan(source)
     if source.task.name == "image-text-to-text" and "pixel_values" in parameters(model):
         return VisionLanguagePlan(source, window_cache=window_cache)
-    return CausalPlan(source, uniform_cache=uniform_cache, window_cache=window_cache)
+    return CausalPlan(source, uniform_cache=uniform_cache, window_cache=window_cache, left_out=left_out)

@@ -1,8 +1,9 @@
 """Causal language models: one graph for the prompt and for every later step."""
 
+import dataclasses
 import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import torch
@@ -30,6 +31,7 @@ LATER_STEPS = (1, 3)
 CAPTURE_SIZES = {BATCH: 2, SEQUENCE: 5, PAST: 3}
 # The length at which a window's keys, or the entries for groups of tokens, are captured.
 _SHORTENED_SIZE = 2
+_POSITIONS = "position_ids"
 # These cover the past tokens too, and all other inputs only the new ones.
 _CUMULATIVE = ("attention_mask", "token_type_ids")
 
@@ -58,8 +60,8 @@ class Decoder:
     ) -> None:
         self._model = model
         inputs = [leading, InputSpec("attention_mask", (BATCH, TOTAL), "mask"), *others]
-        if "position_ids" in parameters(model) and not any(spec.name == "position_ids" for spec in others):
-            inputs.insert(2, InputSpec("position_ids", (BATCH, SEQUENCE), "positions"))
+        if _POSITIONS in parameters(model) and not any(spec.name == _POSITIONS for spec in others):
+            inputs.insert(2, InputSpec(_POSITIONS, (BATCH, SEQUENCE), "positions"))
         self.names = [spec.name for spec in inputs]
         prompt = InputFactory(model).make(inputs, CAPTURE_SIZES | {PAST: 0})
         cache = self._filled_cache(prompt, window_cache)
@@ -116,10 +118,8 @@ class Decoder:
         rows, length = tokens.shape
         padding = (2 * torch.arange(rows)).clamp(max=max(length - sum(LATER_STEPS) - 1, 0))
         mask = (torch.arange(length) >= padding[:, None]).long()
-        positions = {"position_ids": (mask.cumsum(1) - 1).clamp(min=0)}
-        return {"input_ids": tokens, "attention_mask": mask} | (
-            positions if "position_ids" in self.names else {}
-        )
+        positions = {_POSITIONS: (mask.cumsum(1) - 1).clamp(min=0)}
+        return {"input_ids": tokens, "attention_mask": mask} | (positions if _POSITIONS in self.names else {})
 
     def whole(self, sample: Tensors) -> Tensors:
         """Compute the logits of the whole sequence in PyTorch, without a cache."""
@@ -155,7 +155,7 @@ class Decoder:
 
 def _step_slice(name: str, tensor: torch.Tensor, start: int, end: int) -> torch.Tensor:
     """Cut an input for the whole sequence to what one step takes."""
-    if name == "position_ids":
+    if name == _POSITIONS:
         return tensor[..., start:end]
     return tensor[:, 0 if name in _CUMULATIVE else start : end]
 
@@ -167,20 +167,56 @@ def by_step(logits: torch.Tensor, mask: torch.Tensor) -> Tensors:
     return {FIRST_LOGITS: first, LATER_LOGITS: later}
 
 
+def _counting_positions(part: Part) -> Part:
+    """Return the part without the input `position_ids`. It counts each row's tokens in the mask instead."""
+
+    def call(inputs: Tensors) -> Tensors:
+        counted = (inputs["attention_mask"].cumsum(1) - 1).clamp(min=0)
+        new = counted[:, counted.shape[1] - inputs["input_ids"].shape[1] :]
+        return part.call(inputs | {_POSITIONS: new})
+
+    inputs = [spec for spec in part.inputs if spec.name != _POSITIONS]
+    example = {spec.name: part.example[spec.name] for spec in inputs}
+    return dataclasses.replace(part, inputs=inputs, example=example, call=call)
+
+
+def run_rows_apart(run: RunPart, part: str, inputs: Tensors) -> Tensors:
+    """Run a part. If it gets several tokens after a past, run each row of the batch by itself."""
+    new = inputs.get("inputs_embeds", inputs.get("input_ids"))
+    if new is None or not 1 < new.shape[1] < inputs.get("attention_mask", new).shape[1]:
+        return run(part, inputs)
+
+    def row_of(name: str, row: int) -> torch.Tensor:
+        return (
+            inputs[name].narrow(-2 if name == _POSITIONS else 0, row, 1)
+            if inputs[name].ndim
+            else inputs[name]
+        )
+
+    rows = [run(part, {name: row_of(name, row) for name in inputs}) for row in range(len(new))]
+    return {name: torch.cat([results[name] for results in rows]) for name in rows[0]}
+
+
 class CausalPlan(ExportPlan):
     """One part, which takes token ids and a cache."""
 
     trials = ({BATCH: 1, SEQUENCE: 1}, {BATCH: 3, SEQUENCE: 13})
 
     def __init__(
-        self, source: ModelSource, *, uniform_cache: bool = False, window_cache: bool = False
+        self,
+        source: ModelSource,
+        *,
+        uniform_cache: bool = False,
+        window_cache: bool = False,
+        left_out: Collection[str] = (),
     ) -> None:
         super().__init__(source)
         tokens = InputSpec("input_ids", (BATCH, SEQUENCE), "tokens")
         self._decoder = Decoder(
             "model", self.model, tokens, uniform_cache=uniform_cache, window_cache=window_cache
         )
-        self.parts = [self._decoder.part]
+        part = self._decoder.part
+        self.parts = [_counting_positions(part) if _POSITIONS in left_out else part]
 
     def sample(self, factory: InputFactory, sizes: Sizes) -> Tensors:
         return self._decoder.padded_on_the_left(

@@ -1,5 +1,6 @@
 """Models that give their results in one call: encoders with any head, and detectors."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Collection, Sequence
 
@@ -27,23 +28,26 @@ _BOXES = "pred_boxes"
 
 
 class EncoderPlan(ExportPlan):
-    """One part, which runs the model once."""
+    """One part, which runs the model once. It has none of the inputs and outputs in `left_out`."""
 
-    def __init__(self, source: ModelSource, *, fixed_image_size: bool = False) -> None:
+    def __init__(
+        self, source: ModelSource, *, fixed_image_size: bool = False, left_out: Collection[str] = ()
+    ) -> None:
         super().__init__(source)
         self._sentence_modules: Sequence[SentenceModule] = ()
-        self._left_out: Collection[str] = ()
+        self._left_out = left_out
         found = find_inputs(source, self.model, self._forward, fixed_image_size=fixed_image_size)
         if "decoder_input_ids" in parameters(self.model) and not source.task.outputs:
             tokens = InputSpec("decoder_input_ids", (BATCH, "decoder_sequence_length"), "tokens")
             found = found.adding(tokens, decoder_sequence_length=(5, 1, 9))
+        found = dataclasses.replace(found, inputs=tuple(s for s in found.inputs if s.name not in left_out))
         self._found = found
         (sizes, *self.trials) = found.sizes
         example = InputFactory(self.model).make(found.inputs, sizes)
         self.parts = [Part("model", found.inputs, example, self._forward, self._embedding_nodes(example))]
 
     def with_fixed_image_size(self) -> ExportPlan:
-        return EncoderPlan(self.source, fixed_image_size=True)
+        return EncoderPlan(self.source, fixed_image_size=True, left_out=self._left_out)
 
     def leave_out(self, outputs: Collection[str]) -> bool:
         """Drop a bare model's extra results, such as the pooler's.
@@ -52,7 +56,7 @@ class EncoderPlan(ExportPlan):
         """
         if self.source.task.name != "feature-extraction" or {STATES, OUTPUT} & {*outputs}:
             return False
-        self._left_out = outputs
+        self._left_out = (*self._left_out, *outputs)
         return True
 
     def sample(self, factory: InputFactory, sizes: Sizes) -> Tensors:
