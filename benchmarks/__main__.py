@@ -21,6 +21,7 @@ GROUPS = (
     "export",
     "large_export",
     "looking",
+    "web",
     "stress",
 )
 

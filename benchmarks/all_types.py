@@ -82,7 +82,7 @@ def _derived_settings(config: Any) -> dict[str, Any]:
     return settings
 
 
-def build_tiny(model_type: str, task: tasks.Task) -> Any:
+def build_tiny(model_type: str, task: tasks.Task, **given: Any) -> Any:
     """Return a tiny model with random weights. Raises `LookupError` if no config that we derive gives one."""
     problems = []
     try:
@@ -91,7 +91,7 @@ def build_tiny(model_type: str, task: tasks.Task) -> Any:
         raise LookupError(one_line(error, 150)) from error
     for settings in candidates:
         try:
-            config = tiny_config(model_type, **settings)
+            config = tiny_config(model_type, **settings | given)
             loader = getattr(transformers, tasks.auto_class(task, config))
             with torch.device("meta"):
                 size = loader.from_config(config).num_parameters()

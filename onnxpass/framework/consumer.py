@@ -13,6 +13,7 @@ from onnxpass.graph.walking import all_nodes, describe, qualified_op
 # Features of an `OpForm`.
 IN_SUBGRAPH = "a place in a Loop, Scan or If"
 BIAS_ON_ONE_AXIS = "a bias, in a convolution along one axis"
+IN_INTEGER_ENCODER = "a place between integer products, in a model without state"
 SOFT_CAP = "a soft cap"
 UNEQUAL_BRANCHES = "branches of unequal shapes"
 

@@ -74,6 +74,7 @@ class Goal:
         rolls: The layers end up in a loop.
         calibrates: The pass can use calibration data.
         data: The samples that it was given itself, or their path.
+        may_use_integers: The layers' products may end up on integer kernels.
 
     Example:
         def declared_goal(self):
@@ -91,6 +92,7 @@ class Goal:
     rolls: bool = False
     calibrates: bool = False
     data: Any = None
+    may_use_integers: bool = False
 
     @property
     def is_exact(self) -> bool:
@@ -114,6 +116,7 @@ class Goal:
                 total.rolls or goal.rolls,
                 total.calibrates or goal.calibrates,
                 goal.data or total.data,
+                total.may_use_integers or goal.may_use_integers,
             )
         return total
 

@@ -65,4 +65,33 @@ async function withPipeline(action, task, folder, options, ...given) {
   }
 }
 
-export { decode, encode, mapValues, run, transformers, withPipeline };
+// Load a folder with an Auto class, and give its outputs for these inputs.
+async function forward(autoClass, folder, options, inputs) {
+  const model = await transformers[autoClass].from_pretrained(folder, options);
+  try {
+    return mapValues({ ...(await model(mapValues(inputs, each => decode(transformers.Tensor, each)))) }, encode);
+  } finally {
+    await model.dispose();
+  }
+}
+
+// Load a folder with an Auto class and generate greedily. Give the tokens, and the logits of each step.
+async function generate(autoClass, folder, options, inputs, settings) {
+  const model = await transformers[autoClass].from_pretrained(folder, options);
+  const steps = [];
+  const step = model.forward.bind(model);
+  model.forward = async given => {
+    const outputs = await step(given);
+    steps.push(outputs.logits.slice(null, -1, null));
+    return outputs;
+  };
+  try {
+    const tensors = mapValues(inputs, each => decode(transformers.Tensor, each));
+    const tokens = await model.generate({ ...tensors, do_sample: false, eos_token_id: null, ...settings });
+    return mapValues({ tokens, logits: transformers.stack(steps, 1) }, encode);
+  } finally {
+    await model.dispose();
+  }
+}
+
+export { forward, generate, run, transformers, withPipeline };

@@ -35,6 +35,10 @@ class _Handler(http.server.SimpleHTTPRequestHandler):
         self.directory = str(self.server.roots.get(root, HERE / "missing"))
         return super().translate_path(f"/{rest[:-1]}")
 
+    def handle(self):
+        with contextlib.suppress(ConnectionError):  # A page may ask only whether a file is there.
+            super().handle()
+
     def log_message(self, *arguments):
         pass
 

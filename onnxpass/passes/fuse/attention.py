@@ -10,8 +10,9 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
-from onnxpass.framework.consumer import IN_SUBGRAPH, SOFT_CAP, Consumer, OpForm
+from onnxpass.framework.consumer import IN_INTEGER_ENCODER, IN_SUBGRAPH, SOFT_CAP, Consumer, OpForm
 from onnxpass.framework.traits import goal_of
+from onnxpass.graph.state import recorded_state
 from onnxpass.ops.shapes.dims import Dim, as_ints
 from onnxpass.ops.shapes.facts import known
 from onnxpass.ops.traits import VIEWS
@@ -264,6 +265,9 @@ def _form(
     goal = goal_of(rewriter.model)
     features = {
         SOFT_CAP: attention.softcap is not None,
+        IN_INTEGER_ENCODER: goal.may_use_integers
+        and not recorded_state(rewriter.model)
+        and not operands.extensions,
         IN_SUBGRAPH: goal.rolls or attention.result.graph is not rewriter.root,
     }
     return OpForm(

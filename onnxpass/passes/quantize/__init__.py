@@ -108,7 +108,13 @@ class Quantize(Pass, built_in=True, needs_layers=True):
 
     def declared_goal(self) -> Goal:
         loss = self._loss._replace(error=max(self._loss.error, self.max_error or 0))
-        return Goal(loss=loss, calibrates=True, data=self.data)
+        is_possible = self._has_rows_of_int8 and self.activations != "none"
+        return Goal(loss=loss, calibrates=True, data=self.data, may_use_integers=is_possible)
+
+    @property
+    def _has_rows_of_int8(self) -> bool:
+        """Whether the options let every weight be int8 with one scale for each row."""
+        return self.type == "int8" and not self.block and not self.int4
 
     @property
     def _activations(self) -> str | None:
@@ -139,9 +145,8 @@ class Quantize(Pass, built_in=True, needs_layers=True):
         report = report_of(model, outcome, bytes_before)
         replay = self._replay(outcome.chosen)
         if notes:  # A trial has chosen the activations.
-            replay = dataclasses.replace(
-                replay or self, activations=DYNAMIC if scheme.activations else "none"
-            )
+            chosen: Any = scheme.activations or "none"
+            replay = dataclasses.replace(replay or self, activations=chosen)
         return Result(model, bool(report.quantized) or is_changed, report, replay)
 
     def _scheme_and_samples(
@@ -170,7 +175,7 @@ class Quantize(Pass, built_in=True, needs_layers=True):
     ) -> tuple[Scheme, list[str]]:
         """Return the scheme in the consumer's fastest form of int8 that the options allow, and notes."""
         consumer = consumer_of(model)
-        if self.type != "int8" or self.block or self.int4:
+        if not self._has_rows_of_int8:
             return scheme, []
         scheme = dataclasses.replace(scheme, expands_int8=consumer.expands_int8(model))
         if self.activations or not consumer.tries_dynamic_activations or state_of(model):

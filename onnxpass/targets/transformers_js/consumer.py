@@ -5,14 +5,14 @@ from typing import Any
 
 import onnx_ir as ir
 
-from onnxpass.framework.consumer import Faults, OpForm
+from onnxpass.framework.consumer import IN_INTEGER_ENCODER, Faults, OpForm
 from onnxpass.graph.inference import opset_of
 from onnxpass.graph.state_guessing import state_of
 from onnxpass.graph.walking import all_nodes, describe, qualified_op
 from onnxpass.graph.weights import stored_bytes, stored_tensors
 from onnxpass.targets.onnxruntime import OnnxRuntime
 from onnxpass.targets.transformers_js.folder import TransformersJsFolder
-from onnxpass.targets.transformers_js.lowering import LOOKUP, Lowering
+from onnxpass.targets.transformers_js.lowering import LOOKUP, Lowering, quantizes_activations
 from onnxpass.targets.transformers_js.weight_types import weight_bits
 
 _T = ir.DataType
@@ -53,7 +53,7 @@ class TransformersJs(OnnxRuntime):
     folds_cast_codes = False  # It has no float8 to cast.
 
     def objection(self, form: OpForm) -> str | None:
-        if form.op_type == "Attention":
+        if form.op_type == "Attention" and IN_INTEGER_ENCODER not in form.features:
             return "WebGPU leaves Attention to the CPU, and runs the plain ops itself"
         if form.op_type in (*_OWN_OPS, LOOKUP):  # The rules spell a lookup out.
             return None
@@ -74,11 +74,10 @@ class TransformersJs(OnnxRuntime):
         return faults._replace(rejected=(*faults.rejected, *_missing_dtypes(model), *_newer_versions(model)))
 
     def notes(self, model: ir.Model) -> Iterator[str]:
-        op_types = set(map(qualified_op, all_nodes(model)))
-        if "com.microsoft.MatMulNBits" in op_types:
+        if any(node.op_type == "MatMulNBits" for node in all_nodes(model)):
             what = "int4" if weight_bits(model) == 4 else "int8 in blocks"
             yield f"{what} is for WebGPU: on wasm it is about seven times slower than float32"
-        if op_types & {"MatMulInteger", "QuantizeLinear"}:
+        if quantizes_activations(model):
             yield "quantized activations are for wasm: WebGPU leaves integer products to the CPU"
 
 

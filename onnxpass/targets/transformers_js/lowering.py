@@ -3,6 +3,7 @@
 import numpy as np
 import onnx_ir as ir
 
+from onnxpass.graph.walking import all_nodes
 from onnxpass.ops.shapes.dims import as_ints
 from onnxpass.ops.shapes.facts import known, require
 from onnxpass.rewrite.driver import RuleStep
@@ -32,8 +33,9 @@ def _spell_out_lookup(rewriter: FullRewriter, node: ir.Node) -> bool:
         rewriter.opset >= _FIRST_OPSET_WITH_AXES_INPUTS and rewriter.fact(table).dtype == ir.DataType.UINT8
     )
     require(_setting(rewriter, node, "gather_axis", 0) == 0 and _setting(rewriter, node, "quantize_axis", 1))
-    _, row_bytes = known(rewriter.fact(table).shape) if len(rewriter.fact(table).shape or ()) == 2 else (0, 0)
-    blocks, rest = divmod(known(as_ints([row_bytes]))[0] * 8 // bits, block)
+    shape = known(as_ints(rewriter.fact(table).shape))
+    require(len(shape) == 2)
+    blocks, rest = divmod(shape[1] * 8 // bits, block)
     require(blocks and not rest)
     leading = [0] * len(known(rewriter.fact(ids).shape))
     dtype = known(rewriter.fact(scales).dtype)
@@ -72,12 +74,19 @@ def _avoid_flash_attention(rewriter: FullRewriter, node: ir.Node) -> bool:
     return rewriter.change(node, node.op_type, inputs, {**node.attributes, "smooth_softmax": 1})
 
 
+def quantizes_activations(model: ir.Model) -> bool:
+    """Whether the model has integer products, which only the CPU runs."""
+    return any(node.op_type in ("DynamicQuantizeLinear", "QuantizeLinear") for node in all_nodes(model))
+
+
 class Lowering(RuleStep):
     name = "lower-for-the-browser"
 
-    def __init__(self) -> None:
+    def start_round(self, rewriter: FullRewriter) -> int:
         self.rules = {
-            "Attention": (decompose,),
+            # Between integer products it is on the CPU anyway, and is the faster form there.
+            "Attention": () if quantizes_activations(rewriter.model) else (decompose,),
             LOOKUP: (_spell_out_lookup,),
             "com.microsoft.GroupQueryAttention": (_avoid_flash_attention,),
         }
+        return 0
