@@ -40,6 +40,7 @@ nav:
       - guides/experts.md
       - guides/checkpoints.md
       - guides/serving.md
+      - guides/browser.md
       - guides/large-models.md
   - Reference:
       - reference/api.md

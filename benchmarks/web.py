@@ -20,7 +20,7 @@ import transformers
 import onnxpass
 from benchmarks.common import Row, sample_text
 from onnxpass.measure.inputs.raw import read_sound
-from tests.web.serving import DEVICES, Web, web_page
+from tests.web.serving import Web, web_page
 
 _EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 _PEER = "Xenova/all-MiniLM-L6-v2"
@@ -137,17 +137,17 @@ def _logits(path: Path, ids: torch.Tensor) -> torch.Tensor:
 def _answers(
     web: Web, name: str, task: str, folder: Path, script: str, given: object, wanted: str
 ) -> Iterator[Row]:
-    """Export float32 and int8, and say on each device whether the script's answer is the wanted one."""
+    """Export float32 and int8, and say whether the script's answer is the wanted one."""
     passes = "to-functions{auto},fuse,target{transformers.js}"
     onnxpass.export_pretrained(name, folder, passes=passes, types="fp32,q8")
     timed = f"""async (...given) => {{
         const start = performance.now();
         return [await ({script})(...given), (performance.now() - start) / 1000];
     }}"""
-    for device, dtype in ((DEVICES[0], "fp32"), (DEVICES[0], "q8"), (DEVICES[1], "fp32")):
-        answer, seconds = web.with_pipeline(task, folder, timed, given, device=device, dtype=dtype)
+    for dtype in ("fp32", "q8"):
+        answer, seconds = web.with_pipeline(task, folder, timed, given, dtype=dtype)
         verdict = "PyTorch's" if answer == wanted else f"not PyTorch's {wanted!r}"
-        yield Row(name, f"{dtype} on {device}", seconds, remark=f"{answer!r}, {verdict}")
+        yield Row(name, dtype, seconds, remark=f"{answer!r}, {verdict}")
 
 
 def _speech(web: Web, scratch: Path) -> Iterator[Row]:

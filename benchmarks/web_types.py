@@ -21,7 +21,7 @@ from tests.web.judging import browser_error
 from tests.web.serving import DEVICES, BrowserError, Web, web_page
 
 # The share of the results' spread. The software adapter's sines and cosines have only 11 bits.
-_MOST_ERROR = 0.02
+_MOST_ERROR = 0.003
 _SETTINGS = {
     "granitemoehybrid": {"layer_types": ["linear_attention", "full_attention"] * 2},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2, "num_hidden_layers": 4},

@@ -23,7 +23,7 @@ ONLY_IN = {
     "rich": {"views"},
     "argparse": {"cli"},
 }
-HF_ROOMS = "transformers_private loading capture rewriting verification folder exported api".split()
+HF_ROOMS = "transformers_private loading capture rewriting verification folder variants exported api".split()
 # Our own objects, Python's, and ATen, whose ops' names often start with an underscore.
 NOT_A_LIBRARYS_PRIVATE = ("self", "super()", "other", "sys", "aten")
 PACKAGE = ROOT / "onnxpass"

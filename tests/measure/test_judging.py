@@ -7,6 +7,11 @@ from onnxpass.measure.settings import Settings
 from tests.passes.lossy import floats
 
 
+def test_a_single_score_is_not_centred_away():
+    old, new = np.float32([[4.0], [-2.0]]), np.float32([[1.0], [3.0]])
+    assert not judge("logits", [old], [new], Settings(max_error=0.1), is_logits=True).close
+
+
 def test_the_measures_of_logits_are_pytorchs():
     old = floats(2, 9, 50, scale=3) + 100
     new = old + floats(2, 9, 50, seed=1)

@@ -16,7 +16,7 @@ _OTHER_CLASSES = {"AutoModelForZeroShotImageClassification": "AutoModel"}
 
 @torch.no_grad()
 def browser_error(web, model, folder, task=None, **load_options):
-    """Return the largest error of the folder's results in the browser, as a share of their spread."""
+    """Return the root mean square error of the browser's results, as a share of their spread."""
     source = load(model, task)
     auto_class = tasks.auto_class(source.task, model.config)
     auto_class = _OTHER_CLASSES.get(auto_class, auto_class)
@@ -31,6 +31,7 @@ def browser_error(web, model, folder, task=None, **load_options):
 
     if not (source.task.generates and model.can_generate()):
         plan = plan_for(source, left_out=["pixel_mask"])
+        plan = plan.with_fixed_image_size() if plan.has_dynamic_image else plan
         sample = plan.sample(InputFactory(model), plan.trials[-1])
         expected = plan.expected(sample)
         actual = plan.actual(lambda _, inputs: call("forward", inputs), sample, expected)
@@ -84,4 +85,4 @@ def _logits_of(model, inputs, tokens):
 def _error(expected, actual):
     assert actual.shape == expected.shape
     is_finite = expected.isfinite()
-    return float((actual - expected)[is_finite].abs().max() / expected[is_finite].std())
+    return float((actual - expected)[is_finite].square().mean().sqrt() / expected[is_finite].std())

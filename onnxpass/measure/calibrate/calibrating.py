@@ -5,11 +5,13 @@ import functools
 from collections.abc import Container, Iterator, Sequence
 from typing import NamedTuple
 
+import numpy as np
 import onnx_ir as ir
 
 from onnxpass.errors import InputError
 from onnxpass.measure.calibrate.generating import NotCausal, TextSampler
 from onnxpass.measure.calibrate.observing import Calibration
+from onnxpass.measure.compare import is_float
 from onnxpass.measure.inputs.data import Data, Split, StoredSample, fit, hold_back, missing_inputs
 from onnxpass.measure.inputs.samples import Sampler
 from onnxpass.measure.inputs.usage import InputKind, usages
@@ -18,7 +20,7 @@ from onnxpass.measure.run.flattening import flattened
 from onnxpass.measure.run.pieces import Visit, split_large_products, store_transposed_weights, walk
 from onnxpass.measure.run.runtime import Runtime, RuntimeFailure
 from onnxpass.measure.run.spilling import Spill
-from onnxpass.measure.settings import Settings
+from onnxpass.measure.settings import Feeds, Settings
 
 # The weights of one piece. Their statistics take several times as much.
 _PIECE_BYTES = 1 << 24
@@ -150,7 +152,10 @@ def held_back_samples(model: ir.Model) -> Data | None:
 
 
 def with_generated_inputs(model: ir.Model, calibration: Calibration) -> Calibrating:
-    """Return inputs as `verify` generates them. They may rank modules, and must not set any scale."""
+    """Return inputs as `verify` generates them. They may rank modules, and must not set any scale.
+
+    The held-back ones are those that bring out outliers: special tokens, padding, and flat stretches.
+    """
     runtime = Runtime(custom_ops=calibration.settings.custom_ops)
     flat = runnable(model)
     for candidates in Sampler(flat, {}, {}, calibration.settings.seed, for_lossy=True).candidates():
@@ -162,8 +167,25 @@ def with_generated_inputs(model: ir.Model, calibration: Calibration) -> Calibrat
                 break
             continue
         samples = Data("generated inputs", [("generated inputs", candidates[0])])
-        return Calibrating(Split(samples, ()), calibration)
+        hard = Data(
+            "generated inputs",
+            (("generated inputs", feeds) for feeds in (*candidates, *_flat(candidates[0]))),
+        )
+        return Calibrating(Split(samples, hard), calibration)
     raise InputError("the model does not run on generated inputs; give it --calibration-data")
+
+
+def _flat(feeds: Feeds) -> Iterator[Feeds]:
+    """Yield the feeds with most of each float tensor at one level, as silence or a plain background is.
+
+    A network parks its largest activations where there is nothing to see.
+    """
+    signals = {name: x for name, x in feeds.items() if is_float(x) and np.ndim(x) > 1}
+    for level in (-1, 0) if signals else ():
+        flat = {name: x.copy() for name, x in signals.items()}
+        for x in flat.values():
+            x[..., x.shape[-1] // 4 :] = level
+        yield {**feeds, **flat}
 
 
 def _sampled_text(flat: ir.Model, calibration: Calibration) -> Data:

@@ -136,7 +136,7 @@ class Quantize(Pass, built_in=True, needs_layers=True):
         wanted = self.calibrate or calibration.wanted
         calibration = dataclasses.replace(calibration, data=self.data or calibration.data, wanted=wanted)
         scheme, calibrating, warnings = self._scheme_and_samples(model, calibration)
-        scheme, notes = self._for_consumer(model, scheme, calibration)
+        scheme, notes = self._for_consumer(model, scheme, calibration, calibrating)
         is_changed = _prepare(model, scheme)
         outcome = self._quantize(model, scheme, calibration, calibrating)
         outcome = dataclasses.replace(
@@ -171,7 +171,7 @@ class Quantize(Pass, built_in=True, needs_layers=True):
         return scheme, calibrating, []
 
     def _for_consumer(
-        self, model: ir.Model, scheme: Scheme, calibration: Calibration
+        self, model: ir.Model, scheme: Scheme, calibration: Calibration, calibrating: Calibrating | None
     ) -> tuple[Scheme, list[str]]:
         """Return the scheme in the consumer's fastest form of int8 that the options allow, and notes."""
         consumer = consumer_of(model)
@@ -180,7 +180,7 @@ class Quantize(Pass, built_in=True, needs_layers=True):
         scheme = dataclasses.replace(scheme, expands_int8=consumer.expands_int8(model))
         if self.activations or not consumer.tries_dynamic_activations or state_of(model):
             return scheme, []
-        return try_dynamic_activations(model, scheme, calibration)
+        return try_dynamic_activations(model, scheme, calibration, calibrating)
 
     def _quantize(
         self, model: ir.Model, scheme: Scheme, calibration: Calibration, calibrating: Calibrating | None

@@ -23,7 +23,7 @@ from onnxpass.passes.quantize.rewriting import Outcome, Scheme
 # The estimates of the modules' losses are rough, so each round aims at this share of the allowed error.
 _AIM = 0.95
 _RANKING_SAMPLES = 2
-_MOST_DYNAMIC_ERROR = 0.2
+_MOST_DYNAMIC_ERROR = 0.25
 _MOST_DYNAMIC_KL = 0.02
 # What a declared type and shape, or a reference to a data file, take in a file at most, with their name.
 _VALUE_BYTES = 96
@@ -65,9 +65,9 @@ def _measured(model: ir.Model, scheme: Scheme, calibrating: Calibrating) -> Outc
 
 
 def try_dynamic_activations(
-    model: ir.Model, scheme: Scheme, calibration: Calibration
+    model: ir.Model, scheme: Scheme, calibration: Calibration, calibrating: Calibrating | None
 ) -> tuple[Scheme, list[str]]:
-    """Return the scheme with dynamic activations if the model bears them on generated inputs, and a note.
+    """Return the scheme with dynamic activations if the model bears them, and a note.
 
     One scale serves a whole tensor, so a few outliers leave no digits for the rest.
     """
@@ -76,14 +76,13 @@ def try_dynamic_activations(
     if not any(site.activation for site in dynamic.rewrite(copy, None).sites):
         return scheme, []
     try:
-        samples = with_generated_inputs(model, calibration).split.calibrating
-        found = Calibrating(Split(samples, samples), calibration).held_back_error(
-            runnable(model), runnable(copy)
-        )
+        samples = calibrating or with_generated_inputs(model, calibration)
+        found = samples.held_back_error(runnable(model), runnable(copy))
     except InputError as error:
         return scheme, [f"the activations stay in floats, since dynamic ones could not be tried: {error}"]
     divergence = found.kl_divergence or 0.0
-    trial = f"on generated inputs, dynamic activations give a relative error of {found.relative_error:.2g}"
+    inputs = "the data" if calibrating else "generated inputs"
+    trial = f"on {inputs}, dynamic activations give a relative error of {found.relative_error:.2g}"
     trial += f" and a KL divergence of {divergence:.2g}" if divergence else ""
     if found.relative_error > _MOST_DYNAMIC_ERROR or divergence > _MOST_DYNAMIC_KL:
         return scheme, [f"{trial}, so they stay in floats; --activations dynamic overrides that"]

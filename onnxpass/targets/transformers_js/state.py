@@ -63,6 +63,8 @@ def state_settings(config: Mapping[str, Any], state: Sequence[StatePiece]) -> di
     """Return the entries that `config.json` must have for transformers.js to expect this state."""
     if config.get("multi_query"):  # It would expect keys and values in one tensor.
         return {"multi_query": False}
+    if config["model_type"] == "exaone":  # It counts the layers by the name in the model's first config.
+        return {"num_layers": config["num_hidden_layers"]}
     if config["model_type"] not in _MAMBA_HYBRIDS:
         return {}
     recurring = {piece.layer for piece in state if piece.kind == RECURRENT_STATE}

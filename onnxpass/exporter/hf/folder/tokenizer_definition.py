@@ -26,7 +26,7 @@ def definition_of(tokenizer: Any) -> str | None:
 def _for_speech(tokenizer: Any) -> str:
     """Define the letters of a CTC model, which are only ever decoded."""
     made = tokenizers.Tokenizer(models.BPE(tokenizer.get_vocab(), []))
-    made.decoder = decoders.CTC(tokenizer.pad_token, tokenizer.word_delimiter_token, cleanup=False)
+    made.decoder = decoders.CTC(tokenizer.pad_token, tokenizer.word_delimiter_token)
     # The pad token parts repeated letters, so it must reach the decoder, and cannot be special.
     made.add_special_tokens(list(filter(None, (tokenizer.bos_token, tokenizer.eos_token))))
     return str(made.to_str())

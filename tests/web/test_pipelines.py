@@ -1,0 +1,205 @@
+"""transformers.js in Chromium gives PyTorch's results from the folders of `--target transformers.js`."""
+
+import io
+import json
+import re
+import shutil
+
+import numpy as np
+import onnx
+import PIL.Image
+import pytest
+import sentencepiece
+import torch
+import transformers
+
+from benchmarks.architectures import build, randomized, tiny_config
+from onnxpass.targets.transformers_js.model_types import MODEL_TYPES
+from tests.support import ROOT
+from tests.web.judging import browser_error
+from tests.web.models import TEMPLATE, WIDE, export, settings_of, words
+from tests.web.serving import HERE, LIBRARY
+
+pytestmark = pytest.mark.slow
+EXACT = 1e-3
+CHAT = [{"role": "user", "content": "w9 w30 w77"}]
+GREEDY = {"max_new_tokens": 4, "do_sample": False}
+
+
+@pytest.fixture(scope="module")
+def llama(web, tmp_path_factory):
+    """A model, and its folder with a chat template, sharded data and four types."""
+    model = build("llama", **WIDE, tie_word_embeddings=True)
+    folder = tmp_path_factory.mktemp("llama")
+    options = {"types": "fp32,q8,q4,q4f16", "max_shard_size": "40KB", "verify": True}
+    export(model, folder, processor=words(chat_template=TEMPLATE), **options)
+    return model, folder
+
+
+def reply_of(model, chat, count):
+    tokenizer = words(chat_template=TEMPLATE)
+    ids = tokenizer.apply_chat_template(chat, return_tensors="pt")["input_ids"]
+    tokens = model.generate(ids, max_new_tokens=count, do_sample=False)
+    return tokenizer.decode(tokens[0, ids.shape[1] :], skip_special_tokens=True)
+
+
+def run_card(web, folder):
+    """Run the JavaScript of the folder's model card, and return its `output`."""
+    code = re.search(r"```js\n(.*?)```", (folder / "README.md").read_text(), re.DOTALL)[1]
+    code = re.sub(r"import (.*) from .*", r"const \1 = page.transformers;", code)
+    name = web.serve(folder)
+    code = code.replace("'DIR'", repr(name)).replace("'photo.jpg'", f"'/{name}/photo.png'")
+    return web.script(f"async page => {{ {code} return output.tolist?.() ?? output; }}")
+
+
+def test_every_type_of_a_decoder_generates(web, llama):
+    model, folder = llama
+    assert settings_of(folder)["use_external_data_format"]["model.onnx"] > 2
+    assert browser_error(web, model, folder, dtype="fp32") < EXACT
+    assert EXACT < browser_error(web, model, folder) < 0.1
+    assert 0.1 < browser_error(web, model, folder, dtype="q4") < 0.5
+    assert 0.1 < browser_error(web, model, folder, dtype="q4f16") < 0.5
+    answer = web.pipeline("text-generation", folder, CHAT, GREEDY, dtype="fp32")
+    assert answer[0]["generated_text"][-1]["content"].strip() == reply_of(model, CHAT, 4)
+    assert run_card(web, folder)[0]["generated_text"][-1]["role"] == "assistant"
+
+
+def test_a_long_padded_prompt_is_right_on_webgpu_and_its_layers_stay_there(web, llama):
+    model, folder = llama
+    assert browser_error(web, model, folder, device="webgpu") < EXACT
+    for name in ("model.onnx", "model_quantized.onnx", "model_q4.onnx"):
+        graph = onnx.load(folder / "onnx" / name)
+        in_layers = {node.op_type for node in graph.functions[0].node}
+        assert "GroupQueryAttention" in in_layers
+        assert in_layers & set(web.ops_on_the_cpu(graph)) <= {"Cast", "Mul", "Add"}  # On sizes and masks.
+
+
+def test_the_example_chats_for_two_turns(web, llama, tmp_path):
+    model, folder = llama
+    shutil.copy(ROOT / "examples" / "chat.html", tmp_path)
+    (tmp_path / "node_modules").symlink_to(HERE / "node_modules")
+    config = shutil.copytree(folder, tmp_path / "tiny") / "config.json"
+    config.write_text(config.read_text().replace('"dtype": "q8"', '"dtype": "fp32"'))
+    first = int(reply_of(model, CHAT, 1).removeprefix("w"))
+    ends = {"eos_token_id": [first, *range(0, 128, 2)]}
+    config.with_name("generation_config.json").write_text(json.dumps(ends))
+    settled = """new Promise(resolve => setInterval(() => {
+        const text = document.querySelector('#status').textContent;
+        if (!text.endsWith('…')) resolve(text);
+    }, 20))"""
+    tab = web.tab
+    try:
+        tab.open(f"{web.origin}/{web.serve(tmp_path)}/chat.html?model=tiny")
+        assert tab.evaluate(settled) == "Ready, on wasm."
+        for message in (CHAT[0]["content"], "<b>w8</b>"):
+            tab.press(*message, "Enter")
+            assert tab.evaluate(settled) == "Ready, on wasm."
+        shown = tab.texts("#log p")
+        assert [text.strip() for text in shown[:3]] == [CHAT[0]["content"], f"w{first}", "<b>w8</b>"]
+        assert len(shown) == 4
+    finally:
+        web.reload()
+
+
+@pytest.mark.parametrize(
+    ("model_type", "device"), [("qwen3_5_text", "webgpu"), ("gpt_bigcode", "wasm"), ("llava", "wasm")]
+)
+def test_other_states_and_inputs(web, tmp_path, model_type, device):
+    model = build(model_type)
+    export(model, tmp_path)
+    assert browser_error(web, model, tmp_path, device=device) < EXACT
+
+
+def test_a_mamba_hybrid_gets_the_names_and_layer_types_that_are_expected(web, tmp_path):
+    sizes = {"mamba_n_heads": 4, "mamba_d_head": 16, "mamba_d_state": 8, "num_local_experts": 0}
+    config = tiny_config("granitemoehybrid", layer_types=["linear_attention", "full_attention"], **sizes)
+    model = randomized(transformers.AutoModelForCausalLM.from_config(config))
+    assert export(model, tmp_path, verify=True).parts[0].inputs[3:5] == ("past_conv.0", "past_ssm.0")
+    assert browser_error(web, model, tmp_path) < EXACT
+
+
+def test_a_translator_is_merged_and_gets_a_tokenizer_json(web, tmp_path):
+    lines = ["the tide came in past the old harbour", "a ship left at six, and came back"] * 20
+    content = io.BytesIO()
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(lines), model_writer=content, vocab_size=26, minloglevel=2
+    )
+    (tmp_path / "source.spm").write_bytes(content.getvalue())
+    pieces = sentencepiece.SentencePieceProcessor(model_proto=content.getvalue()).id_to_piece(
+        list(range(3, 26))
+    )
+    vocabulary = ["<unk>", "<pad>", "</s>", *(f"▁x{number}" for number in range(102)), *pieces]
+    (tmp_path / "vocab.json").write_text(json.dumps({token: at for at, token in enumerate(vocabulary)}))
+    tokenizer = transformers.MarianTokenizer(
+        *(str(tmp_path / name) for name in ("source.spm",) * 2), str(tmp_path / "vocab.json")
+    )
+    model = build("marian")
+    export(model, tmp_path / "out", processor=tokenizer, types="fp32,q8")
+    texts = ["the old ship came in", "a tide"]
+    tokens = model.generate(**tokenizer(texts, padding=True, return_tensors="pt"), **GREEDY)
+    found = web.pipeline("translation", tmp_path / "out", texts, GREEDY, dtype="fp32")
+    assert [row["translation_text"] for row in found] == tokenizer.batch_decode(
+        tokens, skip_special_tokens=True
+    )
+    assert EXACT < browser_error(web, model, tmp_path / "out") < 0.5
+
+
+def test_speech_keeps_its_repeated_letters(web, tmp_path):
+    letters = ["<unk>", "<pad>", "|", "A", "B"]
+    (tmp_path / "vocab.json").write_text(json.dumps({letter: at for at, letter in enumerate(letters)}))
+    tokenizer = transformers.Wav2Vec2CTCTokenizer(tmp_path / "vocab.json", bos_token=None, eos_token=None)
+    processor = transformers.Wav2Vec2Processor(transformers.Wav2Vec2FeatureExtractor(), tokenizer)
+    model = build("hubert", vocab_size=len(letters))
+    export(model, tmp_path / "out", processor=processor)
+    sound = np.random.default_rng(0).normal(size=4000).astype(np.float32)
+    ids = model(processor(sound, sampling_rate=16000, return_tensors="pt").input_values).logits.argmax(-1)
+    script = """async (pipe, _, sound) =>
+        [await pipe(new Float32Array(sound)),
+            pipe.tokenizer.decode([3, 3, 1, 3, 2, 4], { skip_special_tokens: true })]"""
+    found, decoded = web.with_pipeline(
+        "automatic-speech-recognition", tmp_path / "out", script, sound.tolist()
+    )
+    assert decoded == "AA B"
+    assert found["text"] == tokenizer.decode(ids[0])
+
+
+@torch.no_grad()
+def test_an_image_gets_the_defaults_of_its_processor(web, tmp_path):
+    model = build("vit", num_labels=4)
+    model.save_pretrained(tmp_path / "in")
+    (tmp_path / "in" / "preprocessor_config.json").write_text('{"size": 32}')
+    export(tmp_path / "in", tmp_path / "out")
+    photo = PIL.Image.fromarray(np.random.default_rng(0).integers(0, 256, (32, 32, 3), np.uint8))
+    photo.save(tmp_path / "out" / "photo.png")
+    wanted = transformers.pipeline("image-classification", tmp_path / "in")(photo)
+    found = run_card(web, tmp_path / "out")
+    assert [row["label"] for row in found] == [row["label"] for row in wanted]
+    assert found[0]["score"] == pytest.approx(wanted[0]["score"], abs=1e-4)
+
+
+@torch.no_grad()
+def test_an_encoder_in_int8_embeds(web, tmp_path):
+    model = randomized(transformers.AutoModel.from_config(tiny_config("bert", hidden_size=64)))
+    export(model, tmp_path, processor=words(), types="q8", verify=True)
+    ops = {node.op_type for node in onnx.load(tmp_path / "onnx/model_quantized.onnx").functions[0].node}
+    assert {"Attention", "MatMulInteger"} <= ops
+    found = torch.tensor(web.pipeline("feature-extraction", tmp_path, ["w9 w30 w77 w8", "w11"]))
+    wanted = model(torch.tensor([[11]])).last_hidden_state
+    assert torch.cosine_similarity(found[1, 0], wanted[0, 0], 0) > 0.99
+
+
+def test_the_table_of_model_types_is_the_librarys(web):
+    classes = {
+        "automatic-speech-recognition": ["SpeechSeq2Seq", "CTC"],
+        "fill-mask": ["MaskedLM"],
+        "image-text-to-text": ["ImageTextToText", "Vision2Seq"],
+        "text-classification": ["SequenceClassification"],
+        "text-generation": ["CausalLM"],
+        "text2text-generation": ["Seq2SeqLM"],
+    }
+    script = """(page, heads) =>
+        heads.flatMap(head => [...page.transformers['AutoModelFor' + head].MODEL_CLASS_MAPPINGS[0].keys()])"""
+    assert json.loads((LIBRARY / "package.json").read_text())["version"].startswith("4.3.")
+    for task in MODEL_TYPES.keys() - {"zero-shot-image-classification"}:
+        heads = classes.get(task, [task.title().replace("-", "")])
+        assert set(web.script(script, heads)) == set(MODEL_TYPES[task].split()), task
