@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import math
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -65,7 +66,8 @@ class Pretrained:
         context_length: The most tokens that the config allows, if it names a limit.
         cache_switches: The lengths of text past which the cache must be computed again.
         output: The folder that is written to.
-        layout: The keywords for `onnxpass.save` that the user gave.
+        layout: The keywords for `onnxpass.save`, each with the user's choice or else its default.
+        wants_data_files: Whether any of them asks for external data.
         files: The config, tokenizer and processor files, by their path in the folder. It is empty if
             `output` is the model's own folder, which has them already.
         settings: Returns what one of those JSON files holds, wherever it lies, or else an empty dict.
@@ -88,6 +90,7 @@ class Pretrained:
     cache_switches: frozenset[int]
     output: Path
     layout: Mapping[str, Any]
+    wants_data_files: bool
     files: Mapping[str, bytes]
     settings: Callable[[str], dict[str, Any]]
     earlier_settings: Callable[[str], dict[str, Any]]
@@ -112,6 +115,8 @@ class ExportFolder:
         counts_logits: Otherwise give a causal decoder the input `num_logits_to_keep`.
         left_out: What the model is to do without: an encoder's optional inputs and outputs, or a causal
             model's `position_ids`, which it then counts from the mask.
+        most_data_files: Refuse a model that would have more.
+        largest_data_file: Refuse one with a data file of more bytes.
         verified_sizes: The axes that `--verify` keeps at one size, by name.
 
     Example:
@@ -126,6 +131,8 @@ class ExportFolder:
     last_logits = False
     counts_logits = False
     left_out: Collection[str] = ()
+    most_data_files: float = math.inf
+    largest_data_file: float = math.inf
     verified_sizes: Mapping[str, int] = {}
 
     def __init__(self, source: Pretrained) -> None:

@@ -35,11 +35,18 @@ def browser_error(web, model, folder, task=None, **load_options):
         sample = plan.sample(InputFactory(model), plan.trials[-1])
         expected = plan.expected(sample)
         actual = plan.actual(lambda _, inputs: call("forward", inputs), sample, expected)
-        return max(_error(expected[name], actual[name]) for name in expected if name != "pooler_output")
+        names = expected.keys() - {"pooler_output"}
+        return max(_error(*(_unpadded(side[name], sample) for side in (expected, actual))) for name in names)
     inputs = _prompts(source)
     start = {"decoder_input_ids": [3, 17]} if model.config.is_encoder_decoder else {}
     results = call("generate", inputs, {"max_new_tokens": NEW_TOKENS, **start})
     return _error(_logits_of(model, inputs, results["tokens"][:, :-1]), results["logits"])
+
+
+def _unpadded(result, sample):
+    """Leave out the rows of padding. Where a window hides all their keys, wasm gives them other numbers."""
+    mask = sample.get("attention_mask")
+    return result[mask > 0] if mask is not None and result.shape[:2] == mask.shape else result
 
 
 def _prompts(source):

@@ -9,6 +9,7 @@ import transformers
 
 import onnxpass
 from benchmarks.architectures import build
+from onnxpass.targets.transformers_js.folder import TransformersJsFolder
 from onnxpass.testing import parse_model
 from tests.support import results
 from tests.web.models import WIDE, export, settings_of, words
@@ -95,10 +96,12 @@ def test_refusals_before_the_capture(tmp_path, model_type, options, message):
     ("options", "message"),
     [
         ({"passes": f"quantize{{fp8}},{TARGET}"}, "no type for float8"),
-        ({"passes": f"rename{{input_ids=ids}},{TARGET}"}, "gives a decoder no ids"),
+        ({"max_shard_size": 1, "size_threshold": 1}, "data files, and the target reads at most 5"),
+        ({"passes": f"rename{{input_ids=ids}},{TARGET}"}, "finds input_ids by its name"),
     ],
 )
-def test_refusals_of_the_finished_graph(tmp_path, options, message):
+def test_refusals_of_the_finished_graph(tmp_path, monkeypatch, options, message):
+    monkeypatch.setattr(TransformersJsFolder, "most_data_files", 5)
     with pytest.raises(onnxpass.InputError, match=message):
         export(small_llama(), tmp_path / "out", **options)
     assert not (tmp_path / "out").exists()
@@ -133,7 +136,8 @@ def test_an_outlier_of_silence_rules_them_out_too(outlier):
     w = np.random.default_rng(0).normal(size=(64, 64))
     w[-1] = 0
     text = """g (float[n, 64] x) => (float[n, 64] y) {
-        is_silent = Equal(x, zero) spike = Where(is_silent, peak, zero) loud = Add(x, spike) y = MatMul(loud, w)
+        is_silent = Equal(x, zero)
+        spike = Where(is_silent, peak, zero) loud = Add(x, spike) y = MatMul(loud, w)
     }"""
     model = with_weights(text, zero=0, peak=[0] * 63 + [outlier], w=w)
     assert gets_dynamic_activations(model) == (not outlier)

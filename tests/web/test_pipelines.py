@@ -20,7 +20,7 @@ from tests.web.judging import browser_error
 from tests.web.models import TEMPLATE, WIDE, export, settings_of, words
 from tests.web.serving import HERE, LIBRARY
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:Recommended", "ignore:axis .num_samples")]
 EXACT = 1e-3
 CHAT = [{"role": "user", "content": "w9 w30 w77"}]
 GREEDY = {"max_new_tokens": 4, "do_sample": False}

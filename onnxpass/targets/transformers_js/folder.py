@@ -11,8 +11,6 @@ from onnxpass.errors import InputError
 from onnxpass.framework.export_folder import ExportFolder, Pretrained, as_json
 from onnxpass.graph.state import recorded_state
 from onnxpass.graph.weights import stored_bytes
-from onnxpass.storage.options import SaveOptions
-from onnxpass.storage.saving import data_file_sizes
 from onnxpass.targets.transformers_js import usage
 from onnxpass.targets.transformers_js.model_types import RELEASE, has_model_type
 from onnxpass.targets.transformers_js.preprocessing import has_chat_template, processor_files, tokenizer_files
@@ -27,11 +25,11 @@ _SUBFOLDER = "onnx"
 # A browser holds each file in one buffer, and copies a graph's file twice more than it does a data file.
 _MOST_EMBEDDED_BYTES = 1 << 28
 _SHARD_BYTES = 1 << 29
-_MOST_FILE_BYTES = 2_000_000_000
-_MOST_DATA_FILES = 100
-# The inputs that it gives a decoder, besides the state.
+# The inputs that it gives a decoder, besides the state, and those that it gives any other part.
 _DECODER_INPUTS = """attention_mask encoder_attention_mask encoder_hidden_states input_ids inputs_embeds
     num_logits_to_keep position_ids""".split()
+_ENCODER_INPUTS = """attention_mask grid_thw image_grid_thw input_features input_ids input_values
+    pixel_attention_mask pixel_values token_type_ids""".split()
 
 
 class TransformersJsFolder(ExportFolder):
@@ -39,6 +37,8 @@ class TransformersJsFolder(ExportFolder):
 
     types = PASSES
     counts_logits = True
+    most_data_files = 100
+    largest_data_file = 2_000_000_000
 
     def __init__(self, source: Pretrained) -> None:
         super().__init__(source)
@@ -48,6 +48,7 @@ class TransformersJsFolder(ExportFolder):
         self._files = tokenizer_files(source) | processor_files(source)
         self._inputs: set[str | None] = set()
         self._outputs: set[str | None] = set()
+        self._names: dict[str, Mapping[str, str]] = {}
         self._parts: Sequence[str] = ()
         self._digest = ""
         self.merges_decoders = source.generates and bool(source.config.get("is_encoder_decoder"))
@@ -55,12 +56,14 @@ class TransformersJsFolder(ExportFolder):
 
     def last_passes(self, name: str, model: ir.Model) -> Iterator[str]:
         state = recorded_state(model) or []
+        self._names[name] = {}
         if state and not self.merges_decoders:
             self._config |= state_settings(self.source.config, state)
-            if names := state_names(self._model_type, state):
-                yield f"rename{{{','.join(map('='.join, names.items()))}}}"
+            self._names[name] = state_names(self._model_type, state)
         if name == "vision_encoder" and self._model_type == "qwen2_vl":
-            yield "rename{image_grid_thw=grid_thw}"
+            self._names[name] = {"image_grid_thw": "grid_thw"}
+        if pairs := ",".join(f"{old}={new}" for old, new in self._names[name].items()):
+            yield f"rename{{{pairs}}}"
         # The stack traces would publish local paths, and each visitor would download them.
         yield "strip-metadata{keep_scopes=true}"
 
@@ -71,11 +74,22 @@ class TransformersJsFolder(ExportFolder):
         self._outputs.update(value.name for value in model.graph.outputs)
         if halves := [value.name for value in inputs if value.dtype == ir.DataType.FLOAT16]:
             raise InputError(f"transformers.js gives {halves[0]} in float32; leave it out of the option io")
-        if state and (others := [value.name for value in inputs if value.name not in _DECODER_INPUTS]):
-            way_out = "keep the exporter's names"
-            if others[0] in ports and self.source.task == "image-text-to-text":
-                way_out = "export its language model alone, with --task text-generation"
-            raise InputError(f"transformers.js gives a decoder no {others[0]}; {way_out}")
+        for first, value in ports.items():
+            if value.name != self._names[name].get(first, first):
+                raise InputError(f"transformers.js finds {first} by its name; leave it out of --rename")
+        given = _DECODER_INPUTS if state else _ENCODER_INPUTS
+        if others := [value.name for value in inputs if value.name not in given]:
+            way_out = "use --target onnxruntime"
+            if self.source.task == "image-text-to-text":
+                way_out = "export the language model alone, with --task text-generation"
+            raise InputError(f"transformers.js never gives {name}.onnx its {others[0]}; {way_out}")
+        if (
+            any(not (piece.input and piece.output) for piece in recorded_state(model) or ())
+            and not self.merges_decoders
+        ):
+            raise InputError(
+                "transformers.js needs the whole state, some of which a pass has removed; keep it"
+            )
         if state and (self.source.generation.get("num_beams") or 1) > 1:
             yield "transformers.js has no beam search, so its texts will differ from those of transformers"
 
@@ -84,19 +98,7 @@ class TransformersJsFolder(ExportFolder):
         return {name: _path(name, weight_type(models.values())) for name in models}
 
     def prepare(self, files: Mapping[str, ir.Model], weights_digest: Callable[[], str]) -> None:
-        """Refuse what a browser could not fetch, and a folder that would mix two models."""
-        for path, model in files.items():
-            sizes = data_file_sizes(model, self.source.output / path, **self.save_options(model))
-            if len(sizes) > _MOST_DATA_FILES:
-                raise InputError(
-                    f"{path} would have {len(sizes):,} data files, and transformers.js fetches at most "
-                    f"{_MOST_DATA_FILES}; raise --max-shard-size"
-                )
-            if max(sizes, default=0) > _MOST_FILE_BYTES:
-                raise InputError(
-                    f"a data file of {path} would be over the 2 GB that a browser holds; "
-                    "lower --max-shard-size, or quantize its largest weight"
-                )
+        """Refuse to change a checkpoint's settings, and to mix two models in the folder."""
         if not self.source.files and self._config != self.source.settings(_CONFIG):
             raise InputError(
                 f"transformers.js needs another {_CONFIG} than this checkpoint's; choose another output"
@@ -110,13 +112,13 @@ class TransformersJsFolder(ExportFolder):
 
     def save_options(self, model: ir.Model) -> Mapping[str, Any]:
         layout = self.source.layout
-        is_large = stored_bytes(model) > _MOST_EMBEDDED_BYTES and not layout.get("embed_data")
-        if not (is_large or SaveOptions.of(layout).asks_for_data_files):
+        is_large = stored_bytes(model) > _MOST_EMBEDDED_BYTES and not layout["embed_data"]
+        if not (is_large or self.source.wants_data_files):
             return layout
         return {
             **layout,
             "data_suffix": "_data",
-            "max_shard_size": layout.get("max_shard_size") or _SHARD_BYTES,
+            "max_shard_size": layout["max_shard_size"] or _SHARD_BYTES,
         }
 
     def side_files(self, saved: Mapping[str, Sequence[Path]]) -> Mapping[str, bytes]:
@@ -172,8 +174,8 @@ def _check_source(source: Pretrained) -> None:
         raise InputError(
             "transformers.js computes its inputs in float32; use --dtype float32 --precision float16"
         )
-    layout = SaveOptions.of(source.layout)
-    if layout.share_data or layout.data_format == "safetensors" or layout.data_suffix == ".data":
+    layout = source.layout
+    if layout["share_data"] or layout["data_format"] == "safetensors" or layout["data_suffix"] == ".data":
         raise InputError(
             "transformers.js fetches only its own data files, which end in _data; "
             "leave out --share-data, --data-format and --data-suffix"

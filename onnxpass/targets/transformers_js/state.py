@@ -13,7 +13,7 @@ from onnxpass.graph.state import CONV_STATE, KEYS_AND_VALUES, RECURRENT_STATE, S
 _MAMBA_HYBRIDS = ("falcon_h1", "granitemoehybrid", "nemotron_h")
 # What follows `past` and `present` in the name of each further kind of state, by the model's type.
 _ENDINGS: Mapping[str, Mapping[str, str]] = {
-    **{name: {CONV_STATE: "_conv.{}"} for name in ("lfm2", "lfm2_moe", "lfm2_vl")},
+    **{name: {CONV_STATE: "_conv.{}"} for name in ("lfm2", "lfm2_moe", "lfm2_vl", "lfm3", "lfm3_vl")},
     **{name: {CONV_STATE: "_conv.{}", RECURRENT_STATE: "_ssm.{}"} for name in _MAMBA_HYBRIDS},
     **{
         name: {CONV_STATE: "_conv.{}", RECURRENT_STATE: "_recurrent.{}"}

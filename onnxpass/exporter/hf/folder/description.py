@@ -1,6 +1,7 @@
 """Describing a transformers model to a target, as plain data."""
 
 import contextlib
+import dataclasses
 import functools
 import json
 import tempfile
@@ -22,6 +23,7 @@ from onnxpass.exporter.hf.folder.tokenizer_definition import definition_of
 from onnxpass.exporter.hf.loading.source import ModelSource
 from onnxpass.exporter.hf.loading.tokenizer_files import parse_settings, read_settings, tokenizer_files
 from onnxpass.framework.export_folder import Pretrained, Tokenizer
+from onnxpass.storage.options import SaveOptions
 
 _LENGTH_NAMES = (
     "max_position_embeddings",
@@ -40,6 +42,7 @@ def describe(
 ) -> Pretrained:
     """Return what a target may know of the model. `side_files` are those that any export writes."""
     model = source.model
+    options = SaveOptions.of(layout)
     text_config = model.config.get_text_config()
     generation = getattr(model, "generation_config", None)
     files = {path.relative_to(output).as_posix(): content for path, content in side_files.items()}
@@ -53,7 +56,8 @@ def describe(
         context_length=context_length(text_config),
         cache_switches=frozenset(rope.switches_of(text_config)),
         output=output,
-        layout=layout,
+        layout=dataclasses.asdict(options),
+        wants_data_files=options.asks_for_data_files,
         files=files,
         settings=functools.partial(_settings, output, files),
         earlier_settings=lambda name: read_settings(output / name),

@@ -1,8 +1,9 @@
 """Writing an export's ONNX files and side files, where the target wants them."""
 
 import dataclasses
+import math
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,6 +15,8 @@ from onnxpass.exporter.hf.folder import side_files
 from onnxpass.framework.export_folder import ExportFolder
 from onnxpass.measure.run.pieces import weight_bytes
 from onnxpass.storage.options import SaveOptions, output_file
+from onnxpass.storage.saving import data_file_sizes
+from onnxpass.units import format_size
 
 
 class Written(NamedTuple):
@@ -64,6 +67,9 @@ def _save_models(
 ) -> dict[str, storage.Saved]:
     output = folder.source.output
     paths = {name: output_file(output / name) for name in models}
+    if min(folder.most_data_files, folder.largest_data_file) < math.inf:
+        for name, model in models.items():
+            _check_data_files(name, data_file_sizes(model, paths[name], **folder.save_options(model)), folder)
     saved: dict[str, storage.Saved] = {}
     # The largest first: if its layout or the disk refuses it, no file has changed.
     for name in sorted(models, key=lambda name: -weight_bytes(models[name])):
@@ -76,3 +82,16 @@ def _save_models(
             written = ", ".join(paths[done].name for done in saved)
             raise InputError(f"{error} (the folder is incomplete: only {written} got written)") from error
     return saved
+
+
+def _check_data_files(name: str, sizes: Sequence[int], folder: ExportFolder) -> None:
+    if len(sizes) > folder.most_data_files:
+        raise InputError(
+            f"{name} would have {len(sizes):,} data files, and the target reads at most "
+            f"{folder.most_data_files}; raise --max-shard-size"
+        )
+    if (largest := max(sizes, default=0)) > folder.largest_data_file:
+        raise InputError(
+            f"a data file of {name} would take {format_size(largest)}, which the target cannot read; "
+            "lower --max-shard-size, or quantize the largest weight"
+        )

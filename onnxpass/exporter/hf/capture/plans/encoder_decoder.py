@@ -4,7 +4,6 @@ from typing import Any
 
 import torch
 from transformers.cache_utils import EncoderDecoderCache
-from transformers.modeling_outputs import BaseModelOutput
 
 from onnxpass.exporter.hf.capture import caches
 from onnxpass.exporter.hf.capture.input_specs import BATCH, InputFactory, InputSpec, Sizes, Tensors
@@ -35,7 +34,9 @@ class EncoderDecoderPlan(ExportPlan):
 
         factory = InputFactory(self.model)
         example = factory.make(found.inputs, sizes)
-        self._width = self._encode(example)["last_hidden_state"].shape[-1]
+        encoded = self.model.get_encoder()(**example, return_dict=True)
+        self._encoder_output = type(encoded)  # A decoder may read fields that only this class has.
+        self._width = encoded.last_hidden_state.shape[-1]
         start = factory.tokens(sizes[BATCH], 1)
         result = self.model(**example, decoder_input_ids=start, use_cache=True, return_dict=True)
         cache = getattr(result, caches.argument(self.model))
@@ -81,7 +82,7 @@ class EncoderDecoderPlan(ExportPlan):
     def _decode(self, inputs: Tensors, states: torch.Tensor) -> tuple[torch.Tensor, Any]:
         cache = EncoderDecoderCache(caches.build(inputs, _OWN), caches.build(inputs, _CROSS))
         result = self.model.forward(
-            encoder_outputs=BaseModelOutput(last_hidden_state=states),
+            encoder_outputs=self._encoder_output(last_hidden_state=states),
             decoder_input_ids=inputs["input_ids"],
             use_cache=True,
             return_dict=True,
