@@ -24,6 +24,9 @@ from tests.web.serving import DEVICES, BrowserError, Web, web_page
 _MOST_ERROR = 0.003
 _SETTINGS = {
     "granitemoehybrid": {"layer_types": ["linear_attention", "full_attention"] * 2},
+    "smolvlm": {"image_token_id": 9},
+    "qwen3_5_moe": {"image_token_id": 9, "vision_start_token_id": 11},
+    "qwen2_vl": {"image_token_id": 9, "vision_start_token_id": 11},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2, "num_hidden_layers": 4},
 }
 

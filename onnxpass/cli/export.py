@@ -10,6 +10,7 @@ import sys
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from onnxpass.cli.pass_flags import (
     add_pass_flags,
@@ -17,10 +18,15 @@ from onnxpass.cli.pass_flags import (
     calibration_of,
     check_calibration_flags,
     flags_for_measuring,
+    with_activations,
 )
 from onnxpass.cli.storage_flags import add_storage_flags, storage_options
 from onnxpass.cli.verify import add_verify_flags, settings_if_verifying
+from onnxpass.errors import InputError
 from onnxpass.gc_pause import collection_paused
+
+if TYPE_CHECKING:
+    from onnxpass.pipeline.runner import Pipeline
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -72,15 +78,14 @@ def execute(args: argparse.Namespace) -> int:
     layout = storage_options(args)
 
     from onnxpass.pipeline.runner import Pipeline
-    from onnxpass.pipeline.weight_types import for_each_type
     from onnxpass.views.export import progress, show_export
     from onnxpass.views.output import as_json, print_json, stderr, stdout
 
     console = stderr()
     console.file = sys.stderr  # The real one, while the libraries' is redirected.
     with progress(console) as (announce, advance), _quiet_libraries(verbose=args.verbose) as warned:
-        pipeline = build_pipeline(args)
-        every_pass = Pipeline(*for_each_type(pipeline, args.types).values())
+        pipeline, types = _pipelines(args)
+        every_pass = Pipeline(*types.values()) if types else pipeline
         check_calibration_flags(args, every_pass)
         verifying = settings_if_verifying(
             args, wanted=args.verify, used=flags_for_measuring(args, every_pass)
@@ -95,7 +100,8 @@ def execute(args: argparse.Namespace) -> int:
             output=args.output,
             opset=args.opset,
             pipeline=pipeline,
-            types=args.types,
+            types=types,
+            activations=args.activations,
             calibration=calibration_of(args, every_pass, advance),
             optimize=not args.no_optimize,
             merge_decoders=args.merge_decoders,
@@ -124,6 +130,20 @@ def execute(args: argparse.Namespace) -> int:
     else:
         show_export(stdout(), exported, warned)
     return 0 if exported.verification is None else exported.verification.exit_status
+
+
+def _pipelines(args: argparse.Namespace) -> "tuple[Pipeline, dict[str, Pipeline]]":
+    """Return the pipeline of the flags, and one for each of `--types`."""
+    from onnxpass.pipeline.weight_types import for_each_type
+
+    pipeline = build_pipeline(args)
+    types = for_each_type(pipeline, args.types)
+    if not (types and args.activations):
+        return with_activations(pipeline, args.activations), types
+    int8 = {name: own for name, own in types.items() if own.declared_goal().may_use_integers}
+    if not int8:
+        raise InputError("--activations does nothing without int8 weights; add their type to --types")
+    return pipeline, types | {name: with_activations(own, args.activations) for name, own in int8.items()}
 
 
 @contextlib.contextmanager

@@ -117,8 +117,7 @@ def build_pipeline(args: argparse.Namespace) -> "Pipeline":
             steps += [make(",".join(values))] if entry.argument else [make() for _ in values]
         except InputError as error:
             raise InputError(f"{entry.flag_for(name)}: {error}") from error
-    pipeline = Pipeline(steps)
-    return _with_activations(pipeline, args.activations) if args.activations else pipeline
+    return Pipeline(steps)
 
 
 def check_calibration_flags(args: argparse.Namespace, pipeline: "Pipeline") -> None:
@@ -140,10 +139,12 @@ def _passes_with(pipeline: "Pipeline", option: str) -> list[Any]:
     return [step for step in pipeline.passes if isinstance(step, Pass) and option in options_of(type(step))]
 
 
-def _with_activations(pipeline: "Pipeline", kind: str) -> "Pipeline":
-    """Set the option `activations` of the passes that have it."""
+def with_activations(pipeline: "Pipeline", kind: str | None) -> "Pipeline":
+    """Set the option `activations` of the passes that have it, if a kind is given."""
     from onnxpass.pipeline.runner import Pipeline
 
+    if not kind:
+        return pipeline
     takers = _passes_with(pipeline, "activations")
     if not takers:
         raise InputError("--activations does nothing without --quantize; add --quantize int8")

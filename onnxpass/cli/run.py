@@ -16,6 +16,7 @@ from onnxpass.cli.pass_flags import (
     calibration_of,
     check_calibration_flags,
     flags_for_measuring,
+    with_activations,
 )
 from onnxpass.cli.storage_flags import add_storage_flags, storage_options
 from onnxpass.cli.verify import add_verify_flags, data_reader, settings_if_verifying, with_read_inputs
@@ -74,7 +75,7 @@ def execute(args: argparse.Namespace) -> int:
     saved = None
     # What a user's pass prints must not land in the JSON.
     with collection_paused(), contextlib.redirect_stdout(sys.stderr if args.json else sys.stdout):
-        pipeline = build_pipeline(args)
+        pipeline = with_activations(build_pipeline(args), args.activations)
         check_calibration_flags(args, pipeline)
         verifying, calibration = _measuring(args, pipeline, spinner)
         with spinner.showing(f"reading {args.model}"):

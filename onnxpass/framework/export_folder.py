@@ -66,6 +66,7 @@ class Pretrained:
         context_length: The most tokens that the config allows, if it names a limit.
         cache_switches: The lengths of text past which the cache must be computed again.
         output: The folder that is written to.
+        holds_checkpoint: Whether a checkpoint lies there, which its side files must go on describing.
         layout: The keywords for `onnxpass.save`, each with the user's choice or else its default.
         wants_data_files: Whether any of them asks for external data.
         files: The config, tokenizer and processor files, by their path in the folder. It is empty if
@@ -89,6 +90,7 @@ class Pretrained:
     context_length: int | None
     cache_switches: frozenset[int]
     output: Path
+    holds_checkpoint: bool
     layout: Mapping[str, Any]
     wants_data_files: bool
     files: Mapping[str, bytes]
@@ -158,12 +160,12 @@ class ExportFolder:
         """Return where in the folder each of these models is saved, by its name."""
         return {name: f"{name}.onnx" for name in models}
 
-    def prepare(self, files: Mapping[str, ir.Model], weights_digest: Callable[[], str]) -> None:
+    def prepare(self, files: Mapping[str, ir.Model], digest: Callable[[], str]) -> None:
         """Take the last chance to refuse, before the first file is written.
 
         Args:
             files: The models of all types, by their path in the folder.
-            weights_digest: Reads the captured weights, and returns a text that only they give for this task.
+            digest: Reads the captured weights, and returns a text that only this model, config and task give.
         """
 
     def save_options(self, model: ir.Model) -> Mapping[str, Any]:

@@ -10,7 +10,7 @@ from onnxpass.pipeline.runner import Pipeline
 
 
 def for_each_type(pipeline: Pipeline, types: str | Iterable[str]) -> dict[str, Pipeline]:
-    """Return a pipeline for each of the target's types that are named, or else only this one, as "".
+    """Return a pipeline for each of the target's types that are named.
 
     Raises:
         InputError: The target has no such type, or the pipeline is lossy already.
@@ -18,7 +18,7 @@ def for_each_type(pipeline: Pipeline, types: str | Iterable[str]) -> dict[str, P
     words = types.replace(",", " ").split() if isinstance(types, str) else types
     names = [word.strip().lower() for word in words]
     if not names:
-        return {"": pipeline}
+        return {}
     goal = pipeline.declared_goal()
     recipes = goal.target.folder.types if goal.target else {}
     if not recipes:

@@ -38,7 +38,11 @@ def browser_error(web, model, folder, task=None, **load_options):
         names = expected.keys() - {"pooler_output"}
         return max(_error(*(_unpadded(side[name], sample) for side in (expected, actual))) for name in names)
     inputs = _prompts(source)
-    start = {"decoder_input_ids": [3, 17]} if model.config.is_encoder_decoder else {}
+    start = {}
+    if model.config.is_encoder_decoder:  # Whisper takes only one row, and that as a flat list.
+        start["decoder_input_ids"] = (
+            [[3, 17]] * len(inputs["input_ids"]) if "input_ids" in inputs else [3, 17]
+        )
     results = call("generate", inputs, {"max_new_tokens": NEW_TOKENS, **start})
     return _error(_logits_of(model, inputs, results["tokens"][:, :-1]), results["logits"])
 
@@ -55,7 +59,7 @@ def _prompts(source):
     factory = InputFactory(model)
     if model.config.is_encoder_decoder:
         plan = plan_for(source)
-        sample = plan.sample(factory, plan.trials[-1])
+        sample = plan.sample(factory, plan.trials[-1 if source.task.name.startswith("text") else 0])
         return {name: x for name, x in sample.items() if name != "decoder_input_ids"}
     if source.task.name == "image-text-to-text":
         return _with_an_image(source, factory)

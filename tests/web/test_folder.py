@@ -4,12 +4,17 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 import pytest
+import sentencepiece
 import torch
 import transformers
 
 import onnxpass
 from benchmarks.architectures import build
+from onnxpass.exporter.hf.folder.description import describe
+from onnxpass.exporter.hf.loading.source import load
+from onnxpass.targets.transformers_js import consumer
 from onnxpass.targets.transformers_js.folder import TransformersJsFolder
+from onnxpass.targets.transformers_js.preprocessing import tokenizer_files
 from onnxpass.testing import parse_model
 from tests.support import results
 from tests.web.models import WIDE, export, settings_of, words
@@ -48,10 +53,44 @@ def test_later_exports_add_types_but_never_mix_two_models(tmp_path):
         "seven times slower" in note for step in together.parts[0].passes for note in step.report.notes
     )
 
-    model.model.norm.weight.data[0] += 1
-    with pytest.raises(onnxpass.InputError, match=r"model_q4\.onnx may be of other weights"):
+    mlp = model.model.layers[0].mlp
+    mlp.gate_proj, mlp.up_proj = mlp.up_proj, mlp.gate_proj
+    with pytest.raises(onnxpass.InputError, match=r"model_q4\.onnx may be of another model"):
         export(model, tmp_path / "apart", f"quantize{{int8}},{TARGET}")
     assert contents(tmp_path / "apart") == both
+    with pytest.warns(UserWarning, match="another model"):
+        export(model, tmp_path / "apart", TARGET, ignore="other-types")
+    assert settings_of(tmp_path / "apart")["dtype"] == "fp32"
+    assert "Earlier exports wrote q8, q4" in (tmp_path / "apart/README.md").read_text()
+
+
+@pytest.mark.slow
+def test_a_checkpoint_in_the_output_keeps_its_settings(tmp_path):
+    model = build("gpt_bigcode", n_layer=1)
+    model.save_pretrained(tmp_path)
+    before = contents(tmp_path)
+    with pytest.raises(onnxpass.InputError, match=r"another config\.json than this checkpoint's"):
+        export(model, tmp_path, TARGET)
+    assert contents(tmp_path) == before
+
+
+def test_a_sentencepiece_model_alone_becomes_a_tokenizer_json(tmp_path):
+    small_llama().save_pretrained(tmp_path)
+    lines = ["the tide came in past the old harbour"] * 9
+    with (tmp_path / "tokenizer.model").open("wb") as file:
+        sentencepiece.SentencePieceTrainer.train(
+            sentence_iterator=iter(lines), model_writer=file, model_type="bpe", vocab_size=30, minloglevel=2
+        )
+    (tmp_path / "tokenizer_config.json").write_text('{"tokenizer_class": "LlamaTokenizer"}')
+    assert "tokenizer.json" in tokenizer_files(describe(load(tmp_path), tmp_path, {}, {}))
+
+
+def test_a_large_decoder_gets_blocks(monkeypatch):
+    monkeypatch.setattr(consumer, "_MOST_FLOAT_BYTES", 1000)
+    model = with_weights("g (float[n, 64] x) => (float[n, 64] y) { y = MatMul(x, w) }", w=np.eye(64))
+    report = onnxpass.Pipeline(f"quantize{{int8,activations=none}},{TARGET}")(model).report.steps[-1].report
+    assert [node.op_type for node in model.graph] == ["MatMulNBits"]
+    assert "int8 in blocks is for WebGPU" in report.notes[0]
 
 
 @pytest.mark.slow
@@ -59,7 +98,7 @@ def test_the_decoder_keeps_as_many_logits_as_asked_and_calibrates(tmp_path, comm
     model = small_llama()
     model.save_pretrained("in")
     words().save_pretrained("in")
-    flags = ("--types", "fp32,q4", "--calibrate", "--target", "Transformers.JS")
+    flags = ("--types", "fp32,q8", "--activations", "none", "--calibrate", "--target", "Transformers.JS")
     outcome = command("export", "in", "-o", "in", *flags)
     assert "weights with compensated rounding" in outcome.out
     assert transformers.AutoModelForCausalLM.from_pretrained("in").config.model_type == "llama"
@@ -97,7 +136,7 @@ def test_refusals_before_the_capture(tmp_path, model_type, options, message):
     [
         ({"passes": f"quantize{{fp8}},{TARGET}"}, "no type for float8"),
         ({"max_shard_size": 1, "size_threshold": 1}, "data files, and the target reads at most 5"),
-        ({"passes": f"rename{{input_ids=ids}},{TARGET}"}, "finds input_ids by its name"),
+        ({"passes": f"rename{{input_ids=ids}},{TARGET}"}, "looks for input_ids"),
     ],
 )
 def test_refusals_of_the_finished_graph(tmp_path, monkeypatch, options, message):
@@ -141,3 +180,18 @@ def test_an_outlier_of_silence_rules_them_out_too(outlier):
     }"""
     model = with_weights(text, zero=0, peak=[0] * 63 + [outlier], w=w)
     assert gets_dynamic_activations(model) == (not outlier)
+
+
+@pytest.mark.parametrize(("limit", "is_dynamic"), [(None, True), (0.012, False)])
+def test_the_trial_keeps_to_the_limits_that_the_pass_has(limit, is_dynamic):
+    random = np.random.default_rng(0)
+    w = random.normal(size=(64, 64))
+    w[0] = 0
+    samples = [{"x": np.float32(random.normal(size=(64, 64)))} for _ in range(8)]
+    for sample in samples:
+        sample["x"][0, 0] = 170
+    model = with_weights("g (float[n, 64] x) => (float[n, 64] y) { y = MatMul(x, w) }", w=w)
+    step = onnxpass.passes.Quantize("int8", data=samples, max_error=limit)
+    report = onnxpass.Pipeline(step, TARGET)(model).report.steps[0].report
+    assert report.quantized == {"int8": 1}
+    assert bool(report.activations) == is_dynamic

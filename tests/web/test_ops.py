@@ -11,7 +11,7 @@ from tests.support import LLAMA, LLAMA_FEEDS, results
 from tests.web.serving import DEVICES, BrowserError
 
 pytestmark = pytest.mark.slow
-HEADER = '<ir_version: 11, opset_import: ["": 23, "com.microsoft": 1]>'
+HEADER = '<ir_version: 11, opset_import: ["": 23, "com.microsoft": 1, "ai.onnx.ml": 1]>'
 RANDOM = np.random.default_rng(0)
 
 
@@ -51,6 +51,7 @@ def test_a_quantized_lookup_is_spelled_out(web, bits, has_zero_points):
         ("(float[2] x) => (float[2] y) { d = Cast<to=11>(x) e = Exp(d) y = Cast<to=1>(e) }", "double"),
         ("(int16[2] x) => (int16[2] y) { y = Neg(x) }", "int16"),
         ("(bfloat16[2] x) => (float[2] y) { y = Cast<to=1>(x) }", "bfloat16"),
+        ("(float[2] x) => (float[2] y) { y = ai.onnx.ml.Binarizer(x) }", "ai.onnx.ml"),
         ("(float[2] x) => (bool y) { y = OptionalHasElement(x) }", "OptionalHasElement"),
     ],
 )

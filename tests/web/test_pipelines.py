@@ -18,7 +18,7 @@ from onnxpass.targets.transformers_js.model_types import MODEL_TYPES
 from tests.support import ROOT
 from tests.web.judging import browser_error
 from tests.web.models import TEMPLATE, WIDE, export, settings_of, words
-from tests.web.serving import HERE, LIBRARY
+from tests.web.serving import DEVICES, HERE, LIBRARY
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:Recommended", "ignore:axis .num_samples")]
 EXACT = 1e-3
@@ -28,10 +28,10 @@ GREEDY = {"max_new_tokens": 4, "do_sample": False}
 
 @pytest.fixture(scope="module")
 def llama(web, tmp_path_factory):
-    """A model, and its folder with a chat template, sharded data and four types."""
+    """A model, and its folder with a chat template, sharded data and all types."""
     model = build("llama", **WIDE, tie_word_embeddings=True)
     folder = tmp_path_factory.mktemp("llama")
-    options = {"types": "fp32,q8,q4,q4f16", "max_shard_size": "40KB", "verify": True}
+    options = {"types": "fp32,fp16,q8,q4,q4f16", "max_shard_size": "40KB"}
     export(model, folder, processor=words(chat_template=TEMPLATE), **options)
     return model, folder
 
@@ -56,6 +56,7 @@ def test_every_type_of_a_decoder_generates(web, llama):
     model, folder = llama
     assert settings_of(folder)["use_external_data_format"]["model.onnx"] > 2
     assert browser_error(web, model, folder, dtype="fp32") < EXACT
+    assert 1e-5 < browser_error(web, model, folder, dtype="fp16") < 0.01
     assert EXACT < browser_error(web, model, folder) < 0.1
     assert 0.1 < browser_error(web, model, folder, dtype="q4") < 0.5
     assert 0.1 < browser_error(web, model, folder, dtype="q4f16") < 0.5
@@ -67,6 +68,8 @@ def test_every_type_of_a_decoder_generates(web, llama):
 def test_a_long_padded_prompt_is_right_on_webgpu_and_its_layers_stay_there(web, llama):
     model, folder = llama
     assert browser_error(web, model, folder, device="webgpu") < EXACT
+    on_each = [browser_error(web, model, folder, dtype="q4", device=device) for device in DEVICES]
+    assert on_each[1] == pytest.approx(on_each[0], abs=0.02)
     for name in ("model.onnx", "model_quantized.onnx", "model_q4.onnx"):
         graph = onnx.load(folder / "onnx" / name)
         in_layers = {node.op_type for node in graph.functions[0].node}

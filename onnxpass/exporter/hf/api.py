@@ -111,11 +111,12 @@ def export_pretrained(
     Example:
         onnxpass.export_pretrained("HuggingFaceTB/SmolLM2-135M", "smollm2", verify=True)
     """
+    pipeline = Pipeline(passes or ())
     job = ExportJob(
         output=Path(output),
         opset=opset,
-        pipeline=Pipeline(passes or ()),
-        types=types,
+        pipeline=pipeline,
+        types=for_each_type(pipeline, types),
         optimize=optimize,
         merge_decoders=merge_decoders,
         dense_experts=dense_experts,
@@ -153,6 +154,7 @@ class ExportJob:
     """The options of an export. Making one refuses those that cannot work, before a model is loaded.
 
     Attributes:
+        types: What `for_each_type` made of the pipeline, and of the flag `activations`.
         calibration: What the user has said about the inputs that passes measure on.
         verify: The settings of the verification, or None for none.
         layout: The options of `onnxpass.save`.
@@ -162,7 +164,8 @@ class ExportJob:
     output: Path
     opset: int | None = None
     pipeline: Pipeline = dataclasses.field(default_factory=Pipeline)
-    types: str | Sequence[str] = ()
+    types: Mapping[str, Pipeline] = dataclasses.field(default_factory=dict)
+    activations: str | None = None
     calibration: Calibration | None = None
     optimize: bool = True
     merge_decoders: bool = False
@@ -180,8 +183,12 @@ class ExportJob:
         objection = self.consumer.objection(OpForm("If", features=[UNEQUAL_BRANCHES]))
         if self.merge_decoders and objection:
             raise InputError(f"{objection}; leave out --merge-decoders")
-        for_each_type(self.pipeline, self.types)
         check_output(self.output, self.layout)
+
+    @property
+    def pipelines(self) -> Mapping[str, Pipeline]:
+        """The pipeline for each type, or else the only one."""
+        return self.types or {"": self.pipeline}
 
     @property
     def consumer(self) -> Consumer:
@@ -200,13 +207,13 @@ class ExportJob:
         companions = side_files.gather(source, self.output)
         folder = self.consumer.folder(describe(source, self.output, companions, self.layout))
         verifier = None if self.verify is None else ExportVerifier(self.verify, folder.verified_sizes)
-        pipelines = for_each_type(self.pipeline, self.types)
+        pipelines = self.pipelines
         calibration = self._calibration_for(source, Pipeline(*pipelines.values()).declared_goal())
 
         with for_inference(source.model):
             with collection_paused():
                 plan, models, capture_notes = self._capture(source, folder, verifier)
-            weights_digest = digest_later(source.task.name, models.values())
+            digest = digest_later(source, models.values())
             variants = {}
             for name, pipeline in pipelines.items():
                 own = models if len(pipelines) == 1 else {part: copy_model(models[part]) for part in models}
@@ -216,7 +223,7 @@ class ExportJob:
         verification = verification_of_all(variants)
         written = Written.nothing(files)
         if verification is None or verification:
-            folder.prepare(files, weights_digest)
+            folder.prepare(files, digest)
             written = write_folder(files, folder, source.model.config, self.announce)
             if folder.source.files:  # Otherwise this is the checkpoint's own folder.
                 card = ModelCard(source, self._flags(source), self.pipeline, verification, folder.usage())
@@ -244,7 +251,8 @@ class ExportJob:
         return {
             "task": source.task.name,
             "dtype": source.dtype_name,
-            "types": ",".join(for_each_type(self.pipeline, self.types)),
+            "types": ",".join(self.types),
+            "activations": self.activations if self.types else None,
             "opset": self.opset,
             "trust_remote_code": source.trusts_code,
             "ignore": ",".join(source.ignored.patterns),

@@ -2,17 +2,22 @@
 
 import functools
 import hashlib
+import json
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import onnx_ir as ir
 
 from onnxpass.errors import InputError
+from onnxpass.exporter.hf.loading.source import ModelSource
 from onnxpass.exporter.hf.verification import joined, labelled
-from onnxpass.graph.weights import stored_tensors
 from onnxpass.measure.report import Verification
+from onnxpass.ops.shapes.facts import known
 from onnxpass.pipeline.runner import PassRun
 from onnxpass.tensors import recipes
+
+# Entries of a config that saving or exporting the model may change.
+_NOT_OF_THE_MODEL = ("architectures", "dtype", "transformers_version", "transformers.js_config")
 
 
 class Variant(NamedTuple):
@@ -49,18 +54,19 @@ def verification_of_all(variants: Mapping[str, Variant]) -> Verification | None:
     return joined(several[0], several)
 
 
-def digest_later(task: str, models: Iterable[ir.Model]) -> Callable[[], str]:
-    """Return a function that hashes the task and the weights that the models have now, in any order."""
-    stored = (tensor for model in models for _, tensor in stored_tensors(model))
-    weights = [tensor for tensor in stored if tensor.dtype.is_floating_point() and len(tensor.shape) > 0]
-    return functools.partial(_digest, task, weights)
+def digest_later(source: ModelSource, models: Iterable[ir.Model]) -> Callable[[], str]:
+    """Return a function that hashes the task, the config, and the weights that the models have now."""
+    config = source.model.config.to_diff_dict() | dict.fromkeys(_NOT_OF_THE_MODEL)
+    weights = {name: known(v.const_value) for model in models for name, v in model.graph.initializers.items()}
+    return functools.partial(
+        _digest, json.dumps([source.task.name, config], sort_keys=True, default=str), weights
+    )
 
 
-def _digest(task: str, weights: Iterable[recipes.Tensor]) -> str:
-    digests = {task.encode()}
-    for weight in weights:
-        digest = hashlib.sha256()
-        for piece in recipes.pieces(weight):
+def _digest(settings: str, weights: Mapping[str, recipes.Tensor]) -> str:
+    digest = hashlib.sha256(settings.encode())
+    for name in sorted(weights):
+        digest.update(name.encode())
+        for piece in recipes.pieces(weights[name]):
             digest.update(piece.tobytes())
-        digests.add(digest.digest())
-    return hashlib.sha256(b"".join(sorted(digests))).hexdigest()[:32]
+    return digest.hexdigest()[:32]

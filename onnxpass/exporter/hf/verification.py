@@ -13,7 +13,6 @@ import torch
 from onnxpass.errors import InputError, did_you_mean, one_line
 from onnxpass.exporter.hf.capture.input_specs import InputFactory, Tensors
 from onnxpass.exporter.hf.capture.parts import FIRST_LOGITS, LATER_LOGITS, ExportPlan, RunPart
-from onnxpass.exporter.hf.capture.plans.causal import run_rows_apart
 from onnxpass.exporter.hf.rewriting.merged_decoder import files_of
 from onnxpass.exporter.hf.rewriting.part_passes import RewrittenPart
 from onnxpass.exporter.verify.eager import as_array
@@ -145,7 +144,7 @@ class ExportVerifier:
         try:
             with parts as run:
                 if any(subject.takes_lengths for subject in subjects.values()):
-                    run = functools.partial(run_rows_apart, run)  # Else GroupQueryAttention fails.
+                    run = functools.partial(_run_rows_apart, run)  # Else GroupQueryAttention fails.
                 results = [plan.actual(run, *pair) for pair in zip(samples, expected, strict=True)]
             return [{name: found[name] for name in expected[0]} for found in results]
         except KeyError as error:
@@ -274,6 +273,23 @@ class ExportVerifier:
                 {name: stack.enter_context(part.open(self._runtime)) for name, part in subjects.items()}
             )
             yield run
+
+
+def _run_rows_apart(run: RunPart, part: str, inputs: Tensors) -> Tensors:
+    """Run a part. If it gets several tokens after a past, run each row of the batch by itself."""
+    new = inputs.get("inputs_embeds", inputs.get("input_ids"))
+    if new is None or not 1 < new.shape[1] < inputs.get("attention_mask", new).shape[1]:
+        return run(part, inputs)
+
+    def row_of(name: str, row: int) -> torch.Tensor:
+        return (
+            inputs[name].narrow(-2 if name == "position_ids" else 0, row, 1)
+            if inputs[name].ndim
+            else inputs[name]
+        )
+
+    rows = [run(part, {name: row_of(name, row) for name in inputs}) for row in range(len(new))]
+    return {name: torch.cat([results[name] for results in rows]) for name in rows[0]}
 
 
 def _feeds(model: ir.Model, tensors: Tensors) -> dict[str, Array]:

@@ -60,7 +60,6 @@ class Fuser:
     Attributes:
         fused: How many of each kind were made. What is in a function's body counts once for each call.
         misses: The candidates that were left, counted likewise.
-        takes_lengths: Whether it made a GroupQueryAttention that takes lengths in place of a mask.
     """
 
     def __init__(
@@ -69,7 +68,7 @@ class Fuser:
         self.fused = collections.Counter[str]()
         self.misses = collections.Counter[Miss]()
         self.notes: list[str] = []
-        self.takes_lengths = False
+        self._has_grouped = False
         self._rewriter = rewriter
         self._consumer = consumer
         self._limit = limit
@@ -106,6 +105,13 @@ class Fuser:
         if self._grouped and self.takes_lengths:
             self._grouped.read_past_length_from_mask()
             self.notes.append("the model now fails on what genai never gives it, such as padding on the left")
+        elif self._has_grouped:
+            self.notes.append("after a past, a batch of several rows now fails on more than one new token")
+
+    @property
+    def takes_lengths(self) -> bool:
+        """Whether it made a GroupQueryAttention that takes lengths in place of a mask."""
+        return self._has_grouped and not known(self._grouped).is_masked
 
     @functools.cached_property
     def _checked_for_nan(self) -> set[ir.Value]:
@@ -159,8 +165,7 @@ class Fuser:
         operands = find_operands(rewriter, attention, self._invariants)
         if self._grouped:
             try:
-                self._grouped.emit(attention, operands)
-                self.takes_lengths = not self._grouped.is_masked
+                self._has_grouped = self._grouped.emit(attention, operands)
                 return True
             except UnknownError as error:
                 if operands.extensions or not self._grouped.is_masked:  # An encoder's is no candidate.

@@ -33,6 +33,7 @@ from onnxpass.passes.quantize.placement import DYNAMIC
 from onnxpass.passes.quantize.report import QuantizeReport, report_of
 from onnxpass.passes.quantize.rewriting import Outcome, Scheme
 from onnxpass.passes.quantize.searching import (
+    DynamicTrial,
     meet_error,
     rewrite_within,
     spend_budget,
@@ -136,17 +137,17 @@ class Quantize(Pass, built_in=True, needs_layers=True):
         wanted = self.calibrate or calibration.wanted
         calibration = dataclasses.replace(calibration, data=self.data or calibration.data, wanted=wanted)
         scheme, calibrating, warnings = self._scheme_and_samples(model, calibration)
-        scheme, notes = self._for_consumer(model, scheme, calibration, calibrating)
+        trial = self._try_activations(model, scheme, calibration, calibrating)
+        chosen = self
+        if trial is not None:
+            chosen = dataclasses.replace(self, activations="dynamic" if trial.holds else "none")
+            scheme = dataclasses.replace(scheme, activations=chosen._activations)
         is_changed = _prepare(model, scheme)
-        outcome = self._quantize(model, scheme, calibration, calibrating)
-        outcome = dataclasses.replace(
-            outcome, warnings=(*warnings, *outcome.warnings), notes=(*notes, *outcome.notes)
-        )
+        outcome = chosen._quantize(model, scheme, calibration, calibrating)
+        notes = (trial.note, *outcome.notes) if trial else outcome.notes
+        outcome = dataclasses.replace(outcome, warnings=(*warnings, *outcome.warnings), notes=notes)
         report = report_of(model, outcome, bytes_before)
-        replay = self._replay(outcome.chosen)
-        if notes:  # A trial has chosen the activations.
-            chosen: Any = scheme.activations or "none"
-            replay = dataclasses.replace(replay or self, activations=chosen)
+        replay = chosen._replay(outcome.chosen) or (chosen if trial else None)
         return Result(model, bool(report.quantized) or is_changed, report, replay)
 
     def _scheme_and_samples(
@@ -154,7 +155,8 @@ class Quantize(Pass, built_in=True, needs_layers=True):
     ) -> tuple[Scheme, Calibrating | None, list[str]]:
         """Return the scheme that the data allows, the samples if there are any, and the warnings."""
         select, int4, int8, skip = map(read_selectors, (self.select, self.int4, self.int8, self.skip))
-        scheme = Scheme(self.type, self.block, self._activations, select, int4, int8, skip)
+        expands = self._has_rows_of_int8 and consumer_of(model).expands_int8(model)
+        scheme = Scheme(self.type, self.block, self._activations, select, int4, int8, skip, expands)
         is_static = self._activations not in (None, DYNAMIC)
         needs_data = is_static or self.max_error is not None
         try:
@@ -170,16 +172,16 @@ class Quantize(Pass, built_in=True, needs_layers=True):
             raise InputError(f"{what} needs real samples; add --calibration-data PATH")
         return scheme, calibrating, []
 
-    def _for_consumer(
+    def _try_activations(
         self, model: ir.Model, scheme: Scheme, calibration: Calibration, calibrating: Calibrating | None
-    ) -> tuple[Scheme, list[str]]:
-        """Return the scheme in the consumer's fastest form of int8 that the options allow, and notes."""
-        consumer = consumer_of(model)
-        if not self._has_rows_of_int8:
-            return scheme, []
-        scheme = dataclasses.replace(scheme, expands_int8=consumer.expands_int8(model))
-        if self.activations or not consumer.tries_dynamic_activations or state_of(model):
-            return scheme, []
+    ) -> DynamicTrial | None:
+        """Try dynamic activations, if the consumer gains from them and no option decides."""
+        is_open = self._has_rows_of_int8 and self.activations is None and not state_of(model)
+        if not (is_open and consumer_of(model).tries_dynamic_activations):
+            return None
+        if self.max_error is not None:
+            settings = dataclasses.replace(calibration.settings, max_error=self.max_error)
+            calibration = dataclasses.replace(calibration, settings=settings)
         return try_dynamic_activations(model, scheme, calibration, calibrating)
 
     def _quantize(

@@ -257,7 +257,7 @@ def _notes(consumer: Consumer, chosen: Sequence[WeightSite], standard: Sequence[
     if consumer.table_note and any(site.is_lookup for site in standard):
         yield consumer.table_note
     has_int8_blocks = any(site.has_own_op and site.bits == 8 and not site.is_lookup for site in chosen)
-    if has_int8_blocks and not consumer.tries_dynamic_activations:
+    if has_int8_blocks and not consumer.tries_dynamic_activations:  # Else it has had them, if it can.
         yield (
             "blocks of int8 suit decoding; on long inputs they can be slower than floats, "
             "and --activations dynamic is faster"

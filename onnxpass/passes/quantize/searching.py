@@ -1,7 +1,9 @@
 """Choosing by trial: the modules that get int8 within a budget or floats within an error, and activations."""
 
 import dataclasses
+import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import onnx_ir as ir
 
@@ -64,29 +66,42 @@ def _measured(model: ir.Model, scheme: Scheme, calibrating: Calibrating) -> Outc
     return dataclasses.replace(outcome, held_back=held_back)
 
 
+class DynamicTrial(NamedTuple):
+    """Whether a model bears dynamic activations, and a note that says why."""
+
+    holds: bool
+    note: str
+
+
 def try_dynamic_activations(
     model: ir.Model, scheme: Scheme, calibration: Calibration, calibrating: Calibrating | None
-) -> tuple[Scheme, list[str]]:
-    """Return the scheme with dynamic activations if the model bears them, and a note.
+) -> DynamicTrial | None:
+    """Measure a copy with dynamic activations, against the user's limits too. None if no layer takes them.
 
     One scale serves a whole tensor, so a few outliers leave no digits for the rest.
     """
-    dynamic = dataclasses.replace(scheme, activations=DYNAMIC)
     copy = copy_model(model)
-    if not any(site.activation for site in dynamic.rewrite(copy, None).sites):
-        return scheme, []
+    outcome = dataclasses.replace(scheme, activations=DYNAMIC).rewrite(copy, calibrating, compensates=False)
+    if not any(site.activation for site in outcome.sites):
+        return None
     try:
         samples = calibrating or with_generated_inputs(model, calibration)
         found = samples.held_back_error(runnable(model), runnable(copy))
     except InputError as error:
-        return scheme, [f"the activations stay in floats, since dynamic ones could not be tried: {error}"]
+        return DynamicTrial(
+            False, f"the activations stay in floats, since the model could not be tried: {error}"
+        )
     divergence = found.kl_divergence or 0.0
     inputs = "the data" if calibrating else "generated inputs"
-    trial = f"on {inputs}, dynamic activations give a relative error of {found.relative_error:.2g}"
-    trial += f" and a KL divergence of {divergence:.2g}" if divergence else ""
-    if found.relative_error > _MOST_DYNAMIC_ERROR or divergence > _MOST_DYNAMIC_KL:
-        return scheme, [f"{trial}, so they stay in floats; --activations dynamic overrides that"]
-    return dynamic, [f"{trial}, so they are used; --activations none keeps floats"]
+    measured = f"on {inputs}, dynamic activations give a relative error of {found.relative_error:.2g}"
+    measured += f" and a KL divergence of {divergence:.2g}" if divergence else ""
+    most_error = min(_MOST_DYNAMIC_ERROR, calibration.settings.max_error or math.inf)
+    most_kl = min(_MOST_DYNAMIC_KL, calibration.settings.max_kl or math.inf)
+    if found.relative_error > most_error or divergence > most_kl:
+        return DynamicTrial(
+            False, f"{measured}, so they stay in floats; --activations dynamic overrides that"
+        )
+    return DynamicTrial(True, f"{measured}, so they are used; --activations none keeps floats")
 
 
 def meet_error(model: ir.Model, scheme: Scheme, limit: float, calibrating: Calibrating) -> Outcome:

@@ -19,7 +19,7 @@ _T = ir.DataType
 _DTYPES = {_T.BOOL, _T.FLOAT, _T.FLOAT16, _T.INT8, _T.INT32, _T.INT64, _T.UINT8, _T.UINT32, _T.UINT64}
 # DequantizeLinear takes these too, and no other op computes with them.
 _CODES = {_T.INT4, _T.UINT4, _T.INT16, _T.UINT16}
-# The ops of onnxruntime's own that passes may make, each of which is tested on both devices.
+# The ops of onnxruntime's own that passes may make, since they were tried in the browser.
 _OWN_OPS = {
     f"com.microsoft.{op}"
     for op in """CausalConvWithState GroupQueryAttention LinearAttention MatMulIntegerToFloat MatMulNBits
@@ -71,7 +71,7 @@ class TransformersJs(OnnxRuntime):
 
     def faults(self, model: ir.Model) -> Faults:
         faults = super().faults(model)
-        return faults._replace(rejected=(*faults.rejected, *_missing_dtypes(model), *_newer_versions(model)))
+        return faults._replace(rejected=(*faults.rejected, *_missing_dtypes(model), *_missing_opsets(model)))
 
     def notes(self, model: ir.Model) -> Iterator[str]:
         if any(node.op_type == "MatMulNBits" for node in all_nodes(model)):
@@ -92,7 +92,9 @@ def _missing_dtypes(model: ir.Model) -> list[str]:
     return [f"the browser cannot compute in {dtype.name.lower()}: {place}" for dtype, place in first.items()]
 
 
-def _newer_versions(model: ir.Model) -> Iterator[str]:
+def _missing_opsets(model: ir.Model) -> Iterator[str]:
+    if node := next((node for node in all_nodes(model) if node.domain == "ai.onnx.ml"), None):
+        yield f"the browser has no op of ai.onnx.ml: {describe(node)}"
     if opset_of(model.graph) > _NEWEST_OPSET:
         yield f"the browser reads no opset after {_NEWEST_OPSET}; add --opset {_NEWEST_OPSET}"
     elif model.ir_version > _NEWEST_IR_VERSION:

@@ -13,23 +13,19 @@ from onnxpass.graph.state import recorded_state
 from onnxpass.graph.weights import stored_bytes
 from onnxpass.targets.transformers_js import usage
 from onnxpass.targets.transformers_js.model_types import RELEASE, has_model_type
+from onnxpass.targets.transformers_js.ports import check_inputs, check_names, data_inputs
 from onnxpass.targets.transformers_js.preprocessing import has_chat_template, processor_files, tokenizer_files
 from onnxpass.targets.transformers_js.state import state_names, state_settings
 from onnxpass.targets.transformers_js.weight_types import PASSES, PREFERENCES, SUFFIXES, weight_type
 
 _CONFIG = "config.json"
 _SETTINGS = "transformers.js_config"
-# Our own entry there, by which a later export knows whether the folder's types are of the same model.
-_DIGEST = "onnxpass_weights_digest"
+# Our own entry there: each type's digest, by which a later export knows if it is of the same model.
+_DIGESTS = "onnxpass_digests"
 _SUBFOLDER = "onnx"
 # A browser holds each file in one buffer, and copies a graph's file twice more than it does a data file.
 _MOST_EMBEDDED_BYTES = 1 << 28
 _SHARD_BYTES = 1 << 29
-# The inputs that it gives a decoder, besides the state, and those that it gives any other part.
-_DECODER_INPUTS = """attention_mask encoder_attention_mask encoder_hidden_states input_ids inputs_embeds
-    num_logits_to_keep position_ids""".split()
-_ENCODER_INPUTS = """attention_mask grid_thw image_grid_thw input_features input_ids input_values
-    pixel_attention_mask pixel_values token_type_ids""".split()
 
 
 class TransformersJsFolder(ExportFolder):
@@ -46,69 +42,64 @@ class TransformersJsFolder(ExportFolder):
         _check_source(source)
         self._config = source.settings(_CONFIG) | _class_settings(source)
         self._files = tokenizer_files(source) | processor_files(source)
+        # What the methods learn for the later ones.
+        self._needed_names: dict[str, Mapping[str, str]] = {}
         self._inputs: set[str | None] = set()
         self._outputs: set[str | None] = set()
-        self._names: dict[str, Mapping[str, str]] = {}
         self._parts: Sequence[str] = ()
-        self._digest = ""
+        self._digests: dict[str, object] = {}
+        self._new_types: list[str] = []
         self.merges_decoders = source.generates and bool(source.config.get("is_encoder_decoder"))
         self.left_out = tuple(_unused_ports(source))
 
     def last_passes(self, name: str, model: ir.Model) -> Iterator[str]:
         state = recorded_state(model) or []
-        self._names[name] = {}
+        names = {}
         if state and not self.merges_decoders:
             self._config |= state_settings(self.source.config, state)
-            self._names[name] = state_names(self._model_type, state)
+            names = state_names(self._model_type, state)
         if name == "vision_encoder" and self._model_type == "qwen2_vl":
-            self._names[name] = {"image_grid_thw": "grid_thw"}
-        if pairs := ",".join(f"{old}={new}" for old, new in self._names[name].items()):
+            names = {"image_grid_thw": "grid_thw"}
+        # The user may drop an encoder's further outputs.
+        needed = (*model.graph.inputs, *(model.graph.outputs if state else model.graph.outputs[:1]))
+        self._needed_names[name] = {str(v.name): names.get(str(v.name), str(v.name)) for v in needed}
+        if pairs := ",".join(f"{old}={new}" for old, new in names.items()):
             yield f"rename{{{pairs}}}"
         # The stack traces would publish local paths, and each visitor would download them.
         yield "strip-metadata{keep_scopes=true}"
 
     def finish(self, name: str, model: ir.Model, ports: Mapping[str, ir.Value]) -> Iterator[str]:
-        state = {piece.input for piece in recorded_state(model) or ()}
-        inputs = [value for value in model.graph.inputs if value.name not in state]
-        self._inputs.update(value.name for value in inputs)
+        way_out = "use --target onnxruntime"
+        if self.source.task == "image-text-to-text":
+            way_out = "export the language model alone, with --task text-generation"
+        check_names(ports, self._needed_names[name])
+        check_inputs(name, model, way_out)
+        self._inputs.update(value.name for value in data_inputs(model))
         self._outputs.update(value.name for value in model.graph.outputs)
-        if halves := [value.name for value in inputs if value.dtype == ir.DataType.FLOAT16]:
-            raise InputError(f"transformers.js gives {halves[0]} in float32; leave it out of the option io")
-        for first, value in ports.items():
-            if value.name != self._names[name].get(first, first):
-                raise InputError(f"transformers.js finds {first} by its name; leave it out of --rename")
-        given = _DECODER_INPUTS if state else _ENCODER_INPUTS
-        if others := [value.name for value in inputs if value.name not in given]:
-            way_out = "use --target onnxruntime"
-            if self.source.task == "image-text-to-text":
-                way_out = "export the language model alone, with --task text-generation"
-            raise InputError(f"transformers.js never gives {name}.onnx its {others[0]}; {way_out}")
-        if (
-            any(not (piece.input and piece.output) for piece in recorded_state(model) or ())
-            and not self.merges_decoders
-        ):
-            raise InputError(
-                "transformers.js needs the whole state, some of which a pass has removed; keep it"
-            )
-        if state and (self.source.generation.get("num_beams") or 1) > 1:
-            yield "transformers.js has no beam search, so its texts will differ from those of transformers"
+        if self.source.generates and (ignored := _ignored_settings(self.source.generation)):
+            yield f"transformers.js ignores {' and '.join(ignored)}, so it generates other texts"
+        if self.source.holds_checkpoint:
+            yield f"the checkpoint's {', '.join([_CONFIG, *self._files])} gain what transformers.js needs"
 
     def model_paths(self, models: Mapping[str, ir.Model]) -> Mapping[str, str]:
         self._parts = list(models)
-        return {name: _path(name, weight_type(models.values())) for name in models}
+        self._new_types.append(weight_type(models.values()))
+        return {name: _path(name, self._new_types[-1]) for name in models}
 
-    def prepare(self, files: Mapping[str, ir.Model], weights_digest: Callable[[], str]) -> None:
+    def prepare(self, files: Mapping[str, ir.Model], digest: Callable[[], str]) -> None:
         """Refuse to change a checkpoint's settings, and to mix two models in the folder."""
-        if not self.source.files and self._config != self.source.settings(_CONFIG):
+        if self.source.holds_checkpoint and self._config != self.source.settings(_CONFIG):
             raise InputError(
                 f"transformers.js needs another {_CONFIG} than this checkpoint's; choose another output"
             )
-        self._digest = weights_digest()
-        paths = (_path(name, kind) for kind in SUFFIXES for name in self._parts)
-        kept = [path for path in paths if path not in files and (self.source.output / path).is_file()]
-        if kept and self._earlier_settings().get(_DIGEST) != self._digest:
-            problem = f"{self.source.output / kept[0]} may be of other weights, and could be loaded unasked"
-            self.source.refuse(["other-types"], problem, "delete it, write its type too")
+        current = digest()
+        self._digests = _entry(self._earlier_settings(), _DIGESTS) | dict.fromkeys(self._new_types, current)
+        if stale := [kind for kind in self._types() if self._digests.get(kind) != current]:
+            file = self.source.output / _path(self._parts[0], stale[0])
+            problem = f"{file} may be of another model, which a page could load by mistake"
+            self.source.refuse(
+                ["other-types"], problem, f"delete the files of {', '.join(stale)}, add them to --types"
+            )
 
     def save_options(self, model: ir.Model) -> Mapping[str, Any]:
         layout = self.source.layout
@@ -123,20 +114,22 @@ class TransformersJsFolder(ExportFolder):
 
     def side_files(self, saved: Mapping[str, Sequence[Path]]) -> Mapping[str, bytes]:
         types = self._types()
-        defaults = {
-            device: next(kind for kind in best if kind in types) for device, best in PREFERENCES.items()
-        }
+        current = [kind for kind in types if self._digests.get(kind) == self._digests[self._new_types[0]]]
+        defaults = {device: next(k for k in best if k in current) for device, best in PREFERENCES.items()}
+        earlier = self._earlier_settings()
+        devices = _entry(earlier, "device_config")
+        devices["webgpu"] = _entry(devices, "webgpu") | {"dtype": defaults["webgpu"]}
         models = (self.source.output / _path(name, kind) for kind in types for name in self._parts)
-        settings = self._earlier_settings() | {
+        settings = earlier | {
             "dtype": defaults["wasm"],
-            "device_config": {"webgpu": {"dtype": defaults["webgpu"]}},
+            "device_config": devices,
             "use_external_data_format": {model.name: _count_data_files(model) for model in models},
-            _DIGEST: self._digest,
+            _DIGESTS: self._digests,
         }
         return {**self.source.files, **self._files, _CONFIG: as_json(self._config | {_SETTINGS: settings})}
 
     def usage(self) -> Sequence[str]:
-        return usage.usage(self._use(), self._types())
+        return usage.usage(self._use(), self._types(), self._new_types)
 
     def _use(self) -> str:
         """Return what the model is for, as `usage.py` names it."""
@@ -161,8 +154,22 @@ class TransformersJsFolder(ExportFolder):
         ]
 
     def _earlier_settings(self) -> dict[str, Any]:
-        settings = self.source.earlier_settings(_CONFIG).get(_SETTINGS)
-        return settings if isinstance(settings, dict) else {}
+        return _entry(self.source.earlier_settings(_CONFIG), _SETTINGS)
+
+
+def _entry(settings: Mapping[str, Any], key: str) -> dict[str, Any]:
+    """Return the object under a key of settings that a user may have edited, or else an empty one."""
+    return dict(found) if isinstance(found := settings.get(key), dict) else {}
+
+
+def _ignored_settings(generation: Mapping[str, Any]) -> list[str]:
+    """Return the generation settings in force that transformers.js does not apply."""
+    is_set = {
+        "num_beams": (generation["num_beams"] or 1) > 1,
+        "top_p": generation["do_sample"] and (generation["top_p"] or 1) < 1,
+        "min_p": generation["do_sample"] and generation["min_p"],
+    }
+    return [name for name in is_set if is_set[name]]
 
 
 def _check_source(source: Pretrained) -> None:

@@ -50,4 +50,6 @@ def has_model_type(task: str, model_type: str) -> bool:
     """Whether transformers.js loads a model of this type, from the files of an export for this task."""
     if task == "feature-extraction":
         return model_type not in IN_SEVERAL_FILES.split()
+    if task == "text-generation" and model_type in ("mbart", "trocr"):
+        return False  # It has these decoders, but starts no cache for them without an encoder.
     return model_type in MODEL_TYPES.get(task, "").split()

@@ -49,8 +49,12 @@ def _script(use: str) -> list[str]:
     ]
 
 
-def usage(use: str, types: Sequence[str]) -> list[str]:
-    """Return the Markdown for a folder with these types. `use` is a task, or one of the names above."""
+def usage(use: str, types: Sequence[str], new_types: Sequence[str]) -> list[str]:
+    """Return the Markdown for a folder with these types, of which this export wrote the new ones.
+
+    `use` is a task, or one of the names above.
+    """
+    older = ", ".join(kind for kind in types if kind not in new_types)
     return [
         "```js",
         *_script(use),
@@ -59,4 +63,5 @@ def usage(use: str, types: Sequence[str]) -> list[str]:
         "`DIR` is this folder's id on the hub, or its path below `env.localModelPath`.",
         "It runs on wasm unless you pass `{ device: 'webgpu' }`.",
         f"The option `dtype` chooses among its types: {', '.join(types)}.",
+        *([f"Earlier exports wrote {older}, so the sections below do not cover that."] if older else []),
     ]

@@ -7,6 +7,8 @@ import onnx_ir as ir
 from onnxpass.errors import InputError
 from onnxpass.graph.walking import all_nodes
 from onnxpass.graph.weights import stored_tensors
+from onnxpass.tensors.quantizing import Scales
+from onnxpass.tensors.recipes import uncast
 
 SUFFIXES = {"fp32": "", "fp16": "_fp16", "q8": "_quantized", "q4": "_q4", "q4f16": "_q4f16"}
 PASSES = {
@@ -26,12 +28,15 @@ def weight_bits(model: ir.Model) -> int | None:
 
 
 def _code_widths(model: ir.Model) -> Iterator[int]:
-    for node in all_nodes(model):
-        if node.op_type in ("GatherBlockQuantized", "MatMulNBits"):
-            yield getattr(node.attributes.get("bits"), "value", None) or 4
-    for _, tensor in stored_tensors(model):
-        if tensor.dtype.is_integer() and tensor.dtype.bitwidth <= 8 and len(tensor.shape) > 1:
-            yield tensor.dtype.bitwidth
+    nodes = list(all_nodes(model))
+    tensors = [tensor for _, tensor in stored_tensors(model)]
+    products = (node for node in nodes if node.op_type == "MatMulNBits")
+    yield from (getattr(node.attributes.get("bits"), "value", None) or 4 for node in products)
+    # Without scales, a matrix of bytes is a mask or a table of indices.
+    has_scales = any(isinstance(uncast(tensor), Scales) for tensor in tensors)
+    if has_scales or any(node.op_type == "DequantizeLinear" for node in nodes):
+        dtypes = (tensor.dtype for tensor in tensors if len(tensor.shape) > 1)
+        yield from (dtype.bitwidth for dtype in dtypes if dtype.is_integer() and dtype.bitwidth <= 8)
 
 
 def weight_type(parts: Collection[ir.Model]) -> str:

@@ -18,7 +18,7 @@ from transformers.utils import IMAGE_PROCESSOR_NAME, PROCESSOR_NAME
 from onnxpass.errors import InputError, one_line
 from onnxpass.exporter.hf.capture import rope
 from onnxpass.exporter.hf.capture.input_specs import InputFactory, parameters
-from onnxpass.exporter.hf.folder.side_files import write
+from onnxpass.exporter.hf.folder.side_files import holds_checkpoint, write
 from onnxpass.exporter.hf.folder.tokenizer_definition import definition_of
 from onnxpass.exporter.hf.loading.source import ModelSource
 from onnxpass.exporter.hf.loading.tokenizer_files import parse_settings, read_settings, tokenizer_files
@@ -56,6 +56,7 @@ def describe(
         context_length=context_length(text_config),
         cache_switches=frozenset(rope.switches_of(text_config)),
         output=output,
+        holds_checkpoint=holds_checkpoint(output),
         layout=dataclasses.asdict(options),
         wants_data_files=options.asks_for_data_files,
         files=files,

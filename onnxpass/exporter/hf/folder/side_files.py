@@ -15,7 +15,8 @@ from onnxpass.exporter.hf.loading.tokenizer_files import read_settings, tokenize
 from onnxpass.storage.options import output_file
 
 _CONFIG, _GENERATION_CONFIG = "config.json", "generation_config.json"
-_ANY_VERSION = {"transformers_version": None}
+# These say nothing of the model.
+_INCIDENTAL = {"transformers_version": None, "transformers.js_config": None}
 
 
 def gather(source: ModelSource, output: Path) -> dict[Path, bytes]:
@@ -27,10 +28,16 @@ def gather(source: ModelSource, output: Path) -> dict[Path, bytes]:
         files = _collect(source, Path(staging))
         contents = {output_file(output / name): file.read_bytes() for name, file in files.items()}
     old = output / _CONFIG
-    is_a_checkpoint = old.exists() and any(any(output.glob(pattern)) for pattern in WEIGHT_FILES)
-    if is_a_checkpoint and read_settings(old) | _ANY_VERSION != json.loads(contents[old]) | _ANY_VERSION:
+    if (
+        holds_checkpoint(output)
+        and read_settings(old) | _INCIDENTAL != json.loads(contents[old]) | _INCIDENTAL
+    ):
         raise InputError(f"{output} holds a checkpoint with another {_CONFIG}; choose another output")
     return dict(sorted(contents.items()))
+
+
+def holds_checkpoint(folder: Path) -> bool:
+    return (folder / _CONFIG).exists() and any(any(folder.glob(pattern)) for pattern in WEIGHT_FILES)
 
 
 def _collect(source: ModelSource, staging: Path) -> dict[str, Path]:

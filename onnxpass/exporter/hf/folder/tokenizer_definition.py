@@ -4,7 +4,7 @@ from typing import Any
 
 import tokenizers
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
-from transformers.utils.sentencepiece_model_pb2_new import ModelProto
+from transformers.convert_slow_tokenizer import import_protobuf
 
 _UNIGRAM = 1
 # The score of a token that only the target language has. A text is split into one only as a last resort.
@@ -34,7 +34,7 @@ def _for_speech(tokenizer: Any) -> str:
 
 def _for_translation(tokenizer: Any) -> str | None:
     """Define a tokenizer that splits by the source language's SentencePiece model, and has its own ids."""
-    source = ModelProto.FromString(tokenizer.spm_source.serialized_model_proto())
+    source = import_protobuf().ModelProto.FromString(tokenizer.spm_source.serialized_model_proto())
     ids = tokenizer.get_vocab()
     if source.trainer_spec.model_type != _UNIGRAM or sorted(ids.values()) != list(range(len(ids))):
         return None

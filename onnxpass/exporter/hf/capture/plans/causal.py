@@ -180,23 +180,6 @@ def _counting_positions(part: Part) -> Part:
     return dataclasses.replace(part, inputs=inputs, example=example, call=call)
 
 
-def run_rows_apart(run: RunPart, part: str, inputs: Tensors) -> Tensors:
-    """Run a part. If it gets several tokens after a past, run each row of the batch by itself."""
-    new = inputs.get("inputs_embeds", inputs.get("input_ids"))
-    if new is None or not 1 < new.shape[1] < inputs.get("attention_mask", new).shape[1]:
-        return run(part, inputs)
-
-    def row_of(name: str, row: int) -> torch.Tensor:
-        return (
-            inputs[name].narrow(-2 if name == _POSITIONS else 0, row, 1)
-            if inputs[name].ndim
-            else inputs[name]
-        )
-
-    rows = [run(part, {name: row_of(name, row) for name in inputs}) for row in range(len(new))]
-    return {name: torch.cat([results[name] for results in rows]) for name in rows[0]}
-
-
 class CausalPlan(ExportPlan):
     """One part, which takes token ids and a cache."""
 
