@@ -14,6 +14,7 @@ import transformers
 
 import onnxpass
 from benchmarks.all_types import build_tiny
+from benchmarks.architectures import CASES, tiny_config
 from onnxpass.errors import OnnxPassError, one_line
 from onnxpass.exporter.hf.loading import tasks
 from onnxpass.targets.transformers_js.model_types import has_model_type
@@ -22,12 +23,24 @@ from tests.web.serving import DEVICES, BrowserError, Web, web_page
 
 # The share of the results' spread. The software adapter's sines and cosines have only 11 bits.
 _MOST_ERROR = 0.003
+_QWEN_VL = CASES["qwen2_5_vl"].settings
 _SETTINGS = {
+    "glm_moe_dsa": {"num_key_value_heads": 4},
     "granitemoehybrid": {"layer_types": ["linear_attention", "full_attention"] * 2},
-    "smolvlm": {"image_token_id": 9},
-    "qwen3_5_moe": {"image_token_id": 9, "vision_start_token_id": 11},
-    "qwen2_vl": {"image_token_id": 9, "vision_start_token_id": 11},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2, "num_hidden_layers": 4},
+    "qwen2_vl": _QWEN_VL
+    | {
+        "text_config": _QWEN_VL["text_config"] | {"model_type": "qwen2_vl_text"},
+        "vision_config": {"model_type": "qwen2_vl_vision", "depth": 2, "embed_dim": 32},
+    },
+    "qwen3_5_moe": {"image_token_id": 9, "vision_start_token_id": 11},
+    "smolvlm": {"image_token_id": 9},
+    "vision-encoder-decoder": {
+        "encoder": tiny_config("vit").to_dict(),
+        "decoder": tiny_config("trocr", is_decoder=True, add_cross_attention=True).to_dict(),
+    },
+    "youtu": {"num_key_value_heads": 4},
+    "zaya": {"num_experts_per_tok": 1},
 }
 
 

@@ -11,6 +11,9 @@ import onnx_ir as ir
 
 from onnxpass.errors import InputError
 
+# The entry of `config.json` in a folder with several types: the digest of the model in each file.
+DIGESTS = "onnxpass_digests"
+
 
 def as_json(settings: Mapping[str, Any]) -> bytes:
     """Return the content of a JSON file."""
@@ -26,7 +29,10 @@ class Tokenizer(NamedTuple):
         end_token: The id of the token that ends a text or a turn.
         definition: The text of `tokenizer.json`, or None if this tokenizer cannot be written as one.
         has_definition_file: Whether the folder has that file already.
+        is_file_outdated: Whether that file encodes otherwise than transformers, which applies the config.
         config: What the folder's `tokenizer_config.json` holds.
+        effective_config: Settings of that file as they are in effect, whether it has them or not.
+        input_names: The inputs that it makes for the model.
         chat_template: Its text, or several by name, from whichever files hold them.
     """
 
@@ -35,7 +41,10 @@ class Tokenizer(NamedTuple):
     end_token: int | None
     definition: str | None
     has_definition_file: bool
+    is_file_outdated: bool
     config: Mapping[str, Any]
+    effective_config: Mapping[str, Any]
+    input_names: Sequence[str]
     chat_template: str | Mapping[str, str] | None
 
     @property
@@ -106,7 +115,7 @@ class ExportFolder:
     """The folder that one export writes. A target subclasses it, and names the subclass as its `folder`.
 
     It is made before the model is captured, which is the time to refuse a model by raising InputError.
-    The methods are then called in the order in which they stand here, the first three for each type.
+    The methods are then called in the order in which they stand here, the second to fourth for each type.
 
     Attributes:
         source: The model that is being exported.
@@ -140,6 +149,9 @@ class ExportFolder:
     def __init__(self, source: Pretrained) -> None:
         self.source = source
 
+    def start(self, name: str, model: ir.Model) -> None:
+        """Make the first changes to one part's graph, just after it is captured."""
+
     def last_passes(self, name: str, model: ir.Model) -> Iterable[str]:
         """Return pipeline text to run after the user's passes, given one part as it was captured."""
         return ()
@@ -167,6 +179,12 @@ class ExportFolder:
             files: The models of all types, by their path in the folder.
             digest: Reads the captured weights, and returns a text that only this model, config and task give.
         """
+        earlier = self.source.earlier_settings("config.json").get(DIGESTS)
+        paths = (self.source.output / path for path in earlier) if isinstance(earlier, dict) else ()
+        if self.source.files and (file := next(filter(Path.is_file, paths), None)):
+            raise InputError(
+                f"{file} needs the config.json that this export would replace; choose another output"
+            )
 
     def save_options(self, model: ir.Model) -> Mapping[str, Any]:
         """Return the keywords with which `onnxpass.save` writes this model."""

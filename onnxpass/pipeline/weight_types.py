@@ -29,7 +29,7 @@ def for_each_type(pipeline: Pipeline, types: str | Iterable[str]) -> dict[str, P
         raise InputError("--types adds the lossy passes itself; leave out --precision and --quantize")
     steps = Pipeline(pipeline).passes
     place = next(at for at, step in enumerate(steps) if is_finishing(step))
-    return {name: Pipeline(steps[:place], recipes[name] or (), steps[place:]) for name in names}
+    return {name: Pipeline(steps[:place], recipes[name], steps[place:]) for name in names}
 
 
 def is_finishing(step: ir.passes.PassBase) -> bool:

@@ -15,7 +15,7 @@ _OTHER_CLASSES = {"AutoModelForZeroShotImageClassification": "AutoModel"}
 
 
 @torch.no_grad()
-def browser_error(web, model, folder, task=None, **load_options):
+def browser_error(web, model, folder, task=None, with_image=True, **load_options):
     """Return the root mean square error of the browser's results, as a share of their spread."""
     source = load(model, task)
     auto_class = tasks.auto_class(source.task, model.config)
@@ -37,7 +37,7 @@ def browser_error(web, model, folder, task=None, **load_options):
         actual = plan.actual(lambda _, inputs: call("forward", inputs), sample, expected)
         names = expected.keys() - {"pooler_output"}
         return max(_error(*(_unpadded(side[name], sample) for side in (expected, actual))) for name in names)
-    inputs = _prompts(source)
+    inputs = _prompts(source, with_image)
     start = {}
     if model.config.is_encoder_decoder:  # Whisper takes only one row, and that as a flat list.
         start["decoder_input_ids"] = (
@@ -53,7 +53,7 @@ def _unpadded(result, sample):
     return result[mask > 0] if mask is not None and result.shape[:2] == mask.shape else result
 
 
-def _prompts(source):
+def _prompts(source, with_image):
     """Return what to generate from. A causal model's second row is padded on the left."""
     model = source.model
     factory = InputFactory(model)
@@ -61,9 +61,10 @@ def _prompts(source):
         plan = plan_for(source)
         sample = plan.sample(factory, plan.trials[-1 if source.task.name.startswith("text") else 0])
         return {name: x for name, x in sample.items() if name != "decoder_input_ids"}
-    if source.task.name == "image-text-to-text":
+    takes_images = source.task.name == "image-text-to-text"
+    if takes_images and with_image:
         return _with_an_image(source, factory)
-    mask = (torch.arange(PROMPT_LENGTH) >= torch.tensor([[0], [5]])).long()
+    mask = (torch.arange(PROMPT_LENGTH) >= torch.tensor([[0], [0 if takes_images else 5]])).long()
     return {"input_ids": factory.tokens(2, PROMPT_LENGTH), "attention_mask": mask}
 
 

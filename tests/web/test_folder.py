@@ -10,8 +10,12 @@ import transformers
 
 import onnxpass
 from benchmarks.architectures import build
+from onnxpass.exporter.hf import api
+from onnxpass.exporter.hf.capture.all_parts import CapturedParts
 from onnxpass.exporter.hf.folder.description import describe
 from onnxpass.exporter.hf.loading.source import load
+from onnxpass.exporter.hf.variants import digest_later
+from onnxpass.graph.copying import copy_model
 from onnxpass.targets.transformers_js import consumer
 from onnxpass.targets.transformers_js.folder import TransformersJsFolder
 from onnxpass.targets.transformers_js.preprocessing import tokenizer_files
@@ -20,6 +24,7 @@ from tests.support import results
 from tests.web.models import WIDE, export, settings_of, words
 
 TARGET = "target{transformers.js}"
+FIRST_CAPTURE = []
 
 
 def contents(folder):
@@ -32,8 +37,29 @@ def small_llama():
     return build("llama", **WIDE, num_hidden_layers=1)
 
 
+@pytest.fixture
+def one_capture(monkeypatch):
+    """Every export of `small_llama` gets a copy of the first one's graph, since capturing takes seconds."""
+    capture_parts = api.capture_parts
+
+    def copied(plan, *others):
+        FIRST_CAPTURE[:] = FIRST_CAPTURE or [capture_parts(plan, *others).models["model"]]
+        return CapturedParts(plan, {"model": copy_model(FIRST_CAPTURE[0])}, [])
+
+    monkeypatch.setattr(api, "capture_parts", copied)
+
+
+def test_the_digest_tells_weights_by_their_place():
+    source = load(small_llama())
+    text = "g (float[1] x) => (float[1] y) { z = Mul(x, a) y = Add(z, b) }"
+    digests = [
+        digest_later(source, [with_weights(text, a=[a], b=[b])])() for a, b in ((1, 2), (2, 1), (1, 2))
+    ]
+    assert digests[0] == digests[2] != digests[1]
+
+
 @pytest.mark.slow
-def test_later_exports_add_types_but_never_mix_two_models(tmp_path):
+def test_later_exports_add_types_but_never_mix_two_models(tmp_path, one_capture):
     model = small_llama()
     export(model, tmp_path / "apart", f"quantize{{int4}},{TARGET}", max_shard_size="8KB")
     first = contents(tmp_path / "apart")
@@ -53,14 +79,15 @@ def test_later_exports_add_types_but_never_mix_two_models(tmp_path):
         "seven times slower" in note for step in together.parts[0].passes for note in step.report.notes
     )
 
-    mlp = model.model.layers[0].mlp
-    mlp.gate_proj, mlp.up_proj = mlp.up_proj, mlp.gate_proj
+    model.config.rms_norm_eps = 0.5
     with pytest.raises(onnxpass.InputError, match=r"model_q4\.onnx may be of another model"):
         export(model, tmp_path / "apart", f"quantize{{int8}},{TARGET}")
     assert contents(tmp_path / "apart") == both
     with pytest.warns(UserWarning, match="another model"):
         export(model, tmp_path / "apart", TARGET, ignore="other-types")
     assert settings_of(tmp_path / "apart")["dtype"] == "fp32"
+    with pytest.raises(onnxpass.InputError, match="that this export would replace"):
+        export(model, tmp_path / "apart", None)
     assert "Earlier exports wrote q8, q4" in (tmp_path / "apart/README.md").read_text()
 
 
@@ -82,7 +109,8 @@ def test_a_sentencepiece_model_alone_becomes_a_tokenizer_json(tmp_path):
             sentence_iterator=iter(lines), model_writer=file, model_type="bpe", vocab_size=30, minloglevel=2
         )
     (tmp_path / "tokenizer_config.json").write_text('{"tokenizer_class": "LlamaTokenizer"}')
-    assert "tokenizer.json" in tokenizer_files(describe(load(tmp_path), tmp_path, {}, {}))
+    source = describe(load(tmp_path), tmp_path, {}, {})
+    assert "tokenizer.json" in tokenizer_files(source, source.load_tokenizer())
 
 
 def test_a_large_decoder_gets_blocks(monkeypatch):
@@ -139,7 +167,7 @@ def test_refusals_before_the_capture(tmp_path, model_type, options, message):
         ({"passes": f"rename{{input_ids=ids}},{TARGET}"}, "looks for input_ids"),
     ],
 )
-def test_refusals_of_the_finished_graph(tmp_path, monkeypatch, options, message):
+def test_refusals_of_the_finished_graph(tmp_path, monkeypatch, one_capture, options, message):
     monkeypatch.setattr(TransformersJsFolder, "most_data_files", 5)
     with pytest.raises(onnxpass.InputError, match=message):
         export(small_llama(), tmp_path / "out", **options)
@@ -195,3 +223,14 @@ def test_the_trial_keeps_to_the_limits_that_the_pass_has(limit, is_dynamic):
     report = onnxpass.Pipeline(step, TARGET)(model).report.steps[0].report
     assert report.quantized == {"int8": 1}
     assert bool(report.activations) == is_dynamic
+
+
+def test_a_soft_cap_that_webgpu_would_ignore_is_refused():
+    model = parse_model(
+        """g (float[1, n, 16] x, float[1, 1, p, 16] past, int32[1] last, int32 total) => (float[1, n, 16] y) {
+            y, k, v = com.microsoft.GroupQueryAttention<num_heads=1, kv_num_heads=1, softcap=50.0>(
+                x, x, x, past, past, last, total)
+        }"""
+    )
+    with pytest.raises(onnxpass.PassError, match="ignores the soft cap"):
+        onnxpass.Pipeline(TARGET)(model)

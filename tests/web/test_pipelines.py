@@ -14,11 +14,15 @@ import torch
 import transformers
 
 from benchmarks.architectures import build, randomized, tiny_config
+from onnxpass.exporter.hf.folder.description import describe
+from onnxpass.exporter.hf.folder.side_files import gather, write
+from onnxpass.exporter.hf.loading.source import load
+from onnxpass.targets.transformers_js.folder import TransformersJsFolder
 from onnxpass.targets.transformers_js.model_types import MODEL_TYPES
 from tests.support import ROOT
 from tests.web.judging import browser_error
 from tests.web.models import TEMPLATE, WIDE, export, settings_of, words
-from tests.web.serving import DEVICES, HERE, LIBRARY
+from tests.web.serving import DEVICES, HERE, LIBRARY, BrowserError
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:Recommended", "ignore:axis .num_samples")]
 EXACT = 1e-3
@@ -105,12 +109,93 @@ def test_the_example_chats_for_two_turns(web, llama, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("model_type", "device"), [("qwen3_5_text", "webgpu"), ("gpt_bigcode", "wasm"), ("llava", "wasm")]
+    ("model_type", "settings", "device"),
+    [
+        (
+            "qwen3_5_text",
+            {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]},
+            "wasm",
+        ),
+        ("gemma2", {"num_hidden_layers": 1, "attn_logit_softcapping": 1.0}, "webgpu"),
+        ("gpt_bigcode", {"n_layer": 1}, "wasm"),
+    ],
 )
-def test_other_states_and_inputs(web, tmp_path, model_type, device):
-    model = build(model_type)
+def test_other_states_and_attentions(web, tmp_path, model_type, settings, device):
+    model = build(model_type, **settings)
     export(model, tmp_path)
     assert browser_error(web, model, tmp_path, device=device) < EXACT
+
+
+def test_a_vision_language_model_is_right_with_and_without_an_image(web, tmp_path):
+    model = build("qwen2_5_vl")
+    export(model, tmp_path, processor=words(), verify=True)
+    with pytest.raises(BrowserError, match="Reshape"):
+        web.pipeline("text-generation", tmp_path, ["w20 w30", "w40"], GREEDY)
+    assert browser_error(web, model, tmp_path) < EXACT
+    assert browser_error(web, model, tmp_path, with_image=False) < EXACT
+
+
+def side_files(model, folder, task=None, **options):
+    """Write the folder's files other than the graphs, which takes no capture."""
+    source = load(model, task, **options)
+    made = TransformersJsFolder(describe(source, folder, gather(source, folder), {}))
+    write({folder / name: content for name, content in {**made.source.files, **made._files}.items()})
+    return made
+
+
+def test_tokenizers_encode_and_decode_as_in_transformers(web, tmp_path):
+    script = """async ({ transformers }, folder) => {
+        const tokenizer = await transformers.AutoTokenizer.from_pretrained(folder);
+        const options = { text_pair: 'w9', return_tensor: false, truncation: true };
+        const pair = tokenizer('W9 w8 .', options);
+        return [pair, tokenizer.decode(pair.input_ids), tokenizer.model_max_length, tokenizer.add_bos_token];
+    }"""
+    ids = {
+        token: at
+        for at, token in enumerate(["[PAD]", "[UNK]", "[CLS]", "[SEP]", "W9", "w9", "w8", ".", "The"])
+    }
+    build("bert").save_pretrained(tmp_path / "in")
+    transformers.BertTokenizer(ids).save_pretrained(tmp_path / "in")
+    edits = {
+        "cased": {"tokenizer_class": "BertTokenizer", "do_lower_case": False, "max_len": 64},
+        "plain": {
+            "tokenizer_class": "TokenizersBackend",
+            "model_input_names": ["input_ids", "token_type_ids", "attention_mask"],
+            "model_max_length": 32,
+        },
+    }
+    for name, config in edits.items():
+        (tmp_path / "in/tokenizer_config.json").write_text(json.dumps(config))
+        side_files(tmp_path / "in", tmp_path / name)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "in")
+        pair = dict(tokenizer("W9 w8 .", "w9"))
+        wanted = [pair, tokenizer.decode(pair["input_ids"]), tokenizer.model_max_length]
+        assert web.script(script, web.serve(tmp_path / name))[:3] == wanted
+    side_files(build("llama"), tmp_path / "start", processor=words(add_bos_token=True))
+    assert web.script(script, web.serve(tmp_path / "start"))[3]
+
+
+def test_processors_and_labels_get_the_entries_that_pipelines_read(web, tmp_path):
+    side_files(build("beit"), tmp_path / "beit", processor=transformers.BeitImageProcessorPil(size=24))
+    script = """async ({ transformers }, folder) =>
+        (await transformers.AutoProcessor.from_pretrained(folder)).image_processor.size"""
+    assert web.script(script, web.serve(tmp_path / "beit")) == {"height": 24, "width": 24}
+    unmasked = words(model_input_names=["input_ids"])
+    assert "attention_mask" in side_files(build("siglip"), tmp_path / "siglip", processor=unmasked).left_out
+    assert side_files(build("yolos"), tmp_path / "yolos")._config["id2label"] == {
+        "0": "LABEL_0",
+        "1": "LABEL_1",
+    }
+
+
+@torch.no_grad()
+def test_a_single_score_is_a_sigmoid(web, tmp_path):
+    config = tiny_config("bert", num_labels=1, num_hidden_layers=1)
+    model = randomized(transformers.AutoModelForSequenceClassification.from_config(config))
+    export(model, tmp_path, processor=words())
+    (found,) = web.pipeline("text-classification", tmp_path, "w9 w30")
+    assert found["score"] == pytest.approx(model(torch.tensor([[9, 30]])).logits.sigmoid().item(), abs=1e-4)
+    assert np.shape(run_card(web, tmp_path)) == (1, 1)
 
 
 def test_a_mamba_hybrid_gets_the_names_and_layer_types_that_are_expected(web, tmp_path):
@@ -131,14 +216,14 @@ def test_a_translator_is_merged_and_gets_a_tokenizer_json(web, tmp_path):
     pieces = sentencepiece.SentencePieceProcessor(model_proto=content.getvalue()).id_to_piece(
         list(range(3, 26))
     )
-    vocabulary = ["<unk>", "<pad>", "</s>", *(f"▁x{number}" for number in range(102)), *pieces]
+    vocabulary = ["<unk>", "<pad>", "</s>", ">>fra<<", *(f"▁x{number}" for number in range(101)), *pieces]
     (tmp_path / "vocab.json").write_text(json.dumps({token: at for at, token in enumerate(vocabulary)}))
     tokenizer = transformers.MarianTokenizer(
         *(str(tmp_path / name) for name in ("source.spm",) * 2), str(tmp_path / "vocab.json")
     )
-    model = build("marian")
+    model = build("marian", encoder_layers=1, decoder_layers=1)
     export(model, tmp_path / "out", processor=tokenizer, types="fp32,q8")
-    texts = ["the old ship came in", "a tide"]
+    texts = ["the old ship came in", ">>fra<< a tide"]
     tokens = model.generate(**tokenizer(texts, padding=True, return_tensors="pt"), **GREEDY)
     found = web.pipeline("translation", tmp_path / "out", texts, GREEDY, dtype="fp32")
     assert [row["translation_text"] for row in found] == tokenizer.batch_decode(
@@ -152,7 +237,7 @@ def test_speech_keeps_its_repeated_letters(web, tmp_path):
     (tmp_path / "vocab.json").write_text(json.dumps({letter: at for at, letter in enumerate(letters)}))
     tokenizer = transformers.Wav2Vec2CTCTokenizer(tmp_path / "vocab.json", bos_token=None, eos_token=None)
     processor = transformers.Wav2Vec2Processor(transformers.Wav2Vec2FeatureExtractor(), tokenizer)
-    model = build("hubert", vocab_size=len(letters))
+    model = build("hubert", num_hidden_layers=1, vocab_size=len(letters))
     export(model, tmp_path / "out", processor=processor)
     sound = np.random.default_rng(0).normal(size=4000).astype(np.float32)
     ids = model(processor(sound, sampling_rate=16000, return_tensors="pt").input_values).logits.argmax(-1)

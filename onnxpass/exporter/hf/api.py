@@ -301,8 +301,9 @@ class ExportJob:
             if verifier is not None:
                 verifier.samples(plan)  # Refuses a wrong --dim or --inputs before the slow part.
             captured = capture_parts(plan, self.opset, self.announce)
-        for model in captured.models.values():
+        for name, model in captured.models.items():
             define_expert_functions(model)
+            folder.start(name, model)
         return captured
 
     @property

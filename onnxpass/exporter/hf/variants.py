@@ -9,15 +9,13 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from onnxpass.errors import InputError
+from onnxpass.exporter.hf.folder.side_files import INCIDENTAL
 from onnxpass.exporter.hf.loading.source import ModelSource
 from onnxpass.exporter.hf.verification import joined, labelled
 from onnxpass.measure.report import Verification
 from onnxpass.ops.shapes.facts import known
 from onnxpass.pipeline.runner import PassRun
 from onnxpass.tensors import recipes
-
-# Entries of a config that saving or exporting the model may change.
-_NOT_OF_THE_MODEL = ("architectures", "dtype", "transformers_version", "transformers.js_config")
 
 
 class Variant(NamedTuple):
@@ -56,7 +54,8 @@ def verification_of_all(variants: Mapping[str, Variant]) -> Verification | None:
 
 def digest_later(source: ModelSource, models: Iterable[ir.Model]) -> Callable[[], str]:
     """Return a function that hashes the task, the config, and the weights that the models have now."""
-    config = source.model.config.to_diff_dict() | dict.fromkeys(_NOT_OF_THE_MODEL)
+    # Saving a model fills in its class and dtype.
+    config = source.model.config.to_diff_dict() | INCIDENTAL | {"architectures": None, "dtype": None}
     weights = {name: known(v.const_value) for model in models for name, v in model.graph.initializers.items()}
     return functools.partial(
         _digest, json.dumps([source.task.name, config], sort_keys=True, default=str), weights

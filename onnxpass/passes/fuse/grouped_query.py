@@ -10,6 +10,7 @@ but cannot share a buffer. The op itself fails on several new tokens after a pas
 
 import onnx_ir as ir
 
+from onnxpass.framework.consumer import SOFT_CAP, OpForm
 from onnxpass.graph.state import WINDOW_KINDS
 from onnxpass.graph.state_guessing import state_of
 from onnxpass.ops.shapes.dims import Dim, as_ints
@@ -19,9 +20,10 @@ from onnxpass.passes.fuse.causality import MASK, NOT_CAUSAL, MaskTrials
 from onnxpass.passes.fuse.grouped_query_checks import input_named, tokens_of
 from onnxpass.passes.fuse.heads import SWAP, View, merged, split
 from onnxpass.passes.fuse.invariants import AxisSize, ConstantTerm, Invariants, Term, apply, sizes
-from onnxpass.passes.fuse.matching import NearMissError, float_dtype, insist, operands_of
+from onnxpass.passes.fuse.matching import NearMissError, float_dtype, insist, insist_on_kernel, operands_of
 from onnxpass.passes.fuse.scores import MatchedAttention
 from onnxpass.rewrite.full_rewriter import FullRewriter
+from onnxpass.targets.registry import consumer_of
 
 GROUPED_QUERY = "com.microsoft.GroupQueryAttention"
 _HEAD_SIZE_STEP = 8
@@ -60,6 +62,8 @@ class GroupedQueries:
         insist(size == value_size, "its keys and values differ in size")
         insist(size % _HEAD_SIZE_STEP == 0, f"the size of its heads is no multiple of {_HEAD_SIZE_STEP}")
         insist(len({view.shape(rewriter)[2] for view in views}) == 1, "its keys are not those of its queries")
+        features = () if attention.softcap is None else (SOFT_CAP,)
+        insist_on_kernel(consumer_of(rewriter.model), OpForm(GROUPED_QUERY, features=features))
         windows = self._windows_of(attention)
         bias: list[ir.Value | None] = []
         if self.is_masked:

@@ -5,14 +5,14 @@ from typing import Any
 
 import onnx_ir as ir
 
-from onnxpass.framework.consumer import IN_INTEGER_ENCODER, Faults, OpForm
+from onnxpass.framework.consumer import IN_INTEGER_ENCODER, SOFT_CAP, Faults, OpForm
 from onnxpass.graph.inference import opset_of
 from onnxpass.graph.state_guessing import state_of
 from onnxpass.graph.walking import all_nodes, describe, qualified_op
 from onnxpass.graph.weights import stored_bytes, stored_tensors
 from onnxpass.targets.onnxruntime import OnnxRuntime
 from onnxpass.targets.transformers_js.folder import TransformersJsFolder
-from onnxpass.targets.transformers_js.lowering import LOOKUP, Lowering, quantizes_activations
+from onnxpass.targets.transformers_js.lowering import GROUPED_QUERY, LOOKUP, Lowering, quantizes_activations
 from onnxpass.targets.transformers_js.weight_types import weight_bits
 
 _T = ir.DataType
@@ -25,6 +25,7 @@ _OWN_OPS = {
     for op in """CausalConvWithState GroupQueryAttention LinearAttention MatMulIntegerToFloat MatMulNBits
         SkipSimplifiedLayerNormalization""".split()
 }
+_IGNORES_SOFT_CAP = "WebGPU ignores the soft cap of GroupQueryAttention"
 _NEWEST_OPSET = 26
 _NEWEST_IR_VERSION = 13
 # wasm addresses 4 GiB, which must hold the floats, and three copies of the codes while they load.
@@ -55,6 +56,8 @@ class TransformersJs(OnnxRuntime):
     def objection(self, form: OpForm) -> str | None:
         if form.op_type == "Attention" and IN_INTEGER_ENCODER not in form.features:
             return "WebGPU leaves Attention to the CPU, and runs the plain ops itself"
+        if form.op_type == GROUPED_QUERY and SOFT_CAP in form.features:
+            return _IGNORES_SOFT_CAP
         if form.op_type in (*_OWN_OPS, LOOKUP):  # The rules spell a lookup out.
             return None
         if form.op_type.startswith("com.microsoft."):
@@ -70,8 +73,11 @@ class TransformersJs(OnnxRuntime):
         return [Lowering()]
 
     def faults(self, model: ir.Model) -> Faults:
-        faults = super().faults(model)
-        return faults._replace(rejected=(*faults.rejected, *_missing_dtypes(model), *_missing_opsets(model)))
+        misread, rejected = super().faults(model)
+        capped = [
+            f"{_IGNORES_SOFT_CAP}: {describe(node)}" for node in all_nodes(model) if _has_soft_cap(node)
+        ]
+        return Faults((*misread, *capped[:1]), (*rejected, *_missing_dtypes(model), *_missing_opsets(model)))
 
     def notes(self, model: ir.Model) -> Iterator[str]:
         if any(node.op_type == "MatMulNBits" for node in all_nodes(model)):
@@ -79,6 +85,11 @@ class TransformersJs(OnnxRuntime):
             yield f"{what} is for WebGPU: on wasm it is about seven times slower than float32"
         if quantizes_activations(model):
             yield "quantized activations are for wasm: WebGPU leaves integer products to the CPU"
+
+
+def _has_soft_cap(node: ir.Node) -> bool:
+    cap = node.attributes.get("softcap") if qualified_op(node) == GROUPED_QUERY else None
+    return cap is not None and cap.value != 0
 
 
 def _missing_dtypes(model: ir.Model) -> list[str]:

@@ -1,6 +1,5 @@
 """The folder that transformers.js loads: its files' names, its data files, and its `config.json`."""
 
-import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -8,20 +7,24 @@ from typing import Any
 import onnx_ir as ir
 
 from onnxpass.errors import InputError
-from onnxpass.framework.export_folder import ExportFolder, Pretrained, as_json
+from onnxpass.framework.export_folder import DIGESTS, ExportFolder, Pretrained, Tokenizer, as_json
 from onnxpass.graph.state import recorded_state
 from onnxpass.graph.weights import stored_bytes
 from onnxpass.targets.transformers_js import usage
 from onnxpass.targets.transformers_js.model_types import RELEASE, has_model_type
-from onnxpass.targets.transformers_js.ports import check_inputs, check_names, data_inputs
-from onnxpass.targets.transformers_js.preprocessing import has_chat_template, processor_files, tokenizer_files
+from onnxpass.targets.transformers_js.ports import (
+    check_inputs,
+    check_names,
+    data_inputs,
+    limit_positions,
+    reject_padding,
+)
+from onnxpass.targets.transformers_js.preprocessing import load_tokenizer, processor_files, tokenizer_files
 from onnxpass.targets.transformers_js.state import state_names, state_settings
 from onnxpass.targets.transformers_js.weight_types import PASSES, PREFERENCES, SUFFIXES, weight_type
 
 _CONFIG = "config.json"
 _SETTINGS = "transformers.js_config"
-# Our own entry there: each type's digest, by which a later export knows if it is of the same model.
-_DIGESTS = "onnxpass_digests"
 _SUBFOLDER = "onnx"
 # A browser holds each file in one buffer, and copies a graph's file twice more than it does a data file.
 _MOST_EMBEDDED_BYTES = 1 << 28
@@ -40,8 +43,11 @@ class TransformersJsFolder(ExportFolder):
         super().__init__(source)
         self._model_type = source.config["model_type"]
         _check_source(source)
-        self._config = source.settings(_CONFIG) | _class_settings(source)
-        self._files = tokenizer_files(source) | processor_files(source)
+        self._config = source.settings(_CONFIG) | _class_settings(source) | _label_settings(source)
+        self._tokenizer = load_tokenizer(source)
+        self._files = processor_files(source) | (
+            tokenizer_files(source, self._tokenizer) if self._tokenizer else {}
+        )
         # What the methods learn for the later ones.
         self._needed_names: dict[str, Mapping[str, str]] = {}
         self._inputs: set[str | None] = set()
@@ -50,7 +56,14 @@ class TransformersJsFolder(ExportFolder):
         self._digests: dict[str, object] = {}
         self._new_types: list[str] = []
         self.merges_decoders = source.generates and bool(source.config.get("is_encoder_decoder"))
-        self.left_out = tuple(_unused_ports(source))
+        self._is_vision_language = source.task == "image-text-to-text" and not self.merges_decoders
+        self.verified_sizes = {"batch_size": 1} if self._is_vision_language else {}
+        self.left_out = tuple(_unused_ports(source, self._tokenizer))
+
+    def start(self, name: str, model: ir.Model) -> None:
+        if self._is_vision_language and recorded_state(model):
+            limit_positions(model)
+            reject_padding(model)
 
     def last_passes(self, name: str, model: ir.Model) -> Iterator[str]:
         state = recorded_state(model) or []
@@ -69,11 +82,8 @@ class TransformersJsFolder(ExportFolder):
         yield "strip-metadata{keep_scopes=true}"
 
     def finish(self, name: str, model: ir.Model, ports: Mapping[str, ir.Value]) -> Iterator[str]:
-        way_out = "use --target onnxruntime"
-        if self.source.task == "image-text-to-text":
-            way_out = "export the language model alone, with --task text-generation"
         check_names(ports, self._needed_names[name])
-        check_inputs(name, model, way_out)
+        check_inputs(name, model)
         self._inputs.update(value.name for value in data_inputs(model))
         self._outputs.update(value.name for value in model.graph.outputs)
         if self.source.generates and (ignored := _ignored_settings(self.source.generation)):
@@ -92,9 +102,9 @@ class TransformersJsFolder(ExportFolder):
             raise InputError(
                 f"transformers.js needs another {_CONFIG} than this checkpoint's; choose another output"
             )
-        current = digest()
-        self._digests = _entry(self._earlier_settings(), _DIGESTS) | dict.fromkeys(self._new_types, current)
-        if stale := [kind for kind in self._types() if self._digests.get(kind) != current]:
+        earlier = _entry(self.source.earlier_settings(_CONFIG), DIGESTS)
+        self._digests = earlier | dict.fromkeys(files, digest())
+        if stale := [kind for kind in self._types() if not self._is_current(kind)]:
             file = self.source.output / _path(self._parts[0], stale[0])
             problem = f"{file} may be of another model, which a page could load by mistake"
             self.source.refuse(
@@ -113,20 +123,19 @@ class TransformersJsFolder(ExportFolder):
         }
 
     def side_files(self, saved: Mapping[str, Sequence[Path]]) -> Mapping[str, bytes]:
-        types = self._types()
-        current = [kind for kind in types if self._digests.get(kind) == self._digests[self._new_types[0]]]
+        current = list(filter(self._is_current, self._types()))
         defaults = {device: next(k for k in best if k in current) for device, best in PREFERENCES.items()}
         earlier = self._earlier_settings()
         devices = _entry(earlier, "device_config")
         devices["webgpu"] = _entry(devices, "webgpu") | {"dtype": defaults["webgpu"]}
-        models = (self.source.output / _path(name, kind) for kind in types for name in self._parts)
+        counts = {graph.name: len(data) for graph, *data in saved.values()}
         settings = earlier | {
             "dtype": defaults["wasm"],
             "device_config": devices,
-            "use_external_data_format": {model.name: _count_data_files(model) for model in models},
-            _DIGESTS: self._digests,
+            "use_external_data_format": _entry(earlier, "use_external_data_format") | counts,
         }
-        return {**self.source.files, **self._files, _CONFIG: as_json(self._config | {_SETTINGS: settings})}
+        config = self._config | {_SETTINGS: settings, DIGESTS: self._digests}
+        return {**self.source.files, **self._files, _CONFIG: as_json(config)}
 
     def usage(self) -> Sequence[str]:
         return usage.usage(self._use(), self._types(), self._new_types)
@@ -136,13 +145,15 @@ class TransformersJsFolder(ExportFolder):
         task = self.source.task
         if "sentence_embedding" in self._outputs:
             return usage.SENTENCES
+        if _gives_one_score(self.source):
+            return usage.SCORE
         if task == "feature-extraction" and self._inputs == {"pixel_values"}:
             return usage.IMAGE_FEATURES
         if task == "feature-extraction" and (
             "pixel_values" in self._inputs or "input_ids" not in self._inputs
         ):
             return "model"
-        if task == "text-generation" and has_chat_template(self.source, self._files):
+        if task == "text-generation" and self._tokenizer and self._tokenizer.chat_template:
             return usage.CHAT
         return "image-to-text" if task == "image-text-to-text" and self.merges_decoders else task
 
@@ -152,6 +163,11 @@ class TransformersJsFolder(ExportFolder):
         return [
             kind for kind in SUFFIXES if all((output / _path(name, kind)).is_file() for name in self._parts)
         ]
+
+    def _is_current(self, kind: str) -> bool:
+        """Whether the folder's files of this type are of the model that is being exported."""
+        current = self._digests[_path(self._parts[0], self._new_types[0])]
+        return all(self._digests.get(_path(name, kind)) == current for name in self._parts)
 
     def _earlier_settings(self) -> dict[str, Any]:
         return _entry(self.source.earlier_settings(_CONFIG), _SETTINGS)
@@ -197,19 +213,28 @@ def _class_settings(source: Pretrained) -> dict[str, Any]:
     return {"architectures": [name.replace("ForConditionalGeneration", "ForCausalLM") for name in names]}
 
 
-def _unused_ports(source: Pretrained) -> Iterator[str]:
+def _label_settings(source: Pretrained) -> dict[str, Any]:
+    """Return the entries by which its pipelines score and name labels as those of transformers do."""
+    if source.task in ("object-detection", "semantic-segmentation", "token-classification"):
+        return {"id2label": {str(number): label for number, label in source.config["id2label"].items()}}
+    if _gives_one_score(source) and source.config.get("problem_type") != "regression":
+        return {"problem_type": "multi_label_classification"}  # Else it takes the softmax of one number.
+    return {}
+
+
+def _gives_one_score(source: Pretrained) -> bool:
+    return source.task == "text-classification" and len(source.config["id2label"]) == 1
+
+
+def _unused_ports(source: Pretrained, tokenizer: Tokenizer | None) -> Iterator[str]:
     yield "pixel_mask"  # Its own is all ones, and of another size than the image.
     if "modules.json" in source.files or (source.output / "modules.json").is_file():
         yield "pooler_output"  # sentence-transformers pools by itself.
+    if tokenizer and "attention_mask" not in tokenizer.input_names and not source.generates:
+        yield "attention_mask"  # It would give one, where the model was trained to see its padding.
     if source.config["model_type"] == "qwen3_5_text":
         yield "position_ids"  # It would give those of an image's three axes.
 
 
 def _path(name: str, kind: str) -> str:
     return f"{_SUBFOLDER}/{name}{SUFFIXES[kind]}.onnx"
-
-
-def _count_data_files(model: Path) -> int:
-    endings = (f"_data_{number}" if number else "_data" for number in itertools.count())
-    files = (model.with_name(model.name + ending) for ending in endings)
-    return len(list(itertools.takewhile(Path.is_file, files)))

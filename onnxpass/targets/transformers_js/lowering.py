@@ -10,6 +10,7 @@ from onnxpass.rewrite.driver import RuleStep
 from onnxpass.rewrite.full_rewriter import FullRewriter
 from onnxpass.targets.decomposing import decompose
 
+GROUPED_QUERY = "com.microsoft.GroupQueryAttention"
 LOOKUP = "com.microsoft.GatherBlockQuantized"
 _SINK = 11  # The position of GroupQueryAttention's input head_sink.
 _FIRST_OPSET_WITH_AXES_INPUTS = 13
@@ -87,6 +88,6 @@ class Lowering(RuleStep):
             # Between integer products it is on the CPU anyway, and is the faster form there.
             "Attention": () if quantizes_activations(rewriter.model) else (decompose,),
             LOOKUP: (_spell_out_lookup,),
-            "com.microsoft.GroupQueryAttention": (_avoid_flash_attention,),
+            GROUPED_QUERY: (_avoid_flash_attention,),
         }
         return 0

@@ -11,9 +11,11 @@ from onnxpass.errors import InputError
 from onnxpass.graph.state import CONV_STATE, KEYS_AND_VALUES, RECURRENT_STATE, StatePiece
 
 _MAMBA_HYBRIDS = ("falcon_h1", "granitemoehybrid", "nemotron_h")
+# It reads these types' numbers of layers where their first configs had them.
+_LAYER_COUNTS = {"exaone": "num_layers", "qwen2_vl": "num_hidden_layers"}
 # What follows `past` and `present` in the name of each further kind of state, by the model's type.
 _ENDINGS: Mapping[str, Mapping[str, str]] = {
-    **{name: {CONV_STATE: "_conv.{}"} for name in ("lfm2", "lfm2_moe", "lfm2_vl", "lfm3", "lfm3_vl")},
+    **{name: {CONV_STATE: "_conv.{}"} for name in ("lfm2", "lfm2_moe", "lfm3")},
     **{name: {CONV_STATE: "_conv.{}", RECURRENT_STATE: "_ssm.{}"} for name in _MAMBA_HYBRIDS},
     **{
         name: {CONV_STATE: "_conv.{}", RECURRENT_STATE: "_recurrent.{}"}
@@ -31,12 +33,11 @@ _ENDINGS: Mapping[str, Mapping[str, str]] = {
         "indexer_groups": "_indexer.{}.kv",
         "indexer_tail": "_indexer.{}.gate",
     },
-    "zaya": {CONV_STATE: ".{}.conv_state", f"{CONV_STATE}_1": ".{}.shift_state"},
 }
 
 
 def state_names(model_type: str, state: Sequence[StatePiece]) -> dict[str, str]:
-    """Map the names of a causal model's state to those that transformers.js uses, where they differ.
+    """Map the names of a causal model's state to those that transformers.js uses, other than keys and values.
 
     Raises:
         InputError: It keeps no state of some kind for this type of model.
@@ -54,17 +55,18 @@ def state_names(model_type: str, state: Sequence[StatePiece]) -> dict[str, str]:
             way_out = "leave out --window-cache" if "window" in piece.kind else "use --target onnxruntime"
             raise InputError(f"transformers.js keeps no {piece.kind} for a {model_type}; {way_out}")
         ending = _ENDINGS[model_type][piece.kind].format(piece.layer)
-        names[str(piece.input)] = ("past" if ending.startswith("_") else "past_key_values") + ending
+        names[str(piece.input)] = f"past{ending}"
         names[str(piece.output)] = f"present{ending}"
-    return {old: new for old, new in names.items() if old != new}
+    return names
 
 
 def state_settings(config: Mapping[str, Any], state: Sequence[StatePiece]) -> dict[str, Any]:
     """Return the entries that `config.json` must have for transformers.js to expect this state."""
     if config.get("multi_query"):  # It would expect keys and values in one tensor.
         return {"multi_query": False}
-    if config["model_type"] == "exaone":  # It counts the layers by the name in the model's first config.
-        return {"num_layers": config["num_hidden_layers"]}
+    layer_count = 1 + max(piece.layer for piece in state)
+    if config["model_type"] in _LAYER_COUNTS:
+        return {_LAYER_COUNTS[config["model_type"]]: layer_count}
     if config["model_type"] not in _MAMBA_HYBRIDS:
         return {}
     recurring = {piece.layer for piece in state if piece.kind == RECURRENT_STATE}
@@ -72,5 +74,4 @@ def state_settings(config: Mapping[str, Any], state: Sequence[StatePiece]) -> di
     if recurring & attending:
         return {}
     # It knows only the older words for these kinds of layers.
-    layers = range(1 + max(piece.layer for piece in state))
-    return {"layer_types": ["mamba" if layer in recurring else "attention" for layer in layers]}
+    return {"layer_types": ["mamba" if layer in recurring else "attention" for layer in range(layer_count)]}

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 CHAT = "chat"
+SCORE = "score"
 SENTENCES = "sentence-embedding"
 IMAGE_FEATURES = "image-feature-extraction"
 _TEXT = "'The tide came in.'"
@@ -28,6 +29,11 @@ _PIPELINES = {
     "token-classification": ("token-classification", _TEXT),
     "zero-shot-image-classification": ("zero-shot-image-classification", f"{_IMAGE}, ['a cat', 'a ship']"),
 }
+# The pipeline would pool otherwise, or hide the raw score. So it only loads these, for this output.
+_WITHOUT_PIPELINE = {
+    SENTENCES: ("feature-extraction", "sentence_embedding"),
+    SCORE: ("text-classification", "logits"),
+}
 _FROM = "from '@huggingface/transformers';"
 
 
@@ -36,10 +42,10 @@ def _script(use: str) -> list[str]:
         task, example = _PIPELINES[use]
         load = f"const pipe = await pipeline('{task}', 'DIR');"
         return [f"import {{ pipeline }} {_FROM}", "", load, f"const output = await pipe({example});"]
-    if use == SENTENCES:  # The pipeline would not pool as the model was trained to.
+    if use in _WITHOUT_PIPELINE:
+        task, output = _WITHOUT_PIPELINE[use]
         inputs = f"const inputs = pipe.tokenizer([{_TEXT}], {{ padding: true, truncation: true }});"
-        result = "const output = (await pipe.model(inputs)).sentence_embedding;"
-        return [*_script("feature-extraction")[:-1], inputs, result]
+        return [*_script(task)[:-1], inputs, f"const output = (await pipe.model(inputs)).{output};"]
     model = "AutoModelForImageTextToText" if use == "image-text-to-text" else "AutoModel"
     return [
         f"import {{ {model}, AutoProcessor }} {_FROM}",

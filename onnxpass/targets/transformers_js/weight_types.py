@@ -11,9 +11,10 @@ from onnxpass.tensors.quantizing import Scales
 from onnxpass.tensors.recipes import uncast
 
 SUFFIXES = {"fp32": "", "fp16": "_fp16", "q8": "_quantized", "q4": "_q4", "q4f16": "_q4f16"}
+# Without `repack`, a quantized checkpoint would keep its own codes.
 PASSES = {
-    "fp32": "",
-    "fp16": "convert-precision{float16}",
+    "fp32": "repack{float}",
+    "fp16": "repack{float},convert-precision{float16}",
     "q8": "quantize{int8}",
     "q4": "quantize{int4}",
     "q4f16": "convert-precision{float16},quantize{int4}",

@@ -12,14 +12,13 @@ from typing import Any
 import torch
 import transformers
 from transformers.models.auto.image_processing_auto import AutoImageProcessor
-from transformers.tokenization_utils_base import FULL_TOKENIZER_FILE, TOKENIZER_CONFIG_FILE
 from transformers.utils import IMAGE_PROCESSOR_NAME, PROCESSOR_NAME
 
 from onnxpass.errors import InputError, one_line
 from onnxpass.exporter.hf.capture import rope
 from onnxpass.exporter.hf.capture.input_specs import InputFactory, parameters
 from onnxpass.exporter.hf.folder.side_files import holds_checkpoint, write
-from onnxpass.exporter.hf.folder.tokenizer_definition import definition_of
+from onnxpass.exporter.hf.folder.tokenizer import describe_tokenizer
 from onnxpass.exporter.hf.loading.source import ModelSource
 from onnxpass.exporter.hf.loading.tokenizer_files import parse_settings, read_settings, tokenizer_files
 from onnxpass.framework.export_folder import Pretrained, Tokenizer
@@ -126,18 +125,9 @@ def _load_tokenizer(source: ModelSource, output: Path, files: Mapping[str, bytes
             tokenizer = transformers.AutoTokenizer.from_pretrained(
                 folder, config=source.model.config, trust_remote_code=source.trusts_code
             )
-            definition = definition_of(tokenizer)
+            return describe_tokenizer(tokenizer, folder)
         except Exception as error:  # Its packages' errors and those of the model's own code share no base.
             raise InputError(one_line(error, 200)) from error
-        return Tokenizer(
-            class_name=type(tokenizer).__name__,
-            special_tokens=dict(tokenizer.special_tokens_map),
-            end_token=tokenizer.eos_token_id,
-            definition=definition,
-            has_definition_file=(folder / FULL_TOKENIZER_FILE).is_file(),
-            config=read_settings(folder / TOKENIZER_CONFIG_FILE),
-            chat_template=tokenizer.chat_template,
-        )
 
 
 def _ignores_gap(model: Any, takes_positions: bool) -> bool:

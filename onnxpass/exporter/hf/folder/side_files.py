@@ -12,11 +12,12 @@ from onnxpass.exporter.hf.loading.location import WEIGHT_FILES
 from onnxpass.exporter.hf.loading.sentence_modules import module_files
 from onnxpass.exporter.hf.loading.source import ModelSource
 from onnxpass.exporter.hf.loading.tokenizer_files import read_settings, tokenizer_file_names, tokenizer_files
+from onnxpass.framework.export_folder import DIGESTS
 from onnxpass.storage.options import output_file
 
 _CONFIG, _GENERATION_CONFIG = "config.json", "generation_config.json"
-# These say nothing of the model.
-_INCIDENTAL = {"transformers_version": None, "transformers.js_config": None}
+# Entries of a config that say nothing of the model.
+INCIDENTAL = dict.fromkeys(("transformers_version", "transformers.js_config", DIGESTS))
 
 
 def gather(source: ModelSource, output: Path) -> dict[Path, bytes]:
@@ -28,10 +29,7 @@ def gather(source: ModelSource, output: Path) -> dict[Path, bytes]:
         files = _collect(source, Path(staging))
         contents = {output_file(output / name): file.read_bytes() for name, file in files.items()}
     old = output / _CONFIG
-    if (
-        holds_checkpoint(output)
-        and read_settings(old) | _INCIDENTAL != json.loads(contents[old]) | _INCIDENTAL
-    ):
+    if holds_checkpoint(output) and read_settings(old) | INCIDENTAL != json.loads(contents[old]) | INCIDENTAL:
         raise InputError(f"{output} holds a checkpoint with another {_CONFIG}; choose another output")
     return dict(sorted(contents.items()))
 
