@@ -326,10 +326,9 @@ class ExportJob:
         hooks = [Calibrator(dataclasses.replace(calibration, of_several=len(models) > 1))]
         verify = None if verifier is None else verifier.part_settings
         parts = {}
+        pipeline = with_optimizer(pipeline) if self.optimize else pipeline
         with collection_paused():
-            for name, own in for_each_part(
-                with_optimizer(pipeline) if self.optimize else pipeline, models
-            ).items():
+            for name, own in for_each_part(pipeline, models).items():
                 parts[name] = RewrittenPart(name, models[name], self.announce, verify)
                 own = Pipeline(with_repacking(own, models[name]), *folder.last_passes(name, models[name]))
                 parts[name].run(own, hooks, keeps_opset=bool(self.opset), shares_data=self.shares_data)

@@ -7,11 +7,10 @@ from typing import Any
 import onnx_ir as ir
 
 from onnxpass.errors import InputError
-from onnxpass.framework.export_folder import DIGESTS, ExportFolder, Pretrained, Tokenizer, as_json
+from onnxpass.framework.export_folder import DIGESTS, ExportFolder, Pretrained, as_json
 from onnxpass.graph.state import recorded_state
 from onnxpass.graph.weights import stored_bytes
 from onnxpass.targets.transformers_js import usage
-from onnxpass.targets.transformers_js.model_types import RELEASE, has_model_type
 from onnxpass.targets.transformers_js.ports import (
     check_inputs,
     check_names,
@@ -20,6 +19,13 @@ from onnxpass.targets.transformers_js.ports import (
     reject_padding,
 )
 from onnxpass.targets.transformers_js.preprocessing import load_tokenizer, processor_files, tokenizer_files
+from onnxpass.targets.transformers_js.settings import (
+    check_source,
+    config_for,
+    gives_one_score,
+    ignored_settings,
+    unused_ports,
+)
 from onnxpass.targets.transformers_js.state import state_names, state_settings
 from onnxpass.targets.transformers_js.weight_types import PASSES, PREFERENCES, SUFFIXES, weight_type
 
@@ -42,12 +48,12 @@ class TransformersJsFolder(ExportFolder):
     def __init__(self, source: Pretrained) -> None:
         super().__init__(source)
         self._model_type = source.config["model_type"]
-        _check_source(source)
-        self._config = source.settings(_CONFIG) | _class_settings(source) | _label_settings(source)
+        check_source(source)
+        self._config = config_for(source)
         self._tokenizer = load_tokenizer(source)
-        self._files = processor_files(source) | (
-            tokenizer_files(source, self._tokenizer) if self._tokenizer else {}
-        )
+        self._files = processor_files(source)
+        if self._tokenizer is not None:
+            self._files |= tokenizer_files(source, self._tokenizer)
         # What the methods learn for the later ones.
         self._needed_names: dict[str, Mapping[str, str]] = {}
         self._inputs: set[str | None] = set()
@@ -58,7 +64,7 @@ class TransformersJsFolder(ExportFolder):
         self.merges_decoders = source.generates and bool(source.config.get("is_encoder_decoder"))
         self._is_vision_language = source.task == "image-text-to-text" and not self.merges_decoders
         self.verified_sizes = {"batch_size": 1} if self._is_vision_language else {}
-        self.left_out = tuple(_unused_ports(source, self._tokenizer))
+        self.left_out = tuple(unused_ports(source, self._tokenizer))
 
     def start(self, name: str, model: ir.Model) -> None:
         if self._is_vision_language and recorded_state(model):
@@ -86,7 +92,7 @@ class TransformersJsFolder(ExportFolder):
         check_inputs(name, model)
         self._inputs.update(value.name for value in data_inputs(model))
         self._outputs.update(value.name for value in model.graph.outputs)
-        if self.source.generates and (ignored := _ignored_settings(self.source.generation)):
+        if self.source.generates and (ignored := ignored_settings(self.source.generation)):
             yield f"transformers.js ignores {' and '.join(ignored)}, so it generates other texts"
         if self.source.holds_checkpoint:
             yield f"the checkpoint's {', '.join([_CONFIG, *self._files])} gain what transformers.js needs"
@@ -107,9 +113,8 @@ class TransformersJsFolder(ExportFolder):
         if stale := [kind for kind in self._types() if not self._is_current(kind)]:
             file = self.source.output / _path(self._parts[0], stale[0])
             problem = f"{file} may be of another model, which a page could load by mistake"
-            self.source.refuse(
-                ["other-types"], problem, f"delete the files of {', '.join(stale)}, add them to --types"
-            )
+            way_out = f"either delete the files of {', '.join(stale)} or add them to --types"
+            self.source.refuse(["other-types"], problem, way_out)
 
     def save_options(self, model: ir.Model) -> Mapping[str, Any]:
         layout = self.source.layout
@@ -145,13 +150,12 @@ class TransformersJsFolder(ExportFolder):
         task = self.source.task
         if "sentence_embedding" in self._outputs:
             return usage.SENTENCES
-        if _gives_one_score(self.source):
+        if gives_one_score(self.source):
             return usage.SCORE
         if task == "feature-extraction" and self._inputs == {"pixel_values"}:
             return usage.IMAGE_FEATURES
-        if task == "feature-extraction" and (
-            "pixel_values" in self._inputs or "input_ids" not in self._inputs
-        ):
+        is_text = "input_ids" in self._inputs and "pixel_values" not in self._inputs
+        if task == "feature-extraction" and not is_text:
             return "model"
         if task == "text-generation" and self._tokenizer and self._tokenizer.chat_template:
             return usage.CHAT
@@ -176,64 +180,6 @@ class TransformersJsFolder(ExportFolder):
 def _entry(settings: Mapping[str, Any], key: str) -> dict[str, Any]:
     """Return the object under a key of settings that a user may have edited, or else an empty one."""
     return dict(found) if isinstance(found := settings.get(key), dict) else {}
-
-
-def _ignored_settings(generation: Mapping[str, Any]) -> list[str]:
-    """Return the generation settings in force that transformers.js does not apply."""
-    is_set = {
-        "num_beams": (generation["num_beams"] or 1) > 1,
-        "top_p": generation["do_sample"] and (generation["top_p"] or 1) < 1,
-        "min_p": generation["do_sample"] and generation["min_p"],
-    }
-    return [name for name in is_set if is_set[name]]
-
-
-def _check_source(source: Pretrained) -> None:
-    model_type = source.config["model_type"]
-    if not has_model_type(source.task, model_type):
-        problem = f"transformers.js {RELEASE} has no such type of model for {source.task}"
-        source.refuse([model_type], problem, "use --target onnxruntime")
-    if source.dtype != "float32":
-        raise InputError(
-            "transformers.js computes its inputs in float32; use --dtype float32 --precision float16"
-        )
-    layout = source.layout
-    if layout["share_data"] or layout["data_format"] == "safetensors" or layout["data_suffix"] == ".data":
-        raise InputError(
-            "transformers.js fetches only its own data files, which end in _data; "
-            "leave out --share-data, --data-format and --data-suffix"
-        )
-
-
-def _class_settings(source: Pretrained) -> dict[str, Any]:
-    """Name a language model's class as such. By its first name, transformers.js would want several files."""
-    names = source.settings(_CONFIG).get("architectures") or []
-    if source.task != "text-generation" or not names:
-        return {}
-    return {"architectures": [name.replace("ForConditionalGeneration", "ForCausalLM") for name in names]}
-
-
-def _label_settings(source: Pretrained) -> dict[str, Any]:
-    """Return the entries by which its pipelines score and name labels as those of transformers do."""
-    if source.task in ("object-detection", "semantic-segmentation", "token-classification"):
-        return {"id2label": {str(number): label for number, label in source.config["id2label"].items()}}
-    if _gives_one_score(source) and source.config.get("problem_type") != "regression":
-        return {"problem_type": "multi_label_classification"}  # Else it takes the softmax of one number.
-    return {}
-
-
-def _gives_one_score(source: Pretrained) -> bool:
-    return source.task == "text-classification" and len(source.config["id2label"]) == 1
-
-
-def _unused_ports(source: Pretrained, tokenizer: Tokenizer | None) -> Iterator[str]:
-    yield "pixel_mask"  # Its own is all ones, and of another size than the image.
-    if "modules.json" in source.files or (source.output / "modules.json").is_file():
-        yield "pooler_output"  # sentence-transformers pools by itself.
-    if tokenizer and "attention_mask" not in tokenizer.input_names and not source.generates:
-        yield "attention_mask"  # It would give one, where the model was trained to see its padding.
-    if source.config["model_type"] == "qwen3_5_text":
-        yield "position_ids"  # It would give those of an image's three axes.
 
 
 def _path(name: str, kind: str) -> str:

@@ -23,7 +23,7 @@ def load_tokenizer(source: Pretrained) -> Tokenizer | None:
             tokenizer.definition_file()
     except InputError as error:
         problem = f"the tokenizer cannot be prepared for transformers.js ({error})"
-        source.refuse(["tokenizer"], problem, "install what it needs, put a tokenizer.json beside the model")
+        source.refuse(["tokenizer"], problem, "install what it needs, or give it a tokenizer.json")
         return None
     return tokenizer
 
