@@ -81,8 +81,8 @@ class TransformersJs(OnnxRuntime):
 
     def notes(self, model: ir.Model) -> Iterator[str]:
         if any(node.op_type == "MatMulNBits" for node in all_nodes(model)):
-            what = "int4" if weight_bits(model) == 4 else "int8 in blocks"
-            yield f"{what} is for WebGPU: on wasm it is about seven times slower than float32"
+            form, factor = ("int4", "seven") if weight_bits(model) == 4 else ("int8 in blocks", "eleven")
+            yield f"{form} is for WebGPU: on wasm it is about {factor} times slower than float32"
         if quantizes_activations(model):
             yield "quantized activations are for wasm: WebGPU leaves integer products to the CPU"
 
