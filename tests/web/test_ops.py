@@ -82,3 +82,11 @@ def test_run_takes_attention_off_the_cpu(web):
     assert not {"Attention", "MatMul", "Softmax"} & set(web.ops_on_the_cpu(ir.to_proto(model)))
     (found,) = web.run(ir.to_proto(model), LLAMA_FEEDS)
     np.testing.assert_allclose(next(iter(found.values())), expected, atol=1e-5)
+
+
+def test_a_pad_that_cuts_and_wraps_is_refused(web):
+    model = parsed('(float[5] x) => (float[6] y) { y = Pad<mode="wrap">(x, pads) }', pads=np.array([-1, 2]))
+    feeds = {"x": np.arange(5, dtype=np.float32)}
+    assert (web.run(ir.to_proto(model), feeds, device="webgpu")[0]["y"] != results(model, feeds)[0]).any()
+    with pytest.raises(onnxpass.PassError, match="cuts and wraps"):
+        adapt(model)

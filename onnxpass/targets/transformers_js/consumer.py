@@ -6,10 +6,12 @@ from typing import Any
 import onnx_ir as ir
 
 from onnxpass.framework.consumer import IN_INTEGER_ENCODER, SOFT_CAP, Faults, OpForm
+from onnxpass.graph.constants import constant_value
 from onnxpass.graph.inference import opset_of
 from onnxpass.graph.state_guessing import state_of
 from onnxpass.graph.walking import all_nodes, describe, qualified_op
 from onnxpass.graph.weights import stored_bytes, stored_tensors
+from onnxpass.ops.shapes.facts import known
 from onnxpass.targets.onnxruntime import OnnxRuntime
 from onnxpass.targets.transformers_js.folder import TransformersJsFolder
 from onnxpass.targets.transformers_js.lowering import GROUPED_QUERY, LOOKUP, Lowering, quantizes_activations
@@ -74,10 +76,9 @@ class TransformersJs(OnnxRuntime):
 
     def faults(self, model: ir.Model) -> Faults:
         misread, rejected = super().faults(model)
-        capped = [
-            f"{_IGNORES_SOFT_CAP}: {describe(node)}" for node in all_nodes(model) if _has_soft_cap(node)
-        ]
-        return Faults((*misread, *capped[:1]), (*rejected, *_missing_dtypes(model), *_missing_opsets(model)))
+        wrong = {fault: node for node in all_nodes(model) if (fault := _webgpu_fault(node))}
+        misread += tuple(f"{fault}: {describe(node)}" for fault, node in wrong.items())
+        return Faults(misread, (*rejected, *_missing_dtypes(model), *_missing_opsets(model)))
 
     def notes(self, model: ir.Model) -> Iterator[str]:
         if any(node.op_type == "MatMulNBits" for node in all_nodes(model)):
@@ -87,9 +88,16 @@ class TransformersJs(OnnxRuntime):
             yield "quantized activations are for wasm: WebGPU leaves integer products to the CPU"
 
 
-def _has_soft_cap(node: ir.Node) -> bool:
-    cap = node.attributes.get("softcap") if qualified_op(node) == GROUPED_QUERY else None
-    return cap is not None and cap.value != 0
+def _webgpu_fault(node: ir.Node) -> str | None:
+    """Return what WebGPU silently gets wrong of this node, if anything."""
+    settings = {name: attribute.value for name, attribute in node.attributes.items()}
+    if qualified_op(node) == GROUPED_QUERY and settings.get("softcap", 0) != 0:
+        return _IGNORES_SOFT_CAP
+    if qualified_op(node) == "Pad" and settings.get("mode") == "wrap":
+        pads = constant_value(known(node.inputs[1]))
+        if pads is not None and (pads.numpy() < 0).any():
+            return "WebGPU gets a Pad wrong that cuts and wraps"
+    return None
 
 
 def _missing_dtypes(model: ir.Model) -> list[str]:
