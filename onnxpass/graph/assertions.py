@@ -28,13 +28,22 @@ def assert_before(model: ir.Model, value: ir.Value, violations: Violations, rule
 
     `value` is a numeric input of the model, and `rule` the text that the runtime's error shows.
     """
+
+    def checked(build: Builder) -> ir.Value:
+        zero = build.op("Cast", _checked_zero(build, violations, rule), to=known(value.dtype))
+        return build.op("Add", value, zero)
+
+    intercept(model, value, checked)
+
+
+def intercept(model: ir.Model, value: ir.Value, make: Callable[[Builder], ir.Value]) -> None:
+    """Give the consumers of an input's elements what `make` builds, which has the input's type and shape."""
     uses = [use for use in value.uses() if use.node.op_type != "Shape"]
-    build = builder_at_start(model)
-    zero = build.op("Cast", _checked_zero(build, violations, rule), to=known(value.dtype))
-    checked = build.op("Add", value, zero)
-    checked.type, checked.shape = value.type, value.shape
+    made = make(builder_at_start(model))
+    made.type = value.type
+    made.shape = value.shape
     for consumer, index in uses:
-        consumer.replace_input_with(index, checked)
+        consumer.replace_input_with(index, made)
 
 
 def assert_before_outputs(model: ir.Model, violations: Violations, rule: str) -> None:

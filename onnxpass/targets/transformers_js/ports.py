@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import onnx_ir as ir
 
 from onnxpass.errors import InputError
-from onnxpass.graph.assertions import assert_before, builder_at_start, size_of
+from onnxpass.graph.assertions import assert_before, intercept, size_of
 from onnxpass.graph.builder import Builder
 from onnxpass.graph.state import recorded_state
 
@@ -53,16 +53,14 @@ def limit_positions(model: ir.Model) -> None:
     positions = inputs.get("position_ids")
     if positions is None or len(positions.shape or ()) != 3:
         return
-    uses = [use for use in positions.uses() if use.node.op_type != "Shape"]
-    build = builder_at_start(model)
-    earlier = build.op("CumSum", inputs["attention_mask"], build.constant(1), exclusive=1)
-    start = build.op("Neg", size_of(build, positions, 2))
-    of_new = build.op("Slice", earlier, start, build.constant([_END]), build.constant([1]))
-    limited = build.op("Min", positions, of_new)
-    limited.type = positions.type
-    limited.shape = positions.shape
-    for consumer, index in uses:
-        consumer.replace_input_with(index, limited)
+
+    def limited(build: Builder) -> ir.Value:
+        earlier = build.op("CumSum", inputs["attention_mask"], build.constant(1), exclusive=1)
+        start = build.op("Neg", size_of(build, positions, 2))
+        of_new = build.op("Slice", earlier, start, build.constant([_END]), build.constant([1]))
+        return build.op("Min", positions, of_new)
+
+    intercept(model, positions, limited)
 
 
 def reject_padding(model: ir.Model) -> None:

@@ -42,7 +42,7 @@ def state_names(model_type: str, state: Sequence[StatePiece]) -> dict[str, str]:
     Raises:
         InputError: It keeps no state of some kind for this type of model.
     """
-    if state and not any(piece.kind in KEYS_AND_VALUES for piece in state):
+    if not any(piece.kind in KEYS_AND_VALUES for piece in state):
         raise InputError(
             "transformers.js counts the past tokens by a layer that keeps all their keys, and this model has "
             "none; leave out --window-cache, or use --target onnxruntime"

@@ -118,7 +118,7 @@ class Decoder:
         rows, length = tokens.shape
         padding = (2 * torch.arange(rows)).clamp(max=max(length - sum(LATER_STEPS) - 1, 0))
         mask = (torch.arange(length) >= padding[:, None]).long()
-        positions = {_POSITIONS: (mask.cumsum(1) - 1).clamp(min=0)}
+        positions = {_POSITIONS: _positions_in(mask)}
         return {"input_ids": tokens, "attention_mask": mask} | (positions if _POSITIONS in self.names else {})
 
     def whole(self, sample: Tensors) -> Tensors:
@@ -153,6 +153,11 @@ class Decoder:
         return by_step(torch.cat(logits, 1), sample["attention_mask"])
 
 
+def _positions_in(mask: torch.Tensor) -> torch.Tensor:
+    """Number each row's real tokens from 0."""
+    return (mask.cumsum(1) - 1).clamp(min=0)
+
+
 def _step_slice(name: str, tensor: torch.Tensor, start: int, end: int) -> torch.Tensor:
     """Cut an input for the whole sequence to what one step takes."""
     if name == _POSITIONS:
@@ -171,7 +176,7 @@ def _counting_positions(part: Part) -> Part:
     """Return the part without the input `position_ids`. It counts each row's tokens in the mask instead."""
 
     def call(inputs: Tensors) -> Tensors:
-        counted = (inputs["attention_mask"].cumsum(1) - 1).clamp(min=0)
+        counted = _positions_in(inputs["attention_mask"])
         new = counted[:, counted.shape[1] - inputs["input_ids"].shape[1] :]
         return part.call(inputs | {_POSITIONS: new})
 
